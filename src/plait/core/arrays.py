@@ -1,0 +1,99 @@
+"""Host arrays: taking them from callers, and allocating them."""
+
+import ctypes
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from plait.core.dtypes import SUPPORTED, UINT8, DType, as_dtype
+from plait.core.errors import DeviceError, InvalidArgument
+from plait.core.layout import Shape, Strides, normalized
+
+Array: TypeAlias = NDArray[Any]
+
+CACHE_LINE = 64
+# Asking the system how much memory is free costs more than a smaller allocation does.
+_CHECKED_BYTES = 1 << 28
+
+
+def as_array(source: Any, who: str, *, writable: bool = False) -> Array:
+    """Returns `source` as a NumPy array that kernels can address, sharing its memory if it can."""
+    array = source if type(source) is np.ndarray else _imported(source, who)
+    if array.dtype not in SUPPORTED:
+        as_dtype(array.dtype, who)
+    flags = array.flags
+    if writable and not flags.writeable:
+        raise InvalidArgument(f"{who}: out is read-only")
+    if not flags.aligned:
+        if writable:
+            raise InvalidArgument(f"{who}: out is not aligned to its element size")
+        return array.copy(order="K")
+    return array
+
+
+def _imported(source: Any, who: str) -> Array:
+    if isinstance(source, np.ndarray | np.generic):
+        if hasattr(source, "mask"):
+            raise InvalidArgument(f"{who}: got a masked array; fill it first")
+        return np.asarray(source)
+    if not hasattr(source, "__dlpack__"):
+        raise InvalidArgument(
+            f"{who}: got {type(source).__name__}; expected a NumPy array or a DLPack tensor"
+        )
+    try:
+        return np.from_dlpack(source)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"{who}: cannot read a {type(source).__name__}: {error}") from error
+
+
+def strides_of(array: Array) -> Strides:
+    return normalized(array.shape, [stride // array.itemsize for stride in array.strides])
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
+
+
+def view_at(start: int, shape: Shape, dtype: DType, strides: Strides, *, writable: bool) -> Array:
+    """An array over memory that someone else keeps alive."""
+    first = np.frombuffer(memoryview((ctypes.c_char * dtype.itemsize).from_address(start)), dtype)
+    steps = [stride * dtype.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(first, shape, steps, writeable=writable)
+
+
+def shares_memory(a: Array, b: Array) -> bool:
+    """Whether the arrays share an element, or are too tangled to tell quickly."""
+    try:
+        return bool(np.shares_memory(a, b, 10_000))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def allocate(nbytes: int, what: str) -> Array:
+    """Uninitialised bytes that start on a cache line."""
+    if nbytes >= _CHECKED_BYTES and nbytes > (free := psutil.virtual_memory().available):
+        raise DeviceError(
+            f"{what} needs {format_bytes(nbytes)} of memory; {format_bytes(free)} is available"
+        )
+    try:
+        room = np.empty(nbytes + CACHE_LINE, UINT8)
+    except MemoryError:
+        raise DeviceError(f"{what} needs {format_bytes(nbytes)}; the system refused it") from None
+    start = -address(room) % CACHE_LINE
+    return room[start : start + nbytes]
+
+
+def empty(shape: Shape, dtype: DType, strides: Strides, what: str) -> Array:
+    """An uninitialised array with the given dense strides."""
+    room = allocate(math.prod(shape) * dtype.itemsize, what)
+    return np.ndarray(shape, dtype, room, 0, [max(s, 1) * dtype.itemsize for s in strides])
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

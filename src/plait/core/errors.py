@@ -1,0 +1,21 @@
+"""The errors that Plait raises. Each names the operator or file, the value and the rule."""
+
+
+class Error(Exception):
+    """Base class of every error that Plait raises on purpose."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A shape, type, option or label breaks a rule."""
+
+
+class Unsupported(Error):
+    """The request makes sense, but Plait cannot carry it out."""
+
+
+class DataError(Error):
+    """A data set, checkpoint or run folder cannot be read or written."""
+
+
+class DeviceError(Error):
+    """The device is missing, or lacks the memory or threads that the work needs."""

@@ -1,0 +1,44 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from plait.backends.cpu.jit.targets import TARGETS
+from tests.support import configured
+
+# Every example compiles kernels, so examples are few and failures are not shrunk.
+_common = {
+    "derandomize": True,
+    "database": None,
+    "deadline": None,
+    "phases": [Phase.explicit, Phase.generate],
+    "suppress_health_check": list(HealthCheck),
+}
+settings.register_profile("quick", max_examples=6, **_common)
+settings.register_profile("full", max_examples=30, **_common)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """Tests start from an empty kernel cache, and leave the user's alone."""
+    folder = tempfile.mkdtemp(prefix="plait-kernels-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["PLAIT_CACHE_DIR"] = os.environ.get("PLAIT_TEST_CACHE_DIR", folder)
+    os.environ["PLAIT_THREADS"] = "2"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=list(TARGETS))
+def target(request):
+    """Runs a test with each target's table."""
+    with configured(target=request.param):
+        yield request.param
