@@ -1,0 +1,42 @@
+"""Reverse-mode differentiation of the nodes in a trace."""
+
+from collections.abc import Sequence
+
+from plait.core.dtypes import FLOATS
+from plait.graph.nodes import Graph, Node, Value
+
+
+def backpropagate(
+    nodes: Sequence[Node], seeds: Sequence[tuple[Value, Value]], sources: Sequence[Value]
+) -> list[Value | None]:
+    """Records the gradient of each source, given the gradients of some results of `nodes`.
+
+    A source that no seed depends on gets None.
+    """
+    affected = set(sources)
+    for node in nodes:
+        if not affected.isdisjoint(node.inputs):
+            affected.update(value for value in node.outputs if value.dtype in FLOATS)
+    gradients: dict[Value, Value] = {}
+
+    def accumulate(value: Value, grad: Value | None) -> None:
+        if grad is not None and value in affected:
+            assert grad.type == value.type, (value, grad)
+            gradients[value] = grad + gradients[value] if value in gradients else grad
+
+    for value, seed in seeds:
+        accumulate(value, seed)
+    for node in reversed(nodes):
+        grads = [gradients.get(value) for value in node.outputs]
+        if any(grad is not None for grad in grads) and not affected.isdisjoint(node.inputs):
+            for value, grad in zip(node.inputs, node.op.gradient(node, grads), strict=True):
+                accumulate(value, grad)
+    return [gradients.get(source) for source in sources]
+
+
+def saved_values(backward: Sequence[Node], results: Sequence[Value]) -> list[Value]:
+    """The values that the nodes of a backward pass need but do not make."""
+    needed = Graph((), tuple(backward), tuple(results)).pruned().nodes
+    made = {value for node in needed for value in node.outputs}
+    used = [*(value for node in needed for value in node.inputs), *results]
+    return [value for value in dict.fromkeys(used) if value not in made]

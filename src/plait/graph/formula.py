@@ -1,0 +1,190 @@
+"""Elementwise arithmetic, written once for every back end.
+
+A formula is recorded by running a Python function on `Term`s, and a back end replays it on its
+own values. It is flat and hashable, so it can be part of a kernel's key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from plait.core.dtypes import BOOL, DType
+
+T = TypeVar("T")
+TermLike: TypeAlias = "Term | float"
+
+
+class Step(NamedTuple):
+    """One instruction. `detail` is an input's position or a constant.
+
+    Float constants are hexadecimal text, so that NaN equals NaN and -0.0 differs from 0.0.
+    """
+
+    op: str
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    detail: int | str = 0
+
+    @property
+    def constant(self) -> float:
+        return float.fromhex(self.detail) if isinstance(self.detail, str) else self.detail
+
+
+@dataclass(frozen=True)
+class Formula:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @property
+    def cost(self) -> int:
+        """Roughly, vector instructions per element."""
+        return sum(_COSTS.get(step.op, 1) for step in self.steps)
+
+    def replay(self, perform: Callable[[Step, list[T]], T]) -> list[T]:
+        values: list[T] = []
+        for step in self.steps:
+            values.append(perform(step, [values[n] for n in step.operands]))
+        return [values[n] for n in self.results]
+
+
+_COSTS = {"input": 0, "constant": 0, "div": 8, "sqrt": 8, "exp": 20, "log": 30}
+
+
+class Recorder:
+    """Collects steps. A step that was taken before is not taken again."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Step, int] = {}
+
+    def record(self, step: Step) -> Term:
+        return Term(self, self._steps.setdefault(step, len(self._steps)), step.dtype)
+
+    def input(self, position: int, dtype: DType) -> Term:
+        return self.record(Step("input", dtype, detail=position))
+
+    def formula(self, results: Sequence[Term]) -> Formula:
+        """The steps that `results` need."""
+        steps = list(self._steps)
+        needed = {term.number for term in results}
+        for number in reversed(range(len(steps))):
+            if number in needed:
+                needed.update(steps[number].operands)
+        new = {old: n for n, old in enumerate(sorted(needed))}
+        kept = (steps[n]._replace(operands=tuple(new[o] for o in steps[n].operands)) for n in new)
+        return Formula(tuple(kept), tuple(new[term.number] for term in results))
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One element, while a formula is recorded. Python numbers take the type of their partner."""
+
+    recorder: Recorder
+    number: int
+    dtype: DType
+
+    def like(self, other: TermLike) -> Term:
+        if isinstance(other, Term):
+            assert other.dtype == self.dtype, f"{other.dtype} meets {self.dtype}"
+            return other
+        detail = float(other).hex() if self.dtype.kind == "f" else int(other)
+        return self.recorder.record(Step("constant", self.dtype, detail=detail))
+
+    def _apply(self, op: str, *others: TermLike, dtype: DType | None = None) -> Term:
+        operands = (self.number, *(self.like(other).number for other in others))
+        return self.recorder.record(Step(op, self.dtype if dtype is None else dtype, operands))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a term has no truth while a formula is recorded; use where()")
+
+    def __add__(self, other: TermLike) -> Term:
+        return self._apply("add", other)
+
+    def __sub__(self, other: TermLike) -> Term:
+        return self._apply("sub", other)
+
+    def __mul__(self, other: TermLike) -> Term:
+        return self._apply("mul", other)
+
+    def __truediv__(self, other: TermLike) -> Term:
+        return self._apply("div", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Term:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Term:
+        return self.like(other) / self
+
+    def __neg__(self) -> Term:
+        return self._apply("neg")
+
+    def __abs__(self) -> Term:
+        return self._apply("abs")
+
+    def __and__(self, other: TermLike) -> Term:
+        return self._apply("and", other)
+
+    def __or__(self, other: TermLike) -> Term:
+        return self._apply("or", other)
+
+    def __xor__(self, other: TermLike) -> Term:
+        return self._apply("xor", other)
+
+    def __lshift__(self, other: int) -> Term:
+        return self._apply("shl", other)
+
+    def __rshift__(self, other: int) -> Term:
+        return self._apply("shr", other)
+
+    def __lt__(self, other: TermLike) -> Term:
+        return self._apply("lt", other, dtype=BOOL)
+
+    def __le__(self, other: TermLike) -> Term:
+        return self._apply("le", other, dtype=BOOL)
+
+    def __gt__(self, other: TermLike) -> Term:
+        return self.like(other) < self
+
+    def __ge__(self, other: TermLike) -> Term:
+        return self.like(other) <= self
+
+    def eq(self, other: TermLike) -> Term:
+        return self._apply("eq", other, dtype=BOOL)
+
+    def ne(self, other: TermLike) -> Term:
+        """True also where either side is NaN."""
+        return self._apply("ne", other, dtype=BOOL)
+
+    def fma(self, factor: TermLike, addend: TermLike) -> Term:
+        """self * factor + addend, rounded once where the hardware can."""
+        return self._apply("fma", factor, addend)
+
+    def sqrt(self) -> Term:
+        return self._apply("sqrt")
+
+    def exp(self) -> Term:
+        return self._apply("exp")
+
+    def log(self) -> Term:
+        return self._apply("log")
+
+    def cast(self, dtype: DType) -> Term:
+        return self if dtype == self.dtype else self._apply("cast", dtype=dtype)
+
+
+def where(condition: Term, yes: TermLike, no: TermLike) -> Term:
+    """`yes` where `condition` holds, else `no`. At least one of the two must be a term."""
+    typed = yes if isinstance(yes, Term) else no
+    assert isinstance(typed, Term)
+    assert condition.dtype == BOOL
+    operands = condition.number, typed.like(yes).number, typed.like(no).number
+    return typed.recorder.record(Step("where", typed.dtype, operands))
+
+
+def identity(dtype: DType) -> Formula:
+    """The formula whose result is its first input."""
+    return Formula((Step("input", dtype),), (0,))

@@ -1,0 +1,248 @@
+"""Fusing elementwise work and reductions into their neighbours.
+
+1. Join. In program order, a node joins the last group that makes one of its inputs, if that
+   group visits the same positions in the same order. All its other inputs are ready by then.
+2. Recompute. A value in a group without an anchor is never stored, if its readers can compute it
+   from its inputs and that moves no more memory.
+3. Each group becomes a task that stores only what later tasks read.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from plait.core.layout import Order, Shape, order_of
+from plait.graph.formula import Formula, Recorder, Term
+from plait.graph.kinds import Anchor, Elementwise, Host, Reduce
+from plait.graph.layouts import LaidOut, is_ordered
+from plait.graph.nodes import Node, Value
+from plait.graph.tasks import Fragment, Reduction, Task
+from plait.graph.tensors import Storage, Tensor
+
+# Bounds compile time, and the number of streams that one loop walks.
+_MAX_NODES = 24
+# The most instructions per element that are worth executing more than once.
+_CHEAP = 10
+
+
+def fuse(graph: LaidOut) -> list[Task]:
+    return _Fuser(graph).tasks()
+
+
+@dataclass(eq=False)
+class _Group:
+    """Nodes that share one loop. `given` are the values that the loop starts from."""
+
+    position: tuple[int, int]
+    shape: Shape
+    order: Order
+    head: Node | None = None
+    given: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    reductions: list[tuple[Reduce, Node]] = field(default_factory=list)
+    finish: _Group | None = None
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.given, *(value for node in self.nodes for value in node.outputs)]
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.given and not self.reductions
+
+
+class _Fuser:
+    def __init__(self, graph: LaidOut) -> None:
+        self._tensors = graph.tensors
+        self._groups: list[_Group] = []
+        self._maker: dict[Value, Node] = {}
+        self._owner: dict[Value, _Group] = {}
+        self._base: dict[Storage | None, Value] = {}
+        # For each value: the groups that read it, and as which of their anchor's inputs.
+        self._readers: dict[Value, set[tuple[_Group, int | None]]] = defaultdict(set)
+        self._results = {*graph.outputs, *(new for _, new in graph.updates)}
+        self._viewed: set[Value] = set()
+        self._recomputed: set[Value] = set()
+        for node in _coefficients_first(graph):
+            self._join(node)
+        for group in self._groups:
+            if group.is_plain:
+                for value in group.values:
+                    if self._is_worth_recomputing(value, group):
+                        self._recomputed.add(value)
+
+    # Joining.
+
+    def _join(self, node: Node) -> None:
+        op, result = node.op, node.outputs[0]
+        bases = [self._base.get(self._tensors[value].storage) for value in node.inputs]
+        if isinstance(op, Elementwise | Reduce):
+            makers = (self._owner[base] for base in bases if base is not None)
+            last = max(makers, key=lambda maker: maker.position, default=None)
+            if last and self._fits(node, bases, last):
+                group = last
+            elif isinstance(op, Reduce):
+                group = self._open(max(node.inputs, key=lambda v: self._tensors[v].is_streamed))
+            else:
+                group = self._open(result)
+        else:
+            group = self._open(result, node)
+        for position, (value, base) in enumerate(zip(node.inputs, bases, strict=True)):
+            if base is value:
+                self._readers[value].add((group, position if group.head is node else None))
+            elif base is not None:
+                self._viewed.add(base)
+        if isinstance(op, Reduce):
+            group.reductions.append((op, node))
+            group.finish = group = group.finish or self._group((group.position[0], 1), result)
+        if isinstance(op, Elementwise):
+            group.nodes.append(node)
+        else:
+            group.given += node.outputs
+        for value in node.outputs:
+            self._maker[value], self._owner[value] = node, group
+            self._base[self._tensors[value].storage] = value
+
+    def _group(self, position: tuple[int, int], like: Value, head: Node | None = None) -> _Group:
+        return _Group(position, like.shape, order_of(self._tensors[like].strides), head)
+
+    def _open(self, like: Value, head: Node | None = None) -> _Group:
+        self._groups.append(self._group((len(self._groups), 0), like, head))
+        return self._groups[-1]
+
+    def _fits(self, node: Node, bases: Sequence[Value | None], group: _Group) -> bool:
+        anchor = group.head and group.head.op
+        if isinstance(anchor, Host) or len(group.nodes) + len(group.reductions) >= _MAX_NODES:
+            return False
+        # Through a view, a node would read positions that the loop has not reached.
+        for value, base in zip(node.inputs, bases, strict=True):
+            if base is not None and base is not value and self._owner[base] is group:
+                return False
+        if not isinstance(node.op, Reduce):
+            return all(is_ordered(self._tensors[value], group.order) for value in node.outputs)
+        axes, is_finish = node.op.axes, group.position[1] == 1
+        if is_finish or any(other.axes != axes for other, _ in group.reductions):
+            return False
+        return not isinstance(anchor, Anchor) or anchor.fuses_reduction(axes, group.shape)
+
+    # Recomputing.
+
+    def _is_worth_recomputing(self, value: Value, group: _Group) -> bool:
+        if value in self._results or value in self._viewed:
+            return False
+        readers = [reader for reader in self._readers[value] if reader[0] is not group]
+        if not readers:
+            return True
+        formula, reads = self._record([value], [], group.nodes)
+        streams = [tensor for tensor in reads if tensor.is_streamed]
+        heads = [r.head.op for r, position in readers if r.head and position is not None]
+        if any(isinstance(op, Host) for op in heads) or len(reads) > _MAX_NODES:
+            return False
+        # An anchor, or a loop that follows one, wants its tensors in the order that was chosen.
+        is_mixed = not all(is_ordered(tensor, group.order) for tensor in streams)
+        if is_mixed and not all(reader.is_plain for reader, _ in readers):
+            return False
+        # An anchor may read an element several times.
+        if formula.cost > (_CHEAP if heads or len(readers) > 1 else 50 * _CHEAP):
+            return False
+        return len(streams) * len(readers) <= len(streams) + 1 + len(readers)
+
+    # Building tasks.
+
+    def tasks(self) -> list[Task]:
+        needed = {self._tensors[value].storage for value in self._results}
+        tasks = []
+        for group in reversed(self._groups):
+            if task := self._task(group, needed):
+                tasks.append(task)
+                needed.update(t.storage for fragment in task.fragments() for t in fragment.reads)
+        return tasks[::-1]
+
+    def _task(self, group: _Group, needed: set[Storage | None]) -> Task | None:
+        head, reduction = group.head, None
+        visited: list[Node] = []
+        operands = tuple(
+            self._fragment(v.shape, [v], visited) for v in (head.inputs if head else ())
+        )
+        visited += [head] if head else []
+        if head and isinstance(head.op, Host):
+            stores = tuple(self._tensors[value] for value in head.outputs)
+            return Task(
+                head.op, operands, Fragment((), Formula((), ()), (), stores), None, (head.label,)
+            )
+        finish_nodes = [node for _, node in group.reductions]
+        if group.finish:
+            finish = self._epilogue(group.finish, [], needed, finish_nodes)
+            needed.update(tensor.storage for tensor in finish.reads)
+            reducers = tuple(name for op, _ in group.reductions for name in op.reducers)
+            reduction = Reduction(reducers, group.reductions[0][0].axes, finish)
+        reduced = [value for _, node in group.reductions for value in node.inputs]
+        epilogue = self._epilogue(group, reduced, needed, visited)
+        if not epilogue.formula.results:
+            return None
+        labels = tuple(dict.fromkeys(node.label for node in visited + finish_nodes))
+        anchor = head.op if head and isinstance(head.op, Anchor) else None
+        return Task(anchor, operands, epilogue, reduction, labels)
+
+    def _epilogue(
+        self, group: _Group, reduced: list[Value], needed: set[Storage | None], visited: list[Node]
+    ) -> Fragment:
+        stored = [value for value in group.values if self._tensors[value].storage in needed]
+        formula, reads = self._record([*stored, *reduced], group.given, group.nodes, visited)
+        return Fragment(group.shape, formula, reads, tuple(self._tensors[v] for v in stored))
+
+    def _fragment(self, shape: Shape, values: list[Value], visited: list[Node]) -> Fragment:
+        return Fragment(shape, *self._record(values, [], [], visited))
+
+    def _record(
+        self,
+        values: Sequence[Value],
+        given: Sequence[Value],
+        own: Iterable[Node],
+        visited: list[Node] | None = None,
+    ) -> tuple[Formula, tuple[Tensor, ...]]:
+        """The formula of `values`, and what it reads. It computes `own` and recomputed nodes."""
+        recorder, own = Recorder(), set(own)
+        terms = {value: recorder.input(n, value.dtype) for n, value in enumerate(given)}
+        reads: dict[Tensor, int] = {}
+        # Without recursion: a chain of recomputed values may be long.
+        pending = list(reversed(values))
+        while pending:
+            value = pending[-1]
+            node = self._maker.get(value)
+            if value in terms:
+                pending.pop()
+            elif node is None or not (node in own or value in self._recomputed):
+                position = reads.setdefault(self._tensors[value], len(given) + len(reads))
+                terms[value] = recorder.input(position, value.dtype)
+            elif missing := [source for source in node.inputs if source not in terms]:
+                pending += reversed(missing)
+            else:
+                terms[value] = _term(node, value, [terms[source] for source in node.inputs])
+                if visited is not None:
+                    visited.append(node)
+        return recorder.formula([terms[value] for value in values]), tuple(reads)
+
+
+def _coefficients_first(graph: LaidOut) -> list[Node]:
+    """Moves scalars and vectors that come straight from inputs to the front.
+
+    Left between an anchor and the node that uses both, they would keep the two apart.
+    """
+    early, late = [], []
+    late_storages: set[Storage | None] = set()
+    for node in graph.nodes:
+        waits = any(graph.tensors[value].storage in late_storages for value in node.inputs)
+        if isinstance(node.op, Elementwise) and node.outputs[0].ndim <= 1 and not waits:
+            early.append(node)
+        else:
+            late.append(node)
+            late_storages.update(graph.tensors[value].storage for value in node.outputs)
+    return early + late
+
+
+def _term(node: Node, value: Value, inputs: list[Term]) -> Term:
+    assert isinstance(node.op, Elementwise)
+    return node.op.terms(inputs)[node.outputs.index(value)]

@@ -1,0 +1,149 @@
+"""The kinds of operator that the graph's passes tell apart."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from plait.core.arrays import Array
+from plait.core.dtypes import FLOAT64, DType
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Order, Shape
+from plait.graph.formula import Recorder, Term
+from plait.graph.nodes import Gradients, Node, Op, Type, Value
+from plait.graph.trace import record, record_all
+
+
+class Composite(Op):
+    """Has a gradient rule of its own, but runs as simpler operators."""
+
+    @abstractmethod
+    def expand(self, *inputs: Any, **_: Any) -> Sequence[Value]:
+        """Records the operators that compute the results."""
+
+
+class Elementwise(Op):
+    """Each result element is a formula of the same element of each input. Inputs broadcast."""
+
+    in_place: ClassVar[bool] = True
+
+    @abstractmethod
+    def formula(self, *terms: Any) -> Term | Sequence[Term]: ...
+
+    def check(self, *inputs: Any, **_: Any) -> None:
+        """Refuses inputs of the wrong type."""
+
+    def terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
+        results = self.formula(*inputs)
+        return [results] if isinstance(results, Term) else results
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        self.check(*inputs)
+        shape = broadcast_shape(self.name, [value.shape for value in inputs])
+        recorder = Recorder()
+        terms = [recorder.input(n, value.dtype) for n, value in enumerate(inputs)]
+        return [Type(shape, term.dtype) for term in self.terms(terms)]
+
+
+@dataclass(frozen=True)
+class Map(Elementwise):
+    """A formula with no gradient: a part of a composite, or of an optimiser's update."""
+
+    function: Callable[..., Term | Sequence[Term]]
+    constants: tuple[Any, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.lstrip("_")
+
+    def formula(self, *terms: Any) -> Term | Sequence[Term]:
+        return self.function(*terms, *self.constants)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """Converts to `dtype`. With the same type, it is the copy that changes a layout."""
+
+    dtype: DType
+
+    def formula(self, x: Term) -> Term:
+        return x.cast(self.dtype)
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(Cast(node.inputs[0].dtype), *grads)]
+
+
+class Anchor(Op):
+    """Has kernels of its own, which can compute their inputs and finish their results in passing.
+
+    All results have one shape.
+    """
+
+    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
+        """The memory order that the kernels want an input in, if they care."""
+        return None
+
+    @abstractmethod
+    def output_order(self, node: Node, wanted: Order | None) -> Order:
+        """The memory order of the results. `wanted` is what the plan's caller asks for."""
+
+    def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
+        """Whether the kernels can reduce their results over `axes` as they make them."""
+        return False
+
+
+Reducer: TypeAlias = Literal["sum", "max", "moments"]
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduces each input over `axes`, which the results lack, in a fixed order.
+
+    Results are float64. "moments" gives two: the mean, and the variance with divisor n.
+    """
+
+    reducers: tuple[Reducer, ...]
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        shape = tuple(size for axis, size in enumerate(inputs[0].shape) if axis not in self.axes)
+        count = len(self.reducers) + self.reducers.count("moments")
+        return [Type(shape, FLOAT64)] * count
+
+
+class Host(Op):
+    """Runs in Python, between two native segments of a plan."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Fills `outputs`. All the arrays are views of the plan's memory, valid during the call."""
+
+
+def mapped(function: Callable[..., Any], *inputs: Any, constants: tuple[Any, ...] = ()) -> Value:
+    """Records `function`, a formula with one result, on tensors."""
+    return record(Map(function, constants), *inputs)
+
+
+def sums(axes: Sequence[int], *inputs: Value) -> tuple[Value, ...]:
+    """Records the float64 sum of each input over `axes`, all in one pass."""
+    return record_all(Reduce(tuple("sum" for _ in inputs), tuple(axes)), *inputs)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else record(Cast(dtype), x)
+
+
+def broadcast_shape(who: str, shapes: Sequence[Shape]) -> Shape:
+    """The shape that NumPy's rule gives."""
+    rank = max(map(len, shapes))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        if len(longer := set(sizes) - {1}) > 1:
+            raise InvalidArgument(
+                f"{who}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted from "
+                "the last axis, sizes must be equal or 1"
+            )
+        result.append(longer.pop() if longer else 1)
+    return tuple(result)

@@ -1,0 +1,154 @@
+"""Choosing every value's strides.
+
+Anchors state the order that their kernels want, elementwise results follow their inputs, and
+results lie where the caller wants them. A copy is added wherever two of these disagree.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from plait.core.layout import (
+    Order,
+    Strides,
+    channels_last,
+    dense_strides,
+    moving_axes,
+    order_of,
+    row_major,
+)
+from plait.graph.kinds import Anchor, Cast, Elementwise, Reduce
+from plait.graph.nodes import Graph, Node, Value
+from plait.graph.tensors import Storage, Tensor
+from plait.graph.views import Positions, View, other_axes
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """A graph without views: a view is now a value with another's storage.
+
+    The plan's tensors are numbered: the graph's inputs, then its outputs.
+    """
+
+    nodes: tuple[Node, ...]
+    tensors: dict[Value, Tensor]
+    outputs: tuple[Value, ...]
+    updates: tuple[tuple[Value, Value], ...]
+
+
+def choose_layouts(
+    graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None]
+) -> LaidOut:
+    """An output whose strides are None is dense in whichever order suits its kernel."""
+    chooser = _Chooser()
+    for slot, (value, strides) in enumerate(zip(graph.inputs, inputs, strict=True)):
+        chooser.tensors[value] = Tensor(Storage(slot=slot), value.shape, value.dtype, strides)
+    goals = [
+        _Goal(value, strides, len(inputs) + n)
+        for n, (value, strides) in enumerate(zip(graph.outputs, outputs, strict=True))
+    ]
+    # An update gets its own storage for now. It moves into the state's if that proves safe.
+    goals += [_Goal(new, chooser.tensors[old].strides, None) for old, new in graph.updates]
+    for goal in goals:
+        chooser.goals.setdefault(goal.value, goal)
+    for node in graph.nodes:
+        chooser.add(node)
+    met = [chooser.meet(goal) for goal in goals]
+    updates = zip((old for old, _ in graph.updates), met[len(outputs) :], strict=True)
+    return LaidOut(
+        tuple(chooser.nodes), chooser.tensors, tuple(met[: len(outputs)]), tuple(updates)
+    )
+
+
+def is_ordered(tensor: Tensor, order: Order) -> bool:
+    """Whether `tensor` is walked in memory order by loops nested as `order` says."""
+    moving = moving_axes(tensor.strides)
+    return moving == tuple(axis for axis in order if axis in moving)
+
+
+@dataclass(eq=False)
+class _Goal:
+    """A value that must end up in a storage of its own."""
+
+    value: Value
+    strides: Strides | None
+    slot: int | None
+    is_met: bool = False
+
+    def tensor(self, order: Order) -> Tensor:
+        shape, dtype = self.value.type
+        storage = Storage(self.value.size * dtype.itemsize, self.slot)
+        strides = dense_strides(shape, order) if self.strides is None else self.strides
+        return Tensor(storage, shape, dtype, strides)
+
+
+class _Chooser:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.tensors: dict[Value, Tensor] = {}
+        self.goals: dict[Value, _Goal] = {}
+        self._copies: dict[tuple[Value, Order], Value] = {}
+
+    def add(self, node: Node) -> None:
+        op, result = node.op, node.outputs[0]
+        if isinstance(op, Positions):
+            self.tensors[result] = replace(Tensor.dense(*result.type), storage=None)
+        elif isinstance(op, View):
+            self._add_view(op, node.inputs[0], result)
+        else:
+            if isinstance(op, Anchor):
+                orders = [op.input_order(node.inputs, n) for n in range(len(node.inputs))]
+                node = replace(node, inputs=tuple(map(self._in_order, node.inputs, orders)))
+            order = self._natural_order(node)
+            for value in node.outputs:
+                self._place(value, order, any_order=isinstance(op, Elementwise))
+            self.nodes.append(node)
+
+    def meet(self, goal: _Goal) -> Value:
+        if goal.is_met:
+            return goal.value
+        return self._copy(goal.value, goal.tensor(order_of(self.tensors[goal.value].strides)))
+
+    def _add_view(self, op: View, source: Value, result: Value) -> None:
+        window = op.window(source.shape, self.tensors[source].strides)
+        if window is None:
+            source = self._dense_copy(source, row_major(source.ndim))
+            window = op.window(source.shape, self.tensors[source].strides)
+            assert window is not None
+        self.tensors[result] = self.tensors[source].window(result.shape, *window)
+
+    def _natural_order(self, node: Node) -> Order:
+        op, result = node.op, node.outputs[0]
+        if isinstance(op, Anchor):
+            goal = self.goals.get(result)
+            wanted = None if goal is None or goal.strides is None else order_of(goal.strides)
+            return op.output_order(node, wanted)
+        streamed = [self.tensors[v] for v in node.inputs if self.tensors[v].is_streamed]
+        if isinstance(op, Elementwise):
+            return order_of(streamed[0].strides) if streamed else channels_last(result.ndim)
+        if isinstance(op, Reduce) and streamed:
+            kept = other_axes(node.inputs[0].ndim, op.axes)
+            return order_of(tuple(streamed[0].strides[axis] for axis in kept))
+        return row_major(result.ndim)
+
+    def _place(self, value: Value, order: Order, *, any_order: bool) -> None:
+        goal = self.goals.get(value)
+        if goal and (any_order or is_ordered(goal.tensor(order), order)):
+            self.tensors[value], goal.is_met = goal.tensor(order), True
+        else:
+            self.tensors[value] = Tensor.dense(*value.type, order)
+
+    def _in_order(self, value: Value, order: Order | None) -> Value:
+        if order is None or is_ordered(self.tensors[value], order):
+            return value
+        return self._dense_copy(value, order)
+
+    def _dense_copy(self, value: Value, order: Order) -> Value:
+        if (value, order) not in self._copies:
+            self._copies[value, order] = self._copy(value, Tensor.dense(*value.type, order))
+        return self._copies[value, order]
+
+    def _copy(self, value: Value, tensor: Tensor) -> Value:
+        copy = Value(*value.type, value.origin)
+        self.tensors[copy] = tensor
+        self.nodes.append(Node(Cast(value.dtype), (value,), (copy,), "copy"))
+        return copy

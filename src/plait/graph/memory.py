@@ -1,0 +1,109 @@
+"""Sharing memory: results written over dead inputs, and one arena placed by lifetimes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from plait.core.arrays import CACHE_LINE
+from plait.core.layout import round_up
+from plait.graph.formula import identity
+from plait.graph.kinds import Host
+from plait.graph.tasks import Fragment, Task
+from plait.graph.tensors import Storage, Tensor
+
+
+class Uses:
+    """Which task writes each storage, and which is the last to read it."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._tasks = tasks
+        self.writer: dict[Storage | None, int] = {}
+        self.last_reader: dict[Storage | None, int] = {}
+        for n, task in enumerate(tasks):
+            for fragment in task.fragments():
+                self.last_reader.update((tensor.storage, n) for tensor in fragment.reads)
+                self.writer.update((tensor.storage, n) for tensor in fragment.stores)
+
+    def may_overwrite(self, new: Tensor, old: Tensor) -> bool:
+        """Whether `new` can lie exactly where `old` does, which is all of its storage."""
+        same = replace(new, storage=old.storage, dtype=old.dtype) == old
+        if not same or new.dtype.itemsize != old.dtype.itemsize:
+            return False
+        written, read = self.writer[new.storage], self.last_reader.get(old.storage, -1)
+        if read != written:
+            return read < written
+        task = self._tasks[written]
+        # Until the fragment that stores it, anything goes. That fragment may read only the
+        # position that it stores, and later ones nothing. An anchor reads while it stores.
+        stage = task.epilogue if new in task.epilogue.stores else None
+        if stage is None:
+            assert task.reduction is not None
+            stage, others = task.reduction.finish, []
+        else:
+            others = [fragment for fragment in task.fragments() if fragment is not stage]
+        return all(t == old for t in stage.reads if t.storage is old.storage) and not any(
+            tensor.storage is old.storage for fragment in others for tensor in fragment.reads
+        )
+
+
+def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]]) -> list[Task]:
+    """Writes updates straight into their state, and results over inputs that die with them.
+
+    An update that cannot be, because its old value is still read or because Python code that may
+    fail is still to run, is copied at the end.
+    """
+    uses, tasks = Uses(tasks), list(tasks)
+    last_host = max((n for n, task in enumerate(tasks) if isinstance(task.op, Host)), default=-1)
+    moved: dict[Storage | None, Storage | None] = {}
+    for old, new in updates:
+        if uses.writer[new.storage] > last_host and uses.may_overwrite(new, old):
+            moved[new.storage] = old.storage
+        else:
+            tasks.append(_copy(new, old))
+    pinned = {new.storage for _, new in updates}
+
+    def is_temporary(tensor: Tensor) -> bool:
+        storage = tensor.storage
+        return storage is not None and storage.slot is None and storage not in pinned
+
+    for n, task in enumerate(tasks):
+        dying = [
+            tensor
+            for tensor in filter(is_temporary, task.epilogue.reads)
+            if uses.last_reader[tensor.storage] == n
+        ]
+        for new in filter(is_temporary, task.epilogue.stores):
+            if dead := next((t for t in dying if uses.may_overwrite(new, t)), None):
+                dying.remove(dead)
+                moved[new.storage] = moved.get(dead.storage, dead.storage)
+    return [
+        task.through(lambda t: replace(t, storage=moved[t.storage]) if t.storage in moved else t)
+        for task in tasks
+    ]
+
+
+def _copy(source: Tensor, destination: Tensor) -> Task:
+    fragment = Fragment(source.shape, identity(source.dtype), (source,), (destination,))
+    return Task(None, (), fragment, None, ("copy",))
+
+
+def place(steps: Iterable[Iterable[Storage]]) -> tuple[Mapping[Storage, int], int]:
+    """Gives each storage an offset in one arena, from the storages that each step touches.
+
+    Largest first, each takes the lowest gap among those that live at the same time.
+    """
+    lifetimes: dict[Storage, tuple[int, int]] = {}
+    for n, storages in enumerate(steps):
+        for storage in storages:
+            lifetimes[storage] = lifetimes.get(storage, (n, n))[0], n
+    offsets: dict[Storage, int] = {}
+    placed: list[tuple[int, int, int, int]] = []
+    for storage, (born, dies) in sorted(lifetimes.items(), key=lambda entry: -entry[0].nbytes):
+        size, offset = round_up(storage.nbytes, CACHE_LINE), 0
+        neighbours = [(lo, hi) for lo, hi, first, last in placed if first <= dies and born <= last]
+        for low, high in sorted(neighbours):
+            if offset + size <= low:
+                break
+            offset = max(offset, high)
+        offsets[storage] = offset
+        placed.append((offset, offset + size, born, dies))
+    return offsets, max((high for _, high, _, _ in placed), default=0)

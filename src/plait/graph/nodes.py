@@ -1,0 +1,146 @@
+"""Values, the operators that make them, and the graphs that they form."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias
+
+from plait.core.dtypes import DType
+from plait.core.errors import InvalidArgument, Unsupported
+from plait.core.layout import Shape
+from plait.graph.syntax import Syntax
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class Value(Syntax):
+    """A tensor while a function is traced: a shape and a type, but no data."""
+
+    __slots__ = ("dtype", "origin", "shape")
+
+    def __init__(self, shape: Shape, dtype: DType, origin: object) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.origin = origin  # The trace that it belongs to.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Value({self.dtype}, {self.shape})"
+
+    def _needs_data(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidArgument(
+            f"{self!r} has no data: the function is traced once, before any array is seen. "
+            "Use Plait's operators on it, and branch only on shapes and types"
+        )
+
+    __bool__ = __array__ = __float__ = __int__ = __index__ = __iter__ = _needs_data
+    __lt__ = __le__ = __gt__ = __ge__ = _needs_data
+
+
+Gradients: TypeAlias = Sequence["Value | None"]
+
+
+class Op(ABC):
+    """An operator with its options. Subclasses are frozen dataclasses, so they serve as keys."""
+
+    # Whether an eager call may write its result over one of its inputs.
+    in_place: ClassVar[bool] = False
+    # The input whose memory order an eager call gives its results.
+    leading_input: ClassVar[int] = 0
+
+    @property
+    def name(self) -> str:
+        """The name that errors and `Plan.explain` use."""
+        return _snake_case(type(self).__name__)
+
+    @property
+    def keeps_denormals(self) -> bool:
+        """Whether a plan with this operator must run with full IEEE arithmetic."""
+        return False
+
+    @abstractmethod
+    def infer(self, *inputs: Any, **_: Any) -> Sequence[Type]:
+        """Checks the inputs, and returns the types of the results."""
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        """Traces the gradient of every input from those of the results. Unused ones are dropped."""
+        raise Unsupported(f"{self.name}: this operator has no gradient")
+
+    def index_limits(self, node: Node) -> Iterable[IndexLimit]:
+        """The integer inputs whose range a plan must check before it runs."""
+        return ()
+
+    def refuse(self, problem: str) -> InvalidArgument:
+        return InvalidArgument(f"{self.name}: {problem}")
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().lstrip("_")
+
+
+class IndexLimit(NamedTuple):
+    """Every element of `value` must be at least 0 and below `limit`."""
+
+    who: str
+    value: Value
+    limit: int
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    # The traced operator that this node is a part of.
+    label: str = field(default="")
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order that can run. Each update is an input and the value that replaces it."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    updates: tuple[tuple[Value, Value], ...] = ()
+
+    def pruned(self) -> Graph:
+        """Without the nodes that no output or update needs."""
+        needed = {*self.outputs, *(new for _, new in self.updates)}
+        kept = []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                kept.append(node)
+        return Graph(self.inputs, tuple(reversed(kept)), self.outputs, self.updates)
+
+    def fingerprint(self) -> Hashable:
+        """Equal for graphs that do the same work."""
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        number = {value: n for n, value in enumerate(values)}.__getitem__
+        return (
+            tuple(value.type for value in self.inputs),
+            tuple((node.op, *map(number, node.inputs)) for node in self.nodes),
+            tuple(map(number, self.outputs)),
+            tuple((number(old), number(new)) for old, new in self.updates),
+        )

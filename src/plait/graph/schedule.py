@@ -1,0 +1,70 @@
+"""The passes in order: from a traced graph to the tasks that a back end compiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from plait.core.layout import Strides
+from plait.graph.expand import expand
+from plait.graph.fusion import fuse
+from plait.graph.layouts import choose_layouts
+from plait.graph.memory import Uses, share_storage
+from plait.graph.nodes import Graph, Value
+from plait.graph.tasks import Task
+from plait.graph.tensors import Tensor
+from plait.graph.views import View
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """Every element of `tensor`, a window on one of the plan's inputs, must be below `count`."""
+
+    who: str
+    tensor: Tensor
+    count: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`in_place` holds each (output, input) pair of positions that may be one array."""
+
+    tasks: tuple[Task, ...]
+    outputs: tuple[Tensor, ...]
+    in_place: frozenset[tuple[int, int]]
+    checks: tuple[RangeCheck, ...]
+    keeps_denormals: bool
+
+
+def schedule(
+    graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None]
+) -> Schedule:
+    expanded = expand(graph)
+    laid_out = choose_layouts(expanded, inputs, outputs)
+    tensors, tasks = laid_out.tensors, fuse(laid_out)
+    given = [tensors[value] for value in expanded.inputs]
+    results = [tensors[value] for value in laid_out.outputs]
+    uses = Uses(tasks)
+    in_place = frozenset(
+        (m, n)
+        for m, new in enumerate(results)
+        for n, old in enumerate(given)
+        if new.shape == old.shape and uses.may_overwrite(new, old)
+    )
+    tasks = share_storage(tasks, [(tensors[old], tensors[new]) for old, new in laid_out.updates])
+    checks = _range_checks(graph, dict(zip(graph.inputs, given, strict=True)))
+    strict = any(node.op.keeps_denormals for node in graph.nodes)
+    return Schedule(tuple(tasks), tuple(results), in_place, checks, strict)
+
+
+def _range_checks(graph: Graph, known: dict[Value, Tensor]) -> tuple[RangeCheck, ...]:
+    """Indices that are inputs, or views of inputs, are checked. No kernel trusts an index."""
+    checks = []
+    for node in graph.nodes:
+        if isinstance(node.op, View) and (source := known.get(node.inputs[0])):
+            window = node.op.window(source.shape, source.strides)
+            result = node.outputs[0]
+            # A reshape that needs a copy still holds the same elements.
+            known[result] = source.window(result.shape, *window) if window else source
+        for who, value, count in node.op.index_limits(node):
+            if value in known:
+                checks.append(RangeCheck(who, known[value], count))
+    return tuple(dict.fromkeys(checks))

@@ -1,0 +1,74 @@
+"""Tensors that outlive a run: parameters, moments, running statistics."""
+
+from typing import Any
+
+from plait.core import arrays
+from plait.core.arrays import Array
+from plait.core.dtypes import FLOATS, DType
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Order, Shape, dense_strides
+from plait.core.spec import Spec
+from plait.graph.syntax import Syntax
+
+
+class State(Syntax):
+    """One buffer that never moves, shared by every plan that reads or updates it.
+
+    Only `load` and a plan's updates write it.
+    """
+
+    def __init__(self, initial: Any, *, order: Order | None = None) -> None:
+        source = arrays.as_array(initial, type(self).__name__)
+        if order is not None and sorted(order) != list(range(source.ndim)):
+            raise InvalidArgument(
+                f"order is {order}; it must name each axis of {source.shape} once"
+            )
+        self._spec = Spec(source.shape, source.dtype, dense_strides(source.shape, order))
+        self._own(source)
+
+    def _own(self, contents: Array) -> None:
+        self._buffer = arrays.empty(self.shape, self.dtype, self._spec.strides, "a parameter")
+        self._buffer[...] = contents
+        self._address = arrays.address(self._buffer)
+
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def address(self) -> int:
+        return self._address
+
+    @property
+    def value(self) -> Array:
+        """A read-only view of the current contents."""
+        view = self._buffer.view()
+        view.flags.writeable = False
+        return view
+
+    def accepts(self, array: Array) -> bool:
+        same_kind = (array.dtype in FLOATS) == (self.dtype in FLOATS)
+        return array.shape == self.shape and same_kind
+
+    def load(self, source: Any) -> None:
+        """Replaces the contents with an array of the same shape, converting its type."""
+        array = arrays.as_array(source, "load")
+        if not self.accepts(array):
+            raise InvalidArgument(f"{self!r} cannot be loaded from {array.dtype} {array.shape}")
+        self._buffer[...] = array
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dtype}, {self.shape})"
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A copy has its own buffer, and must not keep the original's address."""
+        self.__dict__.update(fields)
+        self._own(self._buffer)

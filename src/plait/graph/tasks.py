@@ -1,0 +1,74 @@
+"""Fused work, as a back end receives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from plait.core.dtypes import DType
+from plait.core.layout import Shape
+from plait.graph.formula import Formula
+from plait.graph.kinds import Anchor, Host, Reducer
+from plait.graph.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A formula at every position of `shape`, which is also the shape of all its tensors.
+
+    Its inputs are the results of the kernel that it follows, if any, and then `reads`. Its
+    results go to `stores`, and the remaining ones to the task's reducers. At each position it
+    reads everything before it stores anything.
+    """
+
+    shape: Shape
+    formula: Formula
+    reads: tuple[Tensor, ...]
+    stores: tuple[Tensor, ...] = ()
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the first result."""
+        return self.formula.steps[self.formula.results[0]].dtype
+
+    def through(self, change: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Fragment:
+        """The same work on changed tensors."""
+        reads, stores = tuple(map(change, self.reads)), tuple(map(change, self.stores))
+        return Fragment(self.shape if shape is None else shape, self.formula, reads, stores)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What an epilogue reduces, and the fragment that then takes the results."""
+
+    reducers: tuple[Reducer, ...]
+    axes: tuple[int, ...]
+    finish: Fragment
+
+
+@dataclass(frozen=True)
+class Task:
+    """One anchor, or none, with the elementwise work before and after it.
+
+    A host operator's operands are plain reads, and its epilogue holds only its stores.
+    """
+
+    op: Anchor | Host | None
+    operands: tuple[Fragment, ...]
+    epilogue: Fragment
+    reduction: Reduction | None
+    labels: tuple[str, ...]
+
+    def fragments(self) -> Iterator[Fragment]:
+        """In the order in which they run."""
+        yield from self.operands
+        yield self.epilogue
+        if self.reduction:
+            yield self.reduction.finish
+
+    def through(self, change: Callable[[Tensor], Tensor]) -> Task:
+        reduction = self.reduction and replace(
+            self.reduction, finish=self.reduction.finish.through(change)
+        )
+        operands = tuple(operand.through(change) for operand in self.operands)
+        return Task(self.op, operands, self.epilogue.through(change), reduction, self.labels)

@@ -1,0 +1,49 @@
+"""Where values lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from plait.core.arrays import Array, view_at
+from plait.core.dtypes import DType
+from plait.core.layout import Order, Shape, Strides, dense_strides, is_broadcast, normalized
+
+
+@dataclass(eq=False)
+class Storage:
+    """A run of bytes: the plan's tensor number `slot`, or else a place in its workspace."""
+
+    nbytes: int = 0
+    slot: int | None = None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided window on a storage. Without a storage, each element is its own offset."""
+
+    storage: Storage | None
+    shape: Shape
+    dtype: DType
+    strides: Strides
+    offset: int = 0
+
+    @staticmethod
+    def dense(shape: Shape, dtype: DType, order: Order | None = None) -> Tensor:
+        storage = Storage(math.prod(shape) * dtype.itemsize)
+        return Tensor(storage, shape, dtype, dense_strides(shape, order))
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether visiting every element moves as many elements through memory."""
+        return self.storage is not None and not is_broadcast(self.shape, self.strides)
+
+    def array(self, base: int, *, writable: bool = False) -> Array:
+        """A view of this tensor, if its storage starts at address `base`."""
+        start = base + self.offset * self.dtype.itemsize
+        return view_at(start, self.shape, self.dtype, self.strides, writable=writable)
+
+    def window(self, shape: Shape, strides: Sequence[int], offset: int = 0) -> Tensor:
+        moved = self.offset + offset
+        return replace(self, shape=shape, strides=normalized(shape, strides), offset=moved)

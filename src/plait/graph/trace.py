@@ -1,0 +1,103 @@
+"""Recording a function's operators as a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from plait.core import options
+from plait.core.arrays import as_array, strides_of
+from plait.core.errors import InvalidArgument
+from plait.core.layout import order_of
+from plait.graph.nodes import Graph, Node, Op, Type, Value
+from plait.graph.state import State
+
+_active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+active = _active.get
+
+
+class Trace:
+    """The nodes recorded so far, and the state that they read and replace.
+
+    State becomes extra inputs of the graph, after the declared ones. So does any plain array
+    that the function uses, as a copy made while tracing.
+    """
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.captured: dict[State, Value] = {}
+        self.label = ""
+        self._replaced: dict[State, Value] = {}
+
+    def input(self, kind: Type) -> Value:
+        self.inputs.append(Value(*kind, self))
+        return self.inputs[-1]
+
+    def value_of(self, source: Any, who: str) -> Value:
+        """The value that stands for a value, a state or an array."""
+        if isinstance(source, Value):
+            if source.origin is not self:
+                raise escaped(source, who)
+            return source
+        if not isinstance(source, State):
+            array = as_array(source, who)
+            source = State(array, order=order_of(strides_of(array)))
+        if source not in self.captured:
+            self.captured[source] = Value(source.shape, source.dtype, self)
+        return self._replaced.get(source, self.captured[source])
+
+    def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        outputs = tuple(
+            Value(options.shape(op.name, "the result's shape", shape), dtype, self)
+            for shape, dtype in op.infer(*inputs)
+        )
+        self.nodes.append(Node(op, tuple(inputs), outputs, self.label or op.name))
+        return outputs
+
+    def assign(self, state: State, value: Value) -> None:
+        """Makes `value` the state's contents: for later nodes, and after the run."""
+        assert self.value_of(state, "assign").type == value.type, (state, value)
+        self._replaced[state] = value
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        updates = tuple((self.captured[state], new) for state, new in self._replaced.items())
+        inputs = (*self.inputs, *self.captured.values())
+        return Graph(inputs, tuple(self.nodes), tuple(outputs), updates).pruned()
+
+
+@contextmanager
+def tracing(trace: Trace | None = None) -> Iterator[Trace]:
+    """Operators called inside this block record nodes and compute nothing."""
+    trace = trace or Trace()
+    token = _active.set(trace)
+    try:
+        yield trace
+    finally:
+        _active.reset(token)
+
+
+def current() -> Trace:
+    trace = active()
+    assert trace is not None, "no function is being traced"
+    return trace
+
+
+def record_all(op: Op, *inputs: Any) -> tuple[Value, ...]:
+    """Adds a node to the current trace, and returns its results."""
+    trace = current()
+    return trace.add(op, [trace.value_of(source, op.name) for source in inputs])
+
+
+def record(op: Op, *inputs: Any) -> Value:
+    """Adds a node to the current trace, and returns its first result."""
+    return record_all(op, *inputs)[0]
+
+
+def escaped(value: Value, who: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"{who}: {value!r} comes from another traced function; a value exists only while the "
+        "function that made it is traced"
+    )
