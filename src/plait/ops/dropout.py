@@ -1,0 +1,102 @@
+"""Dropout. Its mask depends only on the seed, the offset and the logical position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from plait.core import options
+from plait.core.errors import InvalidArgument
+from plait.graph.call import call
+from plait.graph.formula import Term, where
+from plait.graph.kinds import Composite, mapped
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record
+from plait.graph.views import Positions
+from plait.ops import random
+from plait.ops.checks import Blend, Tensor, float_type, only
+
+
+@dataclass(frozen=True)
+class Dropout(Composite):
+    keep: float
+    mask_stride: tuple[int, ...] | None
+    in_place: ClassVar[bool] = True
+
+    def infer(self, x: Value, seed: Value, offset: Value) -> Sequence[Type]:
+        float_type(self.name, x=x)
+        if self.mask_stride is not None and len(self.mask_stride) != x.ndim - 1:
+            raise self.refuse(
+                f"mask_stride is {self.mask_stride}; for x of shape {x.shape} it needs one entry "
+                "for each axis after the first"
+            )
+        return [x.type]
+
+    def expand(self, x: Value, seed: Value, offset: Value) -> Sequence[Value]:
+        if self.keep == 1:
+            return [x]
+        own = (1,) * x.ndim if self.mask_stride is None else (1, *self.mask_stride)
+        mask = tuple(size if stride else 1 for size, stride in zip(x.shape, own, strict=True))
+        positions, key = record(Positions(mask)), random.stream_key(seed, offset)
+        return [mapped(_drop, x, positions, *key, constants=(self.keep,))]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        op = DropoutBackward(self.keep, self.mask_stride)
+        return [record(op, only(grads), *node.inputs[1:]), None, None]
+
+
+class DropoutBackward(Dropout):
+    """The same mask on the gradient. It is made again, which costs less than storing it."""
+
+
+def _drop(x: Term, position: Term, key0: Term, key1: Term, keep: float) -> Term:
+    _, bits = random.threefry((key0, key1), position)
+    return where(bits < int(keep * 2**32), x * (1 / keep), 0)
+
+
+def checked_options(who: str, keep: Any, mask_stride: Any) -> tuple[float, tuple[int, ...] | None]:
+    probability = options.number(who, "keep", keep)
+    if not 0 < probability <= 1:
+        raise InvalidArgument(f"{who}: keep is {keep}; it must be above 0 and at most 1")
+    if mask_stride is None:
+        return probability, None
+    if not isinstance(mask_stride, tuple | list):
+        raise InvalidArgument(f"{who}: mask_stride is {mask_stride!r}; it must be a tuple")
+    return probability, tuple(options.integer(who, "mask_stride", n, 0, 1) for n in mask_stride)
+
+
+def dropout(
+    x: Tensor,
+    *,
+    keep: float,
+    seed: Any,
+    offset: Any = 0,
+    mask_stride: Sequence[int] | None = None,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Keeps each element with probability `keep`, times 1 / keep, and zeroes the rest.
+
+    `mask_stride` has a 0 or 1 for each axis after the first; 0 shares the mask along that axis.
+    """
+    op = Dropout(*checked_options("dropout", keep, mask_stride))
+    return _call(op, x, seed, offset, out, blend)
+
+
+def dropout_backward(
+    dy: Tensor,
+    *,
+    keep: float,
+    seed: Any,
+    offset: Any = 0,
+    mask_stride: Sequence[int] | None = None,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Applies to dy the mask that `dropout` makes from the same options."""
+    op = DropoutBackward(*checked_options("dropout_backward", keep, mask_stride))
+    return _call(op, dy, seed, offset, out, blend)
+
+
+def _call(op: Dropout, x: Tensor, seed: Any, offset: Any, out: Tensor, blend: Blend) -> Tensor:
+    counters = random.counter(op.name, "seed", seed), random.counter(op.name, "offset", offset)
+    return call(op, x, *counters, out=out, blend=blend)

@@ -1,0 +1,252 @@
+"""Max and average pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from plait.core import options
+from plait.core.dtypes import INT32, UINT8, DType
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Order, Shape, ceil_div, channels_last
+from plait.graph import views
+from plait.graph.call import Recipe, call
+from plait.graph.kinds import Anchor
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record, record_all
+from plait.ops.checks import (
+    Blend,
+    Padding,
+    Pairs,
+    PerAxis,
+    Tensor,
+    expect_shape,
+    float_type,
+    only,
+    padding_pairs,
+    spatial_rank,
+    type_of,
+)
+
+
+@dataclass(frozen=True)
+class Window:
+    size: Shape
+    stride: Shape
+    padding: Pairs
+    ceil_mode: bool
+
+    @staticmethod
+    def checked(
+        who: str, shape: Shape, size: Any, stride: Any, padding: Any, ceil_mode: Any
+    ) -> "Window":
+        rank = spatial_rank(who, "the input", shape)
+        sizes = options.integers(who, "window", size, rank)
+        pairs = padding_pairs(who, padding, rank)
+        if any(max(pair) >= n for pair, n in zip(pairs, sizes, strict=True)):
+            raise InvalidArgument(
+                f"{who}: padding is {padding}; it must be less than the window {sizes}, so that "
+                "every window holds a real element"
+            )
+        options.integer(who, "the window's volume", math.prod(sizes), most=2**31 - 1)
+        steps = sizes if stride is None else options.integers(who, "stride", stride, rank)
+        return Window(sizes, steps, pairs, options.flag(who, "ceil_mode", ceil_mode))
+
+    @property
+    def winner_type(self) -> DType:
+        return UINT8 if math.prod(self.size) <= 256 else INT32
+
+    def output_shape(self, who: str, shape: Shape) -> Shape:
+        counts = []
+        for n, size, step, (before, after) in zip(
+            shape[2:], self.size, self.stride, self.padding, strict=True
+        ):
+            slack = n + before + after - size
+            count = (ceil_div(slack, step) if self.ceil_mode else slack // step) + 1
+            # No window starts in the padding after the input.
+            count = min(count, ceil_div(n + before, step))
+            if count < 1 or n < 1:
+                raise InvalidArgument(
+                    f"{who}: the window {self.size} does not fit the input {shape} with its padding"
+                )
+            counts.append(count)
+        return (*shape[:2], *counts)
+
+
+@dataclass(frozen=True)
+class Pooling(Anchor):
+    window: Window
+
+    def input_order(self, inputs: Sequence[Value], position: int) -> Order:
+        return channels_last(inputs[position].ndim)
+
+    def output_order(self, node: Node, wanted: Order | None) -> Order:
+        return channels_last(node.outputs[0].ndim)
+
+    def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
+        return True
+
+    def pooled(self, x: Value) -> Type:
+        return Type(self.window.output_shape(self.name, x.shape), float_type(self.name, x=x))
+
+    def unpooled(self, dy: Value, shape: Shape) -> Type:
+        pooled = self.window.output_shape(self.name, shape)
+        expect_shape(self.name, "dy", dy, pooled, f"the result for an input of {shape}")
+        return Type(shape, float_type(self.name, dy=dy))
+
+
+@dataclass(frozen=True)
+class MaxPool(Pooling):
+    """Also gives each winner's row-major position in its window, for the gradient."""
+
+    propagate_nan: bool
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        y = self.pooled(x)
+        return [y, Type(y.shape, self.window.winner_type)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        op = MaxPoolBackward(self.window, node.inputs[0].shape)
+        return [record(op, only(grads), node.outputs[1])]
+
+
+@dataclass(frozen=True)
+class MaxPoolBackward(Pooling):
+    input_shape: Shape
+
+    def infer(self, dy: Value, winners: Value) -> Sequence[Type]:
+        return [self.unpooled(dy, self.input_shape)]
+
+
+@dataclass(frozen=True)
+class AvgPool(Pooling):
+    count_padding: bool
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [self.pooled(x)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        op = AvgPoolBackward(self.window, self.count_padding, node.inputs[0].shape)
+        return [record(op, *grads)]
+
+
+@dataclass(frozen=True)
+class AvgPoolBackward(Pooling):
+    count_padding: bool
+    input_shape: Shape
+
+    def infer(self, dy: Value) -> Sequence[Type]:
+        return [self.unpooled(dy, self.input_shape)]
+
+
+@dataclass(frozen=True)
+class _MaxPoolValues(Recipe):
+    forward: MaxPool
+    name = "max_pool"
+
+    def record(self, *inputs: Value) -> Sequence[Value]:
+        return [record(self.forward, *inputs)]
+
+
+@dataclass(frozen=True)
+class _MaxPoolGradient(Recipe):
+    forward: MaxPool
+    name = "max_pool_backward"
+
+    def record(self, dy: Value, x: Value) -> Sequence[Value]:
+        float_type(self.name, dy=dy, x=x)
+        _, winners = record_all(self.forward, x)
+        return [record(MaxPoolBackward(self.forward.window, x.shape), dy, winners)]
+
+
+@dataclass(frozen=True)
+class _GlobalAvgPool(Recipe):
+    name = "global_avg_pool"
+
+    def record(self, x: Value) -> Sequence[Value]:
+        float_type(self.name, x=x)
+        rank = spatial_rank(self.name, "x", x.shape)
+        if 0 in x.shape[2:]:
+            raise InvalidArgument(f"{self.name}: x has shape {x.shape}; its maps are empty")
+        mean = record(views.Sum(tuple(range(2, x.ndim))), x) / math.prod(x.shape[2:])
+        return [views.reshape(mean, x.shape[:2] + (1,) * rank)]
+
+
+def max_pool(
+    x: Tensor,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    propagate_nan: bool = True,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The largest element of each window. `stride` defaults to `window`; padding never wins."""
+    who = "max_pool"
+    checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
+    op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
+    return call(_MaxPoolValues(op), x, out=out, blend=blend)
+
+
+def max_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    propagate_nan: bool = True,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Sends each dy to its window's winner: on a tie, the first in row-major order."""
+    who = "max_pool_backward"
+    checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
+    op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
+    return call(_MaxPoolGradient(op), dy, x, out=out, blend=blend)
+
+
+def avg_pool(
+    x: Tensor,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The mean of each window's real elements or, with `count_padding`, of its padded ones too."""
+    who = "avg_pool"
+    checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
+    op = AvgPool(checked, options.flag(who, "count_padding", count_padding))
+    return call(op, x, out=out, blend=blend)
+
+
+def avg_pool_backward(
+    dy: Tensor,
+    input_shape: Sequence[int],
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Shares each dy among the elements of its window."""
+    who = "avg_pool_backward"
+    shape = options.shape(who, "input_shape", input_shape)
+    checked = Window.checked(who, shape, window, stride, padding, ceil_mode)
+    op = AvgPoolBackward(checked, options.flag(who, "count_padding", count_padding), shape)
+    return call(op, dy, out=out, blend=blend)
+
+
+def global_avg_pool(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
+    """The mean of each map. The spatial axes stay, with size 1."""
+    return call(_GlobalAvgPool(), x, out=out, blend=blend)

@@ -1,0 +1,232 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import plait
+from plait import ops
+from plait.backends.cpu.kernels import conv as lowering
+from plait.backends.cpu.kernels import nests, product, winograd
+from tests.reference import windows
+from tests.support import (
+    WINOGRAD_TOLERANCE,
+    assert_close,
+    check_gradients,
+    float_types,
+    laid_out,
+    layouts,
+    normal,
+    run,
+    seeds,
+    small_integers,
+    with_gradients,
+)
+
+SAME = {"stride": (1, 1), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
+
+
+def problem(seed, rank=None, channels=(1, 2, 3, 7, 8, 9, 16, 17, 33)):
+    """Shapes and options, with sizes below, at and above the tiles'."""
+    r = random.Random(seed)
+    rank = rank or r.choice([1, 2, 2, 3])
+    groups, taps = r.choice([1, 1, 2, 3]), [r.randint(1, 5 - rank) for _ in range(rank)]
+    options = {
+        "stride": [r.choice([1, 1, 2, 3][: 5 - rank]) for _ in range(rank)],
+        "padding": [(r.randint(0, 3), r.randint(0, 3)) for _ in range(rank)],
+        "dilation": [r.choice([1, 1, 2, 3]) for _ in range(rank)],
+        "groups": groups,
+        "flip": r.random() < 0.5,
+    }
+    spans = zip(taps, options["dilation"], options["padding"], strict=True)
+    sizes = [max((k - 1) * d + 1 - sum(p), 1) + r.randint(0, 18 // rank) for k, d, p in spans]
+    inputs, outputs = r.choice(channels), r.choice(channels)
+    return (r.randint(1, 4), groups * inputs, *sizes), (groups * outputs, inputs, *taps), options
+
+
+def check(x, w, options, *, math, tolerance=None, layout="channels_last", data=normal):
+    dy = data(1, windows.conv(x, w, **options).shape, dtype=x.dtype)
+    dy = dy[0] if isinstance(dy, list) else dy
+    function = with_gradients(lambda x, w: ops.conv(x, w, math=math, **options))
+    results = run(function, *(laid_out(a, layout) for a in (x, w, dy)))
+    for actual, exact in zip(results, windows.conv(x, w, dy, **options), strict=True):
+        assert_close(actual, exact, tolerance)
+
+
+@pytest.fixture
+def any_scheme(monkeypatch):
+    """Makes the planner draw its blocking, sharing and splitting, however slow they would be."""
+    r = random.Random(0)
+
+    def draw(schemes):
+        return r.choice(list(product.choices(r.choice(list(schemes)))))
+
+    def direct(nest, target, dtype):
+        return draw(nests.direct_schemes(nest, target, dtype))
+
+    def transformed(maps, target, for_filter):
+        kind = winograd.FilterGradient if for_filter else winograd.Forward
+        choice = draw(kind.schemes(maps, target))
+        return product.Choice(0, choice.scheme, choice.share_a, choice.share_b, choice.splits)
+
+    monkeypatch.setattr(nests, "_best_direct", direct)
+    monkeypatch.setattr(lowering, "_best_winograd", transformed)
+
+
+@given(seed=seeds, dtype=float_types, layout=layouts)
+def test_direct_passes_match_the_oracle(target, seed, dtype, layout):
+    x, w, options = problem(seed)
+    check(*normal(seed, x, w, dtype=dtype), options, math="strict", layout=layout)
+
+
+@given(seed=seeds, layout=layouts)
+def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, layout):
+    x, w, options = problem(seed + 1, channels=(3, 20, 70))
+    x, w = small_integers(seed, x, w)
+    check(x, w, options, math="strict", tolerance=0, layout=layout, data=small_integers)
+
+
+@given(seed=seeds, layout=layouts)
+def test_every_winograd_blocking_matches_the_oracle(target, any_scheme, seed, layout):
+    r = random.Random(seed)
+    groups, (inputs, outputs) = r.choice([1, 1, 2]), r.choices([8, 13, 32, 41, 150], k=2)
+    padding = [(r.randint(0, 3), r.randint(0, 3)) for _ in range(2)]
+    x = (r.randint(1, 5), groups * inputs, r.randint(3, 19), r.randint(3, 19))
+    options = SAME | {"padding": padding, "groups": groups, "flip": r.random() < 0.5}
+    x, w = normal(seed, x, (groups * outputs, inputs, 3, 3))
+    check(x, w, options, math="default", tolerance=WINOGRAD_TOLERANCE, layout=layout)
+
+
+@pytest.mark.parametrize(
+    ("x", "outputs"),
+    [
+        ((128, 1, 28, 28), 32),
+        ((128, 32, 14, 14), 64),
+        ((64, 512, 4, 4), 512),
+        pytest.param((64, 3, 32, 32), 64, marks=pytest.mark.full),
+        pytest.param((64, 64, 32, 32), 128, marks=pytest.mark.full),
+        pytest.param((64, 128, 16, 16), 128, marks=pytest.mark.full),
+        pytest.param((64, 128, 16, 16), 256, marks=pytest.mark.full),
+        pytest.param((64, 256, 8, 8), 512, marks=pytest.mark.full),
+    ],
+)
+def test_real_layers_keep_their_accuracy(x, outputs):
+    w = (outputs, x[1], 3, 3)
+    activations, weights = normal(0, x, w)
+    tolerance = WINOGRAD_TOLERANCE if x[1] >= 8 else None
+    check(np.maximum(activations, 0), weights, SAME, math="default", tolerance=tolerance)
+    check(*small_integers(0, x, w), SAME, math="strict", tolerance=0, data=small_integers)
+
+
+def test_winograd_is_used_unless_math_is_strict():
+    specs = plait.spec((8, 64, 16, 16)), plait.spec((64, 64, 3, 3))
+    for math in "default", "strict":
+        plan = plait.plan(lambda x, w: ops.conv(x, w, padding=1, math=math), *specs)  # noqa: B023
+        assert ("Winograd" in plan.explain()) == (math == "default")
+
+
+@given(seed=seeds)
+def test_public_passes_match_pytorch(seed):
+    x, w, options = problem(seed)
+    del options["flip"]
+    options["padding"] = [max(pair) for pair in options["padding"]]
+    arrays = normal(seed, x, w, w[:1], dtype="float64")
+    tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
+    y = getattr(torch.nn.functional, f"conv{len(x) - 2}d")(*tensors, **options)
+    dy = normal(seed, y.shape, dtype="float64")
+    dx, dw, dbias = torch.autograd.grad(y, tensors, torch.tensor(dy))
+    assert_close(ops.conv(*arrays, **options), y.detach())
+    assert_close(ops.conv_backward_data(arrays[1], dy, x, **options), dx)
+    assert_close(ops.conv_backward_filter(arrays[0], dy, w, **options), dw)
+    assert_close(ops.conv_backward_bias(dy), dbias)
+
+
+def test_gradients_pass_finite_differences():
+    x, w, bias, dy = normal(0, (2, 4, 7, 6), (6, 2, 3, 2), (6,), (2, 6, 4, 6), dtype="float64")
+    options = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
+    check_gradients(lambda *a: ops.conv(*a, **options), x, w, bias)
+    check_gradients(lambda w, dy: ops.conv_backward_data(w, dy, x.shape, **options), w, dy)
+    check_gradients(lambda x, dy: ops.conv_backward_filter(x, dy, w.shape, **options), x, dy)
+
+
+@given(seed=seeds, dtype=float_types, layout=layouts, rank=st.integers(1, 3))
+def test_linear(target, seed, dtype, layout, rank):
+    r = random.Random(seed)
+    leading = [r.randint(1, 14) for _ in range(rank - 1)]
+    inputs, outputs = r.choice([1, 5, 64, 301]), r.choice([1, 10, 33, 100])
+    shapes = (*leading, inputs), (outputs, inputs), (outputs,), (*leading, outputs)
+    arrays = normal(seed, *shapes, dtype=dtype)
+    results = run(with_gradients(ops.linear), *(laid_out(a, layout) for a in arrays))
+    x, w, bias, dy = (a.astype(np.float64) for a in arrays)
+    rows = dy.reshape(-1, outputs)
+    exact = x @ w.T + bias, dy @ w, rows.T @ x.reshape(-1, inputs), rows.sum(0)
+    for actual, expected in zip(results, exact, strict=True):
+        assert_close(actual, expected)
+
+
+def test_padding_wider_than_the_input():
+    x, w = np.ones((1, 1, 2, 2), np.float32), np.ones((1, 1, 3, 3), np.float32)
+    y, pullback = plait.vjp(lambda x, w: ops.conv(x, w, padding=4), x, w)
+    dx, dw = pullback(np.ones((1, 1, 8, 8), np.float32))
+    assert y.shape == (1, 1, 8, 8)
+    assert (dx == 9).all()
+    assert (dw == 4).all()
+
+
+@pytest.mark.parametrize("spike", [1e10, np.inf])
+def test_strict_math_keeps_a_spike_inside_its_windows(spike):
+    x = np.zeros((1, 16, 12, 12), np.float32)
+    x[0, 3, 5, 6] = spike
+    y = ops.conv(x, np.ones((16, 16, 3, 3), np.float32), padding=1, math="strict")
+    expected = np.zeros_like(y)
+    expected[:, :, 4:7, 5:8] = spike
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_an_empty_batch_has_a_zero_filter_gradient():
+    x, w, dy = normal(0, (0, 8, 5, 5), (8, 8, 3, 3), (0, 8, 3, 3))
+    y, dx, dw = run(with_gradients(ops.conv), x, w, dy)
+    assert (y.shape, dx.shape) == (dy.shape, x.shape)
+    assert dw.tobytes() == np.zeros_like(w).tobytes()
+
+
+def test_a_huge_dilation_and_stride_need_no_huge_patch():
+    x, w = normal(0, (1, 2, 3, 3), (2, 2, 2, 2))
+    y = ops.conv(x, w, padding=10**6, dilation=10**6, stride=10**6)
+    assert_close(y[0, :, 1, 1], w[:, :, 0, 0].astype(np.float64) @ x[0, :, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "message"),
+    [
+        ((2, 3, 8, 8), (4, 2, 3, 3), {}, r"has 3 channels, but the filter \(4, 2, 3, 3\) .* 2"),
+        ((2, 3, 2, 8), (4, 3, 3, 3), {}, r"filter spans \(3, 3\).* only \(2, 8\)"),
+        ((2, 3), (4, 3), {}, "1 to 3 spatial axes"),
+        ((2, 3, 8, 8), (4, 3, 3), {}, "with 2 spatial axes"),
+        ((2, 3, 8, 8), (4, 3, 0, 3), {}, "none empty"),
+        ((2, 4, 8, 8), (3, 2, 3, 3), {"groups": 2}, "3 outputs, which groups=2 must divide"),
+        ((2, 3, 8, 8), (4, 3, 3, 3), {"stride": 0}, "stride is 0; it must be at least 1"),
+        ((2, 3, 8, 8), (4, 3, 3, 3), {"stride": 1.5}, "stride is 1.5; it must be an integer"),
+        ((2, 3, 8, 8), (4, 3, 3, 3), {"padding": -1}, "padding is -1"),
+        ((2, 3, 8, 8), (4, 3, 3, 3), {"padding": (1, 1, 1)}, "each of the 2 spatial axes"),
+        ((2, 3, 8, 8), (4, 3, 3, 3), {"padding": 2**40}, r"2\*\*56 elements"),
+        ((2, 3, 8, 8), (4, 3, 3, 3), {"math": "fast"}, "math is 'fast'; it must be one of"),
+    ],
+)
+def test_bad_shapes_and_options_are_refused(x, w, options, message):
+    with pytest.raises(plait.InvalidArgument, match=f"conv: .*{message}"):
+        ops.conv(*normal(0, x, w), **options)
+
+
+def test_bad_types_and_partners_are_refused():
+    x, w = normal(0, (2, 3, 8, 8), (4, 3, 3, 3))
+    with pytest.raises(plait.InvalidArgument, match="w is float64 but x is float32"):
+        ops.conv(x, w.astype(np.float64))
+    with pytest.raises(plait.InvalidArgument, match=r"bias has shape \(3,\); it must be \(4,\)"):
+        ops.conv(x, w, np.ones(3, np.float32))
+    with pytest.raises(plait.InvalidArgument, match=r"dy has shape \(2, 3, 8, 8\); it must be"):
+        ops.conv_backward_filter(x, x, w.shape)
+    with pytest.raises(plait.InvalidArgument, match=r"linear: x has shape \(2, 3, 8, 8\)"):
+        ops.linear(x, w[:, :, 0, 0])

@@ -1,0 +1,1 @@
+"""Plain float64 NumPy oracles. They share no code with Plait."""
