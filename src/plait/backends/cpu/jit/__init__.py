@@ -1,0 +1,1 @@
+"""Making and running machine code: the vector builder, targets, caches and thread team."""

@@ -1,0 +1,71 @@
+"""Object code on disk.
+
+An entry is the SHA-256 of its key and payload, then the payload: the scratch size as 8 bytes,
+and the object file. No fault of the cache is an error; it only costs a compilation.
+"""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from plait.core.files import write_atomically
+
+_DIGEST_BYTES = 32
+_SUFFIX = ".kernel"
+_WRITES_PER_TRIM = 256
+
+
+class ObjectCode(NamedTuple):
+    image: bytes
+    scratch_bytes: int
+
+
+class DiskCache:
+    """Keeps about `capacity` bytes of the kernels used last."""
+
+    def __init__(self, folder: Path, capacity: int = 256 << 20) -> None:
+        self.folder = folder
+        self._capacity = capacity
+        self._writes = 0
+
+    def read(self, key: str) -> ObjectCode | None:
+        path = self.folder / (key + _SUFFIX)
+        try:
+            entry = path.read_bytes()
+        except OSError:
+            return None
+        digest, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+        if digest != _digest(key, payload):
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return ObjectCode(payload[8:], int.from_bytes(payload[:8], "little"))
+
+    def write(self, key: str, code: ObjectCode) -> None:
+        payload = code.scratch_bytes.to_bytes(8, "little") + code.image
+        with suppress(OSError):
+            # Whoever can write here can run code in this process.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            entry = _digest(key, payload) + payload
+            write_atomically(self.folder / (key + _SUFFIX), entry, durable=False)
+            if self._writes % _WRITES_PER_TRIM == 0:
+                self._trim()
+        self._writes += 1
+
+    def _trim(self) -> None:
+        entries = []
+        for path in self.folder.glob(f"*{_SUFFIX}*"):
+            with suppress(OSError):  # Another process may be trimming too.
+                status = path.stat()
+                entries.append((status.st_mtime, status.st_size, path))
+        total = 0
+        for _, size, path in sorted(entries, reverse=True):
+            total += size
+            if total > self._capacity:
+                path.unlink(missing_ok=True)
+
+
+def _digest(key: str, payload: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + payload).digest()

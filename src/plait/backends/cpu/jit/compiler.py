@@ -1,0 +1,150 @@
+"""From a kernel's description to its machine code in this process."""
+
+import functools
+import hashlib
+import itertools
+import os
+import struct
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from plait.backends.cpu.jit.builder import ENTRY_POINT, Builder, Kernel
+from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
+from plait.backends.cpu.jit.targets import Machine
+from plait.core.errors import Unsupported
+from plait.core.lru import Lru
+
+_ELF_SYMTAB = 2
+_LOADED_KERNELS = 512
+# A linker never frees its record of an unloaded library, so it is retired after this many.
+_LIBRARIES_PER_LINKER = 256
+
+_loaded: Lru["Native"] = Lru(_LOADED_KERNELS)
+_serial = itertools.count()
+_lock = threading.Lock()
+# A child must not inherit LLVM in the middle of another thread's compilation.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class Native:
+    """Loaded code. It stays mapped for as long as this object lives."""
+
+    def __init__(self, code: ObjectCode) -> None:
+        serial = next(_serial)
+        linker = _linker(serial // _LIBRARIES_PER_LINKER)
+        builder = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(ENTRY_POINT)
+        library = builder.link(linker, f"kernel{serial}")
+        self.address: int = library[ENTRY_POINT]
+        self.scratch_bytes = code.scratch_bytes
+        # The finaliser holds the linker too, which must outlive its libraries.
+        weakref.finalize(self, lambda _: library.close(), linker).atexit = False
+
+
+def load(kernel: Kernel, machine: Machine, cache: DiskCache) -> Native:
+    """The kernel's code: from memory, else from disk, else newly compiled."""
+    description = f"{_generator_version()} {machine!r} {kernel!r}"
+    key = hashlib.sha256(description.encode()).hexdigest()
+    with _lock:
+        if native := _loaded.get(key):
+            return native
+        code = cache.read(key)
+        if code is None:
+            code = _compile(kernel, machine)
+            cache.write(key, code)
+        return _loaded.put(key, Native(code))
+
+
+def _compile(kernel: Kernel, machine: Machine) -> ObjectCode:
+    builder = Builder(machine)
+    kernel.emit(builder)
+    image = _translate(builder, "emit_object")
+    # A library routine would be scalar, and its results would differ between systems.
+    if missing := _undefined_symbols(image):
+        raise Unsupported(
+            f"cpu: on {machine.cpu}, {type(kernel).__name__} would call {', '.join(missing)}; "
+            "kernels must be self-contained"
+        )
+    return ObjectCode(image, builder.scratch_bytes)
+
+
+def _undefined_symbols(image: bytes) -> list[str]:
+    """The symbols that an ELF object needs from outside. Other formats are not checked."""
+    if not image.startswith(b"\x7fELF"):
+        return []
+    table, size, count = struct.unpack_from("<40xQ10xHH", image)
+    sections = [struct.unpack_from("<4xI16xQQI", image, table + n * size) for n in range(count)]
+    _, start, length, link = next(section for section in sections if section[0] == _ELF_SYMTAB)
+    names = image[sections[link][1] :]
+    return [
+        names[name : names.index(0, name)].decode()
+        for name, section in struct.iter_unpack("<I2xH16x", image[start : start + length])
+        if name and not section
+    ]
+
+
+def assembly(kernel: Kernel, machine: Machine) -> str:
+    """The kernel as assembly text, for any machine."""
+    builder = Builder(machine)
+    kernel.emit(builder)
+    with _lock:
+        return str(_translate(builder, "emit_assembly"))
+
+
+def _translate(builder: Builder, method: str) -> Any:
+    target = _target_machine(builder.machine.triple, builder.machine.cpu)
+    # A context of its own, because a context keeps every constant and type that it has seen.
+    with llvm.create_context() as context, llvm.parse_assembly(builder.module(), context) as module:
+        module.data_layout = str(target.target_data)
+        module.verify()
+        _optimize(module, target)
+        return getattr(target, method)(module)
+
+
+def _optimize(module: Any, target: Any) -> None:
+    # Kernels arrive vectorised and unrolled as their generators want them.
+    with llvm.create_pipeline_tuning_options(speed_level=1) as options:
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        with llvm.create_pass_builder(target, options) as passes:
+            manager = passes.getModulePassManager()
+            manager.run(module, passes)
+            # In llvmlite 0.50 the manager's own close() frees nothing: 45 KB a kernel.
+            llvm.newpassmanagers.NewPassManager._dispose(manager)
+            manager.detach()
+
+
+@functools.cache
+def _target_machine(triple: str, cpu: str) -> Any:
+    _initialize()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler()
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def _generator_version() -> str:
+    """A digest of everything that turns a kernel's description into code."""
+    package = Path(__file__).parents[3]
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for folder in "backends/cpu", "core":
+        for source in sorted((package / folder).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,111 @@
+"""Loads and stores. A partial vector touches no byte beyond its active lanes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from plait.backends.cpu.jit.values import Index, Operand, Val, is_constant, minimum, type_name
+from plait.core.dtypes import INT32, DType
+
+if TYPE_CHECKING:
+    from plait.backends.cpu.jit.builder import Builder
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector's width, and how many of its leading lanes hold data: at least one."""
+
+    width: int
+    active: Index
+
+    @staticmethod
+    def full(width: int) -> Lanes:
+        return Lanes(width, width)
+
+    @property
+    def is_full(self) -> bool:
+        return is_constant(self.active, self.width)
+
+    def mask(self, k: Builder) -> Val:
+        return k.vector(range(self.width), INT32) < k.index(self.active).cast(INT32)
+
+
+@dataclass(frozen=True, eq=False)
+class Ptr:
+    """The address of an element. Adding an index moves it by whole elements."""
+
+    k: Builder
+    dtype: DType
+    ref: str
+
+    def __str__(self) -> str:
+        return f"ptr {self.ref}"
+
+    def __add__(self, offset: Index) -> Ptr:
+        if is_constant(offset, 0):
+            return self
+        moved = f"getelementptr {type_name(self.dtype)}, {self}, {self.k.index(offset)}"
+        return Ptr(self.k, self.dtype, self.k.assign(moved))
+
+    def __getitem__(self, offset: Index) -> Val:
+        return (self + offset)._load(0)
+
+    def __setitem__(self, offset: Index, value: Operand) -> None:
+        stored = value if isinstance(value, Val) else self.k.const(value, self.dtype)
+        (self + offset)._store(stored)
+
+    def _load(self, lanes: int) -> Val:
+        text = f"load {type_name(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
+        return self.k.value(self.dtype, lanes, text)
+
+    def _store(self, value: Val) -> None:
+        assert value.dtype == self.dtype, (value, self.dtype)
+        self.k.emit(f"store {value}, {self}, align {self.dtype.itemsize}")
+
+    def load(self, lanes: Lanes, stride: Index = 1) -> Val:
+        """A vector of elements `stride` apart. Inactive lanes hold no particular value."""
+        k, width, active = self.k, lanes.width, lanes.active
+        if is_constant(stride, 0) or is_constant(active, 1):
+            return self[0].splat(width)
+        zeros = k.const(0, self.dtype, width)
+        if not is_constant(stride, 1):
+            result = zeros
+            for lane in range(active if isinstance(active, int) else width):
+                element = self[minimum(lane, active - 1) * stride]
+                text = f"insertelement {result}, {element}, i32 {lane}"
+                result = k.value(self.dtype, width, text)
+            return result
+        if isinstance(active, int):
+            loaded = self._load(active)
+            return (
+                loaded if lanes.is_full else loaded.shuffle([min(n, active) for n in range(width)])
+            )
+        name = f"llvm.masked.load.{zeros.suffix}.p0"
+        return Val(k, self.dtype, width, k.call(name, zeros.type, self, lanes.mask(k), zeros))
+
+    def store(self, value: Val, lanes: Lanes | None = None, stride: Index = 1) -> None:
+        """Stores the active lanes, by default all, `stride` elements apart."""
+        k, active = self.k, value.lanes if lanes is None else lanes.active
+        if not is_constant(stride, 1):
+            # Inactive lanes land on the last active element, which is written after them.
+            for lane in reversed(range(active if isinstance(active, int) else value.lanes)):
+                self[minimum(lane, active - 1) * stride] = value.lane(lane)
+        elif isinstance(active, int):
+            self._store(value if active == value.lanes else value.shuffle(range(active)))
+        else:
+            mask = Lanes(value.lanes, active).mask(k)
+            k.call(f"llvm.masked.store.{value.suffix}.p0", "void", value, self, mask)
+
+    def prefetch(self) -> None:
+        """Asks for this cache line. It cannot fault, so the address may lie past a buffer."""
+        read, keep, data = (self.k.const(n, INT32) for n in (0, 3, 1))
+        self.k.call("llvm.prefetch.p0", "void", self, read, keep, data)
+
+    def atomic_load(self) -> Val:
+        text = f"load atomic {type_name(self.dtype)}, {self} seq_cst, align {self.dtype.itemsize}"
+        return self.k.value(self.dtype, 0, text)
+
+    def atomic_add(self, amount: Index) -> Val:
+        """Adds to the 64-bit integer here, and returns what it was before."""
+        return self.k.value(self.dtype, 0, f"atomicrmw add {self}, {self.k.index(amount)} seq_cst")

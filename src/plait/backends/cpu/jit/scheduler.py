@@ -1,0 +1,213 @@
+"""The native loop that runs a list of kernel calls, alone or with a team of threads.
+
+Threads claim a call's work items from its counter. A call opens once all items before it are
+done, whoever did them, so a thread that is asleep or descheduled holds nobody up.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Ptr
+from plait.backends.cpu.jit.values import Index, Val
+from plait.core.dtypes import INT32, INT64
+
+MAX_ARGUMENTS = 4096
+WORDS_PER_LINE = 8
+
+
+class Frame(IntEnum):
+    """The words that describe one run. The addresses of its tensors follow them."""
+
+    TABLE = 0
+    TEAM = 1  # 0 runs everything on the caller's thread.
+    ZERO = 2  # The base of arguments that are plain integers.
+    WORKSPACE = 3
+    TENSORS = 4
+
+
+class Table(IntEnum):
+    """The words that describe a list of calls.
+
+    Each call is its function, its number of items, its number of arguments, and then for each
+    argument a position in the frame and an amount to add to the word there.
+    """
+
+    COUNT = 0
+    ITEMS = 1
+    THREADS = 2
+    FLUSH_DENORMALS = 3
+    SCRATCH_OFFSET = 4
+    SCRATCH_STRIDE = 5
+    CALLS = 6
+
+
+class Shared(IntEnum):
+    """The words that a team shares. Those that change often have a cache line each."""
+
+    LOCK = 0  # The addresses of four pthread functions.
+    UNLOCK = 1
+    WAIT = 2
+    BROADCAST = 3
+    SPINS = 4
+    FRAME = 5
+    COUNTERS = 6
+    EPOCH = 8  # Odd while a run is open.
+    INSIDE = 16  # Workers that may be reading the frame.
+    DONE = 24
+    SLEEPERS = 32
+    MUTEX = 40
+    CONDITION = 56
+    SIZE = 72
+
+
+@dataclass(frozen=True)
+class Leader:
+    """Runs a frame on the calling thread, with its team's help. Returns when all is done."""
+
+    def emit(self, k: Builder) -> None:
+        frame = k.arguments
+        table = k.at(frame[Frame.TABLE], INT64)
+        with k.when(frame[Frame.TEAM].eq(0)):
+            with _float_mode(k, table), _calls(k, frame, 0) as call:
+                with k.loop(call.items) as item:
+                    call.run(item)
+        with k.when(frame[Frame.TEAM].ne(0)):
+            team = _Team(k, k.at(frame[Frame.TEAM], INT64))
+            with k.loop(table[Table.COUNT]) as n:
+                team.counter(n)[0] = 0
+            team.words[Shared.DONE] = 0
+            team.words[Shared.FRAME] = k.value(INT64, 0, f"ptrtoint {frame} to i64")
+            team.add(Shared.EPOCH, 1)
+            team.wake()
+            team.work(frame, 0)
+            team.wait(lambda: team.read(Shared.DONE) >= table[Table.ITEMS])
+            team.add(Shared.EPOCH, 1)
+            team.wait(lambda: team.read(Shared.INSIDE).eq(0))
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Helps with every run of a team, and never returns. Its item is its thread number."""
+
+    def emit(self, k: Builder) -> None:
+        team, seen = _Team(k, k.arguments), k.variable(0)
+
+        def is_new(epoch: Val) -> Val:
+            return (epoch & 1).ne(0) & epoch.ne(seen.value)
+
+        with k.repeat(lambda: k.item > 0):
+            team.wait(lambda: is_new(team.read(Shared.EPOCH)))
+            team.add(Shared.INSIDE, 1)
+            # The run may have closed meanwhile. If it is open now, it waits for this thread.
+            epoch = team.read(Shared.EPOCH)
+            with k.when(is_new(epoch)):
+                seen.value = epoch
+                frame = k.at(team.words[Shared.FRAME], INT64)
+                with k.when(k.item < k.at(frame[Frame.TABLE], INT64)[Table.THREADS]):
+                    team.work(frame, k.item)
+            with k.when(team.add(Shared.INSIDE, -1).eq(1)):
+                team.wake()
+
+
+@dataclass(frozen=True)
+class _Call:
+    number: Index
+    items: Val
+    run: Callable[[Index], object]
+
+
+@contextmanager
+def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_Call]:
+    """Loops over the frame's calls, resolving each one's arguments."""
+    table = k.at(frame[Frame.TABLE], INT64)
+    own = table[Table.SCRATCH_OFFSET] + table[Table.SCRATCH_STRIDE] * thread
+    scratch = k.at(frame[Frame.WORKSPACE] + own)
+    arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(int(Table.CALLS))
+    with k.loop(table[Table.COUNT]) as number:
+        record = table + position.value
+        function, items, count = k.at(record[0]), record[1], record[2]
+        with k.loop(count) as n:
+            arguments[n] = frame[record[3 + 2 * n]] + record[4 + 2 * n]
+        position.value += 3 + 2 * count
+        yield _Call(
+            number, items, lambda item: k.call(function, "void", arguments, k.index(item), scratch)
+        )
+
+
+@contextmanager
+def _float_mode(k: Builder, table: Ptr) -> Iterator[None]:
+    """Rounds to nearest, masks traps and maybe flushes denormals; then restores the old mode."""
+    flush = table[Table.FLUSH_DENORMALS].ne(0)
+    if k.machine.is_x86:
+        saved, wanted = k.stack(1, INT32), k.stack(1, INT32)
+        wanted[0] = flush.where(0x9FC0, 0x1F80).cast(INT32)
+        k.call("llvm.x86.sse.stmxcsr", "void", saved)
+        k.call("llvm.x86.sse.ldmxcsr", "void", wanted)
+        yield
+        k.call("llvm.x86.sse.ldmxcsr", "void", saved)
+    else:
+        control = Val(k, INT64, 0, k.call("llvm.aarch64.get.fpcr", "i64"))
+        k.call("llvm.aarch64.set.fpcr", "void", flush.where(1 << 24, 0))
+        yield
+        k.call("llvm.aarch64.set.fpcr", "void", control)
+
+
+@dataclass(frozen=True)
+class _Team:
+    k: Builder
+    words: Ptr
+
+    def read(self, word: Shared) -> Val:
+        return (self.words + word).atomic_load()
+
+    def add(self, word: Shared, amount: Index) -> Val:
+        return (self.words + word).atomic_add(amount)
+
+    def counter(self, call: Index) -> Ptr:
+        return self.k.at(self.words[Shared.COUNTERS], INT64) + call * WORDS_PER_LINE
+
+    def work(self, frame: Ptr, thread: Index) -> None:
+        k, before = self.k, self.k.variable(0)
+        with _float_mode(k, k.at(frame[Frame.TABLE], INT64)), _calls(k, frame, thread) as call:
+            self.wait(lambda: self.read(Shared.DONE) >= before.value)
+            before.value += call.items
+            counter, mine = self.counter(call.number), k.variable(0)
+            item = k.variable(counter.atomic_add(1))
+            with k.repeat(lambda: item.value < call.items):
+                call.run(item.value)
+                mine.value += 1
+                item.value = counter.atomic_add(1)
+            with k.when(mine.value > 0):
+                with k.when((self.add(Shared.DONE, mine.value) + mine.value).eq(before.value)):
+                    self.wake()
+
+    def wait(self, ready: Callable[[], Val]) -> None:
+        """Spins for a while, then sleeps until `ready`."""
+        k, spins = self.k, self.k.variable(self.words[Shared.SPINS])
+        with k.repeat(lambda: ~ready() & (spins.value > 0)):
+            spins.value -= 1
+            if k.machine.is_x86:
+                k.call("llvm.x86.sse2.pause", "void")
+            else:
+                k.call("llvm.aarch64.isb", "void", k.const(15, INT32))
+        with k.when(~ready()):
+            self._pthread(Shared.LOCK, Shared.MUTEX)
+            self.add(Shared.SLEEPERS, 1)
+            with k.repeat(lambda: ~ready()):
+                self._pthread(Shared.WAIT, Shared.CONDITION, Shared.MUTEX)
+            self.add(Shared.SLEEPERS, -1)
+            self._pthread(Shared.UNLOCK, Shared.MUTEX)
+
+    def wake(self) -> None:
+        """Follows a change of state. A sleeper counts itself before its last look at the state."""
+        with self.k.when(self.read(Shared.SLEEPERS) > 0):
+            self._pthread(Shared.LOCK, Shared.MUTEX)
+            self._pthread(Shared.BROADCAST, Shared.CONDITION)
+            self._pthread(Shared.UNLOCK, Shared.MUTEX)
+
+    def _pthread(self, function: Shared, *objects: Shared) -> None:
+        arguments = (self.words + word for word in objects)
+        self.k.call(self.k.at(self.words[function]), "i32", *arguments)

@@ -1,0 +1,151 @@
+"""The process's team of worker threads, and the way into native code."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.backends.cpu.jit import compiler
+from plait.backends.cpu.jit.cache import DiskCache
+from plait.backends.cpu.jit.processors import usable_processors
+from plait.backends.cpu.jit.scheduler import (
+    MAX_ARGUMENTS,
+    WORDS_PER_LINE,
+    Frame,
+    Leader,
+    Shared,
+    Table,
+    Worker,
+)
+from plait.backends.cpu.jit.targets import host_machine
+from plait.core.arrays import CACHE_LINE, Array, address, allocate
+from plait.core.errors import DeviceError, Unsupported
+from plait.core.layout import round_up
+
+# ctypes releases the GIL for the length of such a call.
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+# A few hundred microseconds: enough to bridge a barrier, or the Python between two steps.
+_SPINS = 10_000
+# Where threads outnumber processors, a spinning thread keeps a working one waiting.
+_CROWDED_SPINS = 100
+
+
+class NativeCall(NamedTuple):
+    code: compiler.Native
+    items: int
+    arguments: Sequence[tuple[int, int]]  # A position in the frame, and an amount to add.
+
+
+def scratch_stride(calls: Iterable[NativeCall]) -> int:
+    """The scratch memory that each thread needs for these calls."""
+    return round_up(max((call.code.scratch_bytes for call in calls), default=0), CACHE_LINE)
+
+
+class Segment:
+    """Kernel calls that run in order, in one visit to native code."""
+
+    def __init__(
+        self,
+        calls: Sequence[NativeCall],
+        cache: DiskCache,
+        *,
+        threads: int,
+        flush_denormals: bool,
+        scratch_offset: int,
+    ) -> None:
+        self._calls = tuple(calls)  # Keeps their code loaded.
+        self._threads = min(threads, max(call.items for call in calls))
+        self._cache = cache
+        self._leader = compiler.load(Leader(), host_machine(), cache)
+        self._enter = _Function(self._leader.address)
+        words = [0] * Table.CALLS
+        words[Table.COUNT] = len(calls)
+        words[Table.ITEMS] = sum(call.items for call in calls)
+        words[Table.THREADS] = self._threads
+        words[Table.FLUSH_DENORMALS] = flush_denormals
+        words[Table.SCRATCH_OFFSET] = scratch_offset
+        words[Table.SCRATCH_STRIDE] = scratch_stride(calls)
+        for code, items, arguments in calls:
+            if len(arguments) > MAX_ARGUMENTS:
+                raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")
+            words += [code.address, items, len(arguments), *(n for a in arguments for n in a)]
+        self._table = np.array(words, np.int64)
+        self._address = address(self._table)
+
+    def run(self, workspace: int, tensors: Sequence[int]) -> None:
+        """Runs the calls on the memory at these addresses, which the caller has checked."""
+        frame = (ctypes.c_int64 * (Frame.TENSORS + len(tensors)))()
+        frame[:] = [self._address, 0, 0, workspace, *tensors]
+        if self._threads == 1:
+            self._enter(frame, 0, None)
+            return
+        team = _team
+        with team.lock:
+            frame[Frame.TEAM] = team.prepare(self._threads, len(self._calls), self._cache)
+            self._enter(frame, 0, None)
+
+
+class _Team:
+    """Workers start when first needed, and stay parked in native code until the process ends."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._words = _zeroed_words(Shared.SIZE)
+        self._address = address(self._words)
+        self._counters = _zeroed_words(0)
+        self._size = 1
+        libc = ctypes.CDLL(None)
+        for word, function in (
+            (Shared.LOCK, libc.pthread_mutex_lock),
+            (Shared.UNLOCK, libc.pthread_mutex_unlock),
+            (Shared.WAIT, libc.pthread_cond_wait),
+            (Shared.BROADCAST, libc.pthread_cond_broadcast),
+        ):
+            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value
+        libc.pthread_mutex_init(ctypes.c_void_p(address(self._words[Shared.MUTEX :])), None)
+        libc.pthread_cond_init(ctypes.c_void_p(address(self._words[Shared.CONDITION :])), None)
+
+    def prepare(self, threads: int, calls: int, cache: DiskCache) -> int:
+        """Makes the team fit for a run, and returns the address of its shared words."""
+        if calls * WORDS_PER_LINE > len(self._counters):
+            counters = _zeroed_words(2 * calls * WORDS_PER_LINE)
+            self._words[Shared.COUNTERS] = address(counters)
+            self._counters = counters
+        while self._size < threads:
+            self._words[Shared.SPINS] = _SPINS if threads <= usable_processors() else _CROWDED_SPINS
+            code = compiler.load(Worker(), host_machine(), cache)
+            # Counted first: after an interrupt a missing worker is harmless, but twins are not.
+            self._size += 1
+            worker = threading.Thread(
+                target=self._serve, args=(code, self._size - 1), name="plait-worker", daemon=True
+            )
+            try:
+                worker.start()
+            except RuntimeError as error:
+                raise DeviceError(
+                    f"cpu: cannot start thread {self._size} of {threads} ({error}); "
+                    "set PLAIT_THREADS lower"
+                ) from error
+        return self._address
+
+    def _serve(self, code: compiler.Native, number: int) -> None:
+        _Function(code.address)(self._address, number, None)
+
+
+def _zeroed_words(count: int) -> Array:
+    words = allocate(8 * count, "the thread team").view(np.int64)
+    words[:] = 0
+    return words
+
+
+def _start_afresh() -> None:
+    """A forked child has none of its parent's threads."""
+    global _team
+    _team = _Team()
+
+
+_team = _Team()
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,134 @@
+"""How a kernel sees its tensors: as argument numbers and strides, read through formulas."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from plait.backends.cpu.jit import vmath
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Lanes, Ptr
+from plait.backends.cpu.jit.values import Index, Val, dot
+from plait.core.dtypes import INT64, DType
+from plait.graph.formula import Formula, Step
+
+
+@dataclass(frozen=True)
+class Arg:
+    """A size or stride that the kernel is given when it runs, as argument `n`."""
+
+    n: int
+
+
+Dim: TypeAlias = int | Arg
+
+
+def resolve(k: Builder, dim: Dim) -> Index:
+    return k.integer(dim.n) if isinstance(dim, Arg) else dim
+
+
+@dataclass(frozen=True)
+class Site:
+    """The positions of one vector: from `index` on along `axis`, `step` apart.
+
+    `part` picks one of a tensor's partial results.
+    """
+
+    index: Sequence[Index]
+    axis: int
+    lanes: Lanes
+    step: int = 1
+    part: Index = 0
+
+    def moved(self, index: Sequence[Index]) -> Site:
+        return replace(self, index=index)
+
+
+@dataclass(frozen=True)
+class Access:
+    """A tensor whose address is argument `arg`. Positions have a first value there instead."""
+
+    arg: int
+    dtype: DType
+    strides: tuple[Dim, ...]
+    part_stride: Dim = 0
+    is_positions: bool = False
+
+    def _locate(self, k: Builder, site: Site) -> tuple[Index, Index]:
+        strides = [resolve(k, stride) for stride in (self.part_stride, *self.strides)]
+        return dot([site.part, *site.index], strides), strides[1 + site.axis] * site.step
+
+    def pointer(self, k: Builder, site: Site) -> Ptr:
+        return k.pointer(self.arg, self.dtype) + self._locate(k, site)[0]
+
+    def load(self, k: Builder, site: Site) -> Val:
+        offset, stride = self._locate(k, site)
+        if self.is_positions:
+            return k.vector(range(site.lanes.width), INT64) * stride + (
+                k.integer(self.arg) + offset
+            )
+        return (k.pointer(self.arg, self.dtype) + offset).load(site.lanes, stride)
+
+    def store(self, k: Builder, site: Site, value: Val) -> None:
+        offset, stride = self._locate(k, site)
+        (k.pointer(self.arg, self.dtype) + offset).store(value, site.lanes, stride)
+
+
+def contiguous_axis(accesses: Sequence[Access], axis: int) -> int | None:
+    """If vectors along `axis` must gather or scatter, the axis along which their elements run."""
+    for access in accesses:
+        if access.strides[axis] not in (0, 1) and 1 in access.strides and not access.is_positions:
+            return access.strides.index(1)
+    return None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A formula of tensors: a kernel's input with the elementwise work before it."""
+
+    formula: Formula
+    reads: tuple[Access, ...]
+
+    def results(self, k: Builder, site: Site, given: Sequence[Val] = ()) -> list[Val]:
+        """The formula's results. `given` are its leading inputs."""
+
+        def perform(step: Step, operands: list[Val]) -> Val:
+            if step.op == "input":
+                n = int(step.detail)
+                return given[n] if n < len(given) else self.reads[n - len(given)].load(k, site)
+            if step.op == "constant":
+                return k.const(step.constant, step.dtype, site.lanes.width)
+            if step.op == "cast":
+                return operands[0].cast(step.dtype)
+            return _STEPS[step.op](*operands)
+
+        return self.formula.replay(perform)
+
+    def load(self, k: Builder, site: Site) -> Val:
+        return self.results(k, site)[0]
+
+
+_STEPS: dict[str, Callable[..., Val]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": operator.abs,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Val.eq,
+    "ne": Val.ne,
+    "where": Val.where,
+    "fma": Val.fma,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "exp": vmath.exp,
+    "log": vmath.log,
+}

@@ -1,0 +1,161 @@
+"""The register-tiled multiply-accumulate core under matmul, direct convolution and Winograd.
+
+It computes C = A B on scratch memory that is padded to whole tiles, so it needs no masks. A's
+elements are broadcast one by one, from any layout. B is packed in panels of NR columns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Lanes, Ptr
+from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.values import Index, Val, dot
+from plait.backends.cpu.kernels.boxes import Span
+from plait.core.dtypes import INT32, INT64
+from plait.core.layout import ceil_div
+
+_UNROLL = 4
+_UNROLL_WHOLE = 9
+
+
+class Walk(NamedTuple):
+    """One loop of the sum, with its step in A and its step in rows of B."""
+
+    span: Span
+    a_stride: int
+    b_stride: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """The layout of one product in scratch memory."""
+
+    tile: Tile
+    rows: Span
+    row_offsets: Sequence[int]  # Where each row of A starts.
+    walks: Sequence[Walk]  # Outermost first.
+    columns: Index
+    panel_stride: int
+    c_stride: int
+
+
+def multiply(k: Builder, block: Block, a: Ptr, b: Ptr, c: Ptr, accumulate: bool | Val) -> None:
+    """Sets C to A B, or adds A B to it. One panel of B stays in L1 while the rows pass by."""
+    mr, nr = block.tile.mr, block.tile.nv * k.target.lanes(c.dtype)
+    offsets, counts = block.row_offsets, block.rows.counts
+    assert counts is not None
+    stride = offsets[1] if len(offsets) > 1 else 0
+    is_regular = all(offset == n * stride for n, offset in enumerate(offsets))
+    table = None if is_regular else k.table(offsets, INT32)
+    walks = _joined(block.walks)
+    with k.loop(block.columns, nr) as column:
+        panel = b + column // nr * block.panel_stride
+
+        def tile(row: Index, height: int) -> None:
+            if table is None:
+                rows = [a + row * stride + n * stride for n in range(height)]
+            else:
+                rows = [a + table[row + n].cast(INT64) for n in range(height)]
+            out = c + (row * block.c_stride + column)
+            _tile(k, rows, panel, block.tile.nv, walks, out, block.c_stride, accumulate)
+
+        whole = block.rows.count // mr * mr
+        if max(counts) >= mr:
+            with k.loop(whole, mr) as row:
+                tile(row, mr)
+        for height in sorted({count % mr for count in counts} - {0}):
+            with k.when(k.index(block.rows.count - whole).eq(height)):
+                tile(whole, height)
+
+
+def _joined(walks: Sequence[Walk]) -> list[Walk]:
+    """Makes one loop of two wherever the outer one continues the inner one."""
+    joined: list[Walk] = []
+    for outer in reversed(walks):
+        inner = joined[-1] if joined else None
+        if (
+            inner
+            and isinstance(n := inner.span.count, int)
+            and (outer.a_stride, outer.b_stride) == (inner.a_stride * n, inner.b_stride * n)
+        ):
+            known = outer.span.counts and frozenset(count * n for count in outer.span.counts)
+            joined[-1] = inner._replace(span=Span(0, outer.span.count * n, known))
+        else:
+            joined.append(outer)
+    return joined[::-1] or [Walk(Span(0, 1), 0, 0)]
+
+
+def _tile(
+    k: Builder,
+    rows: Sequence[Ptr],
+    panel: Ptr,
+    nv: int,
+    walks: Sequence[Walk],
+    out: Ptr,
+    out_stride: int,
+    accumulate: bool | Val,
+) -> None:
+    lanes = Lanes.full(k.target.lanes(out.dtype))
+    nr, (*outer, inner) = nv * lanes.width, walks
+    sums = [[k.variable(k.const(0, out.dtype, lanes.width)) for _ in range(nv)] for _ in rows]
+
+    def steps(a_start: Index, b_start: Index, first: Index, count: int) -> None:
+        a = [row + (a_start + first * inner.a_stride) for row in rows]
+        b = panel + (b_start + first * inner.b_stride) * nr
+        for step in range(count):
+            at = step * inner.b_stride * nr
+            columns = [(b + (at + j * lanes.width)).load(lanes) for j in range(nv)]
+            for row, totals in zip(a, sums, strict=True):
+                element = row[step * inner.a_stride].splat(lanes.width)
+                for column, total in zip(columns, totals, strict=True):
+                    total.value = element.fma(column, total.value)
+
+    with k.loops(walk.span.count for walk in outer) as at:
+        starts = dot(at, [w.a_stride for w in outer]), dot(at, [w.b_stride for w in outer])
+        count = inner.span.count
+        if isinstance(count, int) and count <= _UNROLL_WHOLE:
+            steps(*starts, 0, count)
+        else:
+            whole = count // _UNROLL * _UNROLL
+            with k.loop(whole, _UNROLL) as first:
+                steps(*starts, first, _UNROLL)
+            if any(n % _UNROLL for n in inner.span.counts or [1]):
+                with k.loop(count - whole) as extra:
+                    steps(*starts, whole + extra, 1)
+
+    # Each block is summed from zero and added afterwards, which also keeps long sums accurate.
+    cells = [
+        (out + (i * out_stride + j * lanes.width), total)
+        for i, totals in enumerate(sums)
+        for j, total in enumerate(totals)
+    ]
+    if accumulate is not False:
+        with k.when(accumulate):
+            for cell, total in cells:
+                total.value += cell.load(lanes)
+    for cell, total in cells:
+        cell.store(total.value)
+
+
+def cycles(tile: Tile, rows: int, depth: float) -> float:
+    """An estimate for one panel: two multiply-adds or loads a cycle, with a latency of four."""
+
+    def one(height: int) -> float:
+        step = max(height * tile.nv / 2, (height + tile.nv) / 2, 4)
+        return depth * step + 16 + 1.5 * height * tile.nv
+
+    return rows // tile.mr * one(tile.mr) + (one(rows % tile.mr) if rows % tile.mr else 0)
+
+
+def best_tile(target: Target, lanes: int, columns: int) -> Tile:
+    """The tile that gets through rows of `columns` fastest; the first listed among equals."""
+
+    def per_row(tile: Tile) -> float:
+        panels = ceil_div(columns, tile.nv * lanes)
+        return round(panels * max(tile.nv, 1 + tile.nv / tile.mr, 8 / tile.mr), 6)
+
+    return min(target.tiles, key=per_row)

@@ -1,0 +1,282 @@
+"""Direct products: one generator for matmul and for every pass of convolution.
+
+A problem is a nest of loops, each over a batch, row or sum axis, or over the one column axis:
+
+    C[batch, rows, column] = sum of A[coordinates] * B[batch, sums, column]
+
+Each coordinate of A is a weighted sum of loop indices, and A is 0 outside its bounds. That
+covers taps, strides, dilation, padding and groups in any number of dimensions. A block of A is
+staged as the zero-padded patch that it reads, in its own memory order, and never unfolded.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Ptr
+from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.values import Index, Val, dot, maximum, minimum
+from plait.backends.cpu.kernels import core
+from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
+from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, sweep
+from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Sizes
+from plait.backends.cpu.kernels.sink import Sink
+from plait.core.dtypes import DType
+from plait.core.layout import Order, Shape, ceil_div, round_up
+
+_LINE = 16
+# Blocks are tried at about these numbers of rows, panels and terms of the sum.
+_ROWS, _PANELS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (1, 2, 4, 8, 16), (64, 144, 288, 576)
+
+
+class Coordinate(NamedTuple):
+    """offset + the sum of weight * index, along an axis of A that has `size` positions."""
+
+    size: int
+    offset: int
+    weights: tuple[tuple[int, int], ...]  # (loop axis, weight above 0)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The loops. Among rows and among sums, blocks take the axes listed last whole.
+
+    The orders list the axes as they lie in memory: A's own, and the loop axes of B and of C.
+    """
+
+    sizes: Shape
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    sums: tuple[int, ...]
+    column: int
+    coordinates: tuple[Coordinate, ...]
+    a_order: Order
+    b_order: Order
+    c_order: Order
+
+    def is_padded(self, coordinate: Coordinate) -> bool:
+        last = coordinate.offset + sum(w * (self.sizes[a] - 1) for a, w in coordinate.weights)
+        return coordinate.offset < 0 or last >= coordinate.size
+
+
+class _Patch(NamedTuple):
+    """A staged block of A: for each of its axes, and then for each loop axis."""
+
+    steps: Shape
+    extents: Shape
+    strides: Shape
+    order: Order
+    size: int
+    loop_strides: Shape
+
+
+def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]:
+    def blocks(axes: Sequence[int], volumes: Sequence[int]) -> list[Shape]:
+        sizes = [nest.sizes[axis] for axis in axes]
+        return list(dict.fromkeys(fill_block(sizes, volume) for volume in volumes))
+
+    columns, lanes = nest.sizes[nest.column], target.lanes(dtype)
+    tile = core.best_tile(target, lanes, columns)
+    nr = tile.nv * lanes
+    widths = dict.fromkeys(even_block(columns, panels * nr, nr) for panels in _PANELS)
+    for rows, sums, width in itertools.product(
+        blocks(nest.rows, _ROWS), blocks(nest.sums, _DEPTHS), widths
+    ):
+        chosen = dict(
+            zip((*nest.rows, *nest.sums, nest.column), (*rows, *sums, width), strict=True)
+        )
+        block = tuple(chosen.get(axis, 1) for axis in range(len(nest.sizes)))
+        scheme = Direct(target, dtype, nest, tile, block)
+        if scheme.patch.size < 1 << 22:
+            yield scheme
+    # Single positions always fit, however far apart strides and dilation put them.
+    width = min(columns, nr)
+    block = tuple(width if axis == nest.column else 1 for axis in range(len(nest.sizes)))
+    yield Direct(target, dtype, nest, tile, block)
+
+
+@dataclass(frozen=True)
+class Direct(Scheme):
+    nest: Nest
+    tile: Tile
+    block: Shape
+
+    @functools.cached_property
+    def patch(self) -> _Patch:
+        steps, extents = [], []
+        for coordinate in self.nest.coordinates:
+            moving = [(a, w) for a, w in coordinate.weights if self.block[a] > 1]
+            steps.append(math.gcd(*(w for _, w in moving)) or 1)
+            extents.append(sum(w // steps[-1] * (self.block[a] - 1) for a, w in moving) + 1)
+        order = tuple(sorted(self.nest.a_order, key=lambda axis: extents[axis] > 1))
+        strides, size = [0] * len(order), 1
+        for axis in reversed(order):
+            strides[axis], size = size, _staggered(size * extents[axis])
+        loop_strides = [0] * len(self.block)
+        for coordinate, step, stride in zip(self.nest.coordinates, steps, strides, strict=True):
+            for axis, weight in coordinate.weights:
+                loop_strides[axis] += weight // step * stride if self.block[axis] > 1 else 0
+        return _Patch(
+            tuple(steps),
+            tuple(extents),
+            tuple(strides),
+            order,
+            round_up(size, _LINE),
+            tuple(loop_strides),
+        )
+
+    @property
+    def nr(self) -> int:
+        return self.tile.nv * self.target.lanes(self.dtype)
+
+    @property
+    def width(self) -> int:
+        return round_up(self.block[self.nest.column], self.nr)
+
+    def _volume(self, axes: Sequence[int]) -> int:
+        return math.prod(self.block[axis] for axis in axes)
+
+    def _count(self, axes: Sequence[int]) -> int:
+        return math.prod(ceil_div(self.nest.sizes[a], self.block[a]) for a in axes)
+
+    def _flattened(self, axes: Sequence[int]) -> dict[int, int]:
+        """The stride of each axis when a block's rows, or its terms, are counted in A's order."""
+        strides, stride = {}, 1
+        for axis in sorted(axes, key=lambda a: self.patch.loop_strides[a]):
+            if self.block[axis] > 1:
+                strides[axis], stride = stride, stride * self.block[axis]
+        return dict(reversed(strides.items()))
+
+    def describe(self) -> str:
+        nest = self.nest
+        block = self._volume(nest.rows), self._volume(nest.sums), self.block[nest.column]
+        return "direct, blocks of {}x{}x{}".format(*block)
+
+    def blocks(self) -> Blocks:
+        nest = self.nest
+        return Blocks(*map(self._count, (nest.batch, nest.rows, nest.sums, [nest.column])))
+
+    def sizes(self) -> Sizes:
+        b = self._volume(self.nest.sums) * self.width
+        c = self._volume(self.nest.rows) * _staggered(self.width)
+        return Sizes(self.patch.size, round_up(b, _LINE), round_up(c, _LINE))
+
+    def cycles(self) -> Cycles:
+        nest, patch, n, lanes = self.nest, self.patch, self.blocks(), self.target.lanes(self.dtype)
+        rows, depth = self._volume(nest.rows), self._volume(nest.sums)
+        columns, itemsize = nest.sizes[nest.column], self.dtype.itemsize
+
+        def copy(elements: float, run: int, gathers: bool = False) -> float:
+            per_run = 4 + ceil_div(run, lanes) * (lanes if gathers else 1)
+            return elements / run * (per_run + round_up(run * itemsize, 64) * FAR)
+
+        inner = patch.order[-1]
+        a = copy(math.prod(patch.extents), patch.extents[inner], patch.steps[inner] > 1)
+        a += patch.size / lanes * any(map(nest.is_padded, nest.coordinates)) + 40
+        run = self.block[nest.column]
+        b = copy(depth * columns, run, nest.b_order[-1] != nest.column)
+        drain = copy(rows * columns, run, nest.c_order[-1] != nest.column)
+        panel = core.cycles(self.tile, rows, depth)
+        if depth * self.nr * itemsize > self.target.l1_bytes * 0.6:
+            panel *= 1.03
+        # A short inner loop costs about a step of the sum each time that it starts.
+        if sums := self._flattened(nest.sums):
+            panel *= 1 + 0.5 / self.block[list(sums)[-1]]
+        return Cycles(
+            n.batch * n.rows * n.sums * a,
+            n.batch * n.sums * b,
+            n.batch * n.rows * n.sums * ceil_div(columns, self.nr) * panel,
+            n.batch * n.rows * drain,
+        )
+
+    def _box(self, at: At) -> list[Span]:
+        nest, box = self.nest, [Span(0, 1)] * len(self.block)
+        for number, axes in zip(at, (nest.batch, nest.rows, nest.sums, [nest.column]), strict=True):
+            sizes, block = [nest.sizes[a] for a in axes], [self.block[a] for a in axes]
+            for axis, span in zip(axes, box_of(number, sizes, block), strict=True):
+                box[axis] = span
+        return box
+
+    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
+        nest, patch, box = self.nest, self.patch, self._box(at)
+        width = k.target.sweep_lanes(self.dtype)
+        if any(map(nest.is_padded, nest.coordinates)):
+            with k.loop(patch.size, _LINE) as n:
+                (a + n).store(k.const(0, self.dtype, _LINE))
+        origins, real = [], []
+        for coordinate, step in zip(nest.coordinates, patch.steps, strict=True):
+            axes, weights = zip(*coordinate.weights, strict=True)
+            origin = dot([box[axis].start for axis in axes], weights) + coordinate.offset
+            moving = [
+                (box[axis], w // step) for axis, w in coordinate.weights if self.block[axis] > 1
+            ]
+            span = Span(0, dot([s.count - 1 for s, _ in moving], [w for _, w in moving]) + 1)
+            if nest.is_padded(coordinate):
+                low = (maximum(-origin, 0) + step - 1) // step
+                high = (maximum(coordinate.size - origin, 0) + step - 1) // step
+                span = Span(low, maximum(minimum(high, span.count) - low, 0))
+            elif len(moving) == 1:
+                span = Span(0, span.count, moving[0][0].counts)
+            origins.append(origin)
+            real.append(span)
+
+        def copy(site: Site) -> None:
+            index = [o + i * s for o, i, s in zip(origins, site.index, patch.steps, strict=True)]
+            value = source.load(k, Site(index, site.axis, site.lanes, patch.steps[site.axis]))
+            (a + dot(site.index, patch.strides)).store(value, site.lanes)
+
+        sweep(k, real, patch.order, width, copy)
+
+    def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
+        nest, box, nr = self.nest, self._box(at), self.nr
+        terms, panel = self._flattened(nest.sums), self._volume(nest.sums) * nr
+
+        def pack(site: Site) -> None:
+            local = [i - span.start for i, span in zip(site.index, box, strict=True)]
+            row = dot([local[axis] for axis in terms], list(terms.values()))
+            column = local[nest.column]
+            (b + (column // nr * panel + row * nr + column % nr)).store(source.load(k, site))
+
+        across = contiguous_axis(source.reads, nest.column)
+        order = [*(axis for axis in nest.b_order if axis in nest.sums), nest.column]
+        sweep(k, box, order, nr if across is None else k.target.lanes(self.dtype), pack, across)
+
+    def multiply(self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val) -> None:
+        nest, box, strides = self.nest, self._box(at), self.patch.loop_strides
+        flat = self._flattened(nest.rows)
+        offsets = [
+            sum(i * strides[axis] for i, axis in zip(index, flat, strict=True))
+            for index in itertools.product(*(range(self.block[axis]) for axis in flat))
+        ]
+        # Only the outermost axis shortens a last block. Other missing rows are made and ignored.
+        outer, each = next(((box[a], stride) for a, stride in flat.items()), (Span(0, 1), 1))
+        rows = Span(0, outer.count * each, frozenset(n * each for n in outer.counts or ()))
+        walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
+        panel, columns = self._volume(nest.sums) * self.nr, box[nest.column].count
+        block = core.Block(self.tile, rows, offsets, walks, columns, panel, _staggered(self.width))
+        core.multiply(k, block, a, b, c, add)
+
+    def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
+        nest, box, flat = self.nest, self._box(at), self._flattened(self.nest.rows)
+        for axis in nest.sums:
+            box[axis] = Span(0, 1)
+
+        def results(site: Site) -> list[Val]:
+            local = [i - span.start for i, span in zip(site.index, box, strict=True)]
+            row = dot([local[axis] for axis in flat], list(flat.values()))
+            return [(c + (row * _staggered(self.width) + local[nest.column])).load(site.lanes)]
+
+        order = [*(axis for axis in nest.c_order if axis in nest.rows), nest.column]
+        sink.open(k, box, order, part)
+        sink.drain(k, box, order, results, part, self.dtype)
+
+
+def _staggered(stride: int) -> int:
+    """Rows a multiple of 1 KiB apart would crowd into a few sets of the L1 cache."""
+    return stride + _LINE if stride % 256 == 0 else stride

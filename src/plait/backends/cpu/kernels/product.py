@@ -1,0 +1,232 @@
+"""The outline that all products share: stage blocks of A and B, multiply them, drain C.
+
+A scheme says what the blocks are. This module decides, by estimated cycles, whether an operand
+is staged by every item that needs it or once for all, and whether a long sum is split.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Ptr
+from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.jit.values import Index, Val, unflatten
+from plait.backends.cpu.kernels.access import Source
+from plait.backends.cpu.kernels.boxes import Span
+from plait.backends.cpu.kernels.calls import Arguments, Call, Output, Parts, leading_strides
+from plait.backends.cpu.kernels.sink import Sink
+from plait.backends.cpu.kernels.stream import sum_calls
+from plait.core.dtypes import DType
+from plait.core.layout import ceil_div, dense_strides, order_of
+from plait.graph.formula import identity
+from plait.graph.tasks import Fragment
+from plait.graph.tensors import Storage
+
+Side = Literal["a", "b"]
+
+# Cycles per byte that misses the L2 cache, and that misses the last cache too.
+FAR = 1 / 16
+_REMOTE = 1 / 5
+_LAST_CACHE = 8 << 20
+# Work is cut as if for this many threads, whatever the machine has, so sums keep their order.
+_THREADS = 8
+# The cycles that claiming an item, and a barrier between calls, cost.
+_ITEM_CYCLES, _CALL_CYCLES = 300, 5000
+# An item adds at most this many blocks one after another, which bounds its rounding error.
+_LONGEST_SUM = 1024
+
+
+class Blocks(NamedTuple):
+    """A count of blocks along each kind of axis, or the number of one block along each."""
+
+    batch: int
+    rows: int
+    sums: int
+    columns: int
+
+
+class At(NamedTuple):
+    batch: Index
+    row: Index
+    sum: Index
+    column: Index
+
+
+class Sizes(NamedTuple):
+    """The elements of one staged block of each matrix: whole cache lines."""
+
+    a: int
+    b: int
+    c: int
+
+
+class Cycles(NamedTuple):
+    """Estimates for staging all of A once, all of B once, all multiplying and all draining."""
+
+    a: float
+    b: float
+    multiply: float
+    drain: float
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    target: Target
+    dtype: DType
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def blocks(self) -> Blocks: ...
+
+    @abstractmethod
+    def sizes(self) -> Sizes: ...
+
+    @abstractmethod
+    def cycles(self) -> Cycles: ...
+
+    @abstractmethod
+    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None: ...
+
+    @abstractmethod
+    def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None: ...
+
+    @abstractmethod
+    def multiply(self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val) -> None: ...
+
+    @abstractmethod
+    def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None: ...
+
+
+@dataclass(frozen=True)
+class Choice:
+    cycles: float
+    scheme: Scheme
+    share_a: bool
+    share_b: bool
+    splits: int
+
+
+def cheapest(schemes: Iterable[Scheme]) -> Choice:
+    return min((c for scheme in schemes for c in choices(scheme)), key=lambda c: c.cycles)
+
+
+def choices(scheme: Scheme) -> Iterator[Choice]:
+    n, cost, l2 = scheme.blocks(), scheme.cycles(), scheme.target.l2_bytes
+    a, b, c = (size * scheme.dtype.itemsize for size in scheme.sizes())
+    tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
+
+    def shared(once: float, nbytes: int, uses: int) -> float:
+        rate = 0 if nbytes < l2 // 4 else FAR if nbytes < _LAST_CACHE else _REMOTE
+        # Reading it back overlaps with the multiplying.
+        return once + _CALL_CYCLES + nbytes * rate * (1 + uses / 3)
+
+    a_ways, b_ways = [(False, cost.a * n.columns)], [(False, cost.b * n.rows)]
+    if n.columns > 1:
+        a_ways.append((True, shared(cost.a, a * n.batch * n.rows * n.sums, n.columns)))
+    if n.rows > 1:
+        b_ways.append((True, shared(cost.b, b * n.batch * n.sums * n.columns, n.rows)))
+    fewest = ceil_div(n.sums, _LONGEST_SUM)
+    wanted = {fewest} | {s for s in (2, 4, 8, 16, 32, 64) if fewest < s <= n.sums and tiles < 64}
+    splits = sorted({ceil_div(n.sums, ceil_div(n.sums, count)) for count in wanted})
+    for share_a, a_cycles in a_ways:
+        for share_b, b_cycles in b_ways:
+            staged = (not share_a) * a + (not share_b) * b
+            spilled = min(max((staged + c + (a + b - staged) / 4) / l2 - 0.6, 0), 1)
+            work = cost.multiply + a_cycles + b_cycles + spilled * steps * (staged + c) * FAR
+            for count in splits:
+                total = work + cost.drain * count + tiles * count * _ITEM_CYCLES
+                if count > 1:
+                    total += cost.drain * count + _CALL_CYCLES
+                # Threads stand idle for about half an item at the end.
+                idle = total / (tiles * count) * _THREADS / 2 if total > 20 * _CALL_CYCLES else 0
+                yield Choice(total + idle, scheme, share_a, share_b, count)
+
+
+def _staged_block(scheme: Scheme, side: Side, at: At) -> Index:
+    n, sizes = scheme.blocks(), scheme.sizes()
+    if side == "a":
+        return ((at.batch * n.rows + at.row) * n.sums + at.sum) * sizes.a
+    return ((at.batch * n.columns + at.column) * n.sums + at.sum) * sizes.b
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Stages every block of one operand, into the memory at argument `destination`."""
+
+    scheme: Scheme
+    side: Side
+    source: Source
+    destination: int
+
+    def emit(self, k: Builder) -> None:
+        scheme, n = self.scheme, self.scheme.blocks()
+        others = n.rows if self.side == "a" else n.columns
+        batch, step, other = unflatten(k.item, [n.batch, n.sums, others])
+        at = At(batch, other, step, 0) if self.side == "a" else At(batch, 0, step, other)
+        block = k.pointer(self.destination, scheme.dtype) + _staged_block(scheme, self.side, at)
+        (scheme.stage_a if self.side == "a" else scheme.stage_b)(k, self.source, at, block)
+
+
+@dataclass(frozen=True)
+class Product:
+    """An item makes one block of C. An operand is a source, or the argument with it staged."""
+
+    scheme: Scheme
+    a: Source | int
+    b: Source | int
+    splits: int
+    sink: Sink
+
+    def emit(self, k: Builder) -> None:
+        scheme, n = self.scheme, self.scheme.blocks()
+        batch, split, row, column = unflatten(k.item, [n.batch, self.splits, n.rows, n.columns])
+        c = k.scratch(scheme.sizes().c, scheme.dtype)
+        steps = Span.block(split, ceil_div(n.sums, self.splits), n.sums)
+        with k.loop(steps.count) as step:
+            at = At(batch, row, steps.start + step, column)
+            a, b = self._operand(k, "a", at), self._operand(k, "b", at)
+            scheme.multiply(k, at, a, b, c, step > 0)
+        scheme.drain(k, self.sink, At(batch, row, 0, column), c, split if self.splits > 1 else row)
+
+    def _operand(self, k: Builder, side: Side, at: At) -> Ptr:
+        scheme, operand = self.scheme, self.a if side == "a" else self.b
+        if isinstance(operand, int):
+            return k.pointer(operand, scheme.dtype) + _staged_block(scheme, side, at)
+        block = k.scratch(getattr(scheme.sizes(), side), scheme.dtype)
+        (scheme.stage_a if side == "a" else scheme.stage_b)(k, operand, at, block)
+        return block
+
+
+def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> list[Call]:
+    """The calls of one product. A reduction in `output` must be over exactly its rows."""
+    scheme, splits, calls = choice.scheme, choice.splits, []
+    n, sizes, arguments = scheme.blocks(), scheme.sizes(), Arguments()
+
+    def operand(side: Side, fragment: Fragment, share: bool, others: int) -> Source | int:
+        if not share:
+            return arguments.source(fragment)
+        items, own = n.batch * n.sums * others, Arguments()
+        staged = Storage(items * getattr(sizes, side) * scheme.dtype.itemsize)
+        kernel = Stage(scheme, side, own.source(fragment), own.add(staged))
+        calls.append(own.call(kernel, items, f"stage {side.upper()}"))
+        return arguments.add(staged)
+
+    operands = operand("a", a, choice.share_a, n.rows), operand("b", b, choice.share_b, n.columns)
+    made, after = output, []
+    if splits > 1:
+        shape, size = output.shape, math.prod(output.shape)
+        strides = dense_strides(shape, order_of(leading_strides(output.fragment)))
+        storage = Storage(splits * size * scheme.dtype.itemsize)
+        parts = Parts(storage, shape, scheme.dtype, strides, 0, size)
+        made = Output(Fragment(shape, identity(scheme.dtype), (), (parts,)))
+        after = sum_calls(output, parts, splits)
+    kernel = Product(scheme, *operands, splits, made.bind(arguments, n.rows))
+    items = n.batch * splits * n.rows * n.columns
+    return [*calls, arguments.call(kernel, items, scheme.describe()), *after]

@@ -1,0 +1,98 @@
+"""The arithmetic of reductions.
+
+A reducer adds a short run of values in registers, turns those into a state of float64 fields,
+and merges states. So rounding errors do not grow with the length of a reduction.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from plait.backends.cpu.jit.values import Val
+from plait.core.dtypes import FLOAT64
+
+# The most values that one lane adds before its registers are merged into a state.
+RUN = 32
+
+
+class Reducer(ABC):
+    empty: tuple[float, ...]  # The state of no values.
+
+    @abstractmethod
+    def start(self, first: Val) -> list[Val]:
+        """The registers before a run. `first` is the value that will be added first."""
+
+    @abstractmethod
+    def add(self, registers: Sequence[Val], x: Val) -> list[Val]: ...
+
+    @abstractmethod
+    def merge(self, a: Sequence[Val], b: Sequence[Val]) -> list[Val]: ...
+
+    def state(self, registers: Sequence[Val], count: Val) -> list[Val]:
+        return [register.cast(FLOAT64) for register in registers]
+
+    def results(self, state: Sequence[Val]) -> list[Val]:
+        return list(state)
+
+
+class Fold(Reducer):
+    """A reduction by one associative function."""
+
+    @abstractmethod
+    def combine(self, a: Val, b: Val) -> Val: ...
+
+    def start(self, first: Val) -> list[Val]:
+        return [first.like(self.empty[0])]
+
+    def add(self, registers: Sequence[Val], x: Val) -> list[Val]:
+        return [self.combine(registers[0], x)]
+
+    def merge(self, a: Sequence[Val], b: Sequence[Val]) -> list[Val]:
+        return [self.combine(a[0], b[0])]
+
+
+class Sum(Fold):
+    empty = (0.0,)
+
+    def combine(self, a: Val, b: Val) -> Val:
+        return a + b
+
+
+class Max(Fold):
+    empty = (-math.inf,)
+
+    def combine(self, a: Val, b: Val) -> Val:
+        return ((b > a) | b.ne(b)).where(b, a)
+
+
+class Moments(Reducer):
+    """Keeps (count, pivot, sum of x - pivot, sum of its squares), with a real value as pivot."""
+
+    empty = (0.0, 0.0, 0.0, 0.0)
+
+    def start(self, first: Val) -> list[Val]:
+        pivot = first.cast(FLOAT64)
+        return [pivot, pivot.like(0.0), pivot.like(0.0)]
+
+    def add(self, registers: Sequence[Val], x: Val) -> list[Val]:
+        pivot, total, squares = registers
+        step = x.cast(FLOAT64) - pivot
+        return [pivot, total + step, step.fma(step, squares)]
+
+    def state(self, registers: Sequence[Val], count: Val) -> list[Val]:
+        return [registers[0].like(count), *registers]
+
+    def merge(self, a: Sequence[Val], b: Sequence[Val]) -> list[Val]:
+        pivot = a[0].eq(0.0).where(b[1], a[1])
+        gap = b[1] - pivot
+        total = gap.fma(b[0], b[2])
+        return [a[0] + b[0], pivot, a[2] + total, a[3] + gap.fma(b[2] + total, b[3])]
+
+    def results(self, state: Sequence[Val]) -> list[Val]:
+        count, pivot, total, squares = state
+        shift = total / count
+        variance = squares / count - shift * shift
+        return [pivot + shift, (variance < 0.0).where(0.0, variance)]
+
+
+REDUCERS: dict[str, Reducer] = {"sum": Sum(), "max": Max(), "moments": Moments()}

@@ -1,0 +1,181 @@
+"""Where a kernel's results go: through the epilogue's formula, into tensors and reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Lanes
+from plait.backends.cpu.jit.values import Index, Val, is_constant
+from plait.backends.cpu.kernels.access import Access, Site, Source, contiguous_axis
+from plait.backends.cpu.kernels.boxes import Box, Span, positions, sweep, vectors
+from plait.backends.cpu.kernels.reducers import REDUCERS, RUN, Reducer
+from plait.core.dtypes import FLOAT32, FLOAT64, DType
+
+Results: TypeAlias = Callable[[Site], Sequence[Val]]
+
+
+@dataclass(frozen=True)
+class Partials:
+    """The fields of some reducers' states. Each work item has a part of them to itself.
+
+    The reduced axes are those along which the fields have stride 0.
+    """
+
+    reducers: tuple[str, ...]
+    fields: tuple[Access, ...]
+
+    def __iter__(self) -> Iterator[tuple[Reducer, Sequence[Access]]]:
+        fields = iter(self.fields)
+        for name in self.reducers:
+            yield REDUCERS[name], [next(fields) for _ in REDUCERS[name].empty]
+
+    def reduces(self, axis: int) -> bool:
+        return self.fields[0].strides[axis] == 0
+
+
+@dataclass(frozen=True)
+class Sink:
+    source: Source
+    stores: tuple[Access, ...]
+    partials: Partials | None
+
+    def open(self, k: Builder, box: Box, order: Sequence[int], part: Index) -> None:
+        """Empties the item's partial results. `box` must cover all that it will drain."""
+        if not (partials := self.partials):
+            return
+
+        def clear(site: Site) -> None:
+            for reducer, fields in partials:
+                for field, value in zip(fields, reducer.empty, strict=True):
+                    field.store(k, replace(site, part=part), k.const(value, FLOAT64, width))
+
+        width = k.target.lanes(FLOAT64)
+        kept = [Span(0, 1) if partials.reduces(axis) else span for axis, span in enumerate(box)]
+        sweep(k, kept, order, width, clear)
+
+    def drain(
+        self,
+        k: Builder,
+        box: Box,
+        order: Sequence[int],
+        results: Results,
+        part: Index,
+        dtype: DType = FLOAT32,
+    ) -> None:
+        """Runs the epilogue on the kernel's `results`, in vectors along `order`'s last axis."""
+
+        def finish(site: Site, *, store: bool = True) -> Sequence[Val]:
+            site = replace(site, part=part)
+            values = self.source.results(k, site, results(site))
+            for access, value in zip(self.stores if store else (), values, strict=False):
+                access.store(k, site, value)
+            return values[len(self.stores) :]
+
+        across = contiguous_axis([*self.source.reads, *self.stores], order[-1])
+        width = k.target.sweep_lanes(dtype) if across is None else k.target.lanes(dtype)
+        if self.partials is None:
+            sweep(k, box, order, width, lambda site: _ignore(finish(site)), across)
+            return
+        run = _Run(k, self.partials, part, finish)
+        if self.partials.reduces(order[-1]):
+            run.along_vectors(box, order, width)
+        else:
+            run.across_vectors(box, order, width)
+
+
+def _ignore(values: Sequence[Val]) -> None:
+    assert not values
+
+
+class _Run:
+    """Generates the loops that reduce short runs in registers and merge them into the partials."""
+
+    def __init__(
+        self, k: Builder, partials: Partials, part: Index, finish: Callable[..., Sequence[Val]]
+    ) -> None:
+        self.k, self.partials, self.part, self.finish = k, partials, part, finish
+
+    def across_vectors(self, box: Box, order: Sequence[int], width: int) -> None:
+        """Each lane has a result of its own. A run goes along the innermost reduced axes."""
+        k, box, inside = self.k, list(box), list[int]()
+        for axis in filter(self.partials.reduces, reversed(order)):
+            counts = [box[a].counts for a in (axis, *inside)]
+            if is_constant(box[axis].count, 1):
+                continue
+            if inside and math.prod(max(c) if c else RUN for c in counts) > RUN:
+                break
+            inside.insert(0, axis)
+        outside = [axis for axis in order[:-1] if axis not in inside]
+        cut = inside[0] if inside else None
+        with positions(k, box, outside) as index:
+            with (Span(0, 1) if cut is None else box[cut]).chunks(k, RUN) as chunk:
+                if cut is not None:
+                    box[cut], index[cut] = chunk, chunk.start
+
+                def run(start: Index, lanes: Lanes) -> None:
+                    first = Site(
+                        [start if a == order[-1] else i for a, i in enumerate(index)],
+                        order[-1],
+                        lanes,
+                    )
+                    self._start(self.finish(first, store=False))
+                    with positions(k, box, inside, first.index) as here:
+                        self._add(self.finish(first.moved(here)))
+                    count = k.index(math.prod(box[axis].count for axis in inside))
+                    self._merge(first, self._states(count.cast(FLOAT64)))
+
+                vectors(k, box[order[-1]], width, run)
+
+    def along_vectors(self, box: Box, order: Sequence[int], width: int) -> None:
+        """All lanes go into one result. A run goes along the vectors themselves."""
+        k, (*outside, axis) = self.k, order
+        with positions(k, box, outside) as index, box[axis].chunks(k, RUN * width) as chunk:
+            index[axis] = chunk.start
+            first = Site(index, axis, Lanes(1, 1))
+            self._start([x.shuffle([0] * width) for x in self.finish(first, store=False)])
+
+            def add(start: Index, lanes: Lanes) -> None:
+                here = [start if a == axis else i for a, i in enumerate(index)]
+                mask = None if lanes.is_full else lanes.mask(k)
+                self._add(self.finish(Site(here, axis, lanes)), mask)
+
+            vectors(k, chunk, width, add)
+            whole = k.index(chunk.count // width).cast(FLOAT64).splat(width)
+            count = Lanes(width, chunk.count % width).mask(k).where(whole + 1.0, whole)
+            states = self._states(count)
+            while (half := states[0][0].lanes // 2) >= 1:
+                low, high = range(half), range(half, 2 * half)
+                states = [
+                    reducer.merge([f.shuffle(low) for f in state], [f.shuffle(high) for f in state])
+                    for (reducer, _), state in zip(self.partials, states, strict=True)
+                ]
+            self._merge(first, states)
+
+    def _start(self, values: Sequence[Val]) -> None:
+        self._registers = [
+            [self.k.variable(register) for register in reducer.start(x)]
+            for (reducer, _), x in zip(self.partials, values, strict=True)
+        ]
+
+    def _add(self, values: Sequence[Val], mask: Val | None = None) -> None:
+        for (reducer, _), registers, x in zip(self.partials, self._registers, values, strict=True):
+            old = [register.value for register in registers]
+            for register, before, after in zip(registers, old, reducer.add(old, x), strict=True):
+                register.value = after if mask is None else mask.where(after, before)
+
+    def _states(self, count: Val) -> list[list[Val]]:
+        return [
+            reducer.state([register.value for register in registers], count)
+            for (reducer, _), registers in zip(self.partials, self._registers, strict=True)
+        ]
+
+    def _merge(self, site: Site, states: Sequence[Sequence[Val]]) -> None:
+        site = replace(site, part=self.part)
+        for (reducer, fields), state in zip(self.partials, states, strict=True):
+            merged = reducer.merge([field.load(self.k, site) for field in fields], state)
+            for field, value in zip(fields, merged, strict=True):
+                field.store(self.k, site, value)

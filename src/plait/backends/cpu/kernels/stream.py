@@ -1,0 +1,207 @@
+"""The kernel that visits each position once: elementwise work, reductions and window operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.values import Index, Val, unflatten
+from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
+from plait.backends.cpu.kernels.boxes import Span, block_counts, even_block
+from plait.backends.cpu.kernels.calls import (
+    Arguments,
+    Call,
+    Output,
+    leading_strides,
+    working_type,
+)
+from plait.backends.cpu.kernels.reducers import RUN
+from plait.backends.cpu.kernels.sink import Partials, Sink
+from plait.core.dtypes import FLOAT64, DType
+from plait.core.layout import Order, Shape, ceil_div, moving_axes, order_of
+from plait.graph.tasks import Reduction
+from plait.graph.tensors import Tensor
+from plait.graph.views import other_axes
+
+# Elements in a work item: enough to hide the cost of claiming it, and to fill the prefetchers.
+_ITEM = 32768
+# Blocks end on cache lines, which are also whole vectors on every target.
+_LINE = 16
+# More partial results than this would cost more to merge than they gain in balance.
+_MAX_PARTS = 256
+
+
+class Producer(Protocol):
+    """A frozen dataclass that computes the values which a stream's epilogue starts from."""
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]: ...
+
+
+@dataclass(frozen=True)
+class Stream:
+    shape: tuple[Dim, ...]
+    block: tuple[Dim, ...]
+    order: Order
+    dtype: DType
+    producer: Producer | None
+    sink: Sink
+
+    def emit(self, k: Builder) -> None:
+        shape, block = ([resolve(k, dim) for dim in dims] for dims in (self.shape, self.block))
+        counts = block_counts(shape, block)
+        numbers = dict(
+            zip(self.order, unflatten(k.item, [counts[a] for a in self.order]), strict=True)
+        )
+        box = [Span.block(numbers[a], block[a], shape[a]) for a in range(len(shape))]
+        part: Index = 0
+        for axis in self.order:
+            if self.sink.partials and self.sink.partials.reduces(axis):
+                part = part * counts[axis] + numbers[axis]
+
+        def results(site: Site) -> Sequence[Val]:
+            return self.producer.results(k, site) if self.producer else ()
+
+        self.sink.open(k, box, self.order, part)
+        self.sink.drain(k, box, self.order, results, part, self.dtype)
+
+
+def stream_call(
+    output: Output,
+    order: Order,
+    arguments: Arguments,
+    producer: Producer | None,
+    detail: str,
+    weight: int = 1,
+) -> list[Call]:
+    """The call that visits all of `output`. `weight` is the producer's reads per position."""
+    if 0 in output.shape:
+        return []
+    block = _block(output, order, max(_ITEM // weight, _LINE))
+    counts = list(map(ceil_div, output.shape, block))
+    parts = math.prod(count for axis, count in enumerate(counts) if output.reduces(axis))
+    shape, sizes = (tuple(map(arguments.size, dims)) for dims in (output.shape, block))
+    sink = output.bind(arguments, parts)
+    kernel = Stream(shape, sizes, order, working_type(output.fragment), producer, sink)
+    return [arguments.call(kernel, math.prod(counts), detail)]
+
+
+def _block(output: Output, order: Order, volume: int) -> Shape:
+    shape, inner = output.shape, order[-1]
+    block = [1] * len(shape)
+    # A transposition needs whole cache lines on both sides, and a reduction whole runs.
+    for tensor in output.tensors:
+        if tensor.is_streamed and (moving := moving_axes(tensor.strides)) and moving[-1] != inner:
+            block[moving[-1]] = min(shape[moving[-1]], 4 * _LINE)
+    reduced = [axis for axis in order if output.reduces(axis) and shape[axis] > 1]
+    if reduced and reduced[-1] != inner:
+        block[reduced[-1]] = min(shape[reduced[-1]], RUN)
+    for axis in reversed(order):
+        room = volume // (math.prod(block) // block[axis])
+        block[axis] = even_block(shape[axis], max(room, block[axis]), _LINE if axis == inner else 1)
+        if block[axis] < shape[axis]:
+            break
+    for axis in reversed(reduced):
+        parts = math.prod(ceil_div(shape[a], block[a]) for a in reduced)
+        block[axis] = min(shape[axis], block[axis] * ceil_div(parts, _MAX_PARTS))
+    return tuple(block)
+
+
+def elementwise_calls(
+    output: Output,
+    detail: str,
+    parts: Sequence[Tensor] = (),
+    producer: Callable[[Arguments, Sequence[Tensor]], Producer] | None = None,
+    weight: int = 1,
+) -> list[Call]:
+    """A stream whose sizes and strides are arguments, so that a new shape compiles nothing.
+
+    Axes that every tensor walks as one are joined first. `producer` is given `parts` so joined.
+    """
+    tensors = [*output.tensors, *parts]
+    runs: list[list[int]] = []
+    for axis in order_of(leading_strides(output.fragment)):
+        size = output.shape[axis]
+        if size == 1:
+            continue
+        if runs and all(t.strides[runs[-1][-1]] == t.strides[axis] * size for t in tensors):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    shape = tuple(math.prod(output.shape[axis] for axis in run) for run in runs) or (1,)
+
+    def joined(tensor: Tensor) -> Tensor:
+        return tensor.window(shape, [tensor.strides[run[-1]] for run in runs] or [0])
+
+    arguments = Arguments(dynamic=bool(runs))
+    made = producer and producer(arguments, [joined(part) for part in parts])
+    order = tuple(range(len(shape)))
+    return stream_call(output.through(joined, shape), order, arguments, made, detail, weight)
+
+
+@dataclass(frozen=True)
+class _Zeros:
+    dtype: DType
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]:
+        return [k.const(0, self.dtype, site.lanes.width)]
+
+
+def zero_calls(output: Output, dtype: DType) -> list[Call]:
+    """Runs the epilogue on the result of an empty sum."""
+    return elementwise_calls(output, "zeros", (), lambda *_: _Zeros(dtype))
+
+
+@dataclass(frozen=True)
+class _SumOfParts:
+    parts: Access
+    count: Dim
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]:
+        total = k.variable(k.const(0, self.parts.dtype, site.lanes.width))
+        with k.loop(resolve(k, self.count)) as part:
+            total.value += self.parts.load(k, Site(site.index, site.axis, site.lanes, part=part))
+        return [total.value]
+
+
+def sum_calls(output: Output, parts: Tensor, count: int) -> list[Call]:
+    """Adds the parts of a split sum in order, and runs the epilogue on the total."""
+
+    def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
+        return _SumOfParts(arguments.access(joined[0]), arguments.size(count))
+
+    return elementwise_calls(output, f"sum of {count} parts", [parts], producer, count)
+
+
+@dataclass(frozen=True)
+class _MergedParts:
+    partials: Partials
+    count: Dim
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]:
+        results = []
+        for reducer, fields in self.partials:
+            state = [k.variable(k.const(x, FLOAT64, site.lanes.width)) for x in reducer.empty]
+            with k.loop(resolve(k, self.count)) as part:
+                there = Site(site.index, site.axis, site.lanes, part=part)
+                other = [field.load(k, there) for field in fields]
+                merged = reducer.merge([field.value for field in state], other)
+                for field, value in zip(state, merged, strict=True):
+                    field.value = value
+            results += reducer.results([field.value for field in state])
+        return results
+
+
+def finish_calls(output: Output, reduction: Reduction) -> list[Call]:
+    """Merges a reduction's parts in order, and runs what follows it."""
+    kept, count = other_axes(len(output.shape), reduction.axes), output.tally.parts
+    shape = reduction.finish.shape
+    fields = [f.window(shape, [f.strides[axis] for axis in kept]) for f in output.fields]
+
+    def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
+        return _MergedParts(arguments.partials(output.reducers, joined), arguments.size(count))
+
+    detail, weight = f"merge of {count} parts", 2 * len(fields) * max(count, 1)
+    return elementwise_calls(Output(reduction.finish), detail, fields, producer, weight)

@@ -1,0 +1,368 @@
+"""3x3 convolution as one small product for each of the n x n points of a Winograd tile.
+
+Maps are indexed (group, image, row, column, channel) and filters (group, row, column, in, out).
+The data gradient is a forward pass with the filter turned round. The filter gradient is the
+adjoint: its sum runs over the tiles, and its rows are the input channels.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Lanes, Ptr
+from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.values import Index, Val, maximum, minimum, unflatten
+from plait.backends.cpu.kernels import core
+from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
+from plait.backends.cpu.kernels.boxes import Span, even_block, sweep
+from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Sizes
+from plait.backends.cpu.kernels.sink import Sink
+from plait.backends.cpu.kernels.transforms import (
+    TAPS,
+    TILE_SIDES,
+    Matrix,
+    transform_tile,
+    transforms,
+    transposed,
+)
+from plait.core.dtypes import FLOAT32, INT32
+from plait.core.layout import ceil_div, round_up
+
+_LINE = 16
+_ORDER = (0, 1, 2, 3, 4)
+Pair = tuple[int, int]
+Store = Callable[[Index, int, Index, Val], None]
+
+
+@dataclass(frozen=True)
+class Maps:
+    """The sizes of a convolution. Channels are per group; padding may be negative."""
+
+    groups: int
+    images: int
+    inputs: int
+    outputs: int
+    input_size: Pair
+    output_size: Pair
+    padding: Pair
+    gathers_filter: bool = False
+
+
+@dataclass(frozen=True)
+class Winograd(Scheme):
+    maps: Maps
+    m: int
+    tile: Tile
+    rows: int
+    depth: int
+    columns: int
+
+    @classmethod
+    def schemes(cls, maps: Maps, target: Target) -> Iterator[Scheme]:
+        lanes = target.lanes(FLOAT32)
+        tile = core.best_tile(target, lanes, maps.outputs)
+        nr = tile.nv * lanes
+        widths = {even_block(maps.outputs, panels * nr, nr) for panels in (1, 2, 4, 8, 16)}
+        for m in TILE_SIDES:
+            tiles = math.prod(_grid(maps, m))
+            by_tile = {even_block(tiles, n * tile.mr, tile.mr) for n in (2, 4, 6, 8, 12, 16, 24)}
+            by_input = {even_block(maps.inputs, n, _LINE) for n in (16, 32, 48, 64, 96, 128, 256)}
+            heights, depths = (by_tile, by_input) if cls is Forward else (by_input, by_tile)
+            for block in itertools.product(sorted(heights), sorted(depths), sorted(widths)):
+                yield cls(target, FLOAT32, maps, m, tile, *block)
+
+    @property
+    def n(self) -> int:
+        return self.m + TAPS - 1
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(_grid(self.maps, self.m))
+
+    @property
+    def nr(self) -> int:
+        return self.tile.nv * self.target.lanes(self.dtype)
+
+    @property
+    def width(self) -> int:
+        return round_up(self.columns, self.nr)
+
+    def extents(self) -> tuple[int, int]:
+        """The number of rows, and of terms in the sum."""
+        raise NotImplementedError
+
+    def a_strides(self) -> tuple[int, int]:
+        """The steps in a staged plane of A from row to row, and from term to term."""
+        raise NotImplementedError
+
+    def planes(self) -> Sizes:
+        """The distance between two points' matrices: an odd number of lines, to spread them."""
+        row, term = self.a_strides()
+        sizes = (
+            max(self.rows * row, self.depth * term),
+            self.depth * self.width,
+            self.rows * self.width,
+        )
+        return Sizes(*((ceil_div(size, _LINE) | 1) * _LINE for size in sizes))
+
+    def describe(self) -> str:
+        side, block = f"{self.m}x{self.m}", f"{self.rows}x{self.depth}x{self.columns}"
+        return f"Winograd F({side}, 3x3), blocks of {block}"
+
+    def blocks(self) -> Blocks:
+        rows, depth = self.extents()
+        counts = map(
+            ceil_div, (rows, depth, self.maps.outputs), (self.rows, self.depth, self.columns)
+        )
+        return Blocks(self.maps.groups, *counts)
+
+    def sizes(self) -> Sizes:
+        return Sizes(*(plane * self.n**2 for plane in self.planes()))
+
+    def spans(self, at: At) -> tuple[Span, Span, Span]:
+        rows, depth = self.extents()
+        return (
+            Span.block(at.row, self.rows, rows),
+            Span.block(at.sum, self.depth, depth),
+            Span.block(at.column, self.columns, self.maps.outputs),
+        )
+
+    def multiply(self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val) -> None:
+        (rows, terms, columns), (row, term), planes = (
+            self.spans(at),
+            self.a_strides(),
+            self.planes(),
+        )
+        block = core.Block(
+            self.tile,
+            rows,
+            range(0, self.rows * row, row),
+            [core.Walk(terms, term, 1)],
+            columns.count,
+            self.depth * self.nr,
+            self.width,
+        )
+        with k.loop(self.n**2) as point:
+            core.multiply(
+                k, block, a + point * planes.a, b + point * planes.b, c + point * planes.c, add
+            )
+
+    def multiply_cycles(self) -> float:
+        (rows, depth), n = self.extents(), self.blocks()
+        panel = sum(
+            count * core.cycles(self.tile, height, depth / n.sums)
+            for count, height in ((rows // self.rows, self.rows), (1, rows % self.rows))
+        )
+        return n.batch * self.n**2 * n.sums * ceil_div(self.maps.outputs, self.nr) * panel
+
+    def transform_cycles(self, count: int, channels: int, block: int, side: int) -> float:
+        """For `count` tiles, between n x n points and side x side elements far in memory."""
+        vectors = ceil_div(channels, self.target.lanes(self.dtype))
+        each = (
+            1.3 * self.n * (self.n + side) + min(side, self.m) ** 2 * self.target.vector_bytes * FAR
+        )
+        return self.maps.groups * count * (vectors * each + ceil_div(channels, block) * 20 * self.n)
+
+    def spread_tile(
+        self,
+        k: Builder,
+        source: Source,
+        matrix: Matrix,
+        group: Index,
+        tile: Index,
+        channels: Span,
+        size: Pair,
+        padding: Pair,
+        store: Store,
+    ) -> None:
+        """Transforms one tile of a map, which is 0 outside its `size`."""
+        grid = _grid(self.maps, self.m)
+        image, *corner = unflatten(tile, grid)
+
+        def load(r: int, s: Index, c: Index, lanes: Lanes) -> Val:
+            place, keep = [], k.const(-1, INT32)
+            for axis, offset in enumerate((r, s)):
+                i = corner[axis] * self.m + offset - padding[axis]
+                last = (grid[1 + axis] - 1) * self.m - padding[axis]
+                reach = (r, r) if axis == 0 else (0, len(matrix[0]) - 1)
+                if reach[0] < padding[axis] or last + reach[1] >= size[axis]:
+                    inside = minimum(maximum(i, 0), size[axis] - 1)
+                    keep, i = k.index(inside).eq(i).where(keep, 0), inside
+                place.append(i)
+            value = source.load(k, Site([group, image, *place, c], 4, lanes))
+            return (value.bits(INT32) & keep).bits(self.dtype)
+
+        transform_tile(k, matrix, self.dtype, channels, load, store)
+
+    def into_a(self, line: Ptr, channels: Span) -> Store:
+        plane = self.planes().a
+        return lambda r, s, c, x: (
+            line + (r * self.n * plane + c - channels.start) + s * plane
+        ).store(x)
+
+    def into_b(self, b: Ptr, term: Index, columns: Span) -> Store:
+        plane, nr = self.planes().b, self.nr
+
+        def store(r: Index, s: int, c: Index, value: Val) -> None:
+            column = c - columns.start
+            place = (column // nr * self.depth + term) * nr + column % nr
+            (b + (r * self.n * plane + place) + s * plane).store(value)
+
+        return store
+
+    def gather_row(
+        self, k: Builder, matrix: Matrix, c: Ptr, row: Index, columns: Span
+    ) -> Callable[[Index, Index, Site], list[Val]]:
+        """Transforms one row of C back, and returns the reader of the small tile that it gives."""
+        side, plane, pitch = len(matrix), self.planes().c, self.width
+        result, line = k.scratch(side * side * pitch, self.dtype), c + row * pitch
+
+        def load(r: int, s: Index, column: Index, lanes: Lanes) -> Val:
+            return (line + (s * plane + column) + r * self.n * plane).load(Lanes.full(lanes.width))
+
+        def store(r: Index, s: int, column: Index, value: Val) -> None:
+            (result + (r * side * pitch + column) + s * pitch).store(value)
+
+        transform_tile(k, matrix, self.dtype, Span(0, columns.count, columns.known), load, store)
+        return lambda r, s, site: [
+            (result + ((r * side + s) * pitch + site.index[4] - columns.start)).load(site.lanes)
+        ]
+
+
+def _grid(maps: Maps, m: int) -> tuple[int, int, int]:
+    return maps.images, ceil_div(maps.output_size[0], m), ceil_div(maps.output_size[1], m)
+
+
+class Forward(Winograd):
+    """Rows are tiles, and the sum runs over the input channels."""
+
+    def extents(self) -> tuple[int, int]:
+        return self.tiles, self.maps.inputs
+
+    def a_strides(self) -> tuple[int, int]:
+        return round_up(self.depth, _LINE), 1
+
+    def cycles(self) -> Cycles:
+        maps = self.maps
+        b = self.transform_cycles(maps.inputs, maps.outputs, self.columns, TAPS)
+        b += maps.groups * maps.inputs * maps.outputs * TAPS**2 * maps.gathers_filter
+        return Cycles(
+            self.transform_cycles(self.tiles, maps.inputs, self.depth, self.n),
+            b,
+            self.multiply_cycles(),
+            self.transform_cycles(self.tiles, maps.outputs, self.columns, self.m),
+        )
+
+    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
+        (tiles, inputs, _), maps = self.spans(at), self.maps
+        with k.loop(tiles.count) as t:
+            self.spread_tile(
+                k,
+                source,
+                transforms(self.m).bt,
+                at.batch,
+                tiles.start + t,
+                inputs,
+                maps.input_size,
+                maps.padding,
+                self.into_a(a + t * self.a_strides()[0], inputs),
+            )
+
+    def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
+        _, inputs, outputs = self.spans(at)
+        lanes, pitch = k.target.lanes(self.dtype), self.width
+        # A line's worth of input channels is copied first, in whatever order reads the filter best.
+        copy = k.scratch(_LINE * TAPS**2 * pitch, self.dtype)
+        with inputs.chunks(k, _LINE) as chunk:
+
+            def place(r: Index, s: Index, i: Index, o: Index) -> Ptr:
+                return copy + (((i * TAPS + r) * TAPS + s) * pitch + o - outputs.start)
+
+            def fetch(site: Site) -> None:
+                _, r, s, i, o = site.index
+                place(r, s, i - chunk.start, o).store(source.load(k, site))
+
+            box = [Span(at.batch, 1), Span(0, TAPS), Span(0, TAPS), chunk, outputs]
+            sweep(k, box, _ORDER, lanes, fetch, contiguous_axis(source.reads, 4))
+            with k.loop(chunk.count) as i:
+                transform_tile(
+                    k,
+                    transforms(self.m).g,
+                    self.dtype,
+                    outputs,
+                    lambda r, s, o, _: place(r, s, i, o).load(Lanes.full(lanes)),
+                    self.into_b(b, chunk.start - inputs.start + i, outputs),
+                )
+
+    def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
+        (tiles, _, outputs), group = self.spans(at), Span(at.batch, 1)
+        sink.open(k, [group, *[Span(0, 1)] * 3, outputs], _ORDER, part)
+        with k.loop(tiles.count) as t:
+            read = self.gather_row(k, transforms(self.m).at, c, t, outputs)
+            image, *corner = unflatten(tiles.start + t, _grid(self.maps, self.m))
+            rows, columns = map(Span.block, corner, (self.m, self.m), self.maps.output_size)
+
+            def results(site: Site) -> list[Val]:
+                return read(site.index[2] - rows.start, site.index[3] - columns.start, site)
+
+            sink.drain(k, [group, Span(image, 1), rows, columns, outputs], _ORDER, results, part)
+
+
+class FilterGradient(Winograd):
+    """Rows are input channels, and the sum runs over the tiles."""
+
+    def extents(self) -> tuple[int, int]:
+        return self.maps.inputs, self.tiles
+
+    def a_strides(self) -> tuple[int, int]:
+        return 1, (ceil_div(self.rows, _LINE) | 1) * _LINE
+
+    def cycles(self) -> Cycles:
+        maps = self.maps
+        return Cycles(
+            self.transform_cycles(self.tiles, maps.inputs, self.rows, self.n),
+            self.transform_cycles(self.tiles, maps.outputs, self.columns, self.m),
+            self.multiply_cycles(),
+            self.transform_cycles(maps.inputs, maps.outputs, self.columns, TAPS),
+        )
+
+    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
+        (inputs, tiles, _), maps = self.spans(at), self.maps
+        with k.loop(tiles.count) as t:
+            self.spread_tile(
+                k,
+                source,
+                transforms(self.m).bt,
+                at.batch,
+                tiles.start + t,
+                inputs,
+                maps.input_size,
+                maps.padding,
+                self.into_a(a + t * self.a_strides()[1], inputs),
+            )
+
+    def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
+        _, tiles, outputs = self.spans(at)
+        with k.loop(tiles.count) as t:
+            self.spread_tile(
+                k,
+                source,
+                transposed(transforms(self.m).at),
+                at.batch,
+                tiles.start + t,
+                outputs,
+                self.maps.output_size,
+                (0, 0),
+                self.into_b(b, t, outputs),
+            )
+
+    def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
+        (inputs, _, outputs), taps = self.spans(at), Span(0, TAPS)
+        with k.loop(inputs.count) as i:
+            read = self.gather_row(k, transposed(transforms(self.m).g), c, i, outputs)
+            box = [Span(at.batch, 1), taps, taps, Span(inputs.start + i, 1), outputs]
+            sink.drain(k, box, _ORDER, lambda site: read(site.index[1], site.index[2], site), part)

@@ -1,0 +1,30 @@
+"""Which module turns each kind of task into kernel calls."""
+
+from collections.abc import Callable
+
+from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.kernels.calls import Call, Output
+from plait.backends.cpu.kernels.conv import conv_calls
+from plait.backends.cpu.kernels.matmul import matmul_calls
+from plait.backends.cpu.kernels.pool import pool_calls
+from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
+from plait.graph.tasks import Task
+from plait.ops.conv import ConvPass
+from plait.ops.matmul import Matmul
+from plait.ops.pool import Pooling
+
+_FAMILIES: dict[type, Callable[[Task, Output, Target], list[Call]]] = {
+    ConvPass: conv_calls,
+    Matmul: matmul_calls,
+    Pooling: pool_calls,
+}
+
+
+def lower(task: Task, target: Target) -> list[Call]:
+    output = Output.of(task)
+    if task.op is None:
+        calls = elementwise_calls(output, "elementwise")
+    else:
+        family = next(kind for kind in _FAMILIES if isinstance(task.op, kind))
+        calls = _FAMILIES[family](task, output, target)
+    return calls + finish_calls(output, task.reduction) if task.reduction else calls

@@ -1,0 +1,109 @@
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import plait
+from plait import ops, optim
+from plait.backends.cpu import settings
+from plait.backends.cpu.jit import compiler
+from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
+from plait.backends.cpu.jit.scheduler import Leader, Worker
+from plait.backends.cpu.jit.targets import CPUS, TARGETS, Machine
+from plait.backends.cpu.kernels.product import Product
+from plait.core.dtypes import FLOAT32
+from tests.support import configured, normal, python
+
+CONV = """
+    import numpy as np, plait
+    from plait.backends.cpu.jit import compiler
+    compiled, original = [], compiler._compile
+    compiler._compile = lambda *arguments: compiled.append(1) or original(*arguments)
+    y = plait.ops.conv(np.ones((1, 2, 5, 5), np.float32), np.ones((3, 2, 3, 3), np.float32))
+    print(y.sum(), bool(compiled))
+"""
+
+
+def test_a_warm_start_compiles_nothing_and_damaged_entries_are_rebuilt(tmp_path):
+    assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path)) == "486.0 True\n"
+    assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path)) == "486.0 False\n"
+    for n, entry in enumerate(tmp_path.iterdir()):
+        content = entry.read_bytes()
+        entry.write_bytes([content[:200], b"", content[:-9] + b"X" * 9][n % 3])
+    assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path)) == "486.0 True\n"
+    assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path)) == "486.0 False\n"
+
+
+def test_an_unwritable_cache_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path / "file" / "cache")) == "486.0 True\n"
+
+
+def test_an_entry_under_another_key_is_not_trusted(tmp_path):
+    cache = DiskCache(tmp_path)
+    cache.write("a", ObjectCode(b"code", 64))
+    assert cache.read("a") == (b"code", 64)
+    (tmp_path / "a.kernel").rename(tmp_path / "b.kernel")
+    assert cache.read("b") is None
+
+
+def test_the_disk_cache_is_bounded(tmp_path):
+    for n in range(30):
+        DiskCache(tmp_path, capacity=10_000).write(str(n), ObjectCode(bytes(1000), 0))
+    assert 5000 < sum(entry.stat().st_size for entry in tmp_path.iterdir()) <= 10_000
+
+
+def test_a_plan_outlives_the_cache_of_loaded_kernels():
+    x = normal(0, 100)
+    plan = plait.plan(lambda x: ops.leaky_relu(x, slope=0.125), x)
+    compiler._loaded.clear()
+    np.testing.assert_array_equal(plan(x), np.maximum(x, x / 8))
+
+
+@dataclass(frozen=True)
+class Sine:
+    def emit(self, k):
+        x = k.pointer(0, FLOAT32)
+        x[0] = x[0].intrinsic("sin")
+
+
+def test_code_that_calls_a_library_is_refused():
+    now = settings.current()
+    with pytest.raises(plait.Unsupported, match="Sine would call sinf"):
+        compiler.load(Sine(), now.machine, now.cache)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_step_compiles_for_each_instruction_set(name):
+    with configured(target=name):
+        net = plait.Network(plait.models.create("small"), optimizer=optim.Adam())
+        steps = net.plan(normal(0, (16, 1, 28, 28)), np.zeros(16, int))._executable.program.steps
+    triple = "aarch64-unknown-linux-gnu" if name == "neon" else "x86_64-unknown-linux-gnu"
+    machine = Machine(TARGETS[name], triple, CPUS[name])
+    multiply = {
+        "sse4": r"mulps",
+        "avx2": r"vfmadd\w+.*ymm",
+        "avx512": r"vfmadd\w+.*zmm",
+        "neon": "fmla",
+    }
+    for kernel in {step.call.kernel for step in steps}:
+        if isinstance(kernel, Product):
+            assert re.search(multiply[name], compiler.assembly(kernel, machine))
+        else:
+            assert compiler._compile(kernel, machine).image
+    assert all(compiler._compile(kernel, machine).image for kernel in (Leader(), Worker()))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("PLAIT_THREADS", "0", "PLAIT_THREADS is 0; it must be at least 1"),
+        ("PLAIT_THREADS", "many", "PLAIT_THREADS is 'many'; it must be an integer"),
+        ("PLAIT_TARGET", "avx3", "PLAIT_TARGET is 'avx3'; it must be one of 'sse4'"),
+    ],
+)
+def test_a_bad_environment_is_refused(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(plait.InvalidArgument, match=message):
+        settings.Settings.from_environment()

@@ -1,0 +1,105 @@
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import plait
+from plait import ops
+from plait.backends.cpu.jit.processors import usable_processors
+from tests.support import configured, laid_out, normal, python
+
+
+def test_filter_gradients_and_batch_norm_sums_have_the_same_bits_at_any_thread_count():
+    x, dy, scale = normal(0, (16, 32, 28, 28), (16, 32, 28, 28), 32)
+    found = set()
+    for threads in 1, 2, 3, 7:
+        results = []
+        with configured(threads=threads):
+            for math in "default", "strict":
+                results.append(
+                    ops.conv_backward_filter(x, dy, (32, 32, 3, 3), padding=1, math=math)
+                )
+            for maps in x, laid_out(x, "channels_last"):
+                stats = ops.batch_norm(maps, scale, scale)[1]
+                results += [*stats, *ops.batch_norm_backward(maps, dy, scale, stats)]
+        found.add(b"".join(result.tobytes() for result in results))
+    assert len(found) == 1
+
+
+def test_the_work_is_shared_among_threads():
+    """Each thread stages into its own scratch memory, so untouched scratch means an idle thread."""
+    a = normal(0, (1024, 1024))
+    with configured(threads=2):
+        plan = plait.plan(ops.matmul, a, a)
+    program = plan._executable.program
+    room = np.zeros(plan.workspace_bytes + 64, np.uint8)
+    room = room[-room.ctypes.data % 64 :]
+    for _ in range(50):
+        plan(a, a, workspace=room)
+    scratch = room[program.arena_bytes : program.workspace_bytes].reshape(2, -1)
+    assert scratch.any(1).all()
+
+
+def test_many_short_runs_with_more_threads_than_processors_and_sleeping_workers():
+    x = normal(0, (300, 1000))
+    with configured(threads=9):
+        plan = plait.plan(
+            lambda x: ops.relu(x) - ops.global_avg_pool(ops.reshape(x, (1, 1, -1))), x
+        )
+    expected = plan(x).tobytes()
+    for n in range(1500):
+        if n % 300 == 0:
+            time.sleep(0.02)
+        assert plan(x).tobytes() == expected
+
+
+def test_an_operator_runs_in_a_process_and_then_in_its_forked_child():
+    code = """
+        import os, warnings, numpy as np, plait
+        warnings.simplefilter("ignore")
+        x = np.ones((512, 512), np.float32)
+        plait.ops.matmul(x, x)
+        if (child := os.fork()) == 0:
+            os._exit(int(plait.ops.matmul(x, x)[0, 0] + plait.ops.add(x, x)[0, 0] != 514))
+        print(os.waitpid(child, 0)[1], plait.ops.matmul(x, x)[0, 0])
+    """
+    assert python(code) == "0 512.0\n"
+
+
+def test_denormals_are_flushed_inside_a_run_unless_math_is_strict():
+    x, w = np.ones((1, 1, 1), np.float32), np.full((1, 1, 1), 1e-40, np.float32)
+    assert ops.conv(x, w).item() == 0
+    assert ops.conv(x, w, math="strict").item() == w.item() > 0
+
+
+def test_the_callers_denormals_survive_a_run_and_a_failed_run():
+    x = normal(0, (600, 600))
+    ops.matmul(x, x)
+    ops.relu(x[0])
+    with pytest.raises(plait.InvalidArgument):
+        ops.cross_entropy(x, np.full(600, -1))
+    assert sys.float_info.min / len("ab") > 0
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "400000 100000"}, 4),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"jobs/cpu.max": "250000 100000", "jobs/one/cpu.max": "max 100000"}, 3),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 8),
+        ({}, 8),
+    ],
+)
+def test_threads_default_to_the_least_of_affinity_and_quota(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    listing = {"../../../proc/self/cgroup": "3:cpu,cpuacct:/docker/a\n0::/jobs/one"}
+    for name, text in (files | listing).items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert usable_processors(tmp_path) == expected
