@@ -1,0 +1,110 @@
+"""A compiled graph, and the checks of its arrays' overlaps and contents."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.backends.cpu import settings
+from plait.backends.cpu.program import Program
+from plait.core import arrays
+from plait.core.arrays import Array, address, format_bytes, shares_memory
+from plait.core.errors import DeviceError, InvalidArgument
+from plait.core.layout import Strides, dense_strides, order_of
+from plait.core.lru import Lru
+from plait.core.spec import Spec
+from plait.graph.nodes import Graph, Value
+from plait.graph.schedule import RangeCheck, schedule
+
+_compiled: Lru[Executable] = Lru(128)
+
+
+def check_device(who: str, device: Any) -> None:
+    if not isinstance(device, str) or device != "cpu":
+        raise DeviceError(f"{who}: device is {device!r}; the only device is 'cpu'")
+
+
+def strides_like(value: Value, like: Spec | None) -> Strides:
+    """Dense strides for a result: in `like`'s memory order if it has as many axes."""
+    follows = like is not None and len(like.shape) == value.ndim
+    return dense_strides(value.shape, order_of(like.strides) if like and follows else None)
+
+
+def compiled(graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None]) -> Executable:
+    """The executable of a graph, shared with every graph that does the same work."""
+    key = graph.fingerprint(), tuple(inputs), tuple(outputs), settings.current()
+    return _compiled.get(key) or _compiled.put(key, Executable(graph, inputs, outputs))
+
+
+class Executable:
+    """It never changes after it is made, so any number of threads may run it at once."""
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None]
+    ) -> None:
+        planned = schedule(graph, [spec.strides for spec in inputs], outputs)
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(Spec(t.shape, t.dtype, t.strides) for t in planned.outputs)
+        self.program = Program(planned, settings.current())
+        self.workspace_bytes = self.program.workspace_bytes
+        self._in_place, self._checks = planned.in_place, planned.checks
+
+    def explain(self) -> str:
+        program = self.program
+        summary = (
+            f"cpu ({program.settings.machine.target.name}), threads: {program.threads}, "
+            f"steps: {len(program.steps)}, arena: {format_bytes(program.arena_bytes)}, "
+            f"scratch per thread: {format_bytes(program.scratch_bytes)}"
+        )
+        lines = (f"{n:4} {line}" for n, line in enumerate(program.describe(), 1))
+        return "\n".join([summary, *lines])
+
+    def new_output(self, who: str, n: int) -> Array:
+        spec = self.outputs[n]
+        return arrays.empty(spec.shape, spec.dtype, spec.strides, f"{who}: the result")
+
+    def check_overlap(
+        self,
+        who: str,
+        inputs: Sequence[Array],
+        outs: Sequence[Array | None],
+        replaceable: Container[int],
+    ) -> None:
+        """Refuses every overlap, unless an `out` is a replaceable input that is safe to replace."""
+        for m, out in enumerate(outs):
+            if out is None:
+                continue
+            if any(other is not None and shares_memory(out, other) for other in outs[:m]):
+                raise InvalidArgument(f"{who}: two arrays in out overlap")
+            for n, array in enumerate(inputs):
+                allowed = n in replaceable and (m, n) in self._in_place
+                if allowed and array is out:
+                    continue
+                if shares_memory(out, array) and not (allowed and address(array) == address(out)):
+                    raise InvalidArgument(
+                        f"{who}: out overlaps input {n}; only elementwise work may write over an "
+                        "input, and then out must be that very array"
+                    )
+
+    def run(self, tensors: Sequence[int], workspace: int) -> None:
+        """Runs on the inputs and then outputs at these addresses, which must match the specs."""
+        for check in self._checks:
+            _check_range(check, tensors)
+        self.program.run(workspace, tensors)
+
+
+def _check_range(check: RangeCheck, tensors: Sequence[int]) -> None:
+    storage = check.tensor.storage
+    assert storage is not None
+    assert storage.slot is not None
+    indices = check.tensor.array(tensors[storage.slot])
+    if indices.size and (indices.min() < 0 or indices.max() >= check.count):
+        where = tuple(np.argwhere((indices < 0) | (indices >= check.count))[0].tolist())
+        sample = f"sample {where[0]}" if where else "the sample"
+        inside = f" at {where[1:]}" if where[1:] else ""
+        raise InvalidArgument(
+            f"{check.who}: {sample} has label {indices[where]}{inside}; with {check.count} "
+            f"classes, labels run from 0 to {check.count - 1}"
+        )

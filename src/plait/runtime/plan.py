@@ -1,0 +1,157 @@
+"""Plans: check, compile and size once, then run as often as wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from plait.backends.cpu import settings
+from plait.core.arrays import CACHE_LINE, Array, address, as_array, shares_memory
+from plait.core.errors import InvalidArgument
+from plait.core.layout import round_up
+from plait.core.lru import Lru
+from plait.core.spec import Spec, spec_of
+from plait.graph import tree
+from plait.graph.nodes import Type
+from plait.graph.trace import active, tracing
+from plait.runtime.executable import check_device, compiled, strides_like
+from plait.runtime.inputs import check_match, signature, to_array
+from plait.runtime.workspace import Workspace
+
+
+class Plan:
+    """A function compiled for inputs of one shape, type and layout. Made by `plait.plan`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        specs: Sequence[Spec],
+        *,
+        who: str = "plan",
+        workspace: Workspace | None = None,
+    ) -> None:
+        with tracing() as trace:
+            returned = function(*(trace.input(Type(s.shape, s.dtype)) for s in specs))
+            results = [trace.value_of(x, f"{who}: a result") for x in tree.leaves(returned)]
+        self._who, self._count = who, len(specs)
+        self._structure = tree.mapped(lambda _: 0, returned)
+        self._states = tuple(trace.captured)
+        strides = [strides_like(result, specs[0] if specs else None) for result in results]
+        inputs = [*specs, *(state.spec for state in self._states)]
+        self._executable = compiled(trace.graph(results), inputs, strides)
+        self._workspace = workspace or Workspace()
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return self._executable.inputs[: self._count]
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        """The results in the order returned. Arrays given as `out` must match them."""
+        return self._executable.outputs
+
+    @property
+    def workspace_bytes(self) -> int:
+        """All the memory that a run needs besides its inputs, results and parameters."""
+        needed = self._executable.workspace_bytes
+        return needed and needed + CACHE_LINE - 1
+
+    def explain(self) -> str:
+        """The kernels in order: what is fused into each, its algorithm and its work items."""
+        return self._executable.explain()
+
+    def __call__(self, *inputs: Any, out: Any = None, workspace: Any = None) -> Any:
+        """Runs the plan, and returns arrays in the structure that the function returned."""
+        who, executable = self._who, self._executable
+        if active():
+            raise InvalidArgument(f"{who}: a plan cannot run while tracing; call its function")
+        if len(inputs) != self._count:
+            raise InvalidArgument(f"{who}: got {len(inputs)} inputs; the plan takes {self._count}")
+        arrays = [to_array(source, who) for source in inputs]
+        for n, array in enumerate(arrays):
+            check_match(who, f"input {n}", array, executable.inputs[n])
+        outs = self._outs(out)
+        executable.check_overlap(who, arrays, outs, range(self._count))
+        results = [executable.new_output(who, n) if a is None else a for n, a in enumerate(outs)]
+        tensors = [
+            *map(address, arrays),
+            *(s.address for s in self._states),
+            *map(address, results),
+        ]
+        if workspace is None:
+            self._workspace.run(who, executable, tensors)
+        else:
+            room = self._checked_workspace(workspace, [*arrays, *results])
+            executable.run(tensors, round_up(address(room), CACHE_LINE))
+        return tree.rebuilt(self._structure, results)
+
+    def _outs(self, out: Any) -> list[Array | None]:
+        if out is None:
+            return [None] * len(self.outputs)
+        given = list(out) if isinstance(out, tuple | list) else [out]
+        if len(given) != len(self.outputs):
+            raise InvalidArgument(
+                f"{self._who}: out has {len(given)} arrays; "
+                f"the plan has {len(self.outputs)} results"
+            )
+        outs = [None if x is None else as_array(x, self._who, writable=True) for x in given]
+        for n, (array, spec) in enumerate(zip(outs, self.outputs, strict=True)):
+            if array is not None:
+                check_match(self._who, f"out {n}", array, spec)
+        return outs
+
+    def _checked_workspace(self, workspace: Any, others: Sequence[Array]) -> Array:
+        room = as_array(workspace, f"{self._who}: workspace")
+        if not (room.flags.c_contiguous and room.flags.writeable and room.flags.aligned):
+            raise InvalidArgument(f"{self._who}: the workspace must be contiguous and writable")
+        if room.nbytes < self.workspace_bytes:
+            raise InvalidArgument(
+                f"{self._who}: the workspace has {room.nbytes} bytes; the plan needs "
+                f"{self.workspace_bytes}"
+            )
+        if any(shares_memory(room, other) for other in others):
+            raise InvalidArgument(f"{self._who}: the workspace overlaps an input or a result")
+        return room
+
+
+def plan(function: Callable[..., Any], *specs: Any, device: str = "cpu") -> Plan:
+    """Traces `function` on inputs that `specs` describe, and compiles it. No data is touched.
+
+    Parameters that the function uses are read at every run; plain arrays are copied now.
+    """
+    check_device("plan", device)
+    if not callable(function):
+        raise InvalidArgument(f"plan: got {type(function).__name__}; expected a function")
+    described = [s if isinstance(s, Spec) else spec_of(to_array(s, "plan")) for s in specs]
+    return Plan(function, described)
+
+
+class PlanCache:
+    """The plans of a few functions, made as their inputs change. They share one workspace."""
+
+    def __init__(self) -> None:
+        self._plans: Lru[Plan] = Lru(16)
+        self._workspace = Workspace()
+
+    def plan(
+        self, who: str, function: Callable[..., Any], arrays: Sequence[Array], version: Hashable
+    ) -> Plan:
+        """`who` names the function, and `version` changes whenever its trace may."""
+        key = who, signature(arrays), version, settings.current()
+        return self._plans.get(key) or self._plans.put(
+            key, Plan(function, list(map(spec_of, arrays)), who=who, workspace=self._workspace)
+        )
+
+    def run(
+        self,
+        who: str,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        version: Hashable = None,
+    ) -> Any:
+        arrays = [to_array(source, who) for source in inputs]
+        return self.plan(who, function, arrays, version)(*arrays)
+
+    def __reduce__(self) -> tuple[type[PlanCache], tuple[()]]:
+        """A copy of a model must not run the original's plans."""
+        return PlanCache, ()

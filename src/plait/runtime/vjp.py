@@ -1,0 +1,116 @@
+"""A function's results together with the function that gives its gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from plait.core.arrays import Array, address
+from plait.core.dtypes import FLOATS
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Strides
+from plait.core.spec import spec_of
+from plait.graph import tree
+from plait.graph.autodiff import backpropagate, saved_values
+from plait.graph.formula import Term
+from plait.graph.kinds import mapped
+from plait.graph.nodes import Graph, Type, Value
+from plait.graph.state import State
+from plait.graph.trace import Trace, active, tracing
+from plait.graph.views import Identity
+from plait.runtime.eager import SHARED_WORKSPACE
+from plait.runtime.executable import compiled, strides_like
+from plait.runtime.inputs import to_array
+
+Pullback = Callable[[Any], tuple[Any, ...]]
+
+
+def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Pullback]:
+    """Returns `function(*inputs)` and its pullback, at once or inside a traced function.
+
+    The pullback takes the gradient of the result, or a tuple if there are several, and returns a
+    tuple with the gradient of each input. An integer input's is None.
+    """
+    if not callable(function):
+        raise InvalidArgument(f"vjp: got {type(function).__name__}; expected a function")
+    if trace := active():
+        return _traced(trace, function, [trace.value_of(source, "vjp") for source in inputs])
+    return _eager(function, [to_array(source, "vjp") for source in inputs])
+
+
+def _traced(
+    trace: Trace, function: Callable[..., Any], inputs: Sequence[Value]
+) -> tuple[Any, Pullback]:
+    sources = [trace.add(Identity(), [value])[0] for value in inputs]
+    start = len(trace.nodes)
+    returned = tree.mapped(lambda x: trace.value_of(x, "vjp: a result"), function(*sources))
+    nodes = trace.nodes[start:]
+
+    def pullback(grads: Any) -> tuple[Any, ...]:
+        if active() is not trace:
+            raise InvalidArgument("vjp: this pullback belongs to the traced function that made it")
+        given = [trace.value_of(grad, "vjp") for grad in tree.leaves(grads)]
+        seeds = _paired(tree.leaves(returned), given)
+        found = backpropagate(nodes, seeds, [x for x in sources if x.dtype in FLOATS])
+        gradients = dict(zip((x for x in sources if x.dtype in FLOATS), found, strict=True))
+        return tuple(
+            None
+            if x not in gradients
+            else mapped(_zero, x)
+            if gradients[x] is None
+            else gradients[x]
+            for x in sources
+        )
+
+    return returned, pullback
+
+
+def _zero(x: Term) -> Term:
+    return x.like(0)
+
+
+def _paired(results: Sequence[Any], grads: Sequence[Any]) -> list[tuple[Any, Any]]:
+    if len(grads) != len(results):
+        raise InvalidArgument(f"vjp: got {len(grads)} gradients for {len(results)} results")
+    for n, (result, grad) in enumerate(zip(results, grads, strict=True)):
+        if (grad.shape, grad.dtype) != (result.shape, result.dtype):
+            raise InvalidArgument(
+                f"vjp: gradient {n} is {grad.dtype} {grad.shape}; it must be like its result, "
+                f"{result.dtype} {result.shape}"
+            )
+    return list(zip(results, grads, strict=True))
+
+
+def _eager(function: Callable[..., Any], arrays: Sequence[Array]) -> tuple[Any, Pullback]:
+    """Two plans from one trace. The first also returns copies of all that the second needs."""
+    with tracing() as trace:
+        values = [trace.input(Type(array.shape, array.dtype)) for array in arrays]
+        returned, pullback = _traced(trace, function, values)
+        results, split = tree.leaves(returned), len(trace.nodes)
+        seeds = [Value(result.shape, result.dtype, trace) for result in results]
+        gradients = pullback(seeds)
+    wanted, later = tree.leaves(gradients), trace.nodes[split:]
+    saved = [value for value in saved_values(later, wanted) if value not in set(seeds)]
+    specs = [spec_of(array) for array in arrays]
+    strides: list[Strides | None] = [strides_like(y, specs[0] if specs else None) for y in results]
+    forward = trace.graph([*results, *saved])
+    made = _run(forward, [*arrays, *trace.captured], strides + [None] * len(saved))
+    backward = Graph((*saved, *seeds), tuple(later), tuple(wanted)).pruned()
+    likes = [spec for spec, grad in zip(specs, gradients, strict=True) if grad is not None]
+    kept = made[len(results) :]
+
+    def eager_pullback(grads: Any) -> tuple[Any, ...]:
+        given = [to_array(grad, "vjp") for grad in tree.leaves(grads)]
+        _paired(results, given)
+        found = _run(backward, [*kept, *given], list(map(strides_like, wanted, likes)))
+        return tuple(tree.rebuilt(gradients, found))
+
+    return tree.rebuilt(returned, made), eager_pullback
+
+
+def _run(
+    graph: Graph, inputs: Sequence[Array | State], strides: Sequence[Strides | None]
+) -> list[Array]:
+    arrays = [to_array(source, "vjp") for source in inputs]
+    executable = compiled(graph, [spec_of(array) for array in arrays], strides)
+    results = [executable.new_output("vjp", n) for n in range(len(strides))]
+    SHARED_WORKSPACE.run("vjp", executable, [*map(address, arrays), *map(address, results)])
+    return results

@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+
+import plait
+from plait import ops
+from plait.backends.cpu.jit import compiler
+from tests.support import LAYOUTS, assert_close, laid_out, normal
+
+
+@pytest.mark.parametrize("layout", ["row_major", "channels_last", "reversed_axes"])
+def test_results_have_the_memory_order_of_the_first_input(layout):
+    x, w = laid_out(normal(0, (2, 9, 6, 7)), layout), normal(1, (9, 9, 3, 3))
+    for y in ops.relu(x), ops.conv(x, w, padding=1), ops.avg_pool(x, 1):
+        assert y.strides == x.strides
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_out_and_blend(layout, dtype):
+    x, w, earlier = normal(0, (2, 9, 6, 7), (9, 9, 3, 3), (2, 9, 6, 7))
+    y = ops.conv(x, w, padding=1).astype(np.float64)
+    for blend, expected in (None, y), ((2, 0), 2 * y), ((0.5, -3), 0.5 * y - 3 * earlier):
+        start = earlier if blend and blend[1] else np.full_like(earlier, np.nan)
+        out = laid_out(start.astype(dtype), layout)
+        assert ops.conv(x, w, padding=1, out=out, blend=blend) is out
+        assert_close(out, expected, 1e-5)
+
+
+def test_a_traced_blend_is_a_new_value():
+    x, earlier = normal(0, (3, 4), (3, 4))
+    plan = plait.plan(lambda x, out: (ops.relu(x, out=out, blend=(2, 3)), out), x, earlier)
+    y, unchanged = plan(x, earlier)
+    assert_close(y, 2 * np.maximum(x, 0) + 3 * earlier)
+    np.testing.assert_array_equal(unchanged, earlier)
+
+
+def test_elementwise_work_may_be_in_place_and_nothing_else_may_overlap():
+    x = normal(0, (6, 6))
+    expected = np.maximum(x, 0) + x
+    ops.relu(x, out=x[:], blend=(1, 1))
+    np.testing.assert_array_equal(x, expected)
+    for attempt in (
+        lambda: ops.relu(x[:5], out=x[1:]),
+        lambda: ops.relu(x, out=x.T),
+        lambda: ops.add(x, x.T, out=x),
+        lambda: ops.add(x, x[0], out=x),
+        lambda: ops.matmul(x, expected, out=x),
+    ):
+        with pytest.raises(plait.InvalidArgument, match="out overlaps input"):
+            attempt()
+        np.testing.assert_array_equal(x, expected)
+    ops.relu(x[:, ::2], out=x[:, 1::2])
+    np.testing.assert_array_equal(x[:, 1::2], np.maximum(expected[:, ::2], 0))
+
+
+def test_bad_outs_are_refused():
+    x = normal(0, (4, 4))
+    repeating = np.lib.stride_tricks.as_strided(np.zeros(8, np.float32), (4, 4), (4, 4))
+    for options, message in [
+        ({"out": np.zeros((4, 5), np.float32)}, r"out has shape \(4, 5\); the result has \(4, 4\)"),
+        ({"out": np.zeros((4, 4), np.int32)}, "only float types"),
+        ({"out": repeating}, "may share memory"),
+        ({"out": [0]}, "got list"),
+        ({"blend": (1, 1)}, "needs out"),
+        ({"blend": 2}, "must be a pair"),
+    ]:
+        with pytest.raises(plait.InvalidArgument, match=f"relu: .*{message}"):
+            ops.relu(x, **options)
+
+
+def test_unaligned_and_read_only_inputs_work():
+    x = normal(0, 50)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1)
+    np.testing.assert_array_equal(ops.relu(unaligned), np.maximum(x, 0))
+
+
+def test_pytorch_tensors_come_in_through_dlpack():
+    x, out = torch.randn(3, 5).T, torch.zeros(5, 3)
+    ops.relu(x, out=out)
+    assert torch.equal(out, x.relu())
+    with pytest.raises(plait.InvalidArgument, match="relu: cannot read a Tensor"):
+        ops.relu(torch.ones(3, requires_grad=True))
+
+
+def test_new_shapes_seeds_and_factors_compile_nothing(monkeypatch):
+    def work(n):
+        x = normal(0, (n, n + 1))
+        ops.dropout(ops.multiply(x, n), keep=0.5, seed=n, offset=n, out=x, blend=(n, n))
+
+    work(3)
+    monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("a kernel was compiled"))
+    for n in 4, 17, 900:
+        work(n)
