@@ -1,0 +1,39 @@
+"""The commands, and the one place where errors become a line of text and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from plait.cli.demo import demo
+from plait.cli.evaluate import evaluate
+from plait.cli.train import train
+from plait.core.errors import Error
+from plait.core.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in demo, train, evaluate:
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"plait {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train convolutional networks on generated vector kernels."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="plait")
+    except Error as error:
+        print(f"plait: {error}", file=sys.stderr)
+        sys.exit(1)

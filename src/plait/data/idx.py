@@ -1,0 +1,147 @@
+"""The IDX format of MNIST and its relatives, plain or gzipped.
+
+A file is two zero bytes, a type code, the number of axes, each size as a big-endian 32-bit
+integer, and then the values, big-endian and row-major.
+"""
+
+import gzip
+import io
+import math
+import re
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from plait.core.arrays import Array, format_bytes
+from plait.core.errors import DataError
+from plait.data.dataset import MAX_LABEL, Split
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_SPLITS = {
+    "train": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "t10k": "test",
+    "test": "test",
+}
+_NAME = re.compile(
+    rf"(?:.*[-_. ])?({'|'.join(_SPLITS)})[-_. ](images|labels)(?:[-_. ]idx\d?)?"
+    r"(?:[-_. ](?:ubyte|byte|short|int|float|double))?(?:\.gz)?"
+)
+# Downloads often unpack into a folder or two of their own.
+_DEPTH = 2
+_CHUNK = 1 << 24
+
+
+def read(path: Path) -> Array:
+    """The file's array. The content tells if it is compressed, since a name may be wrong."""
+    try:
+        with path.open("rb") as raw:
+            if raw.peek(2)[:2] != b"\x1f\x8b":
+                return _parse(path, raw)
+            with gzip.GzipFile(fileobj=raw) as unpacked:
+                return _parse(path, unpacked)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"{path}: the gzip data is damaged or cut short ({error})") from error
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror or error}") from error
+
+
+def _parse(path: Path, file: io.BufferedIOBase) -> Array:
+    magic = file.read(4)
+    if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _TYPES or not 1 <= magic[3] <= 4:
+        start = f"starts with bytes {magic.hex(' ')}" if magic else "is empty"
+        raise DataError(f"{path}: not an IDX file of 1 to 4 axes; it {start}")
+    sizes = file.read(4 * magic[3])
+    if len(sizes) < 4 * magic[3]:
+        raise DataError(f"{path}: the file ends inside its header")
+    shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_TYPES[magic[2]])
+    expected = math.prod(shape) * dtype.itemsize
+    if not expected:
+        raise DataError(f"{path}: the header gives shape {shape}, which holds no values")
+    if expected > (free := psutil.virtual_memory().available):
+        raise DataError(
+            f"{path}: the header gives shape {shape}, which is {format_bytes(expected)}; "
+            f"{format_bytes(free)} of memory is available"
+        )
+    # The content grows as it is read, so a header that lies reserves nothing.
+    content = bytearray()
+    while chunk := file.read(min(_CHUNK, expected + 1 - len(content))):
+        content += chunk
+    if len(content) != expected:
+        found = "more" if len(content) > expected else f"only {len(content)}"
+        raise DataError(
+            f"{path}: the header gives shape {shape}, which is {expected} bytes; "
+            f"the file has {found}"
+        )
+    return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+
+
+def find(folder: Path) -> dict[str, tuple[Path, Path]]:
+    """The images file and the labels file of each split in the folder."""
+    found: dict[tuple[str, str], dict[Path, Path]] = defaultdict(dict)
+    for path in _files(folder, _DEPTH):
+        if match := _NAME.fullmatch(path.name.lower()):
+            # An archive and what was unpacked from it are one file; the plain one sorts first.
+            plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
+            found[_SPLITS[match[1]], match[2]].setdefault(plain, path)
+    files = {key: _only(folder, key, list(paths.values())) for key, paths in found.items()}
+    for (split, kind), path in files.items():
+        if (split, other := "labels" if kind == "images" else "images") not in files:
+            raise DataError(f"{path}: there is no {split} {other} file to go with it")
+    return {split: (files[split, "images"], files[split, "labels"]) for split, _ in files}
+
+
+def _files(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        entries = sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
+        for path in entries:
+            if not path.is_dir():
+                yield path
+            elif depth:
+                yield from _files(path, depth - 1)
+    except OSError as error:
+        # A subfolder that cannot be listed, such as lost+found, is not part of the data.
+        if depth == _DEPTH:
+            raise DataError(f"{folder}: {error.strerror or error}") from error
+
+
+def _only(folder: Path, key: tuple[str, str], paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        first = read(paths[0])
+        if not all(np.array_equal(first, read(other)) for other in paths[1:]):
+            names = " and ".join(str(path.relative_to(folder)) for path in paths)
+            raise DataError(f"{folder}: {names} differ, and each could be the {' '.join(key)}")
+    return paths[0]
+
+
+def read_split(images_path: Path, labels_path: Path) -> Split:
+    images, labels = read(images_path), read(labels_path)
+    if images.ndim == 3:
+        images = images[:, None]
+    elif images.ndim == 4 and images.shape[3] <= 4:
+        images = images.transpose(0, 3, 1, 2)
+    elif images.ndim != 4 or images.shape[1] > 4:
+        raise DataError(
+            f"{images_path}: its shape is {images.shape}; images must be (N, H, W), or "
+            "(N, H, W, C) or (N, C, H, W) with at most 4 channels"
+        )
+    if labels.shape not in ((len(images),), (len(images), 1)):
+        raise DataError(
+            f"{labels_path}: its shape is {labels.shape}; there must be one label for each of "
+            f"the {len(images)} images in {images_path.name}"
+        )
+    labels = labels.ravel()
+    valid = (labels >= 0) & (labels <= np.int64(MAX_LABEL)) & (labels == labels.round())
+    if not valid.all():
+        raise DataError(
+            f"{labels_path}: sample {valid.argmin()} has label {labels[valid.argmin()]}; labels "
+            f"must be whole numbers from 0 to {MAX_LABEL}"
+        )
+    return Split(images, labels.astype(np.int64))

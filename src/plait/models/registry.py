@@ -1,0 +1,66 @@
+"""Networks by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from plait.core import options
+from plait.core.errors import InvalidArgument
+from plait.models import compact
+from plait.nn import Module
+
+_DESCRIPTION = "_plait_description"
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that it takes to make a network again."""
+
+    name: str
+    classes: int
+    channels: int
+    size: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    build: Callable[[int, int, tuple[int, int]], Module]
+    classes: int
+    channels: int
+    size: int
+    least_size: int
+
+
+_MODELS = {
+    "small": _Entry(compact.small, classes=10, channels=1, size=28, least_size=4),
+    "resnet9": _Entry(compact.resnet9, classes=10, channels=3, size=32, least_size=8),
+}
+
+
+def names() -> list[str]:
+    """The names that `create` knows."""
+    return list(_MODELS)
+
+
+def create(
+    name: str,
+    *,
+    classes: int | None = None,
+    channels: int | None = None,
+    size: int | tuple[int, int] | None = None,
+) -> Module:
+    """A new network for images of `channels` and `size`, by default its usual ones."""
+    entry = _MODELS[options.choice("models.create", "the model", name, _MODELS)]
+    classes = options.integer(name, "classes", entry.classes if classes is None else classes)
+    channels = options.integer(name, "channels", entry.channels if channels is None else channels)
+    height, width = options.integers(name, "size", entry.size if size is None else size, 2)
+    if min(height, width) < entry.least_size:
+        least = f"{entry.least_size}x{entry.least_size}"
+        raise InvalidArgument(f"{name}: the images are {height}x{width}; it needs at least {least}")
+    model = entry.build(classes, channels, (height, width))
+    setattr(model, _DESCRIPTION, Description(name, classes, channels, (height, width)))
+    return model
+
+
+def description_of(model: Module) -> Description | None:
+    """None unless `create` made the model."""
+    return getattr(model, _DESCRIPTION, None)

@@ -1,0 +1,33 @@
+"""Layers: they hold parameters and call operators."""
+
+from plait.nn.containers import Residual, Sequential
+from plait.nn.layers import (
+    AvgPool,
+    BatchNorm,
+    Conv,
+    Dropout,
+    Flatten,
+    GlobalAvgPool,
+    LeakyReLU,
+    Linear,
+    MaxPool,
+    ReLU,
+)
+from plait.nn.module import Module, Parameter
+
+__all__ = [
+    "AvgPool",
+    "BatchNorm",
+    "Conv",
+    "Dropout",
+    "Flatten",
+    "GlobalAvgPool",
+    "LeakyReLU",
+    "Linear",
+    "MaxPool",
+    "Module",
+    "Parameter",
+    "ReLU",
+    "Residual",
+    "Sequential",
+]

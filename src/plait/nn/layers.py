@@ -1,0 +1,276 @@
+"""The standard layers. Their parameters have PyTorch's names, shapes and first distributions."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from plait import ops
+from plait.core import options, seeding
+from plait.core.arrays import allocate
+from plait.core.dtypes import FLOAT64, FLOATS, DType, as_dtype
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Order, Shape
+from plait.graph import trace
+from plait.graph.formula import Term
+from plait.graph.kinds import mapped
+from plait.graph.state import State
+from plait.nn.module import Counter, Module, Parameter
+from plait.ops.checks import Padding, PerAxis, Tensor
+from plait.ops.conv import Geometry, filter_order
+from plait.ops.dropout import checked_options
+
+
+def _float_type(who: str, dtype: DTypeLike) -> DType:
+    found = as_dtype(dtype, who)
+    if found not in FLOATS:
+        raise InvalidArgument(f"{who}: dtype is {found}; it must be a float type")
+    return found
+
+
+def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | None) -> Parameter:
+    """Uniform in +-1 / sqrt(fan_in)."""
+    size = math.prod(options.shape(who, "a parameter's shape", shape))
+    values = allocate(4 * size, f"{who}: a parameter").view(np.float32).reshape(shape)
+    seeding.generator().random(dtype=np.float32, out=values)
+    values -= 0.5
+    values *= 2 / math.sqrt(fan_in)
+    return Parameter(values.astype(dtype, copy=False), order=order)
+
+
+class _Weighted(Module):
+    def __init__(self, shape: Shape, bias: bool, dtype: DTypeLike) -> None:
+        who = type(self).__name__
+        kind, fan_in = _float_type(who, dtype), math.prod(shape[1:])
+        has_bias = options.flag(who, "bias", bias)
+        self.weight = _uniform(who, shape, fan_in, kind, filter_order(len(shape)))
+        self.bias = _uniform(who, shape[:1], fan_in, kind, None) if has_bias else None
+
+
+class Conv(_Weighted):
+    """Convolution. One integer as `kernel` means 2-D; a tuple gives 1 to 3 spatial axes."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: PerAxis,
+        *,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        flip: bool = False,
+        math: str = "default",
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        rank = len(kernel) if isinstance(kernel, tuple | list) else 2
+        options.integer("Conv", "the number of spatial axes", rank, 1, 3)
+        checked = Geometry.checked("Conv", rank, stride, padding, dilation, groups, flip, math)
+        inputs = options.integer("Conv", "in_channels", in_channels)
+        outputs = options.integer("Conv", "out_channels", out_channels)
+        if inputs % checked.groups or outputs % checked.groups:
+            raise InvalidArgument(
+                f"Conv: groups is {groups}; it must divide in_channels {inputs} and "
+                f"out_channels {outputs}"
+            )
+        taps = options.integers("Conv", "kernel", kernel, rank)
+        super().__init__((outputs, inputs // checked.groups, *taps), bias, dtype)
+        self.stride, self.padding, self.dilation = checked.stride, checked.padding, checked.dilation
+        self.groups, self.flip, self.math = checked.groups, checked.flip, checked.math
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x.shape) != len(self.weight.shape):
+            raise InvalidArgument(
+                f"conv: x has shape {x.shape}; it must be (N, C, ...) with "
+                f"{len(self.stride)} spatial axes, like the filter {self.weight.shape}"
+            )
+        return ops.conv(
+            x,
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            flip=self.flip,
+            math=self.math,
+        )
+
+
+class Linear(_Weighted):
+    """x @ weight.T + bias."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        inputs = options.integer("Linear", "in_features", in_features)
+        super().__init__(
+            (options.integer("Linear", "out_features", out_features), inputs), bias, dtype
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+
+class BatchNorm(Module):
+    """Normalises each channel: by the batch in training, by running statistics in inference.
+
+    Each step moves the running statistics a fraction `momentum` toward the batch's.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        ones = np.ones(
+            options.integer("BatchNorm", "channels", channels, most=2**31),
+            _float_type("BatchNorm", dtype),
+        )
+        self.eps = options.number("BatchNorm", "eps", eps, least=0)
+        self.momentum = options.number("BatchNorm", "momentum", momentum, 0, 1)
+        self.weight, self.bias = Parameter(ones), Parameter(np.zeros_like(ones))
+        self.running_mean, self.running_var = State(np.zeros_like(ones)), State(ones)
+        self.num_batches_tracked = Counter(in_state_dict=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        running = ops.Statistics(self.running_mean, self.running_var)
+        given = None if self.training else running
+        y, batch = ops.batch_norm(x, self.weight, self.bias, eps=self.eps, stats=given)
+        if self.training:
+            count = math.prod(x.shape) // x.shape[1]
+            self._track(running.mean, batch.mean, 1.0)
+            # One value says nothing about the variance.
+            if count > 1:
+                self._track(running.variance, batch.variance, count / (count - 1))
+            self.num_batches_tracked.advance()
+        return y
+
+    def _track(self, running: State, batch: Tensor, correction: float) -> None:
+        constants = self.momentum, correction
+        trace.current().assign(
+            running, mapped(_running_average, running, batch, constants=constants)
+        )
+
+
+def _running_average(running: Term, batch: Term, momentum: float, correction: float) -> Term:
+    mixed = running.cast(FLOAT64) * (1 - momentum) + batch.cast(FLOAT64) * (momentum * correction)
+    return mixed.cast(running.dtype)
+
+
+class ReLU(Module):
+    """max(x, 0). A NaN stays NaN, or with `propagate_nan=False` becomes 0."""
+
+    def __init__(self, *, propagate_nan: bool = True) -> None:
+        self.propagate_nan = options.flag("ReLU", "propagate_nan", propagate_nan)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu(x, propagate_nan=self.propagate_nan)
+
+
+class LeakyReLU(Module):
+    """max(0, x) + slope * min(0, x)."""
+
+    def __init__(self, slope: float = 0.01) -> None:
+        self.slope = options.number("LeakyReLU", "slope", slope)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.leaky_relu(x, slope=self.slope)
+
+
+class MaxPool(Module):
+    """The largest element of each window. `stride` defaults to `window`."""
+
+    def __init__(
+        self,
+        window: PerAxis,
+        *,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        propagate_nan: bool = True,
+    ) -> None:
+        self.window, self.stride, self.padding = window, stride, padding
+        self.ceil_mode, self.propagate_nan = ceil_mode, propagate_nan
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.max_pool(
+            x,
+            self.window,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            propagate_nan=self.propagate_nan,
+        )
+
+
+class AvgPool(Module):
+    """The mean of each window's real elements or, with `count_padding`, of padded ones too."""
+
+    def __init__(
+        self,
+        window: PerAxis,
+        *,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_padding: bool = False,
+    ) -> None:
+        self.window, self.stride, self.padding = window, stride, padding
+        self.ceil_mode, self.count_padding = ceil_mode, count_padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.avg_pool(
+            x,
+            self.window,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            count_padding=self.count_padding,
+        )
+
+
+class GlobalAvgPool(Module):
+    """The mean of each map. The spatial axes stay, with size 1."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.global_avg_pool(x)
+
+
+class Flatten(Module):
+    """Makes each sample one row, in (C, spatial...) order."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.reshape(x, (*x.shape[:1], math.prod(x.shape[1:])))
+
+
+class Dropout(Module):
+    """In training, keeps each element with probability `keep` and scales it by 1 / keep.
+
+    The layer draws its seed when it is made, and every use in training takes a new mask.
+    """
+
+    def __init__(self, *, keep: float, mask_stride: Sequence[int] | None = None) -> None:
+        self.keep, self.mask_stride = checked_options("Dropout", keep, mask_stride)
+        self.seed = int(seeding.generator().integers(2**63))
+        self.offset = Counter(in_state_dict=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        y = ops.dropout(
+            x, keep=self.keep, seed=self.seed, offset=self.offset, mask_stride=self.mask_stride
+        )
+        self.offset.advance()
+        return y

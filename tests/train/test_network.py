@@ -1,0 +1,108 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import plait
+from plait import nn, ops, optim
+from tests.reference import pointwise
+from tests.support import normal
+
+X, LABELS = normal(0, (64, 1, 28, 28)), np.arange(64) % 10
+
+
+@pytest.fixture
+def net():
+    plait.seed(0)
+    return plait.Network(plait.models.create("small"), optimizer=optim.Adam())
+
+
+def test_a_step_allocates_no_tensor(net):
+    """NumPy reports its buffers to tracemalloc, and kernels cannot call an allocator."""
+
+    def peak_bytes(batch):
+        x, labels = np.resize(X, (batch, 1, 28, 28)), np.resize(LABELS, batch)
+        net.step(x, labels)
+        tracemalloc.start()
+        for _ in range(3):
+            net.step(x, labels)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    # What Python's bookkeeping takes does not grow with the batch, and would not hold a filter.
+    few, many = peak_bytes(64), peak_bytes(4096)
+    assert many - few < 4096
+    assert many < net.model[2][0].weight.value.nbytes
+
+
+@pytest.mark.parametrize(
+    ("x", "labels", "message"),
+    [
+        (X, np.where(np.arange(64) == 5, 10, LABELS), "sample 5 has label 10"),
+        (X, -LABELS, "sample 1 has label -1"),
+        (X, LABELS[:60], r"labels has shape \(60,\); it must be \(64,\)"),
+        (X, LABELS.astype(np.float32), "labels are float32"),
+        (X, None, "got NoneType"),
+        (X.astype(np.float64), LABELS, r"layer 0\.0 .*w is float32 but x is float64"),
+        (X.astype(np.uint8), LABELS, "x is uint8"),
+        (X.astype(object), LABELS, "type object is not supported"),
+        (X[:, 0], LABELS, r"x has shape \(64, 28, 28\)"),
+        (X[:, :, :20], LABELS, r"layer 5 \(Linear\): .*\(64, 2240\) and w \(128, 3136\)"),
+        (X[:0], LABELS[:0], "an empty batch"),
+    ],
+)
+def test_a_refused_step_changes_nothing(net, x, labels, message):
+    twin = plait.Network(plait.models.create("small"), optimizer=optim.Adam())
+    twin.model.load_state_dict(net.model.state_dict())
+    twin.model[7].seed = net.model[7].seed
+    with pytest.raises(plait.InvalidArgument, match=message):
+        net.step(x, labels)
+    assert net.step(X, LABELS) == twin.step(X, LABELS)
+    np.testing.assert_equal(net.model.state_dict(), twin.model.state_dict())
+
+
+def test_predict_and_evaluate_use_the_newest_weights_and_learn_nothing(net):
+    before = net.predict(X)
+    net.step(X, LABELS)
+    state, logits, metrics = net.model.state_dict(), net.predict(X), net.evaluate(X, LABELS)
+    assert not np.array_equal(logits, before)
+    assert metrics.loss == pytest.approx(pointwise.cross_entropy(logits, LABELS)[0], rel=1e-5)
+    assert (metrics.accuracy, metrics.samples) == (np.mean(logits.argmax(1) == LABELS), 64)
+    np.testing.assert_equal(net.model.state_dict(), state)
+
+
+def test_several_inputs_a_shared_layer_and_a_loss_of_ones_own():
+    class Difference(nn.Module):
+        def __init__(self):
+            self.shared, self.unused = nn.Linear(3, 1, bias=False), nn.Linear(2, 2)
+
+        def forward(self, a, b):
+            return self.shared(a) - self.shared(b)
+
+    def squared(y, target):
+        return ops.reshape(ops.transpose(y - target) @ (y - target), ()) / 32
+
+    a, b = normal(0, (32, 3), (32, 3))
+    truth = np.array([[1, -2, 0.5]], np.float32)
+    net = plait.Network(Difference(), loss=squared, optimizer=optim.SGD(0.1))
+    for _ in range(80):
+        net.step((a, b), (a - b) @ truth.T)
+    np.testing.assert_allclose(net.model.shared.weight.value, truth, atol=1e-4)
+    assert net.evaluate((a, b), (a - b) @ truth.T).accuracy is None
+
+
+def test_bad_networks_are_refused():
+    model = nn.Linear(3, 2)
+    batch = normal(0, (4, 3)), np.zeros(4, int)
+    sgd = {"optimizer": optim.SGD(0.1)}
+    for attempt, message in [
+        (lambda: plait.Network(ops.relu), "expected nn.Module"),
+        (lambda: plait.Network(model, loss="hinge"), "loss is 'hinge'"),
+        (lambda: plait.Network(model, optimizer="adam"), "optimizer is 'adam'"),
+        (lambda: plait.Network(model).step(*batch), "has no optimizer"),
+        (lambda: plait.Network(nn.ReLU(), **sgd).step(*batch), "depends on no parameter"),
+        (lambda: plait.Network(model, loss=lambda y, t: y, **sgd).step(*batch), r"shape \(\)"),
+    ]:
+        with pytest.raises(plait.InvalidArgument, match=message):
+            attempt()
