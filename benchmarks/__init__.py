@@ -1,0 +1,1 @@
+"""Plait beside its peers. See docs/performance.md."""

@@ -1,0 +1,83 @@
+"""One contestant in its own process. It times a turn of steps whenever it reads a line.
+
+python -m benchmarks.contestant NETWORK {plait,eager,channels_last,compile}
+"""
+
+import ctypes
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS, Workload
+
+LEARNING_RATE, MOMENTUM = 0.01, 0.9
+TURN_SECONDS = 1.0
+
+
+def batch(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal(workload.shape, np.float32)
+    return x, generator.integers(workload.classes, size=len(x))
+
+
+def plait_step(workload: Workload) -> Callable[[], object]:
+    import plait
+
+    model = plait.models.create(workload.model)
+    net = plait.Network(model, optimizer=plait.optim.SGD(LEARNING_RATE, momentum=MOMENTUM))
+    x, labels = batch(workload)
+    return lambda: net.step(x, labels)
+
+
+def torch_step(workload: Workload, mode: str) -> Callable[[], object]:
+    # By default glibc hands each large tensor back to the kernel, and PyTorch then spends a good
+    # part of a step on page faults. These are M_MMAP_MAX and M_TRIM_THRESHOLD.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-4, 0)
+        mallopt(-1, 2**31 - 1)
+    import torch
+
+    from benchmarks import torch_models
+
+    torch.manual_seed(0)
+    layout = torch.contiguous_format if mode == "eager" else torch.channels_last
+    model = torch_models.create(workload.model).to(memory_format=layout)
+    x, labels = map(torch.from_numpy, batch(workload))
+    x = x.to(memory_format=layout)
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=MOMENTUM, fused=True)
+    forward = torch.compile(model) if mode == "compile" else model
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(forward(x), labels).backward()
+        optimizer.step()
+
+    return step
+
+
+def timed(step: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def main(name: str, mode: str) -> None:
+    workload = WORKLOADS[name]
+    step = plait_step(workload) if mode == "plait" else torch_step(workload, mode)
+    step()
+    step()
+    print(json.dumps({}), flush=True)
+    for _ in sys.stdin:
+        seconds = [timed(step), timed(step)]
+        while sum(seconds) < TURN_SECONDS:
+            seconds.append(timed(step))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"seconds": seconds, "peak_bytes": peak}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
