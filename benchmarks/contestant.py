@@ -3,15 +3,14 @@
 python -m benchmarks.contestant NETWORK {plait,eager,channels_last,compile}
 """
 
-import ctypes
 import json
 import resource
 import sys
-import time
 from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.timing import keep_freed_memory, timed
 from benchmarks.workloads import WORKLOADS, Workload
 
 LEARNING_RATE, MOMENTUM = 0.01, 0.9
@@ -34,11 +33,7 @@ def plait_step(workload: Workload) -> Callable[[], object]:
 
 
 def torch_step(workload: Workload, mode: str) -> Callable[[], object]:
-    # By default glibc hands each large tensor back to the kernel, and PyTorch then spends a good
-    # part of a step on page faults. These are M_MMAP_MAX and M_TRIM_THRESHOLD.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-4, 0)
-        mallopt(-1, 2**31 - 1)
+    keep_freed_memory()
     import torch
 
     from benchmarks import torch_models
@@ -57,12 +52,6 @@ def torch_step(workload: Workload, mode: str) -> Callable[[], object]:
         optimizer.step()
 
     return step
-
-
-def timed(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
 
 
 def main(name: str, mode: str) -> None:

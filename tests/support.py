@@ -17,7 +17,7 @@ from plait.backends.cpu import settings
 from plait.backends.cpu.jit.targets import host_machine
 from plait.graph import tree
 
-TOLERANCE = {"float32": 1e-5, "float64": 1e-12}
+TOLERANCE = {"float32": 1e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e-2}
 WINOGRAD_TOLERANCE = 1e-4
 LAYOUTS = ("row_major", "channels_last", "reversed_axes", "gaps", "backwards")
 
@@ -44,6 +44,10 @@ def normal(seed, *shapes, dtype="float32"):
     generator = np.random.default_rng(seed)
     arrays = [np.asarray(generator.standard_normal(shape)).astype(dtype) for shape in shapes]
     return arrays[0] if len(arrays) == 1 else arrays
+
+
+def parameter_type(x):
+    return np.float64 if x.dtype == np.float64 else np.float32
 
 
 def small_integers(seed, *shapes, dtype="float32"):

@@ -5,8 +5,11 @@ from plait.core.errors import DataError, DeviceError, Error, InvalidArgument, Un
 from plait.core.seeding import seed
 from plait.core.spec import Spec, spec
 from plait.core.version import __version__
+from plait.graph.inspect import Graph
 from plait.graph.nodes import Value
+from plait.runtime.devices import Device, devices
 from plait.runtime.plan import Plan, plan
+from plait.runtime.stream import Event, Stream
 from plait.runtime.vjp import vjp
 from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.loop import Epoch, fit
@@ -15,18 +18,23 @@ from plait.train.network import Metrics, Network
 __all__ = [
     "Checkpoint",
     "DataError",
+    "Device",
     "DeviceError",
     "Epoch",
     "Error",
+    "Event",
+    "Graph",
     "InvalidArgument",
     "Metrics",
     "Network",
     "Plan",
     "Spec",
+    "Stream",
     "Unsupported",
     "Value",
     "__version__",
     "data",
+    "devices",
     "fit",
     "load_checkpoint",
     "models",

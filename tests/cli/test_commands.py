@@ -83,3 +83,11 @@ def test_five_epochs_on_the_full_set(tmp_path):
     assert FULL.is_dir(), "install Debian's dataset-fashion-mnist"
     done = command("train", FULL, "--model", "small", "--epochs", 5, "--out", tmp_path)
     assert accuracy(done) >= 91.5
+
+
+def test_devices_lists_the_processor():
+    (device,) = plait.devices()
+    listed = json.loads(command("devices", "--json").stdout)
+    assert (listed["name"], listed["target"], listed["threads"]) == ("cpu", device.target, 2)
+    assert 0 < listed["available_bytes"] <= listed["memory_bytes"]
+    assert command("devices").stdout.startswith(f"cpu  {device.description}, {device.target}")

@@ -8,6 +8,7 @@ from hypothesis import given
 import plait
 from plait import ops
 from tests.support import (
+    TOLERANCE,
     assert_close,
     check_gradients,
     float_types,
@@ -61,3 +62,32 @@ def test_bad_partners_are_refused():
         ops.add(normal(0, 3), np.ones(3))
     with pytest.raises(plait.InvalidArgument, match="got list; expected a NumPy array"):
         ops.add(normal(0, 3), [1, 2, 3])
+
+
+@pytest.mark.parametrize("name", ["minimum", "maximum"])
+def test_extremes_with_nan_and_ties(name):
+    a, b = np.array([1, np.nan, 2, 5, 4]), np.array([3, 0, np.nan, 5, -1])
+    ours = getattr(ops, name)
+    np.testing.assert_array_equal(ours(a, b), getattr(np, name)(a, b))
+    np.testing.assert_array_equal(
+        ours(a, b, propagate_nan=False), getattr(np, f"f{name[:3]}")(a, b)
+    )
+    assert [grad[3] for grad in plait.vjp(ours, a, b)[1](np.ones(5))] == [0.5, 0.5]
+    check_gradients(ours, *normal(0, (4, 5), 5, dtype="float64"))
+
+
+@pytest.mark.parametrize("name", ["sqrt", "exp", "log", "absolute"])
+def test_functions_of_one_input(name):
+    x = np.linspace(-3 if name in ("exp", "absolute") else 0.1, 5, 100)
+    for dtype in TOLERANCE:
+        assert_close(
+            run(getattr(ops, name), x.astype(dtype)),
+            getattr(np, name)(x.astype(dtype).astype(float)),
+        )
+    check_gradients(getattr(ops, name), x)
+
+
+def test_a_number_is_not_rounded_to_16_bits_first():
+    x = np.array([1e-3, 0.5], np.float16)
+    assert_close(ops.multiply(1e5, x), (x.astype(np.float64) * 1e5).astype(np.float16), 0)
+    assert_close(run(lambda x: (x + 1) ** 5, x.astype(np.float32)), (x.astype(np.float64) + 1) ** 5)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import plait
 from plait import ops
-from tests.reference import pointwise
+from tests.reference import operators, pointwise
 from tests.support import (
     assert_close,
     check_gradients,
@@ -16,6 +16,7 @@ from tests.support import (
     laid_out,
     layouts,
     normal,
+    parameter_type,
     run,
     seeds,
 )
@@ -23,13 +24,14 @@ from tests.support import (
 
 def check(x, *, layout="row_major", mode="spatial", stats=None):
     kept = x.shape[1:] if mode == "per_activation" else x.shape[1:2]
-    scale, bias, dy = normal(1, kept, kept, x.shape, dtype=x.dtype)
+    scale, bias = normal(1, kept, kept, dtype=parameter_type(x))
+    dy = normal(2, x.shape, dtype=x.dtype)
 
     def both(x, scale, bias, dy):
         (y, used), pullback = plait.vjp(
             lambda *a: ops.batch_norm(*a, mode=mode, stats=stats), x, scale, bias
         )
-        zeros = np.zeros(kept, x.dtype)
+        zeros = np.zeros(kept, scale.dtype)
         return y, *used, *pullback((dy, (zeros, zeros)))
 
     results = run(both, laid_out(x, layout), scale, bias, laid_out(dy, layout))
@@ -113,3 +115,35 @@ def test_gradients_pass_finite_differences_through_the_statistics_too():
 def test_bad_arguments_are_refused(x, scale, options, message):
     with pytest.raises(plait.InvalidArgument, match=f"batch_norm: .*{message}"):
         ops.batch_norm(*normal(0, x, scale, scale), **options)
+
+
+@given(
+    seed=seeds,
+    dtype=float_types,
+    layout=layouts,
+    activation=st.sampled_from(["relu", "silu", "tanh"]),
+)
+def test_the_fused_forms_match_the_oracle(target, seed, dtype, layout, activation):
+    shape = (5, 21, 4, 3)
+    x, z, dy = (laid_out(a, layout) for a in normal(seed, shape, shape, shape, dtype=dtype))
+    scale, bias = normal(seed + 1, 21, 21, dtype=parameter_type(x))
+
+    def both(x, z, dy):
+        options = {"residual": z if seed % 2 else None, "activation": activation}
+        y, stats = ops.batch_norm(x, scale, bias, **options)
+        return y, *ops.batch_norm_backward(x, dy, scale, stats, bias=bias, **options)
+
+    inner = pointwise.batch_norm(x, scale, bias, dy)[0] + seed % 2 * z.astype(np.float64)
+    y, slope = operators.activation(activation, inner)
+    dz = slope * dy.astype(np.float64)
+    expected = y, *pointwise.batch_norm(x, scale, bias, dz)[3:], *[dz] * (seed % 2)
+    for actual, exact in zip(run(both, x, z, dy), expected, strict=True):
+        assert_close(actual, exact)
+
+
+def test_parameters_of_16_bit_data_are_float32():
+    x, scale = normal(0, (2, 3), 3, dtype="float16")
+    with pytest.raises(
+        plait.InvalidArgument, match="scale is float16; for float16 data it must be float32"
+    ):
+        ops.batch_norm(x, scale, scale)

@@ -10,7 +10,7 @@ import plait
 from plait import ops
 from plait.backends.cpu.kernels import conv as lowering
 from plait.backends.cpu.kernels import nests, product, winograd
-from tests.reference import windows
+from tests.reference import operators, windows
 from tests.support import (
     WINOGRAD_TOLERANCE,
     assert_close,
@@ -230,3 +230,119 @@ def test_bad_types_and_partners_are_refused():
         ops.conv_backward_filter(x, x, w.shape)
     with pytest.raises(plait.InvalidArgument, match=r"linear: x has shape \(2, 3, 8, 8\)"):
         ops.linear(x, w[:, :, 0, 0])
+
+
+@given(seed=seeds, dtype=float_types, layout=layouts)
+def test_depthwise_passes_match_the_oracle(target, seed, dtype, layout):
+    x, w, options = problem(seed, channels=[1])
+    groups, multiplier = random.Random(seed).choice([5, 16, 24, 37, 100]), 1 + (seed % 4 == 0)
+    shapes = (x[0], groups, *x[2:]), (groups * multiplier, *w[1:])
+    check(
+        *normal(seed, *shapes, dtype=dtype),
+        options | {"groups": groups},
+        math="default",
+        layout=layout,
+    )
+
+
+@pytest.mark.parametrize(
+    "channels",
+    [
+        c if c in (1, 7, 24, 33, 65) else pytest.param(c, marks=pytest.mark.full)
+        for c in range(1, 66)
+    ],
+)
+def test_a_strided_depthwise_filter_gradient(channels):
+    x, dy = np.ones((1, channels, 6, 6), np.float32), np.ones((1, channels, 3, 3), np.float32)
+    options = {"stride": 2, "padding": 1, "groups": channels}
+    dw = run(lambda x, dy: ops.conv_backward_filter(x, dy, (channels, 1, 3, 3), **options), x, dy)
+    assert dw.tolist() == [[[[4, 6, 6], [6, 9, 9], [6, 9, 9]]]] * channels
+
+
+def test_depthwise_filters_have_vectors_across_their_groups():
+    specs = plait.spec((4, 96, 14, 14)), plait.spec((96, 1, 3, 3)), plait.spec((4, 96, 12, 12))
+    plan = plait.plan(with_gradients(lambda x, w: ops.conv(x, w, groups=96)), *specs)
+    assert plan.explain().count("depthwise") == 3
+
+
+@given(seed=seeds, dtype=float_types, layout=layouts)
+def test_a_transposed_convolution_is_the_adjoint(target, seed, dtype, layout):
+    big, w, options = problem(seed + 2)
+    dy, w = normal(seed, big, w, dtype=dtype)
+    x = normal(seed + 1, windows.conv(dy, w, **options).shape, dtype=dtype)
+    axes = zip(
+        big[2:],
+        w.shape[2:],
+        options["stride"],
+        options["dilation"],
+        options["padding"],
+        strict=True,
+    )
+    extra = [(n + sum(pair) - (k - 1) * d - 1) % s for n, k, s, d, pair in axes]
+    function = with_gradients(
+        lambda x, w: ops.conv_transpose(x, w, output_padding=extra, math="strict", **options)
+    )
+    dx, y, dw = windows.conv(dy, w, x, **options)
+    for actual, exact in zip(run(function, laid_out(x, layout), w, dy), (y, dx, dw), strict=True):
+        assert_close(actual, exact)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("stride", "dilation", "output_padding"), [(2, 1, 1), (1, 3, 2), (3, 2, 0)]
+)
+def test_transposed_passes_match_pytorch(rank, stride, dilation, output_padding):
+    options = {
+        "stride": stride,
+        "dilation": dilation,
+        "output_padding": output_padding,
+        "padding": 1,
+        "groups": 2,
+    }
+    x, w, bias = arrays = normal(0, (2, 4, *[4] * rank), (4, 3, *[3] * rank), 6, dtype="float64")
+    tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
+    y = getattr(torch.nn.functional, f"conv_transpose{rank}d")(*tensors, **options)
+    dy = normal(1, y.shape, dtype="float64")
+    dx, dw, _ = torch.autograd.grad(y, tensors, torch.tensor(dy))
+    assert_close(ops.conv_transpose(x, w, bias, **options), y.detach())
+    assert_close(ops.conv_transpose_backward_data(w, dy, **options), dx)
+    assert_close(ops.conv_transpose_backward_filter(x, dy, w.shape, **options), dw)
+
+
+def test_a_dilated_transposed_filter_lands_on_the_even_positions():
+    x, w = (
+        np.zeros((1, 1, 3, 3), np.float32),
+        np.arange(1, 10, dtype=np.float32).reshape(1, 1, 3, 3),
+    )
+    x[0, 0, 1, 1] = 1
+    expected = np.zeros((1, 1, 5, 5))
+    expected[..., ::2, ::2] = w
+    np.testing.assert_array_equal(
+        ops.conv_transpose(x, w, stride=2, dilation=2, padding=2), expected
+    )
+
+
+def test_the_data_gradient_of_a_strided_transposed_1x1_filter():
+    x, w = np.ones((1, 1, 1, 2), np.float32), np.full((1, 1, 1, 1), 3, np.float32)
+    _, pullback = plait.vjp(lambda x: ops.conv_transpose(x, w, stride=2), x)
+    assert_close(pullback(np.array([[[[1.5, 0, 0.7]]]], np.float32))[0].ravel(), [4.5, 2.1])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_bias_activation_and_blend_round_once(dtype):
+    x, w, earlier = small_integers(0, (2, 40, 6, 6), (9, 40, 3, 3), (2, 9, 4, 4), dtype=dtype)
+    x, bias = x * x.dtype.type(37), np.arange(9, dtype=np.float32) + 0.25
+    options = {"activation": ("leaky_relu", 0.25), "math": "strict"}
+    inner = windows.conv(x, w, **SAME | {"padding": ((0, 0), (0, 0))}) + bias[:, None, None]
+    exact = operators.activation("leaky_relu", inner, slope=0.25)[0]
+    assert_close(ops.conv(x, w, bias, **options), exact.astype(dtype), 0)
+    assert_close(ops.conv(x, w, bias, out=np.empty(exact.shape, np.float32), **options), exact, 0)
+    blended = (3 * exact + earlier.astype(np.float64)).astype(dtype)
+    assert_close(ops.conv(x, w, bias, out=earlier, blend=(3, 1), **options), blended, 0)
+
+
+@pytest.mark.parametrize("math", ["default", "tensor_op", "allow_conversion"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_every_permissive_math_mode_keeps_the_accuracy(math, dtype):
+    x, w = normal(0, (4, 32, 12, 12), (32, 32, 3, 3), dtype=dtype)
+    check(x, w, SAME, math=math, tolerance=WINOGRAD_TOLERANCE if dtype == "float32" else None)

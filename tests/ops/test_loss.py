@@ -36,7 +36,7 @@ def test_loss_and_gradient_match_the_oracle_and_pytorch(target, seed, dtype, lay
     exact = pointwise.cross_entropy(logits, labels)
     assert_close(loss, exact[0])
     assert_close(gradient, exact[1])
-    tensors = torch.tensor(logits).double(), torch.tensor(labels)
+    tensors = torch.tensor(logits.astype(np.float64)), torch.tensor(labels)
     assert_close(loss, torch.nn.functional.cross_entropy(*tensors))
 
 
@@ -91,3 +91,18 @@ def test_labels_are_checked_through_views_and_per_pixel():
 def test_bad_arguments_are_refused(logits, labels, message):
     with pytest.raises(plait.InvalidArgument, match=f"cross_entropy: .*{message}"):
         ops.cross_entropy(normal(0, logits), labels)
+
+
+def test_labels_are_checked_through_vjp_slices_and_copying_reshapes():
+    logits, labels = normal(0, (2, 5, 4, 3)), np.zeros((3, 9), int).T
+    labels[8] = 99
+
+    def loss(logits, labels):
+        return ops.cross_entropy(
+            logits, ops.transpose(ops.reshape(labels[:8], (2, 3, 4)), (0, 2, 1))
+        )
+
+    assert np.isfinite(plait.vjp(loss, logits, labels)[0])
+    labels[7, 1] = 5
+    with pytest.raises(plait.InvalidArgument, match="has label 5"):
+        plait.vjp(loss, logits, labels)

@@ -33,3 +33,29 @@ def test_bad_arguments_are_refused():
         ops.reshape(x, (4, -1))
     with pytest.raises(plait.InvalidArgument, match="must name each axis"):
         ops.transpose(x, (0, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_conversions_are_exact_for_every_value_and_every_tie(target, dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore", over="ignore"):
+        wide = every.astype(np.float32)
+        np.testing.assert_array_equal(run(lambda x: ops.cast(x, "float32"), every), wide)
+        steps = np.unique(wide[np.isfinite(wide)]).astype(np.float64)
+        ties = ((steps[1:] + steps[:-1]) / 2).astype(np.float32)
+        x = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+        x = np.append(x, np.array([65519.9, 65520, 3.4e38], np.float32))
+        narrow = run(lambda x: ops.cast(x, dtype), x)
+        np.testing.assert_array_equal(narrow.astype(np.float32), x.astype(dtype).astype(np.float32))
+    # Just above a tie: rounding to float32 on the way would land on the tie, and then go down.
+    spacing = 2.0 ** (-10 if dtype == "float16" else -7)
+    assert float(ops.cast(np.array(1 + spacing / 2 + 1e-12), dtype)) == 1 + spacing
+
+
+def test_a_change_of_layout_keeps_the_values():
+    x = normal(0, (2, 20, 3, 7))
+    last = ops.to_layout(x, "channels_last")
+    assert last.transpose(0, 2, 3, 1).flags.c_contiguous
+    first = plait.plan(lambda x: ops.to_layout(ops.relu(x), "channels_first"), last)(last)
+    assert first.flags.c_contiguous
+    np.testing.assert_array_equal([last, first], [x, np.maximum(x, 0)])

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,7 @@ import torch
 import plait
 from plait import ops
 from plait.backends.cpu.jit import compiler
-from tests.support import LAYOUTS, assert_close, laid_out, normal
+from tests.support import LAYOUTS, assert_close, laid_out, normal, python
 
 
 @pytest.mark.parametrize("layout", ["row_major", "channels_last", "reversed_axes"])
@@ -92,3 +94,40 @@ def test_new_shapes_seeds_and_factors_compile_nothing(monkeypatch):
     monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("a kernel was compiled"))
     for n in 4, 17, 900:
         work(n)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_pytorch_tensors_of_every_float_type_are_read_and_written_in_place(dtype):
+    x = torch.randn(2, 5, 4, 3).to(dtype).contiguous(memory_format=torch.channels_last)
+    expected = x.relu()
+    y = ops.relu(x, out=x)
+    assert torch.equal(x, expected)
+    assert (y.ctypes.data, f"torch.{y.dtype}") == (x.data_ptr(), str(dtype))
+
+
+def test_resident_memory_levels_off_over_a_thousand_shapes():
+    """Pooling compiles a kernel for every shape, so the caches fill, and must then stay put."""
+    code = """
+        import numpy as np, psutil
+        from plait import ops
+        sizes = []
+        for n in range(1500):
+            ops.avg_pool(ops.relu(np.ones((1, 1, n + 2), np.float32)), 2)
+            sizes.append(psutil.Process().memory_info().rss)
+        print(sizes[499] - sizes[0], sizes[1499] - sizes[999])
+    """
+    filling, full = map(int, python(code, timeout=400).split())
+    assert full < 2 << 20 < filling
+
+
+def test_every_operator_takes_out_and_all_with_float_results_take_blend():
+    functions = {name: getattr(ops, name) for name in ops.__all__ if name.islower()}
+    lacking = {
+        option: {
+            name for name, f in functions.items() if option not in inspect.signature(f).parameters
+        }
+        for option in ("out", "blend")
+    }
+    marks = {"name", "stop_gradient"}
+    assert lacking["out"] == marks
+    assert lacking["blend"] == marks | {"pack", "unpack", "reduce_positions", "running_statistics"}

@@ -1,4 +1,6 @@
+import copy
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,3 +108,49 @@ def test_bad_networks_are_refused():
     ]:
         with pytest.raises(plait.InvalidArgument, match=message):
             attempt()
+
+
+def test_a_layer_hidden_in_a_function_is_refused():
+    hidden = nn.Linear(3, 3)
+    net = plait.Network(nn.Sequential(lambda x: hidden(x), nn.Linear(3, 2)), optimizer=optim.SGD(1))
+    with pytest.raises(plait.InvalidArgument, match="not a part of the model"):
+        net.step(normal(0, (4, 3)), np.zeros(4, int))
+
+
+def test_settings_of_the_loss_and_in_a_namespace_are_followed():
+    class Weighted(nn.Module):
+        def __init__(self):
+            self.settings, self.traces = SimpleNamespace(weight=1.0), set()
+
+        def forward(self, y, labels):
+            self.latest = ops.cross_entropy(y, labels)
+            self.traces.add(self.latest)
+            return self.latest * self.settings.weight
+
+    loss, batch = Weighted(), (normal(0, (4, 3)), np.zeros(4, int))
+    net = plait.Network(nn.Linear(3, 2), loss=loss)
+    first = [net.evaluate(*batch).loss for _ in range(3)][-1]
+    loss.settings.weight = 4.0
+    assert net.evaluate(*batch).loss == 4 * first
+    assert len(loss.traces) == 2
+
+
+def test_adam_starts_afresh_on_a_layer_that_joins_later():
+    model, batch = nn.Sequential(nn.Linear(3, 2)), (normal(0, (4, 3)), np.zeros(4, int))
+    net = plait.Network(model, optimizer=optim.Adam(0.001))
+    for _ in range(300):
+        net.step(*batch)
+    model.layers[0] = nn.Linear(3, 2)
+    before = model[0].weight.value.copy()
+    net.step(*batch)
+    np.testing.assert_allclose(np.abs(model[0].weight.value - before), 0.001, rtol=1e-3)
+
+
+def test_copies_of_a_dropout_layer_drop_different_elements():
+    first = nn.Dropout(keep=0.5)
+    model = nn.Sequential(nn.Linear(1, 4000), first, copy.deepcopy(first))
+    model[0].load_state_dict({"weight": np.zeros((4000, 1)), "bias": np.ones(4000)})
+    net = plait.Network(
+        model, loss=lambda y, _: ops.reduce(ops.minimum(y, 1), "mean"), optimizer=optim.SGD(0)
+    )
+    assert net.step(X[:1, 0, 0, :1], LABELS) == pytest.approx(0.25, abs=0.03)

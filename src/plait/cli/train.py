@@ -9,7 +9,7 @@ import typer
 from plait import data as datasets
 from plait import models, optim
 from plait.core import options, seeding
-from plait.runtime.executable import check_device
+from plait.runtime.devices import check_device
 from plait.train.checkpoint import load_checkpoint
 from plait.train.loop import fit, score
 from plait.train.network import Network

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from plait.core import dlpack
 from plait.core.dtypes import SUPPORTED, UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, InvalidArgument
 from plait.core.layout import Shape, Strides, normalized
@@ -44,7 +45,7 @@ def _imported(source: Any, who: str) -> Array:
             f"{who}: got {type(source).__name__}; expected a NumPy array or a DLPack tensor"
         )
     try:
-        return np.from_dlpack(source)
+        return dlpack.to_numpy(source)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgument(f"{who}: cannot read a {type(source).__name__}: {error}") from error
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -69,6 +69,11 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         who = "Preprocessing"
+        if not all(
+            isinstance(x, tuple | list | np.ndarray) and np.ndim(x) == 1
+            for x in (self.mean, self.std)
+        ):
+            raise InvalidArgument(f"{who}: mean and std must each have one number per channel")
         mean = tuple(options.number(who, "a mean", value) for value in self.mean)
         std = tuple(options.number(who, "a std", value, least=1e-30) for value in self.std)
         if len(mean) != len(std):
@@ -126,6 +131,12 @@ class Dataset:
         for name, split in given.items():
             if not isinstance(split, Split):
                 raise InvalidArgument(f"Dataset: {name} is {type(split).__name__}; expected Split")
+        if classes is not None and (isinstance(classes, str) or not isinstance(classes, Iterable)):
+            raise InvalidArgument(f"Dataset: classes is {classes!r}; it must be a list of names")
+        if preprocessing is not None and not isinstance(preprocessing, Preprocessing):
+            raise InvalidArgument(
+                f"Dataset: preprocessing is {preprocessing!r}; expected Preprocessing"
+            )
         self.train, self.validation, self.test = train, validation, test
         count = (
             options.integer("Dataset", "the largest label", train.labels.max(), 0, MAX_LABEL) + 1

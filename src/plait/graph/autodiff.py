@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from plait.core.dtypes import FLOATS
+from plait.graph.kinds import cast
 from plait.graph.nodes import Graph, Node, Value
+from plait.graph.trace import current
+from plait.graph.views import StopGradient
 
 
 def backpropagate(
@@ -13,15 +16,16 @@ def backpropagate(
 
     A source that no seed depends on gets None.
     """
-    affected = set(sources)
+    trace, affected = current(), set(sources)
     for node in nodes:
-        if not affected.isdisjoint(node.inputs):
+        if not affected.isdisjoint(node.inputs) and not isinstance(node.op, StopGradient):
             affected.update(value for value in node.outputs if value.dtype in FLOATS)
     gradients: dict[Value, Value] = {}
 
     def accumulate(value: Value, grad: Value | None) -> None:
         if grad is not None and value in affected:
-            assert grad.type == value.type, (value, grad)
+            assert grad.shape == value.shape, (value, grad)
+            grad = cast(grad, value.dtype)
             gradients[value] = grad + gradients[value] if value in gradients else grad
 
     for value, seed in seeds:
@@ -29,7 +33,12 @@ def backpropagate(
     for node in reversed(nodes):
         grads = [gradients.get(value) for value in node.outputs]
         if any(grad is not None for grad in grads) and not affected.isdisjoint(node.inputs):
-            for value, grad in zip(node.inputs, node.op.gradient(node, grads), strict=True):
+            outer, trace.forward = trace.forward, node
+            try:
+                found = node.op.gradient(node, grads)
+            finally:
+                trace.forward = outer
+            for value, grad in zip(node.inputs, found, strict=True):
                 accumulate(value, grad)
     return [gradients.get(source) for source in sources]
 

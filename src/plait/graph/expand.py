@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 
+from plait.core.dtypes import widened
 from plait.graph import views
-from plait.graph.kinds import Composite, Elementwise, Host, broadcast_shape
+from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape
 from plait.graph.nodes import Graph, Op, Value
 from plait.graph.trace import Trace, tracing
 
@@ -11,9 +12,13 @@ from plait.graph.trace import Trace, tracing
 class _Expansion(Trace):
     """A trace that opens composites, spells out broadcasts and records no node twice."""
 
+    is_expanding = True
+
     def __init__(self) -> None:
         super().__init__()
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
+        # Widened values and their sources. An anchor reads the source, which is half the size.
+        self._narrow: dict[Value, Value] = {}
 
     def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         if isinstance(op, Composite):
@@ -21,9 +26,13 @@ class _Expansion(Trace):
         if isinstance(op, Elementwise):
             shape = broadcast_shape(op.name, [value.shape for value in inputs])
             inputs = [views.broadcast(value, shape) for value in inputs]
+        if isinstance(op, Anchor) and op.widens:
+            inputs = [self._narrow.get(value, value) for value in inputs]
         key = (op, *inputs)
         if isinstance(op, Host) or key not in self._seen:
             self._seen[key] = super().add(op, inputs)
+        if isinstance(op, Cast) and widened(inputs[0].dtype) == op.dtype:
+            self._narrow[self._seen[key][0]] = inputs[0]
         return self._seen[key]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from plait.core.dtypes import BOOL, DType
+from plait.core.dtypes import BOOL, DType, widened
 
 T = TypeVar("T")
 TermLike: TypeAlias = "Term | float"
@@ -38,6 +38,11 @@ class Formula:
     results: tuple[int, ...]
 
     @property
+    def dtype(self) -> DType:
+        """The type of the first result."""
+        return self.steps[self.results[0]].dtype
+
+    @property
     def cost(self) -> int:
         """Roughly, vector instructions per element."""
         return sum(_COSTS.get(step.op, 1) for step in self.steps)
@@ -49,7 +54,17 @@ class Formula:
         return [values[n] for n in self.results]
 
 
-_COSTS = {"input": 0, "constant": 0, "div": 8, "sqrt": 8, "exp": 20, "log": 30}
+_COSTS = {
+    "input": 0,
+    "constant": 0,
+    "div": 8,
+    "sqrt": 8,
+    "exp": 20,
+    "expm1": 20,
+    "log": 30,
+    "tanh": 30,
+    "erfc": 50,
+}
 
 
 class Recorder:
@@ -169,11 +184,24 @@ class Term:
     def exp(self) -> Term:
         return self._apply("exp")
 
+    def expm1(self) -> Term:
+        return self._apply("expm1")
+
+    def tanh(self) -> Term:
+        return self._apply("tanh")
+
+    def erfc(self) -> Term:
+        return self._apply("erfc")
+
     def log(self) -> Term:
         return self._apply("log")
 
     def cast(self, dtype: DType) -> Term:
         return self if dtype == self.dtype else self._apply("cast", dtype=dtype)
+
+    def widen(self) -> Term:
+        """A 16-bit float can only be cast; arithmetic on it starts with this."""
+        return self.cast(widened(self.dtype))
 
 
 def where(condition: Term, yes: TermLike, no: TermLike) -> Term:

@@ -13,8 +13,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from plait.core.dtypes import widened
 from plait.core.layout import Order, Shape, order_of
-from plait.graph.formula import Formula, Recorder, Term
+from plait.graph.formula import Formula, Recorder, Term, identity
 from plait.graph.kinds import Anchor, Elementwise, Host, Reduce
 from plait.graph.layouts import LaidOut, is_ordered
 from plait.graph.nodes import Node, Value
@@ -59,10 +60,11 @@ class _Fuser:
         self._groups: list[_Group] = []
         self._maker: dict[Value, Node] = {}
         self._owner: dict[Value, _Group] = {}
-        self._base: dict[Storage | None, Value] = {}
+        self._contents: dict[Storage | None, list[Value]] = defaultdict(list)
         # For each value: the groups that read it, and as which of their anchor's inputs.
         self._readers: dict[Value, set[tuple[_Group, int | None]]] = defaultdict(set)
-        self._results = {*graph.outputs, *(new for _, new in graph.updates)}
+        results = (*graph.outputs, *(new for _, new in graph.updates))
+        self._results = {graph.tensors[value].storage for value in results}
         self._viewed: set[Value] = set()
         self._recomputed: set[Value] = set()
         for node in _coefficients_first(graph):
@@ -77,11 +79,18 @@ class _Fuser:
 
     def _join(self, node: Node) -> None:
         op, result = node.op, node.outputs[0]
-        bases = [self._base.get(self._tensors[value].storage) for value in node.inputs]
+        # The values behind the inputs that are views, or are assembled from pieces.
+        viewed = [
+            base
+            for value in node.inputs
+            if value not in self._owner
+            for base in self._contents[self._tensors[value].storage]
+        ]
+        direct = [value for value in node.inputs if value in self._owner]
         if isinstance(op, Elementwise | Reduce):
-            makers = (self._owner[base] for base in bases if base is not None)
+            makers = (self._owner[value] for value in direct + viewed)
             last = max(makers, key=lambda maker: maker.position, default=None)
-            if last and self._fits(node, bases, last):
+            if last and self._fits(node, viewed, last):
                 group = last
             elif isinstance(op, Reduce):
                 group = self._open(max(node.inputs, key=lambda v: self._tensors[v].is_streamed))
@@ -89,11 +98,9 @@ class _Fuser:
                 group = self._open(result)
         else:
             group = self._open(result, node)
-        for position, (value, base) in enumerate(zip(node.inputs, bases, strict=True)):
-            if base is value:
-                self._readers[value].add((group, position if group.head is node else None))
-            elif base is not None:
-                self._viewed.add(base)
+        self._viewed.update(viewed)
+        for position, value in enumerate(node.inputs):
+            self._readers[value].add((group, position if group.head is node else None))
         if isinstance(op, Reduce):
             group.reductions.append((op, node))
             group.finish = group = group.finish or self._group((group.position[0], 1), result)
@@ -103,7 +110,7 @@ class _Fuser:
             group.given += node.outputs
         for value in node.outputs:
             self._maker[value], self._owner[value] = node, group
-            self._base[self._tensors[value].storage] = value
+            self._contents[self._tensors[value].storage].append(value)
 
     def _group(self, position: tuple[int, int], like: Value, head: Node | None = None) -> _Group:
         return _Group(position, like.shape, order_of(self._tensors[like].strides), head)
@@ -112,14 +119,13 @@ class _Fuser:
         self._groups.append(self._group((len(self._groups), 0), like, head))
         return self._groups[-1]
 
-    def _fits(self, node: Node, bases: Sequence[Value | None], group: _Group) -> bool:
+    def _fits(self, node: Node, viewed: Sequence[Value], group: _Group) -> bool:
         anchor = group.head and group.head.op
         if isinstance(anchor, Host) or len(group.nodes) + len(group.reductions) >= _MAX_NODES:
             return False
         # Through a view, a node would read positions that the loop has not reached.
-        for value, base in zip(node.inputs, bases, strict=True):
-            if base is not None and base is not value and self._owner[base] is group:
-                return False
+        if any(self._owner[base] is group for base in viewed):
+            return False
         if not isinstance(node.op, Reduce):
             return all(is_ordered(self._tensors[value], group.order) for value in node.outputs)
         axes, is_finish = node.op.axes, group.position[1] == 1
@@ -130,12 +136,12 @@ class _Fuser:
     # Recomputing.
 
     def _is_worth_recomputing(self, value: Value, group: _Group) -> bool:
-        if value in self._results or value in self._viewed:
+        if self._tensors[value].storage in self._results or value in self._viewed:
             return False
         readers = [reader for reader in self._readers[value] if reader[0] is not group]
         if not readers:
             return True
-        formula, reads = self._record([value], [], group.nodes)
+        formula, reads = self._record([value], [], [], group.nodes, [])
         streams = [tensor for tensor in reads if tensor.is_streamed]
         heads = [r.head.op for r, position in readers if r.head and position is not None]
         if any(isinstance(op, Host) for op in heads) or len(reads) > _MAX_NODES:
@@ -152,7 +158,7 @@ class _Fuser:
     # Building tasks.
 
     def tasks(self) -> list[Task]:
-        needed = {self._tensors[value].storage for value in self._results}
+        needed = set(self._results)
         tasks = []
         for group in reversed(self._groups):
             if task := self._task(group, needed):
@@ -163,15 +169,13 @@ class _Fuser:
     def _task(self, group: _Group, needed: set[Storage | None]) -> Task | None:
         head, reduction = group.head, None
         visited: list[Node] = []
+        if head and isinstance(head.op, Host):
+            return self._host_task(head, head.op)
         operands = tuple(
-            self._fragment(v.shape, [v], visited) for v in (head.inputs if head else ())
+            Fragment(value.shape, *self._record([], [value], [], [], visited))
+            for value in (head.inputs if head else ())
         )
         visited += [head] if head else []
-        if head and isinstance(head.op, Host):
-            stores = tuple(self._tensors[value] for value in head.outputs)
-            return Task(
-                head.op, operands, Fragment((), Formula((), ()), (), stores), None, (head.label,)
-            )
         finish_nodes = [node for _, node in group.reductions]
         if group.finish:
             finish = self._epilogue(group.finish, [], needed, finish_nodes)
@@ -184,28 +188,38 @@ class _Fuser:
             return None
         labels = tuple(dict.fromkeys(node.label for node in visited + finish_nodes))
         anchor = head.op if head and isinstance(head.op, Anchor) else None
-        return Task(anchor, operands, epilogue, reduction, labels)
+        return Task(
+            anchor, operands, epilogue, reduction, labels, tuple(v.dtype for v in group.given)
+        )
 
     def _epilogue(
         self, group: _Group, reduced: list[Value], needed: set[Storage | None], visited: list[Node]
     ) -> Fragment:
         stored = [value for value in group.values if self._tensors[value].storage in needed]
-        formula, reads = self._record([*stored, *reduced], group.given, group.nodes, visited)
+        formula, reads = self._record(stored, reduced, group.given, group.nodes, visited)
         return Fragment(group.shape, formula, reads, tuple(self._tensors[v] for v in stored))
 
-    def _fragment(self, shape: Shape, values: list[Value], visited: list[Node]) -> Fragment:
-        return Fragment(shape, *self._record(values, [], [], visited))
+    def _host_task(self, node: Node, op: Host) -> Task:
+        operands = (Fragment(v.shape, identity(v.dtype), (self._tensors[v],)) for v in node.inputs)
+        stores = tuple(self._tensors[value] for value in node.outputs)
+        return Task(
+            op, tuple(operands), Fragment((), Formula((), ()), (), stores), None, (node.label,)
+        )
 
     def _record(
         self,
-        values: Sequence[Value],
+        stored: Sequence[Value],
+        passed: Sequence[Value],
         given: Sequence[Value],
         own: Iterable[Node],
-        visited: list[Node] | None = None,
+        visited: list[Node],
     ) -> tuple[Formula, tuple[Tensor, ...]]:
-        """The formula of `values`, and what it reads. It computes `own` and recomputed nodes."""
-        recorder, own = Recorder(), set(own)
-        terms = {value: recorder.input(n, value.dtype) for n, value in enumerate(given)}
+        """The formula of values to store and of values to pass to a kernel; and what it reads.
+
+        It computes `own` nodes and recomputed ones, and lists them in `visited`.
+        """
+        recorder, own, values = Recorder(), set(own), [*stored, *passed]
+        terms = {v: recorder.input(n, widened(v.dtype)).cast(v.dtype) for n, v in enumerate(given)}
         reads: dict[Tensor, int] = {}
         # Without recursion: a chain of recomputed values may be long.
         pending = list(reversed(values))
@@ -221,9 +235,9 @@ class _Fuser:
                 pending += reversed(missing)
             else:
                 terms[value] = _term(node, value, [terms[source] for source in node.inputs])
-                if visited is not None:
-                    visited.append(node)
-        return recorder.formula([terms[value] for value in values]), tuple(reads)
+                visited.append(node)
+        results = [*(terms[v] for v in stored), *(terms[v].widen() for v in passed)]
+        return recorder.formula(results), tuple(reads)
 
 
 def _coefficients_first(graph: LaidOut) -> list[Node]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from plait.core.arrays import Array
-from plait.core.dtypes import FLOAT64, DType
+from plait.core.dtypes import FLOAT64, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape
 from plait.graph.formula import Recorder, Term
 from plait.graph.nodes import Gradients, Node, Op, Type, Value
-from plait.graph.trace import record, record_all
+from plait.graph.trace import current, record, record_all
 
 
 class Composite(Op):
@@ -36,11 +36,16 @@ class Elementwise(Op):
         """Refuses inputs of the wrong type."""
 
     def terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
-        results = self.formula(*inputs)
+        """The results, computed in the widened type and rounded once to the first input's."""
+        return [term.cast(inputs[0].dtype) for term in self.wide_terms(inputs)]
+
+    def wide_terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
+        results = self.formula(*(term.widen() for term in inputs))
         return [results] if isinstance(results, Term) else results
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
-        self.check(*inputs)
+        if not current().is_expanding:
+            self.check(*inputs)
         shape = broadcast_shape(self.name, [value.shape for value in inputs])
         recorder = Recorder()
         terms = [recorder.input(n, value.dtype) for n, value in enumerate(inputs)]
@@ -49,7 +54,10 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Map(Elementwise):
-    """A formula with no gradient: a part of a composite, or of an optimiser's update."""
+    """A formula with no gradient: a part of a composite, or of an optimiser's update.
+
+    Its results keep the types that the formula gives them.
+    """
 
     function: Callable[..., Term | Sequence[Term]]
     constants: tuple[Any, ...] = ()
@@ -61,6 +69,9 @@ class Map(Elementwise):
     def formula(self, *terms: Any) -> Term | Sequence[Term]:
         return self.function(*terms, *self.constants)
 
+    def terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
+        return self.wide_terms(inputs)
+
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
@@ -71,30 +82,36 @@ class Cast(Elementwise):
     def formula(self, x: Term) -> Term:
         return x.cast(self.dtype)
 
+    def terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
+        return [self.formula(*inputs)]
+
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return [record(Cast(node.inputs[0].dtype), *grads)]
+        return grads
 
 
 class Anchor(Op):
     """Has kernels of its own, which can compute their inputs and finish their results in passing.
 
-    All results have one shape.
+    All results have one shape. The kernels see 16-bit floats widened, and make them so.
     """
+
+    # Whether the results are of the widened type even where the inputs are not.
+    widens: ClassVar[bool] = False
 
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         """The memory order that the kernels want an input in, if they care."""
         return None
 
     @abstractmethod
-    def output_order(self, node: Node, wanted: Order | None) -> Order:
-        """The memory order of the results. `wanted` is what the plan's caller asks for."""
+    def output_order(self, given: Order, wanted: Order | None) -> Order:
+        """The results' memory order, from the first input's and the one the caller asks for."""
 
     def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
         """Whether the kernels can reduce their results over `axes` as they make them."""
         return False
 
 
-Reducer: TypeAlias = Literal["sum", "max", "moments"]
+Reducer: TypeAlias = Literal["sum", "product", "max", "moments"]
 
 
 @dataclass(frozen=True)
@@ -133,6 +150,10 @@ def sums(axes: Sequence[int], *inputs: Value) -> tuple[Value, ...]:
 
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else record(Cast(dtype), x)
+
+
+def wide(x: Value) -> Value:
+    return cast(x, widened(x.dtype))
 
 
 def broadcast_shape(who: str, shapes: Sequence[Shape]) -> Shape:

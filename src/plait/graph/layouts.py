@@ -4,7 +4,7 @@ Anchors state the order that their kernels want, elementwise results follow thei
 results lie where the caller wants them. A copy is added wherever two of these disagree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from plait.core.layout import (
@@ -19,7 +19,7 @@ from plait.core.layout import (
 from plait.graph.kinds import Anchor, Cast, Elementwise, Reduce
 from plait.graph.nodes import Graph, Node, Value
 from plait.graph.tensors import Storage, Tensor
-from plait.graph.views import Positions, View, other_axes
+from plait.graph.views import Assemble, Positions, Slice, View, other_axes
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,9 @@ def choose_layouts(
     for goal in goals:
         chooser.goals.setdefault(goal.value, goal)
     for node in graph.nodes:
+        for piece in chooser.pieces(node):
+            chooser.goals.setdefault(piece.value, piece)
+    for node in graph.nodes:
         chooser.add(node)
     met = [chooser.meet(goal) for goal in goals]
     updates = zip((old for old, _ in graph.updates), met[len(outputs) :], strict=True)
@@ -81,17 +84,36 @@ class _Goal:
         return Tensor(storage, shape, dtype, strides)
 
 
+@dataclass(eq=False)
+class _Piece:
+    """A value that must end up in a box of an assembled one."""
+
+    value: Value
+    box: Slice
+    whole: Callable[[Order], Tensor]
+    strides = None
+    is_met: bool = False
+
+    def tensor(self, order: Order) -> Tensor:
+        whole = self.whole(order)
+        return whole.window(self.value.shape, *self.box.window(whole.shape, whole.strides))
+
+
 class _Chooser:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Tensor] = {}
-        self.goals: dict[Value, _Goal] = {}
+        self.goals: dict[Value, _Goal | _Piece] = {}
+        self._pieces: dict[Node, list[_Piece]] = {}
         self._copies: dict[tuple[Value, Order], Value] = {}
 
     def add(self, node: Node) -> None:
         op, result = node.op, node.outputs[0]
         if isinstance(op, Positions):
             self.tensors[result] = replace(Tensor.dense(*result.type), storage=None)
+        elif isinstance(op, Assemble):
+            for piece in self._pieces[node]:
+                self.meet(piece)
         elif isinstance(op, View):
             self._add_view(op, node.inputs[0], result)
         else:
@@ -103,7 +125,22 @@ class _Chooser:
                 self._place(value, order, any_order=isinstance(op, Elementwise))
             self.nodes.append(node)
 
-    def meet(self, goal: _Goal) -> Value:
+    def pieces(self, node: Node) -> list[_Piece]:
+        """The pieces that a node assembles. The first one to be placed sets the whole's order."""
+        if not isinstance(node.op, Assemble):
+            return []
+        (result,) = node.outputs
+
+        def whole(order: Order) -> Tensor:
+            if result not in self.tensors:
+                self._place(result, order, any_order=True)
+            return self.tensors[result]
+
+        boxes = zip(node.inputs, node.op.boxes, strict=True)
+        self._pieces[node] = [_Piece(value, Slice(box), whole) for value, box in boxes]
+        return self._pieces[node]
+
+    def meet(self, goal: _Goal | _Piece) -> Value:
         if goal.is_met:
             return goal.value
         return self._copy(goal.value, goal.tensor(order_of(self.tensors[goal.value].strides)))
@@ -121,7 +158,7 @@ class _Chooser:
         if isinstance(op, Anchor):
             goal = self.goals.get(result)
             wanted = None if goal is None or goal.strides is None else order_of(goal.strides)
-            return op.output_order(node, wanted)
+            return op.output_order(order_of(self.tensors[node.inputs[0]].strides), wanted)
         streamed = [self.tensors[v] for v in node.inputs if self.tensors[v].is_streamed]
         if isinstance(op, Elementwise):
             return order_of(streamed[0].strides) if streamed else channels_last(result.ndim)

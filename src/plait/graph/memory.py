@@ -1,5 +1,6 @@
 """Sharing memory: results written over dead inputs, and one arena placed by lifetimes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -17,16 +18,22 @@ class Uses:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._tasks = tasks
         self.writer: dict[Storage | None, int] = {}
+        self.stored: dict[Storage | None, set[Tensor]] = defaultdict(set)
         self.last_reader: dict[Storage | None, int] = {}
         for n, task in enumerate(tasks):
             for fragment in task.fragments():
                 self.last_reader.update((tensor.storage, n) for tensor in fragment.reads)
                 self.writer.update((tensor.storage, n) for tensor in fragment.stores)
+                for tensor in fragment.stores:
+                    self.stored[tensor.storage].add(tensor)
 
     def may_overwrite(self, new: Tensor, old: Tensor) -> bool:
-        """Whether `new` can lie exactly where `old` does, which is all of its storage."""
+        """Whether `new` can lie exactly where `old` does."""
         same = replace(new, storage=old.storage, dtype=old.dtype) == old
-        if not same or new.dtype.itemsize != old.dtype.itemsize:
+        is_whole = new.storage is not None and new.storage.nbytes == new.nbytes
+        if not (same and is_whole and self.stored[new.storage] == {new}):
+            return False
+        if new.dtype.itemsize != old.dtype.itemsize:
             return False
         written, read = self.writer[new.storage], self.last_reader.get(old.storage, -1)
         if read != written:
@@ -55,7 +62,7 @@ def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]
     last_host = max((n for n, task in enumerate(tasks) if isinstance(task.op, Host)), default=-1)
     moved: dict[Storage | None, Storage | None] = {}
     for old, new in updates:
-        if uses.writer[new.storage] > last_host and uses.may_overwrite(new, old):
+        if uses.may_overwrite(new, old) and uses.writer[new.storage] > last_host:
             moved[new.storage] = old.storage
         else:
             tasks.append(_copy(new, old))

@@ -7,12 +7,14 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
 
 from plait.core.dtypes import DType
 from plait.core.errors import InvalidArgument, Unsupported
-from plait.core.layout import Shape
+from plait.core.layout import Order, Shape
 from plait.graph.syntax import Syntax
 
 
@@ -24,12 +26,13 @@ class Type(NamedTuple):
 class Value(Syntax):
     """A tensor while a function is traced: a shape and a type, but no data."""
 
-    __slots__ = ("dtype", "origin", "shape")
+    __slots__ = ("dtype", "order", "origin", "shape")
 
     def __init__(self, shape: Shape, dtype: DType, origin: object) -> None:
         self.shape = shape
         self.dtype = dtype
         self.origin = origin  # The trace that it belongs to.
+        self.order: Order | None = None  # The memory order that it must have as a result.
 
     @property
     def ndim(self) -> int:
@@ -54,6 +57,12 @@ class Value(Syntax):
 
     __bool__ = __array__ = __float__ = __int__ = __index__ = __iter__ = _needs_data
     __lt__ = __le__ = __gt__ = __ge__ = _needs_data
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | np.generic | np.ndarray):
+            self._needs_data()
+        return self is other
 
 
 Gradients: TypeAlias = Sequence["Value | None"]
@@ -66,6 +75,8 @@ class Op(ABC):
     in_place: ClassVar[bool] = False
     # The input whose memory order an eager call gives its results.
     leading_input: ClassVar[int] = 0
+    # What the results after the first are, for those who inspect a graph.
+    saved_state: ClassVar[tuple[str, ...]] = ()
 
     @property
     def name(self) -> str:
@@ -82,7 +93,10 @@ class Op(ABC):
         """Checks the inputs, and returns the types of the results."""
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        """Traces the gradient of every input from those of the results. Unused ones are dropped."""
+        """Traces the gradient of every input from those of the results.
+
+        Unused ones are dropped, and the others are cast to their inputs' types.
+        """
         raise Unsupported(f"{self.name}: this operator has no gradient")
 
     def index_limits(self, node: Node) -> Iterable[IndexLimit]:
@@ -112,7 +126,9 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     # The traced operator that this node is a part of.
-    label: str = field(default="")
+    label: str = ""
+    # The node whose gradient rule recorded this one.
+    forward: Node | None = None
 
 
 @dataclass(frozen=True, eq=False)

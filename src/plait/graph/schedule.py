@@ -11,7 +11,7 @@ from plait.graph.memory import Uses, share_storage
 from plait.graph.nodes import Graph, Value
 from plait.graph.tasks import Task
 from plait.graph.tensors import Tensor
-from plait.graph.views import View
+from plait.graph.views import Identity, Slice, View
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,19 @@ def schedule(
 
 def _range_checks(graph: Graph, known: dict[Value, Tensor]) -> tuple[RangeCheck, ...]:
     """Indices that are inputs, or views of inputs, are checked. No kernel trusts an index."""
-    checks = []
+    checks, copied = [], set[Value]()
     for node in graph.nodes:
-        if isinstance(node.op, View) and (source := known.get(node.inputs[0])):
-            window = node.op.window(source.shape, source.strides)
-            result = node.outputs[0]
-            # A reshape that needs a copy still holds the same elements.
-            known[result] = source.window(result.shape, *window) if window else source
+        if isinstance(node.op, View | Identity) and (source := known.get(node.inputs[0])):
+            result, window = node.outputs[0], None
+            if isinstance(node.op, View) and node.inputs[0] not in copied:
+                window = node.op.window(source.shape, source.strides)
+            if window:
+                known[result] = source.window(result.shape, *window)
+            elif not isinstance(node.op, Slice):
+                # The elements are the same, though their places may no longer be known.
+                known[result] = source
+                if isinstance(node.op, View) or node.inputs[0] in copied:
+                    copied.add(result)
         for who, value, count in node.op.index_limits(node):
             if value in known:
                 checks.append(RangeCheck(who, known[value], count))

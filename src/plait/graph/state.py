@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plait.core import arrays
+from plait.core import arrays, options
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOATS, DType
 from plait.core.errors import InvalidArgument
@@ -19,6 +19,8 @@ class State(Syntax):
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         source = arrays.as_array(initial, type(self).__name__)
+        if order is not None:
+            order = options.integers(type(self).__name__, "order", order, source.ndim, least=0)
         if order is not None and sorted(order) != list(range(source.ndim)):
             raise InvalidArgument(
                 f"order is {order}; it must name each axis of {source.shape} once"

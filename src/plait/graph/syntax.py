@@ -45,3 +45,9 @@ class Syntax:
 
     def __neg__(self) -> Any:
         return MEANINGS["*"](self, -1)
+
+    def __pow__(self, exponent: Any) -> Any:
+        return MEANINGS["**"](self, exponent)
+
+    def __getitem__(self, index: Any) -> Any:
+        return MEANINGS["[]"](self, index)

@@ -28,8 +28,7 @@ class Fragment:
 
     @property
     def dtype(self) -> DType:
-        """The type of the first result."""
-        return self.formula.steps[self.formula.results[0]].dtype
+        return self.formula.dtype
 
     def through(self, change: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Fragment:
         """The same work on changed tensors."""
@@ -58,6 +57,7 @@ class Task:
     epilogue: Fragment
     reduction: Reduction | None
     labels: tuple[str, ...]
+    types: tuple[DType, ...] = ()  # Of the anchor's results.
 
     def fragments(self) -> Iterator[Fragment]:
         """In the order in which they run."""
@@ -71,4 +71,5 @@ class Task:
             self.reduction, finish=self.reduction.finish.through(change)
         )
         operands = tuple(operand.through(change) for operand in self.operands)
-        return Task(self.op, operands, self.epilogue.through(change), reduction, self.labels)
+        epilogue = self.epilogue.through(change)
+        return replace(self, operands=operands, epilogue=epilogue, reduction=reduction)

@@ -35,6 +35,10 @@ class Tensor:
         return Tensor(storage, shape, dtype, dense_strides(shape, order))
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def is_streamed(self) -> bool:
         """Whether visiting every element moves as many elements through memory."""
         return self.storage is not None and not is_broadcast(self.shape, self.strides)

@@ -25,11 +25,15 @@ class Trace:
     that the function uses, as a copy made while tracing.
     """
 
+    # Whether the nodes come from a graph whose arguments have been checked already.
+    is_expanding = False
+
     def __init__(self) -> None:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.captured: dict[State, Value] = {}
         self.label = ""
+        self.forward: Node | None = None
         self._replaced: dict[State, Value] = {}
 
     def input(self, kind: Type) -> Value:
@@ -54,7 +58,7 @@ class Trace:
             Value(options.shape(op.name, "the result's shape", shape), dtype, self)
             for shape, dtype in op.infer(*inputs)
         )
-        self.nodes.append(Node(op, tuple(inputs), outputs, self.label or op.name))
+        self.nodes.append(Node(op, tuple(inputs), outputs, self.label or op.name, self.forward))
         return outputs
 
     def assign(self, state: State, value: Value) -> None:

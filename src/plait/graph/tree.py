@@ -17,9 +17,9 @@ def rebuilt(tree: Any, new_leaves: Iterable[Any]) -> Any:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Applies `function` to each leaf. None is not a leaf."""
-    if tree is None:
-        return None
+    """Applies `function` to each leaf. None and plain integers are not leaves."""
+    if tree is None or type(tree) is int:
+        return tree
     if isinstance(tree, dict):
         return {key: mapped(function, branch) for key, branch in tree.items()}
     if isinstance(tree, tuple | list):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from plait.core.dtypes import INT64
+from plait.core.dtypes import INT64, DType, widened
 from plait.core.layout import Order, Shape, Strides, reshaped_strides
-from plait.graph.kinds import Composite, cast, sums
+from plait.graph.formula import Term
+from plait.graph.kinds import Composite, cast, mapped, sums
 from plait.graph.nodes import Gradients, Node, Op, Type, Value
 from plait.graph.trace import record
 
@@ -52,6 +54,45 @@ class Transpose(View):
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         inverse = tuple(self.axes.index(axis) for axis in range(len(self.axes)))
         return [record(Transpose(inverse), *grads)]
+
+
+Box: TypeAlias = tuple[range, ...]
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    box: Box
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [Type(tuple(map(len, self.box)), x.dtype)]
+
+    def window(self, shape: Shape, strides: Strides) -> tuple[Strides, int]:
+        pairs = list(zip(self.box, strides, strict=True))
+        start = sum(axis.start * stride for axis, stride in pairs) if all(self.box) else 0
+        return tuple(axis.step * stride for axis, stride in pairs), start
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        assert grads[0] is not None
+        return [embed(grads[0], node.inputs[0].shape, self.box, 0.0)]
+
+
+@dataclass(frozen=True)
+class Assemble(Op):
+    """Puts each input into its box of the result. Together the boxes cover it once.
+
+    Where they can, the kernels that make the inputs write them straight into their boxes.
+    """
+
+    shape: Shape
+    boxes: tuple[Box, ...]
+
+    def infer(self, *pieces: Value) -> Sequence[Type]:
+        assert [piece.shape for piece in pieces] == [tuple(map(len, box)) for box in self.boxes]
+        assert sum(piece.size for piece in pieces) == math.prod(self.shape)
+        return [Type(self.shape, pieces[0].dtype)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(Slice(box), *grads) for box in self.boxes]
 
 
 @dataclass(frozen=True)
@@ -107,6 +148,20 @@ class Identity(Composite):
         return grads
 
 
+class StopGradient(Identity):
+    """Differentiation does not look behind it."""
+
+
+@dataclass(frozen=True)
+class Named(Identity):
+    """A value that a plan's caller can ask for. Its gradient is named `tag + ".grad"`."""
+
+    tag: str
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(Named(f"{self.tag}.grad"), *grads)]
+
+
 @dataclass(frozen=True)
 class Positions(Op):
     """Each element's row-major position. Kernels compute it; it takes no memory."""
@@ -119,6 +174,46 @@ class Positions(Op):
 
 def other_axes(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(axis for axis in range(rank) if axis not in axes)
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def along(shape: Shape, axis: int, part: range) -> Box:
+    """The box that takes `part` of one axis and all of the others."""
+    return tuple(part if n == axis else range(size) for n, size in enumerate(shape))
+
+
+def complement(shape: Shape, box: Box) -> Iterator[Box]:
+    """Boxes that cover, once, all that `box` does not."""
+    if not all(box):
+        yield whole(shape)
+        return
+    for axis, taken in enumerate(box):
+        low, high, step = min(taken[0], taken[-1]), max(taken[0], taken[-1]), abs(taken.step)
+        if step <= len(taken):
+            gaps = [range(low + n, high, step) for n in range(1, step)]
+        else:
+            gaps = [range(n + 1, n + step) for n in range(low, high, step)]
+        for rest in filter(None, [range(low), *gaps, range(high + 1, shape[axis])]):
+            yield (*box[:axis], rest, *whole(shape[axis + 1 :]))
+
+
+def full(shape: Shape, value: float, dtype: DType) -> Value:
+    """Records a constant tensor, which is one element in memory."""
+    return broadcast(mapped(_fill, record(Positions(())), constants=(value, dtype)), shape)
+
+
+def _fill(position: Term, value: float, dtype: DType) -> Term:
+    return position.cast(widened(dtype)).like(value).cast(dtype)
+
+
+def embed(x: Value, shape: Shape, box: Box, fill: float) -> Value:
+    """Records a tensor of `shape` with `x` in `box` and `fill` elsewhere."""
+    rest = list(complement(shape, box))
+    filled = (full(tuple(map(len, other)), fill, x.dtype) for other in rest)
+    return record(Assemble(shape, (box, *rest)), x, *filled)
 
 
 def reshape(x: Value, shape: Shape) -> Value:

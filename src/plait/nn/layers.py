@@ -1,6 +1,7 @@
 """The standard layers. Their parameters have PyTorch's names, shapes and first distributions."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,24 +10,15 @@ from numpy.typing import DTypeLike
 from plait import ops
 from plait.core import options, seeding
 from plait.core.arrays import allocate
-from plait.core.dtypes import FLOAT64, FLOATS, DType, as_dtype
+from plait.core.dtypes import DType, as_float_dtype, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape
 from plait.graph import trace
-from plait.graph.formula import Term
-from plait.graph.kinds import mapped
 from plait.graph.state import State
-from plait.nn.module import Counter, Module, Parameter
-from plait.ops.checks import Padding, PerAxis, Tensor
-from plait.ops.conv import Geometry, filter_order
+from plait.nn.module import Counter, Module, Parameter, path_of
+from plait.ops.checks import Padding, PerAxis, Tensor, type_of
+from plait.ops.conv_passes import Geometry, filter_order
 from plait.ops.dropout import checked_options
-
-
-def _float_type(who: str, dtype: DTypeLike) -> DType:
-    found = as_dtype(dtype, who)
-    if found not in FLOATS:
-        raise InvalidArgument(f"{who}: dtype is {found}; it must be a float type")
-    return found
 
 
 def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | None) -> Parameter:
@@ -42,7 +34,7 @@ def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | N
 class _Weighted(Module):
     def __init__(self, shape: Shape, bias: bool, dtype: DTypeLike) -> None:
         who = type(self).__name__
-        kind, fan_in = _float_type(who, dtype), math.prod(shape[1:])
+        kind, fan_in = as_float_dtype(dtype, who), math.prod(shape[1:])
         has_bias = options.flag(who, "bias", bias)
         self.weight = _uniform(who, shape, fan_in, kind, filter_order(len(shape)))
         self.bias = _uniform(who, shape[:1], fan_in, kind, None) if has_bias else None
@@ -82,7 +74,7 @@ class Conv(_Weighted):
         self.groups, self.flip, self.math = checked.groups, checked.flip, checked.math
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x.shape) != len(self.weight.shape):
+        if len(type_of("conv", x).shape) != len(self.weight.shape):
             raise InvalidArgument(
                 f"conv: x has shape {x.shape}; it must be (N, C, ...) with "
                 f"{len(self.stride)} spatial axes, like the filter {self.weight.shape}"
@@ -136,7 +128,7 @@ class BatchNorm(Module):
     ) -> None:
         ones = np.ones(
             options.integer("BatchNorm", "channels", channels, most=2**31),
-            _float_type("BatchNorm", dtype),
+            widened(as_float_dtype(dtype, "BatchNorm")),
         )
         self.eps = options.number("BatchNorm", "eps", eps, least=0)
         self.momentum = options.number("BatchNorm", "momentum", momentum, 0, 1)
@@ -150,23 +142,11 @@ class BatchNorm(Module):
         y, batch = ops.batch_norm(x, self.weight, self.bias, eps=self.eps, stats=given)
         if self.training:
             count = math.prod(x.shape) // x.shape[1]
-            self._track(running.mean, batch.mean, 1.0)
-            # One value says nothing about the variance.
-            if count > 1:
-                self._track(running.variance, batch.variance, count / (count - 1))
+            updated = ops.running_statistics(running, batch, count, factor=self.momentum)
+            for state, value in zip(running, updated, strict=True):
+                trace.current().assign(state, value)
             self.num_batches_tracked.advance()
         return y
-
-    def _track(self, running: State, batch: Tensor, correction: float) -> None:
-        constants = self.momentum, correction
-        trace.current().assign(
-            running, mapped(_running_average, running, batch, constants=constants)
-        )
-
-
-def _running_average(running: Term, batch: Term, momentum: float, correction: float) -> Term:
-    mixed = running.cast(FLOAT64) * (1 - momentum) + batch.cast(FLOAT64) * (momentum * correction)
-    return mixed.cast(running.dtype)
 
 
 class ReLU(Module):
@@ -252,13 +232,15 @@ class Flatten(Module):
     """Makes each sample one row, in (C, spatial...) order."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.reshape(x, (*x.shape[:1], math.prod(x.shape[1:])))
+        shape = type_of("flatten", x).shape
+        return ops.reshape(x, (*shape[:1], math.prod(shape[1:])))
 
 
 class Dropout(Module):
     """In training, keeps each element with probability `keep` and scales it by 1 / keep.
 
-    The layer draws its seed when it is made, and every use in training takes a new mask.
+    The layer draws its seed when it is made, and every use in training takes a new mask. Its
+    place in the model goes into the seed, so that copies of a block drop different elements.
     """
 
     def __init__(self, *, keep: float, mask_stride: Sequence[int] | None = None) -> None:
@@ -270,7 +252,11 @@ class Dropout(Module):
         if not self.training:
             return x
         y = ops.dropout(
-            x, keep=self.keep, seed=self.seed, offset=self.offset, mask_stride=self.mask_stride
+            x,
+            keep=self.keep,
+            seed=self.seed ^ zlib.crc32(path_of(self).encode()),
+            offset=self.offset,
+            mask_stride=self.mask_stride,
         )
         self.offset.advance()
         return y

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Hashable, Iterable, Mapping
 from contextvars import ContextVar
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +18,10 @@ from plait.core.layout import Order
 from plait.graph import trace
 from plait.graph.formula import Term
 from plait.graph.kinds import mapped
+from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.runtime.inputs import to_array
-from plait.runtime.plan import PlanCache
+from plait.runtime.plan import PlanCache, check_arity
 
 _PLANS = "_plait_plans"
 _SETTINGS = (bool, int, float, str, type(None), np.generic)
@@ -91,9 +95,10 @@ class Module:
         if now is None:
             return traced(self, inputs, options, training=False)
         try:
+            check_arity(f"{type(self).__name__}.forward", self.forward, *inputs, **options)
             return self.forward(*inputs, **options)
         except InvalidArgument as error:
-            path = now.paths.get(id(self))
+            path = path_of(self)
             if not path or isinstance(error, _LayerError):
                 raise
             raise _LayerError(f"layer {path} ({type(self).__name__}): {error}") from error
@@ -155,14 +160,16 @@ def traced(model: Module, inputs: Any, options: Mapping[str, Any], *, training: 
         _pass.reset(token)
 
 
-def version(model: Module) -> Hashable:
+def path_of(module: Module) -> str:
+    """The module's name in the model that is being traced."""
+    now = _pass.get()
+    return now.paths.get(id(module), "") if now else ""
+
+
+def version(model: object) -> Hashable:
     """Changes when a part of the model is added, removed or replaced, or a setting changes."""
-    return tuple(
-        [
-            (name, part if isinstance(part, _SETTINGS) else _Same(part))
-            for name, part in _walk(model)
-        ]
-    )
+    parts = [("", model), *(_walk(model) if isinstance(model, Module) else ())]
+    return tuple([(name, x if isinstance(x, _SETTINGS) else _Same(x)) for name, x in parts])
 
 
 class _Same:
@@ -194,8 +201,8 @@ def _visit(
     found: list[tuple[str, Any]],
 ) -> None:
     for key, part in parts:
-        # A part may refer back to a module above it.
-        if key == _PLANS or id(part) in above:
+        # A part may refer back to a module above it, or be a value that `forward` left behind.
+        if key == _PLANS or id(part) in above or isinstance(part, Value):
             continue
         name = f"{prefix}{key}"
         if isinstance(part, list | tuple):
@@ -206,3 +213,5 @@ def _visit(
             found.append((name, part))
             if isinstance(part, Module):
                 _visit(name + ".", part._parts().items(), (*above, id(part)), found)
+            elif isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part):
+                _visit(name + ".", getattr(part, "__dict__", {}).items(), (*above, id(part)), found)

@@ -4,56 +4,174 @@ Shapes are (N, C, spatial...) in any memory order. `out=` receives the result, a
 `blend=(a, b)` makes it `a * result + b * out`.
 """
 
-from plait.ops.activation import leaky_relu, leaky_relu_backward, relu, relu_backward
-from plait.ops.arithmetic import add, divide, multiply, subtract
+from plait.ops.activation import (
+    clipped_relu,
+    clipped_relu_backward,
+    elu,
+    elu_backward,
+    fast_gelu,
+    fast_gelu_backward,
+    gelu,
+    gelu_backward,
+    identity,
+    leaky_relu,
+    leaky_relu_backward,
+    relu,
+    relu_backward,
+    sigmoid,
+    sigmoid_backward,
+    silu,
+    silu_backward,
+    tanh,
+    tanh_backward,
+)
+from plait.ops.arithmetic import (
+    absolute,
+    add,
+    divide,
+    exp,
+    log,
+    maximum,
+    minimum,
+    multiply,
+    sqrt,
+    subtract,
+)
 from plait.ops.batch_norm import Statistics, batch_norm, batch_norm_backward
+from plait.ops.batch_norm_parts import (
+    GradientSums,
+    batch_norm_backward_data,
+    batch_norm_backward_statistics,
+    batch_norm_statistics,
+    merge_statistics,
+    running_statistics,
+)
 from plait.ops.conv import (
     conv,
     conv_backward_bias,
     conv_backward_data,
     conv_backward_filter,
+    conv_transpose,
+    conv_transpose_backward_data,
+    conv_transpose_backward_filter,
     linear,
 )
 from plait.ops.dropout import dropout, dropout_backward
+from plait.ops.learned import prelu, prelu_backward, threshold, threshold_backward
 from plait.ops.loss import cross_entropy, cross_entropy_backward
-from plait.ops.matmul import matmul
-from plait.ops.pool import (
-    avg_pool,
-    avg_pool_backward,
-    global_avg_pool,
-    max_pool,
-    max_pool_backward,
+from plait.ops.lrn import lrn, lrn_backward
+from plait.ops.marks import name, stop_gradient
+from plait.ops.matmul import matmul, matmul_backward
+from plait.ops.packed import pack, unpack
+from plait.ops.pieces import concat, pad, slice, slice_backward, split, swap
+from plait.ops.pool import avg_pool, avg_pool_backward, global_avg_pool, max_pool, max_pool_backward
+from plait.ops.random import random_normal, random_uniform
+from plait.ops.reduce import reduce, reduce_backward, reduce_positions
+from plait.ops.resample import (
+    adaptive_avg_pool,
+    adaptive_avg_pool_backward,
+    adaptive_max_pool,
+    adaptive_max_pool_backward,
+    global_max_pool,
+    resize,
+    resize_backward,
 )
-from plait.ops.shape import cast, reshape, transpose
+from plait.ops.shape import cast, reshape, to_layout, transpose
+from plait.ops.softmax import softmax, softmax_backward
+from plait.ops.tiles import batch_to_space, space_to_batch
 
 __all__ = [
+    "GradientSums",
     "Statistics",
+    "absolute",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_backward",
+    "adaptive_max_pool",
+    "adaptive_max_pool_backward",
     "add",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
     "batch_norm_backward",
+    "batch_norm_backward_data",
+    "batch_norm_backward_statistics",
+    "batch_norm_statistics",
+    "batch_to_space",
     "cast",
+    "clipped_relu",
+    "clipped_relu_backward",
+    "concat",
     "conv",
     "conv_backward_bias",
     "conv_backward_data",
     "conv_backward_filter",
+    "conv_transpose",
+    "conv_transpose_backward_data",
+    "conv_transpose_backward_filter",
     "cross_entropy",
     "cross_entropy_backward",
     "divide",
     "dropout",
     "dropout_backward",
+    "elu",
+    "elu_backward",
+    "exp",
+    "fast_gelu",
+    "fast_gelu_backward",
+    "gelu",
+    "gelu_backward",
     "global_avg_pool",
+    "global_max_pool",
+    "identity",
     "leaky_relu",
     "leaky_relu_backward",
     "linear",
+    "log",
+    "lrn",
+    "lrn_backward",
     "matmul",
+    "matmul_backward",
     "max_pool",
     "max_pool_backward",
+    "maximum",
+    "merge_statistics",
+    "minimum",
     "multiply",
+    "name",
+    "pack",
+    "pad",
+    "prelu",
+    "prelu_backward",
+    "random_normal",
+    "random_uniform",
+    "reduce",
+    "reduce_backward",
+    "reduce_positions",
     "relu",
     "relu_backward",
     "reshape",
+    "resize",
+    "resize_backward",
+    "running_statistics",
+    "sigmoid",
+    "sigmoid_backward",
+    "silu",
+    "silu_backward",
+    "slice",
+    "slice_backward",
+    "softmax",
+    "softmax_backward",
+    "space_to_batch",
+    "split",
+    "sqrt",
+    "stop_gradient",
     "subtract",
+    "swap",
+    "tanh",
+    "tanh_backward",
+    "threshold",
+    "threshold_backward",
+    "to_layout",
     "transpose",
+    "unpack",
 ]

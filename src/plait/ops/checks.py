@@ -1,14 +1,18 @@
 """The types and checks that operator families share."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from plait.core import options
 from plait.core.arrays import as_array
-from plait.core.dtypes import FLOATS, DType
+from plait.core.dtypes import FLOATS, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
+from plait.graph import views
+from plait.graph.autodiff import backpropagate
 from plait.graph.nodes import Type, Value
 from plait.graph.state import State
+from plait.graph.trace import current, record
 
 # A NumPy array, a DLPack tensor, a parameter or a traced value. Results are arrays or values.
 Tensor: TypeAlias = Any
@@ -27,9 +31,7 @@ def float_type(who: str, **tensors: Value) -> DType:
     """The one float type that all the tensors have."""
     (first, reference), *others = tensors.items()
     if reference.dtype not in FLOATS:
-        raise InvalidArgument(
-            f"{who}: {first} is {reference.dtype}; it must be {' or '.join(map(str, FLOATS))}"
-        )
+        raise InvalidArgument(f"{who}: {first} is {reference.dtype}; it must be a float type")
     for name, tensor in others:
         if tensor.dtype != reference.dtype:
             raise InvalidArgument(
@@ -70,3 +72,35 @@ def only(grads: Any) -> Value:
     """The gradient of an operator's first result, where no other result has one."""
     grad: Value = grads[0]
     return grad
+
+
+def parameter_type(who: str, x: Value, **parameters: Value) -> DType:
+    """The one type of some parameters: that of `x`, or float32 beside 16-bit data."""
+    dtype = float_type(who, **parameters)
+    if dtype not in (x.dtype, widened(x.dtype)):
+        float_type(who, x=x, **parameters)
+    return dtype
+
+
+def axis_numbers(who: str, axes: Any, rank: int) -> tuple[int, ...]:
+    """Sorted axes from one, several, or None for all. Negative ones count from the end."""
+    given = range(rank) if axes is None else axes if isinstance(axes, tuple | list) else [axes]
+    found = sorted(options.integer(who, "an axis", axis, -rank, rank - 1) % rank for axis in given)
+    if len(set(found)) != len(found):
+        raise InvalidArgument(f"{who}: axes {axes} name an axis twice")
+    return tuple(found)
+
+
+def pulled_back(who: str, forward: Callable[..., Value], dy: Value, *inputs: Value) -> list[Value]:
+    """Records the gradients of `forward`'s inputs: the body of a public backward operator."""
+    trace = current()
+    sources = [record(views.Identity(), value) for value in inputs]
+    start = len(trace.nodes)
+    y = forward(*sources)
+    float_type(who, dy=dy, x=y)
+    expect_shape(who, "dy", dy, y.shape, "like the forward result")
+    found = backpropagate(trace.nodes[start:], [(y, dy)], sources)
+    return [
+        views.full(x.shape, 0, x.dtype) if grad is None else grad
+        for x, grad in zip(inputs, found, strict=True)
+    ]

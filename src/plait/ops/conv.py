@@ -1,226 +1,122 @@
-"""Convolution, its three gradients, and the fully connected layer, which has no spatial axes."""
+"""Convolution and transposed convolution, their gradients, and the fully connected layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
+
+from numpy.typing import DTypeLike
 
 from plait.core import options
+from plait.core.dtypes import BYTES, FLOAT32, FLOAT64, INT8, DType, as_dtype
 from plait.core.errors import InvalidArgument
-from plait.core.layout import Order, Shape, channels_last
+from plait.core.layout import Shape
 from plait.graph import views
 from plait.graph.call import Recipe, call
-from plait.graph.kinds import Anchor
-from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.kinds import cast
+from plait.graph.nodes import Value
 from plait.graph.trace import record
+from plait.ops.activation import Fused, Unary, activated, fused
 from plait.ops.checks import (
     Blend,
     Padding,
-    Pairs,
     PerAxis,
     Tensor,
     expect_shape,
     float_type,
-    only,
-    padding_pairs,
+    parameter_type,
     spatial_rank,
     type_of,
 )
+from plait.ops.conv_passes import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
+from plait.ops.packed import saturated, through_packing
 
-MATH_MODES = ("strict", "default", "tensor_op", "allow_conversion")
-# With fewer channels than this, kernels do as well on any memory order.
-FEW_CHANNELS = 8
+# The longest sum of 8-bit products that cannot leave int32.
+_LONGEST_INTEGER_SUM = 2**31 // (255 * 128)
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """The options that a convolution shares with its gradients."""
+def _per_channel(who: str, name: str, vector: Value, y: Value) -> Value:
+    expect_shape(who, name, vector, y.shape[1:2], "one value per output channel")
+    return views.broadcast(cast(vector, y.dtype), y.shape, [1])
 
-    stride: Shape = ()
-    padding: Pairs = ()
-    dilation: Shape = ()
-    groups: int = 1
-    flip: bool = False
-    math: str = "default"
 
-    @staticmethod
-    def checked(
-        who: str,
-        rank: int,
-        stride: Any,
-        padding: Any,
-        dilation: Any,
-        groups: Any,
-        flip: Any,
-        math: Any,
-    ) -> "Geometry":
-        return Geometry(
-            options.integers(who, "stride", stride, rank),
-            padding_pairs(who, padding, rank),
-            options.integers(who, "dilation", dilation, rank),
-            options.integer(who, "groups", groups),
-            options.flag(who, "flip", flip),
-            options.choice(who, "math", math, MATH_MODES),
+def _finished(who: str, y: Value, x: Value, bias: Value | None, activation: Unary | None) -> Value:
+    """Adds the bias to a product, activates it, and only then rounds it to the type of `x`."""
+    if bias is not None:
+        parameter_type(who, x, bias=bias)
+        y = y + _per_channel(who, "bias", bias, y)
+    return cast(activated(y, activation), x.dtype)
+
+
+def _conv(
+    who: str,
+    geometry: Geometry,
+    activation: Unary | None,
+    dtype: str | None,
+    packed: bool,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    scale: Value | None = None,
+) -> Value:
+    def integers(x: Value) -> Value:
+        kind = x.dtype if dtype is None else as_dtype(dtype, who)
+        return _integer_conv(who, geometry, activation, kind, x, w, bias, scale)
+
+    if scale is None and dtype is not None:
+        raise InvalidArgument(f"{who}: dtype is the 8-bit type of a scaled result; give scale too")
+    if x.dtype in BYTES or packed:
+        return through_packing(who, packed, integers, x)
+    float_type(who, x=x, w=w)
+    if scale is not None:
+        raise InvalidArgument(f"{who}: scale is for 8-bit data, and x is {x.dtype}; use blend")
+    return _finished(who, record(Conv(geometry), x, w), x, bias, activation)
+
+
+def _integer_conv(
+    who: str,
+    geometry: Geometry,
+    activation: Unary | None,
+    dtype: DType,
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    scale: Value | None,
+) -> Value:
+    if w.dtype != INT8:
+        raise InvalidArgument(
+            f"{who}: x is {x.dtype} and w is {w.dtype}; 8-bit data takes int8 filters"
         )
-
-    def output_shape(self, who: str, x: Shape, w: Shape) -> Shape:
-        if len(w) != len(x) or 0 in w:
-            raise InvalidArgument(
-                f"{who}: the filter has shape {w}; for an input of {x} it must be "
-                f"(out, in / groups, ...) with {len(x) - 2} spatial axes, none empty"
-            )
-        if x[1] != w[1] * self.groups:
-            raise InvalidArgument(
-                f"{who}: the input {x} has {x[1]} channels, but the filter {w} with "
-                f"groups={self.groups} takes {w[1] * self.groups}"
-            )
-        if w[0] % self.groups:
-            raise InvalidArgument(
-                f"{who}: the filter {w} has {w[0]} outputs, which groups={self.groups} must divide"
-            )
-        padded = tuple(size + sum(pair) for size, pair in zip(x[2:], self.padding, strict=True))
-        reach = tuple((size - 1) * d + 1 for size, d in zip(w[2:], self.dilation, strict=True))
-        if any(r > p for r, p in zip(reach, padded, strict=True)):
-            raise InvalidArgument(
-                f"{who}: the filter spans {reach}, but the input {x} with its padding is only "
-                f"{padded}"
-            )
-        sizes = ((p - r) // s + 1 for p, r, s in zip(padded, reach, self.stride, strict=True))
-        return (x[0], w[0], *sizes)
+    options.integer(who, "the length of an 8-bit sum", prod(w.shape[1:]), 0, _LONGEST_INTEGER_SUM)
+    sums = record(Conv(geometry), x, w)
+    if scale is None:
+        if bias is not None or activation is not None:
+            raise InvalidArgument(f"{who}: with 8-bit data, bias and activation need scale")
+        return sums
+    for name, vector in ("scale", scale), ("bias", bias):
+        if vector is not None and vector.dtype not in (FLOAT32, FLOAT64):
+            raise InvalidArgument(f"{who}: {name} is {vector.dtype}; it must be float32 or float64")
+    y = cast(sums, FLOAT64)
+    y = y * _per_channel(who, "scale", scale, y)
+    if bias is not None:
+        y = y + _per_channel(who, "bias", bias, y)
+    return saturated(activated(y, activation), dtype)
 
 
-def filter_order(rank: int) -> Order:
-    """How kernels like a filter in memory: spatial axes, input channels, output channels."""
-    return (*range(2, rank), 1, 0)
+def _data_gradient(who: str, geometry: Geometry, shape: Shape, w: Value, dy: Value) -> Value:
+    geometry.check_dy(who, dy, shape, w.shape)
+    return cast(record(ConvBackwardData(geometry, shape), w, dy), float_type(who, w=w, dy=dy))
 
 
-@dataclass(frozen=True)
-class ConvPass(Anchor):
-    """One of the three products among an input x, a filter w and an output y."""
-
-    geometry: Geometry
-
-    @property
-    def keeps_denormals(self) -> bool:
-        return self.geometry.math == "strict"
-
-    def output_order(self, node: Node, wanted: Order | None) -> Order:
-        return channels_last(node.outputs[0].ndim)
-
-    def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
-        return axes == views.other_axes(len(shape), [1])
-
-    def check_dy(self, dy: Value, x: Shape, w: Shape) -> None:
-        shape = self.geometry.output_shape(self.name, x, w)
-        expect_shape(self.name, "dy", dy, shape, f"the result for input {x} and filter {w}")
+def _filter_gradient(who: str, geometry: Geometry, shape: Shape, x: Value, dy: Value) -> Value:
+    geometry.check_dy(who, dy, x.shape, shape)
+    return cast(record(ConvBackwardFilter(geometry, shape), x, dy), float_type(who, x=x, dy=dy))
 
 
-def _activation_order(x: Value) -> Order | None:
-    return channels_last(x.ndim) if x.ndim > 2 and x.shape[1] >= FEW_CHANNELS else None
-
-
-@dataclass(frozen=True)
-class Conv(ConvPass):
-    def infer(self, x: Value, w: Value) -> Sequence[Type]:
-        dtype = float_type(self.name, x=x, w=w)
-        return [Type(self.geometry.output_shape(self.name, x.shape, w.shape), dtype)]
-
-    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
-        return _activation_order(inputs[0]) if position == 0 else None
-
-    def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        (x, w), dy = node.inputs, only(grads)
-        # The data gradient comes first: then nothing reads w after dw, and w's update can be
-        # fused into the kernel that makes dw.
-        dx = record(ConvBackwardData(self.geometry, x.shape), w, dy)
-        return [dx, record(ConvBackwardFilter(self.geometry, w.shape), x, dy)]
-
-
-@dataclass(frozen=True)
-class ConvBackwardData(ConvPass):
-    input_shape: Shape
-    leading_input: ClassVar[int] = 1
-
-    def infer(self, w: Value, dy: Value) -> Sequence[Type]:
-        dtype = float_type(self.name, w=w, dy=dy)
-        self.check_dy(dy, self.input_shape, w.shape)
-        return [Type(self.input_shape, dtype)]
-
-    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
-        return _activation_order(inputs[1]) if position == 1 else None
-
-    def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        (w, dy), ddx = node.inputs, only(grads)
-        ddy = record(Conv(self.geometry), ddx, w)
-        return [record(ConvBackwardFilter(self.geometry, w.shape), ddx, dy), ddy]
-
-
-@dataclass(frozen=True)
-class ConvBackwardFilter(ConvPass):
-    filter_shape: Shape
-
-    def infer(self, x: Value, dy: Value) -> Sequence[Type]:
-        dtype = float_type(self.name, x=x, dy=dy)
-        self.check_dy(dy, x.shape, self.filter_shape)
-        return [Type(self.filter_shape, dtype)]
-
-    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
-        return _activation_order(inputs[position])
-
-    def output_order(self, node: Node, wanted: Order | None) -> Order:
-        return filter_order(len(self.filter_shape))
-
-    def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
-        return False
-
-    def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        (x, dy), ddw = node.inputs, only(grads)
-        dx = record(ConvBackwardData(self.geometry, x.shape), ddw, dy)
-        return [dx, record(Conv(self.geometry), x, ddw)]
-
-
-def _with_bias(who: str, y: Value, bias: Sequence[Value]) -> Value:
-    if not bias:
-        return y
-    float_type(who, x=y, bias=bias[0])
-    expect_shape(who, "bias", bias[0], y.shape[1:2], "one value per output channel")
-    biased: Value = y + views.broadcast(bias[0], y.shape, [1])
-    return biased
-
-
-@dataclass(frozen=True)
-class _BiasedConv(Recipe):
-    geometry: Geometry
-    name = "conv"
-
-    def record(self, x: Value, w: Value, *bias: Value) -> Sequence[Value]:
-        return [_with_bias(self.name, record(Conv(self.geometry), x, w), bias)]
-
-
-@dataclass(frozen=True)
-class _BiasGradient(Recipe):
-    name = "conv_backward_bias"
-
-    def record(self, dy: Value) -> Sequence[Value]:
-        float_type(self.name, dy=dy)
-        spatial_rank(self.name, "dy", dy.shape)
-        return [record(views.Sum(views.other_axes(dy.ndim, [1])), dy)]
-
-
-@dataclass(frozen=True)
-class _Linear(Recipe):
-    name = "linear"
-
-    def record(self, x: Value, w: Value, *bias: Value) -> Sequence[Value]:
-        float_type(self.name, x=x, w=w)
-        if w.ndim != 2 or not w.size or x.shape[-1:] != w.shape[1:]:
-            raise InvalidArgument(
-                f"linear: x has shape {x.shape} and w {w.shape}; they must be (..., in) and "
-                "(out, in), with the same number of input features"
-            )
-        rows = views.reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
-        y = _with_bias(self.name, record(Conv(Geometry()), rows, w), bias)
-        return [views.reshape(y, (*x.shape[:-1], w.shape[0]))]
+def _bias_gradient(who: str, dy: Value) -> Value:
+    float_type(who, dy=dy)
+    spatial_rank(who, "dy", dy.shape)
+    return record(views.Sum(views.other_axes(dy.ndim, [1])), dy)
 
 
 def conv(
@@ -234,17 +130,27 @@ def conv(
     groups: int = 1,
     flip: bool = False,
     math: str = "default",
+    activation: Fused = None,
+    scale: Tensor = None,
+    dtype: DTypeLike | None = None,
+    packed: bool = False,
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
     """Cross-correlates x, (N, C, spatial...), with w, (out, C / groups, spatial...).
 
     `flip=True` gives true convolution. `math="strict"` forbids Winograd and keeps denormals.
+    8-bit data gives int32 sums or, with `scale`, activation(sums * scale + bias) rounded to
+    `dtype`, by default that of x. With `packed`, x and the result have a packed layout.
     """
-    rank = spatial_rank("conv", "x", type_of("conv", x).shape)
-    geometry = Geometry.checked("conv", rank, stride, padding, dilation, groups, flip, math)
-    inputs = (x, w) if bias is None else (x, w, bias)
-    return call(_BiasedConv(geometry), *inputs, out=out, blend=blend)
+    who, shape = "conv", type_of("conv", x).shape
+    rank = spatial_rank(who, "x", shape[:-1] if options.flag(who, "packed", packed) else shape)
+    geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
+    if (kind := None if dtype is None else as_dtype(dtype, who)) is not None and kind not in BYTES:
+        raise InvalidArgument(f"{who}: dtype is {kind}; it must be int8 or uint8")
+    name = None if kind is None else kind.name
+    recipe = Recipe(who, _conv, (geometry, fused(who, activation), name, bool(packed)))
+    return call(recipe, x, w, optional={"bias": bias, "scale": scale}, out=out, blend=blend)
 
 
 def conv_backward_data(
@@ -266,7 +172,8 @@ def conv_backward_data(
     shape = options.shape(who, "input_shape", input_shape)
     rank = spatial_rank(who, "the input", shape)
     geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
-    return call(ConvBackwardData(geometry, shape), w, dy, out=out, blend=blend)
+    recipe = Recipe(who, _data_gradient, (geometry, shape), leading_input=1)
+    return call(recipe, w, dy, out=out, blend=blend)
 
 
 def conv_backward_filter(
@@ -287,17 +194,157 @@ def conv_backward_filter(
     who = "conv_backward_filter"
     rank = spatial_rank(who, "x", type_of(who, x).shape)
     geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
-    op = ConvBackwardFilter(geometry, options.shape(who, "filter_shape", filter_shape))
-    return call(op, x, dy, out=out, blend=blend)
+    shape = options.shape(who, "filter_shape", filter_shape)
+    return call(Recipe(who, _filter_gradient, (geometry, shape)), x, dy, out=out, blend=blend)
 
 
 def conv_backward_bias(dy: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """The gradient of `conv` for its bias: the sum of dy over all axes but the channels."""
-    return call(_BiasGradient(), dy, out=out, blend=blend)
+    """The gradient of `conv` or `conv_transpose` for its bias: dy summed for each channel."""
+    return call(Recipe("conv_backward_bias", _bias_gradient), dy, out=out, blend=blend)
+
+
+def _transposed_geometry(
+    who: str,
+    tensor: Tensor,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+    groups: Any,
+    flip: Any,
+    math: Any,
+) -> Geometry:
+    """The convolution whose data gradient this is. Output padding takes back padding at the end."""
+    rank = spatial_rank(who, "the input", type_of(who, tensor).shape)
+    geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
+    extra = options.integers(who, "output_padding", output_padding, rank, least=0)
+    if any(
+        e >= max(s, d) for e, s, d in zip(extra, geometry.stride, geometry.dilation, strict=True)
+    ):
+        raise InvalidArgument(
+            f"{who}: output_padding is {output_padding}; it must be less than the stride "
+            "or the dilation"
+        )
+    pairs = zip(geometry.padding, extra, strict=True)
+    return replace(geometry, padding=tuple((before, after - e) for (before, after), e in pairs))
+
+
+def _conv_transpose(
+    who: str,
+    geometry: Geometry,
+    activation: Unary | None,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+) -> Value:
+    float_type(who, x=x, w=w)
+    op = ConvBackwardData(geometry, geometry.transposed_shape(who, x.shape, w.shape))
+    return _finished(who, record(op, w, x), x, bias, activation)
+
+
+def _transposed_data_gradient(who: str, geometry: Geometry, w: Value, dy: Value) -> Value:
+    geometry.output_shape(who, dy.shape, w.shape)
+    return cast(record(Conv(geometry), dy, w), float_type(who, w=w, dy=dy))
+
+
+def _transposed_filter_gradient(
+    who: str, geometry: Geometry, shape: Shape, x: Value, dy: Value
+) -> Value:
+    expect_shape(
+        who, "dy", dy, geometry.transposed_shape(who, x.shape, shape), "the forward result"
+    )
+    return _filter_gradient(who, geometry, shape, dy, x)
+
+
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    flip: bool = False,
+    math: str = "default",
+    activation: Fused = None,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The adjoint of `conv`. w is (in, out / groups, spatial...)."""
+    who = "conv_transpose"
+    geometry = _transposed_geometry(
+        who, x, stride, padding, output_padding, dilation, groups, flip, math
+    )
+    recipe = Recipe(who, _conv_transpose, (geometry, fused(who, activation)))
+    return call(recipe, x, w, optional={"bias": bias}, out=out, blend=blend)
+
+
+def conv_transpose_backward_data(
+    w: Tensor,
+    dy: Tensor,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    flip: bool = False,
+    math: str = "default",
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `conv_transpose` for its input."""
+    who = "conv_transpose_backward_data"
+    geometry = _transposed_geometry(
+        who, dy, stride, padding, output_padding, dilation, groups, flip, math
+    )
+    recipe = Recipe(who, _transposed_data_gradient, (geometry,), leading_input=1)
+    return call(recipe, w, dy, out=out, blend=blend)
+
+
+def conv_transpose_backward_filter(
+    x: Tensor,
+    dy: Tensor,
+    filter_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    flip: bool = False,
+    math: str = "default",
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `conv_transpose` for its filter."""
+    who = "conv_transpose_backward_filter"
+    geometry = _transposed_geometry(
+        who, x, stride, padding, output_padding, dilation, groups, flip, math
+    )
+    shape = options.shape(who, "filter_shape", filter_shape)
+    return call(
+        Recipe(who, _transposed_filter_gradient, (geometry, shape)), x, dy, out=out, blend=blend
+    )
+
+
+def _linear(who: str, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """A convolution with no spatial axes."""
+    float_type(who, x=x, w=w)
+    if w.ndim != 2 or not w.size or x.shape[-1:] != w.shape[1:]:
+        raise InvalidArgument(
+            f"{who}: x has shape {x.shape} and w {w.shape}; they must be (..., in) and (out, in), "
+            "with the same number of input features"
+        )
+    rows = views.reshape(x, (prod(x.shape[:-1]), x.shape[-1]))
+    y = _finished(who, record(Conv(Geometry()), rows, w), x, bias, None)
+    return views.reshape(y, (*x.shape[:-1], w.shape[0]))
 
 
 def linear(
     x: Tensor, w: Tensor, bias: Tensor = None, *, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
     """x @ w.T + bias, for x of shape (..., in) and w of shape (out, in)."""
-    return call(_Linear(), *((x, w) if bias is None else (x, w, bias)), out=out, blend=blend)
+    return call(Recipe("linear", _linear), x, w, optional={"bias": bias}, out=out, blend=blend)

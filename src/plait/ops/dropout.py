@@ -8,11 +8,11 @@ from plait.core import options
 from plait.core.errors import InvalidArgument
 from plait.graph.call import call
 from plait.graph.formula import Term, where
-from plait.graph.kinds import Composite, mapped
+from plait.graph.kinds import Composite, cast, mapped
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record
 from plait.graph.views import Positions
-from plait.ops import random
+from plait.ops import bits
 from plait.ops.checks import Blend, Tensor, float_type, only
 
 
@@ -36,8 +36,8 @@ class Dropout(Composite):
             return [x]
         own = (1,) * x.ndim if self.mask_stride is None else (1, *self.mask_stride)
         mask = tuple(size if stride else 1 for size, stride in zip(x.shape, own, strict=True))
-        positions, key = record(Positions(mask)), random.stream_key(seed, offset)
-        return [mapped(_drop, x, positions, *key, constants=(self.keep,))]
+        positions, key = record(Positions(mask)), bits.stream_key(seed, offset)
+        return [cast(mapped(_drop, x, positions, *key, constants=(self.keep,)), x.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         op = DropoutBackward(self.keep, self.mask_stride)
@@ -49,8 +49,8 @@ class DropoutBackward(Dropout):
 
 
 def _drop(x: Term, position: Term, key0: Term, key1: Term, keep: float) -> Term:
-    _, bits = random.threefry((key0, key1), position)
-    return where(bits < int(keep * 2**32), x * (1 / keep), 0)
+    _, word = bits.threefry((key0, key1), position)
+    return where(word < int(keep * 2**32), x * (1 / keep), 0)
 
 
 def checked_options(who: str, keep: Any, mask_stride: Any) -> tuple[float, tuple[int, ...] | None]:
@@ -98,5 +98,5 @@ def dropout_backward(
 
 
 def _call(op: Dropout, x: Tensor, seed: Any, offset: Any, out: Tensor, blend: Blend) -> Tensor:
-    counters = random.counter(op.name, "seed", seed), random.counter(op.name, "offset", offset)
+    counters = bits.counter(op.name, "seed", seed), bits.counter(op.name, "offset", offset)
     return call(op, x, *counters, out=out, blend=blend)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from plait.core.dtypes import INT64, INTEGERS
+from plait.core.dtypes import INT64, INTEGERS, widened
 from plait.graph import views
 from plait.graph.call import call
 from plait.graph.formula import Term, where
@@ -34,7 +34,7 @@ class _OnLabels(Composite):
 
     def softmax_parts(self, logits: Value, labels: Value) -> tuple[list[Value], Value, Value]:
         """What `_shifted` takes; and per sample, the sum of exp and the label's shifted logit."""
-        top = cast(record(Reduce(("max",), (1,)), logits), logits.dtype)
+        top = cast(record(Reduce(("max",), (1,)), logits), widened(logits.dtype))
         classes = views.broadcast(record(views.Positions(logits.shape[1:2])), logits.shape, [1])
         terms = [logits, _per_sample(top, logits), classes, _per_sample(labels, logits)]
         total, picked = sums([1], *record_all(Map(_exp_and_pick), *terms))
@@ -83,8 +83,8 @@ class CrossEntropyBackward(_OnLabels):
     def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
         terms, total, picked = self.softmax_parts(logits, labels)
         factors = record_all(Map(_gradient_factors, (labels.size,)), total, picked)
-        spread = [_per_sample(cast(factor, logits.dtype), logits) for factor in factors]
-        return [mapped(_logit_gradient, *terms, *spread)]
+        spread = [_per_sample(cast(factor, widened(logits.dtype)), logits) for factor in factors]
+        return [cast(mapped(_logit_gradient, *terms, *spread), logits.dtype)]
 
 
 def _gradient_factors(total: Term, picked: Term, count: int) -> Sequence[Term]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.core import options
-from plait.core.dtypes import INT32, UINT8, DType
+from plait.core.dtypes import BYTES, FLOAT32, INT32, UINT8, DType
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, ceil_div, channels_last
 from plait.graph import views
 from plait.graph.call import Recipe, call
-from plait.graph.kinds import Anchor
+from plait.graph.kinds import Anchor, cast, wide
 from plait.graph.nodes import Gradients, Node, Type, Value
-from plait.graph.trace import record, record_all
+from plait.graph.trace import record
 from plait.ops.checks import (
     Blend,
     Padding,
@@ -24,9 +24,11 @@ from plait.ops.checks import (
     float_type,
     only,
     padding_pairs,
+    pulled_back,
     spatial_rank,
     type_of,
 )
+from plait.ops.packed import saturated, through_packing
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,22 @@ class Window:
         return (*shape[:2], *counts)
 
 
-@dataclass(frozen=True)
-class Pooling(Anchor):
-    window: Window
+class OnMaps(Anchor):
+    """Works on each channel's map alone, with vectors along the channels."""
 
     def input_order(self, inputs: Sequence[Value], position: int) -> Order:
         return channels_last(inputs[position].ndim)
 
-    def output_order(self, node: Node, wanted: Order | None) -> Order:
-        return channels_last(node.outputs[0].ndim)
+    def output_order(self, given: Order, wanted: Order | None) -> Order:
+        return channels_last(len(given))
 
     def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class Pooling(OnMaps):
+    window: Window
 
     def pooled(self, x: Value) -> Type:
         return Type(self.window.output_shape(self.name, x.shape), float_type(self.name, x=x))
@@ -100,6 +106,7 @@ class MaxPool(Pooling):
     """Also gives each winner's row-major position in its window, for the gradient."""
 
     propagate_nan: bool
+    saved_state = ("argmax",)
 
     def infer(self, x: Value) -> Sequence[Type]:
         y = self.pooled(x)
@@ -139,37 +146,31 @@ class AvgPoolBackward(Pooling):
         return [self.unpooled(dy, self.input_shape)]
 
 
-@dataclass(frozen=True)
-class _MaxPoolValues(Recipe):
-    forward: MaxPool
-    name = "max_pool"
+def _pool(who: str, op: Pooling, packed: bool, x: Value) -> Value:
+    def pool(x: Value) -> Value:
+        if x.dtype in BYTES:
+            return saturated(record(op, cast(x, FLOAT32)), x.dtype)
+        return record(op, x)
 
-    def record(self, *inputs: Value) -> Sequence[Value]:
-        return [record(self.forward, *inputs)]
-
-
-@dataclass(frozen=True)
-class _MaxPoolGradient(Recipe):
-    forward: MaxPool
-    name = "max_pool_backward"
-
-    def record(self, dy: Value, x: Value) -> Sequence[Value]:
-        float_type(self.name, dy=dy, x=x)
-        _, winners = record_all(self.forward, x)
-        return [record(MaxPoolBackward(self.forward.window, x.shape), dy, winners)]
+    return through_packing(who, packed, pool, x)
 
 
-@dataclass(frozen=True)
-class _GlobalAvgPool(Recipe):
-    name = "global_avg_pool"
+def _max_pool_backward(who: str, op: MaxPool, dy: Value, x: Value) -> Sequence[Value]:
+    return pulled_back(who, lambda x: record(op, x), dy, x)
 
-    def record(self, x: Value) -> Sequence[Value]:
-        float_type(self.name, x=x)
-        rank = spatial_rank(self.name, "x", x.shape)
-        if 0 in x.shape[2:]:
-            raise InvalidArgument(f"{self.name}: x has shape {x.shape}; its maps are empty")
-        mean = record(views.Sum(tuple(range(2, x.ndim))), x) / math.prod(x.shape[2:])
-        return [views.reshape(mean, x.shape[:2] + (1,) * rank)]
+
+def _global_avg_pool(who: str, x: Value) -> Value:
+    float_type(who, x=x)
+    rank = spatial_rank(who, "x", x.shape)
+    if 0 in x.shape[2:]:
+        raise InvalidArgument(f"{who}: x has shape {x.shape}; its maps are empty")
+    mean = record(views.Sum(tuple(range(2, x.ndim))), wide(x)) / math.prod(x.shape[2:])
+    return views.reshape(cast(mean, x.dtype), x.shape[:2] + (1,) * rank)
+
+
+def _unpacked_shape(who: str, x: Tensor, packed: Any) -> Shape:
+    shape = type_of(who, x).shape
+    return shape[:-1] if options.flag(who, "packed", packed) else shape
 
 
 def max_pool(
@@ -180,14 +181,17 @@ def max_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     propagate_nan: bool = True,
+    packed: bool = False,
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
     """The largest element of each window. `stride` defaults to `window`; padding never wins."""
     who = "max_pool"
-    checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
+    checked = Window.checked(
+        who, _unpacked_shape(who, x, packed), window, stride, padding, ceil_mode
+    )
     op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
-    return call(_MaxPoolValues(op), x, out=out, blend=blend)
+    return call(Recipe(who, _pool, (op, bool(packed))), x, out=out, blend=blend)
 
 
 def max_pool_backward(
@@ -206,7 +210,9 @@ def max_pool_backward(
     who = "max_pool_backward"
     checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
     op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
-    return call(_MaxPoolGradient(op), dy, x, out=out, blend=blend)
+    return call(
+        Recipe(who, _max_pool_backward, (op,), leading_input=1), dy, x, out=out, blend=blend
+    )
 
 
 def avg_pool(
@@ -217,14 +223,17 @@ def avg_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_padding: bool = False,
+    packed: bool = False,
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
     """The mean of each window's real elements or, with `count_padding`, of its padded ones too."""
     who = "avg_pool"
-    checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
+    checked = Window.checked(
+        who, _unpacked_shape(who, x, packed), window, stride, padding, ceil_mode
+    )
     op = AvgPool(checked, options.flag(who, "count_padding", count_padding))
-    return call(op, x, out=out, blend=blend)
+    return call(Recipe(who, _pool, (op, bool(packed))), x, out=out, blend=blend)
 
 
 def avg_pool_backward(
@@ -249,4 +258,4 @@ def avg_pool_backward(
 
 def global_avg_pool(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """The mean of each map. The spatial axes stay, with size 1."""
-    return call(_GlobalAvgPool(), x, out=out, blend=blend)
+    return call(Recipe("global_avg_pool", _global_avg_pool), x, out=out, blend=blend)

@@ -1,62 +1,117 @@
-"""Random bits as a pure function of (seed, offset, position), so any thread can make any of them.
+"""Seeded random tensors. An element depends on the seed, the offset and its position alone."""
 
-The generator is Threefry-2x32 with 13 rounds, from Salmon et al., "Parallel Random Numbers: As
-Easy as 1, 2, 3" (2011). It needs only 32-bit additions, rotations and exclusive-ors.
-"""
-
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from plait.core.dtypes import INTEGERS, UINT32, UINT64
+from plait.core import options
+from plait.core.dtypes import FLOAT64, INT32, DType, as_float_dtype, largest
 from plait.core.errors import InvalidArgument
-from plait.core.seeding import as_seed
-from plait.graph.formula import Term
-from plait.graph.kinds import Map
+from plait.core.layout import Shape, row_major
+from plait.graph.call import Recipe, call
+from plait.graph.formula import Term, where
+from plait.graph.kinds import cast, mapped
 from plait.graph.nodes import Value
-from plait.graph.state import State
-from plait.graph.trace import record_all
-
-_ROUNDS = 13
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_PARITY = 0x1BD11BDA
+from plait.graph.trace import record
+from plait.graph.views import Positions
+from plait.ops import bits
+from plait.ops.checks import Blend, Tensor
 
 
-def threefry(key: Sequence[Term], counter: Term) -> tuple[Term, Term]:
-    """Two random 32-bit words from a key of two words and a 64-bit counter."""
-    keys = [*key, key[0] ^ key[1] ^ _PARITY]
-    low, high = _words(counter)
-    a, b = low + keys[0], high + keys[1]
-    for n in range(_ROUNDS):
-        turn = _ROTATIONS[n % 8]
-        a = a + b
-        b = ((b << turn) | (b >> (32 - turn))) ^ a
-        if n % 4 == 3:
-            injection = n // 4 + 1
-            a = a + keys[injection % 3]
-            b = b + (keys[(injection + 1) % 3] + injection)
-    return a, b
+def _fraction(key: Sequence[Term], counter: Term) -> Term:
+    """Uniform in [0, 1), with 53 random bits."""
+    low, high = bits.threefry(key, counter)
+    upper, lower = ((word >> n).cast(INT32).cast(FLOAT64) for word, n in ((high, 5), (low, 6)))
+    return (upper * 2.0**26 + lower) * 2.0**-53
 
 
-def _words(x: Term) -> tuple[Term, Term]:
-    wide = x.cast(UINT64)
-    return wide.cast(UINT32), (wide >> 32).cast(UINT32)
+def _uniform(position: Term, key0: Term, key1: Term, *bounds: float) -> Term:
+    low, high, least, most = bounds
+    u = _fraction((key0, key1), position)
+    x = (1 - u) * low + u * high
+    return where(x < least, least, where(x > most, most, x))
 
 
-def _stream_key(seed: Term, offset: Term) -> Sequence[Term]:
-    return threefry(_words(seed), offset)
+def _normal(position: Term, key0: Term, key1: Term, mean: float, std: float) -> Term:
+    """Box and Muller's method. The sine of half a turn is distributed like that of a whole one."""
+    u, v = (_fraction((key0, key1), position * 2 + n) for n in (0, 1))
+    angle = (v - 0.5) * math.pi
+    sine = angle.like(1)
+    for n in range(20, 0, -2):
+        sine = 1 - sine * (angle * angle) * (1 / (n * (n + 1)))
+    return ((1 - u).log() * -2).sqrt() * (sine * angle) * std + mean
 
 
-def stream_key(seed: Value, offset: Value) -> tuple[Value, ...]:
-    """Records the two key words of the stream that (seed, offset) names."""
-    return record_all(Map(_stream_key), seed, offset)
+def _draw(
+    who: str,
+    formula: Callable[..., Term],
+    constants: tuple[float, ...],
+    shape: Shape,
+    dtype: DType,
+    seed: Value,
+    offset: Value,
+) -> Value:
+    key = bits.stream_key(seed, offset)
+    y = cast(mapped(formula, record(Positions(shape)), *key, constants=constants), dtype)
+    y.order = row_major(len(shape))
+    return y
 
 
-def counter(who: str, name: str, value: Any) -> Any:
-    """A seed or an offset as a tensor: it is data, so a new one plans and compiles nothing."""
-    if not isinstance(value, Value | State):
-        return np.array(as_seed(who, name, value), UINT64)
-    if value.shape or value.dtype not in INTEGERS:
-        raise InvalidArgument(f"{who}: {name} is {value!r}; it must be an integer of shape ()")
-    return value
+def _call(
+    who: str, settings: tuple[Any, ...], seed: Any, offset: Any, out: Tensor, blend: Blend
+) -> Tensor:
+    counters = bits.counter(who, "seed", seed), bits.counter(who, "offset", offset)
+    return call(Recipe(who, _draw, settings), *counters, out=out, blend=blend)
+
+
+def _inside(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The least and the largest number of the type in [low, high)."""
+    least, most = np.array(low, dtype), np.array(high, dtype)
+    top = np.array(largest(dtype), dtype)
+    least = least if float(least) >= low else np.nextafter(least, top)
+    most = most if float(most) < high else np.nextafter(most, -top)
+    return float(least), float(most)
+
+
+def random_uniform(
+    shape: Sequence[int],
+    *,
+    seed: Any,
+    offset: Any = 0,
+    low: float = 0.0,
+    high: float = 1.0,
+    dtype: DTypeLike = "float32",
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Uniform in [low, high)."""
+    who = "random_uniform"
+    kind = as_float_dtype(dtype, who)
+    low = options.number(who, "low", low, -largest(kind), largest(kind))
+    high = options.number(who, "high", high, -largest(kind), largest(kind))
+    least, most = _inside(low, high, kind)
+    if not low <= least <= most < high:
+        raise InvalidArgument(f"{who}: no {kind} is at least low={low} and below high={high}")
+    settings = _uniform, (low, high, least, most), options.shape(who, "shape", shape), kind
+    return _call(who, settings, seed, offset, out, blend)
+
+
+def random_normal(
+    shape: Sequence[int],
+    *,
+    seed: Any,
+    offset: Any = 0,
+    mean: float = 0.0,
+    std: float = 1.0,
+    dtype: DTypeLike = "float32",
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Normal, with the given mean and standard deviation."""
+    who = "random_normal"
+    constants = options.number(who, "mean", mean), options.number(who, "std", std, least=0)
+    settings = _normal, constants, options.shape(who, "shape", shape), as_float_dtype(dtype, who)
+    return _call(who, settings, seed, offset, out, blend)

@@ -1,4 +1,4 @@
-"""Operators that change a tensor's shape or type, but not its values."""
+"""Operators that change a tensor's shape, type or memory order."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from numpy.typing import DTypeLike
 
 from plait.core import options
-from plait.core.dtypes import FLOATS, as_dtype
+from plait.core.dtypes import BYTES, FLOAT32, FLOATS, DType, as_dtype
 from plait.core.errors import InvalidArgument
-from plait.graph.call import call
+from plait.core.layout import channels_last, row_major
+from plait.graph.call import Recipe, call
 from plait.graph.kinds import Cast
-from plait.graph.views import Reshape, Transpose
+from plait.graph.nodes import Value
+from plait.graph.trace import record
+from plait.graph.views import Identity, Reshape, Transpose
 from plait.ops.checks import Blend, Tensor, type_of
+from plait.ops.packed import saturated
+
+_LAYOUTS = {"channels_first": row_major, "channels_last": channels_last}
 
 
 def reshape(x: Tensor, shape: Sequence[int], *, out: Tensor = None, blend: Blend = None) -> Tensor:
@@ -37,8 +43,28 @@ def transpose(
 
 
 def cast(x: Tensor, dtype: DTypeLike, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """Converts to a float type, rounding to nearest."""
+    """Converts to a float type, or to int8 or uint8 with saturation. Ties round to even."""
     wanted = as_dtype(dtype, "cast")
+    if wanted in BYTES:
+        return call(Recipe("cast", _to_bytes, (wanted,), in_place=True), x, out=out, blend=blend)
     if wanted not in FLOATS:
-        raise InvalidArgument(f"cast: dtype is {wanted}; it must be a float type")
+        raise InvalidArgument(f"cast: dtype is {wanted}; it must be a float type, int8 or uint8")
     return call(Cast(wanted), x, out=out, blend=blend)
+
+
+def _to_bytes(who: str, dtype: DType, x: Value) -> Value:
+    return saturated(x if x.dtype in FLOATS else record(Cast(FLOAT32), x), dtype)
+
+
+def _to_layout(who: str, layout: str, x: Value) -> Value:
+    y = record(Identity(), x)
+    y.order = _LAYOUTS[layout](x.ndim)
+    return y
+
+
+def to_layout(x: Tensor, layout: str, *, out: Tensor = None, blend: Blend = None) -> Tensor:
+    """A copy in "channels_first" or "channels_last" memory order. Its shape stays (N, C, ...)."""
+    recipe = Recipe(
+        "to_layout", _to_layout, (options.choice("to_layout", "layout", layout, _LAYOUTS),)
+    )
+    return call(recipe, x, out=out, blend=blend)

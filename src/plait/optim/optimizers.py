@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from plait.core import options
+from plait.core.dtypes import widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.graph import trace
@@ -31,7 +32,7 @@ class Optimizer(ABC):
         self.lr = lr
         self.l1 = options.number(who, "l1", l1, least=0)
         self.l2 = options.number(who, "l2", l2, least=0)
-        self._steps = Counter(in_state_dict=False)
+        self._steps: dict[Parameter, Counter] = {}
         self._moments: dict[tuple[Parameter, int], State] = {}
 
     @property
@@ -56,20 +57,25 @@ class Optimizer(ABC):
     def _record(self, gradients: dict[Parameter, Value]) -> None:
         """Records one step's updates."""
         now, (rule, count) = trace.current(), self._rule()
-        self._steps.advance()
-        scalars = self._scalars(*(now.value_of(x, rule.name) for x in (self._lr, self._steps)))
+        # Parameters that join later, such as a new head, count their steps from then on.
+        newcomers = Counter(in_state_dict=False)
+        counters = {p: self._steps.setdefault(p, newcomers) for p in gradients}
+        for counter in dict.fromkeys(counters.values()):
+            counter.advance()
         for parameter, grad in gradients.items():
+            lr, step = (now.value_of(x, rule.name) for x in (self._lr, counters[parameter]))
+            scalars = self._scalars(lr, step)
             if self.l1 or self.l2:
                 grad = mapped(_penalty, parameter, grad, constants=(self.l1, self.l2))
             states = [parameter, *(self._moment(parameter, n) for n in range(count))]
-            typed = [cast(scalar, parameter.dtype) for scalar in scalars]
+            typed = [cast(scalar, widened(parameter.dtype)) for scalar in scalars]
             results = record_all(rule, parameter, grad, *states[1:], *typed)
             for state, result in zip(states, results, strict=True):
-                now.assign(state, result)
+                now.assign(state, cast(result, state.dtype))
 
     def _moment(self, parameter: Parameter, n: int) -> State:
         if (parameter, n) not in self._moments:
-            zeros = np.broadcast_to(np.zeros((), parameter.dtype), parameter.shape)
+            zeros = np.broadcast_to(np.zeros((), widened(parameter.dtype)), parameter.shape)
             self._moments[parameter, n] = State(zeros, order=order_of(parameter.spec.strides))
         return self._moments[parameter, n]
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from plait.backends.cpu import settings
 from plait.backends.cpu.program import Program
 from plait.core import arrays
 from plait.core.arrays import Array, address, format_bytes, shares_memory
-from plait.core.errors import DeviceError, InvalidArgument
+from plait.core.errors import InvalidArgument
 from plait.core.layout import Strides, dense_strides, order_of
 from plait.core.lru import Lru
 from plait.core.spec import Spec
@@ -21,13 +21,10 @@ from plait.graph.schedule import RangeCheck, schedule
 _compiled: Lru[Executable] = Lru(128)
 
 
-def check_device(who: str, device: Any) -> None:
-    if not isinstance(device, str) or device != "cpu":
-        raise DeviceError(f"{who}: device is {device!r}; the only device is 'cpu'")
-
-
 def strides_like(value: Value, like: Spec | None) -> Strides:
     """Dense strides for a result: in `like`'s memory order if it has as many axes."""
+    if value.order is not None:
+        return dense_strides(value.shape, value.order)
     follows = like is not None and len(like.shape) == value.ndim
     return dense_strides(value.shape, order_of(like.strides) if like and follows else None)
 
@@ -61,9 +58,12 @@ class Executable:
         lines = (f"{n:4} {line}" for n, line in enumerate(program.describe(), 1))
         return "\n".join([summary, *lines])
 
-    def new_output(self, who: str, n: int) -> Array:
-        spec = self.outputs[n]
-        return arrays.empty(spec.shape, spec.dtype, spec.strides, f"{who}: the result")
+    def results(self, who: str, outs: Sequence[Array | None] = ()) -> list[Array]:
+        """The arrays to run into: the given ones, and new ones for the rest."""
+        return [
+            arrays.empty(spec.shape, spec.dtype, spec.strides, who) if out is None else out
+            for spec, out in itertools.zip_longest(self.outputs, outs)
+        ]
 
     def check_overlap(
         self,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,10 +14,14 @@ from plait.core.layout import round_up
 from plait.core.lru import Lru
 from plait.core.spec import Spec, spec_of
 from plait.graph import tree
-from plait.graph.nodes import Type
-from plait.graph.trace import active, tracing
-from plait.runtime.executable import check_device, compiled, strides_like
+from plait.graph.inspect import Graph, inspected
+from plait.graph.nodes import Type, Value
+from plait.graph.trace import active, current, tracing
+from plait.graph.views import Named
+from plait.runtime.devices import check_device
+from plait.runtime.executable import compiled, strides_like
 from plait.runtime.inputs import check_match, signature, to_array
+from plait.runtime.stream import Stream
 from plait.runtime.workspace import Workspace
 
 
@@ -34,11 +40,12 @@ class Plan:
             returned = function(*(trace.input(Type(s.shape, s.dtype)) for s in specs))
             results = [trace.value_of(x, f"{who}: a result") for x in tree.leaves(returned)]
         self._who, self._count = who, len(specs)
-        self._structure = tree.mapped(lambda _: 0, returned)
+        self._structure = tree.mapped(lambda _: Ellipsis, returned)
         self._states = tuple(trace.captured)
         strides = [strides_like(result, specs[0] if specs else None) for result in results]
         inputs = [*specs, *(state.spec for state in self._states)]
-        self._executable = compiled(trace.graph(results), inputs, strides)
+        self._graph = trace.graph(results)
+        self._executable = compiled(self._graph, inputs, strides)
         self._workspace = workspace or Workspace()
 
     @property
@@ -56,12 +63,22 @@ class Plan:
         needed = self._executable.workspace_bytes
         return needed and needed + CACHE_LINE - 1
 
+    @property
+    def graph(self) -> Graph:
+        """The forward and gradient nodes as they were traced."""
+        return inspected(self._graph, self._count)
+
     def explain(self) -> str:
         """The kernels in order: what is fused into each, its algorithm and its work items."""
         return self._executable.explain()
 
-    def __call__(self, *inputs: Any, out: Any = None, workspace: Any = None) -> Any:
-        """Runs the plan, and returns arrays in the structure that the function returned."""
+    def __call__(
+        self, *inputs: Any, out: Any = None, workspace: Any = None, stream: Stream | None = None
+    ) -> Any:
+        """Runs the plan, and returns arrays in the structure that the function returned.
+
+        With `stream`, the arrays are checked now and filled when the stream gets to them.
+        """
         who, executable = self._who, self._executable
         if active():
             raise InvalidArgument(f"{who}: a plan cannot run while tracing; call its function")
@@ -72,18 +89,25 @@ class Plan:
             check_match(who, f"input {n}", array, executable.inputs[n])
         outs = self._outs(out)
         executable.check_overlap(who, arrays, outs, range(self._count))
-        results = [executable.new_output(who, n) if a is None else a for n, a in enumerate(outs)]
-        tensors = [
-            *map(address, arrays),
-            *(s.address for s in self._states),
-            *map(address, results),
-        ]
-        if workspace is None:
-            self._workspace.run(who, executable, tensors)
+        results = executable.results(who, outs)
+        room = None if workspace is None else self._checked_workspace(workspace, arrays + results)
+        if stream is None:
+            self._run(arrays, results, room)
+        elif isinstance(stream, Stream):
+            # Views of their own, which keep the memory alive and which the caller cannot resize.
+            views = ([array.view() for array in group] for group in (arrays, results))
+            stream.call(self._run, *views, None if room is None else room.view())
         else:
-            room = self._checked_workspace(workspace, [*arrays, *results])
-            executable.run(tensors, round_up(address(room), CACHE_LINE))
+            raise InvalidArgument(f"{who}: stream is {stream!r}; expected a plait.Stream")
         return tree.rebuilt(self._structure, results)
+
+    def _run(self, arrays: Sequence[Array], results: Sequence[Array], room: Array | None) -> None:
+        states = [state.address for state in self._states]
+        tensors = [*map(address, arrays), *states, *map(address, results)]
+        if room is None:
+            self._workspace.run(self._who, self._executable, tensors)
+        else:
+            self._executable.run(tensors, round_up(address(room), CACHE_LINE))
 
     def _outs(self, out: Any) -> list[Array | None]:
         if out is None:
@@ -114,16 +138,50 @@ class Plan:
         return room
 
 
-def plan(function: Callable[..., Any], *specs: Any, device: str = "cpu") -> Plan:
+def plan(
+    function: Callable[..., Any], *specs: Any, device: str = "cpu", named: Sequence[str] = ()
+) -> Plan:
     """Traces `function` on inputs that `specs` describe, and compiles it. No data is touched.
 
     Parameters that the function uses are read at every run; plain arrays are copied now.
+    With `named`, the plan returns a pair: the function's result, and a dict of the values that
+    `ops.name` gave those names.
     """
     check_device("plan", device)
     if not callable(function):
         raise InvalidArgument(f"plan: got {type(function).__name__}; expected a function")
+    check_arity("plan: the function", function, *specs)
     described = [s if isinstance(s, Spec) else spec_of(to_array(s, "plan")) for s in specs]
-    return Plan(function, described)
+    if not isinstance(named, tuple | list) or not all(isinstance(name, str) for name in named):
+        raise InvalidArgument(f"plan: named is {named!r}; it must be a list of names")
+    if not named:
+        return Plan(function, described)
+    return Plan(lambda *inputs: (function(*inputs), _named_values(named)), described)
+
+
+def _named_values(names: Sequence[str]) -> dict[str, Value]:
+    found: dict[str, list[Value]] = defaultdict(list)
+    for node in current().nodes:
+        if isinstance(node.op, Named):
+            found[node.op.tag] += node.outputs
+    for name in names:
+        if (count := len(found.get(name, ()))) != 1:
+            known = ", ".join(map(repr, found)) or "none"
+            raise InvalidArgument(
+                f"plan: {count} values are named {name!r}; there must be one (names: {known})"
+            )
+    return {name: found[name][0] for name in names}
+
+
+def check_arity(who: str, function: Callable[..., Any], /, *inputs: Any, **options: Any) -> None:
+    try:
+        expected = inspect.signature(function)
+    except (TypeError, ValueError):  # Not every callable tells.
+        return
+    try:
+        expected.bind(*inputs, **options)
+    except TypeError as error:
+        raise InvalidArgument(f"{who}: it cannot take {len(inputs)} inputs: {error}") from None
 
 
 class PlanCache:

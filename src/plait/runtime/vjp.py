@@ -10,12 +10,10 @@ from plait.core.layout import Strides
 from plait.core.spec import spec_of
 from plait.graph import tree
 from plait.graph.autodiff import backpropagate, saved_values
-from plait.graph.formula import Term
-from plait.graph.kinds import mapped
 from plait.graph.nodes import Graph, Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, active, tracing
-from plait.graph.views import Identity
+from plait.graph.views import Identity, full
 from plait.runtime.eager import SHARED_WORKSPACE
 from plait.runtime.executable import compiled, strides_like
 from plait.runtime.inputs import to_array
@@ -54,17 +52,13 @@ def _traced(
         return tuple(
             None
             if x not in gradients
-            else mapped(_zero, x)
+            else full(x.shape, 0, x.dtype)
             if gradients[x] is None
             else gradients[x]
             for x in sources
         )
 
     return returned, pullback
-
-
-def _zero(x: Term) -> Term:
-    return x.like(0)
 
 
 def _paired(results: Sequence[Any], grads: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -111,6 +105,6 @@ def _run(
 ) -> list[Array]:
     arrays = [to_array(source, "vjp") for source in inputs]
     executable = compiled(graph, [spec_of(array) for array in arrays], strides)
-    results = [executable.new_output("vjp", n) for n in range(len(strides))]
+    results = executable.results("vjp")
     SHARED_WORKSPACE.run("vjp", executable, [*map(address, arrays), *map(address, results)])
     return results

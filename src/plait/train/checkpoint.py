@@ -53,7 +53,7 @@ class Checkpoint:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
         return model
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         """Replaces the file in one step, so a kill or a full disk leaves the old one whole."""
         about = {
             "format": FORMAT,
@@ -64,7 +64,7 @@ class Checkpoint:
         }
         content = safetensors.numpy.save(dict(self.state), {_KEY: json.dumps(about)})
         try:
-            write_atomically(path, content, durable=True)
+            write_atomically(as_path("save", path), content, durable=True)
         except OSError as error:
             raise DataError(f"{path}: cannot write it: {error.strerror or error}") from error
 

@@ -19,6 +19,7 @@ from plait.data.dataset import Dataset, Preprocessing, Split
 from plait.models.registry import description_of
 from plait.optim import Optimizer
 from plait.optim.schedules import Schedule
+from plait.runtime.plan import check_arity
 from plait.train.checkpoint import Checkpoint
 from plait.train.network import Metrics, Network
 from plait.train.progress import Display
@@ -76,6 +77,8 @@ def fit(
         raise InvalidArgument(f"fit: data is {type(data).__name__}; expected plait.data.Dataset")
     if schedule is not None and not callable(schedule):
         raise InvalidArgument(f"fit: schedule is {schedule!r}; expected one like optim.one_cycle()")
+    if schedule is not None:
+        check_arity("fit: the schedule, such as optim.one_cycle()", schedule, 0.0)
     run = _Run(
         net,
         net.optimizer,

@@ -16,9 +16,9 @@ from plait.core.errors import InvalidArgument
 from plait.graph import trace, tree
 from plait.graph.autodiff import backpropagate
 from plait.graph.nodes import Value
-from plait.nn.module import Module, traced, version
+from plait.nn.module import Module, Parameter, traced, version
 from plait.optim import Optimizer
-from plait.runtime.executable import check_device
+from plait.runtime.devices import check_device
 from plait.runtime.inputs import to_array
 from plait.runtime.plan import Plan, PlanCache
 
@@ -111,7 +111,12 @@ class Network:
 
     def _version(self) -> Hashable:
         optimizer = self.optimizer
-        return id(self.model), version(self.model), optimizer, optimizer and optimizer._version()
+        return (
+            version(self.model),
+            version(self._loss),
+            optimizer,
+            optimizer and optimizer._version(),
+        )
 
     def _forward(self, inputs: tuple[Value, ...], *, training: bool) -> Any:
         return traced(self.model, inputs, {}, training=training)
@@ -133,6 +138,12 @@ class Network:
         parameters = list(self.model.parameters().values())
         sources = [now.value_of(parameter, "step") for parameter in parameters]
         loss = self._record_loss(self._forward(inputs, training=True), target)
+        used = (state for state in now.captured if isinstance(state, Parameter))
+        if strays := set(used).difference(parameters):
+            raise InvalidArgument(
+                f"step: the loss uses {strays.pop()!r}, which is not a part of the model and would "
+                "be neither trained nor saved; keep its layer in an attribute of the model"
+            )
         seed = now.value_of(np.ones((), loss.dtype), "step")
         found = backpropagate(tuple(now.nodes), [(loss, seed)], sources)
         gradients = {p: grad for p, grad in zip(parameters, found, strict=True) if grad is not None}

@@ -5,18 +5,21 @@ from collections.abc import Callable
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels.calls import Call, Output
 from plait.backends.cpu.kernels.conv import conv_calls
+from plait.backends.cpu.kernels.lrn import lrn_calls
 from plait.backends.cpu.kernels.matmul import matmul_calls
 from plait.backends.cpu.kernels.pool import pool_calls
 from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
 from plait.graph.tasks import Task
-from plait.ops.conv import ConvPass
+from plait.ops.conv_passes import ConvPass
+from plait.ops.lrn import ChannelSums
 from plait.ops.matmul import Matmul
-from plait.ops.pool import Pooling
+from plait.ops.pool import OnMaps
 
 _FAMILIES: dict[type, Callable[[Task, Output, Target], list[Call]]] = {
     ConvPass: conv_calls,
     Matmul: matmul_calls,
-    Pooling: pool_calls,
+    OnMaps: pool_calls,
+    ChannelSums: lrn_calls,
 }
 
 

@@ -105,10 +105,13 @@ class Builder:
         elements = [f"{type_name(dtype)} {value}" for value in values]
         return Val(self, dtype, len(elements), f"<{', '.join(elements)}>")
 
-    def table(self, values: Iterable[int], dtype: DType) -> Ptr:
-        """Integers in read-only memory."""
-        name, elements = f"@{self._name()}", self.vector(values, dtype)
-        array = f"[{elements.lanes} x {type_name(dtype)}] [{elements.ref[1:-1]}]"
+    def table(self, values: Iterable[float], dtype: DType) -> Ptr:
+        """Numbers in read-only memory."""
+        name, kind = f"@{self._name()}", type_name(dtype)
+        elements = [
+            f"{kind} {value if dtype.kind == 'i' else literal(value, dtype)}" for value in values
+        ]
+        array = f"[{len(elements)} x {kind}] [{', '.join(elements)}]"
         self._globals[name] = f"{name} = private constant {array}"
         return Ptr(self, dtype, name)
 

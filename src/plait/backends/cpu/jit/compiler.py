@@ -26,7 +26,7 @@ _LIBRARIES_PER_LINKER = 256
 
 _loaded: Lru["Native"] = Lru(_LOADED_KERNELS)
 _serial = itertools.count()
-_lock = threading.Lock()
+_lock = threading.RLock()
 # A child must not inherit LLVM in the middle of another thread's compilation.
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -108,12 +108,15 @@ def _translate(builder: Builder, method: str) -> Any:
 
 
 def _optimize(module: Any, target: Any) -> None:
-    # Kernels arrive vectorised and unrolled as their generators want them.
+    """Only simplifies: kernels arrive vectorised and unrolled as their generators want them.
+
+    The whole-module pipeline would add a vector pass that aborts on some valid code in LLVM 22.
+    """
     with llvm.create_pipeline_tuning_options(speed_level=1) as options:
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         with llvm.create_pass_builder(target, options) as passes:
-            manager = passes.getModulePassManager()
-            manager.run(module, passes)
+            manager = passes.getFunctionPassManager()
+            manager.run(module.get_function(ENTRY_POINT), passes)
             # In llvmlite 0.50 the manager's own close() frees nothing: 45 KB a kernel.
             llvm.newpassmanagers.NewPassManager._dispose(manager)
             manager.detach()

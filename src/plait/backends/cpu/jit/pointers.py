@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from plait.backends.cpu.jit.values import Index, Operand, Val, is_constant, minimum, type_name
+from plait.backends.cpu.jit.values import (
+    Index,
+    Operand,
+    Val,
+    is_constant,
+    maximum,
+    minimum,
+    type_name,
+)
 from plait.core.dtypes import INT32, DType
 
 if TYPE_CHECKING:
@@ -14,10 +22,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Lanes:
-    """A vector's width, and how many of its leading lanes hold data: at least one."""
+    """A vector's width, and the lanes that hold data: from `first` to `active`, at least one.
+
+    Only loads can skip leading lanes.
+    """
 
     width: int
     active: Index
+    first: Index = 0
 
     @staticmethod
     def full(width: int) -> Lanes:
@@ -25,10 +37,14 @@ class Lanes:
 
     @property
     def is_full(self) -> bool:
-        return is_constant(self.active, self.width)
+        return is_constant(self.active, self.width) and is_constant(self.first, 0)
 
     def mask(self, k: Builder) -> Val:
-        return k.vector(range(self.width), INT32) < k.index(self.active).cast(INT32)
+        lane = k.vector(range(self.width), INT32)
+        mask = lane < k.index(self.active).cast(INT32)
+        return (
+            mask if is_constant(self.first, 0) else mask & (lane >= k.index(self.first).cast(INT32))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +88,11 @@ class Ptr:
         if not is_constant(stride, 1):
             result = zeros
             for lane in range(active if isinstance(active, int) else width):
-                element = self[minimum(lane, active - 1) * stride]
+                element = self[maximum(minimum(lane, active - 1), lanes.first) * stride]
                 text = f"insertelement {result}, {element}, i32 {lane}"
                 result = k.value(self.dtype, width, text)
             return result
-        if isinstance(active, int):
+        if isinstance(active, int) and is_constant(lanes.first, 0):
             loaded = self._load(active)
             return (
                 loaded if lanes.is_full else loaded.shuffle([min(n, active) for n in range(width)])
@@ -87,7 +103,7 @@ class Ptr:
     def store(self, value: Val, lanes: Lanes | None = None, stride: Index = 1) -> None:
         """Stores the active lanes, by default all, `stride` elements apart."""
         k, active = self.k, value.lanes if lanes is None else lanes.active
-        if not is_constant(stride, 1):
+        if not is_constant(stride, 1) or is_constant(active, 1):
             # Inactive lanes land on the last active element, which is written after them.
             for lane in reversed(range(active if isinstance(active, int) else value.lanes)):
                 self[minimum(lane, active - 1) * stride] = value.lane(lane)

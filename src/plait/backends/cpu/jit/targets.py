@@ -68,6 +68,10 @@ class Machine:
         return self.triple.startswith("x86_64")
 
     @property
+    def converts_float16(self) -> bool:
+        return self.cpu != CPUS["sse4"]
+
+    @property
     def fma(self) -> bool:
         return self.target.fma and self.cpu != CPUS["sse4"]
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from plait.core.dtypes import BOOL, INT32, INT64, DType
+from plait.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
 if TYPE_CHECKING:
     from plait.backends.cpu.jit.builder import Builder
@@ -24,7 +24,8 @@ Operand: TypeAlias = "float | Val"
 
 
 def type_name(dtype: DType, lanes: int = 0) -> str:
-    if dtype.kind == "f":
+    """The 16-bit floats are only moved and converted, so LLVM sees them as integers."""
+    if dtype in (FLOAT32, FLOAT64):
         name = "float" if dtype.itemsize == 4 else "double"
     else:
         name = "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
@@ -32,7 +33,8 @@ def type_name(dtype: DType, lanes: int = 0) -> str:
 
 
 def literal(value: float, dtype: DType) -> str:
-    if dtype.kind != "f":
+    if dtype not in (FLOAT32, FLOAT64):
+        assert dtype.kind in "iu" or value == 0
         return str(int(np.array(int(value) % 2**64, np.uint64).astype(f"i{dtype.itemsize}")))
     with np.errstate(over="ignore"):
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
@@ -54,7 +56,8 @@ class Val:
     @property
     def suffix(self) -> str:
         """This type as the names of intrinsics spell it."""
-        element = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        name = type_name(self.dtype)
+        element = {"float": "f32", "double": "f64"}.get(name, name)
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
@@ -195,7 +198,7 @@ class Val:
         return Val(self.k, self.dtype, self.lanes, result)
 
     def cast(self, dtype: DType) -> Val:
-        """Converts the value. A float must be within the range of the integer type."""
+        """Converts, except to or from 16-bit floats. A float must fit the integer type."""
         old, grows = self.dtype, dtype.itemsize > self.dtype.itemsize
         if type_name(old) == type_name(dtype):
             return Val(self.k, dtype, self.lanes, self.ref)

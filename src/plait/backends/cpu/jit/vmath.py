@@ -14,6 +14,20 @@ from plait.core.dtypes import FLOAT32, INT32, INT64
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 _LN2_FLOAT32 = (0.693359375, -2.1219444005469057e-4)
 _LN2_FLOAT64 = (0.6931471803691238, 1.9082149292705877e-10)
+# (c, reach, coefficients): the Chebyshev interpolant of (1 + 2z) exp(z**2) erfc(z) for z up to
+# the reach, as a polynomial in (z - c) / (z + c). Beyond the reach, erfc is 0 in that type.
+_ERFC_FLOAT32 = 2.0, 10.5, (
+    1.27697838, -0.0927639847, -0.166030462, 0.164055616, -0.0542132211, -0.0080638744,
+    0.00865847001, 0.00133004456, -0.00125541392, -0.000420062296,
+)  # fmt: skip
+_ERFC_FLOAT64 = 4.0, 27.5, (
+    1.2329951186255526, -0.1396211168405626, 0.015379652102606335, 0.06809705425470826,
+    -0.10103906603558883, 0.09373283499780011, -0.06633036582719405, 0.03716751554495891,
+    -0.016197733896081708, 0.0050319699333652435, -0.000757774311953688, -0.00019925661348791846,
+    0.00015062572040252812, -2.4398824898573882e-05, -1.1232269801279568e-05,
+    5.707145040289054e-06, 3.103102566197293e-07, -8.189831956867985e-07, 5.845493461944841e-08,
+    1.018127501213623e-07, -9.297814102078909e-09, -8.85115922344989e-09,
+)  # fmt: skip
 
 
 def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
@@ -24,26 +38,49 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return total
 
 
-def exp(x: Val) -> Val:
-    """e**x = 2**n * e**r, with n the integer nearest to x / ln 2."""
+def _split_exp(x: Val) -> tuple[Val, Val, Val]:
+    """(q, a, b) with e**x = (1 + q) * a * b. The powers of two a and b are both normal numbers."""
     info, single = np.finfo(x.dtype), x.dtype == FLOAT32
     high, low = _LN2_FLOAT32 if single else _LN2_FLOAT64
     # Past these bounds the result is 0 or infinite anyway. NaN passes through.
     bound = (info.maxexp + info.nmant + 2) * math.log(2)
     x = (x < -bound).where(-bound, (x > bound).where(bound, x))
-    # Adding this leaves the nearest integer in the low bits of the sum.
+    # Adding this leaves n, the integer nearest to x / ln 2, in the low bits of the sum.
     shifter = x.like(1.5 * 2.0**info.nmant)
     shifted = x.fma(1 / math.log(2), shifter)
     n = shifted - shifter
     r = n.fma(-low, n.fma(-high, x))
-    result = polynomial(r, [1 / math.factorial(i) for i in range(8 if single else 14)])
+    series = polynomial(r, [1 / math.factorial(i) for i in range(2, 8 if single else 14)])
     whole = INT32 if single else INT64
     exponent = shifted.bits(whole) - shifter.bits(whole)
-    # 2**n comes in two factors, each a normal number even where the result is not.
     half = exponent >> 1
-    for part in half, exponent - half:
-        result = result * ((part + (info.maxexp - 1)) << info.nmant).bits(x.dtype)
-    return result
+    a, b = (((e + (info.maxexp - 1)) << info.nmant).bits(x.dtype) for e in (half, exponent - half))
+    return series.fma(r * r, r), a, b
+
+
+def exp(x: Val) -> Val:
+    q, a, b = _split_exp(x)
+    return (q + 1.0) * a * b
+
+
+def expm1(x: Val) -> Val:
+    """e**x - 1, accurate near 0."""
+    q, a, b = _split_exp(x)
+    return (x > 40.0).where((q + 1.0) * a * b, q.fma(a * b, a * b - 1.0))
+
+
+def tanh(x: Val) -> Val:
+    t = expm1(abs(x) * -2.0)
+    return (t / (t + 2.0)).intrinsic("copysign", x)
+
+
+def erfc(x: Val) -> Val:
+    """1 - erf(x). Far in the tail, the relative error grows to x**2 units in the last place."""
+    centre, reach, coefficients = _ERFC_FLOAT32 if x.dtype == FLOAT32 else _ERFC_FLOAT64
+    z = (abs(x) > reach).where(reach, abs(x))
+    scaled = polynomial((z - centre) / (z + centre), coefficients) / z.fma(2.0, 1.0)
+    tail = scaled * exp(-(z * z))
+    return (x < 0.0).where(2.0 - tail, tail)
 
 
 def log(x: Val) -> Val:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from plait.backends.cpu.jit import vmath
 from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.conversions import convert
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.values import Index, Val, dot
 from plait.core.dtypes import INT64, DType
@@ -91,6 +92,10 @@ class Source:
     formula: Formula
     reads: tuple[Access, ...]
 
+    @property
+    def dtype(self) -> DType:
+        return self.formula.dtype
+
     def results(self, k: Builder, site: Site, given: Sequence[Val] = ()) -> list[Val]:
         """The formula's results. `given` are its leading inputs."""
 
@@ -101,7 +106,7 @@ class Source:
             if step.op == "constant":
                 return k.const(step.constant, step.dtype, site.lanes.width)
             if step.op == "cast":
-                return operands[0].cast(step.dtype)
+                return convert(operands[0], step.dtype)
             return _STEPS[step.op](*operands)
 
         return self.formula.replay(perform)
@@ -130,5 +135,8 @@ _STEPS: dict[str, Callable[..., Val]] = {
     "fma": Val.fma,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": vmath.exp,
+    "expm1": vmath.expm1,
     "log": vmath.log,
+    "tanh": vmath.tanh,
+    "erfc": vmath.erfc,
 }

@@ -25,9 +25,9 @@ from plait.backends.cpu.kernels.nests import (
 from plait.backends.cpu.kernels.product import Choice, cheapest
 from plait.backends.cpu.kernels.transforms import TAPS
 from plait.core.dtypes import FLOAT32
-from plait.core.layout import Shape, ceil_div
+from plait.core.layout import Shape, ceil_div, channels_last
 from plait.graph.tasks import Fragment, Task
-from plait.ops.conv import FEW_CHANNELS, Conv, ConvBackwardData, ConvPass, Geometry
+from plait.ops.conv_passes import FEW_CHANNELS, Conv, ConvBackwardData, ConvPass, Geometry
 
 # The loop axes of a direct nest. One for each output position follows, then one for each tap.
 GROUP, IMAGE, INPUT, OUTPUT = range(4)
@@ -93,7 +93,9 @@ def conv_calls(task: Task, output: Output, target: Target) -> list[Call]:
         problems, for_filter = [_forward(geometry, a.shape, output.shape, b.shape)], True
     calls = []
     for problem in problems:
-        candidates = [_direct(problem, a, b, output, target, for_filter)]
+        candidates = [_direct(problem, a, b, output, target, for_filter, OUTPUT)]
+        if problem.inputs == 1 and problem.groups > 1:
+            candidates.append(_direct(problem, a, b, output, target, for_filter, GROUP))
         if geometry.math != "strict" and a.dtype == FLOAT32 and _suits_winograd(problem):
             candidates.append(_winograd(problem, a, b, output, target, for_filter))
         calls += cheapest_calls(candidates)
@@ -145,8 +147,15 @@ def _phases(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Proble
 
 
 def _direct(
-    problem: Problem, x: Fragment, b: Fragment, output: Output, target: Target, for_filter: bool
+    problem: Problem,
+    x: Fragment,
+    b: Fragment,
+    output: Output,
+    target: Target,
+    for_filter: bool,
+    column: int,
 ) -> Candidate:
+    """Vectors go along the output channels of a group or, for depthwise filters, across groups."""
     axes, rank = problem.axes, len(problem.axes)
     places, taps = range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
     sizes = (
@@ -175,8 +184,9 @@ def _direct(
     if for_filter:
         rows, sums, w_axes, y_axes = sums, rows, y_axes, w_axes
     b, output = reindexed(b, sizes, w_axes), reindexed_output(output, sizes, y_axes)
-    orders = memory_order(x), memory_order(b), output_order(output, OUTPUT)
-    nest = Nest(sizes, (GROUP,), rows, sums, OUTPUT, coordinates, *orders)
+    x_order = channels_last(2 + rank) if column == GROUP else memory_order(x)
+    orders = x_order, memory_order(b), output_order(output, column)
+    nest = Nest(sizes, (GROUP + OUTPUT - column,), rows, sums, column, coordinates, *orders)
     return direct_candidate(nest, x, b, output, target)
 
 

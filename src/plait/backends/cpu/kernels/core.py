@@ -2,6 +2,7 @@
 
 It computes C = A B on scratch memory that is padded to whole tiles, so it needs no masks. A's
 elements are broadcast one by one, from any layout. B is packed in panels of NR columns.
+In a depthwise product each column has its own A, whose elements are then loaded as vectors.
 """
 
 from __future__ import annotations
@@ -41,11 +42,12 @@ class Block:
     columns: Index
     panel_stride: int
     c_stride: int
+    is_depthwise: bool = False
 
 
 def multiply(k: Builder, block: Block, a: Ptr, b: Ptr, c: Ptr, accumulate: bool | Val) -> None:
     """Sets C to A B, or adds A B to it. One panel of B stays in L1 while the rows pass by."""
-    mr, nr = block.tile.mr, block.tile.nv * k.target.lanes(c.dtype)
+    mr, nr = block.tile.mr, block.tile.nv * k.target.lanes(a.dtype)
     offsets, counts = block.row_offsets, block.rows.counts
     assert counts is not None
     stride = offsets[1] if len(offsets) > 1 else 0
@@ -54,14 +56,15 @@ def multiply(k: Builder, block: Block, a: Ptr, b: Ptr, c: Ptr, accumulate: bool 
     walks = _joined(block.walks)
     with k.loop(block.columns, nr) as column:
         panel = b + column // nr * block.panel_stride
+        own = a + column if block.is_depthwise else a
 
         def tile(row: Index, height: int) -> None:
             if table is None:
-                rows = [a + row * stride + n * stride for n in range(height)]
+                rows = [own + row * stride + n * stride for n in range(height)]
             else:
-                rows = [a + table[row + n].cast(INT64) for n in range(height)]
+                rows = [own + table[row + n].cast(INT64) for n in range(height)]
             out = c + (row * block.c_stride + column)
-            _tile(k, rows, panel, block.tile.nv, walks, out, block.c_stride, accumulate)
+            _tile(k, block, rows, panel, walks, out, accumulate)
 
         whole = block.rows.count // mr * mr
         if max(counts) >= mr:
@@ -91,17 +94,16 @@ def _joined(walks: Sequence[Walk]) -> list[Walk]:
 
 def _tile(
     k: Builder,
+    block: Block,
     rows: Sequence[Ptr],
     panel: Ptr,
-    nv: int,
     walks: Sequence[Walk],
     out: Ptr,
-    out_stride: int,
     accumulate: bool | Val,
 ) -> None:
-    lanes = Lanes.full(k.target.lanes(out.dtype))
+    lanes, nv = Lanes.full(k.target.lanes(panel.dtype)), block.tile.nv
     nr, (*outer, inner) = nv * lanes.width, walks
-    sums = [[k.variable(k.const(0, out.dtype, lanes.width)) for _ in range(nv)] for _ in rows]
+    sums = [[k.variable(k.const(0, panel.dtype, lanes.width)) for _ in range(nv)] for _ in rows]
 
     def steps(a_start: Index, b_start: Index, first: Index, count: int) -> None:
         a = [row + (a_start + first * inner.a_stride) for row in rows]
@@ -110,8 +112,12 @@ def _tile(
             at = step * inner.b_stride * nr
             columns = [(b + (at + j * lanes.width)).load(lanes) for j in range(nv)]
             for row, totals in zip(a, sums, strict=True):
-                element = row[step * inner.a_stride].splat(lanes.width)
-                for column, total in zip(columns, totals, strict=True):
+                first_element = row + step * inner.a_stride
+                if block.is_depthwise:
+                    elements = [(first_element + j * lanes.width).load(lanes) for j in range(nv)]
+                else:
+                    elements = [first_element[0].splat(lanes.width)] * nv
+                for element, column, total in zip(elements, columns, totals, strict=True):
                     total.value = element.fma(column, total.value)
 
     with k.loops(walk.span.count for walk in outer) as at:
@@ -129,7 +135,7 @@ def _tile(
 
     # Each block is summed from zero and added afterwards, which also keeps long sums accurate.
     cells = [
-        (out + (i * out_stride + j * lanes.width), total)
+        (out + (i * block.c_stride + j * lanes.width), k.variable(total.value.cast(out.dtype)))
         for i, totals in enumerate(sums)
         for j, total in enumerate(totals)
     ]

@@ -7,6 +7,8 @@ A problem is a nest of loops, each over a batch, row or sum axis, or over the on
 Each coordinate of A is a weighted sum of loop indices, and A is 0 outside its bounds. That
 covers taps, strides, dilation, padding and groups in any number of dimensions. A block of A is
 staged as the zero-padded patch that it reads, in its own memory order, and never unfolded.
+
+8-bit data is staged as float32, in which a block's sum is exact, and blocks are added in int32.
 """
 
 from __future__ import annotations
@@ -27,10 +29,11 @@ from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, sweep
 from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Sizes
 from plait.backends.cpu.kernels.sink import Sink
-from plait.core.dtypes import DType
+from plait.core.dtypes import BYTES, FLOAT32, INT32, DType
 from plait.core.layout import Order, Shape, ceil_div, round_up
 
 _LINE = 16
+_EXACT_TERMS = 2**24 // (255 * 128)
 # Blocks are tried at about these numbers of rows, panels and terms of the sum.
 _ROWS, _PANELS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (1, 2, 4, 8, 16), (64, 144, 288, 576)
 
@@ -60,6 +63,11 @@ class Nest:
     b_order: Order
     c_order: Order
 
+    @functools.cached_property
+    def is_depthwise(self) -> bool:
+        """Whether A depends on the column. It is then staged with that axis innermost."""
+        return any(axis == self.column for c in self.coordinates for axis, _ in c.weights)
+
     def is_padded(self, coordinate: Coordinate) -> bool:
         last = coordinate.offset + sum(w * (self.sizes[a] - 1) for a, w in coordinate.weights)
         return coordinate.offset < 0 or last >= coordinate.size
@@ -81,6 +89,8 @@ def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]
         sizes = [nest.sizes[axis] for axis in axes]
         return list(dict.fromkeys(fill_block(sizes, volume) for volume in volumes))
 
+    is_integer = dtype in BYTES
+    dtype = FLOAT32 if is_integer else dtype
     columns, lanes = nest.sizes[nest.column], target.lanes(dtype)
     tile = core.best_tile(target, lanes, columns)
     nr = tile.nv * lanes
@@ -92,13 +102,13 @@ def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]
             zip((*nest.rows, *nest.sums, nest.column), (*rows, *sums, width), strict=True)
         )
         block = tuple(chosen.get(axis, 1) for axis in range(len(nest.sizes)))
-        scheme = Direct(target, dtype, nest, tile, block)
-        if scheme.patch.size < 1 << 22:
+        scheme = Direct(target, dtype, nest, tile, block, is_integer)
+        if scheme.patch.size < 1 << 22 and not (is_integer and math.prod(sums) > _EXACT_TERMS):
             yield scheme
     # Single positions always fit, however far apart strides and dilation put them.
     width = min(columns, nr)
     block = tuple(width if axis == nest.column else 1 for axis in range(len(nest.sizes)))
-    yield Direct(target, dtype, nest, tile, block)
+    yield Direct(target, dtype, nest, tile, block, is_integer)
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,15 @@ class Direct(Scheme):
     nest: Nest
     tile: Tile
     block: Shape
+    is_integer: bool
+
+    @property
+    def result_type(self) -> DType:
+        return INT32 if self.is_integer else self.dtype
+
+    @property
+    def columns_share_a(self) -> bool:
+        return not self.nest.is_depthwise
 
     @functools.cached_property
     def patch(self) -> _Patch:
@@ -127,7 +146,7 @@ class Direct(Scheme):
             tuple(extents),
             tuple(strides),
             order,
-            round_up(size, _LINE),
+            round_up(size + self.nr * self.nest.is_depthwise, _LINE),
             tuple(loop_strides),
         )
 
@@ -156,7 +175,9 @@ class Direct(Scheme):
     def describe(self) -> str:
         nest = self.nest
         block = self._volume(nest.rows), self._volume(nest.sums), self.block[nest.column]
-        return "direct, blocks of {}x{}x{}".format(*block)
+        return "{}, blocks of {}x{}x{}".format(
+            "depthwise" if nest.is_depthwise else "direct", *block
+        )
 
     def blocks(self) -> Blocks:
         nest = self.nest
@@ -229,7 +250,7 @@ class Direct(Scheme):
         def copy(site: Site) -> None:
             index = [o + i * s for o, i, s in zip(origins, site.index, patch.steps, strict=True)]
             value = source.load(k, Site(index, site.axis, site.lanes, patch.steps[site.axis]))
-            (a + dot(site.index, patch.strides)).store(value, site.lanes)
+            (a + dot(site.index, patch.strides)).store(value.cast(self.dtype), site.lanes)
 
         sweep(k, real, patch.order, width, copy)
 
@@ -241,7 +262,8 @@ class Direct(Scheme):
             local = [i - span.start for i, span in zip(site.index, box, strict=True)]
             row = dot([local[axis] for axis in terms], list(terms.values()))
             column = local[nest.column]
-            (b + (column // nr * panel + row * nr + column % nr)).store(source.load(k, site))
+            value = source.load(k, site).cast(self.dtype)
+            (b + (column // nr * panel + row * nr + column % nr)).store(value)
 
         across = contiguous_axis(source.reads, nest.column)
         order = [*(axis for axis in nest.b_order if axis in nest.sums), nest.column]
@@ -259,7 +281,16 @@ class Direct(Scheme):
         rows = Span(0, outer.count * each, frozenset(n * each for n in outer.counts or ()))
         walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
         panel, columns = self._volume(nest.sums) * self.nr, box[nest.column].count
-        block = core.Block(self.tile, rows, offsets, walks, columns, panel, _staggered(self.width))
+        block = core.Block(
+            self.tile,
+            rows,
+            offsets,
+            walks,
+            columns,
+            panel,
+            _staggered(self.width),
+            nest.is_depthwise,
+        )
         core.multiply(k, block, a, b, c, add)
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:

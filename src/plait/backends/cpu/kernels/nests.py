@@ -9,7 +9,7 @@ from plait.backends.cpu.kernels.calls import Call, Output, leading_strides
 from plait.backends.cpu.kernels.direct import Nest, direct_schemes
 from plait.backends.cpu.kernels.product import Choice, cheapest, product_calls
 from plait.backends.cpu.kernels.stream import zero_calls
-from plait.core.dtypes import DType
+from plait.core.dtypes import BYTES, INT32, DType
 from plait.core.layout import Order, Shape
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Tensor
@@ -74,7 +74,11 @@ class Candidate(NamedTuple):
 
 def cheapest_calls(candidates: Iterable[Candidate]) -> list[Call]:
     choice, a, b, output = min(candidates, key=lambda c: c.choice.cycles if c.choice else 0)
-    return product_calls(choice, a, b, output) if choice else zero_calls(output, a.dtype)
+    return (
+        product_calls(choice, a, b, output)
+        if choice
+        else zero_calls(output, INT32 if a.dtype in BYTES else a.dtype)
+    )
 
 
 def direct_candidate(

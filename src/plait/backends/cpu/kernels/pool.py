@@ -1,4 +1,4 @@
-"""Pooling as streams, with vectors along the channels.
+"""Pooling, resizing and tiling as streams, with vectors along the channels.
 
 The backward kernels gather: each position of dx looks at the windows that hold it. So nothing
 is added into memory, and windows that overlap need no order among threads.
@@ -7,196 +7,172 @@ is added into memory, and windows that overlap need no order among threads.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.builder import Builder, Variable
 from plait.backends.cpu.jit.targets import Target
-from plait.backends.cpu.jit.values import Index, Val, dot, maximum, minimum
+from plait.backends.cpu.jit.values import Val, dot, unflatten
 from plait.backends.cpu.kernels.access import Site, Source
 from plait.backends.cpu.kernels.calls import Arguments, Call, Output
 from plait.backends.cpu.kernels.stream import Producer, stream_call
-from plait.core.dtypes import BOOL, FLOAT64, INT32, DType
-from plait.core.layout import Shape, ceil_div, channels_last
+from plait.backends.cpu.kernels.windows import Axis, Sliding, Tabled
+from plait.core.dtypes import FLOAT64, INT32, DType, largest
+from plait.core.layout import Shape, channels_last, dense_strides
 from plait.graph.tasks import Task
-from plait.ops import pool
+from plait.ops import pool, resample, tiles
 
-# Windows of up to this many positions are unrolled.
-_UNROLLED = 16
-
-
-@dataclass(frozen=True)
-class _Axis:
-    size: int
-    pooled: int
-    window: int
-    stride: int
-    before: int
-    after: int
-
-    @property
-    def overhangs(self) -> bool:
-        return self.before > 0 or (self.pooled - 1) * self.stride + self.window > self.size
-
-    def count(self, position: Index, count_padding: bool) -> Index:
-        """The number of elements that the average of a window divides by."""
-        if not self.overhangs:
-            return self.window
-        start = position * self.stride - self.before
-        low, high = (-self.before, self.size + self.after) if count_padding else (0, self.size)
-        return minimum(start + self.window, high) - maximum(start, low)
+# A longer sum would lose accuracy in float32.
+_SHORT_SUM = 64
 
 
-@dataclass(frozen=True)
-class _Windows:
-    axes: tuple[_Axis, ...]
-    dtype: DType
-
-    def _number(self, taps: Sequence[Index]) -> Index:
-        sizes = [axis.window for axis in self.axes]
-        return dot(taps, [math.prod(sizes[n + 1 :]) for n in range(len(sizes))])
-
-    @contextmanager
-    def members(self, k: Builder, site: Site) -> Iterator[tuple[Site, Index]]:
-        """Loops over the real elements of the site's window, with each one's number in it."""
-        sizes = [axis.window for axis in self.axes]
-        with k.loops(sizes, unroll=math.prod(sizes) <= _UNROLLED) as taps:
-            index, inside = list(site.index[:2]), k.const(True, BOOL)
-            for axis, position, tap in zip(self.axes, site.index[2:], taps, strict=True):
-                index.append(k.index(position * axis.stride + tap - axis.before))
-                if axis.overhangs:
-                    inside = inside & (index[-1] >= 0) & (index[-1] < axis.size)
-            with k.when(inside):
-                yield site.moved(index), self._number(taps)
-
-    def first_member(self, site: Site) -> Index:
-        pairs = zip(self.axes, site.index[2:], strict=True)
-        return self._number(
-            [maximum(a.before - p * a.stride, 0) if a.before else 0 for a, p in pairs]
-        )
-
-    @contextmanager
-    def holders(self, k: Builder, site: Site) -> Iterator[tuple[Site, Index]]:
-        """Loops over the windows that hold the site, with its number in each."""
-        counts = [ceil_div(axis.window, axis.stride) for axis in self.axes]
-        with k.loops(counts, unroll=math.prod(counts) <= _UNROLLED) as steps:
-            index, taps, inside = list(site.index[:2]), [], k.const(True, BOOL)
-            for axis, position, back in zip(self.axes, site.index[2:], steps, strict=True):
-                shifted = k.index(position + axis.before)
-                window = shifted // axis.stride - back
-                index.append(window)
-                taps.append(shifted % axis.stride + back * axis.stride)
-                if (
-                    axis.window != axis.stride
-                    or axis.pooled * axis.stride < axis.before + axis.size
-                ):
-                    inside &= (window >= 0) & (window < axis.pooled) & (taps[-1] < axis.window)
-            with k.when(inside):
-                yield site.moved(index), self._number(taps)
-
-    def divisor(self, k: Builder, site: Site, count_padding: bool) -> Val:
-        counts = (a.count(p, count_padding) for a, p in zip(self.axes, site.index[2:], strict=True))
-        return k.index(math.prod(counts)).cast(self.dtype)
+def _total(k: Builder, site: Site, dtype: DType, terms: int) -> Variable:
+    return k.variable(k.const(0, dtype if terms <= _SHORT_SUM else FLOAT64, site.lanes.width))
 
 
 @dataclass(frozen=True)
 class _Max:
-    windows: _Windows
+    windows: Sliding | Tabled
     x: Source
-    propagate_nan: bool
+    all_skipped: float | None  # The result for a window of NaN, if NaN is skipped.
     winner_type: DType
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        dtype, width = self.windows.dtype, site.lanes.width
+        skips, width = self.all_skipped is not None, site.lanes.width
         # Where NaN is skipped, NaN stands for "nothing seen yet".
-        best = k.variable(k.const(-math.inf if self.propagate_nan else math.nan, dtype, width))
-        winner = k.variable(k.index(self.windows.first_member(site)).cast(INT32).splat(width))
-        with self.windows.members(k, site) as (member, number):
-            x = self.x.load(k, member)
-            wins = (
-                (x > best.value) | x.ne(x) if self.propagate_nan else ~(x <= best.value) & x.eq(x)
-            )
+        best = k.variable(k.const(math.nan if skips else -math.inf, self.x.dtype, width))
+        winner = k.variable(k.index(self.windows.first_member(k, site)).cast(INT32).splat(width))
+        with self.windows.members(k, site) as met:
+            x = self.x.load(k, met.site)
+            wins = ~(x <= best.value) & x.eq(x) if skips else (x > best.value) | x.ne(x)
             best.value = wins.where(x, best.value)
-            winner.value = wins.where(k.index(number).cast(INT32), winner.value)
+            winner.value = wins.where(k.index(met.number).cast(INT32), winner.value)
         y = best.value
-        if not self.propagate_nan:
-            y = y.ne(y).where(float(np.finfo(dtype).min), y)
+        if self.all_skipped is not None:
+            y = y.ne(y).where(self.all_skipped, y)
         return [y, winner.value.cast(self.winner_type)]
 
 
 @dataclass(frozen=True)
 class _MaxBackward:
-    windows: _Windows
+    windows: Sliding | Tabled
+    terms: int
     dy: Source
     winners: Source
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        total = k.variable(k.const(0, self.windows.dtype, site.lanes.width))
-        with self.windows.holders(k, site) as (holder, number):
-            won = self.winners.load(k, holder).cast(INT32).eq(k.index(number).cast(INT32))
-            total.value += won.where(self.dy.load(k, holder), 0.0)
-        return [total.value]
+        total = _total(k, site, self.dy.dtype, self.terms)
+        with self.windows.holders(k, site) as met:
+            won = self.winners.load(k, met.site).cast(INT32).eq(k.index(met.number).cast(INT32))
+            total.value += won.where(self.dy.load(k, met.site), 0.0).cast(total.value.dtype)
+        return [total.value.cast(self.dy.dtype)]
 
 
 @dataclass(frozen=True)
 class _Average:
-    windows: _Windows
+    windows: Sliding
     x: Source
     count_padding: bool
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        dtype = self.windows.dtype
-        # A long sum would lose accuracy in float32.
-        is_long = math.prod(axis.window for axis in self.windows.axes) > 64
-        wide = FLOAT64 if is_long else dtype
-        total = k.variable(k.const(0, wide, site.lanes.width))
-        with self.windows.members(k, site) as (member, _):
-            total.value += self.x.load(k, member).cast(wide)
-        return [total.value.cast(dtype) / self.windows.divisor(k, site, self.count_padding)]
+        total = _total(k, site, self.x.dtype, self.windows.volume)
+        dtype = total.value.dtype
+        with self.windows.members(k, site) as met:
+            total.value += self.x.load(k, met.site).cast(dtype)
+        divisor = self.windows.divisor(k, site, self.count_padding, dtype)
+        return [(total.value / divisor).cast(self.x.dtype)]
 
 
 @dataclass(frozen=True)
 class _AverageBackward:
-    windows: _Windows
+    windows: Sliding
     dy: Source
     count_padding: bool
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        total = k.variable(k.const(0, self.windows.dtype, site.lanes.width))
-        with self.windows.holders(k, site) as (holder, _):
-            divisor = self.windows.divisor(k, holder, self.count_padding)
-            total.value += self.dy.load(k, holder) * (divisor.like(1.0) / divisor)
-        return [total.value]
+        total = _total(k, site, self.dy.dtype, self.windows.overlap)
+        dtype = total.value.dtype
+        with self.windows.holders(k, site) as met:
+            divisor = self.windows.divisor(k, met.site, self.count_padding, dtype)
+            total.value += self.dy.load(k, met.site).cast(dtype) * (divisor.like(1.0) / divisor)
+        return [total.value.cast(self.dy.dtype)]
+
+
+@dataclass(frozen=True)
+class _Mixed:
+    windows: Tabled
+    x: Source
+    adjoint: bool
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]:
+        total = _total(k, site, self.x.dtype, self.windows.longest(self.adjoint))
+        dtype = total.value.dtype
+        with self.windows.weighted(k, site, self.adjoint, dtype) as (other, weight):
+            total.value = self.x.load(k, other).cast(dtype).fma(weight, total.value)
+        return [total.value.cast(self.x.dtype)]
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    windows: Sliding
+    images: int
+    x: Source
+    adjoint: bool
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]:
+        grid = (self.images, *(axis.pooled for axis in self.windows.axes))
+        total = _total(k, site, self.x.dtype, self.windows.overlap if self.adjoint else 1)
+        if self.adjoint:
+            with self.windows.holders(k, site) as met:
+                image, channel, *place = met.site.index
+                tile = site.moved([dot([image, *place], dense_strides(grid)), channel, *met.taps])
+                total.value += self.x.load(k, tile).cast(total.value.dtype)
+        else:
+            tile_number, channel, *taps = site.index
+            image, *place = unflatten(tile_number, grid)
+            with self.windows.member(k, site.moved([image, channel, *place]), taps) as met:
+                total.value = self.x.load(k, met.site)
+        return [total.value.cast(self.x.dtype)]
+
+
+def _sliding(window: pool.Window, whole: Shape, pooled: Shape) -> Sliding:
+    axes = zip(whole[2:], pooled[2:], window.size, window.stride, window.padding, strict=True)
+    return Sliding(
+        tuple(Axis(n, p, size, stride, *padding) for n, p, size, stride, padding in axes)
+    )
+
+
+def _producer(task: Task, made: Shape, x: Source, *rest: Source) -> tuple[Producer, int]:
+    """The producer, and about how many elements it reads for each that it makes."""
+    op, given = task.op, task.operands[0].shape
+    if isinstance(op, pool.MaxPool | resample.AdaptiveMaxPool):
+        all_skipped = None if op.propagate_nan else -largest(task.types[0])
+        if isinstance(op, pool.MaxPool):
+            windows = _sliding(op.window, given, made)
+            return _Max(windows, x, all_skipped, task.types[1]), windows.volume
+        tabled = Tabled("area", given[2:], made[2:])
+        return _Max(tabled, x, all_skipped, task.types[1]), tabled.longest(False)
+    if isinstance(op, pool.MaxPoolBackward):
+        windows = _sliding(op.window, made, given)
+        return _MaxBackward(windows, windows.overlap, x, *rest), 1
+    if isinstance(op, resample.AdaptiveMaxPoolBackward):
+        tabled = Tabled("area", made[2:], given[2:])
+        return _MaxBackward(tabled, tabled.longest(True), x, *rest), 1
+    if isinstance(op, pool.AvgPool):
+        windows = _sliding(op.window, given, made)
+        return _Average(windows, x, op.count_padding), windows.volume
+    if isinstance(op, pool.AvgPoolBackward):
+        return _AverageBackward(_sliding(op.window, made, given), x, op.count_padding), 1
+    if isinstance(op, resample.Resample):
+        tabled = Tabled(op.kind, op.old, op.new)
+        return _Mixed(tabled, x, op.adjoint), tabled.longest(op.adjoint)
+    assert isinstance(op, tiles.Tiling)
+    windows = Sliding(tuple(map(Axis, op.shape[2:], op.grid, op.tile, op.stride)))
+    return _Tiles(windows, op.shape[0], x, isinstance(op, tiles.BatchToSpace)), 1
 
 
 def pool_calls(task: Task, output: Output, target: Target) -> list[Call]:
-    op, arguments = task.op, Arguments()
-    assert isinstance(op, pool.Pooling)
-    window, given = op.window, task.operands[0]
-    is_forward = isinstance(op, pool.MaxPool | pool.AvgPool)
-    shapes: tuple[Shape, Shape] = (
-        (given.shape, output.shape) if is_forward else (output.shape, given.shape)
-    )
-    axes = zip(
-        shapes[0][2:], shapes[1][2:], window.size, window.stride, window.padding, strict=True
-    )
-    windows = _Windows(
-        tuple(_Axis(n, p, w, s, *padding) for n, p, w, s, padding in axes), given.dtype
-    )
-    first, *rest = map(arguments.source, task.operands)
-    producer: Producer
-    if isinstance(op, pool.MaxPool):
-        producer = _Max(windows, first, op.propagate_nan, window.winner_type)
-    elif isinstance(op, pool.MaxPoolBackward):
-        producer = _MaxBackward(windows, first, *rest)
-    elif isinstance(op, pool.AvgPool):
-        producer = _Average(windows, first, op.count_padding)
-    else:
-        assert isinstance(op, pool.AvgPoolBackward)
-        producer = _AverageBackward(windows, first, op.count_padding)
-    weight = math.prod(window.size) if is_forward else 1
+    arguments = Arguments()
+    producer, weight = _producer(task, output.shape, *map(arguments.source, task.operands))
     order = channels_last(len(output.shape))
-    return stream_call(output, order, arguments, producer, "windows", weight)
+    return stream_call(output, order, arguments, producer, "windows", max(weight, 1))

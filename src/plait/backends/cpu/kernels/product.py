@@ -79,6 +79,14 @@ class Scheme(ABC):
     target: Target
     dtype: DType
 
+    @property
+    def result_type(self) -> DType:
+        return self.dtype
+
+    @property
+    def columns_share_a(self) -> bool:
+        return True
+
     @abstractmethod
     def describe(self) -> str: ...
 
@@ -128,7 +136,7 @@ def choices(scheme: Scheme) -> Iterator[Choice]:
         return once + _CALL_CYCLES + nbytes * rate * (1 + uses / 3)
 
     a_ways, b_ways = [(False, cost.a * n.columns)], [(False, cost.b * n.rows)]
-    if n.columns > 1:
+    if n.columns > 1 and scheme.columns_share_a:
         a_ways.append((True, shared(cost.a, a * n.batch * n.rows * n.sums, n.columns)))
     if n.rows > 1:
         b_ways.append((True, shared(cost.b, b * n.batch * n.sums * n.columns, n.rows)))
@@ -187,7 +195,7 @@ class Product:
     def emit(self, k: Builder) -> None:
         scheme, n = self.scheme, self.scheme.blocks()
         batch, split, row, column = unflatten(k.item, [n.batch, self.splits, n.rows, n.columns])
-        c = k.scratch(scheme.sizes().c, scheme.dtype)
+        c = k.scratch(scheme.sizes().c, scheme.result_type)
         steps = Span.block(split, ceil_div(n.sums, self.splits), n.sums)
         with k.loop(steps.count) as step:
             at = At(batch, row, steps.start + step, column)
@@ -224,8 +232,8 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
         shape, size = output.shape, math.prod(output.shape)
         strides = dense_strides(shape, order_of(leading_strides(output.fragment)))
         storage = Storage(splits * size * scheme.dtype.itemsize)
-        parts = Parts(storage, shape, scheme.dtype, strides, 0, size)
-        made = Output(Fragment(shape, identity(scheme.dtype), (), (parts,)))
+        parts = Parts(storage, shape, scheme.result_type, strides, 0, size)
+        made = Output(Fragment(shape, identity(scheme.result_type), (), (parts,)))
         after = sum_calls(output, parts, splits)
     kernel = Product(scheme, *operands, splits, made.bind(arguments, n.rows))
     items = n.batch * splits * n.rows * n.columns

@@ -58,6 +58,13 @@ class Sum(Fold):
         return a + b
 
 
+class Product(Fold):
+    empty = (1.0,)
+
+    def combine(self, a: Val, b: Val) -> Val:
+        return a * b
+
+
 class Max(Fold):
     empty = (-math.inf,)
 
@@ -95,4 +102,9 @@ class Moments(Reducer):
         return [pivot + shift, (variance < 0.0).where(0.0, variance)]
 
 
-REDUCERS: dict[str, Reducer] = {"sum": Sum(), "max": Max(), "moments": Moments()}
+REDUCERS: dict[str, Reducer] = {
+    "sum": Sum(),
+    "product": Product(),
+    "max": Max(),
+    "moments": Moments(),
+}

@@ -82,7 +82,12 @@ def stream_call(
     block = _block(output, order, max(_ITEM // weight, _LINE))
     counts = list(map(ceil_div, output.shape, block))
     parts = math.prod(count for axis, count in enumerate(counts) if output.reduces(axis))
-    shape, sizes = (tuple(map(arguments.size, dims)) for dims in (output.shape, block))
+    # Rows shorter than a cache line would be all tail, and masked tails are slow.
+    fixed = order[-1] if len(order) > 1 and output.shape[order[-1]] < _LINE else None
+    shape, sizes = (
+        tuple(n if axis == fixed else arguments.size(n) for axis, n in enumerate(dims))
+        for dims in (output.shape, block)
+    )
     sink = output.bind(arguments, parts)
     kernel = Stream(shape, sizes, order, working_type(output.fragment), producer, sink)
     return [arguments.call(kernel, math.prod(counts), detail)]

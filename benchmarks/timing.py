@@ -1,0 +1,33 @@
+"""Timing calls against each other inside one process."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing large blocks back, so that a peer pays for no page faults."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(m_mmap_max, 0)
+        mallopt(m_trim_threshold, 2**31 - 1)
+
+
+def timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def race(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 7, repeats: int = 3
+) -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that noise touches them all."""
+    seconds = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            time.sleep(0.03)  # The last call's threads stop spinning.
+            call()
+            seconds[name] += [timed(call) for _ in range(repeats)]
+    return {name: statistics.median(taken) for name, taken in seconds.items()}

@@ -1,0 +1,67 @@
+"""Conversions that involve 16-bit floats. All round to nearest, ties to even.
+
+LLVM would call library routines for bfloat16, and for float16 where there is no instruction.
+"""
+
+from plait.backends.cpu.jit.values import Val, type_name
+from plait.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, UINT32, DType
+
+
+def convert(x: Val, dtype: DType) -> Val:
+    if x.dtype in HALVES:
+        x = _from_bfloat16(x) if x.dtype == BFLOAT16 else _from_float16(x)
+    if dtype not in HALVES:
+        return x.cast(dtype)
+    single = x.cast(FLOAT32) if x.dtype == FLOAT32 else _rounded_to_odd(x.cast(FLOAT64))
+    return (_to_bfloat16(single) if dtype == BFLOAT16 else _to_float16(single)).bits(dtype)
+
+
+def _rounded_to_odd(x: Val) -> Val:
+    """A float32 that rounds to any narrower type as `x` itself would."""
+    nearest = x.cast(FLOAT32)
+    back, bits = nearest.cast(FLOAT64), nearest.bits(UINT32)
+    toward_zero = (abs(back) > abs(x)).where(bits - 1, bits)
+    return back.ne(x).where(toward_zero | 1, bits).bits(FLOAT32)
+
+
+def _from_bfloat16(x: Val) -> Val:
+    return (x.bits(UINT16).cast(UINT32) << 16).bits(FLOAT32)
+
+
+def _to_bfloat16(x: Val) -> Val:
+    bits = x.bits(UINT32)
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+    return (x.ne(x).where(bits | 0x400000, rounded) >> 16).cast(UINT16)
+
+
+def _half_type(x: Val) -> str:
+    return f"<{x.lanes} x half>"
+
+
+def _from_float16(x: Val) -> Val:
+    k = x.k
+    if k.machine.converts_float16:
+        half = k.assign(f"bitcast {x} to {_half_type(x)}")
+        widen = f"fpext {_half_type(x)} {half} to {type_name(FLOAT32, x.lanes)}"
+        return k.value(FLOAT32, x.lanes, widen)
+    bits = x.bits(UINT16).cast(INT32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + (size >= 0x7C00).where(size.like(224 << 23), 112 << 23)
+    denormal = (size.cast(FLOAT32) * 2.0**-24).bits(INT32)
+    return ((size < 0x400).where(denormal, normal) | ((bits ^ size) << 16)).bits(FLOAT32)
+
+
+def _to_float16(x: Val) -> Val:
+    k = x.k
+    if k.machine.converts_float16:
+        half = k.assign(f"fptrunc {x} to {_half_type(x)}")
+        return k.value(
+            UINT16, x.lanes, f"bitcast {_half_type(x)} {half} to {type_name(UINT16, x.lanes)}"
+        )
+    size = abs(x)
+    bits = size.bits(INT32)
+    normal = (bits + (0xFFF - (112 << 23)) + ((bits >> 13) & 1)) >> 13
+    # Beside 0.5, float32 has the spacing of float16's denormals, so adding it does the rounding.
+    denormal = (size + 0.5).bits(INT32) - size.like(0.5).bits(INT32)
+    result = (size < 2.0**-14).where(denormal, (size < 65536.0).where(normal, 0x7C00))
+    return (x.ne(x).where(0x7E00, result) | ((x.bits(INT32) >> 16) & 0x8000)).cast(UINT16)

@@ -1,0 +1,54 @@
+"""Sums over neighbouring channels, in whichever memory order the input has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Lanes
+from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.jit.values import Val, maximum, minimum
+from plait.backends.cpu.kernels.access import Site, Source
+from plait.backends.cpu.kernels.calls import Arguments, Call, Output
+from plait.backends.cpu.kernels.nests import memory_order
+from plait.backends.cpu.kernels.stream import stream_call
+from plait.graph.tasks import Task
+from plait.ops.lrn import ChannelSums
+
+_UNROLLED = 9
+
+
+@dataclass(frozen=True)
+class _Sums:
+    op: ChannelSums
+    channels: int
+    x: Source
+
+    def results(self, k: Builder, site: Site) -> Sequence[Val]:
+        op, lanes, channel = self.op, site.lanes, k.index(site.index[1])
+        size, total = op.below + 1 + op.above, k.variable(k.const(0, self.x.dtype, lanes.width))
+
+        def add(start: Val, real: Lanes | None = None) -> None:
+            there = replace(
+                site, index=[site.index[0], start, *site.index[2:]], lanes=real or lanes
+            )
+            x = self.x.load(k, there)
+            x = x if real is None else real.mask(k).where(x, 0.0)
+            total.value = x.fma(x, total.value) if op.squares else total.value + x
+
+        reach = lanes.active if site.axis == 1 else 1
+        is_inside = (channel >= op.below) & (channel + reach + op.above <= self.channels)
+        with k.when(is_inside), k.loop(size, unroll=size <= _UNROLLED) as step:
+            add(channel + step - op.below)
+        with k.when(~is_inside), k.loop(size, unroll=size <= _UNROLLED) as step:
+            start = channel + step - op.below
+            first, end = maximum(-start, 0), minimum(self.channels - start, reach)
+            with k.when(k.index(first) < end):
+                add(start, Lanes(lanes.width, end, first) if site.axis == 1 else None)
+        return [total.value]
+
+
+def lrn_calls(task: Task, output: Output, target: Target) -> list[Call]:
+    assert isinstance(task.op, ChannelSums)
+    arguments, (x,) = Arguments(), task.operands
+    producer = _Sums(task.op, x.shape[1], arguments.source(x))
+    return stream_call(output, memory_order(x), arguments, producer, "channel windows")

@@ -1,0 +1,22 @@
+"""`plait devices`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from plait.core.arrays import format_bytes
+from plait.runtime import devices as runtime
+
+
+def devices(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object each.")] = False,
+) -> None:
+    """List the devices, with their kernel targets, threads and memory."""
+    for device in runtime.devices():
+        memory = (
+            f"{format_bytes(device.available_bytes)} of {format_bytes(device.memory_bytes)} free"
+        )
+        line = f"{device.description}, {device.target}, threads: {device.threads}, {memory}"
+        print(json.dumps(dataclasses.asdict(device)) if as_json else f"{device.name}  {line}")

@@ -1,0 +1,186 @@
+"""The graph's nodes for convolution: three products, each the others' gradient."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from plait.core import options
+from plait.core.dtypes import BYTES, INT32, widened
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Order, Shape, channels_last
+from plait.graph import views
+from plait.graph.kinds import Anchor
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record
+from plait.ops.checks import (
+    Pairs,
+    expect_shape,
+    only,
+    padding_pairs,
+)
+
+MATH_MODES = ("strict", "default", "tensor_op", "allow_conversion")
+# With fewer channels than this, kernels do as well on any memory order.
+FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The options that a convolution shares with its gradients."""
+
+    stride: Shape = ()
+    padding: Pairs = ()
+    dilation: Shape = ()
+    groups: int = 1
+    flip: bool = False
+    math: str = "default"
+
+    @staticmethod
+    def checked(
+        who: str,
+        rank: int,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        groups: Any,
+        flip: Any,
+        math: Any,
+    ) -> "Geometry":
+        return Geometry(
+            options.integers(who, "stride", stride, rank),
+            padding_pairs(who, padding, rank),
+            options.integers(who, "dilation", dilation, rank),
+            options.integer(who, "groups", groups),
+            options.flag(who, "flip", flip),
+            options.choice(who, "math", math, MATH_MODES),
+        )
+
+    def output_shape(self, who: str, x: Shape, w: Shape) -> Shape:
+        if len(w) != len(x) or 0 in w:
+            raise InvalidArgument(
+                f"{who}: the filter has shape {w}; for an input of {x} it must be "
+                f"(out, in / groups, ...) with {len(x) - 2} spatial axes, none empty"
+            )
+        if x[1] != w[1] * self.groups:
+            raise InvalidArgument(
+                f"{who}: the input {x} has {x[1]} channels, but the filter {w} with "
+                f"groups={self.groups} takes {w[1] * self.groups}"
+            )
+        if w[0] % self.groups:
+            raise InvalidArgument(
+                f"{who}: the filter {w} has {w[0]} outputs, which groups={self.groups} must divide"
+            )
+        padded = tuple(size + sum(pair) for size, pair in zip(x[2:], self.padding, strict=True))
+        reach = tuple((size - 1) * d + 1 for size, d in zip(w[2:], self.dilation, strict=True))
+        if any(r > p for r, p in zip(reach, padded, strict=True)):
+            raise InvalidArgument(
+                f"{who}: the filter spans {reach}, but the input {x} with its padding is only "
+                f"{padded}"
+            )
+        sizes = ((p - r) // s + 1 for p, r, s in zip(padded, reach, self.stride, strict=True))
+        return (x[0], w[0], *sizes)
+
+    def transposed_shape(self, who: str, x: Shape, w: Shape) -> Shape:
+        """The smallest input whose output has shape `x`."""
+        if len(w) != len(x) or 0 in w or w[0] != x[1] or w[0] % self.groups:
+            raise InvalidArgument(
+                f"{who}: the filter has shape {w}; for an input of {x} it must be "
+                f"({x[1]}, out / groups, ...) with {len(x) - 2} spatial axes, none empty, and "
+                f"groups={self.groups} must divide its first axis"
+            )
+        axes = zip(x[2:], w[2:], self.stride, self.dilation, self.padding, strict=True)
+        sizes = tuple((n - 1) * s + (k - 1) * d + 1 - sum(pair) for n, k, s, d, pair in axes)
+        if min(*sizes, *x[2:]) < 1:
+            raise InvalidArgument(
+                f"{who}: the input {x} and the filter {w} give maps of {sizes}; the padding must "
+                "leave at least one position"
+            )
+        return (x[0], w[1] * self.groups, *sizes)
+
+    def check_dy(self, who: str, dy: Value, x: Shape, w: Shape) -> None:
+        shape = self.output_shape(who, x, w)
+        expect_shape(who, "dy", dy, shape, f"the result for input {x} and filter {w}")
+
+
+def filter_order(rank: int) -> Order:
+    """How kernels like a filter in memory: spatial axes, input channels, output channels."""
+    return (*range(2, rank), 1, 0)
+
+
+@dataclass(frozen=True)
+class ConvPass(Anchor):
+    """One of the three products among an input x, a filter w and an output y."""
+
+    geometry: Geometry
+    widens: ClassVar[bool] = True
+
+    @property
+    def keeps_denormals(self) -> bool:
+        return self.geometry.math == "strict"
+
+    def output_order(self, given: Order, wanted: Order | None) -> Order:
+        return channels_last(len(given))
+
+    def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
+        return axes == views.other_axes(len(shape), [1])
+
+    def result(self, shape: Shape, operand: Value) -> Sequence[Type]:
+        return [Type(shape, INT32 if operand.dtype in BYTES else widened(operand.dtype))]
+
+
+def _activation_order(x: Value) -> Order | None:
+    return channels_last(x.ndim) if x.ndim > 2 and x.shape[1] >= FEW_CHANNELS else None
+
+
+@dataclass(frozen=True)
+class Conv(ConvPass):
+    def infer(self, x: Value, w: Value) -> Sequence[Type]:
+        return self.result(self.geometry.output_shape(self.name, x.shape, w.shape), x)
+
+    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
+        return _activation_order(inputs[0]) if position == 0 else None
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        (x, w), dy = node.inputs, only(grads)
+        # The data gradient comes first: then nothing reads w after dw, and w's update can be
+        # fused into the kernel that makes dw.
+        dx = record(ConvBackwardData(self.geometry, x.shape), w, dy)
+        return [dx, record(ConvBackwardFilter(self.geometry, w.shape), x, dy)]
+
+
+@dataclass(frozen=True)
+class ConvBackwardData(ConvPass):
+    input_shape: Shape
+
+    def infer(self, w: Value, dy: Value) -> Sequence[Type]:
+        return self.result(self.input_shape, dy)
+
+    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
+        return _activation_order(inputs[1]) if position == 1 else None
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        (w, dy), ddx = node.inputs, only(grads)
+        ddy = record(Conv(self.geometry), ddx, w)
+        return [record(ConvBackwardFilter(self.geometry, w.shape), ddx, dy), ddy]
+
+
+@dataclass(frozen=True)
+class ConvBackwardFilter(ConvPass):
+    filter_shape: Shape
+
+    def infer(self, x: Value, dy: Value) -> Sequence[Type]:
+        return self.result(self.filter_shape, x)
+
+    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
+        return _activation_order(inputs[position])
+
+    def output_order(self, given: Order, wanted: Order | None) -> Order:
+        return filter_order(len(self.filter_shape))
+
+    def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
+        return False
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        (x, dy), ddw = node.inputs, only(grads)
+        dx = record(ConvBackwardData(self.geometry, x.shape), ddw, dy)
+        return [dx, record(Conv(self.geometry), x, ddw)]

@@ -1,0 +1,148 @@
+"""Local response normalisation across channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from plait.core import options
+from plait.core.dtypes import widened
+from plait.core.layout import Order
+from plait.graph.call import call
+from plait.graph.formula import Term
+from plait.graph.kinds import Anchor, Composite, Map, cast, mapped
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record, record_all
+from plait.ops.checks import Blend, Tensor, expect_shape, float_type
+
+
+@dataclass(frozen=True)
+class ChannelSums(Anchor):
+    """For each channel c, the sum over channels c - below to c + above of x, or of x**2."""
+
+    below: int
+    above: int
+    squares: bool
+    widens: ClassVar[bool] = True
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [Type(x.shape, widened(x.dtype))]
+
+    def output_order(self, given: Order, wanted: Order | None) -> Order:
+        return given
+
+
+@dataclass(frozen=True)
+class _Response(Composite):
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+    def result(self, **tensors: Value) -> Sequence[Type]:
+        x = tensors["x"]
+        if x.ndim < 2:
+            raise self.refuse(f"x has shape {x.shape}; it must be (N, C, ...)")
+        for name, tensor in tensors.items():
+            expect_shape(self.name, name, tensor, x.shape, "like x")
+        return [Type(x.shape, float_type(self.name, **tensors))]
+
+    def window(self, x: Value) -> tuple[int, int]:
+        return min((self.size - 1) // 2, x.shape[1]), min(self.size // 2, x.shape[1])
+
+    def squares(self, x: Value) -> Value:
+        return record(ChannelSums(*self.window(x), squares=True), x)
+
+    @property
+    def constants(self) -> tuple[float, float, float]:
+        return self.alpha / self.size, self.beta, self.k
+
+
+class Lrn(_Response):
+    def infer(self, x: Value) -> Sequence[Type]:
+        return self.result(x=x)
+
+    def expand(self, x: Value) -> Sequence[Value]:
+        return [cast(mapped(_normalize, self.squares(x), x, constants=self.constants), x.dtype)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        op = LrnBackward(self.size, self.alpha, self.beta, self.k)
+        return [record(op, *node.outputs, *grads, *node.inputs)]
+
+
+class LrnBackward(_Response):
+    def infer(self, y: Value, dy: Value, x: Value) -> Sequence[Type]:
+        return self.result(y=y, dy=dy, x=x)
+
+    def expand(self, y: Value, dy: Value, x: Value) -> Sequence[Value]:
+        own, shared = record_all(Map(_shares, self.constants), self.squares(x), y, dy)
+        below, above = self.window(x)
+        others = record(ChannelSums(above, below, squares=False), shared)
+        factor = -2 * self.alpha * self.beta / self.size
+        return [cast(mapped(_gradient, others, x, own, constants=(factor,)), x.dtype)]
+
+
+def _scaled_down(x: Term, s: Term, beta: float) -> Term:
+    """x * s**-beta. The usual exponents need no logarithm."""
+    if beta == 0.75:
+        return x / (s.sqrt() * s.sqrt().sqrt())
+    if beta in (0.5, 1):
+        return x / (s if beta == 1 else s.sqrt())
+    return x * (s.log() * -beta).exp()
+
+
+def _normalize(squares: Term, x: Term, weight: float, beta: float, k: float) -> Term:
+    return _scaled_down(x, squares.fma(weight, k), beta)
+
+
+def _shares(
+    squares: Term, y: Term, dy: Term, weight: float, beta: float, k: float
+) -> Sequence[Term]:
+    s = squares.fma(weight, k)
+    return _scaled_down(dy, s, beta), dy * y / s
+
+
+def _gradient(others: Term, x: Term, own: Term, factor: float) -> Term:
+    return (x * others).fma(factor, own)
+
+
+def _options(who: str, size: Any, alpha: Any, beta: Any, k: Any) -> tuple[int, float, float, float]:
+    return (
+        options.integer(who, "size", size),
+        options.number(who, "alpha", alpha),
+        options.number(who, "beta", beta, least=0.01),
+        options.number(who, "k", k, least=1e-5),
+    )
+
+
+def lrn(
+    x: Tensor,
+    *,
+    size: int = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 2.0,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """x * (k + alpha / size * the sum of x**2 over `size` neighbouring channels)**-beta.
+
+    An even window reaches one channel further up than down, as in cuDNN and ONNX.
+    """
+    return call(Lrn(*_options("lrn", size, alpha, beta, k)), x, out=out, blend=blend)
+
+
+def lrn_backward(
+    y: Tensor,
+    dy: Tensor,
+    x: Tensor,
+    *,
+    size: int = 5,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 2.0,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `lrn`, from its result y and its input x."""
+    op = LrnBackward(*_options("lrn_backward", size, alpha, beta, k))
+    return call(op, y, dy, x, out=out, blend=blend)

@@ -1,0 +1,259 @@
+"""Reductions over any axes. They work in float64 and round once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from plait.core import options
+from plait.core.dtypes import FLOAT64, INT64, largest
+from plait.core.errors import InvalidArgument
+from plait.graph import views
+from plait.graph.call import Recipe, call
+from plait.graph.formula import Term, where
+from plait.graph.kinds import Composite, Map, Reduce, Reducer, cast, mapped
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record, record_all
+from plait.ops.checks import Blend, Tensor, axis_numbers, float_type, only, pulled_back, type_of
+
+Axes = int | Sequence[int] | None
+
+_EXTREMES = ("min", "max", "abs_max")
+_KINDS = ("sum", "mean", "product", "nonzero_product", "l1", "l2", *_EXTREMES)
+
+
+@dataclass(frozen=True)
+class _Over(Composite):
+    kind: str
+    axes: tuple[int, ...]
+    propagate_nan: bool
+
+    def kept_shape(self, x: Value) -> tuple[int, ...]:
+        return tuple(x.shape[axis] for axis in views.other_axes(x.ndim, self.axes))
+
+    def count(self, x: Value) -> int:
+        return math.prod(x.shape[axis] for axis in self.axes)
+
+    def spread(self, reduced: Value, x: Value) -> Value:
+        return views.broadcast(reduced, x.shape, views.other_axes(x.ndim, self.axes))
+
+    def reduced(self, reducers: Sequence[Reducer], terms: Map, *inputs: Value) -> tuple[Value, ...]:
+        return record_all(Reduce(tuple(reducers), self.axes), *record_all(terms, *inputs))
+
+
+class Accumulation(_Over):
+    """The sums and products."""
+
+    name = "reduce"
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [Type(self.kept_shape(x), x.dtype)]
+
+    def _total(self, x: Value) -> Value:
+        reducer: Reducer = "product" if "product" in self.kind else "sum"
+        (total,) = self.reduced([reducer], Map(_term, (self.kind,)), x)
+        return mapped(_result, total, constants=(self.kind, self.count(x)))
+
+    def expand(self, x: Value) -> Sequence[Value]:
+        return [cast(self._total(x), x.dtype)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        op = AccumulationBackward(self.kind, self.axes, self.propagate_nan)
+        return [record(op, only(grads), *node.inputs)]
+
+
+class AccumulationBackward(Accumulation):
+    name = "reduce_backward"
+
+    def infer(self, *inputs: Value) -> Sequence[Type]:
+        return [inputs[1].type]
+
+    def expand(self, *inputs: Value) -> Sequence[Value]:
+        dy, x = inputs
+        if self.kind in ("sum", "mean"):
+            share = mapped(_result, dy, constants=(self.kind, max(self.count(x), 1)))
+            return [self.spread(cast(share, x.dtype), x)]
+        if self.kind == "l1":
+            dx = mapped(_signed, x, self.spread(dy, x))
+        elif self.kind == "l2":
+            dx = mapped(_l2_gradient, x, self.spread(dy, x), self.spread(self._total(x), x))
+        else:
+            parts = self.reduced(["product", "sum"], Map(_nonzero_and_zeros), x)
+            spread = (self.spread(value, x) for value in (dy, *parts))
+            dx = mapped(_product_gradient, x, *spread, constants=(self.kind == "product",))
+        return [cast(dx, x.dtype)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return Composite.gradient(self, node, grads)
+
+
+def _term(x: Term, kind: str) -> Term:
+    x = x.cast(FLOAT64)
+    return {"l1": abs(x), "l2": x * x, "nonzero_product": where(x.eq(0), 1, x)}.get(kind, x)
+
+
+def _result(total: Term, kind: str, count: int) -> Term:
+    return {"mean": total / count, "l2": total.sqrt()}.get(kind, total)
+
+
+def _signed(x: Term, dy: Term) -> Term:
+    return where(x > 0, dy, where(x < 0, -dy, x * 0))
+
+
+def _l2_gradient(x: Term, dy: Term, norm: Term) -> Term:
+    return where(norm.eq(0), 0, x.cast(FLOAT64) / norm * dy.cast(FLOAT64))
+
+
+def _nonzero_and_zeros(x: Term) -> Sequence[Term]:
+    x = x.cast(FLOAT64)
+    return where(x.eq(0), 1, x), where(x.eq(0), x.like(1), 0)
+
+
+def _product_gradient(x: Term, dy: Term, nonzero: Term, zeros: Term, with_zeros: bool) -> Term:
+    """dy times the product of the other elements."""
+    x = x.cast(FLOAT64)
+    if with_zeros:
+        others = where(x.eq(0), where(zeros.eq(1), nonzero, 0), where(zeros.eq(0), nonzero / x, 0))
+    else:
+        others = where(x.eq(0), 0, nonzero / x)
+    return others * dy.cast(FLOAT64)
+
+
+class Extreme(_Over):
+    """The extreme, and its first position: row-major among the reduced axes."""
+
+    name = "reduce"
+    saved_state = ("position",)
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        return [Type(self.kept_shape(x), x.dtype), Type(self.kept_shape(x), INT64)]
+
+    def positions(self, x: Value) -> Value:
+        shape = tuple(x.shape[axis] for axis in self.axes)
+        return views.broadcast(record(views.Positions(shape)), x.shape, self.axes)
+
+    def expand(self, x: Value) -> Sequence[Value]:
+        settings = self.kind, self.propagate_nan
+        top, any_real = self.reduced(["max", "max"], Map(_rank, settings), x)
+        inputs = x, self.spread(top, x), self.positions(x)
+        (first,) = self.reduced(["max"], Map(_negated_position, settings), *inputs)
+        y = mapped(_extreme, top, any_real, constants=(*settings, -largest(x.dtype)))
+        return [cast(y, x.dtype), mapped(_position, first)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        (x,), (_, position) = node.inputs, node.outputs
+        spread = (self.spread(value, x) for value in (only(grads), position))
+        return [mapped(_extreme_backward, x, *spread, self.positions(x), constants=(self.kind,))]
+
+
+def _key(x: Term, kind: str) -> Term:
+    return {"min": -x, "max": x, "abs_max": abs(x)}[kind]
+
+
+def _rank(x: Term, kind: str, propagate_nan: bool) -> Sequence[Term]:
+    key = _key(x, kind)
+    return key if propagate_nan else where(x.ne(x), -math.inf, key), where(x.ne(x), 0, x.like(1))
+
+
+def _negated_position(x: Term, top: Term, position: Term, kind: str, propagate_nan: bool) -> Term:
+    wins = _key(x, kind).cast(FLOAT64).eq(top)
+    return where(wins | x.ne(x) if propagate_nan else wins, -position.cast(FLOAT64), -math.inf)
+
+
+def _extreme(top: Term, any_real: Term, kind: str, propagate_nan: bool, lowest: float) -> Term:
+    if not propagate_nan:
+        top = where(any_real > 0, top, 0 if kind == "abs_max" else lowest)
+    return -top if kind == "min" else top
+
+
+def _position(negated: Term) -> Term:
+    return where(negated > -math.inf, -negated, 0).cast(INT64)
+
+
+def _extreme_backward(x: Term, dy: Term, winner: Term, position: Term, kind: str) -> Term:
+    return where(winner.eq(position), _signed(x, dy) if kind == "abs_max" else dy, 0)
+
+
+def _results(who: str, op: _Over, keepdims: bool, x: Value) -> Sequence[Value]:
+    float_type(who, x=x)
+    if isinstance(op, Extreme) and not op.count(x):
+        raise InvalidArgument(f"{who}: x has shape {x.shape}; axes {op.axes} hold no {op.kind}")
+    ones = tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape))
+    return [views.reshape(y, ones if keepdims else y.shape) for y in record_all(op, x)]
+
+
+def _values(who: str, op: _Over, keepdims: bool, x: Value) -> Value:
+    return _results(who, op, keepdims, x)[0]
+
+
+def _positions(who: str, op: _Over, keepdims: bool, x: Value) -> Value:
+    return _results(who, op, keepdims, x)[1]
+
+
+def _backward(who: str, op: _Over, keepdims: bool, dy: Value, x: Value) -> Sequence[Value]:
+    return pulled_back(who, lambda x: _values(who, op, keepdims, x), dy, x)
+
+
+def _options(
+    who: str, x: Tensor, kind: str, axes: Any, keepdims: Any, propagate_nan: Any
+) -> tuple[_Over, bool]:
+    op = (Extreme if kind in _EXTREMES else Accumulation)(
+        kind,
+        axis_numbers(who, axes, len(type_of(who, x).shape)),
+        options.flag(who, "propagate_nan", propagate_nan),
+    )
+    return op, options.flag(who, "keepdims", keepdims)
+
+
+def reduce(
+    x: Tensor,
+    kind: str,
+    *,
+    axes: Axes = None,
+    keepdims: bool = False,
+    propagate_nan: bool = True,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Reduces over `axes`, by default all.
+
+    `kind` is "sum", "mean", "product", "nonzero_product", "l1", "l2", "min", "max" or "abs_max".
+    """
+    who = "reduce"
+    kind = options.choice(who, "kind", kind, _KINDS)
+    recipe = Recipe(who, _values, _options(who, x, kind, axes, keepdims, propagate_nan))
+    return call(recipe, x, out=out, blend=blend)
+
+
+def reduce_positions(
+    x: Tensor,
+    kind: str,
+    *,
+    axes: Axes = None,
+    keepdims: bool = False,
+    propagate_nan: bool = True,
+    out: Tensor = None,
+) -> Tensor:
+    """Where the "min", "max" or "abs_max" first is, counted row-major among `axes`, as int64."""
+    who = "reduce_positions"
+    kind = options.choice(who, "kind", kind, _EXTREMES)
+    recipe = Recipe(who, _positions, _options(who, x, kind, axes, keepdims, propagate_nan))
+    return call(recipe, x, out=out)
+
+
+def reduce_backward(
+    dy: Tensor,
+    x: Tensor,
+    kind: str,
+    *,
+    axes: Axes = None,
+    keepdims: bool = False,
+    propagate_nan: bool = True,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `reduce`. That of an extreme goes to its first position."""
+    who = "reduce_backward"
+    kind = options.choice(who, "kind", kind, _KINDS)
+    settings = _options(who, x, kind, axes, keepdims, propagate_nan)
+    return call(Recipe(who, _backward, settings, leading_input=1), dy, x, out=out, blend=blend)

@@ -1,0 +1,220 @@
+"""Operators that change the size of maps to a given one: resizing and adaptive pooling."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from plait.core import options
+from plait.core.dtypes import INT32
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Shape, ceil_div
+from plait.graph.call import Recipe, call
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record
+from plait.ops.checks import (
+    Blend,
+    PerAxis,
+    Tensor,
+    expect_shape,
+    float_type,
+    only,
+    pulled_back,
+    spatial_rank,
+    type_of,
+)
+from plait.ops.pool import OnMaps
+
+# Each axis has a table in its kernel, with an entry for every position.
+_LONGEST_AXIS = 1 << 20
+
+
+class Mix(NamedTuple):
+    """One position's recipe: the weights of consecutive positions on the other side."""
+
+    start: int
+    weights: tuple[float, ...]
+
+
+@functools.lru_cache(maxsize=64)
+def mixes(kind: str, old: int, new: int, adjoint: bool = False) -> tuple[Mix, ...]:
+    """For each new position along an axis or, as the adjoint, for each old one."""
+    if not adjoint:
+        return tuple(_mix(kind, old, new, position) for position in range(new))
+    columns: list[dict[int, float]] = [{} for _ in range(old)]
+    for position, (start, weights) in enumerate(mixes(kind, old, new)):
+        for n, weight in enumerate(weights, start):
+            columns[n][position] = weight
+    return tuple(Mix(min(column, default=0), tuple(column.values())) for column in columns)
+
+
+def _mix(kind: str, old: int, new: int, position: int) -> Mix:
+    start = position * old // new
+    if kind == "nearest":
+        return Mix(start, (1.0,))
+    if kind == "area":
+        count = ceil_div((position + 1) * old, new) - start
+        return Mix(start, (1 / count,) * count)
+    if kind == "corners":
+        source = Fraction(position * (old - 1), max(new - 1, 1))
+    else:
+        source = min(
+            max(Fraction((2 * position + 1) * old - new, 2 * new), Fraction()), Fraction(old - 1)
+        )
+    start, share = divmod(source, 1)
+    return Mix(start, (float(1 - share), float(share)) if share else (1.0,))
+
+
+@dataclass(frozen=True)
+class Resample(OnMaps):
+    """A weighted sum along each spatial axis in turn, from size `old` to `new`; or its adjoint."""
+
+    title: str
+    kind: str
+    old: Shape
+    new: Shape
+    adjoint: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.title}_backward" if self.adjoint else self.title
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        given, made = (self.new, self.old) if self.adjoint else (self.old, self.new)
+        expect_shape(self.name, "dy", x, x.shape[:2] + given, "with as many axes as the input")
+        return [Type(x.shape[:2] + made, float_type(self.name, x=x))]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(replace(self, adjoint=not self.adjoint), *grads)]
+
+
+@dataclass(frozen=True)
+class AdaptiveMaxPool(OnMaps):
+    size: Shape
+    propagate_nan: bool
+    saved_state = ("argmax",)
+
+    def infer(self, x: Value) -> Sequence[Type]:
+        options.integer(self.name, "the size of a map", math.prod(x.shape[2:]), most=2**31 - 1)
+        shape = x.shape[:2] + self.size
+        return [Type(shape, float_type(self.name, x=x)), Type(shape, INT32)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(AdaptiveMaxPoolBackward(node.inputs[0].shape), only(grads), node.outputs[1])]
+
+
+@dataclass(frozen=True)
+class AdaptiveMaxPoolBackward(OnMaps):
+    input_shape: Shape
+
+    def infer(self, dy: Value, winners: Value) -> Sequence[Type]:
+        return [Type(self.input_shape, dy.dtype)]
+
+
+def _sizes(who: str, shape: Shape, size: Any) -> tuple[Shape, Shape]:
+    new = options.integers(who, "size", size, spatial_rank(who, "the input", shape))
+    if 0 in shape[2:] or max(*shape[2:], *new) > _LONGEST_AXIS:
+        raise InvalidArgument(
+            f"{who}: the maps go from {shape[2:]} to {new}; each side must be from 1 to "
+            f"{_LONGEST_AXIS}"
+        )
+    return shape[2:], new
+
+
+def _adjoint(title: str, kind: str, dy: Tensor, input_shape: Any) -> Resample:
+    who = f"{title}_backward"
+    shape, given = options.shape(who, "input_shape", input_shape), type_of(who, dy).shape
+    if len(given) != len(shape) or given[:2] != shape[:2]:
+        raise InvalidArgument(f"{who}: dy has shape {given}, which does not go with {shape}")
+    return Resample(title, kind, *_sizes(who, shape, given[2:]), adjoint=True)
+
+
+def _resize_kind(who: str, mode: Any, align_corners: Any) -> str:
+    mode = options.choice(who, "mode", mode, ("nearest", "bilinear"))
+    if options.flag(who, "align_corners", align_corners) and mode == "nearest":
+        raise InvalidArgument(f"{who}: align_corners goes with mode 'bilinear'")
+    return "corners" if align_corners else mode
+
+
+def resize(
+    x: Tensor,
+    size: PerAxis,
+    *,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """Resizes each map, by its "nearest" element or "bilinear": linear along every axis."""
+    kind = _resize_kind("resize", mode, align_corners)
+    op = Resample("resize", kind, *_sizes("resize", type_of("resize", x).shape, size))
+    return call(op, x, out=out, blend=blend)
+
+
+def resize_backward(
+    dy: Tensor,
+    input_shape: Sequence[int],
+    *,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `resize`."""
+    op = _adjoint("resize", _resize_kind("resize_backward", mode, align_corners), dy, input_shape)
+    return call(op, dy, out=out, blend=blend)
+
+
+def adaptive_avg_pool(
+    x: Tensor, size: PerAxis, *, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """Averages windows that are placed so that the maps come out at `size`."""
+    who = "adaptive_avg_pool"
+    op = Resample(who, "area", *_sizes(who, type_of(who, x).shape, size))
+    return call(op, x, out=out, blend=blend)
+
+
+def adaptive_avg_pool_backward(
+    dy: Tensor, input_shape: Sequence[int], *, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """The gradient of `adaptive_avg_pool` and, as its size 1, of `global_avg_pool`."""
+    return call(_adjoint("adaptive_avg_pool", "area", dy, input_shape), dy, out=out, blend=blend)
+
+
+def _adaptive_max(who: str, size: Any, propagate_nan: bool, x: Value) -> Value:
+    return record(AdaptiveMaxPool(_sizes(who, x.shape, size)[1], propagate_nan), x)
+
+
+def _adaptive_max_backward(who: str, propagate_nan: bool, dy: Value, x: Value) -> Sequence[Value]:
+    return pulled_back(who, lambda x: _adaptive_max(who, dy.shape[2:], propagate_nan, x), dy, x)
+
+
+def adaptive_max_pool(
+    x: Tensor, size: PerAxis, *, propagate_nan: bool = True, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """The largest element of windows that are placed so that the maps come out at `size`."""
+    who = "adaptive_max_pool"
+    new = _sizes(who, type_of(who, x).shape, size)[1]
+    recipe = Recipe(who, _adaptive_max, (new, options.flag(who, "propagate_nan", propagate_nan)))
+    return call(recipe, x, out=out, blend=blend)
+
+
+def adaptive_max_pool_backward(
+    dy: Tensor, x: Tensor, *, propagate_nan: bool = True, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """The gradient of `adaptive_max_pool` and, as its size 1, of `global_max_pool`."""
+    who = "adaptive_max_pool_backward"
+    flag = options.flag(who, "propagate_nan", propagate_nan)
+    return call(
+        Recipe(who, _adaptive_max_backward, (flag,), leading_input=1), dy, x, out=out, blend=blend
+    )
+
+
+def global_max_pool(
+    x: Tensor, *, propagate_nan: bool = True, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """The largest element of each map. The spatial axes stay, with size 1."""
+    flag = options.flag("global_max_pool", "propagate_nan", propagate_nan)
+    return call(Recipe("global_max_pool", _adaptive_max, (1, flag)), x, out=out, blend=blend)
