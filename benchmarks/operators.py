@@ -57,7 +57,8 @@ def streaming_cases(layout: str) -> dict:
 def streaming() -> None:
     """On 32x96x55x55 float32, as multiples of the faster of the two libraries' threaded copies."""
     print(
-        "| operator | memory order | Plait / copy | PyTorch / copy | Plait / PyTorch |\n|---|---|---|---|---|"
+        "| operator | memory order | Plait / copy | PyTorch / copy | Plait / PyTorch |\n"
+        "|---|---|---|---|---|"
     )
     for layout in LAYOUTS:
         cases = streaming_cases(layout)
@@ -65,11 +66,12 @@ def streaming() -> None:
         for name, (ours, theirs) in cases.items():
             t = race(
                 copies | {"ours": ours, "theirs": theirs},
-                rounds=5 if name.startswith(("LRN", "drop")) else 11,
+                rounds=7 if name.startswith(("LRN", "drop")) else 31,
             )
             copy = min(t[key] for key in copies)
             print(
-                f"| {name} | {layout} | {t['ours'] / copy:.2f} | {t['theirs'] / copy:.2f} | {t['ours'] / t['theirs']:.2f} |"
+                f"| {name} | {layout} | {t['ours'] / copy:.2f} | {t['theirs'] / copy:.2f} "
+                f"| {t['ours'] / t['theirs']:.2f} |"
             )
 
 
@@ -118,19 +120,22 @@ def ranks() -> None:
         best = min(t[f"torch {layout}"] for layout in LAYOUTS)
         for layout in LAYOUTS:
             print(
-                f"| {x_shape} | {w_shape} | {layout} | {1e3 * t[layout]:.1f} | {best / t[layout]:.2f} |"
+                f"| {x_shape} | {w_shape} | {layout} | {1e3 * t[layout]:.1f} "
+                f"| {best / t[layout]:.2f} |"
             )
 
 
 def overhead() -> None:
     """Warm eager calls on small arrays; and denormal weights beside ordinary ones."""
-    x, w, out = normal(1, 4, 6, 6), normal(4, 4, 3, 3), normal(1, 4, 6, 6)
+    x, w, c, out = normal(1, 4, 6, 6), normal(4, 4, 3, 3), normal(4), normal(1, 4, 6, 6)
     print("| call | microseconds |\n|---|---|")
     for name, call in {
         "relu(x)": lambda: ops.relu(x),
         "leaky_relu(x, out=y)": lambda: ops.leaky_relu(x, out=out),
         "add(x, x)": lambda: ops.add(x, x),
         "max_pool(x, 2)": lambda: ops.max_pool(x, 2),
+        "batch_norm(x, c, c)": lambda: ops.batch_norm(x, c, c),
+        "dropout(x, keep=0.5, seed=1)": lambda: ops.dropout(x, keep=0.5, seed=1),
         "conv(x, w, padding=1)": lambda: ops.conv(x, w, padding=1),
     }.items():
         call()

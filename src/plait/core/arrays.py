@@ -16,6 +16,7 @@ from plait.core.layout import Shape, Strides, normalized
 Array: TypeAlias = NDArray[Any]
 
 CACHE_LINE = 64
+_DATA_FIELD, _read_pointer = object.__basicsize__, ctypes.c_size_t.from_address
 # Asking the system how much memory is free costs more than a smaller allocation does.
 _CHECKED_BYTES = 1 << 28
 
@@ -55,7 +56,8 @@ def strides_of(array: Array) -> Strides:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    """Reads the field that NumPy's C interface fixes. `array.ctypes` is several times slower."""
+    return _read_pointer(id(array) + _DATA_FIELD).value
 
 
 def view_at(start: int, shape: Shape, dtype: DType, strides: Strides, *, writable: bool) -> Array:
@@ -89,8 +91,11 @@ def allocate(nbytes: int, what: str) -> Array:
 
 def empty(shape: Shape, dtype: DType, strides: Strides, what: str) -> Array:
     """An uninitialised array with the given dense strides."""
-    room = allocate(math.prod(shape) * dtype.itemsize, what)
-    return np.ndarray(shape, dtype, room, 0, [max(s, 1) * dtype.itemsize for s in strides])
+    size = dtype.itemsize
+    nbytes, steps = math.prod(shape) * size, [(stride or 1) * size for stride in strides]
+    # Aligning a small array costs more than it gains.
+    room = allocate(nbytes, what) if nbytes > 4096 else np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, room, 0, steps)
 
 
 def format_bytes(count: int) -> str:

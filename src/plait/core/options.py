@@ -39,7 +39,7 @@ def integer(
 
 def integers(who: str, name: str, value: Any, count: int, least: int | None = 1) -> Shape:
     """One integer per axis, given as a sequence or as one integer for all."""
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         return (integer(who, name, value, least),) * count
     if len(value) != count:
         raise InvalidArgument(
@@ -49,7 +49,7 @@ def integers(who: str, name: str, value: Any, count: int, least: int | None = 1)
 
 
 def shape(who: str, name: str, value: Any) -> Shape:
-    if not isinstance(value, tuple | list):
+    if not isinstance(value, (tuple, list)):
         raise InvalidArgument(f"{who}: {name} is {value!r}; it must be a tuple of sizes")
     sizes = tuple(integer(who, f"a size in {name}", size, 0) for size in value)
     if len(sizes) > MAX_RANK or math.prod(filter(None, sizes)) > MAX_ELEMENTS:
@@ -63,7 +63,7 @@ def number(
     who: str, name: str, value: Any, least: float = -math.inf, most: float = math.inf
 ) -> float:
     """A finite real number from `least` to `most`."""
-    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+    if isinstance(value, bool) or not isinstance(value, (int, float, np.integer, np.floating)):
         raise InvalidArgument(f"{who}: {name} is {value!r}; it must be a number")
     try:
         real = float(value)
@@ -78,7 +78,7 @@ def number(
 
 
 def flag(who: str, name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise InvalidArgument(f"{who}: {name} is {value!r}; it must be True or False")
     return bool(value)
 

@@ -23,7 +23,7 @@ Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def type_of(who: str, tensor: Tensor) -> Type:
-    known = tensor if isinstance(tensor, Value | State) else as_array(tensor, who)
+    known = tensor if isinstance(tensor, (Value, State)) else as_array(tensor, who)
     return Type(known.shape, known.dtype)
 
 
@@ -58,13 +58,15 @@ def spatial_rank(who: str, name: str, shape: Shape) -> int:
 
 def padding_pairs(who: str, padding: Any, rank: int) -> Pairs:
     """(before, after) for each axis, from one integer, or one integer or pair per axis."""
-    axes = padding if isinstance(padding, tuple | list) else [padding] * rank
-    if len(axes) != rank:
+    if not isinstance(padding, (tuple, list)):
+        both = options.integer(who, "padding", padding, 0)
+        return ((both, both),) * rank
+    if len(padding) != rank:
         raise InvalidArgument(
             f"{who}: padding is {padding}; it must be one integer, or one integer or "
             f"(before, after) pair for each of the {rank} spatial axes"
         )
-    pairs = (options.integers(who, "padding", axis, 2, least=0) for axis in axes)
+    pairs = (options.integers(who, "padding", axis, 2, least=0) for axis in padding)
     return tuple((before, after) for before, after in pairs)
 
 

@@ -1,7 +1,6 @@
 """Convolution and transposed convolution, their gradients, and the fully connected layer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -226,7 +225,7 @@ def _transposed_geometry(
             "or the dilation"
         )
     pairs = zip(geometry.padding, extra, strict=True)
-    return replace(geometry, padding=tuple((before, after - e) for (before, after), e in pairs))
+    return geometry._replace(padding=tuple((before, after - e) for (before, after), e in pairs))
 
 
 def _conv_transpose(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from plait.core import options
 from plait.core.dtypes import BYTES, INT32, widened
@@ -24,8 +24,7 @@ MATH_MODES = ("strict", "default", "tensor_op", "allow_conversion")
 FEW_CHANNELS = 8
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """The options that a convolution shares with its gradients."""
 
     stride: Shape = ()

@@ -1,10 +1,12 @@
 """Dropout. Its mask depends only on the seed, the offset and the logical position."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from plait.core import options
+from plait.core.dtypes import UINT32
 from plait.core.errors import InvalidArgument
 from plait.graph.call import call
 from plait.graph.formula import Term, where
@@ -37,7 +39,12 @@ class Dropout(Composite):
         own = (1,) * x.ndim if self.mask_stride is None else (1, *self.mask_stride)
         mask = tuple(size if stride else 1 for size, stride in zip(x.shape, own, strict=True))
         positions, key = record(Positions(mask)), bits.stream_key(seed, offset)
-        return [cast(mapped(_drop, x, positions, *key, constants=(self.keep,)), x.dtype)]
+        return [
+            cast(
+                mapped(_drop, x, positions, *key, constants=(self.keep, math.prod(mask) <= 2**32)),
+                x.dtype,
+            )
+        ]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         op = DropoutBackward(self.keep, self.mask_stride)
@@ -48,8 +55,8 @@ class DropoutBackward(Dropout):
     """The same mask on the gradient. It is made again, which costs less than storing it."""
 
 
-def _drop(x: Term, position: Term, key0: Term, key1: Term, keep: float) -> Term:
-    _, word = bits.threefry((key0, key1), position)
+def _drop(x: Term, position: Term, key0: Term, key1: Term, keep: float, is_short: bool) -> Term:
+    _, word = bits.threefry((key0, key1), position.cast(UINT32) if is_short else position)
     return where(word < int(keep * 2**32), x * (1 / keep), 0)
 
 

@@ -1,9 +1,10 @@
 """Max and average pooling."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.core import options
 from plait.core.dtypes import BYTES, FLOAT32, INT32, UINT8, DType
@@ -31,8 +32,7 @@ from plait.ops.checks import (
 from plait.ops.packed import saturated, through_packing
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     size: Shape
     stride: Shape
     padding: Pairs
@@ -45,7 +45,7 @@ class Window:
         rank = spatial_rank(who, "the input", shape)
         sizes = options.integers(who, "window", size, rank)
         pairs = padding_pairs(who, padding, rank)
-        if any(max(pair) >= n for pair, n in zip(pairs, sizes, strict=True)):
+        if any(map(operator.ge, map(max, pairs), sizes)):
             raise InvalidArgument(
                 f"{who}: padding is {padding}; it must be less than the window {sizes}, so that "
                 "every window holds a real element"

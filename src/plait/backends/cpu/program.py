@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from plait.graph.schedule import Schedule
 from plait.graph.tasks import Task
 from plait.graph.tensors import Storage, Tensor
 
+_LARGE = 1 << 19
+
 
 @dataclass(frozen=True)
 class Step:
@@ -25,6 +28,7 @@ class Step:
 
     task: Task
     call: Call | None
+    backwards: bool
 
     def storages(self) -> Iterator[Storage]:
         """Those in the workspace that this step touches."""
@@ -39,12 +43,15 @@ class Program:
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
         self.settings = settings
         self.steps: list[Step] = []
+        backwards = True
         for task in schedule.tasks:
+            # Large tasks take turns in direction, so each starts on what the last left in cache.
+            backwards ^= any(math.prod(part.shape) >= _LARGE for part in task.fragments())
             calls = [None] if isinstance(task.op, Host) else lower(task, settings.machine.target)
-            self.steps += [Step(task, call) for call in calls]
+            self.steps += [Step(task, call, backwards) for call in calls]
         self._offsets, self.arena_bytes = place(step.storages() for step in self.steps)
         self._flush_denormals = not schedule.keeps_denormals
-        self._native = {id(s): self._bind(s.call) for s in self.steps if s.call}
+        self._native = {id(s): self._bind(s.call, s.backwards) for s in self.steps if s.call}
         calls_made = self._native.values()
         self.threads = min(settings.threads, max((call.items for call in calls_made), default=1))
         self.scratch_bytes = scratch_stride(calls_made)
@@ -80,7 +87,7 @@ class Program:
             how = f"{step.call.detail}, {step.call.items} items" if step.call else "in Python"
             yield f"{' + '.join(task.labels)} [{shape}]: {how}"
 
-    def _bind(self, call: Call) -> NativeCall:
+    def _bind(self, call: Call, backwards: bool) -> NativeCall:
         def locate(storage: Storage | None, amount: int) -> tuple[int, int]:
             if storage is None:
                 return Frame.ZERO, amount
@@ -89,7 +96,9 @@ class Program:
             return Frame.TENSORS + storage.slot, amount
 
         code = compiler.load(call.kernel, self.settings.machine, self.settings.cache)
-        return NativeCall(code, call.items, list(itertools.starmap(locate, call.arguments)))
+        return NativeCall(
+            code, call.items, backwards, list(itertools.starmap(locate, call.arguments))
+        )
 
 
 @dataclass(frozen=True)

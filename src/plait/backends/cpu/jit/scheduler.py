@@ -31,8 +31,8 @@ class Frame(IntEnum):
 class Table(IntEnum):
     """The words that describe a list of calls.
 
-    Each call is its function, its number of items, its number of arguments, and then for each
-    argument a position in the frame and an amount to add to the word there.
+    Each call is its function, its number of items, whether they are taken backwards, its number of
+    arguments, and for each of those a position in the frame and an amount to add to the word there.
     """
 
     COUNT = 0
@@ -128,13 +128,16 @@ def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_Call]:
     arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(int(Table.CALLS))
     with k.loop(table[Table.COUNT]) as number:
         record = table + position.value
-        function, items, count = k.at(record[0]), record[1], record[2]
+        function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[3]
         with k.loop(count) as n:
-            arguments[n] = frame[record[3 + 2 * n]] + record[4 + 2 * n]
-        position.value += 3 + 2 * count
-        yield _Call(
-            number, items, lambda item: k.call(function, "void", arguments, k.index(item), scratch)
-        )
+            arguments[n] = frame[record[4 + 2 * n]] + record[5 + 2 * n]
+        position.value += 4 + 2 * count
+
+        def run(claimed: Index) -> None:
+            item = backwards.where(items - 1 - claimed, claimed)
+            k.call(function, "void", arguments, item, scratch)
+
+        yield _Call(number, items, run)
 
 
 @contextmanager

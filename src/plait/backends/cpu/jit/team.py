@@ -1,5 +1,6 @@
 """The process's team of worker threads, and the way into native code."""
 
+import array
 import ctypes
 import os
 import threading
@@ -14,7 +15,6 @@ from plait.backends.cpu.jit.processors import usable_processors
 from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
     WORDS_PER_LINE,
-    Frame,
     Leader,
     Shared,
     Table,
@@ -36,6 +36,7 @@ _CROWDED_SPINS = 100
 class NativeCall(NamedTuple):
     code: compiler.Native
     items: int
+    backwards: bool
     arguments: Sequence[tuple[int, int]]  # A position in the frame, and an amount to add.
 
 
@@ -68,24 +69,27 @@ class Segment:
         words[Table.FLUSH_DENORMALS] = flush_denormals
         words[Table.SCRATCH_OFFSET] = scratch_offset
         words[Table.SCRATCH_STRIDE] = scratch_stride(calls)
-        for code, items, arguments in calls:
+        for code, items, backwards, arguments in calls:
             if len(arguments) > MAX_ARGUMENTS:
                 raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")
-            words += [code.address, items, len(arguments), *(n for a in arguments for n in a)]
+            words += [code.address, items, backwards, len(arguments)]
+            words += [word for argument in arguments for word in argument]
         self._table = np.array(words, np.int64)
         self._address = address(self._table)
 
     def run(self, workspace: int, tensors: Sequence[int]) -> None:
         """Runs the calls on the memory at these addresses, which the caller has checked."""
-        frame = (ctypes.c_int64 * (Frame.TENSORS + len(tensors)))()
-        frame[:] = [self._address, 0, 0, workspace, *tensors]
         if self._threads == 1:
-            self._enter(frame, 0, None)
+            self._enter(self._frame(0, workspace, tensors), 0, None)
             return
         team = _team
         with team.lock:
-            frame[Frame.TEAM] = team.prepare(self._threads, len(self._calls), self._cache)
-            self._enter(frame, 0, None)
+            shared = team.prepare(self._threads, len(self._calls), self._cache)
+            self._enter(self._frame(shared, workspace, tensors), 0, None)
+
+    def _frame(self, team: int, workspace: int, tensors: Sequence[int]) -> bytes:
+        """The words that `Frame` names."""
+        return array.array("Q", (self._address, team, 0, workspace, *tensors)).tobytes()
 
 
 class _Team:

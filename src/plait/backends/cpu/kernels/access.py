@@ -34,7 +34,8 @@ def resolve(k: Builder, dim: Dim) -> Index:
 class Site:
     """The positions of one vector: from `index` on along `axis`, `step` apart.
 
-    `part` picks one of a tensor's partial results.
+    `part` picks one of a tensor's partial results. `ahead` is an index, which may lie outside the
+    tensor, whose memory is needed soon and is prefetched.
     """
 
     index: Sequence[Index]
@@ -42,6 +43,7 @@ class Site:
     lanes: Lanes
     step: int = 1
     part: Index = 0
+    ahead: Sequence[Index] | None = None
 
     def moved(self, index: Sequence[Index]) -> Site:
         return replace(self, index=index)
@@ -56,13 +58,17 @@ class Access:
     strides: tuple[Dim, ...]
     part_stride: Dim = 0
     is_positions: bool = False
+    is_far: bool = False  # Whether it is streamed from beyond the nearest caches.
 
     def _locate(self, k: Builder, site: Site) -> tuple[Index, Index]:
         strides = [resolve(k, stride) for stride in (self.part_stride, *self.strides)]
         return dot([site.part, *site.index], strides), strides[1 + site.axis] * site.step
 
-    def pointer(self, k: Builder, site: Site) -> Ptr:
-        return k.pointer(self.arg, self.dtype) + self._locate(k, site)[0]
+    def _pointer(self, k: Builder, site: Site, offset: Index) -> Ptr:
+        start = k.pointer(self.arg, self.dtype)
+        if site.ahead and self.is_far and self.strides[site.axis] == 1:
+            (start + self._locate(k, site.moved(site.ahead))[0]).prefetch()
+        return start + offset
 
     def load(self, k: Builder, site: Site) -> Val:
         offset, stride = self._locate(k, site)
@@ -70,11 +76,11 @@ class Access:
             return k.vector(range(site.lanes.width), INT64) * stride + (
                 k.integer(self.arg) + offset
             )
-        return (k.pointer(self.arg, self.dtype) + offset).load(site.lanes, stride)
+        return self._pointer(k, site, offset).load(site.lanes, stride)
 
     def store(self, k: Builder, site: Site, value: Val) -> None:
         offset, stride = self._locate(k, site)
-        (k.pointer(self.arg, self.dtype) + offset).store(value, site.lanes, stride)
+        self._pointer(k, site, offset).store(value, site.lanes, stride)
 
 
 def contiguous_axis(accesses: Sequence[Access], axis: int) -> int | None:

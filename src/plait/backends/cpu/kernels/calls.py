@@ -61,8 +61,9 @@ class Arguments:
             tensor.storage, tensor.offset * (1 if is_positions else tensor.dtype.itemsize)
         )
         part_stride = self.size(tensor.part_stride) if isinstance(tensor, Parts) else 0
+        is_far = tensor.is_streamed and not isinstance(tensor, Parts)
         strides = tuple(map(self.stride, tensor.strides))
-        return Access(arg, tensor.dtype, strides, part_stride, is_positions)
+        return Access(arg, tensor.dtype, strides, part_stride, is_positions, is_far)
 
     def source(self, fragment: Fragment) -> Source:
         return Source(fragment.formula, tuple(map(self.access, fragment.reads)))

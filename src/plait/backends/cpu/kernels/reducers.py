@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from plait.backends.cpu.jit.values import Val
 from plait.core.dtypes import FLOAT64
 
-# The most values that one lane adds before its registers are merged into a state.
-RUN = 32
+# About the most values that one lane adds before its registers are merged into a state.
+RUN = 16
 
 
 class Reducer(ABC):

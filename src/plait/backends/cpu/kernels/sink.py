@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -14,6 +15,8 @@ from plait.backends.cpu.kernels.access import Access, Site, Source, contiguous_a
 from plait.backends.cpu.kernels.boxes import Box, Span, positions, sweep, vectors
 from plait.backends.cpu.kernels.reducers import REDUCERS, RUN, Reducer
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
+
+_LONG_FORMULA = 60
 
 Results: TypeAlias = Callable[[Site], Sequence[Val]]
 
@@ -78,6 +81,13 @@ class Sink:
         across = contiguous_axis([*self.source.reads, *self.stores], order[-1])
         width = k.target.sweep_lanes(dtype) if across is None else k.target.lanes(dtype)
         if self.partials is None:
+            # A long formula is a chain of dependent instructions; more chains at once hide it.
+            if (
+                self.source.formula.cost > _LONG_FORMULA
+                and across is None
+                and box[order[-1]].counts is None
+            ):
+                width *= 2
             sweep(k, box, order, width, lambda site: _ignore(finish(site)), across)
             return
         run = _Run(k, self.partials, part, finish)
@@ -91,6 +101,14 @@ def _ignore(values: Sequence[Val]) -> None:
     assert not values
 
 
+def _ahead(box: Box, here: Sequence[Index], row: int, column: int, width: int) -> list[Index]:
+    """Runs jump from row to row, so the next rows are prefetched in address order."""
+    ahead, (down, across) = list(here), (here[axis] - box[axis].start for axis in (row, column))
+    ahead[row] = box[row].start + RUN
+    ahead[column] = box[column].start + across * RUN + down * width
+    return ahead
+
+
 class _Run:
     """Generates the loops that reduce short runs in registers and merge them into the partials."""
 
@@ -101,7 +119,7 @@ class _Run:
 
     def across_vectors(self, box: Box, order: Sequence[int], width: int) -> None:
         """Each lane has a result of its own. A run goes along the innermost reduced axes."""
-        k, box, inside = self.k, list(box), list[int]()
+        k, box, inside, along = self.k, list(box), list[int](), order[-1]
         for axis in filter(self.partials.reduces, reversed(order)):
             counts = [box[a].counts for a in (axis, *inside)]
             if is_constant(box[axis].count, 1):
@@ -109,31 +127,27 @@ class _Run:
             if inside and math.prod(max(c) if c else RUN for c in counts) > RUN:
                 break
             inside.insert(0, axis)
-        outside = [axis for axis in order[:-1] if axis not in inside]
-        cut = inside[0] if inside else None
-        with positions(k, box, outside) as index:
-            with (Span(0, 1) if cut is None else box[cut]).chunks(k, RUN) as chunk:
-                if cut is not None:
-                    box[cut], index[cut] = chunk, chunk.start
+        # With no axis to run along, the vectors' own stands in, whole.
+        cut = inside[0] if inside else along
+        with positions(k, box, [axis for axis in order[:-1] if axis not in inside]) as index:
+            with box[cut].chunks(k, RUN) if inside else nullcontext(box[cut]) as chunk:
+                box[cut], index[cut] = chunk, chunk.start
 
                 def run(start: Index, lanes: Lanes) -> None:
-                    first = Site(
-                        [start if a == order[-1] else i for a, i in enumerate(index)],
-                        order[-1],
-                        lanes,
-                    )
+                    first = Site([*index[:along], start, *index[along + 1 :]], along, lanes)
                     self._start(self.finish(first, store=False))
                     with positions(k, box, inside, first.index) as here:
-                        self._add(self.finish(first.moved(here)))
+                        ahead = _ahead(box, here, cut, along, width) if inside == [cut] else None
+                        self._add(self.finish(replace(first, index=here, ahead=ahead)))
                     count = k.index(math.prod(box[axis].count for axis in inside))
                     self._merge(first, self._states(count.cast(FLOAT64)))
 
-                vectors(k, box[order[-1]], width, run)
+                vectors(k, box[along], width, run)
 
     def along_vectors(self, box: Box, order: Sequence[int], width: int) -> None:
         """All lanes go into one result. A run goes along the vectors themselves."""
         k, (*outside, axis) = self.k, order
-        with positions(k, box, outside) as index, box[axis].chunks(k, RUN * width) as chunk:
+        with positions(k, box, outside) as index, box[axis].chunks(k, 2 * RUN * width) as chunk:
             index[axis] = chunk.start
             first = Site(index, axis, Lanes(1, 1))
             self._start([x.shuffle([0] * width) for x in self.finish(first, store=False)])

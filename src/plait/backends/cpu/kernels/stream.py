@@ -79,7 +79,9 @@ def stream_call(
     """The call that visits all of `output`. `weight` is the producer's reads per position."""
     if 0 in output.shape:
         return []
-    block = _block(output, order, max(_ITEM // weight, _LINE))
+    # Long items stream better, as long as there are plenty of them.
+    volume = min(max(math.prod(output.shape) * weight // 64, _ITEM), 8 * _ITEM)
+    block = _block(output, order, max(volume // weight, _LINE))
     counts = list(map(ceil_div, output.shape, block))
     parts = math.prod(count for axis, count in enumerate(counts) if output.reduces(axis))
     # Rows shorter than a cache line would be all tail, and masked tails are slow.
@@ -102,7 +104,7 @@ def _block(output: Output, order: Order, volume: int) -> Shape:
             block[moving[-1]] = min(shape[moving[-1]], 4 * _LINE)
     reduced = [axis for axis in order if output.reduces(axis) and shape[axis] > 1]
     if reduced and reduced[-1] != inner:
-        block[reduced[-1]] = min(shape[reduced[-1]], RUN)
+        block[reduced[-1]] = min(shape[reduced[-1]], 2 * RUN)
     for axis in reversed(order):
         room = volume // (math.prod(block) // block[axis])
         block[axis] = even_block(shape[axis], max(room, block[axis]), _LINE if axis == inner else 1)
