@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from plait import ops
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCKS = [
+    pytest.param(code, id=f"{page.name}-{n}")
+    for page in PAGES
+    for n, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", BLOCKS)
+def test_each_example_runs_and_prints(code, capsys):
+    exec(code, {})
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https://)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_operator_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    forward = {name.removesuffix("_backward") for name in ops.__all__ if name.islower()}
+    assert {name for name in forward if not re.search(rf"[`.]{name}\b", text)} == set()
