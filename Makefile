@@ -20,8 +20,11 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/dev.stamp
+bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.inference
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.operators
 
 clean:
 	rm -rf $(VENV) build dist
@@ -35,6 +38,6 @@ $(VENV)/core.stamp: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/dev.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]"
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@ $(VENV)/core.stamp

@@ -8,8 +8,6 @@ import resource
 import sys
 from collections.abc import Callable
 
-import numpy as np
-
 from benchmarks.timing import keep_freed_memory, timed
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -17,18 +15,17 @@ LEARNING_RATE, MOMENTUM = 0.01, 0.9
 TURN_SECONDS = 1.0
 
 
-def batch(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
-    generator = np.random.default_rng(0)
-    x = generator.standard_normal(workload.shape, np.float32)
-    return x, generator.integers(workload.classes, size=len(x))
+def plait_network(workload: Workload):
+    import plait
+
+    loss = "cross_entropy" if workload.classes else "mse"
+    optimizer = plait.optim.SGD(LEARNING_RATE, momentum=MOMENTUM)
+    return plait.Network(plait.models.create(workload.model), loss=loss, optimizer=optimizer)
 
 
 def plait_step(workload: Workload) -> Callable[[], object]:
-    import plait
-
-    model = plait.models.create(workload.model)
-    net = plait.Network(model, optimizer=plait.optim.SGD(LEARNING_RATE, momentum=MOMENTUM))
-    x, labels = batch(workload)
+    net = plait_network(workload)
+    x, labels = workload.batch()
     return lambda: net.step(x, labels)
 
 
@@ -41,14 +38,18 @@ def torch_step(workload: Workload, mode: str) -> Callable[[], object]:
     torch.manual_seed(0)
     layout = torch.contiguous_format if mode == "eager" else torch.channels_last
     model = torch_models.create(workload.model).to(memory_format=layout)
-    x, labels = map(torch.from_numpy, batch(workload))
+    x, labels = map(torch.from_numpy, workload.batch())
     x = x.to(memory_format=layout)
+    functional = torch.nn.functional
+    loss, target = (
+        (functional.cross_entropy, labels) if workload.classes else (functional.mse_loss, x)
+    )
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=MOMENTUM, fused=True)
     forward = torch.compile(model) if mode == "compile" else model
 
     def step() -> None:
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(forward(x), labels).backward()
+        loss(forward(x), target).backward()
         optimizer.step()
 
     return step
@@ -61,7 +62,7 @@ def main(name: str, mode: str) -> None:
     step()
     print(json.dumps({}), flush=True)
     for _ in sys.stdin:
-        seconds = [timed(step), timed(step)]
+        seconds = [timed(step)]
         while sum(seconds) < TURN_SECONDS:
             seconds.append(timed(step))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

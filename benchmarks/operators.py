@@ -3,13 +3,12 @@
 python -m benchmarks.operators [streaming] [types] [ranks] [overhead]
 """
 
-import sys
 import timeit
 
 import numpy as np
 import torch
 
-from benchmarks.timing import keep_freed_memory, race
+from benchmarks.timing import keep_freed_memory, print_tables, race
 from plait import ops
 from plait.backends.cpu import settings
 
@@ -145,16 +144,7 @@ def overhead() -> None:
     print(f"\nWeights of 1e-40 take {t['1e-40'] / t['0.01']:.2f} times as long as weights of 0.01.")
 
 
-def main() -> None:
-    tables = {table.__name__: table for table in (streaming, types, ranks, overhead)}
-    if set(sys.argv[1:]) - set(tables):
-        sys.exit(__doc__)
+if __name__ == "__main__":
     keep_freed_memory()
     torch.set_num_threads(settings.current().threads)
-    for name in sys.argv[1:] or tables:
-        print(f"\n{tables[name].__doc__}\n")
-        tables[name]()
-
-
-if __name__ == "__main__":
-    main()
+    print_tables([streaming, types, ranks, overhead], __doc__)

@@ -1,6 +1,6 @@
 """Times a whole float32 training step in Plait and in each of PyTorch's three modes.
 
-    python -m benchmarks.step [NETWORK ...] [--rounds N]
+    python -m benchmarks.step [NETWORK ...] [--rounds N] [--chart FILE]
 
 Each contestant has its own process and the same number of threads. They take turns, so that a
 noisy minute touches them all. A figure is the median of all of a contestant's steps.
@@ -14,8 +14,10 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.chart import chart
 from benchmarks.workloads import WORKLOADS
 from plait.backends.cpu import settings
 
@@ -58,6 +60,7 @@ def main() -> None:
     parser.add_argument("networks", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--modes", nargs="+", choices=TORCH_MODES, default=TORCH_MODES)
+    parser.add_argument("--chart", type=Path, help="write the ratios there as SVG")
     arguments = parser.parse_args()
     if unknown := set(arguments.networks) - set(WORKLOADS):
         parser.error(f"unknown network: {', '.join(unknown)}")
@@ -65,18 +68,22 @@ def main() -> None:
     print(f"target {now.machine.target.name}, {now.threads} threads\n")
     print("| network | Plait, ms | PyTorch's best, ms | speed ratio | peak MB | memory ratio |")
     print("|---|---|---|---|---|---|")
+    ratios = {}
     for name in arguments.networks or WORKLOADS:
         results = race(name, ["plait", *arguments.modes], arguments.rounds, now.threads)
         ours = results.pop("plait")
         best = min(results, key=lambda mode: results[mode].milliseconds)
         time_to_beat = results[best].milliseconds
+        ratios[name] = time_to_beat / ours.milliseconds
         least = min(result.peak_megabytes for result in results.values())
         print(
             f"| {name} | {ours.milliseconds:.1f} | {time_to_beat:.1f} ({best}) "
-            f"| {time_to_beat / ours.milliseconds:.2f} | {ours.peak_megabytes:.0f} / {least:.0f} "
+            f"| {ratios[name]:.2f} | {ours.peak_megabytes:.0f} / {least:.0f} "
             f"| {ours.peak_megabytes / least:.2f} |",
             flush=True,
         )
+    if arguments.chart:
+        arguments.chart.write_text(chart(ratios))
 
 
 if __name__ == "__main__":

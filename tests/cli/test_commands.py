@@ -91,3 +91,14 @@ def test_devices_lists_the_processor():
     assert (listed["name"], listed["target"], listed["threads"]) == ("cpu", device.target, 2)
     assert 0 < listed["available_bytes"] <= listed["memory_bytes"]
     assert command("devices").stdout.startswith(f"cpu  {device.description}, {device.target}")
+
+
+@pytest.mark.parametrize("options", [[], ["--inference"]])
+def test_profile_lists_kernels_and_peaks_and_writes_a_trace(tmp_path, options):
+    done = command("profile", "small", "--repeats", 1, "--trace", tmp_path / "t.json", *options)
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert all(event["name"] in done.stdout and event["dur"] > 0 for event in events)
+    first, others = 28 * 28 * 9 * 32, 14 * 14 * 9 * 32 * 64 + 3136 * 128 + 128 * 10
+    products = first + others if options else 2 * first + 3 * others
+    assert sum(event["args"]["flops"] for event in events) == 2 * 16 * products
+    assert re.search(r"peaks .*: \d+ GFLOP/s, [\d.]+ GB/s", done.stdout)

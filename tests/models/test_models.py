@@ -5,6 +5,7 @@ import torch
 import plait
 from benchmarks import torch_models
 from plait import optim
+from plait.nn.module import _walk
 from tests.support import assert_close, configured, normal
 
 
@@ -32,24 +33,55 @@ def test_ten_steps_of_small_follow_pytorchs_losses():
     follow(theirs, ours, batches(10, 128), 2e-3)
 
 
-def test_resnet9_follows_pytorchs_losses():
-    torch.manual_seed(0)
-    steps = [(normal(n, (16, 3, 32, 32)), np.arange(16) % 10) for n in range(3)]
-    follow(torch_models.create("resnet9"), plait.models.create("resnet9"), steps, 2e-3)
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), [("small", (3, 1, 28, 28)), ("resnet9", (3, 3, 32, 32))]
+    ("name", "shape"),
+    [
+        ("resnet9", (4, 3, 16, 16)),
+        ("resnet18", (3, 3, 65, 50)),
+        ("autoencoder", (2, 3, 17, 21)),
+        ("unet", (2, 3, 32, 32)),
+        ("mobilenet_v2", (4, 3, 64, 64)),
+        ("alexnet", (2, 3, 227, 227)),
+        full("resnet34", (3, 3, 64, 64)),
+        full("resnet50", (4, 3, 64, 64)),
+        full("vgg16", (2, 3, 40, 40)),
+    ],
 )
-def test_inference_matches_pytorch(name, shape):
+def test_inference_and_a_step_match_pytorch(name, shape):
+    torch.manual_seed(0)
     theirs, ours, x = torch_models.create(name), plait.models.create(name), normal(0, shape)
-    theirs(torch.tensor(x))  # Moves the running statistics.
     assert list(ours.state_dict()) == list(theirs.state_dict())
     ours.load_state_dict(theirs.state_dict())
-    assert_close(ours(x), theirs.eval().double()(torch.tensor(x).double()).detach(), 1e-4)
+    before, wide = ours.state_dict(), torch.tensor(x).double()
+    exact = theirs.double().eval()(wide).detach()
+    assert_close(ours(x), exact, 1e-4)
+
+    for _, part in _walk(ours):
+        if isinstance(part, plait.nn.Dropout):
+            part.keep = 1.0
+    for part in theirs.modules():
+        part.train(not isinstance(part, torch.nn.Dropout))
+    labels = np.indices((len(x), *exact.shape[2:])).sum(0) % 2
+    loss = torch.nn.functional.cross_entropy(theirs(wide), torch.tensor(labels))
+    loss.backward()
+    assert plait.Network(ours, optimizer=optim.SGD(1024)).step(x, labels) == pytest.approx(
+        loss.item(), rel=1e-3
+    )
+    # Rounding flips a few ReLUs and pooling winners, so gradients are compared by their norm.
+    for key, parameter in theirs.named_parameters():
+        gradient = (before[key] - ours.parameters()[key].value) / 1024
+        error = np.linalg.norm(gradient - parameter.grad.numpy())
+        assert error <= 0.05 * parameter.grad.norm() + 1e-4, key
 
 
-@pytest.mark.parametrize(("name", "size"), [("small", 128), ("resnet9", 8)])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("small", 128), ("resnet9", 8), full("resnet18", 16), full("mobilenet_v2", 16)],
+)
 def test_weights_after_ten_steps_have_the_same_bits_at_any_thread_count(name, size):
     found, steps = set(), batches(10, size)
     for threads in 1, 2, 3, 7:

@@ -63,10 +63,10 @@ def any_scheme(monkeypatch):
     def draw(schemes):
         return r.choice(list(product.choices(r.choice(list(schemes)))))
 
-    def direct(nest, target, dtype):
+    def direct(nest, target, dtype, _):
         return draw(nests.direct_schemes(nest, target, dtype))
 
-    def transformed(maps, target, for_filter):
+    def transformed(maps, target, for_filter, _):
         kind = winograd.FilterGradient if for_filter else winograd.Forward
         choice = draw(kind.schemes(maps, target))
         return product.Choice(0, choice.scheme, choice.share_a, choice.share_b, choice.splits)

@@ -134,3 +134,22 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(plait.InvalidArgument, match=message):
             attempt()
+
+
+def test_a_sequence_gathered_by_hundreds_of_concats():
+    def gather(x):
+        whole = x[:, :1]
+        for n in range(1, 400):
+            whole = ops.concat([whole, x[:, n : n + 1]])
+        return whole
+
+    x = normal(0, (2, 400))
+    np.testing.assert_array_equal(run(gather, x), x)
+
+
+def test_a_fill_keeps_its_sign_and_every_digit():
+    x = np.ones((1, 1, 1), np.float32)
+    signs = [np.signbit(ops.pad(x, 1, value=v)[0, 0, 0]) for v in (-0.0, 0.0, np.float32(-np.inf))]
+    assert signs == [True, False, True]
+    with pytest.raises(plait.InvalidArgument, match="must be at most"):
+        ops.pad(x.astype(np.int64), 1, value=2**53 + 1)

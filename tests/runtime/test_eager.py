@@ -131,3 +131,18 @@ def test_every_operator_takes_out_and_all_with_float_results_take_blend():
     marks = {"name", "stop_gradient"}
     assert lacking["out"] == marks
     assert lacking["blend"] == marks | {"pack", "unpack", "reduce_positions", "running_statistics"}
+
+
+def test_a_tensor_with_a_lazy_sign_is_refused():
+    with pytest.raises(plait.InvalidArgument, match="resolve_neg"):
+        ops.identity(torch.tensor([1 + 2j]).conj().imag)
+
+
+def test_a_narrow_out_or_a_blend_keeps_an_operators_bounds():
+    assert ops.random_uniform((100_000,), seed=1, out=np.zeros(100_000, np.float16)).max() < 1
+    nans, options = (
+        np.full((1, 1, 2), np.nan, np.float16),
+        {"propagate_nan": False, "blend": (0.5, 0)},
+    )
+    assert ops.max_pool(nans, 2, **options).item() == ops.reduce(nans, "max", **options) == -32752
+    assert ops.multiply(np.ones(1, np.float32), np.int64(6)).tolist() == [6]

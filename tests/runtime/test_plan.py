@@ -92,3 +92,31 @@ def test_bad_specs_and_devices_are_refused():
             plait.spec(*arguments)
     with pytest.raises(plait.DeviceError, match="device is 'tpu'"):
         plait.plan(ops.relu, plait.spec((2,)), device="tpu")
+
+
+def test_weights_are_transformed_once_and_again_when_they_change():
+    model = plait.nn.Sequential(
+        plait.nn.Conv(16, 16, 3),
+        plait.nn.BatchNorm(16),
+        plait.nn.GlobalAvgPool(),
+        plait.nn.Flatten(),
+    )
+    x = normal(0, (4, 16, 12, 12))
+    plan = plait.plan(model, x)
+    once = [line for line in plan.explain().splitlines() if "when state changes" in line]
+    assert [("batch_norm" in line, "stage B" in line) for line in once] == [
+        (True, False),
+        (True, True),
+    ]
+    first = plan(x)
+    plan._derived[:] = 0
+    assert not np.array_equal(plan(x), first), "the derived copies were made again, or not used"
+    for change in (
+        lambda: model.load_state_dict(
+            {key: 2 * value for key, value in model.state_dict().items()}
+        ),
+        lambda: plait.Network(model, optimizer=plait.optim.SGD(1)).step(x, np.arange(4)),
+    ):
+        change()
+        np.testing.assert_array_equal(plan(x), plait.plan(model, x)(x))
+        assert not np.array_equal(plan(x), first)

@@ -78,6 +78,8 @@ def test_misuse_is_refused_and_never_hangs(double_and_add_one):
         double_and_add_one(np.zeros(3, np.float32), stream=stream)
     with pytest.raises(plait.InvalidArgument, match=r"expected a plait\.Stream"):
         double_and_add_one(np.zeros(1000, np.float32), stream=0)
+    with pytest.raises(plait.InvalidArgument, match="must be aligned"):
+        double_and_add_one(np.zeros(4001, np.uint8)[1:].view(np.float32), stream=stream)
     stream.call(stream.synchronize)
     with pytest.raises(plait.InvalidArgument, match="cannot wait for that same stream"):
         stream.synchronize()

@@ -9,6 +9,7 @@ import typer
 from plait import data as datasets
 from plait import models, optim
 from plait.core import options, seeding
+from plait.models.registry import classifiers
 from plait.runtime.devices import check_device
 from plait.train.checkpoint import load_checkpoint
 from plait.train.loop import fit, score
@@ -25,7 +26,7 @@ RunOption = Annotated[
 
 def train(
     data: Annotated[Path, typer.Argument(help="A folder of IDX files, plain or gzipped.")],
-    model: Annotated[str, typer.Option(help=f"One of: {', '.join(models.names())}.")] = "small",
+    model: Annotated[str, typer.Option(help=f"One of: {', '.join(classifiers())}.")] = "small",
     epochs: Annotated[int, typer.Option(help="Passes over the training images.")] = 5,
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 128,
     lr: Annotated[float, typer.Option(help="Adam's peak learning rate.")] = LEARNING_RATE,
@@ -35,7 +36,7 @@ def train(
 ) -> None:
     """Train a classifier with Adam and a one-cycle learning rate."""
     check_device("train", device)
-    options.choice("train", "--model", model, models.names())
+    options.choice("train", "--model", model, classifiers())
     options.integer("train", "--epochs", epochs)
     options.integer("train", "--batch-size", batch_size)
     options.number("train", "--lr", lr, least=0)

@@ -45,6 +45,8 @@ def _imported(source: Any, who: str) -> Array:
         raise InvalidArgument(
             f"{who}: got {type(source).__name__}; expected a NumPy array or a DLPack tensor"
         )
+    if getattr(source, "is_neg", bool)():
+        raise InvalidArgument(f"{who}: DLPack drops a tensor's lazy sign; call resolve_neg() first")
     try:
         return dlpack.to_numpy(source)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     options: tuple[Any, ...] = ()
     in_place: bool = False
     leading_input: int = 0
+    selects: bool = False
     keywords: tuple[str, ...] = ()
 
 
@@ -79,7 +80,7 @@ def record_call(
         dtype = results[n].dtype if out is None else out.dtype
         # A 16-bit result that is blended or converted is rounded once, at the very end.
         if results[n].dtype in HALVES and (own or dtype != results[n].dtype) and exact is results:
-            exact = _record(op, [wide(value) for value in inputs])
+            exact = list(results) if op.selects else _record(op, [wide(value) for value in inputs])
         results[n] = blended(op.name, exact[n], out, own, dtype)
     return results
 

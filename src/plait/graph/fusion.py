@@ -189,7 +189,7 @@ class _Fuser:
         labels = tuple(dict.fromkeys(node.label for node in visited + finish_nodes))
         anchor = head.op if head and isinstance(head.op, Anchor) else None
         return Task(
-            anchor, operands, epilogue, reduction, labels, tuple(v.dtype for v in group.given)
+            anchor, operands, epilogue, reduction, labels, types=tuple(v.dtype for v in group.given)
         )
 
     def _epilogue(

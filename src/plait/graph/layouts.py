@@ -21,6 +21,8 @@ from plait.graph.nodes import Graph, Node, Value
 from plait.graph.tensors import Storage, Tensor
 from plait.graph.views import Assemble, Positions, Slice, View, other_axes
 
+_MAX_NESTING = 32
+
 
 @dataclass(frozen=True)
 class LaidOut:
@@ -50,9 +52,13 @@ def choose_layouts(
     goals += [_Goal(new, chooser.tensors[old].strides, None) for old, new in graph.updates]
     for goal in goals:
         chooser.goals.setdefault(goal.value, goal)
+    depths: dict[Value, int] = {}
     for node in graph.nodes:
         for piece in chooser.pieces(node):
-            chooser.goals.setdefault(piece.value, piece)
+            # Placing a piece places every whole around it, by recursion.
+            if (depth := depths.get(piece.value, 0)) < _MAX_NESTING:
+                chooser.goals.setdefault(piece.value, piece)
+                depths[node.outputs[0]] = max(depths.get(node.outputs[0], 0), depth + 1)
     for node in graph.nodes:
         chooser.add(node)
     met = [chooser.meet(goal) for goal in goals]

@@ -70,7 +70,12 @@ def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]
 
     def is_temporary(tensor: Tensor) -> bool:
         storage = tensor.storage
-        return storage is not None and storage.slot is None and storage not in pinned
+        return (
+            storage is not None
+            and storage.slot is None
+            and not storage.is_fixed
+            and storage not in pinned
+        )
 
     for n, task in enumerate(tasks):
         dying = [

@@ -75,6 +75,8 @@ class Op(ABC):
     in_place: ClassVar[bool] = False
     # The input whose memory order an eager call gives its results.
     leading_input: ClassVar[int] = 0
+    # Whether its results are picked from its inputs, so that nothing in them has been rounded.
+    selects: ClassVar[bool] = False
     # What the results after the first are, for those who inspect a graph.
     saved_state: ClassVar[tuple[str, ...]] = ()
 

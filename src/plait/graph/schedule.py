@@ -1,7 +1,7 @@
 """The passes in order: from a traced graph to the tasks that a back end compiles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.core.layout import Strides
 from plait.graph.expand import expand
@@ -32,16 +32,20 @@ class Schedule:
     in_place: frozenset[tuple[int, int]]
     checks: tuple[RangeCheck, ...]
     keeps_denormals: bool
+    tensors: int  # The number of inputs and outputs.
 
 
 def schedule(
-    graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None]
+    graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None], states: int = 0
 ) -> Schedule:
+    """The last `states` inputs are state, whose changes the caller keeps track of."""
     expanded = expand(graph)
     laid_out = choose_layouts(expanded, inputs, outputs)
     tensors, tasks = laid_out.tensors, fuse(laid_out)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
+    if states and not graph.updates:
+        tasks = _with_fixed_work(tasks, given[-states:])
     uses = Uses(tasks)
     in_place = frozenset(
         (m, n)
@@ -52,7 +56,30 @@ def schedule(
     tasks = share_storage(tasks, [(tensors[old], tensors[new]) for old, new in laid_out.updates])
     checks = _range_checks(graph, dict(zip(graph.inputs, given, strict=True)))
     strict = any(node.op.keeps_denormals for node in graph.nodes)
-    return Schedule(tuple(tasks), tuple(results), in_place, checks, strict)
+    return Schedule(
+        tuple(tasks), tuple(results), in_place, checks, strict, len(given) + len(results)
+    )
+
+
+def _with_fixed_work(tasks: Sequence[Task], states: Sequence[Tensor]) -> list[Task]:
+    """Marks the elementwise tasks that depend on state alone, and the storages that they fill."""
+    uses, marked = Uses(tasks), []
+
+    def fix(tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            assert tensor.storage is not None
+            tensor.storage.is_fixed = True
+
+    fix(states)
+    for task in tasks:
+        stores = task.epilogue.stores
+        is_own = all(
+            t.storage and t.storage.slot is None and uses.stored[t.storage] == {t} for t in stores
+        )
+        is_fixed = is_own and not task.op and not task.reduction and task.epilogue.is_fixed
+        fix(stores if is_fixed else ())
+        marked.append(replace(task, is_fixed=is_fixed))
+    return marked
 
 
 def _range_checks(graph: Graph, known: dict[Value, Tensor]) -> tuple[RangeCheck, ...]:

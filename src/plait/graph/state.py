@@ -14,8 +14,10 @@ from plait.graph.syntax import Syntax
 class State(Syntax):
     """One buffer that never moves, shared by every plan that reads or updates it.
 
-    Only `load` and a plan's updates write it.
+    Only `load` and a plan's updates write it, and both then replace `version`.
     """
+
+    version = object()
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         source = arrays.as_array(initial, type(self).__name__)
@@ -65,7 +67,10 @@ class State(Syntax):
         array = arrays.as_array(source, "load")
         if not self.accepts(array):
             raise InvalidArgument(f"{self!r} cannot be loaded from {array.dtype} {array.shape}")
-        self._buffer[...] = array
+        try:
+            self._buffer[...] = array
+        finally:
+            self.version = object()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}, {self.shape})"

@@ -30,6 +30,11 @@ class Fragment:
     def dtype(self) -> DType:
         return self.formula.dtype
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it reads nothing that changes from run to run."""
+        return all(t.storage is None or t.storage.is_fixed for t in self.reads)
+
     def through(self, change: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Fragment:
         """The same work on changed tensors."""
         reads, stores = tuple(map(change, self.reads)), tuple(map(change, self.stores))
@@ -57,6 +62,7 @@ class Task:
     epilogue: Fragment
     reduction: Reduction | None
     labels: tuple[str, ...]
+    is_fixed: bool = False  # Whether it needs to run only when state has changed.
     types: tuple[DType, ...] = ()  # Of the anchor's results.
 
     def fragments(self) -> Iterator[Fragment]:

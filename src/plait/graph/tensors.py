@@ -13,10 +13,14 @@ from plait.core.layout import Order, Shape, Strides, dense_strides, is_broadcast
 
 @dataclass(eq=False)
 class Storage:
-    """A run of bytes: the plan's tensor number `slot`, or else a place in its workspace."""
+    """A run of bytes: the plan's tensor number `slot`, or else a place in its workspace.
+
+    A fixed one holds state that the plan does not update, or is computed from such state alone.
+    """
 
     nbytes: int = 0
     slot: int | None = None
+    is_fixed: bool = False
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,10 @@ class Trace:
         assert self.value_of(state, "assign").type == value.type, (state, value)
         self._replaced[state] = value
 
+    @property
+    def updated(self) -> tuple[State, ...]:
+        return tuple(self._replaced)
+
     def graph(self, outputs: Sequence[Value]) -> Graph:
         updates = tuple((self.captured[state], new) for state, new in self._replaced.items())
         inputs = (*self.inputs, *self.captured.values())

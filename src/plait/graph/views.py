@@ -202,11 +202,12 @@ def complement(shape: Shape, box: Box) -> Iterator[Box]:
 
 def full(shape: Shape, value: float, dtype: DType) -> Value:
     """Records a constant tensor, which is one element in memory."""
-    return broadcast(mapped(_fill, record(Positions(())), constants=(value, dtype)), shape)
+    exact = float(value).hex()  # As numbers, 0.0 and -0.0 would be one key.
+    return broadcast(mapped(_fill, record(Positions(())), constants=(exact, dtype)), shape)
 
 
-def _fill(position: Term, value: float, dtype: DType) -> Term:
-    return position.cast(widened(dtype)).like(value).cast(dtype)
+def _fill(position: Term, value: str, dtype: DType) -> Term:
+    return position.cast(widened(dtype)).like(float.fromhex(value)).cast(dtype)
 
 
 def embed(x: Value, shape: Shape, box: Box, fill: float) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from plait.core import options
 from plait.core.errors import InvalidArgument
-from plait.models import compact
+from plait.models import classic, compact, dense, resnet
 from plait.nn import Module
 
 _DESCRIPTION = "_plait_description"
@@ -24,15 +24,23 @@ class Description:
 @dataclass(frozen=True)
 class _Entry:
     build: Callable[[int, int, tuple[int, int]], Module]
-    classes: int
-    channels: int
-    size: int
-    least_size: int
+    classes: int = 1000
+    channels: int = 3
+    size: int = 224
+    least_size: int = 1
 
 
 _MODELS = {
     "small": _Entry(compact.small, classes=10, channels=1, size=28, least_size=4),
     "resnet9": _Entry(compact.resnet9, classes=10, channels=3, size=32, least_size=8),
+    "resnet18": _Entry(resnet.resnet18),
+    "resnet34": _Entry(resnet.resnet34),
+    "resnet50": _Entry(resnet.resnet50),
+    "alexnet": _Entry(classic.alexnet, size=227, least_size=67),
+    "vgg16": _Entry(classic.vgg16, least_size=32),
+    "mobilenet_v2": _Entry(classic.mobilenet_v2),
+    "autoencoder": _Entry(dense.autoencoder, classes=3, size=65),
+    "unet": _Entry(dense.UNet, classes=2, size=128, least_size=16),
 }
 
 
@@ -59,6 +67,11 @@ def create(
     model = entry.build(classes, channels, (height, width))
     setattr(model, _DESCRIPTION, Description(name, classes, channels, (height, width)))
     return model
+
+
+def classifiers() -> list[str]:
+    """The names of the networks that give one row of logits per image."""
+    return [name for name, entry in _MODELS.items() if entry.build.__module__ != dense.__name__]
 
 
 def description_of(model: Module) -> Description | None:

@@ -2,9 +2,12 @@
 
 from plait.nn.containers import Residual, Sequential
 from plait.nn.layers import (
+    LRN,
     AvgPool,
     BatchNorm,
+    ClippedReLU,
     Conv,
+    ConvTranspose,
     Dropout,
     Flatten,
     GlobalAvgPool,
@@ -16,9 +19,12 @@ from plait.nn.layers import (
 from plait.nn.module import Module, Parameter
 
 __all__ = [
+    "LRN",
     "AvgPool",
     "BatchNorm",
+    "ClippedReLU",
     "Conv",
+    "ConvTranspose",
     "Dropout",
     "Flatten",
     "GlobalAvgPool",

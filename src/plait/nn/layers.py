@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,7 +13,7 @@ from plait.core import options, seeding
 from plait.core.arrays import allocate
 from plait.core.dtypes import DType, as_float_dtype, widened
 from plait.core.errors import InvalidArgument
-from plait.core.layout import Order, Shape
+from plait.core.layout import Order, Shape, dense_strides
 from plait.graph import trace
 from plait.graph.state import State
 from plait.nn.module import Counter, Module, Parameter, path_of
@@ -24,24 +25,31 @@ from plait.ops.dropout import checked_options
 def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | None) -> Parameter:
     """Uniform in +-1 / sqrt(fan_in)."""
     size = math.prod(options.shape(who, "a parameter's shape", shape))
-    values = allocate(4 * size, f"{who}: a parameter").view(np.float32).reshape(shape)
+    values = allocate(4 * size, f"{who}: a parameter").view(np.float32)
     seeding.generator().random(dtype=np.float32, out=values)
     values -= 0.5
     values *= 2 / math.sqrt(fan_in)
-    return Parameter(values.astype(dtype, copy=False), order=order)
+    # Drawn in memory order, so that the parameter is a plain copy of it.
+    steps = [4 * stride for stride in dense_strides(shape, order)]
+    laid_out = np.lib.stride_tricks.as_strided(values, shape, steps)
+    return Parameter(laid_out.astype(dtype, copy=False), order=order)
 
 
 class _Weighted(Module):
-    def __init__(self, shape: Shape, bias: bool, dtype: DTypeLike) -> None:
+    def __init__(
+        self, shape: Shape, outputs: int, order: Order, bias: bool, dtype: DTypeLike
+    ) -> None:
         who = type(self).__name__
         kind, fan_in = as_float_dtype(dtype, who), math.prod(shape[1:])
         has_bias = options.flag(who, "bias", bias)
-        self.weight = _uniform(who, shape, fan_in, kind, filter_order(len(shape)))
-        self.bias = _uniform(who, shape[:1], fan_in, kind, None) if has_bias else None
+        self.weight = _uniform(who, shape, fan_in, kind, order)
+        self.bias = _uniform(who, (outputs,), fan_in, kind, None) if has_bias else None
 
 
 class Conv(_Weighted):
     """Convolution. One integer as `kernel` means 2-D; a tuple gives 1 to 3 spatial axes."""
+
+    _is_transposed = False
 
     def __init__(
         self,
@@ -58,37 +66,54 @@ class Conv(_Weighted):
         math: str = "default",
         dtype: DTypeLike = "float32",
     ) -> None:
-        rank = len(kernel) if isinstance(kernel, tuple | list) else 2
-        options.integer("Conv", "the number of spatial axes", rank, 1, 3)
-        checked = Geometry.checked("Conv", rank, stride, padding, dilation, groups, flip, math)
-        inputs = options.integer("Conv", "in_channels", in_channels)
-        outputs = options.integer("Conv", "out_channels", out_channels)
-        if inputs % checked.groups or outputs % checked.groups:
+        who, rank = type(self).__name__, len(kernel) if isinstance(kernel, tuple | list) else 2
+        options.integer(who, "the number of spatial axes", rank, 1, 3)
+        checked = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
+        self.stride, self.padding, self.dilation, self.groups, self.flip, self.math = checked
+        inputs = options.integer(who, "in_channels", in_channels)
+        outputs = options.integer(who, "out_channels", out_channels)
+        if inputs % self.groups or outputs % self.groups:
             raise InvalidArgument(
-                f"Conv: groups is {groups}; it must divide in_channels {inputs} and "
+                f"{who}: groups is {groups}; it must divide in_channels {inputs} and "
                 f"out_channels {outputs}"
             )
-        taps = options.integers("Conv", "kernel", kernel, rank)
-        super().__init__((outputs, inputs // checked.groups, *taps), bias, dtype)
-        self.stride, self.padding, self.dilation = checked.stride, checked.padding, checked.dilation
-        self.groups, self.flip, self.math = checked.groups, checked.flip, checked.math
+        first, second = (inputs, outputs) if self._is_transposed else (outputs, inputs)
+        shape = (first, second // self.groups, *options.integers(who, "kernel", kernel, rank))
+        super().__init__(shape, outputs, filter_order(len(shape)), bias, dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _options(self, x: Tensor) -> dict[str, Any]:
         if len(type_of("conv", x).shape) != len(self.weight.shape):
             raise InvalidArgument(
                 f"conv: x has shape {x.shape}; it must be (N, C, ...) with "
-                f"{len(self.stride)} spatial axes, like the filter {self.weight.shape}"
+                f"{len(self.weight.shape) - 2} spatial axes, like the filter {self.weight.shape}"
             )
-        return ops.conv(
-            x,
-            self.weight,
-            self.bias,
-            stride=self.stride,
-            padding=self.padding,
-            dilation=self.dilation,
-            groups=self.groups,
-            flip=self.flip,
-            math=self.math,
+        return {name: getattr(self, name) for name in Geometry._fields}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.conv(x, self.weight, self.bias, **self._options(x))
+
+
+class ConvTranspose(Conv):
+    """Transposed convolution. It takes `Conv`'s options, and `output_padding`."""
+
+    _is_transposed = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: PerAxis,
+        *,
+        output_padding: PerAxis = 0,
+        **settings: Any,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel, **settings)
+        self.output_padding = output_padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        extra = self.output_padding
+        return ops.conv_transpose(
+            x, self.weight, self.bias, output_padding=extra, **self._options(x)
         )
 
 
@@ -104,9 +129,8 @@ class Linear(_Weighted):
         dtype: DTypeLike = "float32",
     ) -> None:
         inputs = options.integer("Linear", "in_features", in_features)
-        super().__init__(
-            (options.integer("Linear", "out_features", out_features), inputs), bias, dtype
-        )
+        outputs = options.integer("Linear", "out_features", out_features)
+        super().__init__((outputs, inputs), outputs, filter_order(2), bias, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
@@ -167,6 +191,28 @@ class LeakyReLU(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.leaky_relu(x, slope=self.slope)
+
+
+class ClippedReLU(Module):
+    """min(max(x, 0), ceiling)."""
+
+    def __init__(self, ceiling: float = 6.0) -> None:
+        self.ceiling = options.number("ClippedReLU", "ceiling", ceiling, least=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.clipped_relu(x, ceiling=self.ceiling)
+
+
+class LRN(Module):
+    """Local response normalisation across channels."""
+
+    def __init__(
+        self, size: int = 5, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 2.0
+    ) -> None:
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.lrn(x, size=self.size, alpha=self.alpha, beta=self.beta, k=self.k)
 
 
 class MaxPool(Module):

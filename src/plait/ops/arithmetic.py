@@ -19,6 +19,8 @@ from plait.graph.views import unbroadcast
 from plait.ops.activation import Unary
 from plait.ops.checks import Blend, Tensor, float_type, only, type_of
 
+_NUMBERS = int, float, np.integer, np.floating
+
 
 class Binary(Elementwise):
     """Both inputs have one type, except that a float32 of shape () goes with 16-bit data."""
@@ -201,14 +203,14 @@ def absolute(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
 
 
 def _binary(op: Binary, a: Tensor, b: Tensor, out: Tensor, blend: Blend) -> Tensor:
-    if isinstance(b, int | float):
+    if isinstance(b, _NUMBERS):
         b = _scalar(op, b, a)
-    elif isinstance(a, int | float):
+    elif isinstance(a, _NUMBERS):
         a = _scalar(op, a, b)
     return call(op, a, b, out=out, blend=blend)
 
 
-def _scalar(op: Binary, number: float, partner: Tensor) -> Any:
+def _scalar(op: Binary, number: Any, partner: Tensor) -> Any:
     """A number takes its partner's widened type. It is data, so a new one compiles nothing."""
     dtype = type_of(op.name, partner).dtype
     if isinstance(number, bool):

@@ -108,7 +108,8 @@ def pad(
     shape = type_of("pad", x).shape
     if len(shape) < 3:
         raise InvalidArgument(f"pad: x has shape {shape}; it must be (N, C, spatial...)")
-    fill = value if isinstance(value, float) else options.number("pad", "value", value)
+    is_float = isinstance(value, float | np.floating)
+    fill = float(value) if is_float else float(options.integer("pad", "value", value, None, 2**53))
     recipe = Recipe("pad", _pad, (padding_pairs("pad", padding, len(shape) - 2), fill.hex()))
     return call(recipe, x, out=out, blend=blend)
 
@@ -230,7 +231,11 @@ def swap(
             options.integer("swap", "every", every),
         )
         samples = [range(first, count, step)] * 2
-    elif not isinstance(halves, tuple | list) or len(halves) != 2 or start:
+    elif (
+        not isinstance(halves, tuple | list)
+        or len(halves) != 2
+        or options.integer("swap", "start", start, 0)
+    ):
         raise InvalidArgument(f"swap: halves is {halves!r}; it must be a pair, and takes no start")
     else:
         named = {"first": range(count // 2), "second": range(count - count // 2, count)}

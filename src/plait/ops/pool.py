@@ -191,7 +191,7 @@ def max_pool(
         who, _unpacked_shape(who, x, packed), window, stride, padding, ceil_mode
     )
     op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
-    return call(Recipe(who, _pool, (op, bool(packed))), x, out=out, blend=blend)
+    return call(Recipe(who, _pool, (op, bool(packed)), selects=True), x, out=out, blend=blend)
 
 
 def max_pool_backward(

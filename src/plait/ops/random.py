@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from plait.core import options
-from plait.core.dtypes import FLOAT64, INT32, DType, as_float_dtype, largest
+from plait.core.dtypes import FLOAT64, FLOATS, INT32, DType, as_float_dtype, largest
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, row_major
 from plait.graph.call import Recipe, call
@@ -18,7 +18,7 @@ from plait.graph.nodes import Value
 from plait.graph.trace import record
 from plait.graph.views import Positions
 from plait.ops import bits
-from plait.ops.checks import Blend, Tensor
+from plait.ops.checks import Blend, Tensor, type_of
 
 
 def _fraction(key: Sequence[Term], counter: Term) -> Term:
@@ -93,6 +93,10 @@ def random_uniform(
     low = options.number(who, "low", low, -largest(kind), largest(kind))
     high = options.number(who, "high", high, -largest(kind), largest(kind))
     least, most = _inside(low, high, kind)
+    if out is not None and blend is None and (stored := type_of(who, out).dtype) in FLOATS:
+        # Rounding to a narrower `out` must not leave the interval either.
+        kind = min(kind, stored, key=lambda dtype: dtype.itemsize)
+        least, most = _inside(max(low, -largest(kind)), min(high, largest(kind)), kind)
     if not low <= least <= most < high:
         raise InvalidArgument(f"{who}: no {kind} is at least low={low} and below high={high}")
     settings = _uniform, (low, high, least, most), options.shape(who, "shape", shape), kind

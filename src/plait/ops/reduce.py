@@ -221,7 +221,8 @@ def reduce(
     """
     who = "reduce"
     kind = options.choice(who, "kind", kind, _KINDS)
-    recipe = Recipe(who, _values, _options(who, x, kind, axes, keepdims, propagate_nan))
+    settings = _options(who, x, kind, axes, keepdims, propagate_nan)
+    recipe = Recipe(who, _values, settings, selects=kind in _EXTREMES)
     return call(recipe, x, out=out, blend=blend)
 
 

@@ -197,7 +197,9 @@ def adaptive_max_pool(
     """The largest element of windows that are placed so that the maps come out at `size`."""
     who = "adaptive_max_pool"
     new = _sizes(who, type_of(who, x).shape, size)[1]
-    recipe = Recipe(who, _adaptive_max, (new, options.flag(who, "propagate_nan", propagate_nan)))
+    recipe = Recipe(
+        who, _adaptive_max, (new, options.flag(who, "propagate_nan", propagate_nan)), selects=True
+    )
     return call(recipe, x, out=out, blend=blend)
 
 
@@ -217,4 +219,6 @@ def global_max_pool(
 ) -> Tensor:
     """The largest element of each map. The spatial axes stay, with size 1."""
     flag = options.flag("global_max_pool", "propagate_nan", propagate_nan)
-    return call(Recipe("global_max_pool", _adaptive_max, (1, flag)), x, out=out, blend=blend)
+    return call(
+        Recipe("global_max_pool", _adaptive_max, (1, flag), selects=True), x, out=out, blend=blend
+    )

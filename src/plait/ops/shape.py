@@ -22,7 +22,10 @@ _LAYOUTS = {"channels_first": row_major, "channels_last": channels_last}
 
 def reshape(x: Tensor, shape: Sequence[int], *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """The same elements in row-major order, in another shape. One size may be -1."""
-    if isinstance(shape, tuple | list) and list(shape).count(-1) == 1:
+    if (
+        isinstance(shape, tuple | list)
+        and [options.integer("reshape", "a size", n, -1) for n in shape].count(-1) == 1
+    ):
         known = math.prod(options.shape("reshape", "shape", [n for n in shape if n != -1]))
         old = type_of("reshape", x).shape
         if not known or math.prod(old) % known:

@@ -29,19 +29,21 @@ def strides_like(value: Value, like: Spec | None) -> Strides:
     return dense_strides(value.shape, order_of(like.strides) if like and follows else None)
 
 
-def compiled(graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None]) -> Executable:
+def compiled(
+    graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None], states: int = 0
+) -> Executable:
     """The executable of a graph, shared with every graph that does the same work."""
-    key = graph.fingerprint(), tuple(inputs), tuple(outputs), settings.current()
-    return _compiled.get(key) or _compiled.put(key, Executable(graph, inputs, outputs))
+    key = graph.fingerprint(), tuple(inputs), tuple(outputs), states, settings.current()
+    return _compiled.get(key) or _compiled.put(key, Executable(graph, inputs, outputs, states))
 
 
 class Executable:
     """It never changes after it is made, so any number of threads may run it at once."""
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None]
+        self, graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None], states: int
     ) -> None:
-        planned = schedule(graph, [spec.strides for spec in inputs], outputs)
+        planned = schedule(graph, [spec.strides for spec in inputs], outputs, states)
         self.inputs = tuple(inputs)
         self.outputs = tuple(Spec(t.shape, t.dtype, t.strides) for t in planned.outputs)
         self.program = Program(planned, settings.current())
@@ -53,7 +55,8 @@ class Executable:
         summary = (
             f"cpu ({program.settings.machine.target.name}), threads: {program.threads}, "
             f"steps: {len(program.steps)}, arena: {format_bytes(program.arena_bytes)}, "
-            f"scratch per thread: {format_bytes(program.scratch_bytes)}"
+            f"scratch per thread: {format_bytes(program.scratch_bytes)}, "
+            f"derived from state: {format_bytes(program.fixed_bytes)}"
         )
         lines = (f"{n:4} {line}" for n, line in enumerate(program.describe(), 1))
         return "\n".join([summary, *lines])
@@ -88,11 +91,11 @@ class Executable:
                         "input, and then out must be that very array"
                     )
 
-    def run(self, tensors: Sequence[int], workspace: int) -> None:
+    def run(self, tensors: Sequence[int], workspace: int, refresh: bool = False) -> None:
         """Runs on the inputs and then outputs at these addresses, which must match the specs."""
         for check in self._checks:
             _check_range(check, tensors)
-        self.program.run(workspace, tensors)
+        self.program.run(workspace, tensors, refresh=refresh)
 
 
 def _check_range(check: RangeCheck, tensors: Sequence[int]) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from plait.backends.cpu import settings
-from plait.core.arrays import CACHE_LINE, Array, address, as_array, shares_memory
+from plait.core.arrays import CACHE_LINE, Array, address, allocate, as_array, shares_memory
 from plait.core.errors import InvalidArgument
 from plait.core.layout import round_up
 from plait.core.lru import Lru
@@ -45,7 +48,12 @@ class Plan:
         strides = [strides_like(result, specs[0] if specs else None) for result in results]
         inputs = [*specs, *(state.spec for state in self._states)]
         self._graph = trace.graph(results)
-        self._executable = compiled(self._graph, inputs, strides)
+        self._executable = compiled(self._graph, inputs, strides, len(self._states))
+        self._updated = trace.updated
+        # What is computed from state alone, and the state's versions that it was computed from.
+        self._derived: Array | None = None
+        self._versions: list[object] | None = None
+        self._refreshing = threading.RLock()
         self._workspace = workspace or Workspace()
 
     @property
@@ -59,9 +67,14 @@ class Plan:
 
     @property
     def workspace_bytes(self) -> int:
-        """All the memory that a run needs besides its inputs, results and parameters."""
+        """The memory that a run needs for the values inside it."""
         needed = self._executable.workspace_bytes
         return needed and needed + CACHE_LINE - 1
+
+    @property
+    def derived_bytes(self) -> int:
+        """The memory that the plan keeps for what it computes from unchanged parameters."""
+        return self._executable.program.fixed_bytes
 
     @property
     def graph(self) -> Graph:
@@ -94,6 +107,8 @@ class Plan:
         if stream is None:
             self._run(arrays, results, room)
         elif isinstance(stream, Stream):
+            if any(isinstance(x, np.ndarray) and not x.flags.aligned for x in inputs):
+                raise InvalidArgument(f"{who}: an input on a stream must be aligned to its type")
             # Views of their own, which keep the memory alive and which the caller cannot resize.
             views = ([array.view() for array in group] for group in (arrays, results))
             stream.call(self._run, *views, None if room is None else room.view())
@@ -101,13 +116,31 @@ class Plan:
             raise InvalidArgument(f"{who}: stream is {stream!r}; expected a plait.Stream")
         return tree.rebuilt(self._structure, results)
 
-    def _run(self, arrays: Sequence[Array], results: Sequence[Array], room: Array | None) -> None:
+    def _addresses(self, arrays: Sequence[Array], results: Sequence[Array]) -> list[int]:
+        if self._derived is None:
+            self._derived = allocate(self.derived_bytes, f"{self._who}: the transformed weights")
         states = [state.address for state in self._states]
-        tensors = [*map(address, arrays), *states, *map(address, results)]
-        if room is None:
-            self._workspace.run(self._who, self._executable, tensors)
-        else:
-            self._executable.run(tensors, round_up(address(room), CACHE_LINE))
+        return [*map(address, arrays), *states, *map(address, results), address(self._derived)]
+
+    def _run(self, arrays: Sequence[Array], results: Sequence[Array], room: Array | None) -> None:
+        versions = [state.version for state in self._states] if self.derived_bytes else None
+        if versions == self._versions:
+            self._launch(self._addresses(arrays, results), room, refresh=False)
+            return
+        with self._refreshing:
+            refresh = versions != self._versions
+            self._launch(self._addresses(arrays, results), room, refresh=refresh)
+            self._versions = versions
+
+    def _launch(self, tensors: Sequence[int], room: Array | None, *, refresh: bool) -> None:
+        try:
+            if room is None:
+                self._workspace.run(self._who, self._executable, tensors, refresh)
+            else:
+                self._executable.run(tensors, round_up(address(room), CACHE_LINE), refresh)
+        finally:
+            for state in self._updated:
+                state.version = object()
 
     def _outs(self, out: Any) -> list[Array | None]:
         if out is None:

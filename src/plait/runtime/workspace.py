@@ -20,10 +20,12 @@ class Workspace:
         self._keep_bytes = keep_bytes
         self._free: list[_Room] = []
 
-    def run(self, who: str, executable: Executable, tensors: Sequence[int]) -> None:
+    def run(
+        self, who: str, executable: Executable, tensors: Sequence[int], refresh: bool = False
+    ) -> None:
         needed = executable.workspace_bytes
         if not needed:
-            executable.run(tensors, 0)
+            executable.run(tensors, 0, refresh)
             return
         try:
             room = self._free.pop()
@@ -34,7 +36,7 @@ class Workspace:
             array = allocate(needed, f"{who}: the workspace")
             room = _Room(array, address(array))
         try:
-            executable.run(tensors, room.start)
+            executable.run(tensors, room.start, refresh)
         finally:
             if room.array.nbytes <= self._keep_bytes and not self._free:
                 self._free.append(room)

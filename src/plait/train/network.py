@@ -17,12 +17,25 @@ from plait.graph import trace, tree
 from plait.graph.autodiff import backpropagate
 from plait.graph.nodes import Value
 from plait.nn.module import Module, Parameter, traced, version
+from plait.ops.checks import type_of
 from plait.optim import Optimizer
 from plait.runtime.devices import check_device
 from plait.runtime.inputs import to_array
 from plait.runtime.plan import Plan, PlanCache
 
-_LOSSES: dict[str, Callable[[Any, Any], Any]] = {"cross_entropy": ops.cross_entropy}
+
+def _mean_squared_error(y: Value, target: Value) -> Any:
+    if type_of("mse", y) != type_of("mse", target):
+        raise InvalidArgument(
+            f"mse: the output is {y!r} and the target {target!r}; they must be alike"
+        )
+    return ops.reduce((y - target) ** 2, "mean")
+
+
+_LOSSES: dict[str, Callable[[Any, Any], Any]] = {
+    "cross_entropy": ops.cross_entropy,
+    "mse": _mean_squared_error,
+}
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,8 @@ class Metrics:
 class Network:
     """Each kind of call is one plan, made the first time that it meets a shape.
 
-    `loss` is "cross_entropy", or a function of the model's output and the target that gives a
-    tensor of shape (). Several inputs or targets go in a tuple.
+    `loss` is "cross_entropy", "mse", or a function of the model's output and the target that gives
+    a tensor of shape (). Several inputs or targets go in a tuple.
     """
 
     def __init__(

@@ -74,8 +74,25 @@ def test_code_that_calls_a_library_is_refused():
         compiler.load(Sine(), now.machine, now.cache)
 
 
+# A vector register that moves to or from the stack.
+SPILL = r"[xyz]mm.*\(%rsp\)|\(%rsp\).*[xyz]mm|\b(ld|st)[rp]\s+q.*\[sp"
+
+
+def multiplying_loops(assembly, multiply):
+    """The core's inner loops: blocks that jump to their start, multiply, and store nothing."""
+    loops = re.findall(
+        r"^(\.LBB\w+):\n((?:\t.*\n)*?\t(?:j|b\.|cb)\w+\s.*\1\n)", assembly, re.MULTILINE
+    )
+    stores = r"mov\w+\s+%[xyz]mm\d+, \S*\((?!%rsp)|\bst\w+\s+[q{sd](?!.*\[sp)"
+    return [
+        body
+        for _, body in loops
+        if len(re.findall(multiply, body)) >= 8 and not re.search(stores, body)
+    ]
+
+
 @pytest.mark.parametrize("name", TARGETS)
-def test_a_step_compiles_for_each_instruction_set(name):
+def test_a_step_compiles_for_each_instruction_set_and_its_core_spills_nothing(name):
     with configured(target=name):
         net = plait.Network(plait.models.create("small"), optimizer=optim.Adam())
         steps = net.plan(normal(0, (16, 1, 28, 28)), np.zeros(16, int))._executable.program.steps
@@ -87,11 +104,15 @@ def test_a_step_compiles_for_each_instruction_set(name):
         "avx512": r"vfmadd\w+.*zmm",
         "neon": "fmla",
     }
+    found = 0
     for kernel in {step.call.kernel for step in steps}:
         if isinstance(kernel, Product):
-            assert re.search(multiply[name], compiler.assembly(kernel, machine))
+            loops = multiplying_loops(compiler.assembly(kernel, machine), multiply[name])
+            found += len(loops)
+            assert [loop for loop in loops if re.search(SPILL, loop)] == []
         else:
             assert compiler._compile(kernel, machine).image
+    assert found >= 8
     assert all(compiler._compile(kernel, machine).image for kernel in (Leader(), Worker()))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.scheduler import Frame
+from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
@@ -30,8 +31,24 @@ class Step:
     call: Call | None
     backwards: bool
 
+    @property
+    def name(self) -> str:
+        shape = "x".join(map(str, self.task.epilogue.shape)) or "scalar"
+        how = self.call.detail if self.call else "in Python"
+        return f"{' + '.join(self.task.labels)} [{shape}]: {how}"
+
+    @property
+    def nbytes(self) -> int:
+        """About the least memory that it must read and write: each tensor that it touches, once."""
+        sizes = {storage: storage.nbytes for storage in self.storages()}
+        touched = {storage for storage, _ in self.call.arguments} if self.call else ()
+        for tensor in (t for part in self.task.fragments() for t in (*part.reads, *part.stores)):
+            if tensor.storage and tensor.storage in touched and tensor.is_streamed:
+                sizes[tensor.storage] = tensor.nbytes
+        return sum(sizes.values())
+
     def storages(self) -> Iterator[Storage]:
-        """Those in the workspace that this step touches."""
+        """Those that it touches, apart from the plan's inputs and outputs."""
         if self.call:
             used = [storage for storage, _ in self.call.arguments]
         else:
@@ -39,24 +56,44 @@ class Step:
         return (storage for storage in used if storage is not None and storage.slot is None)
 
 
+def _steps(schedule: Schedule, target: Target) -> tuple[list[Step], list[Step]]:
+    """Those that depend on state alone, and those of every run."""
+    fixed, steps, backwards = list[Step](), list[Step](), True
+    for task in schedule.tasks:
+        # Large tasks take turns in direction, so each starts on what the last left in cache.
+        backwards ^= any(math.prod(part.shape) >= _LARGE for part in task.fragments())
+        if isinstance(task.op, Host):
+            steps.append(Step(task, None, backwards))
+            continue
+        for call in lower(task, target):
+            if call.made:
+                reads = (storage for storage, _ in call.arguments if storage is not call.made)
+                call.made.is_fixed = all(storage and storage.is_fixed for storage in reads)
+            is_fixed = task.is_fixed or (call.made and call.made.is_fixed)
+            (fixed if is_fixed else steps).append(Step(task, call, backwards))
+    return fixed, steps
+
+
 class Program:
+    """Work on state alone goes into memory of its own, which is the tensor after the outputs."""
+
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
         self.settings = settings
-        self.steps: list[Step] = []
-        backwards = True
-        for task in schedule.tasks:
-            # Large tasks take turns in direction, so each starts on what the last left in cache.
-            backwards ^= any(math.prod(part.shape) >= _LARGE for part in task.fragments())
-            calls = [None] if isinstance(task.op, Host) else lower(task, settings.machine.target)
-            self.steps += [Step(task, call, backwards) for call in calls]
-        self._offsets, self.arena_bytes = place(step.storages() for step in self.steps)
+        self.fixed_steps, self.steps = _steps(schedule, settings.machine.target)
+        self._fixed_slot = schedule.tensors
+        kept = [storage for step in self.fixed_steps for storage in step.storages()]
+        self._fixed_offsets, self.fixed_bytes = place([kept])
+        self._offsets, self.arena_bytes = place(
+            (storage for storage in step.storages() if not storage.is_fixed) for step in self.steps
+        )
         self._flush_denormals = not schedule.keeps_denormals
-        self._native = {id(s): self._bind(s.call, s.backwards) for s in self.steps if s.call}
-        calls_made = self._native.values()
-        self.threads = min(settings.threads, max((call.items for call in calls_made), default=1))
-        self.scratch_bytes = scratch_stride(calls_made)
+        every = self.fixed_steps + self.steps
+        self._native = {id(s): self._bind(s.call, s.backwards) for s in every if s.call}
+        calls = self._native.values()
+        self.threads = min(settings.threads, max((call.items for call in calls), default=1))
+        self.scratch_bytes = scratch_stride(calls)
         self.workspace_bytes = self.arena_bytes + self.threads * self.scratch_bytes
-        self._parts = self.parts(self.steps)
+        self._fixed_parts, self._parts = self.parts(self.fixed_steps), self.parts(self.steps)
 
     def parts(self, steps: Sequence[Step]) -> list[Segment | _HostNode]:
         """Some of the steps, ready to run."""
@@ -72,47 +109,46 @@ class Program:
                 )
                 parts.append(segment)
             else:
-                parts += [_HostNode(step.task, self._offsets) for step in run]
+                parts += [_HostNode(step.task, self._locate) for step in run]
         return parts
 
-    def run(self, workspace: int, tensors: Sequence[int]) -> None:
-        """Runs on the memory at these addresses, which must match the schedule."""
-        for part in self._parts:
+    def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
+        """Runs on memory that matches the schedule. `refresh` first redoes the work on state."""
+        for part in self._fixed_parts + self._parts if refresh else self._parts:
             part.run(workspace, tensors)
 
     def describe(self) -> Iterator[str]:
         """One line for each step."""
-        for step in self.steps:
-            task, shape = step.task, "x".join(map(str, step.task.epilogue.shape)) or "scalar"
-            how = f"{step.call.detail}, {step.call.items} items" if step.call else "in Python"
-            yield f"{' + '.join(task.labels)} [{shape}]: {how}"
+        for steps, when in (self.fixed_steps, ", when state changes"), (self.steps, ""):
+            for step in steps:
+                yield f"{step.name}, {step.call.items} items{when}" if step.call else step.name
+
+    def _locate(self, storage: Storage | None, amount: int) -> tuple[int, int]:
+        """A position in the frame, and what to add to the address there."""
+        if storage is None:
+            return Frame.ZERO, amount
+        if storage.slot is not None:
+            return Frame.TENSORS + storage.slot, amount
+        if storage.is_fixed:
+            return Frame.TENSORS + self._fixed_slot, self._fixed_offsets[storage] + amount
+        return Frame.WORKSPACE, self._offsets[storage] + amount
 
     def _bind(self, call: Call, backwards: bool) -> NativeCall:
-        def locate(storage: Storage | None, amount: int) -> tuple[int, int]:
-            if storage is None:
-                return Frame.ZERO, amount
-            if storage.slot is None:
-                return Frame.WORKSPACE, self._offsets[storage] + amount
-            return Frame.TENSORS + storage.slot, amount
-
         code = compiler.load(call.kernel, self.settings.machine, self.settings.cache)
         return NativeCall(
-            code, call.items, backwards, list(itertools.starmap(locate, call.arguments))
+            code, call.items, backwards, list(itertools.starmap(self._locate, call.arguments))
         )
 
 
 @dataclass(frozen=True)
 class _HostNode:
     task: Task
-    offsets: Mapping[Storage, int]
+    locate: Callable[[Storage | None, int], tuple[int, int]]
 
     def run(self, workspace: int, tensors: Sequence[int]) -> None:
         def base(tensor: Tensor) -> int:
-            storage = tensor.storage
-            assert storage is not None
-            return (
-                workspace + self.offsets[storage] if storage.slot is None else tensors[storage.slot]
-            )
+            position, offset = self.locate(tensor.storage, 0)
+            return offset + [workspace, *tensors][position - Frame.WORKSPACE]
 
         assert isinstance(self.task.op, Host)
         self.task.op.run(

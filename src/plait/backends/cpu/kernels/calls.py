@@ -29,6 +29,8 @@ class Call:
     items: int
     arguments: tuple[tuple[Storage | None, int], ...]
     detail: str
+    flops: int = 0
+    made: Storage | None = None  # The storage that it fills, if it only stages an operand.
 
 
 @dataclass(frozen=True)

@@ -230,11 +230,14 @@ def _winograd(
         (-rows.first, -columns.first),
         gathers_filter=not for_filter and memory_order(b)[-1] != 4,
     )
-    return Candidate(_best_winograd(maps, target, for_filter), x, b, output)
+    return Candidate(_best_winograd(maps, target, for_filter, b.is_fixed), x, b, output)
 
 
 @functools.lru_cache(maxsize=256)
-def _best_winograd(maps: winograd.Maps, target: Target, for_filter: bool) -> Choice:
+def _best_winograd(
+    maps: winograd.Maps, target: Target, for_filter: bool, b_is_fixed: bool
+) -> Choice:
     return cheapest(
-        (winograd.FilterGradient if for_filter else winograd.Forward).schemes(maps, target)
+        (winograd.FilterGradient if for_filter else winograd.Forward).schemes(maps, target),
+        b_is_fixed,
     )

@@ -179,6 +179,9 @@ class Direct(Scheme):
             "depthwise" if nest.is_depthwise else "direct", *block
         )
 
+    def flops(self) -> int:
+        return 2 * math.prod(self.nest.sizes)
+
     def blocks(self) -> Blocks:
         nest = self.nest
         return Blocks(*map(self._count, (nest.batch, nest.rows, nest.sums, [nest.column])))

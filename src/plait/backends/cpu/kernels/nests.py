@@ -84,9 +84,11 @@ def cheapest_calls(candidates: Iterable[Candidate]) -> list[Call]:
 def direct_candidate(
     nest: Nest, a: Fragment, b: Fragment, output: Output, target: Target
 ) -> Candidate:
-    return Candidate(None if 0 in nest.sizes else _best_direct(nest, target, a.dtype), a, b, output)
+    return Candidate(
+        None if 0 in nest.sizes else _best_direct(nest, target, a.dtype, b.is_fixed), a, b, output
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _best_direct(nest: Nest, target: Target, dtype: DType) -> Choice:
-    return cheapest(direct_schemes(nest, target, dtype))
+def _best_direct(nest: Nest, target: Target, dtype: DType, b_is_fixed: bool) -> Choice:
+    return cheapest(direct_schemes(nest, target, dtype), b_is_fixed)

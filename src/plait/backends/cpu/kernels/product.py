@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from plait.backends.cpu.jit.builder import Builder
@@ -91,6 +91,10 @@ class Scheme(ABC):
     def describe(self) -> str: ...
 
     @abstractmethod
+    def flops(self) -> int:
+        """The operations of the plain algorithm."""
+
+    @abstractmethod
     def blocks(self) -> Blocks: ...
 
     @abstractmethod
@@ -121,11 +125,14 @@ class Choice:
     splits: int
 
 
-def cheapest(schemes: Iterable[Scheme]) -> Choice:
-    return min((c for scheme in schemes for c in choices(scheme)), key=lambda c: c.cycles)
+def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
+    return min(
+        (c for scheme in schemes for c in choices(scheme, b_is_fixed)), key=lambda c: c.cycles
+    )
 
 
-def choices(scheme: Scheme) -> Iterator[Choice]:
+def choices(scheme: Scheme, b_is_fixed: bool = False) -> Iterator[Choice]:
+    """A fixed B is the same from run to run, so staging it for all items is done only once."""
     n, cost, l2 = scheme.blocks(), scheme.cycles(), scheme.target.l2_bytes
     a, b, c = (size * scheme.dtype.itemsize for size in scheme.sizes())
     tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
@@ -138,7 +145,10 @@ def choices(scheme: Scheme) -> Iterator[Choice]:
     a_ways, b_ways = [(False, cost.a * n.columns)], [(False, cost.b * n.rows)]
     if n.columns > 1 and scheme.columns_share_a:
         a_ways.append((True, shared(cost.a, a * n.batch * n.rows * n.sums, n.columns)))
-    if n.rows > 1:
+    if b_is_fixed:
+        nbytes = b * n.batch * n.sums * n.columns
+        b_ways = [(True, nbytes * (_REMOTE + FAR * (n.rows - 1) / 3))]
+    elif n.rows > 1:
         b_ways.append((True, shared(cost.b, b * n.batch * n.sums * n.columns, n.rows)))
     fewest = ceil_div(n.sums, _LONGEST_SUM)
     wanted = {fewest} | {s for s in (2, 4, 8, 16, 32, 64) if fewest < s <= n.sums and tiles < 64}
@@ -223,7 +233,7 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
         items, own = n.batch * n.sums * others, Arguments()
         staged = Storage(items * getattr(sizes, side) * scheme.dtype.itemsize)
         kernel = Stage(scheme, side, own.source(fragment), own.add(staged))
-        calls.append(own.call(kernel, items, f"stage {side.upper()}"))
+        calls.append(replace(own.call(kernel, items, f"stage {side.upper()}"), made=staged))
         return arguments.add(staged)
 
     operands = operand("a", a, choice.share_a, n.rows), operand("b", b, choice.share_b, n.columns)
@@ -237,4 +247,8 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
         after = sum_calls(output, parts, splits)
     kernel = Product(scheme, *operands, splits, made.bind(arguments, n.rows))
     items = n.batch * splits * n.rows * n.columns
-    return [*calls, arguments.call(kernel, items, scheme.describe()), *after]
+    return [
+        *calls,
+        replace(arguments.call(kernel, items, scheme.describe()), flops=scheme.flops()),
+        *after,
+    ]

@@ -113,6 +113,11 @@ class Winograd(Scheme):
         side, block = f"{self.m}x{self.m}", f"{self.rows}x{self.depth}x{self.columns}"
         return f"Winograd F({side}, 3x3), blocks of {block}"
 
+    def flops(self) -> int:
+        maps = self.maps
+        pairs = maps.groups * maps.inputs * maps.outputs
+        return 2 * TAPS**2 * pairs * maps.images * math.prod(maps.output_size)
+
     def blocks(self) -> Blocks:
         rows, depth = self.extents()
         counts = map(

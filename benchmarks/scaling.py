@@ -1,0 +1,103 @@
+"""How Plait's own step behaves: at its start, in memory, at a larger batch and on more threads.
+
+python -m benchmarks.scaling [start] [memory] [threads] [items]
+"""
+
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+
+from benchmarks.contestant import plait_network
+from benchmarks.timing import print_tables, race, timed
+from benchmarks.workloads import WORKLOADS
+from plait.backends.cpu import peaks, settings
+from plait.runtime.profile import profile
+
+SIX = list(WORKLOADS)[:6]
+
+
+def child(name: str, factor: int, steps: int) -> None:
+    """Runs in a process of its own, and prints what it measured."""
+    workload, process = WORKLOADS[name], psutil.Process()
+    workload = workload._replace(shape=(workload.shape[0] * factor, *workload.shape[1:]))
+    net, batch = plait_network(workload), workload.batch()
+    planned, before = net.plan(*batch).workspace_bytes, process.memory_info().rss
+    net.step(*batch)
+    first_step_ends, added = time.time(), process.memory_info().rss - before
+    seconds = [timed(lambda: net.step(*batch)) for _ in range(steps)]
+    figures = {"planned": planned, "added": added, "ends": first_step_ends, "seconds": seconds}
+    print(json.dumps(figures))
+
+
+def measure(name: str, factor: int = 1, steps: int = 0, **environment: str) -> dict:
+    code = f"from benchmarks.scaling import child; child({name!r}, {factor}, {steps})"
+    command = [sys.executable, "-c", code]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment))
+
+
+def start() -> None:
+    """Seconds from the start of a process to the end of its first resnet18 step."""
+    with tempfile.TemporaryDirectory() as folder:
+        for state in "empty", "warm":
+            began = time.time()
+            ends = measure("resnet18", PLAIT_CACHE_DIR=folder)["ends"]
+            print(f"{state} cache: {ends - began:.1f} s")
+
+
+def memory() -> None:
+    """The plan's figure beside what the first step adds; and growth at ten times the batch."""
+    print(
+        "| network | planned MB | added MB | time at 10x | memory at 10x |\n|---|---|---|---|---|"
+    )
+    for name in SIX:
+        one, ten = (
+            measure(name, 1, 30 if name == "small" else 7),
+            measure(name, 10, 9 if name == "small" else 1),
+        )
+        growth = statistics.median(ten["seconds"]) / statistics.median(one["seconds"])
+        print(
+            f"| {name} | {one['planned'] / 2**20:.0f} | {one['added'] / 2**20:.0f} "
+            f"| {growth:.1f} | {ten['added'] / one['added']:.1f} |",
+            flush=True,
+        )
+
+
+def threads() -> None:
+    """The speed on two threads over that on one, beside the same ratio for pure multiply-adds."""
+    both = [dataclasses.replace(settings.current(), threads=count) for count in (1, 2)]
+    print("| network | step | multiply-adds | share of their gain |\n|---|---|---|---|")
+    for name in SIX:
+        net, batch, calls = plait_network(WORKLOADS[name]), WORKLOADS[name].batch(), {}
+        for now in both:
+            with settings.using(now):
+                plan = net.plan(*batch)
+            calls["step", now.threads] = lambda plan=plan, batch=batch: plan(*batch)
+            calls["peak", now.threads] = peaks.multiplying(now, items=256)
+        t = race(calls, rounds=9 if name == "small" else 3, repeats=3 if name == "small" else 1)
+        step, peak = (t[kind, 1] / t[kind, 2] for kind in ("step", "peak"))
+        print(f"| {name} | {step:.2f} | {peak:.2f} | {(step - 1) / (peak - 1):.0%} |", flush=True)
+
+
+def items() -> None:
+    """The work items of resnet18's kernels. `plait profile resnet18` lists each kernel."""
+    batch = WORKLOADS["resnet18"].batch()
+    timings = profile(plait_network(WORKLOADS["resnet18"]).plan(*batch), batch, 3)
+    total = sum(t.seconds for t in timings)
+    print("| work items | kernels | share of the time |\n|---|---|---|")
+    for low, high in (1, 15), (16, 63), (64, 255), (256, 10**9):
+        some = [t.seconds for t in timings if low <= t.items <= high]
+        span = f"{low} to {high}" if high < 10**9 else f"{low} or more"
+        print(f"| {span} | {len(some)} | {sum(some) / total:.1%} |")
+    rounds = sum(t.seconds / t.items * -(-t.items // 64) for t in timings)
+    print(f"\nBy item counts alone, 64 threads would be {total / rounds:.0f} times as fast as one.")
+
+
+if __name__ == "__main__":
+    print_tables([start, memory, threads, items], __doc__)

@@ -1,0 +1,84 @@
+"""`plait profile`."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from plait import models, ops, optim
+from plait.backends.cpu import peaks, settings
+from plait.core import options
+from plait.core.arrays import format_bytes
+from plait.core.errors import DataError
+from plait.graph.trace import tracing
+from plait.models.registry import description_of
+from plait.runtime import profile as timing
+from plait.runtime.plan import plan
+from plait.train.network import Network
+
+
+def profile(
+    model: Annotated[str, typer.Argument(help=f"One of: {', '.join(models.names())}.")],
+    batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 16,
+    size: Annotated[
+        int | None, typer.Option(help="Their side. By default the model's usual.")
+    ] = None,
+    inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
+    repeats: Annotated[int, typer.Option(help="Runs to take the median of.")] = 5,
+    trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
+) -> None:
+    """Time each kernel of an SGD step on random images, beside this machine's peaks."""
+    options.integer("profile", "--batch-size", batch_size)
+    options.integer("profile", "--repeats", repeats)
+    network = models.create(model, size=size)
+    about = description_of(network)
+    assert about is not None
+    inputs = [ops.random_normal((batch_size, about.channels, *about.size), seed=0)]
+    if inference:
+        planned = plan(network, *inputs)
+    else:
+        with tracing():
+            maps = network(*inputs).shape[2:]
+        inputs.append(np.zeros((batch_size, *maps), np.int64))
+        planned = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9)).plan(*inputs)
+    timings = timing.profile(planned, inputs, repeats)
+    _print(timings, planned.workspace_bytes)
+    if trace:
+        _write_trace(trace, timings)
+
+
+def _print(timings: Sequence[timing.Timing], workspace_bytes: int) -> None:
+    now, total = settings.current(), sum(t.seconds for t in timings)
+    print("      ms  share  GFLOP/s    GB/s  items  kernel")
+    for t in timings:
+        flops = f"{t.flops / t.seconds / 1e9:.0f}" if t.flops else ""
+        print(
+            f"{1e3 * t.seconds:8.3f} {t.seconds / total:6.1%} {flops:>8} "
+            f"{t.nbytes / t.seconds / 1e9:7.1f} {t.items:6}  {t.name}"
+        )
+    print(
+        f"total {1e3 * total:.1f} ms in {len(timings)} kernels, "
+        f"{sum(t.flops for t in timings) / total / 1e9:.0f} GFLOP/s, "
+        f"workspace {format_bytes(workspace_bytes)}\n"
+        f"peaks ({now.machine.target.name}, threads: {now.threads}): "
+        f"{peaks.peak_flops(now) / 1e9:.0f} GFLOP/s, {peaks.peak_bandwidth(now) / 1e9:.1f} GB/s\n"
+        "Winograd counts the direct algorithm's operations, and data in cache counts as moved, "
+        "so both can pass the peaks."
+    )
+
+
+def _write_trace(path: Path, timings: Sequence[timing.Timing]) -> None:
+    starts = itertools.accumulate((t.seconds for t in timings), initial=0.0)
+    events = [
+        {"name": t.name, "ph": "X", "pid": 0, "tid": 0, "ts": 1e6 * start, "dur": 1e6 * t.seconds}
+        | {"args": {"items": t.items, "flops": t.flops, "bytes": t.nbytes}}
+        for t, start in zip(timings, starts, strict=False)
+    ]
+    try:
+        path.write_text(json.dumps({"traceEvents": events}))
+    except OSError as error:
+        raise DataError(f"{path}: cannot write it: {error.strerror or error}") from error

@@ -1,0 +1,68 @@
+"""Residual networks for 224x224 images, with torchvision's parameter names."""
+
+from collections.abc import Sequence
+
+from plait import nn, ops
+from plait.ops.checks import Tensor
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
+    return nn.Conv(inputs, outputs, kernel, stride=stride, padding=kernel // 2, bias=False)
+
+
+class Block(nn.Module):
+    """Two 3x3 convolutions or, as a bottleneck, a 3x3 between two 1x1s; and a shortcut."""
+
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        self.outputs = 4 * width if bottleneck else width
+        if bottleneck:
+            shapes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+        else:
+            shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
+        self.depth = len(shapes)
+        for n, shape in enumerate(shapes, 1):
+            setattr(self, f"conv{n}", _conv(*shape))
+            setattr(self, f"bn{n}", nn.BatchNorm(shape[1]))
+        self.downsample = None
+        if stride > 1 or inputs != self.outputs:
+            projection = _conv(inputs, self.outputs, 1, stride)
+            self.downsample = nn.Sequential(projection, nn.BatchNorm(self.outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x
+        for n in range(1, self.depth + 1):
+            y = getattr(self, f"bn{n}")(getattr(self, f"conv{n}")(ops.relu(y) if n > 1 else y))
+        return ops.relu(y + (x if self.downsample is None else self.downsample(x)))
+
+
+class ResNet(nn.Module):
+    def __init__(
+        self, depths: Sequence[int], bottleneck: bool, classes: int, channels: int
+    ) -> None:
+        self.conv1, self.bn1 = _conv(channels, 64, 7, 2), nn.BatchNorm(64)
+        inputs = 64
+        for stage, depth in enumerate(depths):
+            blocks = []
+            for n in range(depth):
+                blocks.append(Block(inputs, 64 << stage, 2 if stage and not n else 1, bottleneck))
+                inputs = blocks[-1].outputs
+            setattr(self, f"layer{stage + 1}", nn.Sequential(*blocks))
+        self.fc = nn.Linear(inputs, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = ops.max_pool(ops.relu(self.bn1(self.conv1(x))), 3, stride=2, padding=1)
+        for stage in range(1, 5):
+            x = getattr(self, f"layer{stage}")(x)
+        return self.fc(ops.reshape(ops.global_avg_pool(x), x.shape[:2]))
+
+
+def resnet18(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    return ResNet((2, 2, 2, 2), False, classes, channels)
+
+
+def resnet34(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    return ResNet((3, 4, 6, 3), False, classes, channels)
+
+
+def resnet50(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
+    return ResNet((3, 4, 6, 3), True, classes, channels)
