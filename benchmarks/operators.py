@@ -86,8 +86,8 @@ def types() -> None:
     x8, w8, scale = ops.cast(x * 30, "int8"), ops.cast(w * 30, "int8"), np.full(128, 1e-3, "f4")
     calls = {"float32": convolution(x, w, **direct)}
     for dtype in "float16", "bfloat16":
-        calls[f"{dtype}, direct"] = convolution(x.astype(dtype), w.astype(dtype), **direct)
-        calls[f"{dtype}, default"] = convolution(x.astype(dtype), w.astype(dtype), padding=1)
+        calls[f"{dtype}, direct"] = convolution(ops.cast(x, dtype), ops.cast(w, dtype), **direct)
+        calls[f"{dtype}, default"] = convolution(ops.cast(x, dtype), ops.cast(w, dtype), padding=1)
     calls["int8 to int32"] = convolution(x8, w8, padding=1)
     calls["int8 to int8"] = convolution(x8, w8, padding=1, scale=scale)
     for width in 4, 32:

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import ml_dtypes  # noqa: F401 - Teaches NumPy the name "bfloat16".
 import numpy as np
 from hypothesis import strategies as st
 

@@ -41,5 +41,8 @@ def test_an_installation_outside_the_checkout_runs_the_demo(source, wheel, tmp_p
 
 
 def test_importing_plait_imports_no_peer_and_starts_no_thread():
-    code = "import sys, threading, plait; print('torch' in sys.modules, threading.active_count())"
+    code = """
+import sys, threading, plait
+print(bool({'torch', 'ml_dtypes'} & set(sys.modules)), threading.active_count())
+"""
     assert python(code) == "False 1\n"

@@ -104,10 +104,8 @@ def test_weights_are_transformed_once_and_again_when_they_change():
     x = normal(0, (4, 16, 12, 12))
     plan = plait.plan(model, x)
     once = [line for line in plan.explain().splitlines() if "when state changes" in line]
-    assert [("batch_norm" in line, "stage B" in line) for line in once] == [
-        (True, False),
-        (True, True),
-    ]
+    assert sum("stage B" in line for line in once) == 1
+    assert not any("[16]" in line for line in set(plan.explain().splitlines()) - set(once))
     first = plan(x)
     plan._derived[:] = 0
     assert not np.array_equal(plan(x), first), "the derived copies were made again, or not used"

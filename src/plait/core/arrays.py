@@ -9,7 +9,7 @@ import psutil
 from numpy.typing import NDArray
 
 from plait.core import dlpack
-from plait.core.dtypes import SUPPORTED, UINT8, DType, as_dtype
+from plait.core.dtypes import FLOATS, INTEGERS, UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, InvalidArgument
 from plait.core.layout import Shape, Strides, normalized
 
@@ -24,7 +24,7 @@ _CHECKED_BYTES = 1 << 28
 def as_array(source: Any, who: str, *, writable: bool = False) -> Array:
     """Returns `source` as a NumPy array that kernels can address, sharing its memory if it can."""
     array = source if type(source) is np.ndarray else _imported(source, who)
-    if array.dtype not in SUPPORTED:
+    if array.dtype not in FLOATS and array.dtype not in INTEGERS:
         as_dtype(array.dtype, who)
     flags = array.flags
     if writable and not flags.writeable:

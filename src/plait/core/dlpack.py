@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.core.dtypes import BFLOAT16
+from plait.core.dtypes import bfloat16
 
 _UNSIGNED, _BFLOAT = 1, 4
 # Where the DLTensor lies in each kind of capsule, and where its type code lies in it.
@@ -44,4 +44,4 @@ class _Relabelled:
 def to_numpy(source: Any) -> NDArray[Any]:
     relabelled = _Relabelled(source)
     array = np.from_dlpack(relabelled)
-    return array.view(BFLOAT16) if relabelled.is_bfloat16 else array
+    return array.view(bfloat16()) if relabelled.is_bfloat16 else array

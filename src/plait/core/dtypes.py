@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -13,7 +12,6 @@ DType: TypeAlias = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 BOOL: DType = np.dtype(np.bool_)
 INT8: DType = np.dtype(np.int8)
 UINT16: DType = np.dtype(np.uint16)
@@ -23,11 +21,28 @@ UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
 UINT64: DType = np.dtype(np.uint64)
 
-HALVES = (FLOAT16, BFLOAT16)
-FLOATS = (FLOAT32, FLOAT64, *HALVES)
+
+class _Family:
+    """Types that are known by name, so that asking about bfloat16 does not load it."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = frozenset(names)
+
+    def __contains__(self, dtype: DType) -> bool:
+        return dtype.type.__name__ in self._names and dtype.isnative
+
+
+HALVES = _Family("float16", "bfloat16")
+FLOATS = _Family("float32", "float64", "float16", "bfloat16")
 BYTES = (INT8, UINT8)
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-SUPPORTED = {dtype: dtype for dtype in FLOATS + INTEGERS}
+
+
+def bfloat16() -> DType:
+    """Importing its package takes longer than importing all of Plait, so that waits until now."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def widened(dtype: DType) -> DType:
@@ -37,7 +52,8 @@ def widened(dtype: DType) -> DType:
 
 def largest(dtype: DType) -> float:
     """The largest finite value of a float type."""
-    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    is_bfloat16 = dtype in HALVES and dtype != FLOAT16
+    return float.fromhex("0x1.fep127") if is_bfloat16 else float(np.finfo(dtype).max)
 
 
 def as_float_dtype(dtype: DTypeLike, who: str) -> DType:
@@ -49,15 +65,17 @@ def as_float_dtype(dtype: DTypeLike, who: str) -> DType:
 
 def as_dtype(dtype: DTypeLike, who: str) -> DType:
     """Returns the supported type that `dtype` names."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
     try:
         found = None if dtype is None else np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
         found = None
     if found is None:
         raise InvalidArgument(f"{who}: {dtype!r} is not a data type")
-    if found not in SUPPORTED:
+    if found not in FLOATS and found not in INTEGERS:
         raise InvalidArgument(
-            f"{who}: type {found} is not supported; use {', '.join(map(str, FLOATS))} or an "
+            f"{who}: type {found} is not supported; use float32, float64, float16, bfloat16 or an "
             "integer type, in this machine's byte order"
         )
-    return SUPPORTED[found]
+    return np.dtype(found.type if found in FLOATS else found.str)

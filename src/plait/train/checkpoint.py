@@ -17,6 +17,7 @@ import safetensors.numpy
 from plait import models
 from plait.core import seeding
 from plait.core.arrays import Array
+from plait.core.dtypes import bfloat16
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path, write_atomically
 from plait.data.dataset import Preprocessing
@@ -80,6 +81,8 @@ def load_checkpoint(path: str | PathLike[str]) -> Checkpoint:
     try:
         with safetensors.safe_open(file, "numpy") as stored:
             about = (stored.metadata() or {}).get(_KEY)
+            if any(stored.get_slice(name).get_dtype() == "BF16" for name in stored.keys()):  # noqa: SIM118
+                bfloat16()  # Teaches NumPy the type.
             state = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     except FileNotFoundError as error:
         raise DataError(f"{file}: there is no such run folder or checkpoint") from error

@@ -88,6 +88,10 @@ class Builder:
         self.emit(instruction)
         return ""
 
+    def keep_order(self) -> None:
+        """Stops LLVM from moving or merging memory accesses across this point. It emits nothing."""
+        self.emit('fence syncscope("singlethread") seq_cst')
+
     def _name(self) -> str:
         self._names += 1
         return f"v{self._names}"

@@ -4,16 +4,16 @@ LLVM would call library routines for bfloat16, and for float16 where there is no
 """
 
 from plait.backends.cpu.jit.values import Val, type_name
-from plait.core.dtypes import BFLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, UINT32, DType
+from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, UINT32, DType
 
 
 def convert(x: Val, dtype: DType) -> Val:
     if x.dtype in HALVES:
-        x = _from_bfloat16(x) if x.dtype == BFLOAT16 else _from_float16(x)
+        x = _from_float16(x) if x.dtype == FLOAT16 else _from_bfloat16(x)
     if dtype not in HALVES:
         return x.cast(dtype)
     single = x.cast(FLOAT32) if x.dtype == FLOAT32 else _rounded_to_odd(x.cast(FLOAT64))
-    return (_to_bfloat16(single) if dtype == BFLOAT16 else _to_float16(single)).bits(dtype)
+    return (_to_float16(single) if dtype == FLOAT16 else _to_bfloat16(single)).bits(dtype)
 
 
 def _rounded_to_odd(x: Val) -> Val:

@@ -113,9 +113,9 @@ class Ptr:
             mask = Lanes(value.lanes, active).mask(k)
             k.call(f"llvm.masked.store.{value.suffix}.p0", "void", value, self, mask)
 
-    def prefetch(self) -> None:
+    def prefetch(self, level: int = 1) -> None:
         """Asks for this cache line. It cannot fault, so the address may lie past a buffer."""
-        read, keep, data = (self.k.const(n, INT32) for n in (0, 3, 1))
+        read, keep, data = (self.k.const(n, INT32) for n in (0, 4 - level, 1))
         self.k.call("llvm.prefetch.p0", "void", self, read, keep, data)
 
     def atomic_load(self) -> Val:

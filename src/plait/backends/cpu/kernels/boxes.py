@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
-from plait.backends.cpu.jit.values import Index, minimum, unflatten
+from plait.backends.cpu.jit.values import Index, maximum, minimum, unflatten
 from plait.backends.cpu.kernels.access import Site
 from plait.core.layout import Shape, ceil_div, round_up
 
@@ -37,6 +37,16 @@ class Span:
             known = frozenset([size, extent % size])
             return Span(number * size, minimum(extent - number * size, size), known)
         return Span(number * size, minimum(extent - number * size, size))
+
+    def piece(self, number: Index, pieces: int) -> Span:
+        """One of `pieces` about equal parts. The last ones may be empty."""
+        if pieces == 1:
+            return self
+        assert self.counts is not None
+        size = ceil_div(max(self.counts), pieces)
+        count = minimum(maximum(self.count - number * size, 0), size)
+        known = {min(max(c - n * size, 0), size) for c in self.counts for n in range(pieces)}
+        return Span(self.start + number * size, count, frozenset(known))
 
     @contextmanager
     def chunks(self, k: Builder, size: int) -> Iterator[Span]:

@@ -7,7 +7,7 @@ In a depthwise product each column has its own A, whose elements are then loaded
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,13 +39,27 @@ class Block:
     rows: Span
     row_offsets: Sequence[int]  # Where each row of A starts.
     walks: Sequence[Walk]  # Outermost first.
-    columns: Index
+    columns: Span
     panel_stride: int
     c_stride: int
     is_depthwise: bool = False
 
+    def tiles(self, nr: int) -> int:
+        """The most register tiles that it has."""
+        return ceil_div(len(self.row_offsets), self.tile.mr) * ceil_div(
+            max(self.columns.counts or [0]), nr
+        )
 
-def multiply(k: Builder, block: Block, a: Ptr, b: Ptr, c: Ptr, accumulate: bool | Val) -> None:
+
+def multiply(
+    k: Builder,
+    block: Block,
+    a: Ptr,
+    b: Ptr,
+    c: Ptr,
+    accumulate: bool | Val,
+    before_tile: Callable[[], None],
+) -> None:
     """Sets C to A B, or adds A B to it. One panel of B stays in L1 while the rows pass by."""
     mr, nr = block.tile.mr, block.tile.nv * k.target.lanes(a.dtype)
     offsets, counts = block.row_offsets, block.rows.counts
@@ -54,11 +68,12 @@ def multiply(k: Builder, block: Block, a: Ptr, b: Ptr, c: Ptr, accumulate: bool 
     is_regular = all(offset == n * stride for n, offset in enumerate(offsets))
     table = None if is_regular else k.table(offsets, INT32)
     walks = _joined(block.walks)
-    with k.loop(block.columns, nr) as column:
+    with k.loop(block.columns.count, nr) as column:
         panel = b + column // nr * block.panel_stride
         own = a + column if block.is_depthwise else a
 
         def tile(row: Index, height: int) -> None:
+            before_tile()
             if table is None:
                 rows = [own + row * stride + n * stride for n in range(height)]
             else:
@@ -109,6 +124,8 @@ def _tile(
         a = [row + (a_start + first * inner.a_stride) for row in rows]
         b = panel + (b_start + first * inner.b_stride) * nr
         for step in range(count):
+            # Taps overlap, and keeping an element for a later step would spill an accumulator.
+            k.keep_order()
             at = step * inner.b_stride * nr
             columns = [(b + (at + j * lanes.width)).load(lanes) for j in range(nv)]
             for row, totals in zip(a, sums, strict=True):

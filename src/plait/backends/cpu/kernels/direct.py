@@ -26,13 +26,15 @@ from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val, dot, maximum, minimum
 from plait.backends.cpu.kernels import core
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
-from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, sweep
-from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Sizes
+from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, positions, sweep
+from plait.backends.cpu.kernels.lookahead import Lookahead
+from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.core.dtypes import BYTES, FLOAT32, INT32, DType
 from plait.core.layout import Order, Shape, ceil_div, round_up
 
 _LINE = 16
+_JUMP_CYCLES = 25
 _EXACT_TERMS = 2**24 // (255 * 128)
 # Blocks are tried at about these numbers of rows, panels and terms of the sum.
 _ROWS, _PANELS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (1, 2, 4, 8, 16), (64, 144, 288, 576)
@@ -146,7 +148,7 @@ class Direct(Scheme):
             tuple(extents),
             tuple(strides),
             order,
-            round_up(size + self.nr * self.nest.is_depthwise, _LINE),
+            round_up(size + max(self.nr, _LINE), _LINE),
             tuple(loop_strides),
         )
 
@@ -172,6 +174,9 @@ class Direct(Scheme):
                 strides[axis], stride = stride, stride * self.block[axis]
         return dict(reversed(strides.items()))
 
+    def stages_in_pieces(self, side: Side) -> bool:
+        return side == "b"
+
     def describe(self) -> str:
         nest = self.nest
         block = self._volume(nest.rows), self._volume(nest.sums), self.block[nest.column]
@@ -196,16 +201,23 @@ class Direct(Scheme):
         rows, depth = self._volume(nest.rows), self._volume(nest.sums)
         columns, itemsize = nest.sizes[nest.column], self.dtype.itemsize
 
-        def copy(elements: float, run: int, gathers: bool = False) -> float:
+        def copy(elements: float, run: int, whole: int, gathers: bool) -> float:
             per_run = 4 + ceil_div(run, lanes) * (lanes if gathers else 1)
+            # Prefetchers do not follow runs that have gaps between them.
+            per_run += _JUMP_CYCLES * (run < whole)
             return elements / run * (per_run + round_up(run * itemsize, 64) * FAR)
 
         inner = patch.order[-1]
-        a = copy(math.prod(patch.extents), patch.extents[inner], patch.steps[inner] > 1)
-        a += patch.size / lanes * any(map(nest.is_padded, nest.coordinates)) + 40
+        a = copy(
+            math.prod(patch.extents),
+            patch.extents[inner],
+            nest.coordinates[inner].size,
+            patch.steps[inner] > 1,
+        )
+        a += 40
         run = self.block[nest.column]
-        b = copy(depth * columns, run, nest.b_order[-1] != nest.column)
-        drain = copy(rows * columns, run, nest.c_order[-1] != nest.column)
+        b = copy(depth * columns, run, columns, nest.b_order[-1] != nest.column)
+        drain = copy(rows * columns, run, columns, nest.c_order[-1] != nest.column)
         panel = core.cycles(self.tile, rows, depth)
         if depth * self.nr * itemsize > self.target.l1_bytes * 0.6:
             panel *= 1.03
@@ -221,7 +233,9 @@ class Direct(Scheme):
 
     def _box(self, at: At) -> list[Span]:
         nest, box = self.nest, [Span(0, 1)] * len(self.block)
-        for number, axes in zip(at, (nest.batch, nest.rows, nest.sums, [nest.column]), strict=True):
+        for number, axes in zip(
+            at[:4], (nest.batch, nest.rows, nest.sums, [nest.column]), strict=True
+        ):
             sizes, block = [nest.sizes[a] for a in axes], [self.block[a] for a in axes]
             for axis, span in zip(axes, box_of(number, sizes, block), strict=True):
                 box[axis] = span
@@ -230,9 +244,6 @@ class Direct(Scheme):
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
         nest, patch, box = self.nest, self.patch, self._box(at)
         width = k.target.sweep_lanes(self.dtype)
-        if any(map(nest.is_padded, nest.coordinates)):
-            with k.loop(patch.size, _LINE) as n:
-                (a + n).store(k.const(0, self.dtype, _LINE))
         origins, real = [], []
         for coordinate, step in zip(nest.coordinates, patch.steps, strict=True):
             axes, weights = zip(*coordinate.weights, strict=True)
@@ -250,12 +261,28 @@ class Direct(Scheme):
             origins.append(origin)
             real.append(span)
 
+        self._zero_padding(k, real, a)
+
         def copy(site: Site) -> None:
             index = [o + i * s for o, i, s in zip(origins, site.index, patch.steps, strict=True)]
             value = source.load(k, Site(index, site.axis, site.lanes, patch.steps[site.axis]))
             (a + dot(site.index, patch.strides)).store(value.cast(self.dtype), site.lanes)
 
         sweep(k, real, patch.order, width, copy)
+
+    def _zero_padding(self, k: Builder, real: Sequence[Span], a: Ptr) -> None:
+        """Zeroes the patch outside the `real` box, and maybe a vector more, before the copy."""
+        patch, zeros = self.patch, k.const(0, self.dtype, _LINE)
+        for depth, axis in enumerate(patch.order):
+            if not self.nest.is_padded(self.nest.coordinates[axis]):
+                continue
+            low = minimum(real[axis].start, patch.extents[axis])
+            ends = (0, low), (low + real[axis].count, patch.extents[axis])
+            with positions(k, real, patch.order[:depth], [0] * len(real)) as index:
+                for start, stop in ends:
+                    first = a + (dot(index, patch.strides) + start * patch.strides[axis])
+                    with k.loop((stop - start) * patch.strides[axis], _LINE) as n:
+                        (first + n).store(zeros)
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
         nest, box, nr = self.nest, self._box(at), self.nr
@@ -270,9 +297,13 @@ class Direct(Scheme):
 
         across = contiguous_axis(source.reads, nest.column)
         order = [*(axis for axis in nest.b_order if axis in nest.sums), nest.column]
-        sweep(k, box, order, nr if across is None else k.target.lanes(self.dtype), pack, across)
+        longest, own = max(nest.sums, key=self.block.__getitem__), list(box)
+        own[longest] = box[longest].piece(*at.piece)
+        sweep(k, own, order, nr if across is None else k.target.lanes(self.dtype), pack, across)
 
-    def multiply(self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val) -> None:
+    def multiply(
+        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
+    ) -> None:
         nest, box, strides = self.nest, self._box(at), self.patch.loop_strides
         flat = self._flattened(nest.rows)
         offsets = [
@@ -283,7 +314,7 @@ class Direct(Scheme):
         outer, each = next(((box[a], stride) for a, stride in flat.items()), (Span(0, 1), 1))
         rows = Span(0, outer.count * each, frozenset(n * each for n in outer.counts or ()))
         walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
-        panel, columns = self._volume(nest.sums) * self.nr, box[nest.column].count
+        panel, columns = self._volume(nest.sums) * self.nr, box[nest.column]
         block = core.Block(
             self.tile,
             rows,
@@ -294,7 +325,7 @@ class Direct(Scheme):
             _staggered(self.width),
             nest.is_depthwise,
         )
-        core.multiply(k, block, a, b, c, add)
+        core.multiply(k, block, a, b, c, add, ahead.spread(block.tiles(self.nr)))
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
         nest, box, flat = self.nest, self._box(at), self._flattened(self.nest.rows)

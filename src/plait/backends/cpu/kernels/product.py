@@ -15,10 +15,11 @@ from typing import Literal, NamedTuple
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target
-from plait.backends.cpu.jit.values import Index, Val, unflatten
+from plait.backends.cpu.jit.values import Index, Val, minimum, unflatten
 from plait.backends.cpu.kernels.access import Source
 from plait.backends.cpu.kernels.boxes import Span
 from plait.backends.cpu.kernels.calls import Arguments, Call, Output, Parts, leading_strides
+from plait.backends.cpu.kernels.lookahead import Lookahead, Walked, walked
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
 from plait.core.dtypes import DType
@@ -35,14 +36,18 @@ _REMOTE = 1 / 5
 _LAST_CACHE = 8 << 20
 # Work is cut as if for this many threads, whatever the machine has, so sums keep their order.
 _THREADS = 8
+# A product of this many cycles is worth an item for each of this many threads.
+_LARGE_CYCLES, _FED = 16e6, 64
 # The cycles that claiming an item, and a barrier between calls, cost.
 _ITEM_CYCLES, _CALL_CYCLES = 300, 5000
 # An item adds at most this many blocks one after another, which bounds its rounding error.
 _LONGEST_SUM = 1024
+# The fewest staged elements that are worth an item.
+_PIECE = 16384
 
 
 class Blocks(NamedTuple):
-    """A count of blocks along each kind of axis, or the number of one block along each."""
+    """The number of blocks along each kind of axis."""
 
     batch: int
     rows: int
@@ -51,10 +56,13 @@ class Blocks(NamedTuple):
 
 
 class At(NamedTuple):
+    """A block's number along each kind of axis. Staging may be asked for one piece of it."""
+
     batch: Index
     row: Index
     sum: Index
     column: Index
+    piece: tuple[Index, int] = 0, 1
 
 
 class Sizes(NamedTuple):
@@ -87,6 +95,9 @@ class Scheme(ABC):
     def columns_share_a(self) -> bool:
         return True
 
+    def stages_in_pieces(self, side: Side) -> bool:
+        return True
+
     @abstractmethod
     def describe(self) -> str: ...
 
@@ -110,7 +121,9 @@ class Scheme(ABC):
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None: ...
 
     @abstractmethod
-    def multiply(self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val) -> None: ...
+    def multiply(
+        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
+    ) -> None: ...
 
     @abstractmethod
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None: ...
@@ -151,19 +164,23 @@ def choices(scheme: Scheme, b_is_fixed: bool = False) -> Iterator[Choice]:
     elif n.rows > 1:
         b_ways.append((True, shared(cost.b, b * n.batch * n.sums * n.columns, n.rows)))
     fewest = ceil_div(n.sums, _LONGEST_SUM)
-    wanted = {fewest} | {s for s in (2, 4, 8, 16, 32, 64) if fewest < s <= n.sums and tiles < 64}
+    wanted = {fewest} | {s for s in (2, 4, 8, 16, 32, 64) if fewest < s <= n.sums and tiles < _FED}
+    if tiles < _FED:
+        wanted.add(ceil_div(n.sums, min(max(n.sums // ceil_div(_FED, tiles), 1), _LONGEST_SUM)))
     splits = sorted({ceil_div(n.sums, ceil_div(n.sums, count)) for count in wanted})
     for share_a, a_cycles in a_ways:
         for share_b, b_cycles in b_ways:
             staged = (not share_a) * a + (not share_b) * b
             spilled = min(max((staged + c + (a + b - staged) / 4) / l2 - 0.6, 0), 1)
-            work = cost.multiply + a_cycles + b_cycles + spilled * steps * (staged + c) * FAR
+            work = cost.multiply + a_cycles + b_cycles + spilled * steps * (staged + c) * FAR / 2
             for count in splits:
                 total = work + cost.drain * count + tiles * count * _ITEM_CYCLES
                 if count > 1:
                     total += cost.drain * count + _CALL_CYCLES
                 # Threads stand idle for about half an item at the end.
                 idle = total / (tiles * count) * _THREADS / 2 if total > 20 * _CALL_CYCLES else 0
+                if total > _LARGE_CYCLES:
+                    idle += total * max(1 - tiles * count / _FED, 0) / 2
                 yield Choice(total + idle, scheme, share_a, share_b, count)
 
 
@@ -182,36 +199,51 @@ class Stage:
     side: Side
     source: Source
     destination: int
+    pieces: int
 
     def emit(self, k: Builder) -> None:
         scheme, n = self.scheme, self.scheme.blocks()
         others = n.rows if self.side == "a" else n.columns
-        batch, step, other = unflatten(k.item, [n.batch, n.sums, others])
+        batch, step, other, piece = unflatten(k.item, [n.batch, n.sums, others, self.pieces])
         at = At(batch, other, step, 0) if self.side == "a" else At(batch, 0, step, other)
+        at = at._replace(piece=(piece, self.pieces))
         block = k.pointer(self.destination, scheme.dtype) + _staged_block(scheme, self.side, at)
         (scheme.stage_a if self.side == "a" else scheme.stage_b)(k, self.source, at, block)
 
 
 @dataclass(frozen=True)
 class Product:
-    """An item makes one block of C. An operand is a source, or the argument with it staged."""
+    """An item makes `run` blocks of C. An operand is a source, or the argument with it staged."""
 
     scheme: Scheme
     a: Source | int
     b: Source | int
     splits: int
+    run: int
     sink: Sink
+    walked: tuple[Walked, ...]
 
     def emit(self, k: Builder) -> None:
         scheme, n = self.scheme, self.scheme.blocks()
-        batch, split, row, column = unflatten(k.item, [n.batch, self.splits, n.rows, n.columns])
+        grid = [n.batch, self.splits, ceil_div(n.rows, self.run), n.columns]
+        batch, split, run, column = unflatten(k.item, grid)
         c = k.scratch(scheme.sizes().c, scheme.result_type)
+        rows = Span.block(run, self.run, n.rows)
         steps = Span.block(split, ceil_div(n.sums, self.splits), n.sums)
-        with k.loop(steps.count) as step:
-            at = At(batch, row, steps.start + step, column)
-            a, b = self._operand(k, "a", at), self._operand(k, "b", at)
-            scheme.multiply(k, at, a, b, c, step > 0)
-        scheme.drain(k, self.sink, At(batch, row, 0, column), c, split if self.splits > 1 else row)
+        with k.loop(rows.count) as row:
+            with k.loop(steps.count) as step:
+                at = At(batch, rows.start + row, steps.start + step, column)
+                a, b = self._operand(k, "a", at), self._operand(k, "b", at)
+                present = {"row": at.row, "sum": at.sum}
+                # The block after an item's last is another thread's.
+                coming = {
+                    "row": rows.start + minimum(row + 1, rows.count - 1),
+                    "sum": steps.start + minimum(step + 1, steps.count - 1),
+                }
+                ranges = [(w, (coming if w.is_operand else present)[w.axis]) for w in self.walked]
+                scheme.multiply(k, at, a, b, c, step > 0, Lookahead(k, ranges))
+            at = At(batch, rows.start + row, 0, column)
+            scheme.drain(k, self.sink, at, c, split if self.splits > 1 else at.row)
 
     def _operand(self, k: Builder, side: Side, at: At) -> Ptr:
         scheme, operand = self.scheme, self.a if side == "a" else self.b
@@ -220,6 +252,27 @@ class Product:
         block = k.scratch(getattr(scheme.sizes(), side), scheme.dtype)
         (scheme.stage_a if side == "a" else scheme.stage_b)(k, operand, at, block)
         return block
+
+
+def _walked(
+    choice: Choice, arguments: Arguments, a: Fragment, b: Fragment, c: Fragment
+) -> tuple[Walked, ...]:
+    """The tensors that are cut along one kind of axis only, so that blocks follow their memory."""
+    n, found = choice.scheme.blocks(), list[Walked]()
+    if (
+        n.batch == 1
+        and not choice.share_a
+        and min(n.rows, n.sums) == 1
+        and (n.columns == 1 or choice.scheme.columns_share_a)
+    ):
+        found += walked(
+            arguments, a.reads, "row" if n.sums == 1 else "sum", n.rows * n.sums, is_operand=True
+        )
+    if n.batch == n.columns == 1 and not choice.share_b:
+        found += walked(arguments, b.reads, "sum", n.sums, is_operand=True)
+    if n.batch == n.columns == n.sums == 1:
+        found += walked(arguments, c.reads + c.stores, "row", n.rows, is_operand=False)
+    return tuple(found)
 
 
 def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> list[Call]:
@@ -232,8 +285,15 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
             return arguments.source(fragment)
         items, own = n.batch * n.sums * others, Arguments()
         staged = Storage(items * getattr(sizes, side) * scheme.dtype.itemsize)
-        kernel = Stage(scheme, side, own.source(fragment), own.add(staged))
-        calls.append(replace(own.call(kernel, items, f"stage {side.upper()}"), made=staged))
+        pieces = (
+            min(ceil_div(_FED, items), ceil_div(getattr(sizes, side), _PIECE))
+            if scheme.stages_in_pieces(side)
+            else 1
+        )
+        kernel = Stage(scheme, side, own.source(fragment), own.add(staged), pieces)
+        calls.append(
+            replace(own.call(kernel, items * pieces, f"stage {side.upper()}"), made=staged)
+        )
         return arguments.add(staged)
 
     operands = operand("a", a, choice.share_a, n.rows), operand("b", b, choice.share_b, n.columns)
@@ -245,8 +305,11 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
         parts = Parts(storage, shape, scheme.result_type, strides, 0, size)
         made = Output(Fragment(shape, identity(scheme.result_type), (), (parts,)))
         after = sum_calls(output, parts, splits)
-    kernel = Product(scheme, *operands, splits, made.bind(arguments, n.rows))
-    items = n.batch * splits * n.rows * n.columns
+    # Where blocks are plentiful, an item takes several in a row, so that it knows what comes next.
+    run = min(max(n.rows // _FED, 1), 8) if n.columns == 1 else 1
+    ahead = _walked(choice, arguments, a, b, made.fragment)
+    kernel = Product(scheme, *operands, splits, run, made.bind(arguments, n.rows), ahead)
+    items = n.batch * splits * ceil_div(n.rows, run) * n.columns
     return [
         *calls,
         replace(arguments.call(kernel, items, scheme.describe()), flops=scheme.flops()),

@@ -19,6 +19,7 @@ from plait.backends.cpu.jit.values import Index, Val, maximum, minimum, unflatte
 from plait.backends.cpu.kernels import core
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Span, even_block, sweep
+from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.transforms import (
@@ -136,7 +137,9 @@ class Winograd(Scheme):
             Span.block(at.column, self.columns, self.maps.outputs),
         )
 
-    def multiply(self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val) -> None:
+    def multiply(
+        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
+    ) -> None:
         (rows, terms, columns), (row, term), planes = (
             self.spans(at),
             self.a_strides(),
@@ -147,13 +150,20 @@ class Winograd(Scheme):
             rows,
             range(0, self.rows * row, row),
             [core.Walk(terms, term, 1)],
-            columns.count,
+            columns,
             self.depth * self.nr,
             self.width,
         )
+        before_tile = ahead.spread(self.n**2 * block.tiles(self.nr))
         with k.loop(self.n**2) as point:
             core.multiply(
-                k, block, a + point * planes.a, b + point * planes.b, c + point * planes.c, add
+                k,
+                block,
+                a + point * planes.a,
+                b + point * planes.b,
+                c + point * planes.c,
+                add,
+                before_tile,
             )
 
     def multiply_cycles(self) -> float:
@@ -168,7 +178,7 @@ class Winograd(Scheme):
         """For `count` tiles, between n x n points and side x side elements far in memory."""
         vectors = ceil_div(channels, self.target.lanes(self.dtype))
         each = (
-            1.3 * self.n * (self.n + side) + min(side, self.m) ** 2 * self.target.vector_bytes * FAR
+            2.8 * self.n * (self.n + side) + min(side, self.m) ** 2 * self.target.vector_bytes * FAR
         )
         return self.maps.groups * count * (vectors * each + ceil_div(channels, block) * 20 * self.n)
 
@@ -264,7 +274,9 @@ class Forward(Winograd):
 
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
         (tiles, inputs, _), maps = self.spans(at), self.maps
-        with k.loop(tiles.count) as t:
+        own = tiles.piece(*at.piece)
+        with k.loop(own.count) as n:
+            t = own.start - tiles.start + n
             self.spread_tile(
                 k,
                 source,
@@ -282,7 +294,7 @@ class Forward(Winograd):
         lanes, pitch = k.target.lanes(self.dtype), self.width
         # A line's worth of input channels is copied first, in whatever order reads the filter best.
         copy = k.scratch(_LINE * TAPS**2 * pitch, self.dtype)
-        with inputs.chunks(k, _LINE) as chunk:
+        with inputs.piece(*at.piece).chunks(k, _LINE) as chunk:
 
             def place(r: Index, s: Index, i: Index, o: Index) -> Ptr:
                 return copy + (((i * TAPS + r) * TAPS + s) * pitch + o - outputs.start)
@@ -337,7 +349,9 @@ class FilterGradient(Winograd):
 
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
         (inputs, tiles, _), maps = self.spans(at), self.maps
-        with k.loop(tiles.count) as t:
+        own = tiles.piece(*at.piece)
+        with k.loop(own.count) as n:
+            t = own.start - tiles.start + n
             self.spread_tile(
                 k,
                 source,
@@ -352,7 +366,9 @@ class FilterGradient(Winograd):
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
         _, tiles, outputs = self.spans(at)
-        with k.loop(tiles.count) as t:
+        own = tiles.piece(*at.piece)
+        with k.loop(own.count) as n:
+            t = own.start - tiles.start + n
             self.spread_tile(
                 k,
                 source,
