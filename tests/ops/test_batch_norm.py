@@ -66,6 +66,20 @@ def test_an_outlier_in_the_first_place(layout):
     check(x, layout=layout)
 
 
+def test_a_large_channels_first_gradient_goes_group_by_group():
+    x, dy, scale = normal(0, (8, 70, 45, 45), (8, 70, 45, 45), 70)
+
+    def backward(x, dy, scale, mean, variance):
+        return ops.batch_norm_backward(x, dy, scale, (mean, variance))
+
+    arrays = x, dy, scale, *ops.batch_norm_statistics(x)
+    assert plait.plan(backward, *arrays).explain().count("merge of") == 2
+    for actual, exact in zip(
+        run(backward, *arrays), pointwise.batch_norm(x, scale, scale, dy)[3:], strict=True
+    ):
+        assert_close(actual, exact)
+
+
 def test_given_statistics_are_used():
     mean, deviation = normal(2, (7,), (7,))
     check(normal(0, (3, 7, 5, 4)), stats=(mean, deviation**2))

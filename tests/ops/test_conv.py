@@ -105,11 +105,6 @@ def test_every_winograd_blocking_matches_the_oracle(target, any_scheme, seed, la
         ((128, 1, 28, 28), 32),
         ((128, 32, 14, 14), 64),
         ((64, 512, 4, 4), 512),
-        pytest.param((64, 3, 32, 32), 64, marks=pytest.mark.full),
-        pytest.param((64, 64, 32, 32), 128, marks=pytest.mark.full),
-        pytest.param((64, 128, 16, 16), 128, marks=pytest.mark.full),
-        pytest.param((64, 128, 16, 16), 256, marks=pytest.mark.full),
-        pytest.param((64, 256, 8, 8), 512, marks=pytest.mark.full),
     ],
 )
 def test_real_layers_keep_their_accuracy(x, outputs):

@@ -42,7 +42,8 @@ def bfloat16() -> DType:
     """Importing its package takes longer than importing all of Plait, so that waits until now."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def widened(dtype: DType) -> DType:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from plait.core.dtypes import widened
+from plait.core.layout import Strides, order_of
 from plait.graph import views
 from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape
 from plait.graph.nodes import Graph, Op, Value
@@ -36,9 +37,11 @@ class _Expansion(Trace):
         return self._seen[key]
 
 
-def expand(graph: Graph) -> Graph:
+def expand(graph: Graph, strides: Sequence[Strides]) -> Graph:
     with tracing(_Expansion()) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
+        for value, own in zip(trace.inputs, strides, strict=True):
+            value.order = order_of(own)
         for node in graph.nodes:
             trace.label = node.label
             results = trace.add(node.op, [new[value] for value in node.inputs])

@@ -32,7 +32,7 @@ class Value(Syntax):
         self.shape = shape
         self.dtype = dtype
         self.origin = origin  # The trace that it belongs to.
-        self.order: Order | None = None  # The memory order that it must have as a result.
+        self.order: Order | None = None  # Its memory order, if that is fixed from outside.
 
     @property
     def ndim(self) -> int:

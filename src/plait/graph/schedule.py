@@ -39,7 +39,7 @@ def schedule(
     graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None], states: int = 0
 ) -> Schedule:
     """The last `states` inputs are state, whose changes the caller keeps track of."""
-    expanded = expand(graph)
+    expanded = expand(graph, inputs)
     laid_out = choose_layouts(expanded, inputs, outputs)
     tensors, tasks = laid_out.tensors, fuse(laid_out)
     given = [tensors[value] for value in expanded.inputs]

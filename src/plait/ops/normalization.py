@@ -11,12 +11,14 @@ from dataclasses import dataclass
 
 from plait.core.dtypes import FLOAT64, DType, widened
 from plait.core.errors import InvalidArgument
-from plait.core.layout import Shape
+from plait.core.layout import Shape, ceil_div, row_major
 from plait.graph import views
 from plait.graph.formula import Term
 from plait.graph.kinds import Composite, Map, Reduce, cast, mapped, sums, wide
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record, record_all
+
+_LONG_MAP, _CACHED_BYTES, _MOST_GROUPS = 1024, 3 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,21 @@ class BatchNormBackward(Normalization):
         return [x.type, scale.type, scale.type]
 
     def expand(self, x: Value, dy: Value, scale: Value, *statistics: Value) -> Sequence[Value]:
+        groups = _channel_groups(x)
+        if len(groups) < 2 or self.per_activation or not self.through_statistics:
+            return self._stages(x, dy, scale, *statistics)
+
+        def box(value: Value, channels: range) -> views.Box:
+            return views.along(value.shape, 1 if value.ndim > 1 else 0, channels)
+
+        inputs = x, dy, scale, *statistics
+        parts = [self._stages(*(record(views.Slice(box(v, g)), v) for v in inputs)) for g in groups]
+        return [
+            record(views.Assemble(like.shape, tuple(box(like, g) for g in groups)), *pieces)
+            for like, pieces in zip((x, scale, scale), zip(*parts, strict=True), strict=True)
+        ]
+
+    def _stages(self, x: Value, dy: Value, scale: Value, *statistics: Value) -> Sequence[Value]:
         settings = self.eps, self.per_activation
         totals = record_all(StatisticsGradient(*settings), x, dy, *statistics)
         if self.through_statistics:
@@ -209,6 +226,16 @@ class BatchNormBackward(Normalization):
             gain = cast(scale, FLOAT64) * self.centre(x, *statistics)[2]
             dx = cast(mapped(_scaled, dy, *self.spread(x, gain)), x.dtype)
         return [dx, *(cast(total, scale.dtype) for total in totals)]
+
+
+def _channel_groups(x: Value) -> list[range]:
+    """Where channels lie apart, a few go through both stages while they are still in cache."""
+    if x.order != row_major(x.ndim) or math.prod(x.shape[2:]) < _LONG_MAP:
+        return []
+    channels = range(x.shape[1])
+    step = max(_CACHED_BYTES * len(channels) // max(x.size * x.dtype.itemsize, 1), 1)
+    step = max(step, ceil_div(len(channels), _MOST_GROUPS))
+    return [channels[n : n + step] for n in channels[::step]]
 
 
 def _scaled(dy: Term, gain: Term) -> Term:

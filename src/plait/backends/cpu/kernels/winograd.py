@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -92,13 +93,13 @@ class Winograd(Scheme):
     def width(self) -> int:
         return round_up(self.columns, self.nr)
 
+    @abstractmethod
     def extents(self) -> tuple[int, int]:
         """The number of rows, and of terms in the sum."""
-        raise NotImplementedError
 
+    @abstractmethod
     def a_strides(self) -> tuple[int, int]:
         """The steps in a staged plane of A from row to row, and from term to term."""
-        raise NotImplementedError
 
     def planes(self) -> Sizes:
         """The distance between two points' matrices: an odd number of lines, to spread them."""
@@ -213,6 +214,18 @@ class Winograd(Scheme):
 
         transform_tile(k, matrix, self.dtype, channels, load, store)
 
+    def spread_inputs(
+        self, k: Builder, source: Source, at: At, tiles: Span, inputs: Span, a: Ptr, pitch: int
+    ) -> None:
+        """Stages the input's tiles, `pitch` apart in each plane of A."""
+        own, maps, matrix = tiles.piece(*at.piece), self.maps, transforms(self.m).bt
+        with k.loop(own.count) as n:
+            tile = own.start + n
+            store = self.into_a(a + (tile - tiles.start) * pitch, inputs)
+            self.spread_tile(
+                k, source, matrix, at.batch, tile, inputs, maps.input_size, maps.padding, store
+            )
+
     def into_a(self, line: Ptr, channels: Span) -> Store:
         plane = self.planes().a
         return lambda r, s, c, x: (
@@ -273,21 +286,8 @@ class Forward(Winograd):
         )
 
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
-        (tiles, inputs, _), maps = self.spans(at), self.maps
-        own = tiles.piece(*at.piece)
-        with k.loop(own.count) as n:
-            t = own.start - tiles.start + n
-            self.spread_tile(
-                k,
-                source,
-                transforms(self.m).bt,
-                at.batch,
-                tiles.start + t,
-                inputs,
-                maps.input_size,
-                maps.padding,
-                self.into_a(a + t * self.a_strides()[0], inputs),
-            )
+        tiles, inputs, _ = self.spans(at)
+        self.spread_inputs(k, source, at, tiles, inputs, a, self.a_strides()[0])
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
         _, inputs, outputs = self.spans(at)
@@ -348,21 +348,8 @@ class FilterGradient(Winograd):
         )
 
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
-        (inputs, tiles, _), maps = self.spans(at), self.maps
-        own = tiles.piece(*at.piece)
-        with k.loop(own.count) as n:
-            t = own.start - tiles.start + n
-            self.spread_tile(
-                k,
-                source,
-                transforms(self.m).bt,
-                at.batch,
-                tiles.start + t,
-                inputs,
-                maps.input_size,
-                maps.padding,
-                self.into_a(a + t * self.a_strides()[1], inputs),
-            )
+        inputs, tiles, _ = self.spans(at)
+        self.spread_inputs(k, source, at, tiles, inputs, a, self.a_strides()[1])
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
         _, tiles, outputs = self.spans(at)
