@@ -63,10 +63,9 @@ def streaming() -> None:
         cases = streaming_cases(layout)
         copies = dict(zip(("our copy", "their copy"), cases.pop("copy"), strict=True))
         for name, (ours, theirs) in cases.items():
-            t = race(
-                copies | {"ours": ours, "theirs": theirs},
-                rounds=7 if name.startswith(("LRN", "drop")) else 31,
-            )
+            # The close contests need many samples to be told apart from noise.
+            counts = (7, 3) if name.startswith(("LRN", "drop")) else (31, 10)
+            t = race(copies | {"ours": ours, "theirs": theirs}, *counts)
             copy = min(t[key] for key in copies)
             print(
                 f"| {name} | {layout} | {t['ours'] / copy:.2f} | {t['theirs'] / copy:.2f} "
