@@ -110,14 +110,14 @@ def test_resident_memory_levels_off_over_a_thousand_shapes():
     code = """
         import numpy as np, psutil
         from plait import ops
-        sizes = []
-        for n in range(1500):
+        for n in range(1701):
             ops.avg_pool(ops.relu(np.ones((1, 1, n + 2), np.float32)), 2)
-            sizes.append(psutil.Process().memory_info().rss)
-        print(sizes[499] - sizes[0], sizes[1499] - sizes[999])
+            if n % 100 == 0:
+                print(psutil.Process().memory_info().rss)
     """
-    filling, full = map(int, python(code, timeout=400).split())
-    assert full < 2 << 20 < filling
+    per_shape = np.diff([int(size) for size in python(code, timeout=400).split()]) / 100
+    # Medians, because the allocators now and then take a megabyte or two at once.
+    assert np.median(per_shape[10:]) < 4000 < np.median(per_shape[:5])
 
 
 def test_every_operator_takes_out_and_all_with_float_results_take_blend():

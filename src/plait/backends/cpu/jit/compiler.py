@@ -114,6 +114,7 @@ def _optimize(module: Any, target: Any) -> None:
     """
     with llvm.create_pipeline_tuning_options(speed_level=1) as options:
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        # A pass builder leaks 1.5 KB, but a second run on one would call freed callbacks.
         with llvm.create_pass_builder(target, options) as passes:
             manager = passes.getFunctionPassManager()
             manager.run(module.get_function(ENTRY_POINT), passes)
