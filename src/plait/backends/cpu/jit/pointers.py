@@ -125,3 +125,8 @@ class Ptr:
     def atomic_add(self, amount: Index) -> Val:
         """Adds to the 64-bit integer here, and returns what it was before."""
         return self.k.value(self.dtype, 0, f"atomicrmw add {self}, {self.k.index(amount)} seq_cst")
+
+    def compare_exchange(self, expected: Val, new: Val) -> Val:
+        """Stores `new` if the integer here is `expected`, and returns what it was before."""
+        pair = self.k.assign(f"cmpxchg {self}, {expected}, {new} seq_cst seq_cst")
+        return self.k.value(self.dtype, 0, f"extractvalue {{{expected.type}, i1}} {pair}, 0")

@@ -1,7 +1,9 @@
 """The native loop that runs a list of kernel calls, alone or with a team of threads.
 
-Threads claim a call's work items from its counter. A call opens once all items before it are
-done, whoever did them, so a thread that is asleep or descheduled holds nobody up.
+A call's work items are cut into one stretch for each thread. A thread so keeps to the same samples
+from call to call, and finds them in its own caches. When its stretch is used up, it claims from the
+others'. A call opens once all items before it are done, whoever did them, so a thread that is asleep
+or descheduled holds nobody up.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +13,7 @@ from enum import IntEnum
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
-from plait.backends.cpu.jit.values import Index, Val
+from plait.backends.cpu.jit.values import Index, Val, maximum, minimum
 from plait.core.dtypes import INT32, INT64
 
 MAX_ARGUMENTS = 4096
@@ -72,11 +74,11 @@ class Leader:
         table = k.at(frame[Frame.TABLE], INT64)
         with k.when(frame[Frame.TEAM].eq(0)):
             with _float_mode(k, table), _calls(k, frame, 0) as call:
-                with k.loop(call.items) as item:
-                    call.run(item)
+                with k.loop(call.items) as n:
+                    call.run(n, 0, call.items)
         with k.when(frame[Frame.TEAM].ne(0)):
             team = _Team(k, k.at(frame[Frame.TEAM], INT64))
-            with k.loop(table[Table.COUNT]) as n:
+            with k.loop(table[Table.THREADS]) as n:
                 team.counter(n)[0] = 0
             team.words[Shared.DONE] = 0
             team.words[Shared.FRAME] = k.value(INT64, 0, f"ptrtoint {frame} to i64")
@@ -114,9 +116,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class _Call:
-    number: Index
     items: Val
-    run: Callable[[Index], object]
+    run: Callable[[Index, Index, Index], object]  # Takes a number in a stretch, and its two ends.
 
 
 @contextmanager
@@ -126,18 +127,18 @@ def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_Call]:
     own = table[Table.SCRATCH_OFFSET] + table[Table.SCRATCH_STRIDE] * thread
     scratch = k.at(frame[Frame.WORKSPACE] + own)
     arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(int(Table.CALLS))
-    with k.loop(table[Table.COUNT]) as number:
+    with k.loop(table[Table.COUNT]):
         record = table + position.value
         function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[3]
         with k.loop(count) as n:
             arguments[n] = frame[record[4 + 2 * n]] + record[5 + 2 * n]
         position.value += 4 + 2 * count
 
-        def run(claimed: Index) -> None:
-            item = backwards.where(items - 1 - claimed, claimed)
+        def run(n: Index, start: Index, stop: Index) -> None:
+            item = backwards.where(k.index(stop - 1 - n), start + n)
             k.call(function, "void", arguments, item, scratch)
 
-        yield _Call(number, items, run)
+        yield _Call(items, run)
 
 
 @contextmanager
@@ -169,23 +170,41 @@ class _Team:
     def add(self, word: Shared, amount: Index) -> Val:
         return (self.words + word).atomic_add(amount)
 
-    def counter(self, call: Index) -> Ptr:
-        return self.k.at(self.words[Shared.COUNTERS], INT64) + call * WORDS_PER_LINE
+    def counter(self, thread: Index) -> Ptr:
+        """The items claimed from the thread's stretch, plus all items of the calls before it."""
+        return self.k.at(self.words[Shared.COUNTERS], INT64) + thread * WORDS_PER_LINE
 
     def work(self, frame: Ptr, thread: Index) -> None:
         k, before = self.k, self.k.variable(0)
-        with _float_mode(k, k.at(frame[Frame.TABLE], INT64)), _calls(k, frame, thread) as call:
-            self.wait(lambda: self.read(Shared.DONE) >= before.value)
+        table = k.at(frame[Frame.TABLE], INT64)
+        with _float_mode(k, table), _calls(k, frame, thread) as call:
+            base, mine = before.value, k.variable(0)
             before.value += call.items
-            counter, mine = self.counter(call.number), k.variable(0)
-            item = k.variable(counter.atomic_add(1))
-            with k.repeat(lambda: item.value < call.items):
-                call.run(item.value)
-                mine.value += 1
-                item.value = counter.atomic_add(1)
+            stretches = k.index(minimum(table[Table.THREADS], call.items))
+            # A thread without a stretch stays out. Thread 0, the caller, is there for every call.
+            with k.when(stretches > thread):
+                self.wait(lambda: self.read(Shared.DONE) >= base)
+                with k.loop(stretches) as n:
+                    owner = (thread + n) % stretches
+                    start, stop = (call.items * end // stretches for end in (owner, owner + 1))
+                    with self._claims(self.counter(owner), base, stop - start) as claimed:
+                        call.run(claimed, start, stop)
+                        mine.value += 1
             with k.when(mine.value > 0):
                 with k.when((self.add(Shared.DONE, mine.value) + mine.value).eq(before.value)):
                     self.wake()
+
+    @contextmanager
+    def _claims(self, counter: Ptr, base: Val, count: Val) -> Iterator[Index]:
+        """Loops over the items that this thread wins. A late thread finds the counter too high."""
+        k, seen = self.k, self.k.variable(counter.atomic_load())
+        with k.repeat(lambda: seen.value < base + count):
+            expected = seen.value
+            claimed = k.index(maximum(expected, base))
+            seen.value = counter.compare_exchange(expected, claimed + 1)
+            with k.when(seen.value.eq(expected)):
+                yield claimed - base
+                seen.value = counter.atomic_load()
 
     def wait(self, ready: Callable[[], Val]) -> None:
         """Spins for a while, then sleeps until `ready`."""

@@ -84,7 +84,7 @@ class Segment:
             return
         team = _team
         with team.lock:
-            shared = team.prepare(self._threads, len(self._calls), self._cache)
+            shared = team.prepare(self._threads, self._cache)
             self._enter(self._frame(shared, workspace, tensors), 0, None)
 
     def _frame(self, team: int, workspace: int, tensors: Sequence[int]) -> bytes:
@@ -112,10 +112,10 @@ class _Team:
         libc.pthread_mutex_init(ctypes.c_void_p(address(self._words[Shared.MUTEX :])), None)
         libc.pthread_cond_init(ctypes.c_void_p(address(self._words[Shared.CONDITION :])), None)
 
-    def prepare(self, threads: int, calls: int, cache: DiskCache) -> int:
+    def prepare(self, threads: int, cache: DiskCache) -> int:
         """Makes the team fit for a run, and returns the address of its shared words."""
-        if calls * WORDS_PER_LINE > len(self._counters):
-            counters = _zeroed_words(2 * calls * WORDS_PER_LINE)
+        if threads * WORDS_PER_LINE > len(self._counters):
+            counters = _zeroed_words(threads * WORDS_PER_LINE)
             self._words[Shared.COUNTERS] = address(counters)
             self._counters = counters
         while self._size < threads:

@@ -87,7 +87,7 @@ class Sink:
                 and across is None
                 and box[order[-1]].counts is None
             ):
-                width *= 2
+                width = 4 * k.target.lanes(dtype)
             sweep(k, box, order, width, lambda site: _ignore(finish(site)), across)
             return
         run = _Run(k, self.partials, part, finish)
