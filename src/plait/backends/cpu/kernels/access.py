@@ -12,6 +12,7 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.conversions import convert
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.values import Index, Val, dot
+from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import INT64, DType
 from plait.graph.formula import Formula, Step
 
@@ -67,7 +68,9 @@ class Access:
     def _pointer(self, k: Builder, site: Site, offset: Index) -> Ptr:
         start = k.pointer(self.arg, self.dtype)
         if site.ahead and self.is_far and self.strides[site.axis] == 1:
-            (start + self._locate(k, site.moved(site.ahead))[0]).prefetch()
+            soon = start + self._locate(k, site.moved(site.ahead))[0]
+            for line in range(0, site.lanes.width, CACHE_LINE // self.dtype.itemsize):
+                (soon + line).prefetch()
         return start + offset
 
     def load(self, k: Builder, site: Site) -> Val:

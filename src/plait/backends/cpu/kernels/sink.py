@@ -17,6 +17,7 @@ from plait.backends.cpu.kernels.reducers import REDUCERS, RUN, Reducer
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 
 _LONG_FORMULA = 60
+_AHEAD = 512  # Elements.
 
 Results: TypeAlias = Callable[[Site], Sequence[Val]]
 
@@ -81,24 +82,24 @@ class Sink:
         across = contiguous_axis([*self.source.reads, *self.stores], order[-1])
         width = k.target.sweep_lanes(dtype) if across is None else k.target.lanes(dtype)
         if self.partials is None:
-            # A long formula is a chain of dependent instructions; more chains at once hide it.
-            if (
-                self.source.formula.cost > _LONG_FORMULA
-                and across is None
-                and box[order[-1]].counts is None
-            ):
+            # A long formula is a chain of dependent instructions; more chains at once hide it. It
+            # also fills the processor's window, so that the next loads would start too late.
+            is_long = self.source.formula.cost > _LONG_FORMULA and across is None
+            if is_long and box[order[-1]].counts is None:
                 width = 4 * k.target.lanes(dtype)
-            sweep(k, box, order, width, lambda site: _ignore(finish(site)), across)
+
+            def visit(site: Site) -> None:
+                soon = [i + _AHEAD if a == site.axis else i for a, i in enumerate(site.index)]
+                left = finish(replace(site, ahead=soon) if is_long else site)
+                assert not left
+
+            sweep(k, box, order, width, visit, across)
             return
         run = _Run(k, self.partials, part, finish)
         if self.partials.reduces(order[-1]):
             run.along_vectors(box, order, width)
         else:
             run.across_vectors(box, order, width)
-
-
-def _ignore(values: Sequence[Val]) -> None:
-    assert not values
 
 
 def _ahead(box: Box, here: Sequence[Index], row: int, column: int, width: int) -> list[Index]:
