@@ -10,7 +10,7 @@ from plait.backends.cpu.jit.values import Val, maximum, minimum
 from plait.backends.cpu.kernels.access import Site, Source
 from plait.backends.cpu.kernels.calls import Arguments, Call, Output
 from plait.backends.cpu.kernels.nests import memory_order
-from plait.backends.cpu.kernels.stream import stream_call
+from plait.backends.cpu.kernels.stream import joinable_runs, joining, stream_call
 from plait.graph.tasks import Task
 from plait.ops.lrn import ChannelSums
 
@@ -50,5 +50,9 @@ class _Sums:
 def lrn_calls(task: Task, output: Output, target: Target) -> list[Call]:
     assert isinstance(task.op, ChannelSums)
     arguments, (x,) = Arguments(), task.operands
+    # A map is one long row where it can be, so that it has only one tail.
+    spatial = joinable_runs([*output.tensors, *x.reads], x.shape, range(2, len(x.shape)))
+    shape, joined = joining(x.shape, [[0], [1], *spatial])
+    x, output = x.through(joined, shape), output.through(joined, shape)
     producer = _Sums(task.op, x.shape[1], arguments.source(x))
     return stream_call(output, memory_order(x), arguments, producer, "channel windows")

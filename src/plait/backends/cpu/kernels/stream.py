@@ -116,6 +116,23 @@ def _block(output: Output, order: Order, volume: int) -> Shape:
     return tuple(block)
 
 
+def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) -> list[list[int]]:
+    """`axes`, in runs that every tensor walks as one."""
+    runs: list[list[int]] = []
+    for axis in axes:
+        if runs and all(t.strides[runs[-1][-1]] == t.strides[axis] * shape[axis] for t in tensors):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def joining(shape: Shape, runs: Sequence[Sequence[int]]) -> tuple[Shape, Callable[[Tensor], Tensor]]:
+    """The shape with one axis for each run, and the change that gives a tensor that shape."""
+    new = tuple(math.prod(shape[axis] for axis in run) for run in runs) or (1,)
+    return new, lambda tensor: tensor.window(new, [tensor.strides[run[-1]] for run in runs] or [0])
+
+
 def elementwise_calls(
     output: Output,
     detail: str,
@@ -127,21 +144,9 @@ def elementwise_calls(
 
     Axes that every tensor walks as one are joined first. `producer` is given `parts` so joined.
     """
-    tensors = [*output.tensors, *parts]
-    runs: list[list[int]] = []
-    for axis in order_of(leading_strides(output.fragment)):
-        size = output.shape[axis]
-        if size == 1:
-            continue
-        if runs and all(t.strides[runs[-1][-1]] == t.strides[axis] * size for t in tensors):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    shape = tuple(math.prod(output.shape[axis] for axis in run) for run in runs) or (1,)
-
-    def joined(tensor: Tensor) -> Tensor:
-        return tensor.window(shape, [tensor.strides[run[-1]] for run in runs] or [0])
-
+    axes = [a for a in order_of(leading_strides(output.fragment)) if output.shape[a] != 1]
+    runs = joinable_runs([*output.tensors, *parts], output.shape, axes)
+    shape, joined = joining(output.shape, runs)
     arguments = Arguments(dynamic=bool(runs))
     made = producer and producer(arguments, [joined(part) for part in parts])
     order = tuple(range(len(shape)))
