@@ -80,7 +80,7 @@ def threads() -> None:
                 plan = net.plan(*batch)
             calls["step", now.threads] = lambda plan=plan, batch=batch: plan(*batch)
             calls["peak", now.threads] = peaks.multiplying(now, items=256)
-        t = race(calls, rounds=15 if name == "small" else 7, repeats=3 if name == "small" else 1)
+        t = race(calls, rounds=25, repeats=5 if name == "small" else 1)
         step, peak = (t[kind, 1] / t[kind, 2] for kind in ("step", "peak"))
         print(f"| {name} | {step:.2f} | {peak:.2f} | {(step - 1) / (peak - 1):.0%} |", flush=True)
 

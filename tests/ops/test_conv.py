@@ -1,4 +1,5 @@
 import random
+import re
 
 import numpy as np
 import pytest
@@ -86,6 +87,25 @@ def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, la
     x, w, options = problem(seed + 1, channels=(3, 20, 70))
     x, w = small_integers(seed, x, w)
     check(x, w, options, math="strict", tolerance=0, layout=layout, data=small_integers)
+
+
+@given(seed=seeds, layout=layouts)
+def test_a_filter_gradient_with_few_outputs_is_exact_when_mirrored(target, seed, layout):
+    (n, _, *sizes), (_, _, *taps), options = problem(seed)
+    groups, options = options["groups"], options | {"stride": [1] * len(taps)}
+    x, w = small_integers(seed, (n, groups * 40, *sizes), (groups * (1 + seed % 3), 40, *taps))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lowering, "cheapest_calls", lambda found: nests.cheapest_calls(found[-1:]))
+        check(x, w, options, math="default", tolerance=0, layout=layout, data=small_integers)
+
+
+def test_a_filter_gradient_with_few_outputs_has_its_vectors_along_the_inputs():
+    shapes = (8, 48, 33, 33), (8, 3, 33, 33)
+    plan = plait.plan(
+        lambda x, dy: ops.conv_backward_filter(x, dy, (3, 48, 3, 3), padding=1),
+        *map(plait.spec, shapes),
+    )
+    assert re.search(r"direct, blocks of 27x\d+x48", plan.explain())
 
 
 @given(seed=seeds, layout=layouts)

@@ -98,6 +98,10 @@ def conv_calls(task: Task, output: Output, target: Target) -> list[Call]:
             candidates.append(_direct(problem, a, b, output, target, for_filter, GROUP))
         if geometry.math != "strict" and a.dtype == FLOAT32 and _suits_winograd(problem):
             candidates.append(_winograd(problem, a, b, output, target, for_filter))
+        if for_filter and _suits_mirroring(problem, geometry):
+            # The data gradient's product has the same filter, and its vectors run along the inputs.
+            (mirror,) = _phases(geometry, a.shape, output.shape, b.shape)
+            candidates.append(_direct(mirror, b, a, output, target, for_filter, OUTPUT))
         calls += cheapest_calls(candidates)
     return calls
 
@@ -188,6 +192,16 @@ def _direct(
     orders = x_order, memory_order(b), output_order(output, column)
     nest = Nest(sizes, (GROUP + OUTPUT - column,), rows, sums, column, coordinates, *orders)
     return direct_candidate(nest, x, b, output, target)
+
+
+def _suits_mirroring(problem: Problem, geometry: Geometry) -> bool:
+    """It pads dy with zeros, which would turn an inf that no window meets into NaN."""
+    return (
+        problem.outputs < FEW_CHANNELS <= problem.inputs
+        and geometry.math != "strict"
+        and set(geometry.stride) == {1}
+        and 0 not in problem.x + problem.y
+    )
 
 
 def _suits_winograd(problem: Problem) -> bool:

@@ -127,7 +127,9 @@ def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) 
     return runs
 
 
-def joining(shape: Shape, runs: Sequence[Sequence[int]]) -> tuple[Shape, Callable[[Tensor], Tensor]]:
+def joining(
+    shape: Shape, runs: Sequence[Sequence[int]]
+) -> tuple[Shape, Callable[[Tensor], Tensor]]:
     """The shape with one axis for each run, and the change that gives a tensor that shape."""
     new = tuple(math.prod(shape[axis] for axis in run) for run in runs) or (1,)
     return new, lambda tensor: tensor.window(new, [tensor.strides[run[-1]] for run in runs] or [0])
