@@ -1,19 +1,30 @@
 """Plait: deep-learning primitives and a convnet trainer on generated vector kernels."""
 
 from plait import data, models, nn, ops, optim
-from plait.core.errors import DataError, DeviceError, Error, InvalidArgument, Unsupported
+from plait.core.errors import (
+    DataError,
+    DeviceError,
+    Error,
+    InvalidArgument,
+    NonFiniteError,
+    Unsupported,
+)
 from plait.core.seeding import seed
 from plait.core.spec import Spec, spec
 from plait.core.version import __version__
 from plait.graph.inspect import Graph
 from plait.graph.nodes import Value
+from plait.ops.custom import custom_op
 from plait.runtime.devices import Device, devices
 from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
 from plait.runtime.vjp import vjp
 from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.loop import Epoch, fit
-from plait.train.network import Metrics, Network
+from plait.train.metrics import Metrics
+from plait.train.network import Network
+from plait.train.statistics import Inspection, TensorStatistics
+from plait.train.summary import LayerSummary, Summary
 
 __all__ = [
     "Checkpoint",
@@ -24,15 +35,21 @@ __all__ = [
     "Error",
     "Event",
     "Graph",
+    "Inspection",
     "InvalidArgument",
+    "LayerSummary",
     "Metrics",
     "Network",
+    "NonFiniteError",
     "Plan",
     "Spec",
     "Stream",
+    "Summary",
+    "TensorStatistics",
     "Unsupported",
     "Value",
     "__version__",
+    "custom_op",
     "data",
     "devices",
     "fit",

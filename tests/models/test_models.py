@@ -5,7 +5,7 @@ import torch
 import plait
 from benchmarks import torch_models
 from plait import optim
-from plait.nn.module import _walk
+from plait.nn.parts import walk
 from tests.support import assert_close, configured, normal
 
 
@@ -60,7 +60,7 @@ def test_inference_and_a_step_match_pytorch(name, shape):
     exact = theirs.double().eval()(wide).detach()
     assert_close(ours(x), exact, 1e-4)
 
-    for _, part in _walk(ours):
+    for _, part in walk(ours):
         if isinstance(part, plait.nn.Dropout):
             part.keep = 1.0
     for part in theirs.modules():

@@ -8,7 +8,7 @@ from benchmarks.workloads import WORKLOADS
 from plait import ops
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
-from plait.nn.module import traced
+from plait.nn.passes import passing
 from tests.ops import test_batch_norm, test_conv
 from tests.reference import operators, windows
 from tests.support import WINOGRAD_TOLERANCE, assert_close, laid_out, normal, run, with_gradients
@@ -20,7 +20,8 @@ def layers(name):
     workload = WORKLOADS[name]
     model = plait.models.create(workload.model)
     with tracing() as trace:
-        traced(model, [trace.input(Type(workload.shape, np.dtype("f4")))], {}, training=True)
+        with passing(model, training=True):
+            model(trace.input(Type(workload.shape, np.dtype("f4"))))
     return dict.fromkeys(
         (node.op, *(value.shape for value in node.inputs[:2]), node.outputs[0].shape)
         for node in trace.nodes

@@ -1,9 +1,11 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import plait
-from plait import nn, optim
+from plait import nn, ops, optim
 from tests.support import assert_close, normal
 
 
@@ -84,3 +86,96 @@ def test_dropout_takes_a_new_mask_each_step_and_none_in_inference():
 def test_bad_layers_are_refused(make, message):
     with pytest.raises(plait.InvalidArgument, match=message):
         make()
+
+
+X, LAST = normal(0, (4, 6, 8, 8)), {"layout": "channels_last"}
+LAYERS = [
+    *((getattr(nn, name)(), (X,), op, {}) for name, op in [
+        ("Identity", "identity"), ("ReLU", "relu"), ("Sigmoid", "sigmoid"), ("Tanh", "tanh"),
+        ("SiLU", "silu"), ("FastGELU", "fast_gelu"), ("Absolute", "absolute"), ("Sqrt", "sqrt"),
+        ("Exp", "exp"), ("Log", "log"), ("StopGradient", "stop_gradient"),
+        ("GlobalAvgPool", "global_avg_pool"), ("GlobalMaxPool", "global_max_pool"),
+    ]),
+    *((getattr(nn, op.title())(), (X, X[::-1]), op, {})
+      for op in ("add", "subtract", "multiply", "divide", "minimum", "maximum", "matmul")),
+    (nn.LeakyReLU(0.3), (X,), "leaky_relu", {"slope": 0.3}),
+    (nn.ClippedReLU(0.5), (X,), "clipped_relu", {"ceiling": 0.5}),
+    (nn.ELU(2), (X,), "elu", {"coefficient": 2}),
+    (nn.GELU("tanh"), (X,), "gelu", {"approximate": "tanh"}),
+    (nn.Softmax(mode="instance"), (X,), "softmax", {"mode": "instance"}),
+    (nn.LRN(3, k=1), (X,), "lrn", {"size": 3, "k": 1}),
+    (nn.MaxPool(3, ceil_mode=True), (X,), "max_pool", {"window": 3, "ceil_mode": True}),
+    (nn.AvgPool(3, padding=1), (X,), "avg_pool", {"window": 3, "padding": 1}),
+    (nn.AdaptiveAvgPool(3), (X,), "adaptive_avg_pool", {"size": 3}),
+    (nn.AdaptiveMaxPool(3), (X,), "adaptive_max_pool", {"size": 3}),
+    (nn.Resize(11, mode="bilinear"), (X,), "resize", {"size": 11, "mode": "bilinear"}),
+    (nn.Reduce("l2", axes=1), (X,), "reduce", {"kind": "l2", "axes": 1}),
+    (nn.Reshape((-1, 4)), (X,), "reshape", {"shape": (4, 96, 4)}),
+    (nn.Transpose((0, 2, 1, 3)), (X,), "transpose", {"axes": (0, 2, 1, 3)}),
+    (nn.Slice(np.s_[:, 1::2]), (X,), "slice", {"index": np.s_[:, 1::2]}),
+    (nn.Pad(1, value=2), (X,), "pad", {"padding": 1, "value": 2}),
+    (nn.Cast("float16"), (X,), "cast", {"dtype": "float16"}),
+    (nn.Split((1, 5)), (X,), "split", {"parts": (1, 5)}),
+    (nn.Swap(every=2), (X, -X), "swap", {"every": 2}),
+    (nn.SpaceToBatch(3), (X,), "space_to_batch", {"tile": 3}),
+    (nn.BatchToSpace((9, 8)), (X,), "batch_to_space", {"shape": (2, 6, 9, 8)}),
+    (nn.Apply(ops.to_layout, **LAST), (X,), "to_layout", LAST),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("layer", "inputs", "op", "options"), LAYERS, ids=[r[2] for r in LAYERS])
+def test_a_plain_layer_is_its_operator(layer, inputs, op, options):
+    np.testing.assert_equal(layer(*inputs), getattr(ops, op)(*inputs, **options))
+
+
+def test_every_forward_operator_has_a_layer():
+    held = {"conv", "conv_transpose", "linear", "batch_norm", "prelu", "threshold", "dropout"}
+    held |= {"concat", "random_normal", "random_uniform"}
+    losses = {"cross_entropy", "mse", "huber", "binary_cross_entropy", "gan_loss"}
+    applied = {"name", "pack", "unpack", "reduce_positions"}
+    forward = {n for n in ops.__all__ if n.islower() and not re.search("backward|statistics", n)}
+    assert forward == {row[2] for row in LAYERS} | held | losses | applied
+
+
+def test_learned_activations_and_batch_norm_variants_follow_pytorch():
+    t, wide = torch.nn, {"dtype": "float64"}
+    theirs = t.Sequential(
+        t.PReLU(3), t.BatchNorm1d(3, momentum=None), t.PReLU(), t.Flatten(), t.BatchNorm1d(12)
+    ).double()
+    ours = nn.Sequential(
+        nn.PReLU(3, **wide), nn.BatchNorm(3, momentum=None, **wide), nn.PReLU(**wide),
+        nn.Identity(), nn.BatchNorm((3, 4), mode="per_activation", **wide), nn.Flatten(),
+    )  # fmt: skip
+    net = plait.Network(ours, loss="mse", optimizer=optim.SGD(0.3))
+    optimizer = torch.optim.SGD(theirs.parameters(), 0.3)
+    for step in range(4):
+        x, target = normal(step, (5, 3, 4), (5, 12), **wide)
+        optimizer.zero_grad()
+        t.functional.mse_loss(theirs(torch.tensor(x)), torch.tensor(target)).backward()
+        optimizer.step()
+        net.step(x, target)
+    for name, array in ours.state_dict().items():
+        assert_close(array.ravel(), theirs.state_dict()[name].ravel(), 1e-10)
+
+
+def test_threshold_starts_in_its_ranges_and_learns_all_three():
+    layer = nn.Threshold((6, 8, 8))
+    before = layer.state_dict()
+    for name, low, high in ("p", 1, 3), ("q", -0.2, -0.001), ("t", -2, 2):
+        span = before[name].min(), before[name].max()
+        assert span == pytest.approx((low, high), abs=(high - low) / 40)
+    plait.Network(layer, loss="mse", optimizer=optim.SGD(1)).step(X, X)
+    assert all(np.any(array != before[name]) for name, array in layer.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("distribution", "reach"), [("normal", (1.5, 3)), ("uniform", (0.8, 0.87))]
+)
+def test_noise_is_new_in_each_training_pass_and_absent_in_inference(distribution, reach):
+    net = plait.Network(nn.Noise(0.5, distribution=distribution))
+    x = np.zeros((100, 100), np.float32)
+    first, second = net.forward(x), net.forward(x)
+    assert (first.mean(), first.std()) == pytest.approx((0, 0.5), abs=0.02)
+    assert reach[0] < first.max() < reach[1]
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.05
+    assert not net.predict(x).any()

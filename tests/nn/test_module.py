@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import plait
 from plait import nn, ops, optim
@@ -81,3 +82,53 @@ def test_a_model_that_does_not_fit_names_the_layer_and_both_shapes():
     message = r"^layer 1\.1 \(Conv\): conv: the input \(2, 8, 6, 6\) .* \(8, 4, 3, 3\)"
     with pytest.raises(plait.InvalidArgument, match=message):
         model(normal(0, (2, 3, 8, 8)))
+
+
+def test_any_layer_blends_its_output_and_its_gradients_into_earlier_values():
+    block = nn.Sequential(nn.Vanilla(2, 2, 3, padding=1), nn.BatchNorm(2))
+    x, dy, earlier = normal(0, *[(3, 2, 5, 5)] * 3)
+    state, (dx, grads) = block.state_dict(), block.gradients(x, dy)
+    np.testing.assert_equal(block.state_dict(), state)
+    peer = torch.nn.Sequential(
+        torch.nn.Conv2d(2, 2, 3, padding=1), torch.nn.LeakyReLU(), torch.nn.BatchNorm2d(2)
+    )
+    peer[0].load_state_dict({k: torch.tensor(v) for k, v in block[0].state_dict().items()})
+    peer(leaf := torch.tensor(x, requires_grad=True)).backward(torch.tensor(dy))
+    for ours, theirs in zip([dx, *grads.values()], [leaf, *peer.parameters()], strict=True):
+        assert_close(ours, theirs.grad)
+
+    out, sums = earlier.copy(), {name: np.ones_like(grad) for name, grad in grads.items()}
+    assert block(x, out=out, blend=(2, 3)) is out
+    assert_close(out, 2 * block(x) + 3 * earlier)
+    assert_close(plait.plan(lambda x, y: block(x, out=y, blend=(2, 3)), x, x)(x, earlier), out)
+    out[...] = earlier
+    block.gradients(x, dy, out=out, blend=(-1, 1), parameter_out=sums, parameter_blend=(0.5, 2))
+    assert_close(out, earlier - dx)
+    for name, grad in grads.items():
+        assert_close(sums[name], grad / 2 + 2)
+
+
+def test_a_bad_place_leaves_the_others_alone():
+    layer, x = nn.Linear(2, 2), normal(0, (3, 2))
+    out, sums = np.zeros_like(x), {"weight": np.zeros((2, 2)), "bias": np.zeros(3)}
+    with pytest.raises(plait.InvalidArgument, match=r"out is float64 \(3,\); .* of \(2,\)"):
+        layer.gradients(x, x, out=out, parameter_out=sums)
+    assert not out.any()
+    assert not sums["weight"].any()
+
+
+def test_patterns_freeze_modules_and_parameters():
+    model = plait.models.create("resnet18")
+
+    def trained():
+        return [name for name, p in model.parameters().items() if not p.frozen]
+
+    model.freeze()
+    model.unfreeze("fc", "layer4.1.bn?.bias")
+    assert trained() == ["layer4.1.bn1.bias", "layer4.1.bn2.bias", "fc.weight", "fc.bias"]
+    with pytest.raises(
+        plait.InvalidArgument, match=r"'layer5' matches no parameter; .* conv1, bn1"
+    ):
+        model.freeze("fc", "layer5")
+    model.freeze("*.bias")
+    assert trained() == ["fc.weight"]

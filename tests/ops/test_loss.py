@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,6 @@ from hypothesis import given
 
 import plait
 from plait import ops
-from tests.reference import pointwise
 from tests.support import (
     assert_close,
     check_gradients,
@@ -19,90 +16,65 @@ from tests.support import (
     seeds,
 )
 
+F = torch.nn.functional
+LOSSES = [
+    ("mse", {}, F.mse_loss),
+    ("huber", {"delta": 0.7}, lambda y, t: F.huber_loss(y, t, delta=0.7)),
+    ("binary_cross_entropy", {}, F.binary_cross_entropy_with_logits),
+    ("gan_loss", {}, lambda y, t: (t * F.softplus(-y) + (1 - t) * F.softplus(y)).mean()),
+    ("gan_loss", {"kind": "least_squares"}, F.mse_loss),
+    ("gan_loss", {"kind": "hinge"}, lambda y, t: torch.where(t > 0, 1 - y, 1 + y).relu().mean()),
+    (
+        "gan_loss",
+        {"kind": "hinge", "generator": True},
+        lambda y, t: torch.where(t > 0, -y, y).mean(),
+    ),
+]
 
-def both(logits, labels):
-    return ops.cross_entropy(logits, labels), ops.cross_entropy_backward(logits, labels)
 
-
+@pytest.mark.parametrize(("name", "options", "peer"), LOSSES)
 @given(seed=seeds, dtype=float_types, layout=layouts)
-def test_loss_and_gradient_match_the_oracle_and_pytorch(target, seed, dtype, layout):
-    r = random.Random(seed)
-    classes = r.choice([2, 10, 17, 1000])
-    shape = (r.randint(1, 40), *(r.randint(1, 5) for _ in range(r.choice([0, 0, 2]))))
-    logits = normal(seed, (shape[0], classes, *shape[1:]), dtype=dtype) * 5
-    labels = np.random.default_rng(seed).integers(0, min(classes, 200), shape)
-    given_labels = laid_out(labels.astype(r.choice(["uint8", "int32", "int64"])), layout)
-    loss, gradient = run(both, laid_out(logits, layout), given_labels)
-    exact = pointwise.cross_entropy(logits, labels)
-    assert_close(loss, exact[0])
-    assert_close(gradient, exact[1])
-    tensors = torch.tensor(logits.astype(np.float64)), torch.tensor(labels)
-    assert_close(loss, torch.nn.functional.cross_entropy(*tensors))
+def test_losses_and_their_gradients_match_pytorch(name, options, peer, seed, dtype, layout):
+    shape = tuple(np.random.default_rng(seed).integers(2, 20, 1 + seed % 3))
+    y, t = normal(seed, shape, shape, dtype=dtype)
+    t = t if name in ("mse", "huber") else (y + t / 2 > 0).astype(dtype)
+
+    def both(y, t):
+        return [getattr(ops, f)(y, t, **options) for f in (name, f"{name}_backward")]
+
+    loss, grad = run(both, laid_out(y, layout), t)
+    leaf = torch.tensor(y.astype(float), requires_grad=True)
+    exact = peer(leaf, torch.tensor(t.astype(float)))
+    assert_close(loss, exact.detach())
+    assert_close(grad, torch.autograd.grad(exact, leaf)[0])
 
 
-def test_huge_confident_and_masked_logits():
-    logits = np.array([[1e4, 1e4 - 15, 0], [-1e4 - 16, -1e4, -1e5]], np.float32)
-    labels = np.array([0, 1])
-    for actual, exact in zip(
-        run(both, logits, labels), pointwise.cross_entropy(logits, labels), strict=True
-    ):
-        assert_close(actual, exact)
-    loss, gradient = both(np.array([[0, -np.inf, 0]], np.float32), np.array([0]))
-    assert_close(loss, np.log(2))
-    assert gradient.tolist() == [[-0.5, 0, 0.5]]
+@pytest.mark.parametrize(("name", "options"), [row[:2] for row in LOSSES])
+def test_gradients_of_output_and_target_pass_finite_differences(name, options):
+    arrays = normal(0, (5, 7), (5, 7), dtype="float64")
+    check_gradients(lambda y, t: getattr(ops, name)(y, t, **options), *arrays)
 
 
-def test_the_gradient_passes_finite_differences():
-    labels = np.array([2, 0, 1, 2])
-    check_gradients(
-        lambda *a: ops.cross_entropy(*a) * 3, normal(0, (4, 3), dtype="float64"), labels
-    )
+def test_confident_logits_keep_their_digits_and_wrong_ones_stay_finite():
+    y, right = np.array([30, -30], np.float32), np.array([1, 0])
+    assert ops.binary_cross_entropy(y, right) == pytest.approx(np.exp(-30), rel=1e-5, abs=0)
+    assert_close(ops.binary_cross_entropy_backward(y, right), np.exp(-30) * np.array([-0.5, 0.5]))
+    assert ops.binary_cross_entropy(y * 1e6, 1 - right) == 3e7
 
 
-@pytest.mark.parametrize("label", [100, -1, 2])
-def test_a_label_out_of_range_names_its_sample(label):
-    out = np.full((), 7, np.float32)
-    with pytest.raises(plait.InvalidArgument, match=f"sample 1 has label {label}; .* from 0 to 1"):
-        ops.cross_entropy(normal(0, (3, 2)), np.array([0, label, 1]), out=out)
-    assert out == 7
+@pytest.mark.parametrize(("name", "options"), [row[:2] for row in LOSSES])
+def test_a_nan_output_gives_a_nan_loss(name, options):
+    assert np.isnan(getattr(ops, name)(np.array([np.nan, 1]), np.ones(2), **options))
 
 
-def test_labels_are_checked_through_views_and_per_pixel():
-    plan = plait.plan(
-        lambda x, labels: ops.cross_entropy(x, ops.transpose(labels)),
-        plait.spec((2, 3, 4)),
-        plait.spec((4, 2), "int64"),
-    )
-    labels = np.zeros((4, 2), np.int64)
-    labels[3, 1] = 3
-    with pytest.raises(plait.InvalidArgument, match=r"sample 1 has label 3 at \(3,\)"):
-        plan(normal(0, (2, 3, 4)), labels)
-
-
-@pytest.mark.parametrize(
-    ("logits", "labels", "message"),
-    [
-        ((3, 2), np.zeros(3, np.float32), "labels are float32; they must be integer"),
-        ((3, 2), np.zeros((3, 1), int), r"labels has shape \(3, 1\); it must be \(3,\)"),
-        ((3,), np.zeros(3, int), r"must be \(N, classes, ...\)"),
-        ((0, 2), np.zeros(0, int), "not empty"),
-    ],
-)
-def test_bad_arguments_are_refused(logits, labels, message):
-    with pytest.raises(plait.InvalidArgument, match=f"cross_entropy: .*{message}"):
-        ops.cross_entropy(normal(0, logits), labels)
-
-
-def test_labels_are_checked_through_vjp_slices_and_copying_reshapes():
-    logits, labels = normal(0, (2, 5, 4, 3)), np.zeros((3, 9), int).T
-    labels[8] = 99
-
-    def loss(logits, labels):
-        return ops.cross_entropy(
-            logits, ops.transpose(ops.reshape(labels[:8], (2, 3, 4)), (0, 2, 1))
-        )
-
-    assert np.isfinite(plait.vjp(loss, logits, labels)[0])
-    labels[7, 1] = 5
-    with pytest.raises(plait.InvalidArgument, match="has label 5"):
-        plait.vjp(loss, logits, labels)
+def test_bad_arguments_are_refused():
+    y = normal(0, (4, 1))
+    for attempt, message in [
+        (lambda: ops.mse(y, y[:, 0]), r"the target has shape \(4,\); it must be \(4, 1\)"),
+        (lambda: ops.mse(y, y.astype(float)), "target is float64 but output is float32"),
+        (lambda: ops.mse(y[:0], y[:0]), "an empty batch"),
+        (lambda: ops.huber(y, y, delta=0), "delta is 0; it must be above 0"),
+        (lambda: ops.gan_loss(y, y, kind="wasserstein"), "kind is 'wasserstein'"),
+    ]:
+        with pytest.raises(plait.InvalidArgument, match=message):
+            attempt()

@@ -33,7 +33,8 @@ def test_a_step_allocates_no_tensor(net):
         return peak
 
     # What Python's bookkeeping takes does not grow with the batch, and would not hold a filter.
-    few, many = peak_bytes(64), peak_bytes(4096)
+    # The least of a few counts, since a garbage collection empties Python's stock of small objects.
+    few, many = (min(peak_bytes(batch) for _ in range(3)) for batch in (64, 4096))
     assert many - few < 4096
     assert many < net.model[2][0].weight.value.nbytes
 
@@ -72,6 +73,22 @@ def test_predict_and_evaluate_use_the_newest_weights_and_learn_nothing(net):
     assert metrics.loss == pytest.approx(pointwise.cross_entropy(logits, LABELS)[0], rel=1e-5)
     assert (metrics.accuracy, metrics.samples) == (np.mean(logits.argmax(1) == LABELS), 64)
     np.testing.assert_equal(net.model.state_dict(), state)
+
+
+def test_predict_uses_the_newest_weights_at_every_batch_size(net):
+    def check():
+        twin = copy.deepcopy(net.model)
+        for size in 64, 1, 5:
+            np.testing.assert_array_equal(net.predict(X[:size]), twin(X[:size]))
+        return net.predict(X).tobytes()
+
+    state, first = net.model.state_dict(), check()
+    net.step(X, LABELS)
+    second = check()
+    net.forward(X, LABELS), net.backward(), net.update()
+    assert len({first, second, check()}) == 3
+    net.model.load_state_dict(state)
+    assert check() == first
 
 
 def test_several_inputs_a_shared_layer_and_a_loss_of_ones_own():

@@ -9,12 +9,14 @@ from plait.cli.demo import demo
 from plait.cli.devices import devices
 from plait.cli.evaluate import evaluate
 from plait.cli.profile import profile
+from plait.cli.size import size
+from plait.cli.summary import summary
 from plait.cli.train import train
 from plait.core.errors import Error
 from plait.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in demo, train, evaluate, profile, devices:
+for command in demo, train, evaluate, summary, size, profile, devices:
     app.command()(command)
 
 

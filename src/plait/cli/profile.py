@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from plait import models, ops, optim
 from plait.backends.cpu import peaks, settings
+from plait.cli.summary import blank_batch
 from plait.core import options
 from plait.core.arrays import format_bytes
 from plait.core.errors import DataError
-from plait.graph.trace import tracing
-from plait.models.registry import description_of
 from plait.runtime import profile as timing
 from plait.runtime.plan import plan
 from plait.train.network import Network
@@ -35,15 +33,12 @@ def profile(
     options.integer("profile", "--batch-size", batch_size)
     options.integer("profile", "--repeats", repeats)
     network = models.create(model, size=size)
-    about = description_of(network)
-    assert about is not None
-    inputs = [ops.random_normal((batch_size, about.channels, *about.size), seed=0)]
+    x, labels = blank_batch(network, batch_size)
+    inputs = [ops.random_normal(x.shape, seed=0)]
     if inference:
         planned = plan(network, *inputs)
     else:
-        with tracing():
-            maps = network(*inputs).shape[2:]
-        inputs.append(np.zeros((batch_size, *maps), np.int64))
+        inputs.append(labels)
         planned = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9)).plan(*inputs)
     timings = timing.profile(planned, inputs, repeats)
     _print(timings, planned.workspace_bytes)

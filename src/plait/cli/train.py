@@ -17,10 +17,15 @@ from plait.train.network import Network
 from plait.train.run_folder import unused_folder
 
 LEARNING_RATE = 5e-3
+PRECISIONS = ("float32", "bfloat16", "float16")
 
 RunOption = Annotated[
     Path | None,
     typer.Option("--out", metavar="RUN", help="The run folder. By default a new one under runs/."),
+]
+
+PrecisionOption = Annotated[
+    str, typer.Option(help="The activations' type: float32, bfloat16 or float16.")
 ]
 
 
@@ -31,6 +36,7 @@ def train(
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 128,
     lr: Annotated[float, typer.Option(help="Adam's peak learning rate.")] = LEARNING_RATE,
     seed: Annotated[int, typer.Option(help="Fixes the first weights, dropout and order.")] = 0,
+    precision: PrecisionOption = "float32",
     device: Annotated[str, typer.Option(help="Where to compute.")] = "cpu",
     out: RunOption = None,
 ) -> None:
@@ -42,13 +48,21 @@ def train(
     options.number("train", "--lr", lr, least=0)
     seeding.as_seed("train", "--seed", seed)
     folder = out or unused_folder(Path("runs", model))
-    train_and_test(datasets.load(data), model, folder, epochs, batch_size, lr, seed)
+    train_and_test(datasets.load(data), model, folder, epochs, batch_size, lr, seed, precision)
 
 
 def train_and_test(
-    data: datasets.Dataset, name: str, out: Path, epochs: int, batch_size: int, lr: float, seed: int
+    data: datasets.Dataset,
+    name: str,
+    out: Path,
+    epochs: int,
+    batch_size: int,
+    lr: float,
+    seed: int,
+    precision: str,
 ) -> Network:
     """Trains a new model, and returns it at its best checkpoint, whose test score it prints."""
+    options.choice("train", "--precision", precision, PRECISIONS)
     channels, height, width = data.train.images.shape[1:]
     seeding.seed(seed)
     model = models.create(name, classes=len(data.classes), channels=channels, size=(height, width))
@@ -58,7 +72,7 @@ def train_and_test(
         f"{len(data.classes)} classes{held_out}",
         file=sys.stderr,
     )
-    net = Network(model, loss="cross_entropy", optimizer=optim.Adam(lr))
+    net = Network(model, loss="cross_entropy", optimizer=optim.Adam(lr), precision=precision)
     fit(
         net,
         data,

@@ -13,6 +13,10 @@ class Unsupported(Error):
     """The request makes sense, but Plait cannot carry it out."""
 
 
+class NonFiniteError(Error, ArithmeticError):
+    """A value became NaN or infinite where a check forbids that."""
+
+
 class DataError(Error):
     """A data set, checkpoint or run folder cannot be read or written."""
 

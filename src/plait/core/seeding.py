@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
 from plait.core import options
 
 _generator = np.random.default_rng(0)
+_own: ContextVar[np.random.Generator | None] = ContextVar("generator", default=None)
 
 
 def as_seed(who: str, name: str, value: object) -> int:
@@ -21,14 +23,14 @@ def seed(value: int) -> None:
 
 
 def generator() -> np.random.Generator:
-    return _generator
+    return _own.get() or _generator
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """Layers made in this block do not change the ones made after it."""
-    state = _generator.bit_generator.state
+def drawing_from(own: np.random.Generator) -> Iterator[None]:
+    """Layers made in this block, by this thread, draw from `own`."""
+    token = _own.set(own)
     try:
         yield
     finally:
-        _generator.bit_generator.state = state
+        _own.reset(token)

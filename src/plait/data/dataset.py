@@ -16,7 +16,7 @@ from plait.graph.formula import Term
 from plait.graph.kinds import mapped
 from plait.graph.nodes import Value
 from plait.graph.trace import record
-from plait.runtime.plan import PlanCache
+from plait.runtime.plan_cache import PlanCache
 
 # Far above any real data set; it keeps a damaged label from sizing a huge model.
 MAX_LABEL = 999_999
@@ -92,7 +92,7 @@ class Preprocessing:
         return Preprocessing(tuple(mean.ravel()), tuple(np.where(std > 1e-30, std, 1.0)))
 
     def __call__(self, images: Array) -> Array:
-        prepared: Array = self._plans.run("preprocessing", self._record, [images])
+        prepared: Array = self._plans.run("preprocessing", self._record, (images,))
         return prepared
 
     def _record(self, images: Value) -> Value:

@@ -35,7 +35,8 @@ def backpropagate(
         if any(grad is not None for grad in grads) and not affected.isdisjoint(node.inputs):
             outer, trace.forward = trace.forward, node
             try:
-                found = node.op.gradient(node, grads)
+                with trace.converting(None):
+                    found = node.op.gradient(node, grads)
             finally:
                 trace.forward = outer
             for value, grad in zip(node.inputs, found, strict=True):

@@ -65,7 +65,10 @@ def call_all(
 
     outs = [None if place.out is None else values([place.out])[0] for place in into]
     factors = [values(blend_factors(op.name, place)) for place in into]
-    return record_call(op, values(inputs), outs, factors)
+    if (converter := current.converter) is None:
+        return record_call(op, values(inputs), outs, factors)
+    with current.converting(None):
+        return record_call(op, converter(op.name, values(inputs)), outs, factors)
 
 
 def record_call(

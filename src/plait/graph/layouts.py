@@ -126,8 +126,8 @@ class _Chooser:
             if isinstance(op, Anchor):
                 orders = [op.input_order(node.inputs, n) for n in range(len(node.inputs))]
                 node = replace(node, inputs=tuple(map(self._in_order, node.inputs, orders)))
-            order = self._natural_order(node)
             for value in node.outputs:
+                order = self._natural_order(node, value)
                 self._place(value, order, any_order=isinstance(op, Elementwise))
             self.nodes.append(node)
 
@@ -159,10 +159,10 @@ class _Chooser:
             assert window is not None
         self.tensors[result] = self.tensors[source].window(result.shape, *window)
 
-    def _natural_order(self, node: Node) -> Order:
-        op, result = node.op, node.outputs[0]
+    def _natural_order(self, node: Node, result: Value) -> Order:
+        op = node.op
         if isinstance(op, Anchor):
-            goal = self.goals.get(result)
+            goal = self.goals.get(node.outputs[0])
             wanted = None if goal is None or goal.strides is None else order_of(goal.strides)
             return op.output_order(order_of(self.tensors[node.inputs[0]].strides), wanted)
         streamed = [self.tensors[v] for v in node.inputs if self.tensors[v].is_streamed]
@@ -171,7 +171,9 @@ class _Chooser:
         if isinstance(op, Reduce) and streamed:
             kept = other_axes(node.inputs[0].ndim, op.axes)
             return order_of(tuple(streamed[0].strides[axis] for axis in kept))
-        return row_major(result.ndim)
+        # NumPy mostly gives a result the order of its input.
+        alike = (order_of(tensor.strides) for tensor in streamed if tensor.shape == result.shape)
+        return next(alike, row_major(result.ndim))
 
     def _place(self, value: Value, order: Order, *, any_order: bool) -> None:
         goal = self.goals.get(value)

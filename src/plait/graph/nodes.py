@@ -105,6 +105,10 @@ class Op(ABC):
         """The integer inputs whose range a plan must check before it runs."""
         return ()
 
+    def flops(self, node: Node) -> int:
+        """The multiplications and additions of a product, by the plain algorithm."""
+        return 0
+
     def refuse(self, problem: str) -> InvalidArgument:
         return InvalidArgument(f"{self.name}: {problem}")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -34,6 +34,9 @@ class Trace:
         self.captured: dict[State, Value] = {}
         self.label = ""
         self.forward: Node | None = None
+        self.note: Any = None  # What the traced function leaves for whoever runs its plan.
+        # Converts the inputs of each public operator, which it knows by name: mixed precision.
+        self.converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None = None
         self._replaced: dict[State, Value] = {}
 
     def input(self, kind: Type) -> Value:
@@ -65,6 +68,37 @@ class Trace:
         """Makes `value` the state's contents: for later nodes, and after the run."""
         assert self.value_of(state, "assign").type == value.type, (state, value)
         self._replaced[state] = value
+
+    @contextmanager
+    def converting(
+        self, converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None
+    ) -> Iterator[None]:
+        outer, self.converter = self.converter, converter
+        try:
+            yield
+        finally:
+            self.converter = outer
+
+    @contextmanager
+    def replacing(self, values: Mapping[Any, Value]) -> Iterator[None]:
+        """In this block, the values stand for their states. Assignments to those are forgotten."""
+        outer = {state: self._replaced[state] for state in values if state in self._replaced}
+        self._replaced.update(values)
+        try:
+            yield
+        finally:
+            for state in values:
+                del self._replaced[state]
+            self._replaced.update(outer)
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """All assignments in this block are forgotten at its end."""
+        outer = dict(self._replaced)
+        try:
+            yield
+        finally:
+            self._replaced = outer
 
     @property
     def updated(self) -> tuple[State, ...]:

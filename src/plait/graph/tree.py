@@ -1,6 +1,6 @@
 """Tensors inside tuples, lists and dictionaries."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 
@@ -8,6 +8,24 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     mapped(found.append, tree)
     return found
+
+
+def flattened(tree: Any) -> tuple[list[Any], Hashable]:
+    """The arguments in nested tuples, where all else but None is a leaf; and their structure."""
+    found: list[Any] = []
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple([visit(branch) for branch in part])
+        found.extend(() if part is None else [part])
+        return None if part is None else Ellipsis
+
+    return found, visit(tree)
+
+
+def several(tree: Any) -> tuple[Any, ...]:
+    """A tuple as it is, and anything else as a tuple of one."""
+    return tree if isinstance(tree, tuple) else (tree,)
 
 
 def rebuilt(tree: Any, new_leaves: Iterable[Any]) -> Any:

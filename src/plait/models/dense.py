@@ -5,31 +5,16 @@ from plait.models.compact import conv_bn
 from plait.ops.checks import Tensor
 
 
-class Branches(nn.Module):
-    """3x3 convolutions with dilations 1, 2 and 3, each activated, side by side."""
-
-    def __init__(
-        self, inputs: int, width: int, stride: int = 1, *, transposed: bool = False
-    ) -> None:
-        layer = nn.ConvTranspose if transposed else nn.Conv
-        self.convs = [
-            layer(inputs, width, 3, stride=stride, padding=d, dilation=d) for d in (1, 2, 3)
-        ]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.concat([ops.leaky_relu(conv(x)) for conv in self.convs])
-
-
 def autoencoder(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
     """It gives back the size of its input where each side is 1 more than a multiple of 4."""
     return nn.Sequential(
-        Branches(channels, 16),
-        Branches(48, 16, 2),
-        Branches(48, 32, 2),
-        Branches(96, 32),
-        Branches(96, 16, 2, transposed=True),
-        Branches(48, 16, 2, transposed=True),
-        nn.Conv(48, classes, 3, padding=1),
+        nn.Neutral(channels, (16, 16, 16), 3),
+        nn.Compression(48, (16, 16, 16), 3),
+        nn.Compression(48, (32, 32, 32), 3),
+        nn.Neutral(96, (32, 32, 32), 3),
+        nn.Decompression(96, (16, 16, 16), 3),
+        nn.Decompression(48, (16, 16, 16), 3),
+        nn.Output(48, classes, 3, padding=1),
     )
 
 

@@ -1,12 +1,20 @@
-"""Modules made of other modules."""
+"""Modules made of other modules. Wherever one takes a layer, a function of operators does too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from plait import ops
+from plait.core import options
+from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
+from plait.graph import trace, tree
+from plait.graph.nodes import Gradients, Node
+from plait.graph.views import Identity
 from plait.nn.module import Module
-from plait.ops.checks import Tensor
+from plait.nn.passes import naming, path_of
+from plait.ops.checks import Tensor, only
+from plait.runtime.plan import check_arity
 
 
 def _checked(who: str, name: str, part: Any) -> Any:
@@ -15,16 +23,31 @@ def _checked(who: str, name: str, part: Any) -> Any:
     return part
 
 
-class Sequential(Module):
-    """Applies its layers in order. They are named "0", "1" and so on."""
+def _apply(container: Module, name: object, layer: Any, inputs: Sequence[Any]) -> Any:
+    if isinstance(layer, Module):
+        return layer(*inputs)
+    with naming(f"{path_of(container)}.{name}".lstrip("."), layer):
+        check_arity("the function", layer, *inputs)
+        return layer(*inputs)
+
+
+class Apply(Module):
+    """Any operator or function as a layer, with `options` as its keywords."""
+
+    def __init__(self, function: Callable[..., Any], /, **options: Any) -> None:
+        self.function, self.options = _checked("Apply", "function", function), options
+
+    def forward(self, *inputs: Tensor) -> Any:
+        check_arity("the function", self.function, *inputs, **self.options)
+        return self.function(*inputs, **self.options)
+
+
+class _Layers(Module):
+    """Its layers are named "0", "1" and so on."""
 
     def __init__(self, *layers: Any) -> None:
-        self.layers = [_checked("Sequential", f"layer {n}", x) for n, x in enumerate(layers)]
-
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self.layers:
-            x = layer(x)
-        return x
+        who = type(self).__name__
+        self.layers = [_checked(who, f"layer {n}", x) for n, x in enumerate(layers)]
 
     def __getitem__(self, position: int) -> Any:
         return self.layers[position]
@@ -40,6 +63,37 @@ class Sequential(Module):
         return {str(n): layer for n, layer in enumerate(self.layers)} | others
 
 
+class Sequential(_Layers):
+    """Applies its layers in order. A tuple from one is several inputs to the next."""
+
+    def forward(self, *inputs: Tensor) -> Any:
+        y = inputs[0] if len(inputs) == 1 else inputs
+        for n, layer in enumerate(self.layers):
+            y = _apply(self, n, layer, tree.several(y))
+        return y
+
+
+class Parallel(_Layers):
+    """Gives a tuple: each layer on its own input or, if there is only one, all on that."""
+
+    def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
+        if len(inputs) not in (1, len(self)):
+            raise InvalidArgument(
+                f"{type(self).__name__}: got {len(inputs)} inputs, of shapes "
+                f"{tree.mapped(lambda x: x.shape, inputs)}; it takes 1, or one for each of its "
+                f"{len(self)} layers"
+            )
+        pairs = enumerate(zip(self.layers, inputs * len(self), strict=False))
+        return tuple(_apply(self, n, layer, tree.several(x)) for n, (layer, x) in pairs)
+
+
+class Concat(Parallel):
+    """Joins the channels of what `Parallel` would give or, without layers, of its inputs."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return ops.concat(tree.leaves(super().forward(*inputs) if self.layers else inputs))
+
+
 class Residual(Module):
     """activation(body(x) + shortcut(x)). The shortcut and the activation default to nothing."""
 
@@ -51,11 +105,55 @@ class Residual(Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        y, skipped = self.body(x), x if self.shortcut is None else self.shortcut(x)
-        if y.shape != skipped.shape:
+        y, skipped = self._through("body", x), self._through("shortcut", x)
+        if getattr(y, "shape", None) != getattr(skipped, "shape", ()):
+            shapes = [tree.mapped(lambda part: part.shape, side) for side in (y, skipped)]
             raise InvalidArgument(
-                f"residual: the body gives {y.shape} and the shortcut {skipped.shape}; "
+                f"residual: the body gives {shapes[0]} and the shortcut {shapes[1]}; "
                 "they must be equal"
             )
-        total = ops.add(y, skipped)
-        return total if self.activation is None else self.activation(total)
+        return self._through("activation", ops.add(y, skipped))
+
+    def _through(self, name: str, x: Tensor) -> Any:
+        layer = getattr(self, name)
+        return x if layer is None else _apply(self, name, layer, [x])
+
+
+@dataclass(frozen=True)
+class _ScaleGradient(Identity):
+    factor: float
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [only(grads) * self.factor]
+
+
+class Scaled(Module):
+    """Multiplies a layer's output, and the gradients that it gives its input and its parameters.
+
+    `input_gradient=-1` reverses the gradient. The gradients' factors come on top of the output's.
+    """
+
+    def __init__(
+        self,
+        layer: Any,
+        *,
+        output: float = 1.0,
+        input_gradient: float = 1.0,
+        parameter_gradients: float = 1.0,
+    ) -> None:
+        self.layer = _checked("Scaled", "layer", layer)
+        self.output = options.number("Scaled", "output", output)
+        self.input_gradient = options.number("Scaled", "input_gradient", input_gradient)
+        self.parameter_gradients = options.number(
+            "Scaled", "parameter_gradients", parameter_gradients
+        )
+
+    def forward(self, *inputs: Tensor) -> Any:
+        def marked(x: Tensor, factor: float) -> Any:
+            return trace.record(_ScaleGradient(factor), x) if x.dtype in FLOATS else x
+
+        own = {p: marked(p, self.parameter_gradients) for p in self.parameters().values()}
+        inputs = tree.mapped(lambda x: marked(x, self.input_gradient), inputs)
+        with trace.current().replacing(own):
+            y = _apply(self, "layer", self.layer, inputs)
+        return y if self.output == 1 else tree.mapped(lambda part: part * self.output, y)

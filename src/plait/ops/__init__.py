@@ -56,9 +56,19 @@ from plait.ops.conv import (
     conv_transpose_backward_filter,
     linear,
 )
+from plait.ops.cross_entropy import cross_entropy, cross_entropy_backward
 from plait.ops.dropout import dropout, dropout_backward
 from plait.ops.learned import prelu, prelu_backward, threshold, threshold_backward
-from plait.ops.loss import cross_entropy, cross_entropy_backward
+from plait.ops.loss import (
+    binary_cross_entropy,
+    binary_cross_entropy_backward,
+    gan_loss,
+    gan_loss_backward,
+    huber,
+    huber_backward,
+    mse,
+    mse_backward,
+)
 from plait.ops.lrn import lrn, lrn_backward
 from plait.ops.marks import name, stop_gradient
 from plait.ops.matmul import matmul, matmul_backward
@@ -97,6 +107,8 @@ __all__ = [
     "batch_norm_backward_statistics",
     "batch_norm_statistics",
     "batch_to_space",
+    "binary_cross_entropy",
+    "binary_cross_entropy_backward",
     "cast",
     "clipped_relu",
     "clipped_relu_backward",
@@ -118,10 +130,14 @@ __all__ = [
     "exp",
     "fast_gelu",
     "fast_gelu_backward",
+    "gan_loss",
+    "gan_loss_backward",
     "gelu",
     "gelu_backward",
     "global_avg_pool",
     "global_max_pool",
+    "huber",
+    "huber_backward",
     "identity",
     "leaky_relu",
     "leaky_relu_backward",
@@ -136,6 +152,8 @@ __all__ = [
     "maximum",
     "merge_statistics",
     "minimum",
+    "mse",
+    "mse_backward",
     "multiply",
     "name",
     "pack",

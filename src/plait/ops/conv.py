@@ -213,19 +213,9 @@ def _transposed_geometry(
     flip: Any,
     math: Any,
 ) -> Geometry:
-    """The convolution whose data gradient this is. Output padding takes back padding at the end."""
     rank = spatial_rank(who, "the input", type_of(who, tensor).shape)
     geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
-    extra = options.integers(who, "output_padding", output_padding, rank, least=0)
-    if any(
-        e >= max(s, d) for e, s, d in zip(extra, geometry.stride, geometry.dilation, strict=True)
-    ):
-        raise InvalidArgument(
-            f"{who}: output_padding is {output_padding}; it must be less than the stride "
-            "or the dilation"
-        )
-    pairs = zip(geometry.padding, extra, strict=True)
-    return geometry._replace(padding=tuple((before, after - e) for (before, after), e in pairs))
+    return geometry.transposed(who, output_padding)
 
 
 def _conv_transpose(

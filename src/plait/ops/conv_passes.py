@@ -1,5 +1,6 @@
 """The graph's nodes for convolution: three products, each the others' gradient."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -53,6 +54,20 @@ class Geometry(NamedTuple):
             options.flag(who, "flip", flip),
             options.choice(who, "math", math, MATH_MODES),
         )
+
+    def transposed(self, who: str, output_padding: Any) -> "Geometry":
+        """The convolution whose data gradient is the transposed one with these options.
+
+        Output padding takes back padding at the end.
+        """
+        extra = options.integers(who, "output_padding", output_padding, len(self.stride), least=0)
+        if any(e >= max(s, d) for e, s, d in zip(extra, self.stride, self.dilation, strict=True)):
+            raise InvalidArgument(
+                f"{who}: output_padding is {output_padding}; it must be less than the stride "
+                "or the dilation"
+            )
+        pairs = zip(self.padding, extra, strict=True)
+        return self._replace(padding=tuple((before, after - e) for (before, after), e in pairs))
 
     def output_shape(self, who: str, x: Shape, w: Shape) -> Shape:
         if len(w) != len(x) or 0 in w:
@@ -123,6 +138,13 @@ class ConvPass(Anchor):
     def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
         return axes == views.other_axes(len(shape), [1])
 
+    def flops(self, node: Node) -> int:
+        w, y = self.filter_and_output(*node.inputs, *node.outputs)
+        return 2 * y.size * w.size // w.shape[0]
+
+    @abstractmethod
+    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]: ...
+
     def result(self, shape: Shape, operand: Value) -> Sequence[Type]:
         return [Type(shape, INT32 if operand.dtype in BYTES else widened(operand.dtype))]
 
@@ -135,6 +157,9 @@ def _activation_order(x: Value) -> Order | None:
 class Conv(ConvPass):
     def infer(self, x: Value, w: Value) -> Sequence[Type]:
         return self.result(self.geometry.output_shape(self.name, x.shape, w.shape), x)
+
+    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]:
+        return b, result
 
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         return _activation_order(inputs[0]) if position == 0 else None
@@ -154,6 +179,9 @@ class ConvBackwardData(ConvPass):
     def infer(self, w: Value, dy: Value) -> Sequence[Type]:
         return self.result(self.input_shape, dy)
 
+    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]:
+        return a, b
+
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         return _activation_order(inputs[1]) if position == 1 else None
 
@@ -169,6 +197,9 @@ class ConvBackwardFilter(ConvPass):
 
     def infer(self, x: Value, dy: Value) -> Sequence[Type]:
         return self.result(self.filter_shape, x)
+
+    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]:
+        return result, b
 
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         return _activation_order(inputs[position])

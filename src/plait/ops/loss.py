@@ -1,112 +1,192 @@
-"""Softmax cross-entropy on class indices."""
+"""Losses that are the mean of a formula of each output element and its target."""
 
-import math
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from plait.core.dtypes import INT64, INTEGERS, widened
+from plait.core import options
+from plait.core.dtypes import INTEGERS, widened
+from plait.core.errors import InvalidArgument
 from plait.graph import views
-from plait.graph.call import call
+from plait.graph.call import Recipe, call
 from plait.graph.formula import Term, where
-from plait.graph.kinds import Composite, Map, Reduce, cast, mapped, sums
-from plait.graph.nodes import Gradients, IndexLimit, Node, Type, Value
+from plait.graph.kinds import Elementwise, Map, cast, wide
+from plait.graph.nodes import Gradients, Node, Value
 from plait.graph.trace import record, record_all
-from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only
+from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pulled_back
+from plait.ops.reduce import reduce
 
 
-class _OnLabels(Composite):
-    """The loss and its gradient record the same sums, which a plan with both computes once."""
-
-    def check(self, logits: Value, labels: Value) -> None:
-        float_type(self.name, logits=logits)
-        if logits.ndim < 2 or not logits.size:
-            raise self.refuse(
-                f"logits have shape {logits.shape}; it must be (N, classes, ...) and not empty"
-            )
-        if labels.dtype not in INTEGERS:
-            raise self.refuse(f"labels are {labels.dtype}; they must be integer class indices")
-        shape = (logits.shape[0], *logits.shape[2:])
-        expect_shape(self.name, "labels", labels, shape, f"to match logits of {logits.shape}")
-
-    def index_limits(self, node: Node) -> Iterable[IndexLimit]:
-        logits, labels = node.inputs
-        return [IndexLimit(self.name, labels, logits.shape[1])]
-
-    def softmax_parts(self, logits: Value, labels: Value) -> tuple[list[Value], Value, Value]:
-        """What `_shifted` takes; and per sample, the sum of exp and the label's shifted logit."""
-        top = cast(record(Reduce(("max",), (1,)), logits), widened(logits.dtype))
-        classes = views.broadcast(record(views.Positions(logits.shape[1:2])), logits.shape, [1])
-        terms = [logits, _per_sample(top, logits), classes, _per_sample(labels, logits)]
-        total, picked = sums([1], *record_all(Map(_exp_and_pick), *terms))
-        return terms, total, mapped(_nan_unless_valid, picked, labels, constants=logits.shape[1:2])
-
-
-def _per_sample(value: Value, logits: Value) -> Value:
-    return views.broadcast(value, logits.shape, views.other_axes(logits.ndim, [1]))
-
-
-def _exp_and_pick(x: Term, top: Term, position: Term, label: Term) -> Sequence[Term]:
-    return (x - top).exp(), where(position.eq(label.cast(INT64)), x - top, 0)
-
-
-def _nan_unless_valid(picked: Term, label: Term, classes: int) -> Term:
-    """Labels computed inside a plan cannot be checked before it runs."""
-    index = label.cast(INT64)
-    return where((index >= 0) & (index < classes), picked, math.nan)
-
-
-@dataclass(frozen=True)
-class CrossEntropy(_OnLabels):
-    def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
-        self.check(logits, labels)
-        return [Type((), logits.dtype)]
-
-    def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
-        _, total, picked = self.softmax_parts(logits, labels)
-        losses = mapped(_sample_loss, total, picked, constants=(labels.size,))
-        return [cast(sums(range(labels.ndim), losses)[0], logits.dtype)]
+class Mismatch(Elementwise):
+    @abstractmethod
+    def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
+        """The derivatives by y and by the target."""
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return [record(CrossEntropyBackward(), *node.inputs) * only(grads), None]
+        return record_all(Map(_loss_backward, (self,)), only(grads), *node.inputs)
 
 
-def _sample_loss(total: Term, picked: Term, count: int) -> Term:
-    return (total.log() - picked) / count
+def _loss_backward(dy: Term, y: Term, target: Term, op: Mismatch) -> Sequence[Term]:
+    return [dy * slope for slope in op.slopes(y, target)]
 
 
 @dataclass(frozen=True)
-class CrossEntropyBackward(_OnLabels):
-    def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
-        self.check(logits, labels)
-        return [logits.type]
+class SquaredError(Mismatch):
+    def formula(self, y: Term, target: Term) -> Term:
+        return (y - target) * (y - target)
 
-    def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
-        terms, total, picked = self.softmax_parts(logits, labels)
-        factors = record_all(Map(_gradient_factors, (labels.size,)), total, picked)
-        spread = [_per_sample(cast(factor, widened(logits.dtype)), logits) for factor in factors]
-        return [cast(mapped(_logit_gradient, *terms, *spread), logits.dtype)]
+    def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
+        return (y - target) * 2, (target - y) * 2
 
 
-def _gradient_factors(total: Term, picked: Term, count: int) -> Sequence[Term]:
-    """The label's own p - 1 is formed in float64, where it does not cancel to nothing."""
-    return 1 / (total * count), (picked.exp() - total) / (total * count)
+@dataclass(frozen=True)
+class Huber(Mismatch):
+    delta: float
+
+    def formula(self, y: Term, target: Term) -> Term:
+        size = abs(y - target)
+        return where(size < self.delta, size * size * 0.5, (size - self.delta / 2) * self.delta)
+
+    def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
+        error, delta = y - target, self.delta
+        slope = where(error > delta, delta, where(error < -delta, -delta, error))
+        return slope, -slope
 
 
-def _logit_gradient(
-    x: Term, top: Term, position: Term, label: Term, scale: Term, at_label: Term
-) -> Term:
-    return where(position.eq(label.cast(INT64)), at_label, (x - top).exp() * scale)
+@dataclass(frozen=True)
+class BinaryCrossEntropy(Mismatch):
+    """Written on each side of 0 so that a confident, right logit keeps its small loss and slope."""
+
+    def formula(self, y: Term, target: Term) -> Term:
+        small = (-abs(y)).exp()
+        near_one = small + 1
+        log1p = where(near_one.eq(1), small, near_one.log() * (small / (near_one - 1)))
+        return y * where(y > 0, 1 - target, -target) + log1p
+
+    def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
+        small = (-abs(y)).exp()
+        doubt = small / (small + 1)
+        return where(y > 0, 1 - target - doubt, doubt - target), -y
 
 
-def cross_entropy(
-    logits: Tensor, labels: Tensor, *, out: Tensor = None, blend: Blend = None
+@dataclass(frozen=True)
+class Hinge(Mismatch):
+    """The target picks the side of 0 that a score should be on. A generator has no margin."""
+
+    for_generator: bool
+
+    def formula(self, y: Term, target: Term) -> Term:
+        lead = y * (target * 2 - 1)
+        return -lead if self.for_generator else where(lead >= 1, 0, 1 - lead)
+
+    def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
+        by_y, by_target = 1 - target * 2, y * -2
+        if self.for_generator:
+            return by_y, by_target
+        is_met = y * by_y <= -1
+        return where(is_met, 0, by_y), where(is_met, 0, by_target)
+
+
+def _forward(who: str, op: Mismatch, y: Value, target: Value) -> Value:
+    dtype = float_type(who, output=y)
+    if target.dtype not in INTEGERS and target.dtype != widened(dtype):
+        float_type(who, output=y, target=target)
+    expect_shape(who, "the target", target, y.shape, "like the output")
+    if not y.size:
+        raise InvalidArgument(f"{who}: the output has shape {y.shape}; an empty batch has no loss")
+    return cast(reduce(record(op, wide(y), cast(target, widened(dtype))), "mean"), dtype)
+
+
+def _backward(who: str, op: Mismatch, y: Value, target: Value) -> Value:
+    one = views.full((), 1, float_type(who, output=y))
+    return pulled_back(who, lambda y: _forward(who, op, y, target), one, y)[0]
+
+
+def _call(who: str, op: Mismatch, y: Tensor, target: Tensor, out: Tensor, blend: Blend) -> Tensor:
+    recipe = Recipe(who, _backward if who.endswith("_backward") else _forward, (op,))
+    return call(recipe, y, target, out=out, blend=blend)
+
+
+def checked_huber(who: str, delta: Any) -> Huber:
+    if not options.number(who, "delta", delta) > 0:
+        raise InvalidArgument(f"{who}: delta is {delta}; it must be above 0")
+    return Huber(float(delta))
+
+
+def checked_gan(who: str, kind: Any, generator: Any) -> Mismatch:
+    kinds = {
+        "non_saturating": BinaryCrossEntropy(),
+        "hinge": Hinge(options.flag(who, "generator", generator)),
+        "least_squares": SquaredError(),
+    }
+    return kinds[options.choice(who, "kind", kind, kinds)]
+
+
+def mse(y: Tensor, target: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
+    """The mean of (y - target)**2."""
+    return _call("mse", SquaredError(), y, target, out, blend)
+
+
+def mse_backward(y: Tensor, target: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
+    """The gradient of `mse` for y."""
+    return _call("mse_backward", SquaredError(), y, target, out, blend)
+
+
+def huber(
+    y: Tensor, target: Tensor, *, delta: float = 1.0, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
-    """The mean of -log softmax(logits)[label], for logits (N, classes, ...) and labels (N, ...)."""
-    return call(CrossEntropy(), logits, labels, out=out, blend=blend)
+    """The mean of e**2 / 2 where the error e is within `delta`, else delta * (|e| - delta / 2)."""
+    return _call("huber", checked_huber("huber", delta), y, target, out, blend)
 
 
-def cross_entropy_backward(
-    logits: Tensor, labels: Tensor, *, out: Tensor = None, blend: Blend = None
+def huber_backward(
+    y: Tensor, target: Tensor, *, delta: float = 1.0, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
-    """The gradient of `cross_entropy` for the logits."""
-    return call(CrossEntropyBackward(), logits, labels, out=out, blend=blend)
+    """The gradient of `huber` for y."""
+    who = "huber_backward"
+    return _call(who, checked_huber(who, delta), y, target, out, blend)
+
+
+def binary_cross_entropy(
+    logits: Tensor, target: Tensor, *, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """The mean of -target * log(p) - (1 - target) * log(1 - p), where p = sigmoid(logits)."""
+    return _call("binary_cross_entropy", BinaryCrossEntropy(), logits, target, out, blend)
+
+
+def binary_cross_entropy_backward(
+    logits: Tensor, target: Tensor, *, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """The gradient of `binary_cross_entropy` for the logits."""
+    return _call("binary_cross_entropy_backward", BinaryCrossEntropy(), logits, target, out, blend)
+
+
+def gan_loss(
+    scores: Tensor,
+    target: Tensor,
+    *,
+    kind: str = "non_saturating",
+    generator: bool = False,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """How far a discriminator's scores are from `target`: 1 for real, 0 for fake.
+
+    `kind` is "non_saturating", "hinge" or "least_squares". A generator's target is 1.
+    """
+    return _call("gan_loss", checked_gan("gan_loss", kind, generator), scores, target, out, blend)
+
+
+def gan_loss_backward(
+    scores: Tensor,
+    target: Tensor,
+    *,
+    kind: str = "non_saturating",
+    generator: bool = False,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `gan_loss` for the scores."""
+    who = "gan_loss_backward"
+    return _call(who, checked_gan(who, kind, generator), scores, target, out, blend)

@@ -26,6 +26,9 @@ class Matmul(Anchor):
     def infer(self, a: Value, b: Value) -> Sequence[Type]:
         return [Type((*a.shape[:-1], b.shape[-1]), widened(a.dtype))]
 
+    def flops(self, node: Node) -> int:
+        return 2 * node.outputs[0].size * node.inputs[0].shape[-1]
+
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         return wanted if wanted and wanted[-1] >= len(given) - 2 else row_major(len(given))
 

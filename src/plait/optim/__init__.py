@@ -1,6 +1,19 @@
 """Optimisers, which follow PyTorch's, and learning-rate schedules."""
 
-from plait.optim.optimizers import SGD, Adam, Optimizer
-from plait.optim.schedules import one_cycle
+from plait.optim.base import Optimizer, Penalties
+from plait.optim.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW
+from plait.optim.schedules import cosine, one_cycle, step_decay, warmup
 
-__all__ = ["SGD", "Adam", "Optimizer", "one_cycle"]
+__all__ = [
+    "SGD",
+    "AdaDelta",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "Penalties",
+    "cosine",
+    "one_cycle",
+    "step_decay",
+    "warmup",
+]

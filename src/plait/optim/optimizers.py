@@ -1,93 +1,28 @@
 """Update rules. Each is an elementwise formula, so it fuses into the kernel of its gradient."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-
-import numpy as np
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from plait.core import options
-from plait.core.dtypes import widened
 from plait.core.errors import InvalidArgument
-from plait.core.layout import order_of
-from plait.graph import trace
-from plait.graph.formula import Term, where
-from plait.graph.kinds import Map, cast, mapped
-from plait.graph.nodes import Value
-from plait.graph.state import State
-from plait.graph.trace import record_all
-from plait.nn.module import Counter, Parameter
+from plait.graph.formula import Term
+from plait.graph.kinds import Map
+from plait.optim.base import NOT_NEGATIVE, Check, Groups, Optimizer, Rule
+
+_FRACTION: Check = functools.partial(options.number, least=0, most=1)
 
 
-class Optimizer(ABC):
-    """The base of the optimisers. One holds its parameters' moments, so it serves one model.
-
-    `l1` and `l2` add l1 * sign(w) + l2 * w to each gradient. Changing `lr` compiles nothing.
-    """
-
-    def __init__(self, lr: float, l1: float, l2: float) -> None:
-        who = type(self).__name__
-        self._lr = State(np.zeros(()))
-        self.lr = lr
-        self.l1 = options.number(who, "l1", l1, least=0)
-        self.l2 = options.number(who, "l2", l2, least=0)
-        self._steps: dict[Parameter, Counter] = {}
-        self._moments: dict[tuple[Parameter, int], State] = {}
-
-    @property
-    def lr(self) -> float:
-        return float(self._lr.value)
-
-    @lr.setter
-    def lr(self, rate: float) -> None:
-        self._lr.load(np.array(options.number(type(self).__name__, "lr", rate, least=0)))
-
-    @abstractmethod
-    def _rule(self) -> tuple[Map, int]:
-        """The formula from (w, g, moments..., scalars...) to (w, moments...); and the moments."""
-
-    def _scalars(self, lr: Value, step: Value) -> Sequence[Value]:
-        """Records what the formula needs that is the same for every element."""
-        return [lr]
-
-    def _version(self) -> Hashable:
-        return self._rule(), self.l1, self.l2
-
-    def _record(self, gradients: dict[Parameter, Value]) -> None:
-        """Records one step's updates."""
-        now, (rule, count) = trace.current(), self._rule()
-        # Parameters that join later, such as a new head, count their steps from then on.
-        newcomers = Counter(in_state_dict=False)
-        counters = {p: self._steps.setdefault(p, newcomers) for p in gradients}
-        for counter in dict.fromkeys(counters.values()):
-            counter.advance()
-        for parameter, grad in gradients.items():
-            lr, step = (now.value_of(x, rule.name) for x in (self._lr, counters[parameter]))
-            scalars = self._scalars(lr, step)
-            if self.l1 or self.l2:
-                grad = mapped(_penalty, parameter, grad, constants=(self.l1, self.l2))
-            states = [parameter, *(self._moment(parameter, n) for n in range(count))]
-            typed = [cast(scalar, widened(parameter.dtype)) for scalar in scalars]
-            results = record_all(rule, parameter, grad, *states[1:], *typed)
-            for state, result in zip(states, results, strict=True):
-                now.assign(state, cast(result, state.dtype))
-
-    def _moment(self, parameter: Parameter, n: int) -> State:
-        if (parameter, n) not in self._moments:
-            zeros = np.broadcast_to(np.zeros((), widened(parameter.dtype)), parameter.shape)
-            self._moments[parameter, n] = State(zeros, order=order_of(parameter.spec.strides))
-        return self._moments[parameter, n]
-
-
-def _penalty(w: Term, g: Term, l1: float, l2: float) -> Term:
-    if l1:
-        g = g + where(w > 0, w.like(l1), where(w < 0, w.like(-l1), 0))
-    return w.fma(l2, g) if l2 else g
+def _checks(base: type[Optimizer] = Optimizer, **own: Check) -> Mapping[str, Check]:
+    return {**base._CHECKS, **own}
 
 
 class SGD(Optimizer):
     """Gradient descent, with heavy-ball or Nesterov momentum."""
+
+    _CHECKS: ClassVar = _checks(momentum=_FRACTION, nesterov=options.flag)
+    momentum: float
+    nesterov: bool
 
     def __init__(
         self,
@@ -97,17 +32,16 @@ class SGD(Optimizer):
         nesterov: bool = False,
         l1: float = 0.0,
         l2: float = 0.0,
+        groups: Groups = None,
     ) -> None:
-        super().__init__(lr, l1, l2)
-        self.momentum = options.number("SGD", "momentum", momentum, 0, 1)
-        self.nesterov = options.flag("SGD", "nesterov", nesterov)
-        if nesterov and not momentum:
-            raise InvalidArgument("SGD: nesterov=True needs a momentum above 0")
+        super().__init__(lr, groups, momentum=momentum, nesterov=nesterov, l1=l1, l2=l2)
 
-    def _rule(self) -> tuple[Map, int]:
-        if not self.momentum:
-            return Map(_sgd), 0
-        return Map(_sgd_momentum, (self.momentum, self.nesterov)), 1
+    def _rule(self) -> Rule:
+        if self.momentum:
+            return Rule(Map(_sgd_momentum, (self.momentum, self.nesterov)), 1)
+        if self.nesterov:
+            raise InvalidArgument("SGD: nesterov=True needs a momentum above 0")
+        return Rule(Map(_sgd), 0)
 
 
 def _sgd(w: Term, g: Term, lr: Term) -> Term:
@@ -121,8 +55,18 @@ def _sgd_momentum(
     return _sgd(w, velocity.fma(momentum, g) if nesterov else velocity, lr), velocity
 
 
+def _betas(who: str, name: str, betas: Any) -> tuple[float, ...]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2 or 1 in betas:
+        raise InvalidArgument(f"{who}: {name} is {betas!r}; it must be two numbers below 1")
+    return tuple(_FRACTION(who, "a beta", beta) for beta in betas)
+
+
 class Adam(Optimizer):
     """Adam, with its moments corrected for their start at 0."""
+
+    _CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE)
+    betas: tuple[float, float]
+    eps: float
 
     def __init__(
         self,
@@ -132,18 +76,12 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         l1: float = 0.0,
         l2: float = 0.0,
+        groups: Groups = None,
     ) -> None:
-        super().__init__(lr, l1, l2)
-        if not isinstance(betas, tuple | list) or len(betas) != 2 or 1 in betas:
-            raise InvalidArgument(f"Adam: betas is {betas!r}; it must be two numbers below 1")
-        self.betas = tuple(options.number("Adam", "a beta", beta, 0, 1) for beta in betas)
-        self.eps = options.number("Adam", "eps", eps, least=0)
+        super().__init__(lr, groups, betas=betas, eps=eps, l1=l1, l2=l2)
 
-    def _rule(self) -> tuple[Map, int]:
-        return Map(_adam, (*self.betas, self.eps)), 2
-
-    def _scalars(self, lr: Value, step: Value) -> Sequence[Value]:
-        return record_all(Map(_adam_corrections, tuple(self.betas)), lr, step)
+    def _rule(self) -> Rule:
+        return Rule(Map(_adam, (*self.betas, self.eps)), 2, Map(_adam_corrections, self.betas))
 
 
 def _adam_corrections(lr: Term, step: Term, *betas: float) -> Sequence[Term]:
@@ -165,3 +103,105 @@ def _adam(
     mean = (g - mean).fma(1 - beta1, mean)
     square = square.fma(beta2, g * g * (1 - beta2))
     return _sgd(w, mean / square.sqrt().fma(boost, eps), rate), mean, square
+
+
+class AdamW(Optimizer):
+    """Adam, after shrinking each weight by lr * weight_decay of itself."""
+
+    _CHECKS: ClassVar = _checks(Adam, weight_decay=NOT_NEGATIVE)
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        groups: Groups = None,
+    ) -> None:
+        super().__init__(lr, groups, betas=betas, eps=eps, weight_decay=weight_decay, l1=l1, l2=l2)
+
+    def _rule(self) -> Rule:
+        scalars = Map(_adamw_factors, (self.weight_decay, *self.betas))
+        return Rule(Map(_adamw, (*self.betas, self.eps)), 2, scalars)
+
+
+def _adamw_factors(lr: Term, step: Term, decay: float, *betas: float) -> Sequence[Term]:
+    return lr * decay, *_adam_corrections(lr, step, *betas)
+
+
+def _adamw(w: Term, g: Term, mean: Term, square: Term, shrink: Term, *rest: Any) -> Sequence[Term]:
+    return _adam(_sgd(w, w, shrink), g, mean, square, *rest)
+
+
+class AdaGrad(Optimizer):
+    """Divides each gradient by the root of `initial` plus all its squares so far.
+
+    Step t has the rate lr / (1 + (t - 1) * lr_decay).
+    """
+
+    _CHECKS: ClassVar = _checks(lr_decay=NOT_NEGATIVE, initial=NOT_NEGATIVE, eps=NOT_NEGATIVE)
+    lr_decay: float
+    initial: float
+    eps: float
+
+    def __init__(
+        self,
+        lr: float = 1e-2,
+        *,
+        lr_decay: float = 0.0,
+        initial: float = 0.0,
+        eps: float = 1e-10,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        groups: Groups = None,
+    ) -> None:
+        super().__init__(lr, groups, lr_decay=lr_decay, initial=initial, eps=eps, l1=l1, l2=l2)
+
+    def _rule(self) -> Rule:
+        return Rule(Map(_adagrad, (self.initial, self.eps)), 1, Map(_decayed, (self.lr_decay,)))
+
+
+def _decayed(lr: Term, step: Term, decay: float) -> Term:
+    return lr / ((step.cast(lr.dtype) - 1) * decay + 1)
+
+
+def _adagrad(w: Term, g: Term, total: Term, lr: Term, initial: float, eps: float) -> Sequence[Term]:
+    total = g.fma(g, total)
+    return _sgd(w, g / ((total + initial).sqrt() + eps), lr), total
+
+
+class AdaDelta(Optimizer):
+    """Scales each gradient by the recent size of its updates over its own recent size."""
+
+    _CHECKS: ClassVar = _checks(rho=_FRACTION, eps=NOT_NEGATIVE)
+    rho: float
+    eps: float
+
+    def __init__(
+        self,
+        lr: float = 1.0,
+        *,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        groups: Groups = None,
+    ) -> None:
+        super().__init__(lr, groups, rho=rho, eps=eps, l1=l1, l2=l2)
+
+    def _rule(self) -> Rule:
+        return Rule(Map(_adadelta, (self.rho, self.eps)), 2)
+
+
+def _adadelta(
+    w: Term, g: Term, square: Term, moves: Term, lr: Term, rho: float, eps: float
+) -> Sequence[Term]:
+    square = square.fma(rho, g * g * (1 - rho))
+    move = (moves + eps).sqrt() / (square + eps).sqrt() * g
+    return _sgd(w, move, lr), square, moves.fma(rho, move * move * (1 - rho))

@@ -5,16 +5,14 @@ from __future__ import annotations
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from plait.backends.cpu import settings
 from plait.core.arrays import CACHE_LINE, Array, address, allocate, as_array, shares_memory
 from plait.core.errors import InvalidArgument
 from plait.core.layout import round_up
-from plait.core.lru import Lru
 from plait.core.spec import Spec, spec_of
 from plait.graph import tree
 from plait.graph.inspect import Graph, inspected
@@ -23,7 +21,7 @@ from plait.graph.trace import active, current, tracing
 from plait.graph.views import Named
 from plait.runtime.devices import check_device
 from plait.runtime.executable import compiled, strides_like
-from plait.runtime.inputs import check_match, signature, to_array
+from plait.runtime.inputs import check_match, to_array
 from plait.runtime.stream import Stream
 from plait.runtime.workspace import Workspace
 
@@ -49,7 +47,7 @@ class Plan:
         inputs = [*specs, *(state.spec for state in self._states)]
         self._graph = trace.graph(results)
         self._executable = compiled(self._graph, inputs, strides, len(self._states))
-        self._updated = trace.updated
+        self._updated, self._note = trace.updated, trace.note
         # What is computed from state alone, and the state's versions that it was computed from.
         self._derived: Array | None = None
         self._versions: list[object] | None = None
@@ -215,34 +213,3 @@ def check_arity(who: str, function: Callable[..., Any], /, *inputs: Any, **optio
         expected.bind(*inputs, **options)
     except TypeError as error:
         raise InvalidArgument(f"{who}: it cannot take {len(inputs)} inputs: {error}") from None
-
-
-class PlanCache:
-    """The plans of a few functions, made as their inputs change. They share one workspace."""
-
-    def __init__(self) -> None:
-        self._plans: Lru[Plan] = Lru(16)
-        self._workspace = Workspace()
-
-    def plan(
-        self, who: str, function: Callable[..., Any], arrays: Sequence[Array], version: Hashable
-    ) -> Plan:
-        """`who` names the function, and `version` changes whenever its trace may."""
-        key = who, signature(arrays), version, settings.current()
-        return self._plans.get(key) or self._plans.put(
-            key, Plan(function, list(map(spec_of, arrays)), who=who, workspace=self._workspace)
-        )
-
-    def run(
-        self,
-        who: str,
-        function: Callable[..., Any],
-        inputs: Sequence[Any],
-        version: Hashable = None,
-    ) -> Any:
-        arrays = [to_array(source, who) for source in inputs]
-        return self.plan(who, function, arrays, version)(*arrays)
-
-    def __reduce__(self) -> tuple[type[PlanCache], tuple[()]]:
-        """A copy of a model must not run the original's plans."""
-        return PlanCache, ()

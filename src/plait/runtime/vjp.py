@@ -46,7 +46,7 @@ def _traced(
         if active() is not trace:
             raise InvalidArgument("vjp: this pullback belongs to the traced function that made it")
         given = [trace.value_of(grad, "vjp") for grad in tree.leaves(grads)]
-        seeds = _paired(tree.leaves(returned), given)
+        seeds = paired("vjp", tree.leaves(returned), given)
         found = backpropagate(nodes, seeds, [x for x in sources if x.dtype in FLOATS])
         gradients = dict(zip((x for x in sources if x.dtype in FLOATS), found, strict=True))
         return tuple(
@@ -61,13 +61,14 @@ def _traced(
     return returned, pullback
 
 
-def _paired(results: Sequence[Any], grads: Sequence[Any]) -> list[tuple[Any, Any]]:
+def paired(who: str, results: Sequence[Any], grads: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each result with its gradient, if they are alike."""
     if len(grads) != len(results):
-        raise InvalidArgument(f"vjp: got {len(grads)} gradients for {len(results)} results")
+        raise InvalidArgument(f"{who}: got {len(grads)} gradients for {len(results)} results")
     for n, (result, grad) in enumerate(zip(results, grads, strict=True)):
         if (grad.shape, grad.dtype) != (result.shape, result.dtype):
             raise InvalidArgument(
-                f"vjp: gradient {n} is {grad.dtype} {grad.shape}; it must be like its result, "
+                f"{who}: gradient {n} is {grad.dtype} {grad.shape}; it must be like its result, "
                 f"{result.dtype} {result.shape}"
             )
     return list(zip(results, grads, strict=True))
@@ -93,7 +94,7 @@ def _eager(function: Callable[..., Any], arrays: Sequence[Array]) -> tuple[Any, 
 
     def eager_pullback(grads: Any) -> tuple[Any, ...]:
         given = [to_array(grad, "vjp") for grad in tree.leaves(grads)]
-        _paired(results, given)
+        paired("vjp", results, given)
         found = _run(backward, [*kept, *given], list(map(strides_like, wanted, likes)))
         return tuple(tree.rebuilt(gradients, found))
 

@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -23,6 +24,7 @@ from plait.core.files import as_path, write_atomically
 from plait.data.dataset import Preprocessing
 from plait.models.registry import Description
 from plait.nn import Module
+from plait.nn.parts import matches
 
 FORMAT = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -31,7 +33,7 @@ _KEY = "plait"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trained model's state, and what is needed to use it on new images."""
+    """A trained network's state, and what is needed to use it on new images."""
 
     state: Mapping[str, Array]
     description: Description | None
@@ -47,9 +49,10 @@ class Checkpoint:
                 "model.load_state_dict(plait.load_checkpoint(path).state)"
             )
         try:
-            with seeding.undisturbed():
+            with seeding.drawing_from(np.random.default_rng(0)):
                 model = models.create(**dataclasses.asdict(self.description))
-            model.load_state_dict(self.state)
+            # The loss may have had parameters of its own.
+            model.load_state_dict({k: v for k, v in self.state.items() if not matches(k, "loss")})
         except InvalidArgument as error:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
         return model

@@ -5,23 +5,26 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 
 import numpy as np
 
 from plait.core import options
-from plait.core.errors import Error, InvalidArgument
+from plait.core.arrays import Array
+from plait.core.errors import InvalidArgument, NonFiniteError
 from plait.core.files import as_path
-from plait.core.layout import ceil_div
+from plait.core.layout import ceil_div, channels_last
 from plait.core.seeding import as_seed
 from plait.data.dataset import Dataset, Preprocessing, Split
 from plait.models.registry import description_of
+from plait.nn.passes import is_channels_last
 from plait.optim import Optimizer
-from plait.optim.schedules import Schedule
-from plait.runtime.plan import check_arity
+from plait.optim.schedules import Schedule, check_schedule
 from plait.train.checkpoint import Checkpoint
-from plait.train.network import Metrics, Network
+from plait.train.metrics import Metrics
+from plait.train.network import Network
 from plait.train.progress import Display
 from plait.train.run_folder import RunFolder
 
@@ -75,10 +78,8 @@ def fit(
         raise InvalidArgument("fit: net must be a plait.Network with an optimizer")
     if not isinstance(data, Dataset):
         raise InvalidArgument(f"fit: data is {type(data).__name__}; expected plait.data.Dataset")
-    if schedule is not None and not callable(schedule):
-        raise InvalidArgument(f"fit: schedule is {schedule!r}; expected one like optim.one_cycle()")
     if schedule is not None:
-        check_arity("fit: the schedule, such as optim.one_cycle()", schedule, 0.0)
+        check_schedule("fit", "schedule", schedule)
     run = _Run(
         net,
         net.optimizer,
@@ -97,12 +98,23 @@ def score(
     net: Network, split: Split, preprocessing: Preprocessing, batch_size: int = EVALUATION_BATCH
 ) -> Metrics:
     """The metrics of a whole split."""
-    parts = [net.evaluate(x, labels) for x, labels in split.batches(batch_size, preprocessing)]
+    parts = [
+        net.evaluate(x, labels) for x, labels in _batches(net, split, batch_size, preprocessing)
+    ]
     loss = math.fsum(part.loss * part.samples for part in parts) / len(split)
     if parts[0].accuracy is None:
         return Metrics(loss, None, len(split))
     hits = sum(round((part.accuracy or 0) * part.samples) for part in parts)
     return Metrics(loss, hits / len(split), len(split))
+
+
+def _batches(
+    net: Network, split: Split, size: int, preprocessing: Preprocessing, order: Array | None = None
+) -> Iterator[tuple[Array, Array]]:
+    """In the axis order that the model takes."""
+    is_last = is_channels_last(net.model)
+    for x, labels in split.batches(size, preprocessing, order):
+        yield x.transpose(channels_last(x.ndim)) if is_last else x, labels
 
 
 @dataclass
@@ -119,28 +131,28 @@ class _Run:
 
     def train(self) -> list[Epoch]:
         history: list[Epoch] = []
-        rate = self.optimizer.lr
+        factor = self.optimizer.lr_factor
         try:
             with self.display.live():
                 for number in range(1, self.epochs + 1):
-                    history.append(self._epoch(number, rate))
+                    history.append(self._epoch(number))
                     self.display.line(f"epoch {number}/{self.epochs}  {history[-1]}")
                     self._save(history)
         finally:
-            self.optimizer.lr = rate
+            self.optimizer.lr_factor = factor
             if self.folder:
                 self.folder.release_if_empty()
         return history
 
-    def _epoch(self, number: int, rate: float) -> Epoch:
+    def _epoch(self, number: int) -> Epoch:
         train, preprocessing = self.data.train, self.data.preprocessing
         order = np.random.default_rng([self.seed, number]).permutation(len(train))
         steps = ceil_div(len(train), self.batch_size)
         seen, total, seconds, mark = 0, 0.0, 0.0, time.perf_counter()
-        batches = train.batches(self.batch_size, preprocessing, order)
+        batches = _batches(self.net, train, self.batch_size, preprocessing, order)
         for step, (x, labels) in enumerate(batches, (number - 1) * steps):
             if self.schedule:
-                self.optimizer.lr = rate * self.schedule(step / (self.epochs * steps))
+                self.optimizer.lr_factor = self.schedule(step / (self.epochs * steps))
             # Compiling a new batch size does not count against the speed.
             if len(x) != self.batch_size or not seen:
                 start = time.perf_counter()
@@ -152,6 +164,8 @@ class _Run:
             self.display.advance(
                 f"epoch {number}/{self.epochs}", len(x), seen / seconds, total / seen
             )
+        if self.net._accumulator.steps:
+            self.net.update()  # An epoch's last few steps do not wait for the next one's.
         validation = self.data.validation and score(
             self.net, self.data.validation, preprocessing, self.batch_size
         )
@@ -159,13 +173,15 @@ class _Run:
 
     def _check(self, figure: float, name: str) -> None:
         if not math.isfinite(figure):
-            raise Error(f"fit: training diverged: {name} is {figure}; try a lower learning rate")
+            raise NonFiniteError(
+                f"fit: training diverged: {name} is {figure}; try a lower learning rate"
+            )
 
     def _save(self, history: list[Epoch]) -> None:
         if not self.folder:
             return
         model, latest = self.net.model, history[-1]
-        state = model.state_dict()
+        state = self.net.state_dict()
         for name, array in state.items():
             self._check(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
         checkpoint = Checkpoint(

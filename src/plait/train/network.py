@@ -1,166 +1,287 @@
-"""A model with a loss and an optimiser, trained one fused step at a time."""
+"""A model with its losses and an optimiser, trained by fused steps or in separate phases."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import os
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from plait import ops
 from plait.core import options
 from plait.core.arrays import Array
-from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
-from plait.graph import trace, tree
-from plait.graph.autodiff import backpropagate
+from plait.graph import trace, tree, views
+from plait.graph.kinds import cast
 from plait.graph.nodes import Value
-from plait.nn.module import Module, Parameter, traced, version
-from plait.ops.checks import type_of
+from plait.nn import Module, Parameter, states
+from plait.ops.checks import Blend
 from plait.optim import Optimizer
+from plait.optim.clipping import Clipping
 from plait.runtime.devices import check_device
 from plait.runtime.inputs import to_array
-from plait.runtime.plan import Plan, PlanCache
-
-
-def _mean_squared_error(y: Value, target: Value) -> Any:
-    if type_of("mse", y) != type_of("mse", target):
-        raise InvalidArgument(
-            f"mse: the output is {y!r} and the target {target!r}; they must be alike"
-        )
-    return ops.reduce((y - target) ** 2, "mean")
-
-
-_LOSSES: dict[str, Callable[[Any, Any], Any]] = {
-    "cross_entropy": ops.cross_entropy,
-    "mse": _mean_squared_error,
-}
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """The mean loss, and the share of labels that the model ranks first if it classifies."""
-
-    loss: float
-    accuracy: float | None
-    samples: int
+from plait.runtime.plan import Plan
+from plait.runtime.plan_cache import Bound, PlanCache
+from plait.train.accumulator import Accumulator
+from plait.train.metrics import Metrics, record_accuracy
+from plait.train.objective import Objective
+from plait.train.phases import Phases
+from plait.train.statistics import Inspection, inspect
+from plait.train.summary import Summary, summarize
 
 
 class Network:
     """Each kind of call is one plan, made the first time that it meets a shape.
 
-    `loss` is "cross_entropy", "mse", or a function of the model's output and the target that gives
-    a tensor of shape (). Several inputs or targets go in a tuple.
+    `loss` is "cross_entropy", "mse", "huber", "binary_cross_entropy", a loss of `nn`, or a function
+    of the output and the target that gives a tensor of shape (). A tuple of losses, in which any
+    may be None, goes with tuples of outputs and targets. Several inputs go in a tuple too.
+
+    After a call, `losses` has the value of each loss, `outputs` those of the latest `forward`, and
+    with `clip_norm`, `gradient_norm` the norm that the latest update found.
     """
 
     def __init__(
         self,
         model: Module,
         *,
-        loss: str | Callable[[Any, Any], Any] = "cross_entropy",
+        loss: Any = "cross_entropy",
+        loss_weights: Sequence[float] | None = None,
         optimizer: Optimizer | None = None,
+        precision: DTypeLike | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        accumulate: int = 1,
+        debug: bool | None = None,
         device: str = "cpu",
     ) -> None:
         check_device("Network", device)
         if not isinstance(model, Module):
             raise InvalidArgument(f"Network: model is {type(model).__name__}; expected nn.Module")
+        if debug is None:
+            debug = os.environ.get("PLAIT_DEBUG", "").strip().lower() not in ("", "0", "false")
+        debug = options.flag("Network", "debug", debug)
+        self.optimizer = optimizer
+        self.losses: tuple[float | None, ...] = ()
+        self.outputs: Any = None
+        self.gradient_norm: float | None = None
+        self._objective = Objective(model, loss, loss_weights, precision, debug)
+        self._clipping = Clipping(clip_value, clip_norm)
+        self._steps_per_update = options.integer("Network", "accumulate", accumulate)
+        self._plans, self._accumulator = PlanCache(), Accumulator()
+        self._phases = Phases(self._objective, self._accumulator, self._plans)
+
+    @property
+    def model(self) -> Module:
+        return self._objective.model
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise InvalidArgument(
                 f"Network: optimizer is {optimizer!r}; expected one such as optim.SGD(0.01)"
             )
-        self.model, self.optimizer = model, optimizer
-        self._loss = (
-            loss if callable(loss) else _LOSSES[options.choice("Network", "loss", loss, _LOSSES)]
-        )
-        self._plans = PlanCache()
+        self._optimizer = optimizer
+
+    @property
+    def loss_scale(self) -> float:
+        """What gradients are multiplied by inside a float16 backward pass. Otherwise 1."""
+        return self._objective.scale.value if self._objective.scale else 1.0
 
     def step(self, x: Any, target: Any) -> float:
         """Runs forward, loss, backward and update, and returns the loss before the update.
 
+        With `accumulate=n`, every n-th step updates, by the mean gradient of their samples.
         Inputs and labels are checked first, so a refused step changes nothing.
         """
-        return float(self._run("step", self._record_step, x, target))
+        sums = self._accumulator
+        if sums.waiting and not sums.steps:
+            raise InvalidArgument(
+                "step: gradients from backward are waiting; call update or discard_gradients first"
+            )
+        bound = self._bind_step(x, target)
+        sums.prepare(bound.note)
+        loss, losses, norm, _ = self._objective.attempt(bound.run)
+        self._report(losses, norm)
+        if self._steps_per_update > 1:
+            sums.waiting.update(bound.note)
+            sums.steps, sums.samples = sums.steps + 1, sums.samples + _samples(x)
+            if sums.steps == self._steps_per_update:
+                self.update()
+        return float(loss)
+
+    def forward(
+        self,
+        x: Any,
+        target: Any = None,
+        *,
+        input_gradient: bool = False,
+        parameter_gradients: bool = True,
+    ) -> Any:
+        """The pass that `backward` follows. Returns the loss, or if no target, the outputs.
+
+        The two flags say which gradients that will compute.
+        """
+        self.outputs, loss, losses = self._phases.forward(
+            x,
+            target,
+            options.flag("forward", "input_gradient", input_gradient),
+            options.flag("forward", "parameter_gradients", parameter_gradients),
+        )
+        self._report(losses)
+        return self.outputs if target is None else float(loss)
+
+    def backward(
+        self,
+        dy: Any = None,
+        *,
+        out: Any = None,
+        blend: Blend = None,
+        parameter_blend: tuple[float, float] = (1.0, 1.0),
+    ) -> Any:
+        """Differentiates the latest `forward`: its loss, plus its outputs with the gradient `dy`.
+
+        Returns the input's gradient if that was asked for, with `out` and `blend` as for operators.
+        The parameters' gradients are blended into those that wait for `update`; by default added.
+        """
+        if self._accumulator.steps:
+            raise InvalidArgument(
+                "backward: gradients from step are waiting; call update or discard_gradients first"
+            )
+        return self._phases.backward(dy, out, blend, parameter_blend)
+
+    def update(self) -> None:
+        """Clips the waiting gradients, applies them, and forgets them."""
+        sums, optimizer = self._accumulator, self._needed_optimizer("update")
+        if not sums.waiting:
+            raise InvalidArgument("update: no gradient is waiting; call forward and backward first")
+
+        def record(divisor: Value) -> Any:
+            now, trained = trace.current(), self._objective.trained()
+            held = {
+                p: now.value_of(sums.buffers[p], "update") for p in trained if p in sums.waiting
+            }
+            means = {p: total / cast(divisor, total.dtype) for p, total in held.items()}
+            return self._record_update(optimizer, means) if means else None
+
+        key = self._version(), frozenset(sums.waiting)
+        norm = self._plans.run("update", record, (np.array(float(sums.samples or 1)),), key)
+        self._report(self.losses, norm)
+        sums.clear()
+
+    def gradients(self) -> dict[str, Array]:
+        """Copies of the gradients that wait for `update`, by parameter name."""
+        sums = self._accumulator
+        return {
+            name: np.array(sums.buffers[parameter].value / (sums.samples or 1), order="C")
+            for name, parameter in self._objective.parameters().items()
+            if parameter in sums.waiting
+        }
+
+    def discard_gradients(self) -> None:
+        """Forgets the gradients that wait for `update`."""
+        self._accumulator.clear()
 
     def predict(self, x: Any) -> Any:
         """The model's outputs in inference."""
-        return self._run("predict", lambda x, _: self._forward(x, training=False), x, None)
+        return self._bind_prediction(x).run()[0]
 
     def evaluate(self, x: Any, target: Any) -> Metrics:
         """Scores one batch in inference. Nothing is learned."""
-        outputs, loss = self._run("evaluate", self._record_evaluation, x, target)
-        accuracy = None
-        if self._loss is ops.cross_entropy:
-            hits = outputs.argmax(1) == to_array(target, "evaluate")
-            accuracy = float(np.mean(hits & ~np.isnan(outputs).any(1)))
-        first = to_array(tree.leaves(x)[0], "evaluate")
-        return Metrics(float(loss), accuracy, len(first) if first.ndim else 1)
+        objective = self._objective
+
+        def record(x: Any, target: Any) -> Any:
+            traced = objective.record(x, target, training=False, with_loss=True)
+            accuracy = record_accuracy(objective, traced)
+            return traced.loss, traced.losses, accuracy, objective.gate("evaluate")
+
+        found = self._plans.run("evaluate", record, (x, target), objective.version())
+        loss, losses, accuracy, _ = found
+        self._report(losses)
+        return Metrics(float(loss), None if accuracy is None else float(accuracy), _samples(x))
+
+    def state_dict(self) -> dict[str, Array]:
+        """The model's state dict, and under "loss." that of the losses."""
+        return states.state_dict(self._objective.parts())
+
+    def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
+        """Loads every entry or none."""
+        states.load_state_dict(self._objective.parts(), arrays)
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""
-        return self._plan("step", self._record_step, x, target)[0]
+        return self._bind_step(x, target).plan
 
-    def _run(self, who: str, function: Callable[[Any, Any], Any], x: Any, target: Any) -> Any:
-        plan, arrays = self._plan(who, function, x, target)
-        return plan(*arrays)
+    def summary(self, x: Any, target: Any = None) -> Summary:
+        """Each layer's output, parameters and FLOPs, and the memory of the plans. Nothing is run.
 
-    def _plan(
-        self, who: str, function: Callable[[Any, Any], Any], x: Any, target: Any
-    ) -> tuple[Plan, list[Array]]:
-        parts = [part if isinstance(part, tuple) else (part,) for part in (x, target)]
-        count = len(parts[0])
-        given = [*parts[0], *(() if who == "predict" else parts[1])]
-        arrays = [to_array(source, who) for source in given]
+        With a target and an optimiser, it includes a training step.
+        """
+        trains = target is not None and self.optimizer is not None
+        step = self.plan(x, target) if trains else None
+        return summarize(self._objective, self._bind_prediction(x).plan, x, step)
 
-        def flat(*values: Value) -> Any:
-            targets = values[count:]
-            return function(
-                values[:count], targets if isinstance(target, tuple) else next(iter(targets), None)
-            )
+    def statistics(self, x: Any, target: Any = None, *, layers: Sequence[str] = ()) -> Inspection:
+        """Figures of the weights and outputs in a training pass and, with a target, the gradients.
 
-        return self._plans.plan(
-            who, flat, arrays, (count, isinstance(target, tuple), self._version())
-        ), arrays
+        `layers` has patterns of names; by default all are shown. No state changes.
+        """
+        return inspect(self._objective, self._plans, x, target, layers)
 
     def _version(self) -> Hashable:
-        optimizer = self.optimizer
-        return (
-            version(self.model),
-            version(self._loss),
-            optimizer,
-            optimizer and optimizer._version(),
-        )
+        return self._objective.version(), self.optimizer and self.optimizer._version()
 
-    def _forward(self, inputs: tuple[Value, ...], *, training: bool) -> Any:
-        return traced(self.model, inputs, {}, training=training)
-
-    def _record_loss(self, outputs: Any, target: Any) -> Value:
-        loss = self._loss(outputs, target)
-        if not isinstance(loss, Value) or loss.shape or loss.dtype not in FLOATS:
-            raise InvalidArgument(f"Network: the loss is {loss!r}; it must be a float of shape ()")
-        return loss
-
-    def _record_evaluation(self, inputs: tuple[Value, ...], target: Any) -> tuple[Any, Value]:
-        outputs = self._forward(inputs, training=False)
-        return outputs, self._record_loss(outputs, target)
-
-    def _record_step(self, inputs: tuple[Value, ...], target: Any) -> Value:
+    def _needed_optimizer(self, who: str) -> Optimizer:
         if self.optimizer is None:
-            raise InvalidArgument("step: this Network has no optimizer")
-        now = trace.current()
-        parameters = list(self.model.parameters().values())
-        sources = [now.value_of(parameter, "step") for parameter in parameters]
-        loss = self._record_loss(self._forward(inputs, training=True), target)
-        used = (state for state in now.captured if isinstance(state, Parameter))
-        if strays := set(used).difference(parameters):
-            raise InvalidArgument(
-                f"step: the loss uses {strays.pop()!r}, which is not a part of the model and would "
-                "be neither trained nor saved; keep its layer in an attribute of the model"
-            )
-        seed = now.value_of(np.ones((), loss.dtype), "step")
-        found = backpropagate(tuple(now.nodes), [(loss, seed)], sources)
-        gradients = {p: grad for p, grad in zip(parameters, found, strict=True) if grad is not None}
+            raise InvalidArgument(f"{who}: this Network has no optimizer")
+        return self.optimizer
+
+    def _report(self, losses: Sequence[Any], norm: Any = None) -> None:
+        self.losses = tuple([None if loss is None else float(loss) for loss in losses])
+        self.gradient_norm = self.gradient_norm if norm is None else float(norm)
+
+    def _bind_prediction(self, x: Any) -> Bound:
+        objective = self._objective
+
+        def record(x: Any) -> Any:
+            traced = objective.record(x, None, training=False, with_loss=False)
+            return traced.outputs, objective.gate("predict")
+
+        return self._plans.bind("predict", record, (x,), objective.version())
+
+    def _bind_step(self, x: Any, target: Any) -> Bound:
+        waits = self._steps_per_update > 1
+        factors = self._accumulator.factors(_samples(x), 1) if waits else None
+        return self._plans.bind("step", self._record_step, (x, target, factors), self._version())
+
+    def _record_step(self, x: Any, target: Any, factors: tuple[Value, Value] | None) -> Any:
+        objective, optimizer = self._objective, self._needed_optimizer("step")
+        now, trained = trace.current(), objective.trained()
+        _, _, _, loss, losses = objective.record(x, target, training=True, with_loss=True)
+        assert loss is not None
+        objective.check_strays("step")
+        seeds = [(loss, views.full((), 1, loss.dtype))]
+        gradients, gate = objective.record_gradients("step", tuple(now.nodes), seeds, trained)
         if not gradients:
-            raise InvalidArgument("step: the loss depends on no parameter of the model")
-        self.optimizer._record(gradients)
-        return loss
+            raise InvalidArgument("step: the loss depends on no parameter that is trained")
+        now.note = () if factors is None else tuple(gradients)
+        if factors is None:
+            return loss, losses, self._record_update(optimizer, gradients), gate
+        self._accumulator.record(gradients, factors)
+        return loss, losses, None, gate
+
+    def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
+        clipped, norm = self._clipping.record(gradients)
+        optimizer._record(self._objective.parameters(), clipped)
+        return norm
+
+
+def _samples(x: Any) -> int:
+    arrays, _ = tree.flattened(x)
+    shape = to_array(arrays[0], "Network").shape if arrays else ()
+    return shape[0] if shape else 1

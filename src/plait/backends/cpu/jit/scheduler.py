@@ -2,8 +2,8 @@
 
 A call's work items are cut into one stretch for each thread. A thread so keeps to the same samples
 from call to call, and finds them in its own caches. When its stretch is used up, it claims from the
-others'. A call opens once all items before it are done, whoever did them, so a thread that is asleep
-or descheduled holds nobody up.
+others'. A call opens once all items before it are done, whoever did them, so a thread that is
+asleep or descheduled holds nobody up.
 """
 
 from collections.abc import Callable, Iterator

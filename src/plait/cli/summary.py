@@ -1,0 +1,57 @@
+"""`plait summary`."""
+
+import os
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from plait import models, nn, optim
+from plait.cli.train import PRECISIONS, PrecisionOption
+from plait.core import options
+from plait.core.arrays import Array, empty
+from plait.core.dtypes import FLOAT32, INT64
+from plait.core.errors import InvalidArgument
+from plait.core.layout import dense_strides
+from plait.graph.nodes import Type
+from plait.graph.trace import tracing
+from plait.models.registry import description_of
+from plait.train.checkpoint import load_checkpoint
+from plait.train.network import Network
+
+
+def summary(
+    model: Annotated[
+        str,
+        typer.Argument(help=f"A run folder, a checkpoint, or one of: {', '.join(models.names())}."),
+    ],
+    batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 1,
+    size: Annotated[
+        int | None, typer.Option(help="Their side. By default the model's usual.")
+    ] = None,
+    classes: Annotated[int | None, typer.Option(help="By default the model's usual.")] = None,
+    precision: PrecisionOption = "float32",
+) -> None:
+    """Show each layer's output, parameters and FLOPs, and the memory of a step with Adam."""
+    options.integer("summary", "--batch-size", batch_size)
+    options.choice("summary", "--precision", precision, PRECISIONS)
+    if model in models.names() or not os.path.lexists(model):
+        made = models.create(model, classes=classes, size=size)
+    elif size is None and classes is None:
+        made = load_checkpoint(model).model()
+    else:
+        raise InvalidArgument("summary: a checkpoint has its own --size and --classes")
+    x, labels = blank_batch(made, batch_size)
+    print(f"{model} on {'x'.join(map(str, x.shape))}\n", flush=True)
+    print(Network(made, optimizer=optim.Adam(), precision=precision).summary(x, labels))
+
+
+def blank_batch(model: nn.Module, batch_size: int) -> tuple[Array, Array]:
+    """Images that hold nothing yet and labels of 0, for one of `plait.models`."""
+    about = description_of(model)
+    assert about is not None
+    shape = options.shape("the batch", "its shape", (batch_size, about.channels, *about.size))
+    x = empty(shape, FLOAT32, dense_strides(shape), "the batch")
+    with tracing() as trace:
+        maps = model(trace.input(Type(shape, FLOAT32))).shape[2:]
+    return x, np.zeros((batch_size, *maps), INT64)

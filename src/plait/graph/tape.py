@@ -1,0 +1,116 @@
+"""A forward pass that one plan runs and another differentiates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from plait.core.arrays import CACHE_LINE, address, allocate
+from plait.core.errors import InvalidArgument
+from plait.core.layout import channels_last, dense_strides, round_up
+from plait.core.spec import Spec
+from plait.graph.autodiff import backpropagate, saved_values
+from plait.graph.kinds import Elementwise
+from plait.graph.nodes import Node, Value
+from plait.graph.state import State
+from plait.graph.trace import current
+from plait.graph.views import Broadcast, Identity, Positions, View
+
+
+class Shelf:
+    """Memory that tapes take turns to keep their values in. Its owner runs one plan at a time."""
+
+    def __init__(self) -> None:
+        self._memory, self.start, self._is_busy = allocate(0, ""), 0, False
+
+    @contextmanager
+    def reserved(self, nbytes: int) -> Iterator[None]:
+        """For the length of a run. Making more room loses the contents."""
+        if self._is_busy:
+            raise InvalidArgument("Network: a layer cannot run the phases of its own network")
+        if nbytes > self._memory.nbytes:
+            self._memory = allocate(0, "")  # The old memory goes before the new comes.
+            self._memory = allocate(nbytes, "forward: what the backward pass needs")
+        self.start, self._is_busy = address(self._memory), True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+
+class _Shelved(State):
+    """A state for plans alone, which lies on a shelf."""
+
+    def __init__(self, value: Value, shelf: Shelf, offset: int) -> None:
+        self._spec = Spec(*value.type, dense_strides(value.shape, channels_last(value.ndim)))
+        self._shelf, self._offset = shelf, offset
+
+    @property
+    def address(self) -> int:
+        return self._shelf.start + self._offset
+
+
+class Tape:
+    """Made at the end of a forward trace, which then saves all that the gradients need.
+
+    Gradients may later start at any of `results`, and are wanted for `sources`.
+    """
+
+    def __init__(self, results: Sequence[Value], sources: Sequence[Value], shelf: Shelf) -> None:
+        trace = current()
+        self._nodes = tuple(trace.nodes)
+        unchanged = {v: state for state, v in trace.captured.items() if state not in trace.updated}
+        made = [*trace.inputs, *trace.captured.values()]
+        made += [value for node in self._nodes for value in node.outputs]
+        found = backpropagate(self._nodes, [(y, Value(*y.type, trace)) for y in results], sources)
+        gradients = [grad for grad in found if grad is not None]
+        needed = set(saved_values(trace.nodes[len(self._nodes) :], gradients))
+        self._repeated = self._cheap_nodes(needed, set(unchanged))
+        for node in self._repeated:
+            needed.difference_update(node.outputs)
+        # The states that the backward pass reads in place, which must not change before it.
+        self.borrowed = [state for value, state in unchanged.items() if value in needed]
+        self._states: dict[Value, State] = {}
+        self.nbytes = 0
+        for value in filter(needed.__contains__, made):
+            if value in unchanged:
+                self._states[value] = unchanged[value]
+                continue
+            self._states[value] = state = _Shelved(value, shelf, self.nbytes)
+            trace.assign(state, value)
+            self.nbytes += round_up(state.spec.nbytes, CACHE_LINE)
+
+    def _cheap_nodes(self, needed: set[Value], at_hand: set[Value]) -> set[Node]:
+        """The nodes to run again, because their inputs are there anyway. Those join `needed`."""
+        for node in reversed(self._nodes):
+            if isinstance(node.op, Broadcast) and node.outputs[0] in needed:
+                needed.update(node.inputs)
+        at_hand, cheap, repeated = at_hand | needed, [], set()
+        for node in self._nodes:
+            is_light = isinstance(node.op, View | Identity | Elementwise | Positions)
+            if is_light and at_hand.issuperset(node.inputs):
+                at_hand.update(node.outputs)
+                cheap.append(node)
+        for node in reversed(cheap):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                repeated.add(node)
+        return repeated
+
+    def reopen(self) -> tuple[list[Node], Callable[[Value], Value]]:
+        """The forward nodes for the current trace to differentiate, and its twin of each value.
+
+        A value that was not saved has a twin that no node makes, and that no gradient needs.
+        """
+        trace, nodes = current(), []
+        twins = {value: trace.value_of(state, "backward") for value, state in self._states.items()}
+
+        def twin(value: Value) -> Value:
+            return twins.setdefault(value, Value(*value.type, trace))
+
+        for node in self._nodes:
+            inputs = tuple(map(twin, node.inputs))
+            if node in self._repeated:
+                twins.update(zip(node.outputs, trace.add(node.op, inputs), strict=True))
+            nodes.append(Node(node.op, inputs, tuple(map(twin, node.outputs)), node.label))
+        return nodes, twin

@@ -1,0 +1,64 @@
+"""Layers that draw random numbers in training, and do nothing in inference."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from plait import ops
+from plait.core import options, seeding
+from plait.nn.module import Module
+from plait.nn.parts import Counter
+from plait.nn.passes import path_of
+from plait.ops.checks import Tensor, type_of
+from plait.ops.dropout import checked_options
+
+
+class _Random(Module):
+    """It draws its seed when it is made, and every use in training takes new numbers.
+
+    Its place in the model goes into the seed, so that copies of a block differ.
+    """
+
+    def __init__(self) -> None:
+        self.seed = int(seeding.generator().integers(2**63))
+        self.offset = Counter(in_state_dict=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        y = self._disturb(
+            x, seed=self.seed ^ zlib.crc32(path_of(self).encode()), offset=self.offset
+        )
+        self.offset.advance()
+        return y
+
+    def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class Dropout(_Random):
+    """In training, keeps each element with probability `keep` and scales it by 1 / keep."""
+
+    def __init__(self, *, keep: float, mask_stride: Sequence[int] | None = None) -> None:
+        self.keep, self.mask_stride = checked_options("Dropout", keep, mask_stride)
+        super().__init__()
+
+    def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
+        return ops.dropout(x, keep=self.keep, mask_stride=self.mask_stride, **stream)
+
+
+class Noise(_Random):
+    """In training, adds noise of mean 0 and deviation `std`, "normal" or "uniform"."""
+
+    def __init__(self, std: float, *, distribution: str = "normal") -> None:
+        self.std = options.number("Noise", "std", std, least=0)
+        self.distribution = options.choice(
+            "Noise", "distribution", distribution, ("normal", "uniform")
+        )
+        super().__init__()
+
+    def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
+        shape, dtype = type_of("Noise", x)
+        if self.distribution == "normal":
+            return x + ops.random_normal(shape, dtype=dtype, **stream) * self.std
+        return x + ops.random_uniform(shape, low=-1, dtype=dtype, **stream) * (self.std * 3**0.5)

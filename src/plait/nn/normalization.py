@@ -1,0 +1,77 @@
+"""Normalising layers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from plait import ops
+from plait.core import options
+from plait.core.dtypes import FLOAT64, as_float_dtype, widened
+from plait.graph import trace
+from plait.graph.kinds import cast
+from plait.graph.state import State
+from plait.nn.module import Module
+from plait.nn.parts import Counter, Parameter, checked_shape
+from plait.nn.plain import Plain
+from plait.ops.batch_norm import checked_options
+from plait.ops.checks import Tensor
+
+
+class BatchNorm(Module):
+    """Normalises by the batch in training; by running statistics in inference, or when frozen.
+
+    Each step moves the running statistics a fraction `momentum` toward the batch's, or with None
+    makes them the average of all batches. In the mode "per_activation", `channels` is the shape of
+    a sample.
+    """
+
+    def __init__(
+        self,
+        channels: int | Sequence[int],
+        *,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        mode: str = "spatial",
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        who = "BatchNorm"
+        (self.eps, per_activation), self.mode = checked_options(who, eps, mode), mode
+        size = channels if per_activation else options.integer(who, "channels", channels)
+        ones = np.ones(checked_shape(who, size), widened(as_float_dtype(dtype, who)))
+        self.momentum = (
+            momentum if momentum is None else options.number(who, "momentum", momentum, 0, 1)
+        )
+        self.weight, self.bias = Parameter(ones), Parameter(np.zeros_like(ones))
+        self.running_mean, self.running_var = State(np.zeros_like(ones)), State(ones)
+        self.num_batches_tracked = Counter(in_state_dict=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        running = ops.Statistics(self.running_mean, self.running_var)
+        learns = self.training and not (self.weight.frozen and self.bias.frozen)
+        given = None if learns else running
+        y, batch = ops.batch_norm(
+            x, self.weight, self.bias, eps=self.eps, mode=self.mode, stats=given
+        )
+        if learns:
+            batches = self.num_batches_tracked.advance()
+            factor = 1 / cast(batches, FLOAT64) if self.momentum is None else self.momentum
+            count = math.prod(x.shape) // math.prod(self.weight.shape)
+            updated = ops.running_statistics(running, batch, count, factor=factor)
+            for state, value in zip(running, updated, strict=True):
+                trace.current().assign(state, value)
+        return y
+
+
+@dataclass(eq=False)
+class LRN(Plain):
+    """Local response normalisation across channels."""
+
+    size: int = 5
+    _: KW_ONLY
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 2.0
+    _operator = ops.lrn

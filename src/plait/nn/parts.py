@@ -1,0 +1,154 @@
+"""Finding a model's parts by name, and noticing when one changes."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import is_dataclass
+from fnmatch import fnmatchcase
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from plait.core import options
+from plait.core.arrays import as_array
+from plait.core.dtypes import FLOATS
+from plait.core.errors import InvalidArgument
+from plait.core.layout import Order, Shape
+from plait.graph import trace
+from plait.graph.formula import Term
+from plait.graph.kinds import mapped
+from plait.graph.nodes import Value
+from plait.graph.state import State
+
+# The attribute that holds a module's plans. It is no part of the model.
+PLANS = "_plait_plans"
+_SETTINGS = (bool, int, float, str, type(None), np.generic)
+
+
+class Parameter(State):
+    """A tensor that an optimiser trains, unless it is `frozen`. It holds a copy of `initial`.
+
+    `order` lists the axes as they should lie in memory, outermost first.
+    """
+
+    frozen = False
+
+    def __init__(self, initial: Any, *, order: Order | None = None) -> None:
+        if (dtype := as_array(initial, "Parameter").dtype) not in FLOATS:
+            raise InvalidArgument(f"Parameter: got {dtype}; a parameter must be a float array")
+        super().__init__(initial, order=order)
+
+
+class Counter(State):
+    """An integer that a training step advances. A state dict may lack it."""
+
+    def __init__(self, *, in_state_dict: bool) -> None:
+        super().__init__(np.zeros((), np.int64))
+        self.in_state_dict = in_state_dict
+
+    def advance(self) -> Value:
+        """Records adding 1, and returns the new count."""
+        count = mapped(_next, self)
+        trace.current().assign(self, count)
+        return count
+
+
+def _next(count: Term) -> Term:
+    return count + 1
+
+
+class HasParts:
+    def _parts(self) -> Mapping[str, Any]:
+        """The attributes, under the names that their parameters' names start with."""
+        return vars(self)
+
+
+def walk(model: object) -> list[tuple[str, Any]]:
+    """Every module and every leaf below `model`, with its dotted name."""
+    found: list[tuple[str, Any]] = []
+    if isinstance(model, HasParts):
+        _visit("", model._parts().items(), (id(model),), found)
+    return found
+
+
+def _visit(
+    prefix: str,
+    parts: Iterable[tuple[Any, Any]],
+    above: tuple[int, ...],
+    found: list[tuple[str, Any]],
+) -> None:
+    for key, part in parts:
+        if isinstance(part, _SETTINGS):
+            found.append((f"{prefix}{key}", part))
+            continue
+        # A part may refer back to a module above it, or be a value that `forward` left behind.
+        if key == PLANS or id(part) in above or isinstance(part, Value):
+            continue
+        name = f"{prefix}{key}"
+        if isinstance(part, list | tuple):
+            _visit(name + ".", enumerate(part), (*above, id(part)), found)
+        elif isinstance(part, dict):
+            _visit(name + ".", part.items(), (*above, id(part)), found)
+        else:
+            found.append((name, part))
+            if isinstance(part, HasParts):
+                _visit(name + ".", part._parts().items(), (*above, id(part)), found)
+            elif isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part):
+                _visit(name + ".", getattr(part, "__dict__", {}).items(), (*above, id(part)), found)
+
+
+def version(model: object) -> Hashable:
+    """Changes when a part is added, removed, replaced or frozen, or a setting changes."""
+    parts = [("", model), *walk(model)]
+    return tuple([(name, x if isinstance(x, _SETTINGS) else _Same(x)) for name, x in parts])
+
+
+class _Same:
+    """Equal to another wrapper of the very same object, which it keeps alive."""
+
+    __slots__ = ("is_frozen", "part")
+
+    def __init__(self, part: object) -> None:
+        self.part, self.is_frozen = part, isinstance(part, Parameter) and part.frozen
+
+    def __hash__(self) -> int:
+        return id(self.part)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Same)
+            and other.part is self.part
+            and other.is_frozen == self.is_frozen
+        )
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether the pattern, with shell wildcards, names this part or a module above it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def matching(who: str, kind: str, names: Collection[str], patterns: Iterable[Any]) -> set[str]:
+    """The names that any pattern matches. A pattern that matches none is taken for a slip."""
+    found: set[str] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise InvalidArgument(f"{who}: got {pattern!r}; expected a name such as 'layer1.*'")
+        if not (own := {name for name in names if matches(name, pattern)}):
+            tops = list(dict.fromkeys(name.split(".")[0] for name in names))
+            listed = ", ".join(tops[:12] + ["..."] * (len(tops) > 12)) or "nothing: there are none"
+            raise InvalidArgument(
+                f"{who}: {pattern!r} matches no {kind}; their names start with {listed}"
+            )
+        found |= own
+    return found
+
+
+def checked_shape(who: str, size: Any) -> Shape:
+    """The shape of a parameter that has a value for each channel, or each element of a sample."""
+    sizes = size if isinstance(size, tuple | list) else [size]
+    shape = options.shape(who, "size", options.integers(who, "size", sizes, len(sizes)))
+    options.integer(who, "the number of elements", math.prod(shape), most=2**31)
+    return shape

@@ -1,0 +1,93 @@
+"""What a model is being traced for, and the axis order in which it meets the outside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+from plait.core.errors import InvalidArgument
+from plait.core.layout import channels_last
+from plait.graph import trace, tree, views
+from plait.graph.nodes import Value
+from plait.nn.parts import walk
+
+# The attribute in which a Builder notes its layout on each module that it makes.
+LAYOUT = "_plait_layout"
+
+# Stands in for every layer's call: it gets the path, the layer, its inputs and the call itself.
+Watcher: TypeAlias = Callable[[str, Any, tuple[Any, ...], Callable[..., Any]], Any]
+
+
+class Pass(NamedTuple):
+    training: bool
+    paths: dict[int, str]
+    watcher: Watcher | None
+
+
+_pass: ContextVar[Pass | None] = ContextVar("pass", default=None)
+
+
+def current_pass() -> Pass | None:
+    return _pass.get()
+
+
+@contextmanager
+def passing(model: object, *, training: bool, watcher: Watcher | None = None) -> Iterator[None]:
+    """Modules that are called in this block are parts of `model`."""
+    paths = {id(part): name for name, part in reversed(walk(model))}
+    token = _pass.set(Pass(training, paths, watcher))
+    try:
+        yield
+    finally:
+        _pass.reset(token)
+
+
+def path_of(module: object) -> str:
+    """The module's name in the model that is being traced."""
+    now = _pass.get()
+    return now.paths.get(id(module), "") if now else ""
+
+
+def title(path: str, layer: object) -> str:
+    kind = getattr(layer, "__name__", type(layer).__name__)
+    return f"layer {path} ({kind})" if path else f"the model ({kind})"
+
+
+class _LayerError(InvalidArgument):
+    """An error that already names its layer."""
+
+
+@contextmanager
+def naming(path: str, layer: object) -> Iterator[None]:
+    """Puts the innermost layer's path into the errors of this block."""
+    try:
+        yield
+    except InvalidArgument as error:
+        if not path or isinstance(error, _LayerError):
+            raise
+        raise _LayerError(f"{title(path, layer)}: {error}") from error
+
+
+def is_channels_last(model: object) -> bool:
+    """Whether a Builder with the layout "nhwc" made the model or any layer of it."""
+    parts = [model, *(part for _, part in walk(model))]
+    return any(getattr(part, "__dict__", {}).get(LAYOUT) == "nhwc" for part in parts)
+
+
+def channels_to_front(tensors: Any) -> Any:
+    """Records (N, spatial..., C) as (N, C, spatial...), for each tensor with spatial axes."""
+    return _transposed(tensors, lambda rank: (0, rank - 1, *range(1, rank - 1)))
+
+
+def channels_to_back(tensors: Any) -> Any:
+    return _transposed(tensors, channels_last)
+
+
+def _transposed(tensors: Any, axes: Callable[[int], tuple[int, ...]]) -> Any:
+    def one(tensor: Any) -> Value:
+        x = trace.current().value_of(tensor, "the model")
+        return trace.record(views.Transpose(axes(x.ndim)), x) if x.ndim > 2 else x
+
+    return tree.mapped(one, tensors)

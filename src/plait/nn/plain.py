@@ -1,0 +1,32 @@
+"""The base of layers that hold nothing but one operator's options."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from plait.core.dtypes import FLOAT32
+from plait.graph.nodes import Type
+from plait.graph.trace import tracing
+from plait.nn.module import Module
+from plait.ops.checks import Tensor
+from plait.runtime.plan import check_arity
+
+
+@dataclass(eq=False)
+class Plain(Module):
+    """Calls `_operator`, with the fields as its keywords."""
+
+    _operator: ClassVar[Callable[..., Any]]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        options = {field.name: getattr(self, field.name) for field in fields(self)}
+        check_arity(type(self).__name__, type(self)._operator, *inputs, **options)
+        return type(self)._operator(*inputs, **options)
+
+
+class Pointwise(Plain):
+    """One input of any shape, so its options can be checked as soon as it is made."""
+
+    def __post_init__(self) -> None:
+        with tracing() as trace:
+            self.forward(trace.input(Type((), FLOAT32)))

@@ -1,0 +1,55 @@
+"""Parameters and state dicts, from a list of named parts."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import InvalidArgument
+from plait.graph.state import State
+from plait.nn.parts import Counter, Parameter
+from plait.runtime.inputs import to_array
+
+Parts: TypeAlias = Iterable[tuple[str, Any]]
+
+
+def parameters(parts: Parts) -> dict[str, Parameter]:
+    first: dict[Parameter, str] = {}
+    for name, part in parts:
+        if isinstance(part, Parameter):
+            first.setdefault(part, name)
+    return {name: parameter for parameter, name in first.items()}
+
+
+def _stored(parts: Parts) -> dict[str, State]:
+    return {
+        name: part
+        for name, part in parts
+        if isinstance(part, State) and (not isinstance(part, Counter) or part.in_state_dict)
+    }
+
+
+def state_dict(parts: Parts) -> dict[str, Array]:
+    return {name: np.array(state.value, order="C") for name, state in _stored(parts).items()}
+
+
+def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
+    who, states = "load_state_dict", _stored(parts)
+    if not isinstance(arrays, Mapping):
+        raise InvalidArgument(f"{who}: got {type(arrays).__name__}; expected a mapping")
+    given = {name: to_array(arrays[name], f"{who}: {name}") for name in states if name in arrays}
+    problems = [f"{name!r} is not in the model" for name in arrays if name not in states]
+    for name, state in states.items():
+        if name not in given:
+            problems += [] if isinstance(state, Counter) else [f"{name!r} is missing"]
+        elif not state.accepts(given[name]):
+            problems.append(
+                f"{name!r} is {given[name].dtype} {given[name].shape}, "
+                f"not {state.dtype} {state.shape}"
+            )
+    if problems:
+        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+        raise InvalidArgument(f"{who}: {'; '.join(problems[:8])}{more}")
+    for name, array in given.items():
+        states[name].load(array)

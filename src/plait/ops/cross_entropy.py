@@ -1,0 +1,214 @@
+"""Softmax cross-entropy. Plain class indices have a form of their own, which stores no softmax."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from plait.core import options
+from plait.core.dtypes import FLOATS, INT64, INTEGERS, DType, widened
+from plait.core.errors import InvalidArgument
+from plait.graph import views
+from plait.graph.call import Recipe, call
+from plait.graph.formula import Term, where
+from plait.graph.kinds import Composite, Elementwise, Map, Reduce, cast, mapped, sums, wide
+from plait.graph.nodes import Gradients, IndexLimit, Node, Type, Value
+from plait.graph.trace import record, record_all
+from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pulled_back
+from plait.ops.softmax import Softmax
+
+
+class _OnLabels(Composite):
+    """The loss and its gradient record the same sums, which a plan with both computes once."""
+
+    def index_limits(self, node: Node) -> Iterable[IndexLimit]:
+        logits, labels = node.inputs
+        return [IndexLimit(self.name, labels, logits.shape[1])]
+
+    def softmax_parts(self, logits: Value, labels: Value) -> tuple[list[Value], Value, Value]:
+        """What `_shifted` takes; and per sample, the sum of exp and the label's shifted logit."""
+        top = cast(record(Reduce(("max",), (1,)), logits), widened(logits.dtype))
+        terms = [logits, _per_sample(top, logits), _classes(logits), _per_sample(labels, logits)]
+        total, picked = sums([1], *record_all(Map(_exp_and_pick), *terms))
+        return terms, total, mapped(_nan_unless_valid, picked, labels, constants=logits.shape[1:2])
+
+
+def _per_sample(value: Value, logits: Value) -> Value:
+    return views.broadcast(value, logits.shape, views.other_axes(logits.ndim, [1]))
+
+
+def _classes(logits: Value) -> Value:
+    return views.broadcast(record(views.Positions(logits.shape[1:2])), logits.shape, [1])
+
+
+def _exp_and_pick(x: Term, top: Term, position: Term, label: Term) -> Sequence[Term]:
+    return (x - top).exp(), where(position.eq(label.cast(INT64)), x - top, 0)
+
+
+def _nan_unless_valid(picked: Term, label: Term, classes: int) -> Term:
+    """Labels computed inside a plan cannot be checked before it runs."""
+    index = label.cast(INT64)
+    return where((index >= 0) & (index < classes), picked, math.nan)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(_OnLabels):
+    def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
+        return [Type((), logits.dtype)]
+
+    def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
+        _, total, picked = self.softmax_parts(logits, labels)
+        losses = mapped(_sample_loss, total, picked, constants=(labels.size,))
+        return [cast(sums(range(labels.ndim), losses)[0], logits.dtype)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(CrossEntropyBackward(), *node.inputs) * only(grads), None]
+
+
+def _sample_loss(total: Term, picked: Term, count: int) -> Term:
+    return (total.log() - picked) / count
+
+
+@dataclass(frozen=True)
+class CrossEntropyBackward(_OnLabels):
+    def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
+        return [logits.type]
+
+    def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
+        terms, total, picked = self.softmax_parts(logits, labels)
+        factors = record_all(Map(_gradient_factors, (labels.size,)), total, picked)
+        spread = [_per_sample(cast(factor, widened(logits.dtype)), logits) for factor in factors]
+        return [cast(mapped(_logit_gradient, *terms, *spread), logits.dtype)]
+
+
+def _gradient_factors(total: Term, picked: Term, count: int) -> Sequence[Term]:
+    """The label's own p - 1 is formed in float64, where it does not cancel to nothing."""
+    return 1 / (total * count), (picked.exp() - total) / (total * count)
+
+
+def _logit_gradient(
+    x: Term, top: Term, position: Term, label: Term, scale: Term, at_label: Term
+) -> Term:
+    return where(position.eq(label.cast(INT64)), at_label, (x - top).exp() * scale)
+
+
+@dataclass(frozen=True)
+class OneHot(_OnLabels):
+    """The labels as probabilities, in the shape of the logits."""
+
+    name = "cross_entropy"
+
+    def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
+        return [Type(logits.shape, widened(logits.dtype))]
+
+    def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
+        constants = logits.shape[1], widened(logits.dtype)
+        return [
+            mapped(_one_hot, _classes(logits), _per_sample(labels, logits), constants=constants)
+        ]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [None, None]
+
+
+def _one_hot(position: Term, label: Term, classes: int, dtype: DType) -> Term:
+    one = position.cast(dtype).like(1)
+    return _nan_unless_valid(where(position.eq(label.cast(INT64)), one, 0), label, classes)
+
+
+@dataclass(frozen=True)
+class Surprise(Elementwise):
+    """-share * log_p, and 0 where the share is, so that a logit of -inf can mask a class."""
+
+    def formula(self, share: Term, log_p: Term) -> Term:
+        return where(share.eq(0), 0, -share * log_p)
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        share, log_p = node.inputs
+        return [-only(grads) * log_p, -only(grads) * share]
+
+
+def _check(who: str, logits: Value, target: Value, weight: Value | None) -> None:
+    float_type(who, logits=logits)
+    if logits.ndim < 2 or not logits.size:
+        raise InvalidArgument(
+            f"{who}: logits have shape {logits.shape}; it must be (N, classes, ...) and not empty"
+        )
+    shape = (logits.shape[0], *logits.shape[2:])
+    if target.dtype in INTEGERS:
+        expect_shape(who, "labels", target, shape, f"to match logits of {logits.shape}")
+    elif target.shape != logits.shape:
+        raise InvalidArgument(
+            f"{who}: labels are {target.dtype} {target.shape}; they must be integer class indices "
+            f"of {shape}, or probabilities of {logits.shape}"
+        )
+    if weight is not None:
+        float_type(who, weight=weight)
+        expect_shape(who, "weight", weight, logits.shape[1:2], "one value per class")
+
+
+def _forward(
+    who: str, smoothing: float, logits: Value, target: Value, weight: Value | None = None
+) -> Value:
+    _check(who, logits, target, weight)
+    is_indices, dtype, classes = target.dtype not in FLOATS, widened(logits.dtype), logits.shape[1]
+    if is_indices and not smoothing and weight is None:
+        return record(CrossEntropy(), logits, target)
+    given = record(OneHot(), logits, target) if is_indices else cast(target, dtype)
+    shares = given * (1 - smoothing) + smoothing / classes if smoothing else given
+    total, count = views.Sum(tuple(range(logits.ndim))), logits.size // classes
+    divisor = views.full((), count, dtype)
+    if weight is not None:
+        spread = views.broadcast(cast(weight, dtype), logits.shape, [1])
+        shares = shares * spread
+        divisor = record(total, given * spread) if is_indices else divisor
+    surprise = record(Surprise(), shares, record(Softmax("channel", "log"), wide(logits)))
+    return cast(record(total, surprise) / divisor, logits.dtype)
+
+
+def _backward(
+    who: str, smoothing: float, logits: Value, target: Value, weight: Value | None = None
+) -> Value:
+    def forward(x: Value) -> Value:
+        return _forward(who, smoothing, x, target, weight)
+
+    _check(who, logits, target, weight)
+    return pulled_back(who, forward, views.full((), 1, logits.dtype), logits)[0]
+
+
+def checked_smoothing(who: str, label_smoothing: Any) -> float:
+    return options.number(who, "label_smoothing", label_smoothing, 0, 1)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor = None,
+    label_smoothing: float = 0.0,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The mean of -log softmax(logits)[label], for logits of (N, classes, ...).
+
+    `target` is class indices of (N, ...), or probabilities in the shape of the logits. `weight` has
+    a factor for each class; with indices, the mean is then over the labels' weights.
+    """
+    who = "cross_entropy"
+    recipe = Recipe(who, _forward, (checked_smoothing(who, label_smoothing),))
+    return call(recipe, logits, target, optional={"weight": weight}, out=out, blend=blend)
+
+
+def cross_entropy_backward(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor = None,
+    label_smoothing: float = 0.0,
+    out: Tensor = None,
+    blend: Blend = None,
+) -> Tensor:
+    """The gradient of `cross_entropy` for the logits."""
+    who = "cross_entropy_backward"
+    recipe = Recipe(who, _backward, (checked_smoothing(who, label_smoothing),))
+    return call(recipe, logits, target, optional={"weight": weight}, out=out, blend=blend)

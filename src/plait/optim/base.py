@@ -1,0 +1,203 @@
+"""What all optimisers share: settings, parameter groups, moments and penalties."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from plait import ops
+from plait.core import options
+from plait.core.dtypes import FLOAT64, widened
+from plait.core.errors import InvalidArgument
+from plait.core.layout import order_of
+from plait.graph import trace, views
+from plait.graph.formula import Term, where
+from plait.graph.kinds import Map, cast, mapped, sums, wide
+from plait.graph.nodes import Value
+from plait.graph.state import State
+from plait.graph.trace import record_all
+from plait.nn.module import Module
+from plait.nn.parts import Counter, Parameter, matches, matching, version
+from plait.runtime.plan_cache import PlanCache
+
+Check: TypeAlias = Callable[[str, str, Any], Any]
+Groups: TypeAlias = Mapping[str, Mapping[str, Any]] | None
+
+NOT_NEGATIVE: Check = functools.partial(options.number, least=0)
+
+
+class Rule(NamedTuple):
+    """A formula from (w, g, moments..., scalars...) to (w, moments...).
+
+    `scalars` makes those from the learning rate and the step's number. Without it there is one: the
+    learning rate.
+    """
+
+    update: Map
+    moments: int
+    scalars: Map | None = None
+
+
+class Penalties(NamedTuple):
+    """l1 * sum(|w|) and l2 / 2 * sum(w**2): the terms whose gradients the optimiser adds."""
+
+    l1: float
+    l2: float
+
+
+class _Rate(State):
+    """A number that plans read when they run."""
+
+    def __init__(self, number: float) -> None:
+        super().__init__(np.array(number, FLOAT64))
+
+
+class Optimizer(ABC):
+    """The base of the optimisers. One holds its parameters' moments, so it serves one model.
+
+    `l1` and `l2` add l1 * sign(w) + l2 * w to each gradient. `groups` maps patterns of parameter
+    names to settings of their own. Changing `lr` or `lr_factor` compiles nothing.
+    """
+
+    _CHECKS: ClassVar[Mapping[str, Check]] = {"l1": NOT_NEGATIVE, "l2": NOT_NEGATIVE}
+    l1: float
+    l2: float
+
+    def __init__(self, lr: float, groups: Groups, **settings: Any) -> None:
+        self._lr, self._lr_factor = _Rate(0), _Rate(1)
+        self.lr = lr
+        for name, value in settings.items():
+            setattr(self, name, value)
+        self._rule()
+        self._groups: dict[str, dict[str, Any]] = {}
+        self._steps: dict[Parameter, Counter] = {}
+        self._moments: dict[tuple[Parameter, int], State] = {}
+        self._plans = PlanCache()
+        if not isinstance(groups := {} if groups is None else groups, Mapping) or not all(
+            isinstance(own, Mapping) for own in groups.values()
+        ):
+            raise InvalidArgument(
+                f"{type(self).__name__}: groups is {groups!r}; it must be like "
+                "{'*.bias': {'l2': 0}}"
+            )
+        for pattern, own in groups.items():
+            self._set_group(pattern, own)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check = self._CHECKS.get(name)
+        super().__setattr__(name, check(type(self).__name__, name, value) if check else value)
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of every parameter whose group has none of its own."""
+        return float(self._lr.value)
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._lr.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr", rate)))
+
+    @property
+    def lr_factor(self) -> float:
+        """Multiplies every group's learning rate. It is what a schedule sets."""
+        return float(self._lr_factor.value)
+
+    @lr_factor.setter
+    def lr_factor(self, factor: float) -> None:
+        self._lr_factor.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr_factor", factor)))
+
+    def set_group(self, pattern: str, /, **settings: Any) -> None:
+        """Adds a group, or changes its settings. Where groups overlap, the later one wins."""
+        self._set_group(pattern, settings)
+
+    def _set_group(self, pattern: str, settings: Mapping[str, Any]) -> None:
+        who, checks = (
+            f"{type(self).__name__}: group {pattern!r}",
+            {"lr": NOT_NEGATIVE, **self._CHECKS},
+        )
+        if not isinstance(pattern, str):
+            raise InvalidArgument(f"{who}: it must be named by a pattern such as 'layer1.*'")
+        checked = {
+            options.choice(who, "a setting", name, checks): checks[name](who, name, value)
+            for name, value in settings.items()
+        }
+        group = self._groups.setdefault(pattern, {})
+        if "lr" in checked:
+            group.setdefault("_lr", _Rate(0)).load(np.array(checked.pop("lr")))
+        group.update(checked)
+
+    def penalties(self, model: Module) -> Penalties:
+        """The L1 and L2 penalties of the model's parameters, apart from frozen ones."""
+        if not isinstance(model, Module):
+            raise InvalidArgument(f"penalties: got {type(model).__name__}; expected nn.Module")
+
+        def record() -> list[Value]:
+            l1 = l2 = views.full((), 0, FLOAT64)
+            for name, parameter in model.parameters().items():
+                own, w = self._for(name), wide(trace.current().value_of(parameter, "penalties"))
+                if (own.l1 or own.l2) and not parameter.frozen:
+                    sizes, squares = sums(range(w.ndim), ops.absolute(w), w * w)
+                    l1, l2 = l1 + sizes * own.l1, l2 + squares * (own.l2 / 2)
+            return [l1, l2]
+
+        found = self._plans.run("penalties", record, (), (version(model), self._version()))
+        return Penalties(*map(float, found))
+
+    @abstractmethod
+    def _rule(self) -> Rule: ...
+
+    def _for(self, name: str) -> Self:
+        """A shallow copy with the settings of the parameter's groups."""
+        own = copy.copy(self)
+        for pattern, settings in self._groups.items():
+            vars(own).update(settings if matches(name, pattern) else {})
+        return own
+
+    def _version(self) -> Hashable:
+        groups = tuple((pattern, *own.items()) for pattern, own in self._groups.items())
+        return self, groups, *(getattr(self, name) for name in self._CHECKS)
+
+    def _record(
+        self, parameters: Mapping[str, Parameter], gradients: Mapping[Parameter, Value]
+    ) -> None:
+        """Records one step's updates, of those parameters that have a gradient."""
+        matching(f"{type(self).__name__}: groups", "parameter", parameters, self._groups)
+        now = trace.current()
+        for name, parameter in parameters.items():
+            if parameter not in gradients:
+                continue
+            own, grad = self._for(name), gradients[parameter]
+            rule = own._rule()
+            scalars: Sequence[Value] = [own._lr * self._lr_factor]
+            if rule.scalars:
+                # Each counts its own steps, since it may have been frozen, or have joined later.
+                steps = self._steps.setdefault(parameter, Counter(in_state_dict=False))
+                scalars = record_all(rule.scalars, *scalars, steps.advance())
+            if own.l1 or own.l2:
+                grad = mapped(_penalty, parameter, grad, constants=(own.l1, own.l2))
+            states = [parameter, *(self._moment(parameter, n) for n in range(rule.moments))]
+            typed = [cast(scalar, widened(parameter.dtype)) for scalar in scalars]
+            results = record_all(rule.update, parameter, grad, *states[1:], *typed)
+            for state, result in zip(states, results, strict=True):
+                now.assign(state, cast(result, state.dtype))
+
+    def _moment(self, parameter: Parameter, n: int) -> State:
+        if (parameter, n) not in self._moments:
+            self._moments[parameter, n] = zeros_like(parameter)
+        return self._moments[parameter, n]
+
+
+def zeros_like(parameter: Parameter) -> State:
+    """A state in the parameter's memory order, and in the type that arithmetic on it has."""
+    zeros = np.broadcast_to(np.zeros((), widened(parameter.dtype)), parameter.shape)
+    return State(zeros, order=order_of(parameter.spec.strides))
+
+
+def _penalty(w: Term, g: Term, l1: float, l2: float) -> Term:
+    if l1:
+        g = g + where(w > 0, w.like(l1), where(w < 0, w.like(-l1), 0))
+    return w.fma(l2, g) if l2 else g

@@ -1,0 +1,75 @@
+"""Plans that are made as a function meets new shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from plait.backends.cpu import settings
+from plait.core.arrays import Array
+from plait.core.lru import Lru
+from plait.core.spec import spec_of
+from plait.graph import tree
+from plait.graph.nodes import Value
+from plait.runtime.inputs import signature, to_array
+from plait.runtime.plan import Plan
+from plait.runtime.workspace import Workspace
+
+
+class Bound(NamedTuple):
+    """A plan, and arrays that it fits."""
+
+    plan: Plan
+    arrays: list[Array]
+
+    @property
+    def note(self) -> Any:
+        """What the function left in its trace."""
+        return self.plan._note
+
+    def run(self) -> Any:
+        return self.plan(*self.arrays)
+
+
+class PlanCache:
+    """The plans of a few functions. They share one workspace."""
+
+    def __init__(self) -> None:
+        self._plans: Lru[Plan] = Lru(32)
+        self._workspace = Workspace()
+
+    def bind(
+        self,
+        who: str,
+        function: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        version: Hashable = None,
+    ) -> Bound:
+        """`who` names the function, and `version` changes whenever its trace may.
+
+        An input is an array, None, or a tuple of such.
+        """
+        sources, structure = tree.flattened(inputs)
+        arrays = [to_array(source, who) for source in sources]
+        key = who, structure, signature(arrays), version, settings.current()
+        if (plan := self._plans.get(key)) is None:
+
+            def flat(*values: Value) -> Any:
+                return function(*tree.rebuilt(structure, values))
+
+            specs = list(map(spec_of, arrays))
+            plan = self._plans.put(key, Plan(flat, specs, who=who, workspace=self._workspace))
+        return Bound(plan, arrays)
+
+    def run(
+        self,
+        who: str,
+        function: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        version: Hashable = None,
+    ) -> Any:
+        return self.bind(who, function, inputs, version).run()
+
+    def __reduce__(self) -> tuple[type[PlanCache], tuple[()]]:
+        """A copy of a model must not run the original's plans."""
+        return PlanCache, ()

@@ -1,0 +1,239 @@
+"""Tracing a model with its losses, and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from plait import nn
+from plait.core import options
+from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, as_float_dtype
+from plait.core.errors import InvalidArgument
+from plait.graph import trace, tree
+from plait.graph.autodiff import backpropagate
+from plait.graph.kinds import cast, wide
+from plait.graph.nodes import Node, Value
+from plait.nn import passes, states
+from plait.nn.losses import Loss
+from plait.nn.parts import Parameter, version, walk
+from plait.ops.precision import MixedPrecision
+from plait.runtime.plan import check_arity
+from plait.train.finite import (
+    LossScale,
+    debug_watcher,
+    probed,
+    record_debug_gate,
+    record_overflow_gate,
+)
+
+_LOSSES = {
+    "cross_entropy": nn.CrossEntropy,
+    "mse": nn.MSE,
+    "huber": nn.Huber,
+    "binary_cross_entropy": nn.BinaryCrossEntropy,
+}
+
+
+class Traced(NamedTuple):
+    """One pass. `outputs` are in the caller's axis order; `inner` and `targets` are (N, C, ...)."""
+
+    outputs: Any
+    inner: Any
+    targets: Any
+    loss: Value | None
+    losses: tuple[Value | None, ...]
+
+
+def _checked_loss(loss: Any) -> Callable[..., Any]:
+    if isinstance(loss, type):
+        raise InvalidArgument(f"Network: loss is the class {loss.__name__}; call it to make one")
+    made: Callable[..., Any] = (
+        loss if callable(loss) else _LOSSES[options.choice("Network", "loss", loss, _LOSSES)]()
+    )
+    return made
+
+
+class _Losses(nn.Module):
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+class Objective:
+    def __init__(
+        self, model: nn.Module, loss: Any, weights: Any, precision: Any, debug: bool
+    ) -> None:
+        self.model, self.debug = model, debug
+        self.is_paired = isinstance(loss, tuple | list)
+        given = loss if self.is_paired else [loss]
+        self.losses = tuple(None if each is None else _checked_loss(each) for each in given)
+        self._losses = _Losses(self.losses if self.is_paired else self.losses[0])
+        weights = [1.0] * len(given) if weights is None else weights
+        if not isinstance(weights, tuple | list) or len(weights) != len(given):
+            raise InvalidArgument(
+                f"Network: loss_weights is {weights!r}; it must be {len(given)} numbers, one for "
+                "each loss"
+            )
+        self.weights = [options.number("Network", "a loss weight", weight) for weight in weights]
+        dtype = FLOAT32 if precision is None else as_float_dtype(precision, "Network: precision")
+        if dtype == FLOAT64:
+            raise InvalidArgument(
+                "Network: precision is float64; it must be float32, bfloat16 or float16. For "
+                "float64, make the layers with that dtype"
+            )
+        self.mixed = MixedPrecision(dtype) if dtype in HALVES else None
+        self.scale = LossScale() if dtype == FLOAT16 else None
+
+    def parts(self) -> list[tuple[str, Any]]:
+        """The model's parts, and then under "loss" those that only the losses have."""
+        own = walk(self.model)
+        known, names = {id(part) for _, part in own}, {name for name, _ in own}
+        others = ((name, part) for name, part in walk(self._losses) if id(part) not in known)
+        return own + [(f"_{name}" if name in names else name, part) for name, part in others]
+
+    def parameters(self) -> dict[str, Parameter]:
+        return states.parameters(self.parts())
+
+    def version(self) -> Hashable:
+        return version(self.model), version(self._losses)
+
+    def trained(self) -> dict[Parameter, Value]:
+        """The parameters that are not frozen, in the current trace. Call it before `record`."""
+        now = trace.current()
+        return {p: now.value_of(p, "Network") for p in self.parameters().values() if not p.frozen}
+
+    def record(
+        self,
+        x: Any,
+        target: Any,
+        *,
+        training: bool,
+        with_loss: bool,
+        watcher: passes.Watcher | None = None,
+    ) -> Traced:
+        now, inputs = trace.current(), tree.several(x)
+        self._check_types()
+        if self.debug:
+            watcher = watcher or debug_watcher
+            probed(inputs, "the input holds")
+            probed(target, "the target holds")
+            for name, parameter in self.parameters().items():
+                probed(now.value_of(parameter, "Network"), f"the parameter {name} holds")
+        if is_last := passes.is_channels_last(self.model):
+            inputs = passes.channels_to_front(inputs)
+        with (
+            passes.passing(self.model, training=training, watcher=watcher),
+            now.converting(self.mixed),
+        ):
+            inner = self.model(*inputs)
+        inner = tree.mapped(lambda y: now.value_of(y, "Network: the model's output"), inner)
+        inner = tree.mapped(wide, inner) if self.mixed else inner
+        outputs = passes.channels_to_back(inner) if is_last else inner
+        if not with_loss:
+            return Traced(outputs, inner, None, None, ())
+        target = _maps_to_front(target, inner) if is_last else target
+        with passes.passing(self._losses, training=training):
+            losses = self._record_losses(inner, target)
+        terms = [(y, w) for y, w in zip(losses, self.weights, strict=True) if y is not None]
+        if not terms:
+            raise InvalidArgument("Network: it has no loss; use forward(x) and backward(dy)")
+        if len(terms) == 1 and terms[0][1] == 1:
+            return Traced(outputs, inner, target, terms[0][0], losses)
+        first, *rest = (cast(loss, FLOAT64) * weight for loss, weight in terms)
+        return Traced(outputs, inner, target, sum(rest, first), losses)
+
+    def _check_types(self) -> None:
+        for name, parameter in self.model.parameters().items() if self.mixed else ():
+            if parameter.dtype != FLOAT32:
+                raise InvalidArgument(
+                    f"Network: {name} is {parameter.dtype}; mixed precision keeps float32 weights"
+                )
+
+    def pairs(self, outputs: Any, target: Any) -> list[tuple[Any, Any, Any]]:
+        """Each loss with its output and its target."""
+        if not self.is_paired:
+            return [(self.losses[0], outputs, target)]
+        for name, given in ("output", outputs), ("target", target):
+            count = len(given) if isinstance(given, tuple | list) else 1
+            if count != len(self.losses) or not isinstance(given, tuple | list):
+                raise InvalidArgument(
+                    f"Network: there are {len(self.losses)} losses, so the {name} must be a tuple "
+                    f"of as many; it is {tree.mapped(lambda x: x.shape, given)}"
+                )
+        return list(zip(self.losses, outputs, target, strict=True))
+
+    def _record_losses(self, outputs: Any, target: Any) -> tuple[Value | None, ...]:
+        found: list[Value | None] = []
+        for n, (loss, y, wanted) in enumerate(self.pairs(outputs, target)):
+            if loss is None:
+                found.append(None)
+                continue
+            name = f"loss {n}" if self.is_paired else "the loss"
+            if isinstance(y, tuple | list) and isinstance(loss, Loss):
+                raise InvalidArgument(
+                    f"Network: {name} takes one output, and the model gives "
+                    f"{tree.mapped(lambda x: x.shape, y)}; give a tuple of losses, one for each"
+                )
+            check_arity(f"Network: {name}", loss, y, wanted)
+            if self.debug:
+                y = probed(y, "", f"the backward pass of {name} is the first to give")
+            with passes.naming(f"loss.{n}" if self.is_paired else "", loss):
+                value = loss(y, wanted)
+            if not isinstance(value, Value) or value.shape or value.dtype not in FLOATS:
+                raise InvalidArgument(
+                    f"Network: {name} is {value!r}; it must be a float of shape ()"
+                )
+            found.append(probed(value, f"{name} is the first to give") if self.debug else value)
+        return tuple(found)
+
+    def check_strays(self, who: str) -> None:
+        used = [s for s in trace.current().captured if isinstance(s, Parameter) and not s.frozen]
+        if strays := set(used).difference(self.parameters().values()):
+            raise InvalidArgument(
+                f"{who}: the loss uses {strays.pop()!r}, which is not a part of the model and "
+                "would be neither trained nor saved; keep its layer in an attribute of the model"
+            )
+
+    def gate(self, who: str) -> Value | None:
+        """In debug mode, the check of everything so far. It runs only if the plan returns it."""
+        return record_debug_gate(who) if self.debug else None
+
+    def record_gradients(
+        self,
+        who: str,
+        nodes: Sequence[Node],
+        seeds: Sequence[tuple[Value, Value]],
+        sources: dict[Any, Value],
+        *,
+        checked: bool = True,
+    ) -> tuple[dict[Any, Value], Value | None]:
+        """The gradient of each source that has one; and the debug mode's gate.
+
+        Unless they are `checked`, gradients that are not finite stop nothing.
+        """
+        if self.scale:
+            seeds = [(y, self.scale.scaled(dy)) for y, dy in seeds]
+        found = zip(sources, backpropagate(nodes, seeds, list(sources.values())), strict=True)
+        gradients = {key: grad for key, grad in found if grad is not None}
+        if not checked:
+            return self.scale.unscaled(gradients) if self.scale else gradients, None
+        for name, parameter in reversed(self.parameters().items()) if self.debug else ():
+            probed(gradients.get(parameter), f"the gradient of {name} is the first to hold")
+        gate = self.gate(who)
+        if self.scale:
+            gradients = self.scale.unscaled(gradients, record_overflow_gate(who, gradients, gate))
+        return gradients, gate
+
+    def attempt(self, run: Callable[[], Any]) -> Any:
+        """Runs a plan that has gradients, again if need be until their scale fits."""
+        return self.scale.run(run) if self.scale else run()
+
+
+def _maps_to_front(target: Any, outputs: Any) -> Any:
+    """Targets have a channel axis, except for integer labels with an axis fewer than an output."""
+    ranks = {y.ndim for y in tree.leaves(outputs)}
+
+    def one(x: Value) -> Any:
+        is_labels = x.dtype not in FLOATS and x.ndim + 1 in ranks
+        return x if is_labels else passes.channels_to_front(x)
+
+    return tree.mapped(one, target)

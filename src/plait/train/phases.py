@@ -1,0 +1,177 @@
+"""A forward pass that saves what its gradients need, and the backward pass that follows it."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, NamedTuple
+
+from plait.core import options
+from plait.core.dtypes import FLOATS
+from plait.core.errors import InvalidArgument
+from plait.core.layout import order_of
+from plait.core.spec import Spec
+from plait.graph import trace, tree, views
+from plait.graph.kinds import cast
+from plait.graph.nodes import Value
+from plait.graph.state import State
+from plait.graph.tape import Shelf, Tape
+from plait.nn.module import blended, check_places
+from plait.nn.parts import Parameter
+from plait.ops.checks import Blend
+from plait.runtime.plan_cache import PlanCache
+from plait.runtime.vjp import paired
+from plait.train.accumulator import Accumulator
+from plait.train.objective import Objective, Traced
+
+
+class _Recorded(NamedTuple):
+    """The values of a forward trace that its backward pass refers to. `x` is None unless wanted."""
+
+    tape: Tape
+    traced: Traced
+    x: Any
+    parameters: dict[Parameter, Value]
+
+
+class _Waiting(NamedTuple):
+    recorded: _Recorded
+    inputs: tuple[Spec, ...]
+    versions: dict[State, object]
+
+
+class Phases:
+    def __init__(self, objective: Objective, accumulator: Accumulator, plans: PlanCache) -> None:
+        self._objective, self._accumulator, self._plans = objective, accumulator, plans
+        self._shelf, self._lock = Shelf(), threading.RLock()
+        self._waiting: _Waiting | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no pass waiting."""
+        return Phases, (self._objective, self._accumulator, self._plans)
+
+    def forward(self, x: Any, target: Any, for_input: bool, for_parameters: bool) -> Any:
+        """Returns the outputs, the total loss and each loss."""
+        objective = self._objective
+
+        def record(x: Any, target: Any) -> Any:
+            trained = objective.trained() if for_parameters else {}
+            traced = objective.record(x, target, training=True, with_loss=target is not None)
+            if for_parameters:
+                objective.check_strays("forward")
+            gate = objective.gate("forward")
+            results = _floats((traced.outputs, traced.loss))
+            sources = [*trained.values(), *_floats(x if for_input else None)]
+            tape = Tape(results, sources, self._shelf)
+            trace.current().note = _Recorded(tape, traced, x if for_input else None, trained)
+            return traced.outputs, traced.loss, traced.losses, gate
+
+        key = objective.version(), for_input, for_parameters
+        with self._lock:
+            bound = self._plans.bind("forward", record, (x, target), key)
+            tape: Tape = bound.note.tape
+            self._waiting = None
+            with self._shelf.reserved(tape.nbytes):
+                results = bound.run()[:3]
+            versions = {state: state.version for state in tape.borrowed}
+            self._waiting = _Waiting(bound.note, bound.plan.inputs, versions)
+        return results
+
+    def backward(self, dy: Any, out: Any, blend: Blend, parameter_blend: Blend) -> Any:
+        with self._lock:
+            recorded, inputs = self._checked_waiting()
+            self._check_places(recorded, out, blend)
+            factors = self._accumulator.factors(*_pair(parameter_blend))
+
+            def record(dy: Any, factors: tuple[Value, Value]) -> Any:
+                return self._record_backward(recorded, inputs, dy, factors)
+
+            bound = self._plans.bind("backward", record, (dy, factors), recorded.tape)
+            self._accumulator.prepare(bound.note)
+            with self._shelf.reserved(recorded.tape.nbytes):
+                dx, _ = self._objective.attempt(bound.run)
+            self._accumulator.waiting.update(bound.note)
+            self._waiting = None
+        return blended("backward", dx, out, blend)
+
+    def _checked_waiting(self) -> tuple[_Recorded, tuple[Spec, ...]]:
+        if self._waiting is None:
+            raise InvalidArgument("backward: no forward pass is waiting; each serves one backward")
+        recorded, inputs, versions = self._waiting
+        for state, version in versions.items():
+            if state.version is not version:
+                name = next(
+                    (name for name, part in self._objective.parts() if part is state), state
+                )
+                raise InvalidArgument(
+                    f"backward: {name} has changed since the forward pass; run forward again"
+                )
+        return recorded, inputs
+
+    def _check_places(self, recorded: _Recorded, out: Any, blend: Blend) -> None:
+        if out is None and blend is None:
+            return
+        if recorded.x is None:
+            raise InvalidArgument("backward: out and blend need forward(..., input_gradient=True)")
+        check_places("backward", _floats(recorded.x), out, blend)
+
+    def _record_backward(
+        self, recorded: _Recorded, inputs: tuple[Spec, ...], dy: Any, factors: tuple[Value, Value]
+    ) -> Any:
+        nodes, twin = recorded.tape.reopen()
+        loss, seeds = recorded.traced.loss, _seeds(recorded.traced.outputs, dy)
+        if loss is not None:
+            seeds.append((loss, views.full((), 1, loss.dtype)))
+        if not seeds:
+            raise InvalidArgument("backward: the forward pass had no target, so dy is needed")
+        sources = dict[Any, Value](recorded.parameters) | {x: x for x in _floats(recorded.x)}
+        found, gate = self._objective.record_gradients(
+            "backward",
+            nodes,
+            [(twin(y), grad) for y, grad in seeds],
+            {key: twin(value) for key, value in sources.items()},
+        )
+        reached = {p: found[p] for p in recorded.parameters if p in found}
+        if not reached and recorded.x is None:
+            raise InvalidArgument(
+                "backward: nothing needs a gradient: the output depends on no parameter that is "
+                "trained, and forward was not asked for the input's"
+            )
+        self._accumulator.record(reached, factors)
+        trace.current().note = tuple(reached)
+        specs = dict(zip(tree.leaves(recorded.x), inputs, strict=False))
+
+        def input_gradient(x: Value) -> Value | None:
+            if x.dtype not in FLOATS:
+                return None
+            grad = cast(found[x], x.dtype) if x in found else views.full(x.shape, 0, x.dtype)
+            grad = trace.record(views.Identity(), grad)
+            grad.order = order_of(specs[x].strides)
+            return grad
+
+        return tree.mapped(input_gradient, recorded.x), gate
+
+
+def _floats(values: Any) -> list[Value]:
+    return [value for value in tree.leaves(values) if value.dtype in FLOATS]
+
+
+def _seeds(outputs: Any, dy: Any) -> list[tuple[Value, Value]]:
+    """Each output with its gradient, where `dy` gives one."""
+    if dy is None:
+        return []
+    results, grads = tree.leaves(outputs), _with_gaps(dy)
+    if len(results) != len(grads):
+        raise InvalidArgument(f"backward: got {len(grads)} gradients for {len(results)} outputs")
+    given = [(y, y if grad is None else grad) for y, grad in zip(results, grads, strict=True)]
+    return [(y, grad) for y, grad in paired("backward", *zip(*given, strict=True)) if grad is not y]
+
+
+def _with_gaps(dy: Any) -> list[Any]:
+    return [leaf for part in dy for leaf in _with_gaps(part)] if isinstance(dy, tuple) else [dy]
+
+
+def _pair(blend: Any) -> tuple[float, float]:
+    if not isinstance(blend, tuple | list) or len(blend) != 2:
+        raise InvalidArgument(f"backward: parameter_blend is {blend!r}; it must be a pair (a, b)")
+    a, b = (options.number("backward", "a blend factor", factor) for factor in blend)
+    return a, b
