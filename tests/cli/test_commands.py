@@ -25,11 +25,39 @@ def accuracy(done):
     return float(re.search(r"test accuracy ([\d.]+)%", done.stdout)[1])
 
 
-def test_the_demo_learns_and_draws(tmp_path):
-    (tmp_path / "runs/demo").mkdir(parents=True)
-    assert accuracy(command("demo", cwd=tmp_path)) >= 86
-    with Image.open(tmp_path / "runs/demo-2/predictions.png") as picture:
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    (folder / "runs/demo").mkdir(parents=True)
+    return folder, accuracy(command("demo", cwd=folder))
+
+
+def test_the_demo_learns_and_draws(demo):
+    assert demo[1] >= 86
+    with Image.open(demo[0] / "runs/demo-2/predictions.png") as picture:
         assert len(picture.getcolors(1 << 20)) > 200
+
+
+@pytest.mark.parametrize("precision", ["float16", pytest.param("bfloat16", marks=pytest.mark.full)])
+def test_the_demo_ends_within_a_point_in_16_bits(demo, precision, tmp_path):
+    assert abs(accuracy(command("demo", "--precision", precision, cwd=tmp_path)) - demo[1]) <= 1
+
+
+def test_summary_shows_layers_and_less_memory_in_16_bits():
+    shown = [
+        command("summary", "small", "--batch-size", 100, "--precision", precision).stdout
+        for precision in ("float32", "bfloat16", "float16")
+    ]
+    assert re.search(r"2\.0 +Conv +100x64x14x14 +18,432 +722\.5 M", shown[0])
+    assert "parameters: 421,738" in shown[0]
+    full, *halves = (float(re.search(r"step: .*, ([\d.]+) MiB", text)[1]) for text in shown)
+    assert max(halves) < 0.9 * full
+
+
+def test_size_gives_and_finds_sizes():
+    assert command("size", 28, "--kernel", 3, "--stride", 2).stdout == "13\n"
+    rows = command("size", 28, "--kernel", 3, "--want", 14, "--dilation", 1).stdout.splitlines()
+    assert [row.split() for row in rows] == [["stride", "padding", "dilation"], ["2", "1", "1"]]
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +82,9 @@ def test_an_error_is_one_line_and_a_failing_status(run, tmp_path):
         (["train", SAMPLE, "--model", "big"], "--model is 'big'"),
         (["train", SAMPLE, "--epochs", 0], "--epochs is 0"),
         (["train", SAMPLE, "--device", "tpu"], "device is 'tpu'"),
+        (["train", SAMPLE, "--precision", "int8"], "--precision is 'int8'"),
+        (["summary", "big"], "the model is 'big'"),
+        (["size", 5, "--kernel", 3, "--want", 50], "try --transposed"),
         (["evaluate", tmp_path, SAMPLE], "is it a run folder?"),
         (["evaluate", run[0], tmp_path], "there is no data set here"),
     ]:
