@@ -25,6 +25,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.operators
+	$(BIN)/python -m benchmarks.photos
 
 clean:
 	rm -rf $(VENV) build dist

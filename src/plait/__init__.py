@@ -1,6 +1,6 @@
 """Plait: deep-learning primitives and a convnet trainer on generated vector kernels."""
 
-from plait import data, models, nn, ops, optim
+from plait import data, models, nn, onnx, ops, optim
 from plait.core.errors import (
     DataError,
     DeviceError,
@@ -23,6 +23,7 @@ from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.loop import Epoch, fit
 from plait.train.metrics import Metrics
 from plait.train.network import Network
+from plait.train.pretrained import Pretrained, load_pretrained
 from plait.train.statistics import Inspection, TensorStatistics
 from plait.train.summary import LayerSummary, Summary
 
@@ -42,6 +43,7 @@ __all__ = [
     "Network",
     "NonFiniteError",
     "Plan",
+    "Pretrained",
     "Spec",
     "Stream",
     "Summary",
@@ -54,8 +56,10 @@ __all__ = [
     "devices",
     "fit",
     "load_checkpoint",
+    "load_pretrained",
     "models",
     "nn",
+    "onnx",
     "ops",
     "optim",
     "plan",

@@ -1,28 +1,15 @@
 import json
 import re
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import plait
+from tests.cli.support import SAMPLE, accuracy, command
 
-SAMPLE = Path(plait.data.__file__).with_name("fashion_mnist")
 # Where Debian's dataset-fashion-mnist puts the full set.
 FULL = Path("/usr/share/datasets/fashion-mnist")
-
-
-def command(*arguments, cwd=None):
-    words = [sys.executable, "-m", "plait", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, cwd=cwd)
-
-
-def accuracy(done):
-    assert done.returncode == 0, done.stderr
-    return float(re.search(r"test accuracy ([\d.]+)%", done.stdout)[1])
 
 
 @pytest.fixture(scope="module")
@@ -92,21 +79,6 @@ def test_an_error_is_one_line_and_a_failing_status(run, tmp_path):
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
         assert message in done.stderr
     assert not list(tmp_path.iterdir())
-
-
-def test_an_interrupt_ends_training_quietly_with_its_checkpoint_whole(tmp_path):
-    words = [sys.executable, "-m", "plait", "train", SAMPLE, "--epochs", "999", "--out", tmp_path]
-
-    def heed_interrupts():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    pipe = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": heed_interrupts}
-    with subprocess.Popen(words, **pipe) as process:
-        next(line for line in process.stderr if line.startswith("epoch 2/"))
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 130
-    assert plait.load_checkpoint(tmp_path).epoch >= 1
 
 
 @pytest.mark.full

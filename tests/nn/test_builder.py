@@ -137,3 +137,13 @@ def test_a_bad_setting_is_refused_at_once(setting):
 
 def test_it_makes_only_layers():
     assert not any(hasattr(nn.Builder(), name) for name in ("MSE", "Parameter", "Conv2d"))
+
+
+def test_maps_without_channels_keep_their_axes_in_nhwc():
+    b, x = nn.Builder(layout="nhwc"), normal(0, (2, 4, 4, 1))
+    model = b.Sequential(lambda y: y[:, 0])
+    np.testing.assert_array_equal(model(x), x[..., 0])
+    net = plait.Network(b.Identity(), loss=lambda y, target: ops.mse(y[:, 0], target))
+    assert net.evaluate(x, x[..., 0]).loss == 0
+    with pytest.raises(plait.InvalidArgument, match=r"its arrays are \(N, \.\.\., C\)"):
+        plait.Network(b.Identity(), loss="mse").evaluate(x, x.transpose(0, 3, 1, 2))

@@ -121,3 +121,24 @@ def test_a_layer_cannot_run_the_phases_of_its_own_network():
     net = plait.Network(nn.Sequential(Nested(), nn.Linear(4, 2, dtype="float64")))
     with pytest.raises(plait.InvalidArgument, match="phases of its own network"):
         net.forward(X)
+
+
+def test_what_a_numpy_layer_keeps_on_itself_plans_nothing_again():
+    class Keeping(nn.NumpyLayer):
+        def __init__(self):
+            self.calls, self.seen = 0, []
+
+        def forward(self, x):
+            self.mask, self.calls = x > 0, self.calls + 1
+            self.seen.append(x.mean())
+            return x * self.mask
+
+        def backward(self, y, dy, x):
+            return dy * self.mask
+
+    model, x = nn.Sequential(nn.Linear(3, 3), Keeping()), normal(0, (4, 3))
+    net = plait.Network(model, loss="mse", optimizer=optim.SGD(0.1))
+    net.step(x, x)
+    plan = net.plan(x, x)
+    net.step(x, x)
+    assert (net.plan(x, x), model[1].calls) == (plan, 2)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -132,3 +133,24 @@ def test_patterns_freeze_modules_and_parameters():
         model.freeze("fc", "layer5")
     model.freeze("*.bias")
     assert trained() == ["fc.weight"]
+
+
+def test_attributes_in_slots_are_parts_too():
+    @dataclasses.dataclass(slots=True, eq=False)
+    class Slotted(nn.Module):
+        layer: nn.Module
+        factor: float = 1.0
+
+        def forward(self, x):
+            return self.layer(x) * self.factor
+
+    model, x = Slotted(nn.Linear(3, 2)), normal(0, (4, 3))
+    before, model.factor = model(x), 2.0
+    np.testing.assert_array_equal(model(x), 2 * before)
+    assert list(model.state_dict()) == ["layer.weight", "layer.bias"]
+
+
+def test_a_dict_of_outs_goes_by_its_keys():
+    x, out = np.zeros(2, np.float32), {key: np.empty(2, np.float32) for key in "ba"}
+    nn.Apply(lambda x: {"a": x + 1, "b": x + 2})(x, out=out)
+    assert (out["a"][0], out["b"][0]) == (1, 2)

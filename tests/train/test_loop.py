@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def test_a_run_learns_and_leaves_its_log_and_checkpoints(tmp_path):
     last = plait.load_checkpoint(tmp_path / "last.safetensors")
     assert (last.epoch, last.classes, last.preprocessing) == (3, data.classes, data.preprocessing)
     np.testing.assert_equal(last.model().state_dict(), net.model.state_dict())
-    best = max(reversed(history), key=lambda epoch: epoch.validation.accuracy)
+    best = max(history, key=lambda e: (e.validation.accuracy, -e.validation.loss))
     assert plait.load_checkpoint(tmp_path).epoch == best.epoch
 
 
@@ -126,8 +127,9 @@ def test_damaged_and_foreign_checkpoints_are_named(tmp_path):
             plait.load_checkpoint(bad)
 
 
-def test_the_first_format_still_loads():
-    checkpoint = plait.load_checkpoint(Path(__file__).with_name("format-1.safetensors"))
+def test_the_first_format_still_loads_and_resumes(tmp_path):
+    shutil.copy(Path(__file__).with_name("format-1.safetensors"), tmp_path / "last.safetensors")
+    checkpoint = plait.load_checkpoint(tmp_path)
     assert (checkpoint.epoch, checkpoint.classes) == (2, ("dark", "bright"))
     model = nn.Sequential(nn.Conv(1, 4, 8), nn.BatchNorm(4), nn.Flatten(), nn.Linear(4, 2))
     model.load_state_dict(checkpoint.state)
@@ -135,3 +137,7 @@ def test_the_first_format_still_loads():
     assert (model(checkpoint.preprocessing(images.images)).argmax(1) == images.labels).all()
     with pytest.raises(plait.DataError, match=r"not one of plait\.models"):
         checkpoint.model()
+    net = plait.Network(model, optimizer=optim.Adam(0.03))
+    data = Dataset(blobs(96), classes=checkpoint.classes)
+    (third,) = plait.fit(net, data, epochs=3, batch_size=8, out=tmp_path, resume=True)
+    assert third.loss < 0.05

@@ -173,3 +173,22 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics_and_skips_its_backwa
 def test_bad_options_are_refused(options, message):
     with pytest.raises(plait.InvalidArgument, match=message):
         plait.Network(nn.ReLU(), **options)
+
+
+def test_an_update_that_would_be_refused_stops_the_first_of_the_accumulated_steps():
+    optimizer, (x, y) = optim.SGD(0.1, groups={"biass": {"lr": 0}}), normal(0, (4, 3), (4, 2))
+    net = plait.Network(nn.Linear(3, 2), loss="mse", optimizer=optimizer, accumulate=2)
+    with pytest.raises(plait.InvalidArgument, match="'biass' matches no parameter"):
+        net.step(x, y)
+    optimizer.set_group("biass")
+    first, second, third = (net.step(x, y) for _ in range(3))
+    assert first == second > third
+
+
+def test_a_group_finds_a_shared_parameter_by_any_of_its_names():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), normal(0, (4, 3))
+    model[1].weight = model[0].weight
+    before, optimizer = model.state_dict(), optim.SGD(0.1, groups={"1.weight": {"lr": 0}})
+    plait.Network(model, loss="mse", optimizer=optimizer).step(x, x)
+    same = [name for name, now in model.state_dict().items() if np.array_equal(now, before[name])]
+    assert same == ["0.weight", "1.weight"]

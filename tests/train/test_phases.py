@@ -1,5 +1,7 @@
 import copy
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -193,3 +195,45 @@ def test_phases_out_of_order_are_refused_and_lose_nothing():
     assert_alike(net.gradients(), twin.gradients())
     net.forward(x, labels), net.update()
     refused(r"weight has changed since the forward pass", net.backward)
+
+
+@pytest.mark.parametrize("factor", [0, 0.5])
+def test_the_blend_also_weighs_gradients_that_a_pass_does_not_reach(factor):
+    heads = nn.Parallel(nn.Linear(3, 2), nn.Linear(3, 2))
+    net = plait.Network(nn.Sequential(heads, lambda a, b: {"a": a, "b": b}))
+    x, dy = normal(0, (4, 3), (4, 2))
+    net.forward(x)
+    net.backward({"b": dy, "a": -dy})
+    net.forward(x)
+    net.backward({"a": dy}, parameter_blend=(1, factor))
+    assert_close(net.gradients()["0.1.bias"], factor * dy.sum(0))
+
+
+class Rounded(nn.NumpyLayer):
+    def forward(self, x):
+        return x.round()
+
+
+def test_what_has_no_gradient_is_no_fault_until_one_is_needed():
+    model = nn.Sequential(nn.ReLU(), Rounded(), nn.Linear(3, 2), nn.Parallel(nn.Tanh(), Rounded()))
+    net, (x, y) = plait.Network(model, loss=("mse", None)), normal(0, (4, 3), (4, 2))
+    net.forward(x, (y, None))
+    with pytest.raises(plait.Unsupported, match="Rounded: it has no backward"):
+        net.backward((None, y))
+    net.backward()
+    found = net.statistics(x, (y, None))
+    assert found.gradients["2.bias"].mean == pytest.approx(net.gradients()["2.bias"].mean())
+    assert "0" not in found.output_gradients
+
+
+def test_a_call_holds_no_input_once_it_has_returned():
+    net, x = plait.Network(nn.Linear(3, 2)), normal(0, (4, 3))
+    net.predict(x.copy())
+    gc.disable()
+    try:
+        net.predict(x)
+        held = weakref.ref(x)
+        del x
+        assert held() is None
+    finally:
+        gc.enable()

@@ -119,3 +119,18 @@ def test_debug_mode_covers_every_phase_and_comes_from_the_environment(monkeypatc
     net.model[2].bias.load(np.full(3, np.nan))
     with pytest.raises(plait.NonFiniteError, match=r"the parameter 2\.bias holds"):
         net.predict(X)
+
+
+def test_a_function_is_a_layer_like_any_other():
+    b, x = nn.Builder(), -np.ones((4, 3), np.float32)
+    net = plait.Network(b.Sequential(b.Identity(), ops.log, b.ReLU()), debug=True)
+    with pytest.raises(plait.NonFiniteError, match=r"layer 1 \(log\) is the first"):
+        net.predict(x)
+    assert [layer.kind for layer in net.summary(x).layers] == ["Identity", "log", "ReLU"]
+
+
+def test_statistics_find_a_loss_scale_that_fits_and_leave_it_as_it_was():
+    model, x, y = nn.Linear(3, 2), np.ones((4, 3), np.float32), np.full((4, 2), 5, np.float32)
+    half, full = (plait.Network(model, loss="mse", precision=p) for p in ("float16", None))
+    ours, exact = (net.statistics(x, y).gradients["weight"].mean for net in (half, full))
+    assert (ours, half.loss_scale) == (pytest.approx(exact, 1e-2), 2**16)

@@ -1,5 +1,6 @@
 """The commands, and the one place where errors become a line of text and an exit status."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -8,6 +9,8 @@ import typer
 from plait.cli.demo import demo
 from plait.cli.devices import devices
 from plait.cli.evaluate import evaluate
+from plait.cli.export import export
+from plait.cli.predict import predict
 from plait.cli.profile import profile
 from plait.cli.size import size
 from plait.cli.summary import summary
@@ -16,7 +19,7 @@ from plait.core.errors import Error
 from plait.core.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in demo, train, evaluate, summary, size, profile, devices:
+for command in demo, train, evaluate, predict, export, summary, size, profile, devices:
     app.command()(command)
 
 
@@ -36,6 +39,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names of files can be any bytes.
     try:
         app(prog_name="plait")
     except Error as error:

@@ -1,35 +1,63 @@
 """`plait evaluate`."""
 
-import dataclasses
 import json
-import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from plait.data.dataset import check_split
-from plait.data.loading import load_evaluation_split
+from plait.core.errors import DataError
+from plait.data.loading import load_for_scoring
+from plait.data.parts import WHOLE
+from plait.models.registry import classifiers
 from plait.train.checkpoint import load_checkpoint
-from plait.train.loop import score
 from plait.train.network import Network
+from plait.train.scoring import class_report
+from plait.train.tables import table
+
+RunArgument = Annotated[Path, typer.Argument(help="A run folder, or one checkpoint file.")]
+_WIDEST_MATRIX, _CONFUSIONS = 20, 10
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A run folder, or one checkpoint file.")],
+    run: RunArgument,
     data: Annotated[Path, typer.Argument(help="A data set. Its test split is used if it has one.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Score a run's best checkpoint."""
+    """Score a run's best checkpoint, class by class."""
     checkpoint = load_checkpoint(run)
-    model, about = checkpoint.model(), checkpoint.description
+    net, about = Network(checkpoint.model()), checkpoint.description
+    name, found = load_for_scoring(data, checkpoint.classes, checkpoint.preprocessing)
     assert about is not None
-    name, split = load_evaluation_split(data)
-    check_split(f"{data}: {name}", split, (about.channels, *about.size), about.classes)
-    metrics = score(Network(model), split, checkpoint.preprocessing)
+    if (has_masks := found.train.labels.ndim > 1) == (about.name in classifiers()):
+        raise DataError(
+            f"{data}: it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
+        )
+    report = class_report(net, found.train, found.preprocessing, checkpoint.classes)
     if as_json:
-        loss = metrics.loss if math.isfinite(metrics.loss) else None
-        print(json.dumps(dataclasses.asdict(metrics) | {"loss": loss, "split": name}))
-    else:
-        scores = f"accuracy {metrics.accuracy:.2%}  loss {metrics.loss:.4f}"
-        print(f"{name} {scores}  on {metrics.samples:,} images")
+        print(json.dumps(report | {"split": name, "skipped": len(found.skipped)}))
+        return
+    scores = f"accuracy {report['accuracy']:.2%}  loss {report['loss']:.4f}"
+    print(f"{'' if name == WHOLE else name + ' '}{scores}  on {report['samples']:,} images")
+    print(_class_table(report), _confusions(report), sep="\n\n", end="\n", flush=True)
+
+
+def _class_table(report: dict[str, Any]) -> str:
+    rows = [["class", *next(iter(report["per_class"].values()))]]
+    for name, own in report["per_class"].items():
+        *shares, support = own.values()
+        rows.append([name, *("-" if x is None else f"{x:.1%}" for x in shares), f"{support:,}"])
+    return "\n" + table(rows, left=1)
+
+
+def _confusions(report: dict[str, Any]) -> str:
+    """The matrix or, if that would not fit a screen, its largest mistakes."""
+    classes, matrix = report["classes"], report["confusion"]
+    if len(classes) <= _WIDEST_MATRIX:
+        letters = [f"({chr(ord('a') + n)})" for n in range(len(classes))]
+        named = zip(letters, classes, matrix, strict=True)
+        rows = [[f"{letter} {name}", *map(str, row)] for letter, name, row in named]
+        return table([["true \\ predicted", *letters], *rows], left=1)
+    cells = [(-n, a, b) for a, row in enumerate(matrix) for b, n in enumerate(row) if n and a != b]
+    rows = [[classes[a], classes[b], str(-n)] for n, a, b in sorted(cells)[:_CONFUSIONS]]
+    return table([["true", "taken for", "times"], *rows], left=2)

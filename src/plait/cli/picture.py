@@ -21,7 +21,7 @@ def write_predictions(path: Path, split: Split, guesses: Array, classes: Sequenc
     sheet = Image.new("RGB", size, "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
     for n, (image, label, guess) in enumerate(
-        zip(split.images, split.labels, guesses, strict=True)
+        zip(split.images[:], split.labels[:], guesses, strict=True)
     ):
         x, y = _GAP + n % _COLUMNS * cell[0], _GAP + n // _COLUMNS * cell[1]
         sheet.paste(

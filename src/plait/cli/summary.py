@@ -7,7 +7,8 @@ import numpy as np
 import typer
 
 from plait import models, nn, optim
-from plait.cli.train import PRECISIONS, PrecisionOption
+from plait.cli.choices import PRECISIONS
+from plait.cli.train import PrecisionOption
 from plait.core import options
 from plait.core.arrays import Array, empty
 from plait.core.dtypes import FLOAT32, INT64

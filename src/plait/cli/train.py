@@ -1,92 +1,160 @@
 """`plait train`."""
 
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from plait import data as datasets
-from plait import models, optim
-from plait.core import options, seeding
-from plait.models.registry import classifiers
+from plait import models, nn, optim
+from plait.cli import choices
+from plait.cli.choices import PRECISIONS, Choices
+from plait.core import seeding
+from plait.core.errors import DataError, InvalidArgument
+from plait.core.notices import listed
+from plait.data import Dataset
+from plait.models.registry import ends_of
+from plait.nn.parts import walk
 from plait.runtime.devices import check_device
 from plait.train.checkpoint import load_checkpoint
-from plait.train.loop import fit, score
+from plait.train.loop import Run
 from plait.train.network import Network
-from plait.train.run_folder import unused_folder
-
-LEARNING_RATE = 5e-3
-PRECISIONS = ("float32", "bfloat16", "float16")
+from plait.train.pretrained import load_pretrained
+from plait.train.recipe import SAVE_EVERY, Recipe
+from plait.train.run_folder import RunFolder, numbered_folder
+from plait.train.scoring import class_report
 
 RunOption = Annotated[
     Path | None,
     typer.Option("--out", metavar="RUN", help="The run folder. By default a new one under runs/."),
 ]
-
-PrecisionOption = Annotated[
-    str, typer.Option(help="The activations' type: float32, bfloat16 or float16.")
-]
+PRECISION_HELP = f"The activations' type: {', '.join(PRECISIONS)}."
+PrecisionOption = Annotated[str, typer.Option(help=PRECISION_HELP)]
 
 
 def train(
-    data: Annotated[Path, typer.Argument(help="A folder of IDX files, plain or gzipped.")],
-    model: Annotated[str, typer.Option(help=f"One of: {', '.join(classifiers())}.")] = "small",
-    epochs: Annotated[int, typer.Option(help="Passes over the training images.")] = 5,
-    batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 128,
-    lr: Annotated[float, typer.Option(help="Adam's peak learning rate.")] = LEARNING_RATE,
-    seed: Annotated[int, typer.Option(help="Fixes the first weights, dropout and order.")] = 0,
-    precision: PrecisionOption = "float32",
+    data: Annotated[
+        Path, typer.Argument(help="Class folders, images with masks, or CSV, IDX, .npz or CIFAR.")
+    ],
+    model: Annotated[str | None, typer.Option(help=f"One of: {', '.join(models.names())}.")] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE_OR_HUB_ID", help="Fine-tune these, such as timm/resnet18.a1_in1k."
+        ),
+    ] = None,
+    freeze: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Layers to keep as they are. '*' is all but the last."
+        ),
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(help="Passes over the training images.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Images in each step.")] = None,
+    size: Annotated[
+        int | None, typer.Option(metavar="PIXELS", help="The side that images are resized to.")
+    ] = None,
+    lr: Annotated[float | None, typer.Option(help="Adam's peak learning rate.")] = None,
+    augment: Annotated[str | None, typer.Option(help="none, or any of crop,flip,colour.")] = None,
+    patience: Annotated[
+        int | None, typer.Option(help="Stop after this many epochs without a better score.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Fixes every random choice. Default 0.")] = None,
+    precision: Annotated[str | None, typer.Option(help=PRECISION_HELP)] = None,
     device: Annotated[str, typer.Option(help="Where to compute.")] = "cpu",
     out: RunOption = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run, with the options that it had.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run.")] = False,
+    save_every: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Time between checkpoints within an epoch.")
+    ] = SAVE_EVERY,
 ) -> None:
-    """Train a classifier with Adam and a one-cycle learning rate."""
+    """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
     check_device("train", device)
-    options.choice("train", "--model", model, classifiers())
-    options.integer("train", "--epochs", epochs)
-    options.integer("train", "--batch-size", batch_size)
-    options.number("train", "--lr", lr, least=0)
-    seeding.as_seed("train", "--seed", seed)
-    folder = out or unused_folder(Path("runs", model))
-    train_and_test(datasets.load(data), model, folder, epochs, batch_size, lr, seed, precision)
+    patterns = freeze and [part.strip() for text in freeze for part in text.split(",")]
+    given = Choices(
+        model,
+        weights,
+        patterns or None,
+        size,
+        epochs,
+        batch_size,
+        lr,
+        augment,
+        patience,
+        seed,
+        precision,
+    )
+    stem = Path("runs", Path(os.path.abspath(data)).stem or "run")  # noqa: PTH100
+    path = out or numbered_folder(stem, latest=resume or overwrite)
+    with RunFolder(path, resume=resume, overwrite=overwrite) as folder:
+        if saved := folder.saved:
+            chosen = choices.resumed(path, saved._settings.get("command"), given)
+            dataset = datasets.load(data, preprocessing=saved.preprocessing)
+            train_and_test(saved.model(), dataset, chosen, folder, save_every)
+        else:
+            train_and_test(*_new_model(data, given), folder, save_every)
+
+
+def _new_model(path: Path, given: Choices) -> tuple[nn.Module, Dataset, Choices]:
+    trained = None if given.weights is None else load_pretrained(given.weights, model=given.model)
+    if trained:
+        given.model = trained.name
+    preprocessing = trained.preprocessing if trained else None
+    data = datasets.load(path, size=given.size, preprocessing=preprocessing)
+    if len(data.classes) < 2:
+        raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
+    chosen = choices.completed(given, data)
+    seeding.seed(chosen.seed)
+    channels, height, width = data.train.images.shape[1:]
+    if trained:
+        return trained.model(data.classes, size=(height, width)), data, chosen
+    options: dict[str, Any] = {"classes": len(data.classes), "channels": channels}
+    return models.create(chosen.model, **options, size=(height, width)), data, chosen
 
 
 def train_and_test(
-    data: datasets.Dataset,
-    name: str,
-    out: Path,
-    epochs: int,
-    batch_size: int,
-    lr: float,
-    seed: int,
-    precision: str,
+    model: nn.Module, data: Dataset, chosen: Choices, folder: RunFolder, save_every: float
 ) -> Network:
-    """Trains a new model, and returns it at its best checkpoint, whose test score it prints."""
-    options.choice("train", "--precision", precision, PRECISIONS)
-    channels, height, width = data.train.images.shape[1:]
-    seeding.seed(seed)
-    model = models.create(name, classes=len(data.classes), channels=channels, size=(height, width))
+    """Returns the network at its best checkpoint, whose test score it prints."""
+    if chosen.freeze:
+        if not chosen.weights:
+            raise InvalidArgument("train: --freeze would keep random weights; give --weights too")
+        model.freeze(*chosen.freeze)
+        model.unfreeze(ends_of(chosen.model)[1])
+    for _, layer in walk(model):
+        if isinstance(layer, nn.BatchNorm) and not chosen.weights:
+            layer._forgets_its_start = True
+    net = Network(model, optimizer=optim.Adam(chosen.lr), precision=chosen.precision)
+    recipe = Recipe(
+        chosen.epochs,
+        chosen.batch_size,
+        optim.one_cycle(),
+        choices.augmentation(chosen.augment),
+        chosen.patience,
+        chosen.seed,
+        save_every,
+    )
+    run = Run(net, data, recipe, folder, command=vars(chosen))
     held_out = f", {len(data.validation):,} more to validate" if data.validation else ""
     print(
-        f"training {name} on {len(data.train):,} images of {channels}x{height}x{width} in "
-        f"{len(data.classes)} classes{held_out}",
+        f"training {chosen.model} on {len(data.train):,} images of "
+        f"{'x'.join(map(str, data.train.images.shape[1:]))}{held_out}\n"
+        f"{len(data.classes)} classes: {listed(data.classes, 10)}\n"
+        f"--epochs {chosen.epochs} --batch-size {chosen.batch_size} --lr {chosen.lr:g} "
+        f"--augment {chosen.augment} --out {folder.path}",
         file=sys.stderr,
     )
-    net = Network(model, loss="cross_entropy", optimizer=optim.Adam(lr), precision=precision)
-    fit(
-        net,
-        data,
-        epochs=epochs,
-        batch_size=batch_size,
-        schedule=optim.one_cycle(),
-        seed=seed,
-        out=out,
-    )
-    best = load_checkpoint(out)
-    model.load_state_dict(best.state)
-    if data.test:
-        metrics = score(net, data.test, data.preprocessing)
-        tested = f"{metrics.samples:,} images (epoch {best.epoch})"
-        print(f"test accuracy {metrics.accuracy:.2%} on {tested}")
-    print(f"saved to {out}")
+    run.train()
+    best = load_checkpoint(folder.path)
+    net.load_state_dict(best.state)
+    name, split = ("test", data.test) if data.test else ("validation", data.validation)
+    if split:
+        accuracy = class_report(net, split, data.preprocessing, data.classes)["accuracy"]
+        print(f"{name} accuracy {accuracy:.2%} on {len(split):,} images (epoch {best.epoch})")
+    print(f"saved to {folder.path}")
     return net

@@ -1,10 +1,13 @@
 """Taking paths from callers, and writing files so that a reader never sees half of one."""
 
 import os
+import stat
 import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-from plait.core.errors import InvalidArgument
+from plait.core.errors import DataError, InvalidArgument
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
@@ -19,6 +22,40 @@ def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    if durable:
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a rename survive a power cut, on the file systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_result(path: Path, content: bytes) -> None:
+    """Writes a file that a user asked for."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content, durable=True)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"{path}: cannot write it: {cause}") from error
+
+
+def read_bytes(path: Path, check_size: Callable[[int], None] | None = None) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{path}: it is not a file")
+        if check_size:
+            check_size(status.st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror or error}") from error
 
 
 def as_path(who: str, path: object) -> Path:

@@ -1,7 +1,17 @@
 """Labelled images: reading them, and feeding them to a network in batches."""
 
+from plait.data.augmentation import Augmentation
 from plait.data.bundled import fashion_mnist_sample
-from plait.data.dataset import Dataset, Preprocessing, Split
-from plait.data.loading import load
+from plait.data.dataset import Dataset, Split
+from plait.data.loading import load, read_image
+from plait.data.preprocessing import Preprocessing
 
-__all__ = ["Dataset", "Preprocessing", "Split", "fashion_mnist_sample", "load"]
+__all__ = [
+    "Augmentation",
+    "Dataset",
+    "Preprocessing",
+    "Split",
+    "fashion_mnist_sample",
+    "load",
+    "read_image",
+]

@@ -11,27 +11,18 @@ import re
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import psutil
 
-from plait.core.arrays import Array, format_bytes
+from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.dataset import MAX_LABEL, Split
+from plait.data.listing import files_below
+from plait.data.parts import SPLITS, Part, as_images, as_labels, check_fits
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_SPLITS = {
-    "train": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "t10k": "test",
-    "test": "test",
-}
 _NAME = re.compile(
-    rf"(?:.*[-_. ])?({'|'.join(_SPLITS)})[-_. ](images|labels)(?:[-_. ]idx\d?)?"
+    rf"(?:.*[-_. ])?({'|'.join(SPLITS)})[-_. ](images|labels)(?:[-_. ]idx\d?)?"
     r"(?:[-_. ](?:ubyte|byte|short|int|float|double))?(?:\.gz)?"
 )
 # Downloads often unpack into a folder or two of their own.
@@ -65,11 +56,7 @@ def _parse(path: Path, file: io.BufferedIOBase) -> Array:
     expected = math.prod(shape) * dtype.itemsize
     if not expected:
         raise DataError(f"{path}: the header gives shape {shape}, which holds no values")
-    if expected > (free := psutil.virtual_memory().available):
-        raise DataError(
-            f"{path}: the header gives shape {shape}, which is {format_bytes(expected)}; "
-            f"{format_bytes(free)} of memory is available"
-        )
+    check_fits(path, f"the header gives shape {shape}", expected)
     # The content grows as it is read, so a header that lies reserves nothing.
     content = bytearray()
     while chunk := file.read(min(_CHUNK, expected + 1 - len(content))):
@@ -83,33 +70,20 @@ def _parse(path: Path, file: io.BufferedIOBase) -> Array:
     return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
-def find(folder: Path) -> dict[str, tuple[Path, Path]]:
-    """The images file and the labels file of each split in the folder."""
+def read_folder(folder: Path) -> dict[str, Part]:
+    """The splits whose files are in the folder, or a little below it."""
     found: dict[tuple[str, str], dict[Path, Path]] = defaultdict(dict)
-    for path in _files(folder, _DEPTH):
+    for path in files_below(folder, _DEPTH):
         if match := _NAME.fullmatch(path.name.lower()):
             # An archive and what was unpacked from it are one file; the plain one sorts first.
             plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
-            found[_SPLITS[match[1]], match[2]].setdefault(plain, path)
+            found[SPLITS[match[1]], match[2]].setdefault(plain, path)
     files = {key: _only(folder, key, list(paths.values())) for key, paths in found.items()}
     for (split, kind), path in files.items():
         if (split, other := "labels" if kind == "images" else "images") not in files:
             raise DataError(f"{path}: there is no {split} {other} file to go with it")
-    return {split: (files[split, "images"], files[split, "labels"]) for split, _ in files}
-
-
-def _files(folder: Path, depth: int) -> Iterator[Path]:
-    try:
-        entries = sorted(p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX")))
-        for path in entries:
-            if not path.is_dir():
-                yield path
-            elif depth:
-                yield from _files(path, depth - 1)
-    except OSError as error:
-        # A subfolder that cannot be listed, such as lost+found, is not part of the data.
-        if depth == _DEPTH:
-            raise DataError(f"{folder}: {error.strerror or error}") from error
+    splits = dict.fromkeys(split for split, _ in files)
+    return {split: _part(files[split, "images"], files[split, "labels"]) for split in splits}
 
 
 def _only(folder: Path, key: tuple[str, str], paths: list[Path]) -> Path:
@@ -121,27 +95,6 @@ def _only(folder: Path, key: tuple[str, str], paths: list[Path]) -> Path:
     return paths[0]
 
 
-def read_split(images_path: Path, labels_path: Path) -> Split:
-    images, labels = read(images_path), read(labels_path)
-    if images.ndim == 3:
-        images = images[:, None]
-    elif images.ndim == 4 and images.shape[3] <= 4:
-        images = images.transpose(0, 3, 1, 2)
-    elif images.ndim != 4 or images.shape[1] > 4:
-        raise DataError(
-            f"{images_path}: its shape is {images.shape}; images must be (N, H, W), or "
-            "(N, H, W, C) or (N, C, H, W) with at most 4 channels"
-        )
-    if labels.shape not in ((len(images),), (len(images), 1)):
-        raise DataError(
-            f"{labels_path}: its shape is {labels.shape}; there must be one label for each of "
-            f"the {len(images)} images in {images_path.name}"
-        )
-    labels = labels.ravel()
-    valid = (labels >= 0) & (labels <= np.int64(MAX_LABEL)) & (labels == labels.round())
-    if not valid.all():
-        raise DataError(
-            f"{labels_path}: sample {valid.argmin()} has label {labels[valid.argmin()]}; labels "
-            f"must be whole numbers from 0 to {MAX_LABEL}"
-        )
-    return Split(images, labels.astype(np.int64))
+def _part(images_path: Path, labels_path: Path) -> Part:
+    images = as_images(images_path, read(images_path))
+    return Part(images_path, images, as_labels(labels_path, read(labels_path), images))

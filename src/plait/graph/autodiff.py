@@ -44,6 +44,27 @@ def backpropagate(
     return [gradients.get(source) for source in sources]
 
 
+def differentiable(
+    nodes: Sequence[Node], results: Sequence[Value], sources: Sequence[Value]
+) -> tuple[set[Value], set[Value]]:
+    """The results, and the sources, with no operator that lacks a gradient between them."""
+    affected, spoiled, needed, lost = set(sources), set[Value](), set(results), set[Value]()
+    passable = [node for node in nodes if not isinstance(node.op, StopGradient)]
+    for node in passable:
+        floats = [value for value in node.outputs if value.dtype in FLOATS]
+        if not affected.isdisjoint(node.inputs):
+            affected.update(floats)
+            if not node.op.has_gradient or not spoiled.isdisjoint(node.inputs):
+                spoiled.update(floats)
+    for node in reversed(passable):
+        if not needed.isdisjoint(node.outputs):
+            floats = [value for value in node.inputs if value.dtype in FLOATS]
+            needed.update(floats)
+            if not node.op.has_gradient or not lost.isdisjoint(node.outputs):
+                lost.update(floats)
+    return set(results) - spoiled, set(sources) - lost
+
+
 def saved_values(backward: Sequence[Node], results: Sequence[Value]) -> list[Value]:
     """The values that the nodes of a backward pass need but do not make."""
     needed = Graph((), tuple(backward), tuple(results)).pruned().nodes

@@ -93,8 +93,7 @@ def _record(op: Op | Recipe, inputs: Sequence[Value]) -> list[Value]:
         return list(trace.current().add(op, inputs))
     count = len(inputs) - len(op.keywords)
     keywords = dict(zip(op.keywords, inputs[count:], strict=True))
-    results = op.function(op.name, *op.options, *inputs[:count], **keywords)
-    return [results] if isinstance(results, Value) else list(results)
+    return trace.current().follow(op, inputs[:count], keywords)
 
 
 def places(who: str, out: Any, blends: Sequence[Any]) -> list[Into]:

@@ -196,6 +196,11 @@ class Term:
     def log(self) -> Term:
         return self._apply("log")
 
+    def log1p(self) -> Term:
+        """log(1 + self), corrected for what the addition rounds away."""
+        rounded = self + 1
+        return where(rounded.eq(1), self, rounded.log() * (self / (rounded - 1)))
+
     def cast(self, dtype: DType) -> Term:
         return self if dtype == self.dtype else self._apply("cast", dtype=dtype)
 

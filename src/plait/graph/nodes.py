@@ -101,6 +101,10 @@ class Op(ABC):
         """
         raise Unsupported(f"{self.name}: this operator has no gradient")
 
+    @property
+    def has_gradient(self) -> bool:
+        return type(self).gradient is not Op.gradient
+
     def index_limits(self, node: Node) -> Iterable[IndexLimit]:
         """The integer inputs whose range a plan must check before it runs."""
         return ()

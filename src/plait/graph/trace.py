@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plait.core import options
 from plait.core.arrays import as_array, strides_of
@@ -13,6 +13,9 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.graph.nodes import Graph, Node, Op, Type, Value
 from plait.graph.state import State
+
+if TYPE_CHECKING:
+    from plait.graph.call import Recipe
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active = _active.get
@@ -63,6 +66,12 @@ class Trace:
         )
         self.nodes.append(Node(op, tuple(inputs), outputs, self.label or op.name, self.forward))
         return outputs
+
+    def follow(
+        self, recipe: Recipe, inputs: Sequence[Value], keywords: Mapping[str, Value]
+    ) -> list[Value]:
+        results = recipe.function(recipe.name, *recipe.options, *inputs, **keywords)
+        return [results] if isinstance(results, Value) else list(results)
 
     def assign(self, state: State, value: Value) -> None:
         """Makes `value` the state's contents: for later nodes, and after the run."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from plait.core.errors import InvalidArgument
+
 
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
@@ -13,14 +15,30 @@ def leaves(tree: Any) -> list[Any]:
 def flattened(tree: Any) -> tuple[list[Any], Hashable]:
     """The arguments in nested tuples, where all else but None is a leaf; and their structure."""
     found: list[Any] = []
+    return found, _structure(tree, found)
 
-    def visit(part: Any) -> Any:
-        if isinstance(part, tuple):
-            return tuple([visit(branch) for branch in part])
-        found.extend(() if part is None else [part])
-        return None if part is None else Ellipsis
 
-    return found, visit(tree)
+def _structure(part: Any, found: list[Any]) -> Any:
+    # Not a closure: one that calls itself would keep the arrays alive until a garbage collection.
+    if isinstance(part, tuple):
+        return tuple([_structure(branch, found) for branch in part])
+    found.extend(() if part is None else [part])
+    return None if part is None else Ellipsis
+
+
+def in_order_of(model: Any, tree: Any) -> Any:
+    """`tree` as nested tuples, with the entries of its dicts in the order of those of `model`."""
+    if isinstance(tree, dict):
+        if not isinstance(model, dict) or not tree.keys() <= model.keys():
+            wanted = f"the keys {list(model)}" if isinstance(model, dict) else "no dict"
+            raise InvalidArgument(
+                f"got a dict with the keys {list(tree)}; the results have {wanted}"
+            )
+        return tuple(in_order_of(branch, tree.get(key)) for key, branch in model.items())
+    if not isinstance(tree, tuple | list):
+        return tree
+    branches = list(model) if isinstance(model, tuple | list) else []
+    return tuple(map(in_order_of, branches + [None] * len(tree), tree))
 
 
 def several(tree: Any) -> tuple[Any, ...]:

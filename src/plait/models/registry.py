@@ -24,6 +24,7 @@ class Description:
 @dataclass(frozen=True)
 class _Entry:
     build: Callable[[int, int, tuple[int, int]], Module]
+    ends: tuple[str, str] = ("conv1", "fc")
     classes: int = 1000
     channels: int = 3
     size: int = 224
@@ -31,16 +32,16 @@ class _Entry:
 
 
 _MODELS = {
-    "small": _Entry(compact.small, classes=10, channels=1, size=28, least_size=4),
-    "resnet9": _Entry(compact.resnet9, classes=10, channels=3, size=32, least_size=8),
+    "small": _Entry(compact.small, ("0.0", "8"), classes=10, channels=1, size=28, least_size=4),
+    "resnet9": _Entry(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
     "resnet18": _Entry(resnet.resnet18),
     "resnet34": _Entry(resnet.resnet34),
     "resnet50": _Entry(resnet.resnet50),
-    "alexnet": _Entry(classic.alexnet, size=227, least_size=67),
-    "vgg16": _Entry(classic.vgg16, least_size=32),
-    "mobilenet_v2": _Entry(classic.mobilenet_v2),
-    "autoencoder": _Entry(dense.autoencoder, classes=3, size=65),
-    "unet": _Entry(dense.UNet, classes=2, size=128, least_size=16),
+    "alexnet": _Entry(classic.alexnet, ("0", "22"), size=227, least_size=67),
+    "vgg16": _Entry(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
+    "mobilenet_v2": _Entry(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
+    "autoencoder": _Entry(dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65),
+    "unet": _Entry(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
 }
 
 
@@ -72,6 +73,11 @@ def create(
 def classifiers() -> list[str]:
     """The names of the networks that give one row of logits per image."""
     return [name for name, entry in _MODELS.items() if entry.build.__module__ != dense.__name__]
+
+
+def ends_of(name: str) -> tuple[str, str]:
+    """The layers whose shapes follow the channels and the classes: the first, and the head."""
+    return _MODELS[name].ends
 
 
 def description_of(model: Module) -> Description | None:

@@ -12,7 +12,7 @@ from plait.graph import trace, tree
 from plait.graph.nodes import Gradients, Node
 from plait.graph.views import Identity
 from plait.nn.module import Module
-from plait.nn.passes import naming, path_of
+from plait.nn.passes import path_of, watched
 from plait.ops.checks import Tensor, only
 from plait.runtime.plan import check_arity
 
@@ -26,9 +26,12 @@ def _checked(who: str, name: str, part: Any) -> Any:
 def _apply(container: Module, name: object, layer: Any, inputs: Sequence[Any]) -> Any:
     if isinstance(layer, Module):
         return layer(*inputs)
-    with naming(f"{path_of(container)}.{name}".lstrip("."), layer):
-        check_arity("the function", layer, *inputs)
-        return layer(*inputs)
+
+    def record(*values: Any) -> Any:
+        check_arity("the function", layer, *values)
+        return layer(*values)
+
+    return watched(f"{path_of(container)}.{name}".lstrip("."), layer, tuple(inputs), record)
 
 
 class Apply(Module):

@@ -1,11 +1,16 @@
 """Layers and losses that are written in NumPy."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from plait.core.errors import Unsupported
+from plait.graph.state import State
 from plait.nn.module import Module
 from plait.ops.custom import custom_op
 from plait.runtime.plan import check_arity
+
+_KEPT = "_plait_kept"
 
 
 class NumpyLayer(Module):
@@ -27,10 +32,34 @@ class NumpyLayer(Module):
         """What `predict` and `evaluate` run in place of `forward`. By default the same."""
         return self.forward(*args)
 
+    def _parts(self) -> Mapping[str, Any]:
+        """What its methods keep on it while they run must not make the model be traced again."""
+        kept = vars(self).get(_KEPT, ())
+        return {name: x for name, x in super()._parts().items() if name not in (_KEPT, *kept)}
+
+    def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*arrays: Any) -> Any:
+            before = {name: (x, _length(x)) for name, x in vars(self).items()}
+            try:
+                return method(*arrays)
+            finally:
+                kept = vars(self).setdefault(_KEPT, set())
+                for name, x in vars(self).items():
+                    old, length = before.get(name, (kept, 0))
+                    if (x is not old or _length(x) != length) and not isinstance(x, State):
+                        kept.add(name)
+
+        return run
+
     def _record(self, *inputs: Any, **options: Any) -> Any:
         who, arrays = type(self).__name__, (*inputs, *self.parameters().values())
         forward = self.forward if self.training else self.inference
         has_backward = type(self).backward is not NumpyLayer.backward
         check_arity(f"{who}.forward, with its parameters", self.forward, *arrays)
-        operator = custom_op(self.shape, forward, self.backward if has_backward else None, name=who)
-        return operator(*arrays, **options)
+        backward = self._noting(self.backward) if has_backward else None
+        return custom_op(self.shape, self._noting(forward), backward, name=who)(*arrays, **options)
+
+
+def _length(part: object) -> int:
+    return len(part) if isinstance(part, list | dict) else 0

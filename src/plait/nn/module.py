@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -47,14 +48,9 @@ class Module(HasParts):
             if options:
                 raise InvalidArgument(f"{who}: pass inputs by position")
             y = self._plans().run(who, self, inputs, version(self))
-        elif now := passes.current_pass():
-            path = passes.path_of(self)
-
-            def record(*values: Any) -> Any:
-                with passes.naming(path, self):
-                    return self._record(*values, **options)
-
-            y = now.watcher(path, self, inputs, record) if now.watcher else record(*inputs)
+        elif passes.current_pass():
+            record = functools.partial(self._record, **options)
+            y = passes.watched(passes.path_of(self), self, inputs, record)
         else:
             y = self._as_model(inputs, options, training=False)
         return blended(who, y, out, blend)
@@ -67,7 +63,9 @@ class Module(HasParts):
         with passes.passing(self, training=training):
             if not passes.is_channels_last(self):
                 return self(*inputs, **options)
-            return passes.channels_to_back(self(*passes.channels_to_front(inputs), **options))
+            inner = passes.channels_to_front(inputs)
+            with passes.explaining_axes(True):
+                return passes.channels_to_back(self(*inner, **options), inner)
 
     def _plans(self) -> PlanCache:
         plans: PlanCache = vars(self).get(PLANS) or vars(self).setdefault(PLANS, PlanCache())
@@ -151,7 +149,7 @@ def blended(who: str, results: Any, out: Any, blend: Blend) -> Any:
     """Each result, blended into its place in `out`, which has the structure of the results."""
     if out is None and blend is None:
         return results
-    flat = tree.leaves(results)
+    flat, out = tree.leaves(results), tree.in_order_of(results, out)
     pairs = zip(flat, check_places(who, flat, out, blend), strict=True)
     return tree.rebuilt(results, [ops.identity(y, out=place, blend=blend) for y, place in pairs])
 

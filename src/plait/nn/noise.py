@@ -6,6 +6,7 @@ from typing import Any
 
 from plait import ops
 from plait.core import options, seeding
+from plait.graph import trace
 from plait.nn.module import Module
 from plait.nn.parts import Counter
 from plait.nn.passes import path_of
@@ -13,7 +14,7 @@ from plait.ops.checks import Tensor, type_of
 from plait.ops.dropout import checked_options
 
 
-class _Random(Module):
+class Random(Module):
     """It draws its seed when it is made, and every use in training takes new numbers.
 
     Its place in the model goes into the seed, so that copies of a block differ.
@@ -26,17 +27,19 @@ class _Random(Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        y = self._disturb(
-            x, seed=self.seed ^ zlib.crc32(path_of(self).encode()), offset=self.offset
-        )
+        return self._disturb(x, **self._stream())
+
+    def _stream(self) -> dict[str, Any]:
+        """The seed and the offset of one use."""
+        offset = trace.current().value_of(self.offset, "offset")
         self.offset.advance()
-        return y
+        return {"seed": self.seed ^ zlib.crc32(path_of(self).encode()), "offset": offset}
 
     def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
         raise NotImplementedError
 
 
-class Dropout(_Random):
+class Dropout(Random):
     """In training, keeps each element with probability `keep` and scales it by 1 / keep."""
 
     def __init__(self, *, keep: float, mask_stride: Sequence[int] | None = None) -> None:
@@ -47,7 +50,7 @@ class Dropout(_Random):
         return ops.dropout(x, keep=self.keep, mask_stride=self.mask_stride, **stream)
 
 
-class Noise(_Random):
+class Noise(Random):
     """In training, adds noise of mean 0 and deviation `std`, "normal" or "uniform"."""
 
     def __init__(self, std: float, *, distribution: str = "normal") -> None:

@@ -28,6 +28,10 @@ class BatchNorm(Module):
     a sample.
     """
 
+    # Whether the first batches count fully, so that a short run's statistics owe nothing to the
+    # 0 and 1 that they start from. PyTorch's do.
+    _forgets_its_start = False
+
     def __init__(
         self,
         channels: int | Sequence[int],
@@ -56,8 +60,11 @@ class BatchNorm(Module):
             x, self.weight, self.bias, eps=self.eps, mode=self.mode, stats=given
         )
         if learns:
-            batches = self.num_batches_tracked.advance()
-            factor = 1 / cast(batches, FLOAT64) if self.momentum is None else self.momentum
+            factor = share = 1 / cast(self.num_batches_tracked.advance(), FLOAT64)
+            if self.momentum is not None:
+                factor = (
+                    ops.maximum(share, self.momentum) if self._forgets_its_start else self.momentum
+                )
             count = math.prod(x.shape) // math.prod(self.weight.shape)
             updated = ops.running_statistics(running, batch, count, factor=factor)
             for state, value in zip(running, updated, strict=True):

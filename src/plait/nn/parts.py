@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,24 @@ def _next(count: Term) -> Term:
 class HasParts:
     def _parts(self) -> Mapping[str, Any]:
         """The attributes, under the names that their parameters' names start with."""
-        return vars(self)
+        return _attributes(self)
+
+
+def _attributes(thing: Any) -> Mapping[str, Any]:
+    own = getattr(thing, "__dict__", {})
+    if not (slots := _slots(thing.__class__)):
+        return own
+    return {name: getattr(thing, name) for name in slots if hasattr(thing, name)} | own
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: Any) -> tuple[str, ...]:
+    members = (pair for base in reversed(kind.__mro__) for pair in vars(base).items())
+    return tuple(
+        name
+        for name, member in members
+        if isinstance(member, MemberDescriptorType) and name != "__dict__"
+    )
 
 
 def walk(model: object) -> list[tuple[str, Any]]:
@@ -97,7 +115,7 @@ def _visit(
             if isinstance(part, HasParts):
                 _visit(name + ".", part._parts().items(), (*above, id(part)), found)
             elif isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part):
-                _visit(name + ".", getattr(part, "__dict__", {}).items(), (*above, id(part)), found)
+                _visit(name + ".", _attributes(part).items(), (*above, id(part)), found)
 
 
 def version(model: object) -> Hashable:

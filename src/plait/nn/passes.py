@@ -70,24 +70,50 @@ def naming(path: str, layer: object) -> Iterator[None]:
         raise _LayerError(f"{title(path, layer)}: {error}") from error
 
 
+def watched(path: str, layer: object, inputs: tuple[Any, ...], record: Callable[..., Any]) -> Any:
+    """Records one call of a layer, under its name and through the pass's watcher."""
+
+    def named(*values: Any) -> Any:
+        with naming(path, layer):
+            return record(*values)
+
+    now = _pass.get()
+    return now.watcher(path, layer, inputs, named) if now and now.watcher else named(*inputs)
+
+
 def is_channels_last(model: object) -> bool:
     """Whether a Builder with the layout "nhwc" made the model or any layer of it."""
     parts = [model, *(part for _, part in walk(model))]
     return any(getattr(part, "__dict__", {}).get(LAYOUT) == "nhwc" for part in parts)
 
 
-def channels_to_front(tensors: Any) -> Any:
+def channels_to_front(tensors: Any, inputs: Any = ()) -> Any:
     """Records (N, spatial..., C) as (N, C, spatial...), for each tensor with spatial axes."""
-    return _transposed(tensors, lambda rank: (0, rank - 1, *range(1, rank - 1)))
+    return _transposed(tensors, inputs, lambda rank: (0, rank - 1, *range(1, rank - 1)))
 
 
-def channels_to_back(tensors: Any) -> Any:
-    return _transposed(tensors, channels_last)
+def channels_to_back(tensors: Any, inputs: Any) -> Any:
+    return _transposed(tensors, inputs, channels_last)
 
 
-def _transposed(tensors: Any, axes: Callable[[int], tuple[int, ...]]) -> Any:
+def _transposed(tensors: Any, inputs: Any, axes: Callable[[int], tuple[int, ...]]) -> Any:
+    """A tensor with one axis fewer than the model's `inputs` is maps with no channels, and stays."""
+    ranks = {len(x.shape) for x in tree.leaves(inputs)}
+
     def one(tensor: Any) -> Value:
         x = trace.current().value_of(tensor, "the model")
-        return trace.record(views.Transpose(axes(x.ndim)), x) if x.ndim > 2 else x
+        has_channels = x.ndim > 2 and (x.ndim in ranks or x.ndim + 1 not in ranks)
+        return trace.record(views.Transpose(axes(x.ndim)), x) if has_channels else x
 
     return tree.mapped(one, tensors)
+
+
+@contextmanager
+def explaining_axes(is_last: bool) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        if not is_last:
+            raise
+        note = "these shapes are (N, C, ...), as inside the model; its arrays are (N, ..., C)"
+        raise InvalidArgument(f"{error} ({note})") from error

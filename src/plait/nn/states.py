@@ -14,12 +14,17 @@ from plait.runtime.inputs import to_array
 Parts: TypeAlias = Iterable[tuple[str, Any]]
 
 
-def parameters(parts: Parts) -> dict[str, Parameter]:
-    first: dict[Parameter, str] = {}
+def names(parts: Parts) -> dict[Parameter, list[str]]:
+    """A parameter that layers share has several."""
+    found: dict[Parameter, list[str]] = {}
     for name, part in parts:
         if isinstance(part, Parameter):
-            first.setdefault(part, name)
-    return {name: parameter for parameter, name in first.items()}
+            found.setdefault(part, []).append(name)
+    return found
+
+
+def parameters(parts: Parts) -> dict[str, Parameter]:
+    return {own[0]: parameter for parameter, own in names(parts).items()}
 
 
 def _stored(parts: Parts) -> dict[str, State]:

@@ -68,6 +68,10 @@ class _Forward(_Numpy):
         returned = self.forward(*_copies(inputs))
         self.deliver("result", self.several("forward", returned, len(outputs), "result"), outputs)
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.backward is not None
+
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         if self.backward is None:
             raise Unsupported(f"{self.name}: it has no backward function, so it has no gradient")

@@ -59,10 +59,7 @@ class BinaryCrossEntropy(Mismatch):
     """Written on each side of 0 so that a confident, right logit keeps its small loss and slope."""
 
     def formula(self, y: Term, target: Term) -> Term:
-        small = (-abs(y)).exp()
-        near_one = small + 1
-        log1p = where(near_one.eq(1), small, near_one.log() * (small / (near_one - 1)))
-        return y * where(y > 0, 1 - target, -target) + log1p
+        return y * where(y > 0, 1 - target, -target) + (-abs(y)).exp().log1p()
 
     def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
         small = (-abs(y)).exp()

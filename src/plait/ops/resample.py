@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from plait.core import options
 from plait.core.dtypes import INT32
@@ -28,7 +28,7 @@ from plait.ops.checks import (
 from plait.ops.pool import OnMaps
 
 # Each axis has a table in its kernel, with an entry for every position.
-_LONGEST_AXIS = 1 << 20
+LONGEST_AXIS = 1 << 20
 
 
 class Mix(NamedTuple):
@@ -38,16 +38,33 @@ class Mix(NamedTuple):
     weights: tuple[float, ...]
 
 
+# How positions are mixed: a rule's name, or the mixes of each axis themselves.
+Kind: TypeAlias = str | tuple[tuple[Mix, ...], ...]
+
+
 @functools.lru_cache(maxsize=64)
-def mixes(kind: str, old: int, new: int, adjoint: bool = False) -> tuple[Mix, ...]:
-    """For each new position along an axis or, as the adjoint, for each old one."""
-    if not adjoint:
-        return tuple(_mix(kind, old, new, position) for position in range(new))
+def tables(
+    kind: Kind, old: Shape, new: Shape, adjoint: bool = False
+) -> tuple[tuple[Mix, ...], ...]:
+    """Along each axis, a mix for each new position or, as the adjoint, for each old one."""
+    if adjoint:
+        return tuple(map(_transposed, tables(kind, old, new), old))
+    if not isinstance(kind, str):
+        return kind
+    axes = zip(old, new, strict=True)
+    return tuple(tuple(_mix(kind, n, m, position) for position in range(m)) for n, m in axes)
+
+
+def _transposed(table: Sequence[Mix], old: int) -> tuple[Mix, ...]:
     columns: list[dict[int, float]] = [{} for _ in range(old)]
-    for position, (start, weights) in enumerate(mixes(kind, old, new)):
+    for position, (start, weights) in enumerate(table):
         for n, weight in enumerate(weights, start):
             columns[n][position] = weight
-    return tuple(Mix(min(column, default=0), tuple(column.values())) for column in columns)
+    spans = (range(min(column, default=0), max(column, default=-1) + 1) for column in columns)
+    return tuple(
+        Mix(span.start, tuple(column.get(n, 0.0) for n in span))
+        for column, span in zip(columns, spans, strict=True)
+    )
 
 
 def _mix(kind: str, old: int, new: int, position: int) -> Mix:
@@ -72,7 +89,7 @@ class Resample(OnMaps):
     """A weighted sum along each spatial axis in turn, from size `old` to `new`; or its adjoint."""
 
     title: str
-    kind: str
+    kind: Kind
     old: Shape
     new: Shape
     adjoint: bool = False
@@ -115,10 +132,10 @@ class AdaptiveMaxPoolBackward(OnMaps):
 
 def _sizes(who: str, shape: Shape, size: Any) -> tuple[Shape, Shape]:
     new = options.integers(who, "size", size, spatial_rank(who, "the input", shape))
-    if 0 in shape[2:] or max(*shape[2:], *new) > _LONGEST_AXIS:
+    if 0 in shape[2:] or max(*shape[2:], *new) > LONGEST_AXIS:
         raise InvalidArgument(
             f"{who}: the maps go from {shape[2:]} to {new}; each side must be from 1 to "
-            f"{_LONGEST_AXIS}"
+            f"{LONGEST_AXIS}"
         )
     return shape[2:], new
 

@@ -8,10 +8,10 @@ from plait.core import options
 from plait.core.dtypes import widened
 from plait.graph import views
 from plait.graph.call import call
-from plait.graph.formula import Term
-from plait.graph.kinds import Composite, Reduce, cast, mapped, sums
+from plait.graph.formula import Term, where
+from plait.graph.kinds import Composite, Map, Reduce, cast, mapped, sums
 from plait.graph.nodes import Gradients, Node, Type, Value
-from plait.graph.trace import record
+from plait.graph.trace import record, record_all
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type
 
 
@@ -43,11 +43,11 @@ class Softmax(_Normalized):
             top = views.full(x.shape, 0, widened(x.dtype))
         else:
             top = self.spread(record(Reduce(("max",), self.axes(x)), x), x)
-        total = self.total(mapped(_exp, x, top))
         if self.algorithm == "log":
-            y = mapped(_log_share, x, top, self.spread(mapped(_log, total), x))
+            parts = sums(self.axes(x), *record_all(Map(_tops_and_rest), x, top))
+            y = mapped(_log_share, x, top, self.spread(mapped(_log, *parts), x))
         else:
-            y = mapped(_share, x, top, self.spread(total, x))
+            y = mapped(_share, x, top, self.spread(self.total(mapped(_exp, x, top)), x))
         return [cast(y, x.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
@@ -58,8 +58,13 @@ def _exp(x: Term, top: Term) -> Term:
     return (x - top).exp()
 
 
-def _log(total: Term) -> Term:
-    return total.log()
+def _tops_and_rest(x: Term, top: Term) -> Sequence[Term]:
+    """Summed apart, so that a winner keeps its tiny log-probability."""
+    return where(x.eq(top), x.like(1), 0), where(x.eq(top), 0, _exp(x, top))
+
+
+def _log(tops: Term, rest: Term) -> Term:
+    return (tops - 1 + rest).log1p()
 
 
 def _share(x: Term, top: Term, total: Term) -> Term:

@@ -22,10 +22,12 @@ from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record_all
 from plait.nn.module import Module
-from plait.nn.parts import Counter, Parameter, matches, matching, version
+from plait.nn.parts import Counter, Parameter, matches, matching, version, walk
+from plait.nn.states import names as names_of
 from plait.runtime.plan_cache import PlanCache
 
 Check: TypeAlias = Callable[[str, str, Any], Any]
+Names: TypeAlias = Mapping[Parameter, Sequence[str]]
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]] | None
 
 NOT_NEGATIVE: Check = functools.partial(options.number, least=0)
@@ -111,8 +113,13 @@ class Optimizer(ABC):
         self._lr_factor.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr_factor", factor)))
 
     def set_group(self, pattern: str, /, **settings: Any) -> None:
-        """Adds a group, or changes its settings. Where groups overlap, the later one wins."""
+        """Adds a group, changes its settings or, given none, removes it.
+
+        Where groups overlap, the one that was added later wins.
+        """
         self._set_group(pattern, settings)
+        if not settings:
+            del self._groups[pattern]
 
     def _set_group(self, pattern: str, settings: Mapping[str, Any]) -> None:
         who, checks = (
@@ -137,8 +144,8 @@ class Optimizer(ABC):
 
         def record() -> list[Value]:
             l1 = l2 = views.full((), 0, FLOAT64)
-            for name, parameter in model.parameters().items():
-                own, w = self._for(name), wide(trace.current().value_of(parameter, "penalties"))
+            for parameter, called in names_of(walk(model)).items():
+                own, w = self._for(called), wide(trace.current().value_of(parameter, "penalties"))
                 if (own.l1 or own.l2) and not parameter.frozen:
                     sizes, squares = sums(range(w.ndim), ops.absolute(w), w * w)
                     l1, l2 = l1 + sizes * own.l1, l2 + squares * (own.l2 / 2)
@@ -150,28 +157,29 @@ class Optimizer(ABC):
     @abstractmethod
     def _rule(self) -> Rule: ...
 
-    def _for(self, name: str) -> Self:
-        """A shallow copy with the settings of the parameter's groups."""
+    def _for(self, names: Sequence[str]) -> Self:
+        """A shallow copy with the settings of a parameter's groups."""
         own = copy.copy(self)
         for pattern, settings in self._groups.items():
-            vars(own).update(settings if matches(name, pattern) else {})
+            vars(own).update(settings if any(matches(name, pattern) for name in names) else {})
         return own
+
+    def _rules(self, names: Names) -> dict[Parameter, tuple[Self, Rule]]:
+        """Each parameter's settings and rule. It refuses those that make no sense."""
+        every = [name for own in names.values() for name in own]
+        matching(f"{type(self).__name__}: groups", "parameter", every, self._groups)
+        return {p: (own := self._for(called), own._rule()) for p, called in names.items()}
 
     def _version(self) -> Hashable:
         groups = tuple((pattern, *own.items()) for pattern, own in self._groups.items())
         return self, groups, *(getattr(self, name) for name in self._CHECKS)
 
-    def _record(
-        self, parameters: Mapping[str, Parameter], gradients: Mapping[Parameter, Value]
-    ) -> None:
+    def _record(self, names: Names, gradients: Mapping[Parameter, Value]) -> None:
         """Records one step's updates, of those parameters that have a gradient."""
-        matching(f"{type(self).__name__}: groups", "parameter", parameters, self._groups)
         now = trace.current()
-        for name, parameter in parameters.items():
-            if parameter not in gradients:
+        for parameter, (own, rule) in self._rules(names).items():
+            if (grad := gradients.get(parameter)) is None:
                 continue
-            own, grad = self._for(name), gradients[parameter]
-            rule = own._rule()
             scalars: Sequence[Value] = [own._lr * self._lr_factor]
             if rule.scalars:
                 # Each counts its own steps, since it may have been frozen, or have joined later.
@@ -184,6 +192,28 @@ class Optimizer(ABC):
             results = record_all(rule.update, parameter, grad, *states[1:], *typed)
             for state, result in zip(states, results, strict=True):
                 now.assign(state, cast(result, state.dtype))
+
+    def _settings(self) -> dict[str, Any]:
+        groups = {
+            pattern: {k.lstrip("_"): float(x.value) if k == "_lr" else x for k, x in own.items()}
+            for pattern, own in self._groups.items()
+        }
+        return {"lr": self.lr, **{name: getattr(self, name) for name in self._CHECKS}, **groups}
+
+    def _states(self, parameters: Mapping[str, Parameter]) -> dict[str, State]:
+        """The moments and step counts so far, as "0/name", "1/name" and "steps/name"."""
+        names = {parameter: name for name, parameter in parameters.items()}
+        steps = {(parameter, "steps"): count for parameter, count in self._steps.items()}
+        every = [*self._moments.items(), *steps.items()]
+        return {f"{role}/{names[p]}": state for (p, role), state in every if p in names}
+
+    def _make_states(self, parameters: Mapping[str, Parameter], keys: Sequence[str]) -> None:
+        """Makes those of `_states` that the keys name."""
+        for role, _, name in (key.partition("/") for key in keys):
+            if name in parameters and role == "steps":
+                self._steps.setdefault(parameters[name], Counter(in_state_dict=False))
+            elif name in parameters and role.isdecimal():
+                self._moment(parameters[name], int(role))
 
     def _moment(self, parameter: Parameter, n: int) -> State:
         if (parameter, n) not in self._moments:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from plait import ops
 from plait.core.arrays import Array
 from plait.graph import trace
 from plait.graph.blend import blended
@@ -41,6 +42,11 @@ class Accumulator:
     def factors(self, a: float, b: float) -> tuple[Array, Array]:
         """The factors of a run. The first one overwrites, so buffers need no clearing."""
         return np.array(float(a)), np.array(float(b) if self.waiting else 0.0)
+
+    def scale(self, parameters: Collection[Parameter], factor: float) -> None:
+        """The blend of the waiting gradients that a pass has added nothing to."""
+        for state in (self.buffers[parameter] for parameter in parameters if factor != 1):
+            state.load(ops.multiply(state, factor) if factor else np.broadcast_to(0.0, state.shape))
 
     def prepare(self, parameters: Collection[Parameter]) -> None:
         """Clears the buffers of parameters that join others which are waiting already."""

@@ -1,45 +1,65 @@
-"""Checkpoints: a safetensors file of the state dict, with one JSON entry in its metadata."""
+"""Checkpoints: a safetensors file of a run's arrays, with one JSON entry in its metadata."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from plait import models
-from plait.core import seeding
+from plait.core import options, seeding
 from plait.core.arrays import Array
-from plait.core.dtypes import bfloat16
 from plait.core.errors import DataError, InvalidArgument
-from plait.core.files import as_path, write_atomically
-from plait.data.dataset import Preprocessing
+from plait.core.files import as_path, write_result
+from plait.core.notices import notify
+from plait.data.preprocessing import Preprocessing, as_record
 from plait.models.registry import Description
 from plait.nn import Module
 from plait.nn.parts import matches
+from plait.train.tensor_files import read_tensors
 
 FORMAT = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
-_KEY = "plait"
+KEY = "plait"
+_TRAINING = "training/"
+
+
+@dataclass
+class Position:
+    """How far a run has come: `epoch` whole epochs, and `samples` more, with their summed loss."""
+
+    epoch: int = 0
+    samples: int = 0
+    loss_sum: float = 0.0
+    best_epoch: int = 0
+    best_merit: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A trained network's state, and what is needed to use it on new images."""
+    """A network's state, and what it takes to use it on new images or to go on training it."""
 
-    state: Mapping[str, Array]
+    state: Mapping[str, Array] = field(repr=False)
     description: Description | None
     classes: tuple[str, ...]
     preprocessing: Preprocessing
-    epoch: int
+    _position: Position = field(default_factory=Position, repr=False)
+    _settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _training: Mapping[str, Array] = field(default_factory=dict, repr=False)
+
+    @property
+    def epoch(self) -> int:
+        """The number of whole epochs that it has been trained for."""
+        return self._position.epoch
 
     def model(self) -> Module:
         """The model with its trained state, if it came from `plait.models.create`."""
@@ -59,54 +79,86 @@ class Checkpoint:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Replaces the file in one step, so a kill or a full disk leaves the old one whole."""
+        write_result(as_path("save", path), self._content())
+
+    def _content(self) -> bytes:
+        arrays = {**self.state, **{_TRAINING + name: x for name, x in self._training.items()}}
         about = {
             "format": FORMAT,
             "model": self.description and dataclasses.asdict(self.description),
             "classes": self.classes,
-            "preprocessing": {"mean": self.preprocessing.mean, "std": self.preprocessing.std},
-            "epoch": self.epoch,
+            "preprocessing": as_record(self.preprocessing),
+            "position": dataclasses.asdict(self._position),
+            "settings": self._settings,
         }
-        content = safetensors.numpy.save(dict(self.state), {_KEY: json.dumps(about)})
-        try:
-            write_atomically(as_path("save", path), content, durable=True)
-        except OSError as error:
-            raise DataError(f"{path}: cannot write it: {error.strerror or error}") from error
+        about["checksum"] = _checksum(about, arrays)
+        return safetensors.numpy.save(arrays, {KEY: json.dumps(about, sort_keys=True)})
+
+
+def _checksum(about: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
+    total = zlib.crc32(json.dumps(about, sort_keys=True).encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
+    return total
 
 
 def load_checkpoint(path: str | PathLike[str]) -> Checkpoint:
     """Reads a checkpoint file, or the best one in a run folder."""
     file = as_path("load_checkpoint", path)
-    if os.path.isdir(file):  # noqa: PTH112 - Path.is_dir raises on some unreadable paths.
-        saved = [file / name for name in (BEST, LAST) if os.path.lexists(file / name)]
-        if not saved:
-            raise DataError(f"{file}: there is no {BEST} or {LAST} here; is it a run folder?")
-        file = saved[0]
-    try:
-        with safetensors.safe_open(file, "numpy") as stored:
-            about = (stored.metadata() or {}).get(_KEY)
-            if any(stored.get_slice(name).get_dtype() == "BF16" for name in stored.keys()):  # noqa: SIM118
-                bfloat16()  # Teaches NumPy the type.
-            state = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    except FileNotFoundError as error:
-        raise DataError(f"{file}: there is no such run folder or checkpoint") from error
-    except (OSError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise DataError(f"{file}: it is damaged, or not a checkpoint ({error})") from error
-    if about is None:
+    if not os.path.isdir(file):  # noqa: PTH112 - Path.is_dir raises on some unreadable paths.
+        return parsed(file, *read_tensors(file))
+    if (found := first_whole(file, (BEST, LAST))) is None:
+        raise DataError(f"{file}: there is no {BEST} or {LAST} here; is it a run folder?")
+    return found
+
+
+def first_whole(folder: Path, names: Sequence[str]) -> Checkpoint | None:
+    """The first of these files that loads. One that does not is named."""
+    files = [folder / name for name in names if os.path.lexists(folder / name)]
+    errors = []
+    for file in files:
+        try:
+            found = parsed(file, *read_tensors(file))
+        except _NewerFormatError:
+            raise
+        except DataError as error:
+            errors.append(str(error))
+        else:
+            for problem in errors:
+                notify(f"{problem}; using {file.name}, from epoch {found.epoch}")
+            return found
+    if errors:
+        raise DataError("; ".join(errors))
+    return None
+
+
+class _NewerFormatError(DataError):
+    pass
+
+
+def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
+    if KEY not in metadata:
         raise DataError(f"{file}: this safetensors file is not a Plait checkpoint")
     try:
-        return _parsed(file, json.loads(about), state)
+        about = json.loads(metadata[KEY])
+        if about["format"] != FORMAT:
+            raise _NewerFormatError(
+                f"{file}: its format is {about['format']!r}; this Plait reads format {FORMAT}, "
+                "so upgrade Plait"
+            )
+        if about.pop("checksum") != _checksum(about, arrays):
+            raise DataError(f"{file}: it is damaged: its content does not match its checksum")
+        model, position = about["model"], Position(**about["position"])
+        for name in "epoch", "samples", "best_epoch":
+            options.integer("position", name, getattr(position, name), 0)
+        return Checkpoint(
+            {name: x for name, x in arrays.items() if not name.startswith(_TRAINING)},
+            model and Description(**{**model, "size": tuple(model["size"])}),
+            tuple(map(str, about["classes"])),
+            Preprocessing(**about["preprocessing"]),
+            position,
+            dict(about["settings"]),
+            {n.removeprefix(_TRAINING): x for n, x in arrays.items() if n.startswith(_TRAINING)},
+        )
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{file}: its description is damaged ({error!r})") from error
-
-
-def _parsed(file: Path, about: dict[str, Any], state: dict[str, Array]) -> Checkpoint:
-    if about["format"] != FORMAT:
-        raise DataError(
-            f"{file}: its format is {about['format']!r}; this Plait reads format {FORMAT}, "
-            "so upgrade Plait"
-        )
-    model = about["model"]
-    description = model and Description(**{**model, "size": tuple(model["size"])})
-    classes = tuple(map(str, about["classes"]))
-    preprocessing = Preprocessing(**about["preprocessing"])
-    return Checkpoint(state, description, classes, preprocessing, int(about["epoch"]))

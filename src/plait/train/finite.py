@@ -106,7 +106,7 @@ class LossScale:
 
     def __init__(self) -> None:
         self._scale = State(np.array(_FIRST_SCALE, FLOAT32))
-        self._good_runs = 0
+        self.good_runs = 0
 
     @property
     def value(self) -> float:
@@ -125,6 +125,16 @@ class LossScale:
         factor = ops.divide(1 if gate is None else gate, self._scale)
         return {key: wide(g) * cast(factor, wide(g).dtype) for key, g in gradients.items()}
 
+    def tried(self, attempt: Callable[[], T], overflows: Callable[[T], bool]) -> T:
+        """The result at the first scale that fits, or at the least. The scale is left as it was."""
+        first = self.value
+        try:
+            while overflows(result := attempt()) and self.value > _LEAST_SCALE:
+                self.value /= 2
+        finally:
+            self.value = first
+        return result
+
     def run(self, attempt: Callable[[], T]) -> T:
         first = self.value
         while True:
@@ -137,7 +147,7 @@ class LossScale:
                 self.value /= 2
             else:
                 break
-        self._good_runs = self._good_runs + 1 if self.value == first else 0
-        if self._good_runs == _RUNS_PER_DOUBLING:
-            self.value, self._good_runs = min(2 * first, _MOST_SCALE), 0
+        self.good_runs = self.good_runs + 1 if self.value == first else 0
+        if self.good_runs == _RUNS_PER_DOUBLING:
+            self.value, self.good_runs = min(2 * first, _MOST_SCALE), 0
         return result

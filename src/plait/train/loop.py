@@ -5,30 +5,31 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from os import PathLike
+from typing import Any
 
 import numpy as np
 
 from plait.core import options
-from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument, NonFiniteError
 from plait.core.files import as_path
-from plait.core.layout import ceil_div, channels_last
-from plait.core.seeding import as_seed
-from plait.data.dataset import Dataset, Preprocessing, Split
+from plait.core.layout import ceil_div
+from plait.data import Augmentation, Dataset
+from plait.data.batches import epoch_batches
 from plait.models.registry import description_of
-from plait.nn.passes import is_channels_last
-from plait.optim import Optimizer
-from plait.optim.schedules import Schedule, check_schedule
-from plait.train.checkpoint import Checkpoint
+from plait.optim.schedules import Schedule
+from plait.train import snapshot
+from plait.train.checkpoint import Checkpoint, Position
+from plait.train.interrupts import Interrupts
 from plait.train.metrics import Metrics
 from plait.train.network import Network
 from plait.train.progress import Display
+from plait.train.recipe import SAVE_EVERY, Recipe, check_resumable, settings_of
 from plait.train.run_folder import RunFolder
-
-EVALUATION_BATCH = 250
+from plait.train.scoring import as_taken, pooled
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,6 @@ class Epoch:
                 scores += f"  accuracy {self.validation.accuracy:.2%}"
         return f"loss {self.loss:.4f}{scores}  {self.samples_per_second:,.0f} samples/s"
 
-    @property
-    def merit(self) -> float:
-        """Higher is better. Without a validation split all epochs tie, and the later one wins."""
-        if self.validation is None:
-            return 0.0
-        return (
-            -self.validation.loss if self.validation.accuracy is None else self.validation.accuracy
-        )
-
 
 def fit(
     net: Network,
@@ -65,127 +57,181 @@ def fit(
     epochs: int,
     batch_size: int = 128,
     schedule: Schedule | None = None,
+    augmentation: Augmentation | None = None,
+    patience: int | None = None,
     seed: int = 0,
     out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    save_every: float = SAVE_EVERY,
     progress: bool = True,
 ) -> list[Epoch]:
-    """Trains `net` on shuffled batches, and returns a record of each epoch.
+    """Trains `net` on shuffled batches, and returns a record of each epoch that this call ends.
 
-    `schedule` scales the optimiser's rate, and `seed` fixes the order of the samples. With `out`,
-    the log and the last and best checkpoints go to that folder, which must not hold a run yet.
+    `schedule` scales the optimiser's rate. `seed` fixes the order and the augmentation. The run
+    stops early once `patience` epochs have passed without a better validation score.
+
+    With `out`, checkpoints go to that folder after each epoch, every `save_every` seconds, and on
+    Ctrl-C or SIGTERM. A run that is there already needs `resume` or `overwrite`.
     """
     if not isinstance(net, Network) or net.optimizer is None:
         raise InvalidArgument("fit: net must be a plait.Network with an optimizer")
     if not isinstance(data, Dataset):
         raise InvalidArgument(f"fit: data is {type(data).__name__}; expected plait.data.Dataset")
-    if schedule is not None:
-        check_schedule("fit", "schedule", schedule)
-    run = _Run(
-        net,
-        net.optimizer,
-        data,
-        options.integer("fit", "epochs", epochs),
-        options.integer("fit", "batch_size", batch_size),
-        schedule,
-        as_seed("fit", "seed", seed),
-        Display(epochs * len(data.train), enabled=progress),
-        None if out is None else RunFolder(as_path("fit", out)),
-    )
-    return run.train()
+    recipe = Recipe(epochs, batch_size, schedule, augmentation, patience, seed, save_every)
+    modes = {"resume": resume, "overwrite": overwrite}
+    if any([options.flag("fit", *mode) for mode in modes.items()]) and out is None:  # noqa: C419
+        raise InvalidArgument("fit: resume and overwrite need out, the run's folder")
+    with nullcontext() if out is None else RunFolder(as_path("fit", out), **modes) as folder:
+        return Run(net, data, recipe, folder, progress).train()
 
 
-def score(
-    net: Network, split: Split, preprocessing: Preprocessing, batch_size: int = EVALUATION_BATCH
-) -> Metrics:
-    """The metrics of a whole split."""
-    parts = [
-        net.evaluate(x, labels) for x, labels in _batches(net, split, batch_size, preprocessing)
-    ]
-    loss = math.fsum(part.loss * part.samples for part in parts) / len(split)
-    if parts[0].accuracy is None:
-        return Metrics(loss, None, len(split))
-    hits = sum(round((part.accuracy or 0) * part.samples) for part in parts)
-    return Metrics(loss, hits / len(split), len(split))
-
-
-def _batches(
-    net: Network, split: Split, size: int, preprocessing: Preprocessing, order: Array | None = None
-) -> Iterator[tuple[Array, Array]]:
-    """In the axis order that the model takes."""
-    is_last = is_channels_last(net.model)
-    for x, labels in split.batches(size, preprocessing, order):
-        yield x.transpose(channels_last(x.ndim)) if is_last else x, labels
+class _InterruptedError(Exception):
+    pass
 
 
 @dataclass
-class _Run:
+class Run:
+    """`command` has the options of `plait train`, for the checkpoints to keep."""
+
     net: Network
-    optimizer: Optimizer
     data: Dataset
-    epochs: int
-    batch_size: int
-    schedule: Schedule | None
-    seed: int
-    display: Display
+    recipe: Recipe
     folder: RunFolder | None
+    progress: bool = True
+    command: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.recipe.patience and not self.data.validation:
+            raise InvalidArgument("fit: stopping early needs a validation split")
+        self._settings = settings_of(self.net, self.data, self.recipe) | {"command": self.command}
+        self._at, self._saved_at = Position(), time.monotonic()
+        self._interrupts = Interrupts(enabled=self.folder is not None)
+        if self.folder and (saved := self.folder.saved):
+            check_resumable(self.folder.path, saved._settings, self._settings)
+            self.net.load_state_dict(saved.state)
+            snapshot.restore(self.net, saved._training)
+            self._at = dataclasses.replace(saved._position)
+        size = len(self.data.train)
+        done = self._at.epoch * size + self._at.samples
+        self._display = Display(self.recipe.epochs * size, done, enabled=self.progress)
+        if done:
+            self._display.line(f"resuming after {self._where()}")
 
     def train(self) -> list[Epoch]:
-        history: list[Epoch] = []
-        factor = self.optimizer.lr_factor
+        optimizer, history = self.net.optimizer, list[Epoch]()
+        assert optimizer is not None
+        factor = optimizer.lr_factor
         try:
-            with self.display.live():
-                for number in range(1, self.epochs + 1):
-                    history.append(self._epoch(number))
-                    self.display.line(f"epoch {number}/{self.epochs}  {history[-1]}")
-                    self._save(history)
+            with self._interrupts, self._display.live():
+                while self._at.epoch < self.recipe.epochs and not self._has_stalled():
+                    history.append(self._epoch())
+        except _InterruptedError:
+            self._display.line(f"interrupted, and saved after {self._where()}")
         finally:
-            self.optimizer.lr_factor = factor
-            if self.folder:
-                self.folder.release_if_empty()
+            optimizer.lr_factor = factor
+        self._interrupts.deliver()
         return history
 
-    def _epoch(self, number: int) -> Epoch:
-        train, preprocessing = self.data.train, self.data.preprocessing
-        order = np.random.default_rng([self.seed, number]).permutation(len(train))
-        steps = ceil_div(len(train), self.batch_size)
-        seen, total, seconds, mark = 0, 0.0, 0.0, time.perf_counter()
-        batches = _batches(self.net, train, self.batch_size, preprocessing, order)
-        for step, (x, labels) in enumerate(batches, (number - 1) * steps):
-            if self.schedule:
-                self.optimizer.lr_factor = self.schedule(step / (self.epochs * steps))
-            # Compiling a new batch size does not count against the speed.
-            if len(x) != self.batch_size or not seen:
-                start = time.perf_counter()
-                self.net.plan(x, labels)
-                mark += time.perf_counter() - start
-            loss = self.net.step(x, labels)
-            self._check(loss, f"the loss of step {step + 1}")
-            seen, total, seconds = seen + len(x), total + loss * len(x), time.perf_counter() - mark
-            self.display.advance(
-                f"epoch {number}/{self.epochs}", len(x), seen / seconds, total / seen
-            )
+    def _where(self) -> str:
+        more = f" and {self._at.samples:,} samples" if self._at.samples else ""
+        return f"{self._at.epoch} of {self.recipe.epochs} epochs{more}"
+
+    def _has_stalled(self) -> bool:
+        patience, best = self.recipe.patience, self._at.best_epoch
+        if is_stalled := patience is not None and self._at.epoch - best >= patience:
+            self._display.line(f"stopping early: epoch {best} is still the best")
+        return is_stalled
+
+    def _epoch(self) -> Epoch:
+        at, rate = self._at, self._steps()
         if self.net._accumulator.steps:
+            self._set_rate(at.samples - 1)
             self.net.update()  # An epoch's last few steps do not wait for the next one's.
-        validation = self.data.validation and score(
-            self.net, self.data.validation, preprocessing, self.batch_size
-        )
-        return Epoch(number, total / seen, seen / seconds, validation or None)
+        record = Epoch(at.epoch + 1, at.loss_sum / at.samples, rate, self._validate())
+        merit = _merit(record.validation)
+        is_best = not merit or merit > list(at.best_merit)
+        best = (record.epoch, merit) if is_best else (at.best_epoch, at.best_merit)
+        self._at = Position(record.epoch, 0, 0.0, *best)
+        if self.folder:
+            self.folder.save(self._checkpoint(), dataclasses.asdict(record), is_best)
+        self._display.line(f"epoch {record.epoch}/{self.recipe.epochs}  {record}")
+        return record
 
-    def _check(self, figure: float, name: str) -> None:
-        if not math.isfinite(figure):
-            raise NonFiniteError(
-                f"fit: training diverged: {name} is {figure}; try a lower learning rate"
-            )
-
-    def _save(self, history: list[Epoch]) -> None:
-        if not self.folder:
-            return
-        model, latest = self.net.model, history[-1]
-        state = self.net.state_dict()
-        for name, array in state.items():
-            self._check(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
-        checkpoint = Checkpoint(
-            state, description_of(model), self.data.classes, self.data.preprocessing, latest.epoch
+    def _steps(self) -> float:
+        """Trains on the rest of the epoch, and returns the samples per second."""
+        net, at, recipe, train = self.net, self._at, self.recipe, self.data.train
+        size = recipe.batch_size
+        batches = epoch_batches(
+            train,
+            size,
+            self.data.preprocessing,
+            recipe.augmentation,
+            seed=recipe.seed,
+            epoch=at.epoch + 1,
+            start=at.samples,
         )
-        self.folder.save(checkpoint, is_best=all(latest.merit >= e.merit for e in history))
-        self.folder.log(dataclasses.asdict(latest))
+        first, rate, mark = at.samples, 0.0, time.perf_counter()
+        for x, labels in as_taken(net.model, batches):
+            step = self._set_rate(at.samples)
+            # Compiling a new batch size does not count against the speed.
+            if len(x) != size or at.samples == first:
+                start = time.perf_counter()
+                net.plan(x, labels)
+                mark += time.perf_counter() - start
+            loss = _finite(net.step(x, labels), f"the loss of step {step + 1}")
+            at.samples, at.loss_sum = at.samples + len(x), at.loss_sum + loss * len(x)
+            rate = (at.samples - first) / (time.perf_counter() - mark)
+            title = f"epoch {at.epoch + 1}/{recipe.epochs}"
+            self._display.advance(title, len(x), rate, at.loss_sum / at.samples)
+            self._save_if_due()
+        return rate
+
+    def _set_rate(self, sample: int) -> int:
+        """For the step that has this sample of the epoch. Returns that step's number in the run."""
+        recipe, steps = self.recipe, ceil_div(len(self.data.train), self.recipe.batch_size)
+        step = self._at.epoch * steps + sample // recipe.batch_size
+        if recipe.schedule and self.net.optimizer:
+            self.net.optimizer.lr_factor = recipe.schedule(step / (recipe.epochs * steps))
+        return step
+
+    def _validate(self) -> Metrics | None:
+        if not self.data.validation:
+            return None
+        parts, prepare = [], self.data.preprocessing
+        for batch in as_taken(
+            self.net.model, self.data.validation.batches(self.recipe.batch_size, prepare)
+        ):
+            parts.append(self.net.evaluate(*batch))
+            _finite(parts[-1].loss, "the validation loss")
+            self._save_if_due()
+        return pooled(parts)
+
+    def _save_if_due(self) -> None:
+        is_interrupted = self._interrupts.caught is not None
+        is_due = time.monotonic() - self._saved_at >= self.recipe.save_every
+        if self.folder and (is_interrupted or is_due):
+            self.folder.save(self._checkpoint())
+        if is_interrupted:
+            raise _InterruptedError
+
+    def _checkpoint(self) -> Checkpoint:
+        state, training = self.net.state_dict(), snapshot.capture(self.net)
+        for name, array in (state | training).items():
+            _finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
+        self._saved_at = time.monotonic()
+        about = description_of(self.net.model), self.data.classes, self.data.preprocessing
+        return Checkpoint(state, *about, self._at, self._settings, training)
+
+
+def _merit(validation: Metrics | None) -> list[float]:
+    """Higher is better: by accuracy, and then by loss."""
+    return [] if validation is None else [validation.accuracy or 0.0, -validation.loss]
+
+
+def _finite(figure: float, name: str) -> float:
+    if not math.isfinite(figure):
+        raise NonFiniteError(
+            f"fit: training diverged: {name} is {figure}; try a lower learning rate"
+        )
+    return figure

@@ -111,7 +111,7 @@ class Network:
         if self._steps_per_update > 1:
             sums.waiting.update(bound.note)
             sums.steps, sums.samples = sums.steps + 1, sums.samples + _samples(x)
-            if sums.steps == self._steps_per_update:
+            if sums.steps >= self._steps_per_update:
                 self.update()
         return float(loss)
 
@@ -272,12 +272,13 @@ class Network:
         now.note = () if factors is None else tuple(gradients)
         if factors is None:
             return loss, losses, self._record_update(optimizer, gradients), gate
+        optimizer._rules(states.names(objective.parts()))  # What the update would refuse.
         self._accumulator.record(gradients, factors)
         return loss, losses, None, gate
 
     def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
         clipped, norm = self._clipping.record(gradients)
-        optimizer._record(self._objective.parameters(), clipped)
+        optimizer._record(states.names(self._objective.parts()), clipped)
         return norm
 
 

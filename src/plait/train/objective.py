@@ -123,15 +123,16 @@ class Objective:
         with (
             passes.passing(self.model, training=training, watcher=watcher),
             now.converting(self.mixed),
+            passes.explaining_axes(is_last),
         ):
             inner = self.model(*inputs)
         inner = tree.mapped(lambda y: now.value_of(y, "Network: the model's output"), inner)
         inner = tree.mapped(wide, inner) if self.mixed else inner
-        outputs = passes.channels_to_back(inner) if is_last else inner
+        outputs = passes.channels_to_back(inner, inputs) if is_last else inner
         if not with_loss:
             return Traced(outputs, inner, None, None, ())
-        target = _maps_to_front(target, inner) if is_last else target
-        with passes.passing(self._losses, training=training):
+        target = _maps_to_front(target, inner, inputs) if is_last else target
+        with passes.passing(self._losses, training=training), passes.explaining_axes(is_last):
             losses = self._record_losses(inner, target)
         terms = [(y, w) for y, w in zip(losses, self.weights, strict=True) if y is not None]
         if not terms:
@@ -228,12 +229,12 @@ class Objective:
         return self.scale.run(run) if self.scale else run()
 
 
-def _maps_to_front(target: Any, outputs: Any) -> Any:
+def _maps_to_front(target: Any, outputs: Any, inputs: Any) -> Any:
     """Targets have a channel axis, except for integer labels with an axis fewer than an output."""
     ranks = {y.ndim for y in tree.leaves(outputs)}
 
     def one(x: Value) -> Any:
         is_labels = x.dtype not in FLOATS and x.ndim + 1 in ranks
-        return x if is_labels else passes.channels_to_front(x)
+        return x if is_labels else passes.channels_to_front(x, inputs)
 
     return tree.mapped(one, target)

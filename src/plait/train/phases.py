@@ -11,6 +11,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.core.spec import Spec
 from plait.graph import trace, tree, views
+from plait.graph.autodiff import differentiable
 from plait.graph.kinds import cast
 from plait.graph.nodes import Value
 from plait.graph.state import State
@@ -61,6 +62,9 @@ class Phases:
             gate = objective.gate("forward")
             results = _floats((traced.outputs, traced.loss))
             sources = [*trained.values(), *_floats(x if for_input else None)]
+            # An output that has no gradient is no fault until `backward` is given one for it.
+            able = differentiable(trace.current().nodes, results, sources)[0]
+            results = [y for y in results if y in able or y is traced.loss] or results
             tape = Tape(results, sources, self._shelf)
             trace.current().note = _Recorded(tape, traced, x if for_input else None, trained)
             return traced.outputs, traced.loss, traced.losses, gate
@@ -80,7 +84,9 @@ class Phases:
         with self._lock:
             recorded, inputs = self._checked_waiting()
             self._check_places(recorded, out, blend)
-            factors = self._accumulator.factors(*_pair(parameter_blend))
+            new, old = _pair(parameter_blend)
+            factors = self._accumulator.factors(new, old)
+            dy = tree.in_order_of(recorded.traced.outputs, dy)
 
             def record(dy: Any, factors: tuple[Value, Value]) -> Any:
                 return self._record_backward(recorded, inputs, dy, factors)
@@ -89,6 +95,7 @@ class Phases:
             self._accumulator.prepare(bound.note)
             with self._shelf.reserved(recorded.tape.nbytes):
                 dx, _ = self._objective.attempt(bound.run)
+            self._accumulator.scale(self._accumulator.waiting.difference(bound.note), old)
             self._accumulator.waiting.update(bound.note)
             self._waiting = None
         return blended("backward", dx, out, blend)

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 class Display:
     """Writes to standard error. Where that is not a terminal, only the lines appear."""
 
-    def __init__(self, samples: int, *, enabled: bool) -> None:
+    def __init__(self, samples: int, done: int, *, enabled: bool) -> None:
         self._console = Console(stderr=True, quiet=not enabled, highlight=False, markup=False)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -23,7 +23,7 @@ class Display:
             transient=True,
             disable=not (enabled and self._console.is_terminal),
         )
-        self._task = self._bar.add_task("compiling", total=samples, figures="")
+        self._task = self._bar.add_task("compiling", total=samples, completed=done, figures="")
 
     @contextmanager
     def live(self) -> Iterator[None]:

@@ -1,5 +1,8 @@
 """The folder of one run: its checkpoints and its log."""
 
+from __future__ import annotations
+
+import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -7,40 +10,96 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from plait.core.errors import DataError
-from plait.train.checkpoint import BEST, LAST, Checkpoint
+from plait.core.errors import DataError, InvalidArgument
+from plait.core.files import write_result
+from plait.train.checkpoint import BEST, LAST, Checkpoint, first_whole
 
 LOG = "log.jsonl"
 
 
 class RunFolder:
-    """Claims a folder that holds no run yet. Creating the log is the claim, so only one wins."""
+    """Holds a folder for one process. The hold is a lock on the log, so a kill releases it.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        taken = DataError(f"{path}: it already holds a run; choose another folder, or delete it")
-        if any(os.path.lexists(path / name) for name in (BEST, LAST)):
-            raise taken
+    `saved` is the checkpoint to resume from, if any. Until the first save, nothing is changed.
+    """
+
+    def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise InvalidArgument(f"{path}: a run can be resumed or overwritten, not both")
+        self.path, self._resume, self._overwrite = path, resume, overwrite
+        self.saved: Checkpoint | None = None
+        self._is_tidy = False
+
+    def __enter__(self) -> RunFolder:
+        self._made = [
+            folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)
+        ]
         with self._writing():
-            path.mkdir(parents=True, exist_ok=True)
-            try:
-                (path / LOG).touch(exist_ok=False)
-            except FileExistsError:
-                raise taken from None
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._log = os.open(self.path / LOG, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Whoever held it may have removed it on leaving.
+            if not os.fstat(self._log).st_nlink:
+                raise BlockingIOError
+        except OSError as error:
+            os.close(self._log)
+            busy = "another process is training in this folder"
+            cause = busy if isinstance(error, BlockingIOError) else f"cannot lock it: {error}"
+            raise DataError(f"{self.path}: {cause}") from error
+        try:
+            if self._resume:
+                self.saved = first_whole(self.path, (LAST, BEST))
+            elif self._holds_a_run() and not self._overwrite:
+                raise DataError(
+                    f"{self.path}: it already holds a run; resume it, overwrite it, or choose "
+                    "another folder"
+                )
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
 
-    def log(self, record: Mapping[str, Any]) -> None:
-        with self._writing(), (self.path / LOG).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-
-    def save(self, checkpoint: Checkpoint, *, is_best: bool) -> None:
-        for name in (LAST, BEST) if is_best else (LAST,):
-            checkpoint.save(self.path / name)
-
-    def release_if_empty(self) -> None:
-        """A run that failed before it saved anything should not block the next try."""
-        if not os.path.lexists(self.path / LAST):
-            with suppress(OSError):
+    def __exit__(self, *_: object) -> None:
+        """A run that saved nothing leaves nothing."""
+        with suppress(OSError):
+            if not os.fstat(self._log).st_size and not self._holds_a_run():
                 (self.path / LOG).unlink()
+                for folder in self._made:
+                    folder.rmdir()
+        os.close(self._log)
+
+    def _holds_a_run(self) -> bool:
+        has_checkpoint = any(os.path.lexists(self.path / name) for name in (BEST, LAST))
+        return has_checkpoint or os.fstat(self._log).st_size > 0
+
+    def save(
+        self, checkpoint: Checkpoint, record: Mapping[str, Any] | None = None, is_best: bool = False
+    ) -> None:
+        """The last checkpoint comes last: after a kill, what it does not cover is done again."""
+        content = checkpoint._content()
+        with self._writing():
+            self._tidy()
+            line = b"" if record is None else json.dumps(record).encode() + b"\n"
+            while line:
+                line = line[os.write(self._log, line) :]
+        for name in (BEST, LAST) if is_best else (LAST,):
+            write_result(self.path / name, content)
+
+    def _tidy(self) -> None:
+        """Removes what an earlier process wrote beyond the point that this one started from."""
+        if self._is_tidy:
+            return
+        stale = [self.path / name for name in (BEST, LAST) if self._overwrite]
+        for path in [*stale, *self.path.glob(".*.safetensors.*.partial")]:
+            path.unlink(missing_ok=True)
+        kept = 0
+        for line in os.pread(self._log, os.fstat(self._log).st_size, 0).splitlines(keepends=True):
+            if not (self.saved and line.endswith(b"\n")) or _epoch_of(line) > self.saved.epoch:
+                break
+            kept += len(line)
+        os.ftruncate(self._log, kept)
+        self._is_tidy = True
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -52,10 +111,16 @@ class RunFolder:
             ) from error
 
 
-def unused_folder(stem: Path) -> Path:
-    """`stem`, or else the first of `stem-2`, `stem-3` and so on that does not exist."""
-    path, number = stem, 1
+def _epoch_of(line: bytes) -> int:
+    with suppress(KeyError, TypeError, ValueError):
+        return int(json.loads(line)["epoch"])
+    return 0
+
+
+def numbered_folder(stem: Path, *, latest: bool = False) -> Path:
+    """The first of `stem`, `stem-2` and so on that does not exist; or the one before it."""
+    before, path, number = stem, stem, 1
     while os.path.lexists(path):
         number += 1
-        path = stem.with_name(f"{stem.name}-{number}")
-    return path
+        before, path = path, stem.with_name(f"{stem.name}-{number}")
+    return before if latest else path

@@ -12,11 +12,11 @@ from plait import ops
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
 from plait.graph import trace, tree, views
+from plait.graph.autodiff import differentiable
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Map, Reduce
 from plait.graph.nodes import Value
 from plait.graph.trace import record_all
-from plait.nn import Module
 from plait.nn.parts import matching
 from plait.runtime.plan_cache import PlanCache
 from plait.train.objective import Objective
@@ -74,7 +74,7 @@ def inspect(
     def record(x: Any, target: Any) -> Any:
         now, outputs = trace.current(), dict[str, Value]()
 
-        def watch(path: str, layer: Module, inputs: Any, call: Callable[..., Any]) -> Any:
+        def watch(path: str, layer: object, inputs: Any, call: Callable[..., Any]) -> Any:
             results = call(*inputs)
             for y in tree.leaves(results):
                 if path and isinstance(y, Value) and y.dtype in FLOATS:
@@ -99,10 +99,12 @@ def inspect(
         if loss is not None:
             sources = {(0, name): w for name, w in weights.items() if not named[name].frozen}
             sources |= {(1, name): y for name, y in outputs.items()}
-            seeds = [(loss, views.full((), 1, loss.dtype))]
-            grads = objective.record_gradients(
-                "statistics", tuple(now.nodes), seeds, sources, checked=False
-            )[0]
+            seeds, nodes = [(loss, views.full((), 1, loss.dtype))], tuple(now.nodes)
+            reached = differentiable(nodes, [loss], list(sources.values()))[1]
+            sources = {key: value for key, value in sources.items() if value in reached}
+            grads = objective.record_gradients("statistics", nodes, seeds, sources, checked=False)[
+                0
+            ]
         ours, theirs = ({name: g for (k, name), g in grads.items() if k == n} for n in (0, 1))
         return tree.mapped(_record_figures, [weights, ours, outputs, theirs])
 
@@ -110,5 +112,9 @@ def inspect(
         mean, variance, negated_least, most, zeros = map(float, figures)
         return TensorStatistics(mean, math.sqrt(variance), 0 - negated_least, most, zeros)
 
-    groups = plans.run("statistics", record, (x, target), (objective.version(), *layers))
+    def overflows(groups: Any) -> bool:
+        return not all(map(math.isfinite, tree.leaves([groups[1], groups[3]])))
+
+    run = plans.bind("statistics", record, (x, target), (objective.version(), *layers)).run
+    groups = objective.scale.tried(run, overflows) if objective.scale else run()
     return Inspection(*({name: described(f) for name, f in group.items()} for group in groups))

@@ -12,7 +12,8 @@ from plait.core.layout import Shape
 from plait.graph import trace, tree
 from plait.graph.nodes import Node, Type
 from plait.graph.state import State
-from plait.nn import Module, Parameter
+from plait.nn import Parameter, states
+from plait.nn.parts import walk
 from plait.runtime.plan import Plan
 from plait.train.objective import Objective
 from plait.train.tables import table
@@ -87,16 +88,17 @@ def summarize(objective: Objective, predict: Plan, x: Any, step: Plan | None) ->
     rows: list[LayerSummary] = []
     counted: set[Parameter] = set()
 
-    def watch(path: str, layer: Module, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:
+    def watch(path: str, layer: Any, inputs: tuple[Any, ...], call: Callable[..., Any]) -> Any:
         start, first = len(now.nodes), len(rows)
         outputs = call(*inputs)
-        own = set(layer.parameters().values()) - counted
+        own = set(states.names(walk(layer))) - counted
         counted.update(own)
         flops = _count(now.nodes[start:]) - sum(row.flops for row in rows[first:])
         shapes = tuple(y.shape for y in tree.leaves(outputs))
         # A container has a row only if it adds something to those of its layers.
         if len(rows) == first or own or flops or shapes != rows[-1].shapes:
-            rows.append(LayerSummary(path, type(layer).__name__, shapes, _size(own), flops))
+            kind = getattr(layer, "__name__", type(layer).__name__)
+            rows.append(LayerSummary(path, kind, shapes, _size(own), flops))
         return outputs
 
     with trace.tracing() as now:

@@ -14,7 +14,7 @@ from plait.backends.cpu.jit.values import Index, Val, dot, maximum, minimum
 from plait.backends.cpu.kernels.access import Site
 from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from plait.core.layout import Shape, ceil_div, dense_strides
-from plait.ops.resample import Mix, mixes
+from plait.ops.resample import Kind, Mix, tables
 
 # Windows of up to this many positions are unrolled.
 _UNROLLED = 16
@@ -118,12 +118,12 @@ class Sliding:
 class Tabled:
     """Windows that are looked up for each position. Elements are numbered within their map."""
 
-    kind: str
+    kind: Kind
     old: Shape
     new: Shape
 
-    def _tables(self, adjoint: bool) -> list[tuple[Mix, ...]]:
-        return [mixes(self.kind, *sizes, adjoint) for sizes in zip(self.old, self.new, strict=True)]
+    def _tables(self, adjoint: bool) -> Sequence[Sequence[Mix]]:
+        return tables(self.kind, self.old, self.new, adjoint)
 
     def longest(self, adjoint: bool) -> int:
         """The most elements that one site meets."""

@@ -93,7 +93,7 @@ TEST = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
         (pair(labels=LABELS / 2), "sample 1 has label 0.5"),
         (pair(images=np.where(IMAGES > 126, np.nan, IMAGES)), "has a NaN or infinite pixel"),
         (pair() | pair(TEST, IMAGES[:, :4]), r"test: the images are \(1, 4, 6\)"),
-        (pair() | pair(TEST, labels=LABELS + 1), "test: sample 3 has label 4"),
+        (pair() | pair(TEST, labels=LABELS + 1), "the test split has the class '4'"),
         (pair() | pair([f"b-{name}" for name in TRAIN], IMAGES + 1), "differ, and each could be"),
     ],
 )
@@ -103,7 +103,7 @@ def test_bad_files_are_named_with_the_cause(tmp_path, files, message):
 
 
 def test_a_missing_folder_and_a_file(tmp_path):
-    with pytest.raises(plait.DataError, match="there is no such folder"):
+    with pytest.raises(plait.DataError, match="there is no such folder or file"):
         plait.data.load(tmp_path / "nothing")
     with pytest.raises(plait.DataError, match="this is a file"):
         plait.data.load(write(tmp_path, pair()) / TRAIN[0])

@@ -1,0 +1,119 @@
+"""The options of `plait train`, and what they become when they are left out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from plait import models
+from plait.core import options, seeding
+from plait.core.errors import DataError, InvalidArgument
+from plait.core.layout import ceil_div
+from plait.data import Augmentation, Dataset
+from plait.data.preprocessing import MAX_SIDE
+from plait.models.registry import classifiers
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+_AUGMENTATIONS: dict[str, Any] = {"crop": 0.125, "flip": True, "colour": 0.2}
+# A run cannot go on with another value of these.
+_FIXED = ("model", "weights", "size", "batch_size", "seed")
+_STEPS_FROM_SCRATCH, _STEPS_TO_TUNE = 1500, 200
+
+
+@dataclass
+class Choices:
+    """None means not given. `completed` leaves that only where it has a meaning."""
+
+    model: Any = None
+    weights: str | None = None
+    freeze: list[str] | None = None
+    size: int | None = None
+    epochs: Any = None
+    batch_size: Any = None
+    lr: Any = None
+    augment: Any = None
+    patience: int | None = None
+    seed: Any = None
+    precision: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.given().items():
+            flag = _flag(name)
+            if name in ("model", "precision"):
+                options.choice(
+                    "train", flag, value, models.names() if name == "model" else PRECISIONS
+                )
+            elif name in ("epochs", "batch_size", "patience", "size"):
+                options.integer("train", flag, value, most=MAX_SIDE if name == "size" else 10**9)
+            elif name == "lr":
+                options.number("train", flag, value, least=0)
+            elif name == "seed":
+                seeding.as_seed("train", flag, value)
+            elif name == "augment":
+                augmentation(value)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def augmentation(text: str) -> Augmentation | None:
+    if text == "none":
+        return None
+    names = [name.strip().replace("color", "colour") for name in text.split(",")]
+    for name in names:
+        options.choice("train", "a part of --augment", name, _AUGMENTATIONS)
+    return Augmentation(**{name: _AUGMENTATIONS[name] for name in names})
+
+
+def completed(given: Choices, data: Dataset) -> Choices:
+    """With the choices that suit the data. They depend on nothing else, such as the machine."""
+    count, (channels, height, width) = len(data.train), data.train.images.shape[1:]
+    has_masks, side = data.train.labels.ndim > 1, max(height, width)
+    is_plain = channels == 1 and side <= 32 and not given.weights
+    model = given.model or (
+        "unet"
+        if has_masks
+        else "small"
+        if is_plain or side < 16
+        else "resnet9"
+        if side <= 64
+        else "resnet18"
+    )
+    if has_masks == (model in classifiers()):
+        raise InvalidArgument(
+            f"train: the data has {'masks' if has_masks else 'one label for each image'}, and "
+            f"{model} {'gives one label for each image' if has_masks else 'gives maps'}"
+        )
+    # A small set gets small batches, so that an epoch has some steps.
+    largest = 8 if has_masks else 128 if side <= 64 and not given.weights else 32
+    batch_size = given.batch_size or min(max(1 << (count // 64).bit_length(), 8), largest)
+    steps = _STEPS_TO_TUNE if given.weights else _STEPS_FROM_SCRATCH
+    usual = Choices(
+        model=model,
+        epochs=min(
+            max(ceil_div(steps, ceil_div(count, batch_size)), 5), 10 if given.weights else 30
+        ),
+        batch_size=batch_size,
+        lr=5e-3 if model == "small" else 1e-4 if model in ("vgg16", "alexnet") else 1e-3,
+        augment="none" if is_plain else "crop,colour",
+        seed=0,
+        precision="float32",
+    )
+    return dataclasses.replace(usual, **given.given())
+
+
+def resumed(folder: Path, saved: Mapping[str, Any] | None, given: Choices) -> Choices:
+    if not saved:
+        raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
+    for name, value in given.given().items():
+        if name in _FIXED and value != saved[name]:
+            before = f"no {_flag(name)}" if saved[name] is None else f"{_flag(name)} {saved[name]}"
+            raise DataError(f"{folder}: cannot resume with {_flag(name)} {value}: it had {before}")
+    return Choices(**{**saved, **given.given()})

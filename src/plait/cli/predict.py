@@ -1,0 +1,139 @@
+"""`plait predict`."""
+
+import io
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import typer
+from PIL import Image
+
+from plait import ops
+from plait.cli.evaluate import RunArgument
+from plait.core.arrays import Array
+from plait.core.errors import DataError, InvalidArgument, NonFiniteError
+from plait.core.files import write_result
+from plait.core.notices import notify
+from plait.data import images
+from plait.data.batches import ahead
+from plait.data.listing import images_below
+from plait.data.loading import for_files
+from plait.models.registry import classifiers
+from plait.runtime.devices import devices
+from plait.train.checkpoint import load_checkpoint
+from plait.train.scoring import scoring_batch
+
+
+class _Input(NamedTuple):
+    """`name` is the path below the folder that was given. `is_named` if the file itself was."""
+
+    path: Path
+    name: Path
+    is_named: bool
+
+
+class _Decoded(NamedTuple):
+    source: _Input
+    pixels: Array
+    size: tuple[int, int]
+
+
+def predict(
+    run: RunArgument,
+    files: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object per file.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where a segmenter writes its masks.")
+    ] = None,
+) -> None:
+    """Label images with a run's best checkpoint."""
+    checkpoint = load_checkpoint(run)
+    model, classes = checkpoint.model(), checkpoint.classes
+    assert checkpoint.description is not None
+    if out and checkpoint.description.name in classifiers():
+        raise InvalidArgument(
+            "predict: --out is for masks, and this model gives one label per image"
+        )
+    frame, prepare = for_files(checkpoint.preprocessing, run)
+    inputs, skipped = list(_inputs(files)), list[_Input]()
+    masks = out and _mask_paths(out, inputs)
+    for batch in _batches(inputs, frame, skipped):
+        x = prepare(np.stack([each.pixels for each in batch]).transpose(0, 3, 1, 2))
+        for (source, _, size), chances in zip(batch, ops.softmax(model(x)), strict=True):
+            if not np.isfinite(chances).all():
+                raise NonFiniteError(f"{source.path}: the model gives NaN or inf for it")
+            extra = {}
+            if masks:
+                _write_mask(masks[source], chances, size, classes)
+                extra["mask"] = str(masks[source])
+            shares = chances.reshape(len(classes), -1).mean(1).tolist()
+            label, by_class = classes[np.argmax(shares)], dict(zip(classes, shares, strict=True))
+            record = {"file": str(source.path), "label": label, "probabilities": by_class} | extra
+            print(json.dumps(record) if as_json else f"{source.path}\t{label}\t{max(shares):.1%}")
+    if skipped:
+        notify(f"skipped {len(skipped):,} of {len(inputs):,} files")
+    if len(skipped) == len(inputs) or any(source.is_named for source in skipped):
+        raise typer.Exit(1)
+
+
+def _inputs(given: Sequence[Path]) -> Iterator[_Input]:
+    for path in given:
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on some unreadable paths.
+            yield _Input(path, Path(path.name), True)
+        elif found := list(images_below(path)):
+            yield from (_Input(file, file.relative_to(path), False) for file in found)
+        else:
+            raise DataError(f"{path}: there are no images in this folder")
+
+
+def _batches(
+    inputs: Sequence[_Input], frame: images.Frame, skipped: list[_Input]
+) -> Iterator[list[_Decoded]]:
+    def attempt(source: _Input) -> _Decoded | DataError:
+        try:
+            return _Decoded(source, *images.decode(source.path, frame))
+        except DataError as error:
+            return error
+
+    warnings.filterwarnings("ignore", module="PIL")
+    size, batch = scoring_batch((frame.channels, *frame.size)), []
+    results = ahead(attempt, inputs, threads=devices()[0].threads, depth=size)
+    for source, result in zip(inputs, results, strict=True):
+        if isinstance(result, DataError):
+            notify(f"skipped {result}")
+            skipped.append(source)
+        else:
+            batch.append(result)
+        if batch and (len(batch) == size or source is inputs[-1]):
+            yield batch
+            batch = []
+
+
+def _mask_paths(folder: Path, inputs: Sequence[_Input]) -> dict[_Input, Path]:
+    sources: dict[Path, _Input] = {}
+    for source in inputs:
+        path = folder / source.name.with_suffix(".png")
+        if os.path.lexists(path):
+            raise DataError(f"{path}: it exists already; choose another folder for the masks")
+        if (other := sources.setdefault(path, source)) is not source:
+            raise DataError(f"{path}: it would be the mask of {other.path} and of {source.path}")
+    return {source: path for path, source in sources.items()}
+
+
+def _write_mask(path: Path, chances: Array, size: tuple[int, int], classes: Sequence[str]) -> None:
+    """At the image's own size, with the values or colours that the training masks had."""
+    colours = [images.colour_of(name, n) for n, name in enumerate(classes)]
+    best, top = np.zeros(size, np.intp), np.zeros(size, np.float32)
+    for n, plane in enumerate(chances):
+        image = Image.fromarray(np.ascontiguousarray(plane))
+        enlarged = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
+        best[enlarged > top] = n
+        np.maximum(top, enlarged, out=top)
+    table, content = np.array(colours, np.uint8), io.BytesIO()
+    is_grey = (table == table[:, :1]).all()
+    Image.fromarray(table[best, 0] if is_grey else table[best]).save(content, "PNG")
+    write_result(path, content.getvalue())

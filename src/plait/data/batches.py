@@ -1,0 +1,82 @@
+"""Feeding a split to a network. Reading and augmenting run ahead of the step, on a thread."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.data.augmentation import DRAWS, Augmentation, augmented
+from plait.data.lazy import LazyArray
+from plait.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from plait.data.dataset import Split
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_BATCHES_AHEAD = 2
+
+
+def ahead(
+    function: Callable[[T], R], items: Sequence[T], *, threads: int, depth: int
+) -> Generator[R, None, None]:
+    """`map`, with up to `depth` results worked out on other threads before they are asked for."""
+    pool = ThreadPoolExecutor(threads, "plait-data")
+    try:
+        pending = deque(pool.submit(function, item) for item in items[:depth])
+        for n in range(len(items)):
+            result = pending.popleft().result()
+            pending.extend(pool.submit(function, item) for item in items[n + depth : n + depth + 1])
+            yield result
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def epoch_batches(
+    split: Split,
+    size: int,
+    preprocessing: Preprocessing,
+    augmentation: Augmentation | None,
+    *,
+    seed: int,
+    epoch: int,
+    start: int = 0,
+) -> Iterator[tuple[Array, Array]]:
+    """The shuffled batches of an epoch, from its sample `start` on.
+
+    The order, and what happens to each image, depend on the seed and the epoch alone.
+    """
+    random = np.random.default_rng([seed, epoch])
+    order = random.permutation(len(split))[start:]
+    draws = augmentation and (augmentation, random.random((len(split), DRAWS), np.float32))
+    return batches(split, size, preprocessing, order, draws or None)
+
+
+def batches(
+    split: Split,
+    size: int,
+    preprocessing: Preprocessing,
+    order: Array,
+    changes: tuple[Augmentation, Array] | None = None,
+) -> Iterator[tuple[Array, Array]]:
+    def fetch(start: int) -> tuple[Array, Array, Array | None]:
+        chosen = order[start : start + size]
+        images, labels = split.images[chosen], split.labels[chosen]
+        if changes is None:
+            return images, labels, None
+        return augmented(changes[0], changes[1][chosen], images, labels)
+
+    starts = range(0, len(order), size)
+    is_slow = changes is not None or isinstance(split.images, LazyArray)
+    fetched = (
+        ahead(fetch, starts, threads=1, depth=_BATCHES_AHEAD) if is_slow else map(fetch, starts)
+    )
+    # The kernel runs here: on the other thread it would only wait for the step's threads.
+    for images, labels, tints in fetched:
+        yield preprocessing._prepared(images, tints), labels

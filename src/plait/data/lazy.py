@@ -1,0 +1,70 @@
+"""Samples that are read when they are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.dtypes import DType
+from plait.core.layout import Shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LazyArray:
+    """Indexing it along its first axis reads those samples, and gives an array."""
+
+    read: Callable[[Array], Array]
+    rows: Array
+    sample_shape: Shape
+    dtype: DType
+
+    @property
+    def shape(self) -> Shape:
+        return len(self), *self.sample_shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Array:
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        rows = self.rows[first]
+        samples = self.read(np.atleast_1d(rows))
+        found: Array = samples[(slice(None) if rows.ndim else 0, *rest)]
+        return found
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"LazyArray({self.dtype}, {self.shape})"
+
+
+Samples: TypeAlias = "Array | LazyArray"
+
+
+def taken(samples: Samples, indices: Any) -> Samples:
+    """Some of the samples. A lazy array stays lazy."""
+    if isinstance(samples, LazyArray):
+        return replace(samples, rows=samples.rows[indices])
+    some: Array = samples[indices]
+    return some
+
+
+def transformed(samples: Samples, function: Callable[[Array], Array]) -> LazyArray:
+    """The samples as `function` makes them, one batch at a time."""
+    example = function(samples[:1])
+    rows = np.arange(len(samples))
+    return LazyArray(lambda some: function(samples[some]), rows, example.shape[1:], example.dtype)
+
+
+def spread(count: int, most: int) -> Array:
+    """At most `most` indices, evenly spaced."""
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)

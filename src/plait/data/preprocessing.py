@@ -1,0 +1,157 @@
+"""From stored pixels to a network's input."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from plait import ops
+from plait.core import options
+from plait.core.arrays import Array
+from plait.core.dtypes import FLOAT32, UINT16
+from plait.core.errors import InvalidArgument
+from plait.data.lazy import LazyArray, Samples, spread
+from plait.graph import views
+from plait.graph.formula import Term
+from plait.graph.kinds import cast, mapped
+from plait.graph.nodes import Value
+from plait.graph.trace import record
+from plait.runtime.plan_cache import PlanCache
+
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+MAX_SIDE = 8192
+_MEASURED_AT_ONCE, _MEASURED_LAZILY = 1 << 22, 1 << 25
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Calling it turns stored images into a network's input: float32 (x - mean) / std, per channel.
+
+    The other fields say how an image file becomes a stored image. The middle `crop` of the largest
+    box that has the proportions of `size` is resized to that; with None, the whole image is. A
+    white pixel has the value `white`, which is None if the images are not on such a scale.
+    """
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    _: KW_ONLY
+    size: tuple[int, int] | None = None
+    crop: float | None = 1.0
+    interpolation: str = "bilinear"
+    white: float | None = 255.0
+    _plans: PlanCache = field(default_factory=PlanCache, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        who = "Preprocessing"
+        if not all(
+            isinstance(x, tuple | list | np.ndarray) and np.ndim(x) == 1
+            for x in (self.mean, self.std)
+        ):
+            raise InvalidArgument(f"{who}: mean and std must each have one number per channel")
+        checked: dict[str, Any] = {
+            "mean": tuple(options.number(who, "a mean", value) for value in self.mean),
+            "std": tuple(options.number(who, "a std", value, least=1e-30) for value in self.std),
+            "interpolation": options.choice(
+                who, "interpolation", self.interpolation, INTERPOLATIONS
+            ),
+        }
+        if len(self.mean) != len(self.std):
+            raise InvalidArgument(
+                f"{who}: there are {len(self.mean)} means and {len(self.std)} stds"
+            )
+        if self.size is not None:
+            checked["size"] = options.integers(who, "size", self.size, 2)
+        if self.crop is not None:
+            checked["crop"] = options.number(who, "crop", self.crop, 0.01, 1)
+        if self.white is not None:
+            checked["white"] = options.number(who, "white", self.white, 1e-30)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @staticmethod
+    def measure(images: Samples) -> Preprocessing:
+        """The one that gives these images mean 0 and, unless they are flat, deviation 1."""
+        each, white = math.prod(images.shape[1:]), white_of(images)
+        if isinstance(images, LazyArray):
+            images = images[spread(len(images), min(max(_MEASURED_LAZILY // each, 8), 2000))]
+        axes, step = (0, *range(2, images.ndim)), max(_MEASURED_AT_ONCE // each, 1)
+        mean = images.mean(axes, np.float64, keepdims=True)
+        pieces = (images[start : start + step] - mean for start in range(0, len(images), step))
+        squares = np.sum([np.square(piece).sum(axes) for piece in pieces], 0)
+        std = np.sqrt(squares / (images.size // images.shape[1]))
+        return Preprocessing(
+            tuple(mean.ravel()),
+            tuple(np.where(std > 1e-30, std, 1.0)),
+            size=images.shape[2:] if images.ndim == 4 else None,
+            white=white,
+        )
+
+    def __call__(self, images: Samples) -> Array:
+        return self._prepared(images, None)
+
+    def _prepared(self, images: Samples, tints: Array | None) -> Array:
+        """`tints` has each image's factors for brightness, saturation and contrast."""
+        images = images[:] if isinstance(images, LazyArray) else images
+        prepared: Array = self._plans.run("preprocessing", self._record, (images, tints))
+        return prepared
+
+    def _record(self, images: Value, tints: Value | None) -> Value:
+        if images.shape[1:2] != (len(self.mean),):
+            raise InvalidArgument(
+                f"preprocessing: the images have shape {images.shape}; it must be "
+                f"(N, {len(self.mean)}, ...)"
+            )
+        by_channel, by_image = (views.Broadcast(images.shape, (axis,)) for axis in (1, 0))
+        mean, scale = (
+            record(by_channel, np.array(figures, FLOAT32))
+            for figures in (self.mean, 1 / np.array(self.std))
+        )
+        if tints is None:
+            return mapped(_standardize, images, mean, scale)
+        grey = ops.reduce(cast(images, FLOAT32), "mean", axes=1, keepdims=True)
+        factors = (record(by_image, tints[:, n]) for n in range(3))
+        return mapped(_tinted, images, mean, scale, grey, *factors)
+
+
+def _standardize(x: Term, mean: Term, scale: Term) -> Term:
+    return (x.cast(FLOAT32) - mean) * scale
+
+
+def _tinted(x: Term, mean: Term, scale: Term, grey: Term, *factors: Term) -> Term:
+    brightness, saturation, contrast = factors
+    x = (x.cast(FLOAT32) - grey).fma(saturation, grey) * brightness
+    return _standardize(x, mean, scale * contrast)
+
+
+def white_of(images: Samples) -> float | None:
+    """The value of a white pixel, as far as the range of the images tells."""
+    if isinstance(images, LazyArray):
+        return 255.0 if images.dtype == np.uint8 else None
+    if images.dtype == UINT16 and images.max() > 255:
+        return 65535.0
+    low, high = float(images.min()), float(images.max())
+    return None if low < 0 or not high <= 255 else 1.0 if high <= 1 else 255.0
+
+
+def rescaled(preprocessing: Preprocessing, white: float | None, who: object) -> Preprocessing:
+    """The same preprocessing, for images whose white has another value."""
+    if white == preprocessing.white:
+        return preprocessing
+    if white is None or preprocessing.white is None:
+        ranges = [f"0 to {w:g}" if w else "no known range" for w in (white, preprocessing.white)]
+        raise InvalidArgument(
+            f"{who}: these pixels have {ranges[0]} and the model's {ranges[1]}, so one cannot be "
+            "converted to the other"
+        )
+    mean, std = (
+        tuple(x * white / preprocessing.white for x in figures)
+        for figures in (preprocessing.mean, preprocessing.std)
+    )
+    return replace(preprocessing, mean=mean, std=std, white=white)
+
+
+def as_record(preprocessing: Preprocessing) -> dict[str, Any]:
+    return {f.name: getattr(preprocessing, f.name) for f in fields(preprocessing) if f.init}

@@ -1,0 +1,172 @@
+"""Convolution, normalisation and dropout."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from plait import ops
+from plait.core.errors import InvalidArgument
+from plait.core.layout import ceil_div
+from plait.graph.state import State
+from plait.graph.trace import current
+from plait.nn import Parameter
+from plait.onnx.reading.table import Site, reads
+from plait.ops.checks import Tensor
+
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+Ints = Sequence[int] | None
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    less, more = total // 2, total - total // 2
+    return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+
+
+def _pairs(pads: Ints, rank: int) -> list[tuple[int, int]]:
+    return list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
+
+
+def geometry(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    auto: str,
+) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+    """The stride, dilation and padding of each axis."""
+    steps, gaps = (list(given or [1] * len(sizes)) for given in (strides, dilations))
+    if not auto.startswith("SAME"):
+        return steps, gaps, _pairs(None if auto == "VALID" else pads, len(sizes))
+    axes = zip(sizes, kernel, steps, gaps, strict=True)
+    totals = (max((ceil_div(n, s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes)
+    return steps, gaps, [_halves(total, auto) for total in totals]
+
+
+def _kernel(w: Tensor, stated: Ints) -> Sequence[int]:
+    if stated and tuple(stated) != w.shape[2:]:
+        raise InvalidArgument(f"kernel_shape is {stated}, and the filter has shape {w.shape}")
+    sizes: Sequence[int] = w.shape[2:]
+    return sizes
+
+
+@reads("Conv", auto_pad=AUTO_PADS)
+def conv(
+    site: Site,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    kernel = _kernel(w, kernel_shape)
+    stride, dilation, padding = geometry(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+    return ops.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=group)
+
+
+@reads("ConvTranspose", auto_pad=AUTO_PADS)
+def conv_transpose(
+    site: Site,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    sizes, kernel = x.shape[2:], _kernel(w, kernel_shape)
+    plain = auto_pad if auto_pad == "VALID" else "NOTSET"
+    stride, dilation, cuts = geometry(sizes, kernel, strides, dilations, pads, plain)
+    extra = output_padding or [0] * len(sizes)
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape or [n * s for n, s in zip(sizes, stride, strict=True)]
+        axes = zip(sizes, kernel, stride, dilation, extra, wanted[-len(sizes) :], strict=True)
+        totals = ((n - 1) * s + (k - 1) * d + 1 + e - m for n, k, s, d, e, m in axes)
+        cuts = [_halves(total, auto_pad) if total > 0 else (0, total) for total in totals]
+    # What is not cut from the end of the full result is added to it, as zeros.
+    ends = [after - e for (_, after), e in zip(cuts, extra, strict=True)]
+    padding = [(before, max(end, 0)) for (before, _), end in zip(cuts, ends, strict=True)]
+    added = [max(-end, 0) for end in ends]
+    settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    if all(e < s for e, s in zip(added, stride, strict=True)):
+        return ops.conv_transpose(x, w, bias, output_padding=added, groups=group, **settings)
+    y = ops.pad(ops.conv_transpose(x, w, groups=group, **settings), [(0, e) for e in added])
+    return y if bias is None else y + ops.reshape(bias, (-1, *[1] * len(sizes)))
+
+
+@reads("BatchNormalization")
+def batch_norm(
+    site: Site,
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Any:
+    """It learns as `nn.BatchNorm` does, unless its scale and bias are frozen or constant."""
+    running = ops.Statistics(mean, variance)
+    is_trained = any(isinstance(p, Parameter) and not p.frozen for p in (scale, bias))
+    learns = site.training and is_trained and all(isinstance(s, State) for s in running)
+    stats = None if learns or training_mode else running
+    scale, bias, *given = (
+        ops.cast(p, "float32") if p.dtype.itemsize == 2 else p
+        for p in (scale, bias, *(stats or ()))
+    )
+    y, batch = ops.batch_norm(
+        x, scale, bias, eps=epsilon, stats=ops.Statistics(*given) if given else None
+    )
+    if stats is not None:
+        return y
+    count = math.prod(x.shape) // x.shape[1]
+    # ONNX's own update takes the variance with divisor n.
+    kept = batch.variance * (1 if training_mode else count / max(count - 1, 1))
+    updated = [
+        ops.multiply(old, momentum) + ops.cast(new, old.dtype) * (1 - momentum)
+        for old, new in zip(running, (batch.mean, kept), strict=True)
+    ]
+    if learns:
+        for state, value in zip(running[: 1 + (count > 1)], updated, strict=False):
+            current().assign(state, value)
+    return y, *updated
+
+
+@reads("LRN")
+def lrn(
+    site: Site, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    return ops.lrn(x, size=size, alpha=alpha, beta=beta, k=bias)
+
+
+@reads("Dropout", static=[1, 2])
+def dropout(
+    site: Site,
+    x: Tensor,
+    share: Any = None,
+    always: Any = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> Any:
+    """It drops in training passes alone, whatever the file's training_mode says."""
+    keep = 1 - (ratio if share is None else share.item())
+    mask = np.broadcast_to(True, x.shape)
+    if not site.training or keep == 1:
+        return x, mask
+    return ops.dropout(x, keep=keep, **site.random._stream()), None

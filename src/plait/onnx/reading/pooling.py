@@ -1,0 +1,173 @@
+"""Pooling. What Plait's kernels lack, such as dilation, is made of slices."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait import ops
+from plait.core.dtypes import INT64
+from plait.core.errors import InvalidArgument
+from plait.core.layout import ceil_div
+from plait.graph.formula import Term, where
+from plait.graph.kinds import mapped
+from plait.onnx.reading.layers import AUTO_PADS, Ints, geometry
+from plait.onnx.reading.table import Site, along, reads
+from plait.ops.checks import Tensor
+
+_MOST_TAPS = 256
+
+
+class _Axis(NamedTuple):
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    padding: tuple[int, int]
+    ceil_mode: bool
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def windows(self) -> int:
+        slack = self.size + sum(self.padding) - self.reach
+        if not self.ceil_mode:
+            return slack // self.stride + 1
+        starts = ceil_div(self.size + self.padding[0], self.stride)
+        return min(ceil_div(slack, self.stride) + 1, starts)
+
+    @property
+    def filled(self) -> tuple[int, int]:
+        """The padding, with what a last window in ceil mode hangs over."""
+        needed = (self.windows - 1) * self.stride + self.reach - self.size - self.padding[0]
+        return self.padding[0], max(needed, 0)
+
+    def taps(self) -> Iterator[slice]:
+        """For each place in the window, its elements in the filled axis."""
+        for start in range(0, self.reach, self.dilation):
+            yield slice(start, start + (self.windows - 1) * self.stride + 1, self.stride)
+
+    def members(self, with_padding: bool) -> list[int]:
+        """How many elements each window has."""
+        # As in ONNX's own tests. Without dilation, what ceil mode hangs over does not count.
+        if with_padding and self.dilation > 1:
+            return [self.kernel] * self.windows
+        before, after = self.padding
+        real = (
+            range(before + self.size + after) if with_padding else range(before, before + self.size)
+        )
+        starts = range(0, self.windows * self.stride, self.stride)
+        return [sum(n in real for n in range(s, s + self.reach, self.dilation)) for s in starts]
+
+
+def _axes(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Ints,
+    dilations: Ints,
+    pads: Ints,
+    auto: str,
+    ceil: int,
+) -> list[_Axis]:
+    options = geometry(x.shape[2:], kernel, strides, dilations, pads, auto)
+    rows = zip(x.shape[2:], kernel, *options, strict=True)
+    axes = [_Axis(*row, ceil_mode=bool(ceil) and auto == "NOTSET") for row in rows]
+    if any(min(a.kernel, a.stride, a.dilation) < 1 or a.windows < 1 for a in axes):
+        raise InvalidArgument(f"the window {list(kernel)} does not fit the input {x.shape}")
+    return axes
+
+
+def _native_options(axes: Sequence[_Axis]) -> dict[str, Any] | None:
+    if any(axis.dilation > 1 or max(axis.padding) >= axis.kernel for axis in axes):
+        return None
+    _, window, stride, _, padding, ceil_mode = zip(*axes, strict=True)
+    return {"window": window, "stride": stride, "padding": padding, "ceil_mode": ceil_mode[0]}
+
+
+def _check_taps(count: int) -> None:
+    if count > _MOST_TAPS:
+        raise InvalidArgument(f"with these options a window has at most {_MOST_TAPS} elements")
+
+
+def _combined(x: Tensor, axes: Sequence[_Axis], join: Callable[..., Any], fill: float) -> Tensor:
+    _check_taps(max(axis.kernel for axis in axes))
+    x = ops.pad(x, [axis.filled for axis in axes], value=fill)
+    for n, axis in enumerate(axes, 2):
+        x = functools.reduce(join, [along(x, n, tap) for tap in axis.taps()])
+    return x
+
+
+@reads("MaxPool", auto_pad=AUTO_PADS)
+def max_pool(
+    site: Site,
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: int = 0,
+    strides: Ints = None,
+) -> Any:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    options = _native_options(axes)
+    y = ops.max_pool(x, **options) if options else _combined(x, axes, ops.maximum, -math.inf)
+    return (y, _winners(x, y, axes, storage_order)) if site.outputs > 1 else y
+
+
+def _winners(x: Tensor, y: Tensor, axes: Sequence[_Axis], is_column_major: int) -> Tensor:
+    """Where in x each window's first maximum is."""
+    _check_taps(math.prod(axis.kernel for axis in axes))
+    volume, padding = math.prod(x.shape[2:]), [axis.filled for axis in axes]
+    inner = np.arange(volume).reshape(x.shape[2:], order="F" if is_column_major else "C")
+    places, padded = np.pad(inner, padding), ops.pad(x, padding, value=math.nan)
+    found: Tensor = np.zeros((), INT64)
+    for tap in reversed(list(itertools.product(*(axis.taps() for axis in axes)))):
+        found = mapped(_winner, padded[:, :, *tap], y, places[tap], found)
+    starts = np.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(axes)) * volume
+    return mapped(_moved, found, starts)
+
+
+def _winner(element: Term, largest: Term, place: Term, later: Term) -> Term:
+    return where(element.eq(largest), place, later)
+
+
+def _moved(place: Term, start: Term) -> Term:
+    return place + start
+
+
+@reads("AveragePool", auto_pad=AUTO_PADS)
+def average_pool(
+    site: Site,
+    x: Tensor,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if options := _native_options(axes):
+        return ops.avg_pool(x, count_padding=bool(count_include_pad), **options)
+    total = _combined(x, axes, ops.add, 0.0)
+    members = math.prod(np.ix_(*(axis.members(bool(count_include_pad)) for axis in axes)))
+    return total / np.maximum(members, 1).astype(x.dtype)
+
+
+@reads("GlobalAveragePool")
+def global_average_pool(site: Site, x: Tensor) -> Tensor:
+    return ops.global_avg_pool(x)
+
+
+@reads("GlobalMaxPool")
+def global_max_pool(site: Site, x: Tensor) -> Tensor:
+    return ops.global_max_pool(x)

@@ -1,0 +1,154 @@
+"""Resize, nearest and linear. Its many options all come down to a table of weights per axis."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait import ops
+from plait.core import options
+from plait.graph.trace import record
+from plait.onnx.reading.table import Site, axis_of, reads
+from plait.ops.checks import Tensor
+from plait.ops.resample import LONGEST_AXIS, Mix, Resample
+
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "round_prefer_floor": lambda x: math.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: math.floor(x + 0.5),
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
+_COORDINATES = (
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+    "tf_crop_and_resize", "tf_half_pixel_for_nn",
+)  # fmt: skip
+
+
+class _Axis(NamedTuple):
+    old: int
+    new: int
+    scale: float
+    region: tuple[float, float] = (0, 1)
+
+    def source(self, coordinates: str, n: int) -> float:
+        """Where in the input the result's position n lies."""
+        exact = self.scale * self.old
+        if coordinates in ("align_corners", "tf_crop_and_resize"):
+            start, end = self.region
+            alone = 0.5 * (coordinates != "align_corners")
+            share = n * (self.old - 1) / (self.new - 1) if self.new > 1 else alone * (self.old - 1)
+            return share * (end - start) + start * (self.old - 1)
+        centred = (n + 0.5) / self.scale - 0.5
+        return {
+            "asymmetric": n / self.scale,
+            "tf_half_pixel_for_nn": centred + 0.5,
+            "pytorch_half_pixel": centred if self.new > 1 else 0,
+            "half_pixel_symmetric": centred + self.old / 2 * (1 - self.new / exact),
+        }.get(coordinates, centred)
+
+
+def _nearest(rounding: str, axis: _Axis, source: float) -> Mix:
+    # A position that should be whole, or half, must not be rounded by its error.
+    return Mix(min(max(_ROUNDINGS[rounding](round(source, 9)), 0), axis.old - 1), (1.0,))
+
+
+def _linear(antialias: int, exclude_outside: int, axis: _Axis, source: float) -> Mix:
+    radius = 1 / min(axis.scale, 1) if antialias else 1
+    weights: dict[int, float] = {}
+    for n in range(math.floor(source - radius) + 1, math.ceil(source + radius)):
+        inside = min(max(n, 0), axis.old - 1)
+        if n == inside or not exclude_outside:
+            weights[inside] = weights.get(inside, 0) + 1 - abs(n - source) / radius
+    total = sum(weights.values()) or 1
+    return Mix(min(weights, default=0), tuple(weight / total for weight in weights.values()))
+
+
+def _changed_axes(
+    shape: Any, chosen: list[int], region: Any, scales: Any, sizes: Any, policy: str
+) -> dict[int, _Axis]:
+    old = [shape[axis] for axis in chosen]
+    if sizes is None or not sizes.size:
+        factors = scales.tolist()
+        # A float32 scale such as 0.6 is a little off, and the product in float32 takes that back.
+        new = [int(np.float32(n) * np.float32(f)) for n, f in zip(old, factors, strict=True)]
+    else:
+        new, factors = sizes.tolist(), (sizes / old).tolist()
+        if policy != "stretch":
+            factors = [(min if policy == "not_larger" else max)(factors)] * len(old)
+            new = [int(n * factors[0] + 0.5) for n in old]
+    for size in (*old, *new):
+        options.integer("resize", "a side", size, most=LONGEST_AXIS)
+    regions = (
+        [(0, 1)] * len(old) if region is None else zip(*region.reshape(2, -1).tolist(), strict=True)
+    )
+    found = dict(zip(chosen, map(_Axis, old, new, factors, regions), strict=True))
+    return {n: axis for n, axis in found.items() if axis != _Axis(axis.old, axis.old, 1)}
+
+
+@reads(
+    "Resize",
+    "Upsample",
+    static=[1, 2, 3],
+    mode=("nearest", "linear"),
+    nearest_mode=_ROUNDINGS,
+    coordinate_transformation_mode=_COORDINATES,
+    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
+)
+def resize(
+    site: Site,
+    x: Tensor,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    antialias: int = 0,
+    axes: Any = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = 0.0,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Tensor:
+    coordinates, rank = coordinate_transformation_mode, len(x.shape)
+    if site.opset < 11:
+        scales, coordinates = roi, "asymmetric"
+    is_crop = coordinates == "tf_crop_and_resize"
+    chosen = [axis_of(axis, rank) for axis in axes or range(rank)]
+    changed = _changed_axes(
+        x.shape, chosen, roi if is_crop else None, scales, sizes, keep_aspect_ratio_policy
+    )
+    tables = {}
+    for n, axis in changed.items():
+        rounding = nearest_mode if site.opset >= 11 else "floor" if axis.scale >= 1 else "ceil"
+        mix = functools.partial(_nearest, rounding)
+        mix = mix if mode == "nearest" else functools.partial(_linear, antialias, exclude_outside)
+        sources = [axis.source(coordinates, position) for position in range(axis.new)]
+        tables[n] = tuple(
+            Mix(0, ()) if is_crop and not 0 <= at <= axis.old - 1 else mix(axis, at)
+            for at in sources
+        )
+    y = _resampled(x, tables)
+    if not (is_crop and extrapolation_value):
+        return y
+    inside = [[bool(m.weights) for m in tables[n]] if n in tables else [True] for n in range(rank)]
+    is_inside = math.prod(np.ix_(*(np.array(row, int) for row in inside)))
+    return y + np.where(is_inside, 0, extrapolation_value).astype(y.dtype)
+
+
+def _resampled(x: Tensor, tables: dict[int, tuple[Mix, ...]]) -> Tensor:
+    shape = x.shape
+    if not tables:
+        return x
+    if 3 <= len(shape) <= 5 and min(tables) >= 2:
+        same = {n: tuple(Mix(at, (1.0,)) for at in range(shape[n])) for n in range(2, len(shape))}
+        every = tuple((same | tables).values())
+        return record(Resample("resize", every, shape[2:], tuple(map(len, every))), x)
+    # Any other axis is made a spatial one, with those after it as the channels.
+    (n, table), *rest = tables.items()
+    rows = ops.reshape(x, (math.prod(shape[:n]), shape[n], math.prod(shape[n + 1 :])))
+    y = ops.transpose(_resampled(ops.transpose(rows, (0, 2, 1)), {2: table}), (0, 2, 1))
+    return _resampled(ops.reshape(y, (*shape[:n], len(table), *shape[n + 1 :])), dict(rest))

@@ -1,0 +1,81 @@
+"""Pooling and resizing in ONNX's operators."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from plait.graph.nodes import Value
+from plait.onnx.writing.graph import Writer
+from plait.ops.pool import AvgPool, MaxPool
+from plait.ops.resample import AdaptiveMaxPool, Mix, Resample, tables
+
+
+def pool(w: Writer, op: MaxPool | AvgPool, x: Value) -> str:
+    """Runtimes differ on ceil_mode, so its last window gets padding of its own."""
+    window, source = op.window, w.name_of(x)
+    counts = window.output_shape(op.name, x.shape)[2:]
+    before, after = map(list, zip(*window.padding, strict=True))
+    axes = zip(x.shape[2:], counts, window.size, window.stride, before, strict=True)
+    needed = [max((count - 1) * step + size - n - b, 0) for n, count, size, step, b in axes]
+    if isinstance(op, AvgPool) and op.count_padding and any(before + after):
+        after = list(map(min, after, needed))
+        source = w.node("Pad", x, [0, 0, *before, 0, 0, *after])
+        before, needed = [0] * len(before), [n - a for n, a in zip(needed, after, strict=True)]
+    return w.node(
+        "MaxPool" if isinstance(op, MaxPool) else "AveragePool",
+        source,
+        kernel_shape=window.size,
+        strides=window.stride,
+        pads=before + needed,
+    )
+
+
+def _even_windows(old: Sequence[int], new: Sequence[int]) -> list[int] | None:
+    pairs = list(zip(old, new, strict=True))
+    return None if any(n % m for n, m in pairs) else [n // m for n, m in pairs]
+
+
+def adaptive_max_pool(w: Writer, op: AdaptiveMaxPool, x: Value) -> str:
+    if window := _even_windows(x.shape[2:], op.size):
+        return w.node("MaxPool", x, kernel_shape=window, strides=window)
+    y = w.name_of(x)
+    for axis, table in enumerate(tables("area", x.shape[2:], op.size), 2):
+        longest = max(len(mix.weights) for mix in table)
+        # A shorter window repeats its last element.
+        members = [[m.start + min(n, len(m.weights) - 1) for n in range(longest)] for m in table]
+        y = w.node(
+            "ReduceMax", w.node("Gather", y, members, axis=axis), axes=[axis + 1], keepdims=0
+        )
+    return y
+
+
+def resample(w: Writer, op: Resample, x: Value) -> str:
+    kind = None if op.adjoint else op.kind
+    if kind == "area" and (window := _even_windows(op.old, op.new)):
+        return w.node("AveragePool", x, kernel_shape=window, strides=window)
+    if kind == "nearest" and (times := _even_windows(op.new, op.old)):
+        scales = np.array([1, 1, *times], np.float32)
+        settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return w.node("Resize", x, "", scales, **settings)
+    if kind in ("bilinear", "corners") and x.ndim > 3:
+        sizes = w.node("Concat", w.node("Shape", x, start=0, end=2), list(op.new), axis=0)
+        coordinates = "align_corners" if kind == "corners" else "half_pixel"
+        return w.node(
+            "Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode=coordinates
+        )
+    y = w.name_of(x)
+    for axis, table in enumerate(tables(op.kind, op.old, op.new, op.adjoint), 2):
+        y = _mixed(w, y, x, axis, table)
+    return y
+
+
+def _mixed(w: Writer, source: str, x: Value, axis: int, table: Sequence[Mix]) -> str:
+    if all(mix.weights == (1.0,) for mix in table):
+        return w.node("Gather", source, [mix.start for mix in table], axis=axis)
+    matrix = np.zeros((x.shape[axis], len(table)), x.dtype)
+    for n, (start, weights) in enumerate(table):
+        matrix[start : start + len(weights), n] = weights
+    swap = list(range(x.ndim))
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    product = w.node("MatMul", w.node("Transpose", source, perm=swap), matrix)
+    return w.node("Transpose", product, perm=swap)

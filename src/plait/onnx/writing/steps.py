@@ -1,0 +1,101 @@
+"""Tracing a model for export.
+
+A trace has fixed shapes. To see which sizes follow the batch, the model is traced at two batch
+sizes, and each step is paired with its twin.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.core.dtypes import FLOAT32
+from plait.core.errors import InvalidArgument, Unsupported
+from plait.core.layout import Shape
+from plait.graph import tree
+from plait.graph.call import Recipe
+from plait.graph.nodes import Op, Type, Value
+from plait.graph.trace import Trace, tracing
+
+# Large primes, so that nothing matches them by chance.
+BATCHES = 1009, 1013
+
+
+class Step(NamedTuple):
+    op: Any
+    inputs: Sequence[Value]
+    keywords: Mapping[str, Value]
+    outputs: Sequence[Value]
+
+    @property
+    def name(self) -> str:
+        return str(self.op.name)
+
+
+class _Recording(Trace):
+    """Keeps the recipes that ONNX has an operator for in one piece."""
+
+    def __init__(self, whole: Collection[str]) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._whole = whole
+
+    def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        outputs = super().add(op, inputs)
+        self.steps.append(Step(op, inputs, {}, outputs))
+        return outputs
+
+    def follow(
+        self, recipe: Recipe, inputs: Sequence[Value], keywords: Mapping[str, Value]
+    ) -> list[Value]:
+        start = len(self.steps)
+        outputs = super().follow(recipe, inputs, keywords)
+        if recipe.name in self._whole:
+            self.steps[start:] = [Step(recipe, inputs, keywords, outputs)]
+        return outputs
+
+
+class Traced(NamedTuple):
+    inputs: Sequence[Value]
+    steps: Sequence[Step]
+    outputs: Sequence[Value]
+    states: Mapping[Value, Any]
+
+
+def _traced(
+    function: Callable[..., Any], shapes: Sequence[Shape], whole: Collection[str]
+) -> Traced:
+    recording = _Recording(whole)
+    with tracing(recording):
+        results = function(*(recording.input(Type(shape, FLOAT32)) for shape in shapes))
+        outputs = [recording.value_of(y, "the model's output") for y in tree.leaves(results)]
+    needed, kept = set(outputs), []
+    for step in reversed(recording.steps):
+        if not needed.isdisjoint(step.outputs):
+            needed.update(step.inputs, step.keywords.values())
+            kept.append(step)
+    states = {value: state for state, value in recording.captured.items() if value in needed}
+    return Traced(recording.inputs, kept[::-1], outputs, states)
+
+
+def depends_on_the_batch(what: str) -> Unsupported:
+    return Unsupported(f"onnx.save: {what} depends on the batch size, which the file leaves free")
+
+
+def twins(
+    function: Callable[..., Any], samples: Sequence[Shape], whole: Collection[str]
+) -> tuple[Traced, Traced]:
+    # A model that fits no batch should say so with modest shapes.
+    _traced(function, [(1, *shape) for shape in samples], whole)
+    try:
+        one, other = (_traced(function, [(n, *s) for s in samples], whole) for n in BATCHES)
+    except InvalidArgument as error:
+        raise depends_on_the_batch("whether the model fits together") from error
+    if [step.name for step in one.steps] != [step.name for step in other.steps]:
+        raise depends_on_the_batch("which operators the model uses")
+    for a, b in zip(one.states.values(), other.states.values(), strict=False):
+        if a is not b and not np.array_equal(a.value, b.value, equal_nan=True):
+            raise depends_on_the_batch("a constant in the model")
+    return one, other

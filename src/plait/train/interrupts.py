@@ -1,0 +1,35 @@
+"""Putting off Ctrl-C and SIGTERM until a run has been saved."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from typing import Any
+
+
+class Interrupts:
+    """Notes a signal in `caught`, for `deliver`. A second one takes effect at once."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self.caught: int | None = None
+        self._enabled = enabled and threading.current_thread() is threading.main_thread()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Interrupts:
+        for number in (signal.SIGINT, signal.SIGTERM) if self._enabled else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._handlers[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def _note(self, number: int, _: object) -> None:
+        self.caught = number
+        self.__exit__()
+
+    def deliver(self) -> None:
+        """Does what the signal would have done: by default KeyboardInterrupt, or the end."""
+        if self.caught is not None:
+            signal.raise_signal(self.caught)

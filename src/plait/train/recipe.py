@@ -1,0 +1,96 @@
+"""How a run trains, and which of that must stay the same when it is resumed."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.core import options
+from plait.core.errors import DataError, InvalidArgument
+from plait.core.notices import notify
+from plait.core.seeding import as_seed
+from plait.data import Augmentation, Dataset, Split
+from plait.data.lazy import spread
+from plait.data.preprocessing import as_record
+from plait.optim.schedules import Schedule, check_schedule
+from plait.train.network import Network
+
+SAVE_EVERY = 300.0
+# With another value of one of these, the saved position or state would mean something else.
+_FIXED = ("batch size", "seed", "optimiser", "classes", "training images", "training labels")
+_SAMPLED_IMAGES = 16
+
+
+@dataclass
+class Recipe:
+    """The options of `fit`, checked."""
+
+    epochs: int
+    batch_size: int
+    schedule: Schedule | None
+    augmentation: Augmentation | None
+    patience: int | None
+    seed: int
+    save_every: float
+
+    def __post_init__(self) -> None:
+        self.epochs = options.integer("fit", "epochs", self.epochs)
+        self.batch_size = options.integer("fit", "batch_size", self.batch_size)
+        self.seed = as_seed("fit", "seed", self.seed)
+        self.save_every = options.number("fit", "save_every", self.save_every, least=0)
+        if self.schedule is not None:
+            check_schedule("fit", "schedule", self.schedule)
+        if self.patience is not None:
+            self.patience = options.integer("fit", "patience", self.patience)
+        if not isinstance(self.augmentation, Augmentation | None):
+            raise InvalidArgument(
+                f"fit: augmentation is {self.augmentation!r}; expected plait.data.Augmentation"
+            )
+
+
+def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
+    """What decides a run's course, as JSON holds it. Large things are there as checksums."""
+    assert net.optimizer is not None
+    train, parameters = data.train, net._objective.parameters()
+    sample: Split = train.take(spread(len(train), _SAMPLED_IMAGES))
+    settings = {
+        "batch size": recipe.batch_size,
+        "seed": recipe.seed,
+        "optimiser": type(net.optimizer).__name__,
+        "classes": data.classes,
+        "training images": train.images.shape,
+        "training labels": _checksum((train if train.labels.ndim == 1 else sample).labels),
+        "pixels": _checksum(sample.images),
+        "preprocessing": as_record(data.preprocessing),
+        "epochs": recipe.epochs,
+        "optimiser settings": net.optimizer._settings(),
+        "schedule": recipe.schedule and [float(recipe.schedule(n / 5)) for n in range(5)],
+        "augmentation": recipe.augmentation and dataclasses.asdict(recipe.augmentation),
+        "frozen parameters": sum(parameter.frozen for parameter in parameters.values()),
+        "precision": net._objective.mixed and net._objective.mixed.dtype.name,
+        "accumulation": net._steps_per_update,
+        "clipping": dataclasses.astuple(net._clipping),
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(settings))
+    return plain
+
+
+def _checksum(samples: Any) -> str:
+    return f"checksum {zlib.crc32(np.asarray(samples).tobytes()):08x}"
+
+
+def check_resumable(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuses changes that would garble the run, and names those that alter its course."""
+    changed = [name for name in now if name != "command" and saved.get(name) != now[name]]
+    for name in changed:
+        change = f"{name} {saved.get(name)}, and now {now[name]}"
+        if name in _FIXED:
+            raise DataError(f"{folder}: cannot resume: the run had {change}")
+        notify(f"{folder}: the run had {change}")

@@ -1,0 +1,77 @@
+"""Scoring a network on a whole split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait import ops
+from plait.core.arrays import Array
+from plait.core.errors import NonFiniteError
+from plait.core.layout import channels_last
+from plait.data import Preprocessing, Split
+from plait.nn import Module
+from plait.nn.passes import is_channels_last
+from plait.train.metrics import Metrics
+from plait.train.network import Network
+
+_PIXELS_AT_ONCE = 800_000
+
+
+def scoring_batch(shape: Sequence[int]) -> int:
+    """A batch size for images of (C, spatial...) that keeps inference's memory modest."""
+    return min(max(_PIXELS_AT_ONCE // math.prod(shape[1:]), 1), 250)
+
+
+def as_taken(
+    model: Module, batches: Iterable[tuple[Array, Array]]
+) -> Iterator[tuple[Array, Array]]:
+    """In the axis order that the model takes."""
+    is_last = is_channels_last(model)
+    for x, labels in batches:
+        yield x.transpose(channels_last(x.ndim)) if is_last else x, labels
+
+
+def pooled(parts: Sequence[Metrics]) -> Metrics:
+    samples = sum(part.samples for part in parts)
+    loss = sum(part.loss * part.samples for part in parts) / samples
+    if parts[0].accuracy is None:
+        return Metrics(loss, None, samples)
+    hits = math.fsum((part.accuracy or 0) * part.samples for part in parts)
+    return Metrics(loss, round(hits / samples, 12), samples)
+
+
+def class_report(
+    net: Network, split: Split, preprocessing: Preprocessing, classes: Sequence[str]
+) -> dict[str, Any]:
+    """The metrics, each class's scores, and the confusion matrix: a row for each true class."""
+    confusion, loss = np.zeros((len(classes), len(classes)), np.int64), 0.0
+    for x, labels in split.batches(scoring_batch(split.images.shape[1:]), preprocessing):
+        logits = net.predict(x)
+        loss += float(ops.cross_entropy(logits, labels)) * len(x)
+        np.add.at(confusion, (labels, logits.argmax(1)), 1)
+    if not math.isfinite(loss):
+        raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
+    hits, true, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    shares = {
+        "precision": (hits, guessed),
+        "recall": (hits, true),
+        "f1": (2 * hits, true + guessed),
+        **({"iou": (hits, true + guessed - hits)} if split.labels.ndim > 1 else {}),
+    }
+    per_class = {
+        name: {key: float(a[n] / b[n]) if b[n] else None for key, (a, b) in shares.items()}
+        | {"support": int(true[n])}
+        for n, name in enumerate(classes)
+    }
+    return {
+        "accuracy": float(hits.sum() / true.sum()),
+        "loss": loss / len(split),
+        "samples": len(split),
+        "classes": list(classes),
+        "per_class": per_class,
+        "confusion": confusion.tolist(),
+    }

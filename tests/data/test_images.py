@@ -1,0 +1,113 @@
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import plait
+from plait.data import Preprocessing, read_image
+from tests.data.files import pictures, save
+
+COLOURS = np.array([[[255, 0, 0], [0, 200, 0]], [[0, 0, 255], [250, 250, 10]]], np.uint8)
+BLOCKS = COLOURS.repeat(16, 0).repeat(24, 1)
+
+
+def pixels(path, size, channels=3, **options):
+    plain = Preprocessing([0] * channels, [1] * channels, size=size, **options)
+    return read_image(path, plain)[0].transpose(1, 2, 0)
+
+
+def corners(image):
+    return image[4::23, 4::39]
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, BLOCKS[:, ::-1]),
+        (3, BLOCKS[::-1, ::-1]),
+        (4, BLOCKS[::-1]),
+        (5, BLOCKS.transpose(1, 0, 2)),
+        (6, np.rot90(BLOCKS)),
+        (7, BLOCKS[::-1, ::-1].transpose(1, 0, 2)),
+        (8, np.rot90(BLOCKS, -1)),
+    ],
+)
+def test_an_orientation_is_undone_in_training_and_in_prediction(
+    tmp_path, suffix, orientation, stored
+):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name in "ab":
+        path = save(tmp_path / name / f"x{suffix}", np.ascontiguousarray(stored), exif=exif)
+    np.testing.assert_allclose(corners(pixels(path, (32, 48))), COLOURS, atol=8)
+    trained_on = plait.data.load(tmp_path).train.images[0].transpose(1, 2, 0)
+    np.testing.assert_array_equal(trained_on, pixels(path, (32, 48)))
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
+def test_16_bit_grey_is_scaled_not_clipped(tmp_path, suffix):
+    path = save(tmp_path / f"x{suffix}", np.array([[0, 257, 32896, 65535]], np.uint16))
+    assert pixels(path, (1, 4), 1).ravel().tolist() == [0, 1, 128, 255]
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("CMYK", ".jpg"), ("P", ".png"), ("P", ".gif"), ("RGBA", ".png"), ("RGB", ".bmp")],
+)
+def test_each_mode_gives_the_colours_that_a_viewer_shows(tmp_path, mode, suffix):
+    image = Image.fromarray(BLOCKS)
+    path = save(tmp_path / f"x{suffix}", image.quantize(4) if mode == "P" else image.convert(mode))
+    np.testing.assert_allclose(corners(pixels(path, (32, 48))), COLOURS, atol=3)
+
+
+def test_transparent_parts_are_white(tmp_path):
+    path = save(tmp_path / "x.png", np.array([[[9, 9, 9, 0], [0, 0, 0, 255]]], np.uint8))
+    assert pixels(path, (1, 2)).tolist() == [[[255] * 3, [0] * 3]]
+
+
+def test_an_image_is_cropped_to_the_proportions_or_stretched(tmp_path):
+    stripes = np.array([[0, 100, 200]], np.uint8).repeat(30, 1).repeat(30, 0)
+    path = save(tmp_path / "x.png", stripes)
+    assert (pixels(path, 3, 1, interpolation="nearest") == 100).all()
+    assert pixels(path, 3, 1, crop=None, interpolation="nearest")[0].ravel().tolist() == [
+        0,
+        100,
+        200,
+    ]
+
+
+def test_files_are_put_on_the_scale_that_the_model_knows(tmp_path):
+    path = save(tmp_path / "x.png", np.full((2, 2), 51, np.uint8))
+    np.testing.assert_allclose(pixels(path, 2, 1, white=1), 0.2, 1e-6)
+    with pytest.raises(plait.InvalidArgument, match="the model's no known range"):
+        pixels(path, 2, 1, white=None)
+
+
+def huge_png(side):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(bytes(99)))
+
+
+def test_unreadable_files_are_named_with_the_cause(tmp_path):
+    whole = save(tmp_path / "x.jpg", pictures(1, 64)[0][0]).read_bytes()
+    for content, message in [
+        (b"", "it is empty"),
+        (b"<html>", "it is not an image in JPEG, PNG"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "it is not an image"),
+        (whole[: len(whole) // 2], "image file is truncated"),
+        (huge_png(9000), "more than 80,000,000 pixels"),
+        (huge_png(100_000), "more than 80,000,000 pixels"),
+    ]:
+        (tmp_path / "x.jpg").write_bytes(content)
+        with pytest.raises(plait.DataError, match=rf"x\.jpg: .*{message}"):
+            pixels(tmp_path / "x.jpg", 8)
+    os.mkfifo(tmp_path / "pipe.png")
+    with pytest.raises(plait.DataError, match="it is not a file"):
+        pixels(tmp_path / "pipe.png", 8)
