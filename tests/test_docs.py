@@ -1,9 +1,11 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from plait import ops
+from tests.cli.support import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -15,9 +17,25 @@ BLOCKS = [
 
 
 @pytest.mark.parametrize("code", BLOCKS)
-def test_each_example_runs_and_prints(code, capsys):
+def test_each_example_runs_and_prints(code, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec(code, {})
     assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize(
+    "options", ["--size 32 --epochs 3", pytest.param("", marks=pytest.mark.full)]
+)
+def test_the_tutorial_goes_the_whole_way(options, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / "docs/tutorial.md").read_text()
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "sh":
+            done = command(*shlex.split(code + options * ("--weights" in code))[1:])
+            assert done.returncode == 0, done.stderr
+        else:
+            exec(code, {})
+    assert capsys.readouterr().out.splitlines()[-1] == "Bag"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -97,7 +97,7 @@ def channels_to_back(tensors: Any, inputs: Any) -> Any:
 
 
 def _transposed(tensors: Any, inputs: Any, axes: Callable[[int], tuple[int, ...]]) -> Any:
-    """A tensor with one axis fewer than the model's `inputs` is maps with no channels, and stays."""
+    """A tensor with one axis fewer than the model's `inputs` has no channels, and stays."""
     ranks = {len(x.shape) for x in tree.leaves(inputs)}
 
     def one(tensor: Any) -> Value:
