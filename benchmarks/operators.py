@@ -4,6 +4,7 @@ python -m benchmarks.operators [streaming] [types] [ranks] [overhead]
 """
 
 import timeit
+from functools import partial
 
 import numpy as np
 import torch
@@ -127,7 +128,7 @@ def overhead() -> None:
     """Warm eager calls on small arrays; and denormal weights beside ordinary ones."""
     x, w, c, out = normal(1, 4, 6, 6), normal(4, 4, 3, 3), normal(4), normal(1, 4, 6, 6)
     print("| call | microseconds |\n|---|---|")
-    for name, call in {
+    calls = {
         "relu(x)": lambda: ops.relu(x),
         "leaky_relu(x, out=y)": lambda: ops.leaky_relu(x, out=out),
         "add(x, x)": lambda: ops.add(x, x),
@@ -135,9 +136,10 @@ def overhead() -> None:
         "batch_norm(x, c, c)": lambda: ops.batch_norm(x, c, c),
         "dropout(x, keep=0.5, seed=1)": lambda: ops.dropout(x, keep=0.5, seed=1),
         "conv(x, w, padding=1)": lambda: ops.conv(x, w, padding=1),
-    }.items():
-        call()
-        print(f"| `{name}` | {1e3 * np.median(timeit.repeat(call, number=1000, repeat=15)):.1f} |")
+    }
+    thousands = {name: partial(timeit.timeit, call, number=1000) for name, call in calls.items()}
+    for name, seconds in race(thousands, rounds=15, repeats=1).items():
+        print(f"| `{name}` | {1e3 * seconds:.1f} |")
     x = normal(8, 64, 28, 28, layout="channels_last")
     t = race({str(v): convolution(x, np.full((64, 64, 3, 3), v, "f4")) for v in (0.01, 1e-40)})
     print(f"\nWeights of 1e-40 take {t['1e-40'] / t['0.01']:.2f} times as long as weights of 0.01.")

@@ -89,6 +89,8 @@ def test_pixel_rows_in_other_arrangements(tmp_path):
         loaded(tmp_path, [["", *PIXEL_HEADER], *([n, *r] for n, r in enumerate(pixel_rows()))])
         == plain
     )
+    backward = [[*row[::-1], "seen"] for row in [PIXEL_HEADER, *pixel_rows()]]
+    assert loaded(tmp_path, backward) == plain
     assert loaded(tmp_path, [list(range(17)), *pixel_rows()]) == plain
     assert loaded(tmp_path, [[f"{x:.18e}" for x in row] for row in pixel_rows()]) == plain
     assert (
@@ -118,6 +120,12 @@ def changed(rows, line, cell, value):
         (b"1," * (1 << 23) + b"1", "line 1 has over 16,777,216 characters"),
         (changed(listing(), 5, 1, ""), "line 5 has no label"),
         (changed(listing(), 4, 1, "Cat"), "line 4 has the label 'Cat' and an earlier one 'cat'"),
+        (changed(listing(), 4, 1, "cat."), "line 4 has the label 'cat.' and an earlier one"),
+        (changed(listing(), 4, 1, "#N/A"), "line 4 has no label, only '#N/A'"),
+        (
+            [PIXEL_HEADER, *changed(pixel_rows(), 2, 0, "two")],
+            "line 3 has the label 'two', and all others numbers",
+        ),
         (changed(listing(), 6, 1, "cat,tabby"), "line 6 has 3 cells and the others 2"),
         (changed(listing(), 2, 0, "né 0.png"), "lines 1 and 2 give né 0.png two labels"),
         ([["file", "kind", "mood"], *([*r, "calm"] for r in listing())], "any of kind, mood"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -93,11 +94,19 @@ def allocate(nbytes: int, what: str) -> Array:
 
 def empty(shape: Shape, dtype: DType, strides: Strides, what: str) -> Array:
     """An uninitialised array with the given dense strides."""
+    return maker(shape, dtype, strides)(what)
+
+
+def maker(shape: Shape, dtype: DType, strides: Strides) -> Callable[[str], Array]:
+    """`empty`, with all that does not change from call to call worked out."""
     size = dtype.itemsize
     nbytes, steps = math.prod(shape) * size, [(stride or 1) * size for stride in strides]
+    if nbytes > 4096:
+        return lambda what: np.ndarray(shape, dtype, allocate(nbytes, what), 0, steps)
     # Aligning a small array costs more than it gains.
-    room = allocate(nbytes, what) if nbytes > 4096 else np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, room, 0, steps)
+    if nbytes and np.empty(shape, dtype).strides == tuple(steps):
+        return lambda what: np.empty(shape, dtype)
+    return lambda what: np.ndarray(shape, dtype, np.empty(shape, dtype), 0, steps)
 
 
 def format_bytes(count: int) -> str:

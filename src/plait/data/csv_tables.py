@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ _LABELS = (
 )  # fmt: skip
 _SPLITS = ("split", "set", "subset", "usage")
 _INDICES = ("", "id", "index", "unnamed 0", "row", "no")
+_NO_VALUE = re.compile(r"NaN|nan|NULL|#?N/A|n/a|#[A-Z/0]+[!?]")
 _SAMPLED_ROWS = 40
 
 
@@ -60,6 +62,26 @@ def _column(header: Sequence[str], names: Sequence[str], but: Collection[int] = 
     return next((n for n in found if n not in but), None)
 
 
+def _class_names(path: Path, rows: Sequence[Row], column: int) -> list[str]:
+    """Each row's. A gap or a slip of the pen must not become a class."""
+    names, spelling = [_label(row.cells[column]) for row in rows], dict[str, str]()
+    texts = [name for name in names if not _is_number(name)]
+    for (line, _), name in zip(rows, names, strict=True):
+        if not name or _NO_VALUE.fullmatch(name):
+            raise DataError(f"{path}: line {line} has no label" + f", only {name!r}" * bool(name))
+        if len(names) > 9 and texts == [name]:
+            raise DataError(f"{path}: line {line} has the label {name!r}, and all others numbers")
+        # Single letters may well be classes in both cases.
+        plain = unicodedata.normalize("NFKC", name).strip(". \0")
+        first = spelling.setdefault(plain.casefold() if len(plain) > 1 else plain, name)
+        if first != name:
+            raise DataError(
+                f"{path}: line {line} has the label {name!r} and an earlier one {first!r}; spell "
+                "each class one way"
+            )
+    return names
+
+
 def _divided(
     path: Path,
     rows: Sequence[Row],
@@ -68,17 +90,8 @@ def _divided(
     take: Callable[[list[int]], Array | list[Path]],
 ) -> dict[str, Part]:
     """The parts of a table. `take` gives the images of some of its rows."""
-    members, names, spelling = defaultdict(list), [], dict[str, str]()
+    members, names = defaultdict(list), _class_names(path, rows, label)
     for n, (line, row) in enumerate(rows):
-        names.append(_label(row[label]))
-        if not names[-1]:
-            raise DataError(f"{path}: line {line} has no label")
-        # Single letters may well be classes in both cases.
-        if len(names[-1]) > 1 and spelling.setdefault(names[-1].casefold(), names[-1]) != names[-1]:
-            raise DataError(
-                f"{path}: line {line} has the label {names[-1]!r} and an earlier one "
-                f"{spelling[names[-1].casefold()]!r}; spell each class one way"
-            )
         if (which := WHOLE if split is None else parts.split_in(row[split])) is None:
             raise DataError(
                 f"{path}: line {line} has the split {row[split or 0]!r}; use train, val or test"
@@ -104,7 +117,7 @@ def _pixel_rows(path: Path, sample: list[Row], rest: Iterator[Row]) -> dict[str,
         raise DataError(f"{path}: it has a header and no rows")
     label, split = _column(header, _LABELS), _column(header, _SPLITS)
     others = {split, _column(header, _INDICES)}
-    columns = [n for n in range(len(first)) if n not in others]
+    columns = _pixel_columns(header, label, [n for n in range(len(first)) if n not in others])
     if label is None and _is_square(len(columns)) and not _is_square(len(columns) - 1):
         raise UnlabelledError(f"{path}: it has {len(columns)} pixels in a row, and no label")
     # Until the label's column is known, both ends are kept as text.
@@ -121,6 +134,16 @@ def _pixel_rows(path: Path, sample: list[Row], rest: Iterator[Row]) -> dict[str,
         values = np.hstack([edge, values] if end else [values, edge])
     stored = parts.unflattened(path, values)
     return _divided(path, kept, end, None if split is None else -1, lambda own: stored[own])
+
+
+def _pixel_columns(header: Sequence[str], label: int | None, columns: list[int]) -> list[int]:
+    """Titles such as pixel7 or 3x4 tell which columns are pixels, and their order."""
+    forms = [re.sub(r"\d+", "0", title) for title in header]
+    usual = Counter(forms or [""]).most_common(1)[0][0]
+    if label is None or "0" not in usual or forms.count(usual) < len(columns) - 4:
+        return columns
+    numbered = [n for n in columns if forms[n] == usual]
+    return [label, *sorted(numbered, key=lambda n: list(map(int, re.findall(r"\d+", header[n]))))]
 
 
 def _is_square(count: int) -> bool:

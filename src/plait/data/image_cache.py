@@ -17,15 +17,13 @@ import time
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import PIL
-from rich.console import Console
-from rich.progress import track
 
 from plait.backends.cpu import settings
 from plait.core.arrays import Array
@@ -35,6 +33,7 @@ from plait.data import images
 from plait.data.batches import ahead
 from plait.data.images import Frame
 
+T = TypeVar("T")
 Decoder: TypeAlias = Callable[[Path, Frame], tuple[Array, Any]]
 
 MAX_BYTES = 20 << 30
@@ -99,20 +98,12 @@ class DecodedFiles:
             descriptor, name = tempfile.mkstemp(".partial", dir=path.parent)
             self._keep(descriptor)
             partial = Path(name)
-        console, threads = Console(stderr=True), settings.current().threads
+        threads = settings.current().threads
         results = ahead(self._attempt, self._paths, threads=threads, depth=4 * threads)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="PIL")
-                shown = track(
-                    results,
-                    "decoding",
-                    len(self._paths),
-                    console=console,
-                    transient=True,
-                    disable=not console.is_terminal,
-                )
-                for row, (pixels, entry) in enumerate(shown):
+                for row, (pixels, entry) in enumerate(_with_bar(results, len(self._paths))):
                     self.entries.append(entry)
                     if partial and self._packed == row < room and self._append(pixels):
                         self._packed += 1
@@ -165,6 +156,15 @@ class DecodedFiles:
         place[...] = self._decoder(self._paths[row], self._frame)[0]
         if zlib.crc32(place) != self.entries[row].checksum:
             raise DataError(f"{self._paths[row]}: it has changed since the data set was loaded")
+
+
+def _with_bar(results: Iterable[T], count: int) -> Iterable[T]:
+    from rich.console import Console
+    from rich.progress import track
+
+    if not (console := Console(stderr=True)).is_terminal:
+        return results
+    return track(results, "decoding", count, console=console, transient=True)
 
 
 def _make_room(folder: Path, wanted: int) -> int:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from plait.backends.cpu import settings
 from plait.core.arrays import Array, address, as_array
 from plait.core.lru import Lru
@@ -31,7 +33,8 @@ _plans: Lru[_Eager] = Lru(256)
 
 def run(op: Op | Recipe, sources: Sequence[Any], into: Sequence[Into]) -> Sequence[Array]:
     who = op.name
-    inputs = [to_array(source, who) for source in sources]
+    # A type is checked when its plan is made.
+    inputs = [x if type(x) is np.ndarray and x.flags.aligned else to_array(x, who) for x in sources]
     outs: list[Array | None] = []
     factors: list[list[Array]] = []
     key: tuple[Any, ...] = op, signature(inputs), settings.current()
@@ -62,7 +65,7 @@ def _plan(
     with tracing() as trace:
 
         def declare(array: Array) -> Value:
-            specs.append(spec_of(array))
+            specs.append(spec_of(as_array(array, op.name)))
             return trace.input(Type(array.shape, array.dtype))
 
         values, earlier, scalars = list(map(declare, inputs)), [], []

@@ -46,6 +46,7 @@ class Executable:
         planned = schedule(graph, [spec.strides for spec in inputs], outputs, states)
         self.inputs = tuple(inputs)
         self.outputs = tuple(Spec(t.shape, t.dtype, t.strides) for t in planned.outputs)
+        self._makers = [arrays.maker(y.shape, y.dtype, y.strides) for y in self.outputs]
         self.program = Program(planned, settings.current())
         self.workspace_bytes = self.program.workspace_bytes
         self._in_place, self._checks = planned.in_place, planned.checks
@@ -63,10 +64,10 @@ class Executable:
 
     def results(self, who: str, outs: Sequence[Array | None] = ()) -> list[Array]:
         """The arrays to run into: the given ones, and new ones for the rest."""
-        return [
-            arrays.empty(spec.shape, spec.dtype, spec.strides, who) if out is None else out
-            for spec, out in itertools.zip_longest(self.outputs, outs)
-        ]
+        if not outs:
+            return [make(who) for make in self._makers]
+        pairs = itertools.zip_longest(self._makers, outs)
+        return [make(who) if out is None else out for make, out in pairs]
 
     def check_overlap(
         self,

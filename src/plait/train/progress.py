@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
 
 class Display:
     """Writes to standard error. Where that is not a terminal, only the lines appear."""
 
     def __init__(self, samples: int, done: int, *, enabled: bool) -> None:
+        # Not at the top, so that a program that only runs operators starts sooner.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
         self._console = Console(stderr=True, quiet=not enabled, highlight=False, markup=False)
         self._bar = Progress(
             TextColumn("{task.description}"),

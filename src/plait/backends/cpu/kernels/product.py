@@ -139,14 +139,25 @@ class Choice:
 
 
 def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
-    return min(
-        (c for scheme in schemes for c in choices(scheme, b_is_fixed)), key=lambda c: c.cycles
-    )
+    """The first of the cheapest. A scheme that cannot win at its best is not looked into."""
+    best: tuple[float, int, Choice] | None = None
+    priced = [(scheme.cycles(), n, scheme) for n, scheme in enumerate(schemes)]
+    for least, n, scheme, cost in sorted(
+        (c.multiply + c.a + c.drain, n, s, c) for c, n, s in priced
+    ):
+        if best and least > best[0]:
+            break
+        own = min(choices(scheme, b_is_fixed, cost), key=lambda choice: choice.cycles)
+        best = min(best, (own.cycles, n, own)) if best else (own.cycles, n, own)
+    assert best is not None
+    return best[2]
 
 
-def choices(scheme: Scheme, b_is_fixed: bool = False) -> Iterator[Choice]:
+def choices(
+    scheme: Scheme, b_is_fixed: bool = False, cost: Cycles | None = None
+) -> Iterator[Choice]:
     """A fixed B is the same from run to run, so staging it for all items is done only once."""
-    n, cost, l2 = scheme.blocks(), scheme.cycles(), scheme.target.l2_bytes
+    n, cost, l2 = scheme.blocks(), cost or scheme.cycles(), scheme.target.l2_bytes
     a, b, c = (size * scheme.dtype.itemsize for size in scheme.sizes())
     tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
 
