@@ -41,6 +41,11 @@ def test_evaluate_scores_each_class_by_name(home, tmp_path):
     )
 
 
+def test_evaluate_says_when_it_scores_the_training_images(home):
+    assert "flatter" in command("evaluate", "runs/pets", "pets/train", cwd=home).stderr
+    assert "flatter" not in command("evaluate", "runs/pets", "pets/test", cwd=home).stderr
+
+
 def test_predict_takes_files_and_folders_and_agrees_with_the_exported_model(home, tmp_path):
     images, labels = pictures(3, seed=2)
     files = [save(tmp_path / f"{n}.png", image) for n, image in enumerate(images)]
@@ -71,6 +76,7 @@ def test_a_run_is_kept_unless_asked_and_resumes_with_its_own_options(home, tmp_p
             ["--resume", "--batch-size", 4],
             "cannot resume with --batch-size 4: it had --batch-size 8",
         ),
+        (["--overwrite"], "--overwrite needs --out"),
         (["--freeze", "0"], "--freeze would keep random weights"),
         (["--model", "unet"], "unet gives maps"),
     ]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait.data.loading import load_for_scoring
 from tests.data.files import CLASSES, contents, expected, pictures, squares
 
 X, Y = pictures()
@@ -111,3 +112,13 @@ def test_cifar_100_uses_the_fine_labels(tmp_path):
     records(x, y * 0, y).tofile(tmp_path / "train.bin")
     data = plait.data.load(tmp_path, validation=0)
     assert contents(data.train, data.classes) == expected(x, y, "012")
+
+
+@pytest.mark.parametrize("stray", [1.001, -0.001, 3])
+def test_scoring_prepares_the_pixels_as_training_did(tmp_path, stray):
+    test = X / 255
+    test[0, 0, 0] = stray
+    np.savez(tmp_path / "s.npz", x_train=X / 255, y_train=Y, x_test=test, y_test=Y)
+    data = plait.data.load(tmp_path)
+    _, scored = load_for_scoring(tmp_path, data.classes, data.preprocessing)
+    assert scored.preprocessing == data.preprocessing

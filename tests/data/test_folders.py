@@ -105,6 +105,9 @@ def as_palette(mask):
         ("images/{}.png", "masks/{}.png", np.copy, ("0", "255")),
         ("train/images/{}.bmp", "train/masks/{}_mask.gif", np.copy, ("0", "255")),
         ("images/train/{}.png", "annotations/train/{}.png", lambda m: m // 255, ("0", "1")),
+        ("train/{}.png", "train_masks/{}_mask.png", np.copy, ("0", "255")),
+        ("images/{}.png", "ground_truth/{}.png", np.copy, ("0", "255")),
+        ("case {0}/{0}.png", "case {0}/{0}_mask.png", np.copy, ("0", "255")),
         ("{}.png", "{}_mask.png", lambda m: m > 0, ("0", "255")),
         ("JPEGImages/{}.png", "SegmentationClass/{}.png", as_palette, ("0", "#800040")),
         ("images/{}.png", "masks/{}.png", lambda m: m.repeat(2, 0).repeat(2, 1), ("0", "255")),
@@ -136,3 +139,49 @@ def test_masks_that_cannot_be_right(tmp_path, name, mask, message):
     save(tmp_path / "masks" / name, mask)
     with pytest.raises(plait.DataError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["pets_{split}/{name}", "{split}2017/{name}", "{name}/{split}", "{split}/{split}/{name}"],
+)
+def test_other_ways_to_mark_splits(tmp_path, pattern):
+    for seed, split in enumerate(("train", "test")):
+        for n, (image, label) in enumerate(zip(*pictures(seed=seed), strict=True)):
+            save(tmp_path / pattern.format(split=split, name=CLASSES[label]) / f"{n}.png", image)
+    data = load(tmp_path)
+    assert contents(data.train, data.classes) == expected(*pictures())
+    assert contents(data.test, data.classes) == expected(*pictures(seed=1))
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["bus/2019", "car/2019", "train/2019", "train/2020"], ["bus", "car", "train"]),
+        (["bullet train", "steam train", "test tube", "tram"], None),
+        (["car", "train"], None),
+        (["mask", "no_mask"], None),
+        (["a/images", "a/masks", "b/images", "b/masks"], ["a", "b"]),
+    ],
+)
+def test_classes_with_misleading_names(tmp_path, folders, classes):
+    for folder in folders:
+        save(tmp_path / folder / "x.png", pictures()[0][0])
+    data = load(tmp_path)
+    assert list(data.classes) == (classes or folders)
+    assert len(data.train) == sum(not folder.endswith("masks") for folder in folders)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("labels.csv", "id,name\n000,stop\n001,go\n"),
+        ("../labels.csv", "id,name\n000,stop\n001,go\n002,wait\n"),
+        ("../metadata.csv", "key,value\nby,me\n"),
+    ],
+)
+def test_what_lies_beside_class_folders_does_not_take_over(tmp_path, name, content):
+    (class_folders(tmp_path / "set") / name).write_text(content)
+    if "metadata" in name:
+        save(tmp_path / "docs/preview.png", pictures()[0][0])
+    assert contents(load(tmp_path).train, CLASSES) == expected(*pictures())

@@ -146,3 +146,28 @@ def test_what_is_wrong_or_unclear_is_named(folder, rows, message):
 def test_pixels_from_0_to_1_are_noted_as_such(tmp_path):
     loaded(tmp_path, pixel_rows(GREY / np.float32(255)))
     assert plait.data.load(tmp_path).preprocessing.white == 1
+
+
+def test_an_index_column_is_not_taken_for_the_files(tmp_path):
+    for n, image in enumerate(IMAGES):
+        save(tmp_path / f"images/{n}.png", image)
+    rows = [[n, 11 - n, CLASSES[LABELS[11 - n]]] for n in range(12)]
+    assert loaded(tmp_path, [["", "image_id", "label"], *rows]) == expected(IMAGES, LABELS)
+
+
+@pytest.mark.parametrize("name", ["train/{}.png", "{}.png"])
+def test_a_missing_file_is_not_made_up_for_by_its_namesake(tmp_path, name):
+    for n, image in enumerate(IMAGES):
+        save(tmp_path / f"test/{n}.png", image * 0)
+        save(tmp_path / f"train/{n}.png", image)
+    (tmp_path / "train/0.png").unlink()
+    assert loaded(tmp_path, listing(name), "train.csv") == expected(IMAGES[1:], LABELS[1:])
+
+
+def test_a_list_of_images_and_masks(folder):
+    for n, label in enumerate(LABELS):
+        save(folder / f"outlines/{n}.png", np.full((4, 4), label, np.uint8))
+    rows = [[f"outlines/{n}.png", file] for n, (file, _) in enumerate(listing())]
+    (folder / "x.csv").write_text(text([["mask", "image"], *rows]))
+    data = plait.data.load(folder / "x.csv", validation=0)
+    np.testing.assert_array_equal(data.train.labels[:, 0, 0], LABELS)

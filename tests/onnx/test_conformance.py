@@ -19,7 +19,7 @@ OPERATORS = """
     Dropout Relu LeakyRelu PRelu Elu Sigmoid Tanh Gelu Clip HardSwish HardSigmoid Softmax
     LogSoftmax Gemm MatMul Add Sub Mul Div Pow Neg Abs Sqrt Exp Log Erf Reciprocal Sum Mean Min Max
     ReduceMean ReduceSum Concat Split Slice Pad Resize Upsample Flatten Reshape Transpose Squeeze
-    Unsqueeze Identity Shape Expand Gather
+    Unsqueeze Identity Shape Expand Gather DepthToSpace
 """.split()  # noqa: SIM905
 FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16
 # Cubic resizing is not supported, and these dropout results are one generator's random numbers.

@@ -67,6 +67,13 @@ def test_an_imported_model_trains_as_the_original_does(opset, tmp_path):
     assert_close(run_in_onnxruntime(tmp_path / "again.onnx", x)[0], ours(x), 1e-4)
 
 
+def test_a_branch_on_a_shape_is_taken_while_tracing(tmp_path):
+    theirs, x = torch.nn.LocalResponseNorm(3, alpha=1), normal(0, (2, 5, 4, 4))
+    ours = exported(theirs, tmp_path / "m.onnx", x, 17)
+    assert "If" in [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
+    assert_close(ours(x), theirs(torch.tensor(x)))
+
+
 def test_dropout_drops_in_training_alone(tmp_path):
     model = plait.onnx.load(written(tmp_path, "y = Dropout<ratio=0.25>(x)", 9))
     net, x = plait.Network(model), np.ones((50, 2, 4, 4), np.float32)

@@ -99,6 +99,7 @@ def test_changes_that_would_garble_a_run_are_refused_and_others_are_named(tmp_pa
     for change, message in [
         ({"batch_size": 4}, "batch size 8, and now 4"),
         ({"network": {"optimizer": optim.SGD(0.1)}}, "optimiser Adam, and now SGD"),
+        ({"data": Dataset(Split(DATA.train.images // 2, DATA.train.labels))}, "training pixels"),
         ({"data": Dataset(WHOLE)}, r"training images \[35, 3, 8, 8\], and now \[44"),
     ]:
         with pytest.raises(plait.DataError, match=f"cannot resume: the run had {message}"):
@@ -108,11 +109,18 @@ def test_changes_that_would_garble_a_run_are_refused_and_others_are_named(tmp_pa
     assert "the run had epochs 3, and now 4" in caplog.text
 
 
-def test_a_run_is_overwritten_only_when_asked_and_only_by_a_checkpoint(tmp_path):
+def test_a_run_is_overwritten_only_when_asked_and_only_by_a_checkpoint(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
     trained(tmp_path)
     before = outcome(tmp_path)
     with pytest.raises(ZeroDivisionError):
         trained(tmp_path, overwrite=True, at_step={2: lambda: 1 / 0})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(plait.DataError, match="No space"):
+            trained(tmp_path, overwrite=True)
     assert outcome(tmp_path) == before
     trained(tmp_path, overwrite=True, epochs=1)
     assert (len(outcome(tmp_path)[1]), plait.load_checkpoint(tmp_path).epoch) == (1, 1)

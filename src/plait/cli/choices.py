@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
 from plait.data.preprocessing import MAX_SIDE
 from plait.models.registry import classifiers
+from plait.train.checkpoint import Checkpoint
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 _AUGMENTATIONS: dict[str, Any] = {"crop": 0.125, "flip": True, "colour": 0.2}
@@ -109,9 +109,11 @@ def completed(given: Choices, data: Dataset) -> Choices:
     return dataclasses.replace(usual, **given.given())
 
 
-def resumed(folder: Path, saved: Mapping[str, Any] | None, given: Choices) -> Choices:
-    if not saved:
+def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
+    if not (saved := checkpoint._settings.get("command")):
         raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
+    if checkpoint.preprocessing.size == (given.size, given.size):
+        given = dataclasses.replace(given, size=None)
     for name, value in given.given().items():
         if name in _FIXED and value != saved[name]:
             before = f"no {_flag(name)}" if saved[name] is None else f"{_flag(name)} {saved[name]}"

@@ -7,11 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from plait.core.errors import DataError
-from plait.data.loading import load_for_scoring
-from plait.data.parts import WHOLE
+from plait.core.notices import notify
+from plait.data.loading import hold_out, load_for_scoring
+from plait.data.readers.parts import WHOLE
 from plait.models.registry import classifiers
 from plait.train.checkpoint import load_checkpoint
 from plait.train.network import Network
+from plait.train.recipe import was_trained_on
 from plait.train.scoring import class_report
 from plait.train.tables import table
 
@@ -33,6 +35,8 @@ def evaluate(
         raise DataError(
             f"{data}: it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
         )
+    if name in (WHOLE, "train") and was_trained_on(checkpoint._settings, hold_out(found.train)[0]):
+        notify(f"{data}: the model was trained on most of these images, so they flatter it")
     report = class_report(net, found.train, found.preprocessing, checkpoint.classes)
     if as_json:
         print(json.dumps(report | {"split": name, "skipped": len(found.skipped)}))

@@ -20,8 +20,8 @@ from plait.core.files import write_result
 from plait.core.notices import notify
 from plait.data import images
 from plait.data.batches import ahead
-from plait.data.listing import images_below
 from plait.data.loading import for_files
+from plait.data.readers.listing import images_below
 from plait.models.registry import classifiers
 from plait.runtime.devices import devices
 from plait.train.checkpoint import load_checkpoint

@@ -89,11 +89,14 @@ def train(
         seed,
         precision,
     )
-    stem = Path("runs", Path(os.path.abspath(data)).stem or "run")  # noqa: PTH100
-    path = out or numbered_folder(stem, latest=resume or overwrite)
+    if overwrite and out is None:
+        raise InvalidArgument("train: --overwrite needs --out, the run to replace")
+    source = Path(os.path.abspath(data))  # noqa: PTH100
+    name = source.name if os.path.isdir(source) else source.stem  # noqa: PTH112
+    path = out or numbered_folder(Path("runs", name or "run"), latest=resume)
     with RunFolder(path, resume=resume, overwrite=overwrite) as folder:
         if saved := folder.saved:
-            chosen = choices.resumed(path, saved._settings.get("command"), given)
+            chosen = choices.resumed(path, saved, given)
             dataset = datasets.load(data, preprocessing=saved.preprocessing)
             train_and_test(saved.model(), dataset, chosen, folder, save_every)
         else:

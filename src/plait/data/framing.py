@@ -17,8 +17,8 @@ from plait.data import images, lazy
 from plait.data.image_cache import DecodedFiles
 from plait.data.images import Frame
 from plait.data.lazy import Samples
-from plait.data.parts import Part
 from plait.data.preprocessing import white_of
+from plait.data.readers.parts import Part
 
 # Files of one size keep it, up to the first side. Others are made at most the second.
 _KEPT_SIDE, _USUAL_SIDE = 256, 128
@@ -26,13 +26,17 @@ _SAMPLED_FILES = 200
 
 
 class Framed(NamedTuple):
-    """A part whose images fit a frame. The labels are indices into `names`, if it has those."""
+    """A part whose images fit a frame. The labels are indices into `names`, if it has those.
+
+    In a part that `is_numbered`, names that are numbers may just count the classes.
+    """
 
     origin: Path
     images: Samples
     labels: Samples
     names: tuple[str, ...] | None
     white: float | None
+    is_numbered: bool
     skipped: list[str]
 
 
@@ -88,7 +92,7 @@ def framed(part: Part, frame: Frame) -> Framed:
         values = np.unique(part.labels)
         names = tuple(map(str, values))
         labels = lazy.transformed(labels, values.searchsorted)
-    return Framed(part.origin, pixels, labels, names, white_of(part.images), part.skipped)
+    return Framed(part.origin, pixels, labels, names, white_of(part.images), True, part.skipped)
 
 
 def _decoded(part: Part, paths: list[Path], frame: Frame) -> Framed:
@@ -110,7 +114,7 @@ def _decoded(part: Part, paths: list[Path], frame: Frame) -> Framed:
 
     pixels = lazy.LazyArray(planes, kept, (frame.channels, *frame.size), np.dtype(np.uint8))
     if not isinstance(part.labels, list):
-        return Framed(part.origin, pixels, part.labels[kept], part.names, 255.0, skipped)
+        return Framed(part.origin, pixels, part.labels[kept], part.names, 255.0, False, skipped)
     codes = np.unique([code for n in kept for code in masks.entries[n].note[1]])
     if len(codes) > images.MAX_MASK_CLASSES:
         raise DataError(
@@ -123,7 +127,7 @@ def _decoded(part: Part, paths: list[Path], frame: Frame) -> Framed:
 
     labels = lazy.LazyArray(indices, kept, frame.size, np.dtype(np.int64))
     names = tuple(map(images.colour_name, codes.tolist()))
-    return Framed(part.origin, pixels, labels, names, 255.0, skipped)
+    return Framed(part.origin, pixels, labels, names, 255.0, False, skipped)
 
 
 def _mismatch(path: Path, image: tuple[int, int], mask: tuple[int, int]) -> str | None:

@@ -125,7 +125,8 @@ def _as_shown(image: Image.Image) -> Image.Image:
         values = np.asarray(image, np.float32)
         low, high = values.min(), values.max()
         # 32 bits have no set range. Pillow gives 16-bit PGM files as such integers.
-        tops = [1, 255] if image.mode == "F" else [65535]
+        is_open = image.mode == "I" and image.format == "TIFF"
+        tops = [1, 255] if image.mode == "F" else [255, 65535] if is_open else [65535]
         if not (low >= 0 and high <= tops[-1]):
             raise ValueError(f"its pixels run from {low} to {high}; expected 0 to {tops[-1]}")
         factor = 255 / next(top for top in tops if high <= top)

@@ -14,12 +14,13 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import listed, notify
-from plait.data import images, layouts, lazy
+from plait.data import images, lazy
 from plait.data.dataset import Dataset, Split
 from plait.data.framing import Framed, framed, has_masks, natural_frame
 from plait.data.images import Frame
-from plait.data.parts import WHOLE
-from plait.data.preprocessing import MAX_SIDE, Preprocessing, rescaled
+from plait.data.preprocessing import MAX_SIDE, Preprocessing, rescaled, white_of
+from plait.data.readers import layouts
+from plait.data.readers.parts import WHOLE
 
 _HELD_SHARE, _MOST_HELD = 0.1, 3000
 
@@ -67,8 +68,7 @@ def load(
     )
     whole, held = splits["train"], splits.get("validation")
     if held is None:
-        default = min(_HELD_SHARE, _MOST_HELD / len(whole))
-        whole, held = _hold_out(whole, default if share is None else share)
+        whole, held = hold_out(whole, share)
     data = Dataset(
         whole,
         validation=held,
@@ -105,7 +105,10 @@ def load_for_scoring(
     name = next(name for name in ("test", "validation", "train", WHOLE) if name in parts)
     part = framed(parts[name], Frame.of(preprocessing, path))
     split = _labelled(part, classes, "it", against="the model")
-    data = Dataset(split, classes=classes, preprocessing=rescaled(preprocessing, part.white, path))
+    # As in training, the training images tell the scale of all the splits.
+    pixels = parts.get("train", parts[name]).images
+    white = part.white if isinstance(pixels, list) else white_of(pixels)
+    data = Dataset(split, classes=classes, preprocessing=rescaled(preprocessing, white, path))
     data.skipped = _report(part.skipped)
     return name, data
 
@@ -146,7 +149,7 @@ def _labelled(
     """The part, with its classes matched by name. Numbers can also count named classes."""
     index = {name: n for n, name in enumerate(classes)}
     names = part.names or tuple(map(str, range(int(np.max(part.labels)) + 1)))
-    if all(map(str.isdigit, names)) and not any(map(str.isdigit, classes)):
+    if part.is_numbered and all(map(str.isdigit, names)) and not any(map(str.isdigit, classes)):
         index = {str(n): n for n in range(len(classes))}
     table = np.array([index.get(name, -1) for name in names], np.int64)
     is_lazy = isinstance(part.labels, lazy.LazyArray)
@@ -154,14 +157,15 @@ def _labelled(
     if unknown := [repr(names[n]) for n in used if table[n] < 0]:
         raise DataError(
             f"{part.origin}: {role} has the class {listed(unknown)}, which {against} lacks; its "
-            f"classes are {listed(classes)}"
+            f"classes are {listed(classes)}. Rename that class, or move it away"
         )
     labels = lazy.transformed(part.labels, table.take) if is_lazy else table[part.labels]
     return Split(part.images, labels)
 
 
-def _hold_out(split: Split, share: float) -> tuple[Split, Split | None]:
+def hold_out(split: Split, share: float | None = None) -> tuple[Split, Split | None]:
     """A class of three or more gives at least one image."""
+    share = min(_HELD_SHARE, _MOST_HELD / len(split)) if share is None else share
     kinds = np.asarray(split.labels) if split.labels.ndim == 1 else np.zeros(len(split), int)
     shuffled = np.random.default_rng(0).permutation(len(split))
     by_class = shuffled[np.argsort(kinds[shuffled], kind="stable")]

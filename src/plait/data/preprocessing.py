@@ -133,7 +133,10 @@ def white_of(images: Samples) -> float | None:
     if images.dtype == UINT16 and images.max() > 255:
         return 65535.0
     low, high = float(images.min()), float(images.max())
-    return None if low < 0 or not high <= 255 else 1.0 if high <= 1 else 255.0
+    # Resizing and noise overshoot a little.
+    if low > -0.25 and high < 1.5:
+        return 1.0
+    return 255.0 if high < 320 and low >= (-high / 4 if high > 100 else 0) else None
 
 
 def rescaled(preprocessing: Preprocessing, white: float | None, who: object) -> Preprocessing:

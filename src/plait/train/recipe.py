@@ -24,7 +24,10 @@ from plait.train.network import Network
 
 SAVE_EVERY = 300.0
 # With another value of one of these, the saved position or state would mean something else.
-_FIXED = ("batch size", "seed", "optimiser", "classes", "training images", "training labels")
+_FIXED = (
+    "batch size", "seed", "optimiser", "classes",
+    "training images", "training labels", "training pixels",
+)  # fmt: skip
 _SAMPLED_IMAGES = 16
 
 
@@ -58,16 +61,13 @@ class Recipe:
 def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
     """What decides a run's course, as JSON holds it. Large things are there as checksums."""
     assert net.optimizer is not None
-    train, parameters = data.train, net._objective.parameters()
-    sample: Split = train.take(spread(len(train), _SAMPLED_IMAGES))
+    parameters = net._objective.parameters()
     settings = {
         "batch size": recipe.batch_size,
         "seed": recipe.seed,
         "optimiser": type(net.optimizer).__name__,
         "classes": data.classes,
-        "training images": train.images.shape,
-        "training labels": _checksum((train if train.labels.ndim == 1 else sample).labels),
-        "pixels": _checksum(sample.images),
+        **_fingerprint(data.train),
         "preprocessing": as_record(data.preprocessing),
         "epochs": recipe.epochs,
         "optimiser settings": net.optimizer._settings(),
@@ -80,6 +80,19 @@ def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
     }
     plain: dict[str, Any] = json.loads(json.dumps(settings))
     return plain
+
+
+def _fingerprint(split: Split) -> dict[str, Any]:
+    sample = split.take(spread(len(split), _SAMPLED_IMAGES))
+    return {
+        "training images": list(split.images.shape),
+        "training labels": _checksum((split if split.labels.ndim == 1 else sample).labels),
+        "training pixels": _checksum(sample.images),
+    }
+
+
+def was_trained_on(settings: Mapping[str, Any], split: Split) -> bool:
+    return all(settings.get(name) == value for name, value in _fingerprint(split).items())
 
 
 def _checksum(samples: Any) -> str:

@@ -50,6 +50,9 @@ class RunFolder:
         try:
             if self._resume:
                 self.saved = first_whole(self.path, (LAST, BEST))
+                first, ended, _ = os.pread(self._log, 1 << 16, 0).partition(b"\n")
+                if not self.saved and ended and not _epoch_of(first):
+                    raise DataError(f"{self.path}: its {LOG} is not a run's; choose another folder")
             elif self._holds_a_run() and not self._overwrite:
                 raise DataError(
                     f"{self.path}: it already holds a run; resume it, overwrite it, or choose "
@@ -79,20 +82,22 @@ class RunFolder:
         """The last checkpoint comes last: after a kill, what it does not cover is done again."""
         content = checkpoint._content()
         with self._writing():
-            self._tidy()
+            self._tidy(content)
             line = b"" if record is None else json.dumps(record).encode() + b"\n"
             while line:
                 line = line[os.write(self._log, line) :]
         for name in (BEST, LAST) if is_best else (LAST,):
             write_result(self.path / name, content)
 
-    def _tidy(self) -> None:
+    def _tidy(self, content: bytes) -> None:
         """Removes what an earlier process wrote beyond the point that this one started from."""
         if self._is_tidy:
             return
-        stale = [self.path / name for name in (BEST, LAST) if self._overwrite]
-        for path in [*stale, *self.path.glob(".*.safetensors.*.partial")]:
+        for path in self.path.glob(".*.safetensors.*.partial"):
             path.unlink(missing_ok=True)
+        if self._overwrite:
+            write_result(self.path / LAST, content)  # If this fails, the old run is still whole.
+            (self.path / BEST).unlink(missing_ok=True)
         kept = 0
         for line in os.pread(self._log, os.fstat(self._log).st_size, 0).splitlines(keepends=True):
             if not (self.saved and line.endswith(b"\n")) or _epoch_of(line) > self.saved.epoch:

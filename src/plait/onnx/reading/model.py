@@ -113,20 +113,28 @@ class OnnxModel(Module):
         for declared in program.inputs:
             _check_input(declared, inputs[declared.name])
         known: dict[str, Any] = {**program.constants, **program.states, **inputs}
-        needed = {*program.outputs, *(name for step in program.steps for name in step.node.input)}
-        for step in program.steps:
+        return self._followed(program.steps, known, program.outputs)
+
+    def _followed(
+        self, steps: Sequence[Step], known: dict[str, Any], outputs: list[str]
+    ) -> list[Any]:
+        needed = {*outputs, *(name for step in steps for name in step.node.input)}
+        for step in steps:
             with _naming(step):
                 results = self._run(step, known)
             known |= zip(step.node.output, results, strict=False)
             for name in needed.intersection(filter(None, step.node.output)):
                 if known.get(name) is None:
                     raise Unsupported(f"{step.title}: Plait does not give its output {name!r}")
-        return [known[name] for name in program.outputs]
+        return [known[name] for name in outputs]
 
-    def _run(self, step: Step, known: Mapping[str, Any]) -> Sequence[Any]:
+    def _run(self, step: Step, known: dict[str, Any]) -> Sequence[Any]:
         node, opset = step.node, self._program.opset
         if step.attributes is None:
             return folded(node, opset, {name: known[name] for name in node.input if name})
+        if step.branches:
+            steps, outputs = step.branches[not known[node.input[0]].item()]
+            return self._followed(steps, dict(known), outputs)
         function = READERS[node.op_type].function
         site = Site(opset, len(node.output), self.training, self._layers.get(node.output[0]))
         inputs = [known[name] if name else None for name in node.input]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,10 +29,14 @@ _WEIGHTS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalizat
 
 
 class Step(NamedTuple):
-    """`attributes` is None for a node whose inputs are all constants."""
+    """`attributes` is None for a node whose inputs are all constants.
+
+    An If has its `branches`, each with the names of its results: for true, and for false.
+    """
 
     node: onnx.NodeProto
     attributes: dict[str, Any] | None
+    branches: Sequence[tuple[list[Step], list[str]]] = ()
 
     @property
     def title(self) -> str:
@@ -59,7 +63,8 @@ def analysed(path: Path, model: onnx.ModelProto) -> Program:
         raise Unsupported(f"{path}: its opset is {opset}; Plait reads {FIRST_OPSET} and later")
     if graph.sparse_initializer:
         raise Unsupported(f"{path}: it has sparse initializers")
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    graphs = [graph, *(branch for node in _every(graph.node) for branch in _branches(node))]
+    stored = {x.name: numpy_helper.to_array(x) for own in graphs for x in own.initializer}
     nodes, outputs = [], [value.name for value in graph.output]
     for node in graph.node:
         # Exporters store weights that happen to be equal once. They must be trained apart.
@@ -68,8 +73,8 @@ def analysed(path: Path, model: onnx.ModelProto) -> Program:
         else:
             nodes.append(node)
     inputs = [value for value in graph.input if value.name not in stored]
-    deciding, uses = _deciding(nodes), defaultdict(set)
-    for node in nodes:
+    deciding, uses = _deciding(list(_every(nodes))), defaultdict(set)
+    for node in _every(nodes):
         for position, name in enumerate(node.input):
             uses[name].add((node.op_type, position))
     states = {
@@ -81,6 +86,17 @@ def analysed(path: Path, model: onnx.ModelProto) -> Program:
     static = deciding & {value.name for value in inputs}
     steps = _steps(path, nodes, {"", *constants, *static})
     return Program(opset, inputs, static, steps, outputs, constants, states)
+
+
+def _branches(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    graphs = {attribute.name: attribute.g for attribute in node.attribute}
+    return [graphs["then_branch"], graphs["else_branch"]] if node.op_type == "If" else []
+
+
+def _every(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield from _every(inner for branch in _branches(node) for inner in branch.node)
+        yield node
 
 
 def _deciding(nodes: Sequence[onnx.NodeProto]) -> set[str]:
@@ -113,13 +129,19 @@ def _steps(path: Path, nodes: Sequence[onnx.NodeProto], known: set[str]) -> list
         if is_ours and node.op_type in FOLDED and known.issuperset(node.input):
             known.update(node.output)
             steps.append(Step(node, None))
+        elif is_ours and node.op_type == "If" and node.input[0] in known:
+            branches = [
+                (_steps(path, list(own.node), known), [value.name for value in own.output])
+                for own in _branches(node)
+            ]
+            steps.append(Step(node, {}, branches))
         elif is_ours and node.op_type in READERS:
             known.update(node.output if node.op_type == "Shape" else ())
             steps.append(Step(node, {a.name: _attribute(a) for a in node.attribute}))
             problems += _problems(steps[-1], known)
         else:
             name = f"{node.domain}.{node.op_type}".lstrip(".")
-            problems.append(f"the operator {name}{' on data' * (name in FOLDED)}")
+            problems.append(f"the operator {name}{' on data' * (name in (*FOLDED, 'If'))}")
     if problems:
         raise Unsupported(f"{path}: Plait does not support {listed(dict.fromkeys(problems))}")
     return steps

@@ -65,6 +65,19 @@ def transpose(site: Site, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
     return ops.transpose(x, perm)
 
 
+@reads("DepthToSpace", mode=("DCR", "CRD"))
+def depth_to_space(site: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (count, depth, height, width), block = x.shape, (blocksize, blocksize)
+    channels = depth // blocksize**2
+    apart, axes = (
+        ((*block, channels), (3, 4, 1, 5, 2))
+        if mode == "DCR"
+        else ((channels, *block), (1, 4, 2, 5, 3))
+    )
+    moved = ops.transpose(ops.reshape(x, (count, *apart, height, width)), (0, *axes))
+    return ops.reshape(moved, (count, channels, height * blocksize, width * blocksize))
+
+
 @reads("Squeeze", static=[1])
 def squeeze(site: Site, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]

@@ -10,8 +10,8 @@ from numpy.lib import format as npy
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import listed, notify
-from plait.data import parts
-from plait.data.parts import SPLITS, WHOLE, Part
+from plait.data.readers import parts
+from plait.data.readers.parts import SPLITS, WHOLE, Part
 
 _ROLES = {
     **dict.fromkeys(("x", "images", "image", "imgs", "data", "inputs", "arr 0"), "images"),

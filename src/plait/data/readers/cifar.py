@@ -10,7 +10,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.files import read_bytes
-from plait.data.parts import Part, check_fits
+from plait.data.readers.parts import Part, check_fits
 
 _PIXELS = 3 * 32 * 32
 _BATCH = re.compile(r"(data_batch_\d+|test_batch|train|test)(\.bin)?")

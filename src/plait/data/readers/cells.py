@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from plait.core.errors import DataError
-from plait.data.parts import check_fits
+from plait.data.readers.parts import check_fits
 
 MAX_LINE = 1 << 24
 _DELIMITERS = "\t;,|"

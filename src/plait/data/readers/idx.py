@@ -17,8 +17,8 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.listing import files_below
-from plait.data.parts import SPLITS, Part, as_images, as_labels, check_fits
+from plait.data.readers.listing import files_below
+from plait.data.readers.parts import SPLITS, Part, as_images, as_labels, check_fits
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NAME = re.compile(

@@ -1,13 +1,13 @@
 """Looking through folders, in a fixed order and past what systems and tools leave in them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from plait.core.errors import DataError
 from plait.data import images
-from plait.data.parts import tidy
+from plait.data.readers.parts import split_in, tidy
 
 _STRAYS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
 _DEEPEST = 32
@@ -54,6 +54,13 @@ def images_below(folder: Path) -> Iterator[Path]:
     parent = os.path.realpath(folder.parent)
     above = frozenset([parent] if parent != os.path.realpath(folder) else [])
     return filter(is_image, files_below(folder, above=above))
+
+
+def split_folders(folder: Path, is_fit: Callable[[Path], bool] = bool) -> dict[str, Path]:
+    """Those whose names speak of a split. Where several speak of one, they must be classes."""
+    named = [(split_in(below.name), below) for below in listing(folder).folders]
+    fit = [(split, below) for split, below in named if split and is_fit(below)]
+    return dict(fit) if len(dict(fit)) == len(fit) else {}
 
 
 def has_images(folder: Path) -> bool:

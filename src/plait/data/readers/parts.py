@@ -24,6 +24,11 @@ SPLITS = {
     **dict.fromkeys(("t10k", "test", "testing"), "test"),
 }
 
+MASK_WORDS = frozenset(
+    "mask masks gt ground truth groundtruth segmentation segmentations segmentationclass "  # noqa: SIM905
+    "label labels annotation annotations".split()
+)
+
 
 @dataclass
 class Part:
@@ -46,7 +51,7 @@ class Part:
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", name.lower())
+    return re.findall(r"[a-z]+|[0-9]+", name.lower())
 
 
 def split_in(name: str) -> str | None:

@@ -1,0 +1,114 @@
+"""CSV files with a label and the pixels of an image in each row."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import DataError
+from plait.data.readers import parts
+from plait.data.readers.cells import Row
+from plait.data.readers.columns import (
+    INDICES,
+    LABELS,
+    SPLITS,
+    UnlabelledError,
+    as_label,
+    by_split,
+    class_names,
+    column,
+    is_number,
+)
+from plait.data.readers.parts import Part
+
+
+def read(path: Path, sample: list[Row], rest: Iterator[Row]) -> dict[str, Part]:
+    first = sample[0].cells
+    # A data frame without column names numbers them.
+    numbers = [cell for cell in first if cell.isdigit()]
+    is_numbered = len(numbers) > 8 and numbers in (
+        [str(n + start) for n in range(len(numbers))] for start in (0, 1)
+    )
+    header = (
+        sample.pop(0).cells if is_numbered or 2 * sum(map(is_number, first)) < len(first) else []
+    )
+    if not sample:
+        raise DataError(f"{path}: it has a header and no rows")
+    label, split = column(header, (*LABELS, "y")), column(header, SPLITS)
+    others = {split, column(header, INDICES)}
+    columns = _pixel_columns(header, label, [n for n in range(len(first)) if n not in others])
+    if label is None and _is_square(len(columns)) and not _is_square(len(columns) - 1):
+        raise UnlabelledError(f"{path}: it has {len(columns)} pixels in a row, and no label")
+    # Until the label's column is known, both ends are kept as text.
+    ends = [columns[0], columns[-1]] if label is None else [label]
+    middle = [n for n in columns if n not in ends]
+    kept, pixels = [], []
+    for row in itertools.chain(sample, rest):
+        kept.append(Row(row.line, [row.cells[n] for n in (*ends, split or 0)]))
+        pixels.append(_numbers(path, row, middle))
+    values, end = np.stack(pixels), 0
+    if label is None:
+        end = _labelled_end(path, kept)
+        edge = np.stack([_numbers(path, row, [1 - end]) for row in kept])
+        values = np.hstack([edge, values] if end else [values, edge])
+    stored = parts.unflattened(path, values)
+    names = class_names(path, kept, end)
+    return {
+        which: Part.named(path, stored[own], [names[n] for n in own])
+        for which, own in by_split(path, kept, None if split is None else -1).items()
+    }
+
+
+def _pixel_columns(header: Sequence[str], label: int | None, columns: list[int]) -> list[int]:
+    """Titles such as pixel7 or 3x4 tell which columns are pixels, and their order."""
+    forms = [re.sub(r"\d+", "0", title) for title in header]
+    usual = Counter(forms or [""]).most_common(1)[0][0]
+    if label is None or "0" not in usual or forms.count(usual) < len(columns) - 4:
+        return columns
+    numbered = [n for n in columns if forms[n] == usual]
+    return [label, *sorted(numbered, key=lambda n: list(map(int, re.findall(r"\d+", header[n]))))]
+
+
+def _is_square(count: int) -> bool:
+    return any(((count / channels) ** 0.5).is_integer() for channels in (1, 3))
+
+
+def _numbers(path: Path, row: Row, columns: Sequence[int]) -> Array:
+    """As bytes where that loses nothing."""
+    texts = [row.cells[n] for n in columns]
+    try:
+        return np.frombuffer(bytes(map(int, texts)), np.uint8)
+    except ValueError:
+        pass
+    for n, text in zip(columns, texts, strict=True):
+        if not is_number(text) or abs(float(text.replace(",", "."))) > 1e38:
+            found = f"has {text!r}" if text else "is empty"
+            raise DataError(
+                f"{path}: line {row.line}, cell {n + 1} {found}; expected a pixel value"
+            )
+    values = np.array([text.replace(",", ".") for text in texts], np.float32)
+    return values.astype(np.uint8) if (values == values.clip(0, 255).round()).all() else values
+
+
+def _labelled_end(path: Path, rows: Sequence[Row]) -> int:
+    """0 if the first column has the labels, and 1 if the last one has."""
+
+    def classes(end: int) -> float:
+        """A corner pixel is mostly one value, or takes many."""
+        counts = Counter(as_label(row.cells[end]) for row in rows)
+        if not any(map(is_number, counts)):
+            return 0
+        is_whole = all(name.lstrip("-").isdigit() for name in counts)
+        return len(counts) if is_whole and max(counts.values()) <= 0.9 * len(rows) else np.inf
+
+    first, last = classes(0), classes(1)
+    if not 2 * min(first, last) < max(first, last):
+        raise DataError(
+            f"{path}: the labels could be in the first column or the last; add a header line that "
+            "calls theirs 'label'"
+        )
+    return int(last < first)
