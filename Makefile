@@ -9,10 +9,10 @@ demo: $(VENV)/core.stamp
 	$(BIN)/plait demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 test-full: lint
-	$(BIN)/pytest -m "" --hypothesis-profile=full
+	$(BIN)/pytest -n 2 -m "" --hypothesis-profile=full
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
@@ -26,6 +26,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.photos
+	$(BIN)/python -m benchmarks.ranks fused training
 
 clean:
 	rm -rf $(VENV) build dist

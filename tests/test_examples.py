@@ -18,7 +18,8 @@ CASES = {
 
 
 def test_every_example_has_a_case():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*CASES, "common"}
+    """That of the experts is among the tests of ranks."""
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*CASES, "common", "experts"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,7 +1,8 @@
 """Plait: deep-learning primitives and a convnet trainer on generated vector kernels."""
 
-from plait import data, models, nn, onnx, ops, optim
+from plait import data, dist, models, nn, onnx, ops, optim
 from plait.core.errors import (
+    CommError,
     DataError,
     DeviceError,
     Error,
@@ -29,6 +30,7 @@ from plait.train.summary import LayerSummary, Summary
 
 __all__ = [
     "Checkpoint",
+    "CommError",
     "DataError",
     "Device",
     "DeviceError",
@@ -54,6 +56,7 @@ __all__ = [
     "custom_op",
     "data",
     "devices",
+    "dist",
     "fit",
     "load_checkpoint",
     "load_pretrained",

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 from typing import Annotated
 
 import typer
@@ -15,8 +16,10 @@ from plait.cli.profile import profile
 from plait.cli.size import size
 from plait.cli.summary import summary
 from plait.cli.train import train
+from plait.core import launcher
 from plait.core.errors import Error
 from plait.core.version import __version__
+from plait.dist.engine import end_the_job
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in demo, train, evaluate, predict, export, summary, size, profile, devices:
@@ -44,5 +47,9 @@ def main() -> None:
     try:
         app(prog_name="plait")
     except Error as error:
-        print(f"plait: {error}", file=sys.stderr)
+        # If rank 0 has an error too, it ends the job before the others repeat it.
+        if rank := launcher.rank():
+            time.sleep(1)
+        print(f"plait: {f'rank {rank}: ' if rank else ''}{error}", file=sys.stderr)
+        end_the_job(1)
         sys.exit(1)

@@ -38,6 +38,7 @@ class Choices:
     patience: int | None = None
     seed: Any = None
     precision: str | None = None
+    sync_batch_norm: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():

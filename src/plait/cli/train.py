@@ -1,5 +1,6 @@
 """`plait train`."""
 
+import logging
 import os
 import sys
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from plait import data as datasets
-from plait import models, nn, optim
+from plait import dist, models, nn, optim
 from plait.cli import choices
 from plait.cli.choices import PRECISIONS, Choices
-from plait.core import seeding
+from plait.core import launcher, seeding
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.notices import listed
 from plait.data import Dataset
 from plait.models.registry import ends_of
 from plait.nn.parts import walk
+from plait.ops.ranks.transfer import ALONE
 from plait.runtime.devices import check_device
 from plait.train.checkpoint import load_checkpoint
 from plait.train.loop import Run
@@ -63,6 +65,9 @@ def train(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes every random choice. Default 0.")] = None,
     precision: Annotated[str | None, typer.Option(help=PRECISION_HELP)] = None,
+    sync_batch_norm: Annotated[
+        bool, typer.Option("--sync-batch-norm", help="Under MPI, normalise by the whole batch.")
+    ] = False,
     device: Annotated[str, typer.Option(help="Where to compute.")] = "cpu",
     out: RunOption = None,
     resume: Annotated[
@@ -88,19 +93,23 @@ def train(
         patience,
         seed,
         precision,
+        sync_batch_norm or None,
     )
     if overwrite and out is None:
         raise InvalidArgument("train: --overwrite needs --out, the run to replace")
     source = Path(os.path.abspath(data))  # noqa: PTH100
     name = source.name if os.path.isdir(source) else source.stem  # noqa: PTH112
     path = out or numbered_folder(Path("runs", name or "run"), latest=resume)
-    with RunFolder(path, resume=resume, overwrite=overwrite) as folder:
+    mesh = dist.Mesh() if launcher.ranks() > 1 else None
+    group = mesh.world if mesh else ALONE
+    logging.getLogger("plait").disabled = group.rank > 0
+    with RunFolder(path, resume=resume, overwrite=overwrite, group=group) as folder:
         if saved := folder.saved:
             chosen = choices.resumed(path, saved, given)
             dataset = datasets.load(data, preprocessing=saved.preprocessing)
-            train_and_test(saved.model(), dataset, chosen, folder, save_every)
+            train_and_test(saved.model(), dataset, chosen, folder, save_every, mesh)
         else:
-            train_and_test(*_new_model(data, given), folder, save_every)
+            train_and_test(*_new_model(data, given), folder, save_every, mesh)
 
 
 def _new_model(path: Path, given: Choices) -> tuple[nn.Module, Dataset, Choices]:
@@ -121,7 +130,12 @@ def _new_model(path: Path, given: Choices) -> tuple[nn.Module, Dataset, Choices]
 
 
 def train_and_test(
-    model: nn.Module, data: Dataset, chosen: Choices, folder: RunFolder, save_every: float
+    model: nn.Module,
+    data: Dataset,
+    chosen: Choices,
+    folder: RunFolder,
+    save_every: float,
+    mesh: dist.Mesh | None = None,
 ) -> Network:
     """Returns the network at its best checkpoint, whose test score it prints."""
     if chosen.freeze:
@@ -132,7 +146,13 @@ def train_and_test(
     for _, layer in walk(model):
         if isinstance(layer, nn.BatchNorm) and not chosen.weights:
             layer._forgets_its_start = True
-    net = Network(model, optimizer=optim.Adam(chosen.lr), precision=chosen.precision)
+    net = Network(
+        model,
+        optimizer=optim.Adam(chosen.lr),
+        precision=chosen.precision,
+        mesh=mesh,
+        sync_batch_norm=bool(chosen.sync_batch_norm),
+    )
     recipe = Recipe(
         chosen.epochs,
         chosen.batch_size,
@@ -143,10 +163,14 @@ def train_and_test(
         save_every,
     )
     run = Run(net, data, recipe, folder, command=vars(chosen))
+    if mesh and mesh.world.rank:
+        run.train()
+        return net
     held_out = f", {len(data.validation):,} more to validate" if data.validation else ""
+    ranks = f", on {mesh.world.size} ranks" if mesh else ""
     print(
         f"training {chosen.model} on {len(data.train):,} images of "
-        f"{'x'.join(map(str, data.train.images.shape[1:]))}{held_out}\n"
+        f"{'x'.join(map(str, data.train.images.shape[1:]))}{held_out}{ranks}\n"
         f"{len(data.classes)} classes: {listed(data.classes, 10)}\n"
         f"--epochs {chosen.epochs} --batch-size {chosen.batch_size} --lr {chosen.lr:g} "
         f"--augment {chosen.augment} --out {folder.path}",

@@ -23,3 +23,7 @@ class DataError(Error):
 
 class DeviceError(Error):
     """The device is missing, or lacks the memory or threads that the work needs."""
+
+
+class CommError(Error):
+    """Another rank has stalled, or MPI has failed. The job cannot go on."""

@@ -13,6 +13,7 @@ from plait.core.arrays import Array
 from plait.data.augmentation import DRAWS, Augmentation, augmented
 from plait.data.lazy import LazyArray
 from plait.data.preprocessing import Preprocessing
+from plait.ops.ranks.transfer import ALONE, Group
 
 if TYPE_CHECKING:
     from plait.data.dataset import Split
@@ -47,6 +48,7 @@ def epoch_batches(
     seed: int,
     epoch: int,
     start: int = 0,
+    group: Group = ALONE,
 ) -> Iterator[tuple[Array, Array]]:
     """The shuffled batches of an epoch, from its sample `start` on.
 
@@ -55,7 +57,7 @@ def epoch_batches(
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(split))[start:]
     draws = augmentation and (augmentation, random.random((len(split), DRAWS), np.float32))
-    return batches(split, size, preprocessing, order, draws or None)
+    return batches(split, size, preprocessing, order, draws or None, group)
 
 
 def batches(
@@ -64,9 +66,12 @@ def batches(
     preprocessing: Preprocessing,
     order: Array,
     changes: tuple[Augmentation, Array] | None = None,
+    group: Group = ALONE,
 ) -> Iterator[tuple[Array, Array]]:
+    """This rank's part of each batch, which may be empty."""
+
     def fetch(start: int) -> tuple[Array, Array, Array | None]:
-        chosen = order[start : start + size]
+        chosen = np.array_split(order[start : start + size], group.size)[group.rank]
         images, labels = split.images[chosen], split.labels[chosen]
         if changes is None:
             return images, labels, None

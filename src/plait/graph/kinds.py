@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
@@ -130,8 +131,21 @@ class Reduce(Op):
         return [Type(shape, FLOAT64)] * count
 
 
+# From all of a plan's host operators that name it, what each run of that plan must hold.
+Guard: TypeAlias = Callable[[Sequence["Host"]], Callable[[], AbstractContextManager[object]]]
+
+
 class Host(Op):
     """Runs in Python, between two native segments of a plan."""
+
+    # Whether its inputs and results must be dense and row-major.
+    is_dense: ClassVar[bool] = False
+    # Whether its results are its leading inputs, in the same memory.
+    passes_inputs: ClassVar[bool] = False
+
+    @property
+    def guard(self) -> Guard | None:
+        return None
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:

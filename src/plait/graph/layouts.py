@@ -16,7 +16,7 @@ from plait.core.layout import (
     order_of,
     row_major,
 )
-from plait.graph.kinds import Anchor, Cast, Elementwise, Reduce
+from plait.graph.kinds import Anchor, Cast, Elementwise, Host, Reduce
 from plait.graph.nodes import Graph, Node, Value
 from plait.graph.tensors import Storage, Tensor
 from plait.graph.views import Assemble, Positions, Slice, View, other_axes
@@ -122,6 +122,12 @@ class _Chooser:
                 self.meet(piece)
         elif isinstance(op, View):
             self._add_view(op, node.inputs[0], result)
+        elif isinstance(op, Host) and op.is_dense:
+            node = replace(node, inputs=tuple(map(self._contiguous, node.inputs)))
+            for n, value in enumerate(node.outputs):
+                own = Tensor.dense(*value.type)
+                self.tensors[value] = self.tensors[node.inputs[n]] if op.passes_inputs else own
+            self.nodes.append(node)
         else:
             if isinstance(op, Anchor):
                 orders = [op.input_order(node.inputs, n) for n in range(len(node.inputs))]
@@ -186,6 +192,11 @@ class _Chooser:
         if order is None or is_ordered(self.tensors[value], order):
             return value
         return self._dense_copy(value, order)
+
+    def _contiguous(self, value: Value) -> Value:
+        tensor = self.tensors[value]
+        is_dense = tensor.storage is not None and tensor.strides == dense_strides(value.shape)
+        return value if is_dense else self._dense_copy(value, row_major(value.ndim))
 
     def _dense_copy(self, value: Value, order: Order) -> Value:
         if (value, order) not in self._copies:

@@ -30,6 +30,10 @@ class Trace:
 
     # Whether the nodes come from a graph whose arguments have been checked already.
     is_expanding = False
+    # Whether a cache decided to trace now, so that other ranks may not be doing the same.
+    is_for_a_cache = False
+    # How the batch is spread over ranks, if it is.
+    spread: Any = None
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
@@ -99,6 +103,18 @@ class Trace:
             for state in values:
                 del self._replaced[state]
             self._replaced.update(outer)
+
+    @contextmanager
+    def at_the_earliest(self) -> Iterator[None]:
+        """This block's nodes move up to right after the last node that they need."""
+        start = len(self.nodes)
+        yield
+        block = self.nodes[start:]
+        needed = {value for node in block for value in node.inputs}
+        del self.nodes[start:]
+        makers = (n for n in reversed(range(start)) if not needed.isdisjoint(self.nodes[n].outputs))
+        place = next(makers, -1) + 1
+        self.nodes[place:place] = block
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from plait.core import options, seeding
 from plait.graph import trace
 from plait.nn.module import Module
 from plait.nn.parts import Counter
-from plait.nn.passes import path_of
+from plait.nn.passes import current_spread, path_of
 from plait.ops.checks import Tensor, type_of
 from plait.ops.dropout import checked_options
 
@@ -17,7 +17,7 @@ from plait.ops.dropout import checked_options
 class Random(Module):
     """It draws its seed when it is made, and every use in training takes new numbers.
 
-    Its place in the model goes into the seed, so that copies of a block differ.
+    Its place in the model and the rank go into the seed, so that copies of a block differ.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,11 @@ class Random(Module):
         """The seed and the offset of one use."""
         offset = trace.current().value_of(self.offset, "offset")
         self.offset.advance()
-        return {"seed": self.seed ^ zlib.crc32(path_of(self).encode()), "offset": offset}
+        rank = spread.group.rank if (spread := current_spread()) else 0
+        return {
+            "seed": self.seed ^ zlib.crc32(path_of(self).encode()) ^ rank << 32,
+            "offset": offset,
+        }
 
     def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
         raise NotImplementedError

@@ -15,9 +15,11 @@ from plait.graph.kinds import cast
 from plait.graph.state import State
 from plait.nn.module import Module
 from plait.nn.parts import Counter, Parameter, checked_shape
+from plait.nn.passes import current_spread
 from plait.nn.plain import Plain
 from plait.ops.batch_norm import checked_options
 from plait.ops.checks import Tensor
+from plait.ops.ranks.batch import SynchronizedBatchNorm
 
 
 class BatchNorm(Module):
@@ -66,6 +68,13 @@ class BatchNorm(Module):
                     ops.maximum(share, self.momentum) if self._forgets_its_start else self.momentum
                 )
             count = math.prod(x.shape) // math.prod(self.weight.shape)
+            if (spread := current_spread()) and spread.syncs_batch_norm:
+                op = SynchronizedBatchNorm(
+                    *checked_options("BatchNorm", self.eps, self.mode), spread
+                )
+                y, *found = trace.record_all(op, x, self.weight, self.bias)
+                batch = ops.Statistics(*(cast(value, self.weight.dtype) for value in found))
+                count = spread.whole(count)
             updated = ops.running_statistics(running, batch, count, factor=factor)
             for state, value in zip(running, updated, strict=True):
                 trace.current().assign(state, value)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,14 @@ PLANS = "_plait_plans"
 _SETTINGS = (bool, int, float, str, type(None), np.generic)
 
 
+class Shard(NamedTuple):
+    """A parameter is `whole[box]`, for a whole of `shape` that is divided over a mesh."""
+
+    mesh: object
+    shape: Shape
+    box: tuple[slice, ...]
+
+
 class Parameter(State):
     """A tensor that an optimiser trains, unless it is `frozen`. It holds a copy of `initial`.
 
@@ -36,6 +44,7 @@ class Parameter(State):
     """
 
     frozen = False
+    _shard: Shard | None = None
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         if (dtype := as_array(initial, "Parameter").dtype) not in FLOATS:

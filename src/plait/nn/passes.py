@@ -12,6 +12,7 @@ from plait.core.layout import channels_last
 from plait.graph import trace, tree, views
 from plait.graph.nodes import Value
 from plait.nn.parts import walk
+from plait.ops.ranks.batch import Spread
 
 # The attribute in which a Builder notes its layout on each module that it makes.
 LAYOUT = "_plait_layout"
@@ -42,6 +43,12 @@ def passing(model: object, *, training: bool, watcher: Watcher | None = None) ->
         yield
     finally:
         _pass.reset(token)
+
+
+def current_spread() -> Spread | None:
+    """How the batch that is being traced is spread over ranks."""
+    spread: Spread | None = trace.current().spread
+    return spread
 
 
 def path_of(module: object) -> str:

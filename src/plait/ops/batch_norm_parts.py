@@ -52,11 +52,25 @@ def _alike(who: str, values: Sequence[Value]) -> list[Value]:
 def _merge(who: str, shares: Sequence[float], *flat: Value) -> Sequence[Value]:
     values = _alike(who, flat)
     parts = list(zip(shares, values[::2], values[1::2], strict=True))
+    return [cast(value, flat[0].dtype) for value in merged(parts)]
+
+
+def merged(parts: Sequence[tuple[float, Value, Value]]) -> tuple[Value, Value]:
+    """From each part's share of the samples, and its mean and variance in float64."""
+
+    def weighted(terms: Sequence[Value]) -> Value:
+        first, *rest = (
+            mapped(_times, x, constants=part[:1]) for x, part in zip(terms, parts, strict=True)
+        )
+        return sum(rest, first)
+
     # Measured from the first mean, so that equal means merge exactly.
-    mean = values[0] + sum(share * (m - values[0]) for share, m, _ in parts)
-    variance = sum(share * (v + (m - mean) * (m - mean)) for share, m, v in parts)
-    assert isinstance(variance, Value)
-    return cast(mean, flat[0].dtype), cast(variance, flat[0].dtype)
+    mean = parts[0][1] + weighted([m - parts[0][1] for _, m, _ in parts])
+    return mean, weighted([v + (m - mean) * (m - mean) for _, m, v in parts])
+
+
+def _times(x: Term, factor: float) -> Term:
+    return x * factor
 
 
 def merge_statistics(

@@ -1,6 +1,7 @@
 """Bounding gradients before an update."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -26,8 +27,15 @@ class Clipping:
             if limit is not None and not options.number("Network", name, limit) > 0:
                 raise InvalidArgument(f"Network: {name} is {limit}; it must be above 0")
 
-    def record(self, gradients: Mapping[K, Value]) -> tuple[Mapping[K, Value], Value | None]:
-        """The clipped gradients and, if it was needed, their norm before it was clipped."""
+    def record(
+        self,
+        gradients: Mapping[K, Value],
+        total: Callable[[Mapping[K, Value]], Value] | None = None,
+    ) -> tuple[Mapping[K, Value], Value | None]:
+        """The clipped gradients and, if it was needed, their norm before it was clipped.
+
+        `total` adds up a number for each gradient, where a plain sum would not do.
+        """
         if (most := self.value) is not None:
             gradients = {
                 key: ops.minimum(ops.maximum(wide(g), -most), most) for key, g in gradients.items()
@@ -35,7 +43,7 @@ class Clipping:
         if self.norm is None:
             return gradients, None
         # In float64, where the squares of exploding gradients do not overflow.
-        first, *rest = (sums(range(g.ndim), cast(g, FLOAT64) ** 2)[0] for g in gradients.values())
-        norm = ops.sqrt(sum(rest, first))
+        squares = {k: sums(range(g.ndim), cast(g, FLOAT64) ** 2)[0] for k, g in gradients.items()}
+        norm = ops.sqrt(total(squares) if total else functools.reduce(ops.add, squares.values()))
         factor = ops.minimum(self.norm / (norm + 1e-6), 1)
         return {key: wide(g) * cast(factor, wide(g).dtype) for key, g in gradients.items()}, norm

@@ -9,7 +9,7 @@ from plait.backends.cpu import settings
 from plait.core.arrays import Array
 from plait.core.lru import Lru
 from plait.core.spec import spec_of
-from plait.graph import tree
+from plait.graph import trace, tree
 from plait.graph.nodes import Value
 from plait.runtime.inputs import signature, to_array
 from plait.runtime.plan import Plan
@@ -55,6 +55,7 @@ class PlanCache:
         if (plan := self._plans.get(key)) is None:
 
             def flat(*values: Value) -> Any:
+                trace.current().is_for_a_cache = True
                 return function(*tree.rebuilt(structure, values))
 
             specs = list(map(spec_of, arrays))

@@ -23,6 +23,8 @@ from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.state import State
 from plait.graph.views import Identity, full
 from plait.nn.passes import title
+from plait.ops.ranks.collectives import AllReduce
+from plait.train.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -91,10 +93,14 @@ def record_debug_gate(who: str) -> Value:
     return trace.record(gate, *(_taint(x) for _, x in probes))
 
 
-def record_overflow_gate(who: str, gradients: Mapping[Any, Value], after: Value | None) -> Value:
+def record_overflow_gate(
+    who: str, gradients: Mapping[Any, Value], after: Value | None, ranks: Ranks | None
+) -> Value:
     """Checks all the gradients at once. An earlier gate that it comes `after` can say more."""
     checked = [*gradients.values(), *([] if after is None else [after])]
     total = sum(map(_taint, checked), full((), 0, FLOAT64))
+    if ranks:  # All must repeat the step together.
+        total = trace.record(AllReduce(ranks.world), total)
     return trace.record(_Gate((f"{who}: at every loss scale, the gradients hold",)), total)
 
 

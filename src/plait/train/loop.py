@@ -18,7 +18,8 @@ from plait.core.errors import InvalidArgument, NonFiniteError
 from plait.core.files import as_path
 from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
-from plait.data.batches import epoch_batches
+from plait.data.batches import batches, epoch_batches
+from plait.dist.group import agree, gathered
 from plait.models.registry import description_of
 from plait.optim.schedules import Schedule
 from plait.train import snapshot
@@ -71,6 +72,8 @@ def fit(
     `schedule` scales the optimiser's rate. `seed` fixes the order and the augmentation. The run
     stops early once `patience` epochs have passed without a better validation score.
 
+    With a mesh, `batch_size` is that of all ranks together, and the first shows and saves the run.
+
     With `out`, checkpoints go to that folder after each epoch, every `save_every` seconds, and on
     Ctrl-C or SIGTERM. A run that is there already needs `resume` or `overwrite`.
     """
@@ -82,7 +85,8 @@ def fit(
     modes = {"resume": resume, "overwrite": overwrite}
     if any([options.flag("fit", *mode) for mode in modes.items()]) and out is None:  # noqa: C419
         raise InvalidArgument("fit: resume and overwrite need out, the run's folder")
-    with nullcontext() if out is None else RunFolder(as_path("fit", out), **modes) as folder:
+    held = None if out is None else RunFolder(as_path("fit", out), group=net._world, **modes)
+    with held or nullcontext() as folder:
         return Run(net, data, recipe, folder, progress).train()
 
 
@@ -109,12 +113,17 @@ class Run:
         self._interrupts = Interrupts(enabled=self.folder is not None)
         if self.folder and (saved := self.folder.saved):
             check_resumable(self.folder.path, saved._settings, self._settings)
-            self.net.load_state_dict(saved.state)
-            snapshot.restore(self.net, saved._training)
+            self.net.load_state_dict(snapshot.divided(self.net, saved.state))
+            snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
             self._at = dataclasses.replace(saved._position)
+        self._world = self.net._world
+        for name, value in {"position": self._at, **self._settings}.items():
+            agree("fit", [self._world], f"with the {name} {value}")
         size = len(self.data.train)
         done = self._at.epoch * size + self._at.samples
-        self._display = Display(self.recipe.epochs * size, done, enabled=self.progress)
+        self._display = Display(
+            self.recipe.epochs * size, done, enabled=self.progress and not self._world.rank
+        )
         if done:
             self._display.line(f"resuming after {self._where()}")
 
@@ -127,7 +136,7 @@ class Run:
                 while self._at.epoch < self.recipe.epochs and not self._has_stalled():
                     history.append(self._epoch())
         except _InterruptedError:
-            self._display.line(f"interrupted, and saved after {self._where()}")
+            pass
         finally:
             optimizer.lr_factor = factor
         self._interrupts.deliver()
@@ -162,7 +171,7 @@ class Run:
         """Trains on the rest of the epoch, and returns the samples per second."""
         net, at, recipe, train = self.net, self._at, self.recipe, self.data.train
         size = recipe.batch_size
-        batches = epoch_batches(
+        shuffled = epoch_batches(
             train,
             size,
             self.data.preprocessing,
@@ -170,20 +179,21 @@ class Run:
             seed=recipe.seed,
             epoch=at.epoch + 1,
             start=at.samples,
+            group=self._world,
         )
         first, rate, mark = at.samples, 0.0, time.perf_counter()
-        for x, labels in as_taken(net.model, batches):
-            step = self._set_rate(at.samples)
+        for x, labels in as_taken(net.model, shuffled):
+            step, count = self._set_rate(at.samples), min(size, len(train) - at.samples)
             # Compiling a new batch size does not count against the speed.
-            if len(x) != size or at.samples == first:
+            if count != size or at.samples == first:
                 start = time.perf_counter()
                 net.plan(x, labels)
                 mark += time.perf_counter() - start
             loss = _finite(net.step(x, labels), f"the loss of step {step + 1}")
-            at.samples, at.loss_sum = at.samples + len(x), at.loss_sum + loss * len(x)
+            at.samples, at.loss_sum = at.samples + count, at.loss_sum + loss * count
             rate = (at.samples - first) / (time.perf_counter() - mark)
             title = f"epoch {at.epoch + 1}/{recipe.epochs}"
-            self._display.advance(title, len(x), rate, at.loss_sum / at.samples)
+            self._display.advance(title, count, rate, at.loss_sum / at.samples)
             self._save_if_due()
         return rate
 
@@ -198,25 +208,35 @@ class Run:
     def _validate(self) -> Metrics | None:
         if not self.data.validation:
             return None
-        parts, prepare = [], self.data.preprocessing
-        for batch in as_taken(
-            self.net.model, self.data.validation.batches(self.recipe.batch_size, prepare)
-        ):
+        parts, split, size = [], self.data.validation, self.recipe.batch_size
+        own = batches(
+            split, size, self.data.preprocessing, np.arange(len(split)), group=self._world
+        )
+        for batch in as_taken(self.net.model, own):
             parts.append(self.net.evaluate(*batch))
             _finite(parts[-1].loss, "the validation loss")
             self._save_if_due()
         return pooled(parts)
 
     def _save_if_due(self) -> None:
-        is_interrupted = self._interrupts.caught is not None
+        if not self.folder:
+            return
         is_due = time.monotonic() - self._saved_at >= self.recipe.save_every
-        if self.folder and (is_interrupted or is_due):
+        # The ranks' clocks and signals differ, so they go by the most urgent.
+        urgency = max(gathered("saving", self._world, 2 * (self._interrupts.caught or 0) + is_due))
+        if urgency:
             self.folder.save(self._checkpoint())
-        if is_interrupted:
+        if urgency > 1:
+            self._interrupts.caught = urgency // 2
+            self._display.line(f"interrupted, and saved after {self._where()}")
+            gathered("stopping", self._world, 0)  # A rank that ends takes the others with it.
             raise _InterruptedError
 
     def _checkpoint(self) -> Checkpoint:
-        state, training = self.net.state_dict(), snapshot.capture(self.net)
+        state, training = (
+            snapshot.joined(self.net, own)
+            for own in (self.net.state_dict(), snapshot.capture(self.net))
+        )
         for name, array in (state | training).items():
             _finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
         self._saved_at = time.monotonic()

@@ -12,21 +12,23 @@ from numpy.typing import DTypeLike
 from plait.core import options
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
-from plait.graph import trace, tree, views
+from plait.dist import Mesh
+from plait.graph import trace, tree
 from plait.graph.kinds import cast
 from plait.graph.nodes import Value
 from plait.nn import Module, Parameter, states
 from plait.ops.checks import Blend
+from plait.ops.ranks.transfer import ALONE, Group
 from plait.optim import Optimizer
 from plait.optim.clipping import Clipping
 from plait.runtime.devices import check_device
-from plait.runtime.inputs import to_array
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.accumulator import Accumulator
 from plait.train.metrics import Metrics, record_accuracy
-from plait.train.objective import Objective
+from plait.train.objective import Batch, Objective, loss_seed
 from plait.train.phases import Phases
+from plait.train.ranks import ranks_of, record_means
 from plait.train.statistics import Inspection, inspect
 from plait.train.summary import Summary, summarize
 
@@ -37,6 +39,8 @@ class Network:
     `loss` is "cross_entropy", "mse", "huber", "binary_cross_entropy", a loss of `nn`, or a function
     of the output and the target that gives a tensor of shape (). A tuple of losses, in which any
     may be None, goes with tuples of outputs and targets. Several inputs go in a tuple too.
+
+    With a `mesh`, every rank makes the same calls on its part of each batch, which may be empty.
 
     After a call, `losses` has the value of each loss, `outputs` those of the latest `forward`, and
     with `clip_norm`, `gradient_norm` the norm that the latest update found.
@@ -55,6 +59,8 @@ class Network:
         accumulate: int = 1,
         debug: bool | None = None,
         device: str = "cpu",
+        mesh: Mesh | None = None,
+        sync_batch_norm: bool = False,
     ) -> None:
         check_device("Network", device)
         if not isinstance(model, Module):
@@ -67,6 +73,7 @@ class Network:
         self.outputs: Any = None
         self.gradient_norm: float | None = None
         self._objective = Objective(model, loss, loss_weights, precision, debug)
+        self._objective.ranks = ranks_of(mesh, sync_batch_norm, self._objective.parts())
         self._clipping = Clipping(clip_value, clip_norm)
         self._steps_per_update = options.integer("Network", "accumulate", accumulate)
         self._plans, self._accumulator = PlanCache(), Accumulator()
@@ -104,13 +111,14 @@ class Network:
             raise InvalidArgument(
                 "step: gradients from backward are waiting; call update or discard_gradients first"
             )
-        bound = self._bind_step(x, target)
+        batch = self._objective.batch("step", x, target)
+        bound = self._bind_step(batch)
         sums.prepare(bound.note)
         loss, losses, norm, _ = self._objective.attempt(bound.run)
         self._report(losses, norm)
         if self._steps_per_update > 1:
             sums.waiting.update(bound.note)
-            sums.steps, sums.samples = sums.steps + 1, sums.samples + _samples(x)
+            sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
             if sums.steps >= self._steps_per_update:
                 self.update()
         return float(loss)
@@ -189,7 +197,10 @@ class Network:
 
     def predict(self, x: Any) -> Any:
         """The model's outputs in inference."""
-        return self._bind_prediction(x).run()[0]
+        outputs = self._bind_prediction(x).run()[0]
+        if self._objective.is_sharded and not len(tree.flattened(x)[0][0]):
+            return tree.mapped(lambda y: y[:0] if y.ndim else y, outputs)
+        return outputs
 
     def evaluate(self, x: Any, target: Any) -> Metrics:
         """Scores one batch in inference. Nothing is learned."""
@@ -198,12 +209,14 @@ class Network:
         def record(x: Any, target: Any) -> Any:
             traced = objective.record(x, target, training=False, with_loss=True)
             accuracy = record_accuracy(objective, traced)
-            return traced.loss, traced.losses, accuracy, objective.gate("evaluate")
+            return *record_means((traced.loss, traced.losses, accuracy)), objective.gate("evaluate")
 
-        found = self._plans.run("evaluate", record, (x, target), objective.version())
-        loss, losses, accuracy, _ = found
+        batch = objective.batch("evaluate", x, target)
+        loss, losses, accuracy, _ = batch.bind(
+            self._plans, "evaluate", record, objective.version()
+        ).run()
         self._report(losses)
-        return Metrics(float(loss), None if accuracy is None else float(accuracy), _samples(x))
+        return Metrics(float(loss), None if accuracy is None else float(accuracy), batch.samples)
 
     def state_dict(self) -> dict[str, Array]:
         """The model's state dict, and under "loss." that of the losses."""
@@ -215,7 +228,7 @@ class Network:
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""
-        return self._bind_step(x, target).plan
+        return self._bind_step(self._objective.batch("plan", x, target)).plan
 
     def summary(self, x: Any, target: Any = None) -> Summary:
         """Each layer's output, parameters and FLOPs, and the memory of the plans. Nothing is run.
@@ -233,6 +246,10 @@ class Network:
         """
         return inspect(self._objective, self._plans, x, target, layers)
 
+    @property
+    def _world(self) -> Group:
+        return self._objective.ranks.world if self._objective.ranks else ALONE
+
     def _version(self) -> Hashable:
         return self._objective.version(), self.optimizer and self.optimizer._version()
 
@@ -248,16 +265,20 @@ class Network:
     def _bind_prediction(self, x: Any) -> Bound:
         objective = self._objective
 
-        def record(x: Any) -> Any:
+        def record(x: Any, _: None) -> Any:
             traced = objective.record(x, None, training=False, with_loss=False)
             return traced.outputs, objective.gate("predict")
 
-        return self._plans.bind("predict", record, (x,), objective.version())
+        # Unless the model itself spans ranks, one of them can predict by itself.
+        batch = (
+            objective.batch("predict", x, None) if objective.is_sharded else Batch(x, None, 0, None)
+        )
+        return batch.bind(self._plans, "predict", record, objective.version())
 
-    def _bind_step(self, x: Any, target: Any) -> Bound:
+    def _bind_step(self, batch: Batch) -> Bound:
         waits = self._steps_per_update > 1
-        factors = self._accumulator.factors(_samples(x), 1) if waits else None
-        return self._plans.bind("step", self._record_step, (x, target, factors), self._version())
+        factors = self._accumulator.factors(batch.samples, 1) if waits else None
+        return batch.bind(self._plans, "step", self._record_step, self._version(), factors)
 
     def _record_step(self, x: Any, target: Any, factors: tuple[Value, Value] | None) -> Any:
         objective, optimizer = self._objective, self._needed_optimizer("step")
@@ -265,8 +286,10 @@ class Network:
         _, _, _, loss, losses = objective.record(x, target, training=True, with_loss=True)
         assert loss is not None
         objective.check_strays("step")
-        seeds = [(loss, views.full((), 1, loss.dtype))]
-        gradients, gate = objective.record_gradients("step", tuple(now.nodes), seeds, trained)
+        gradients, gate = objective.record_gradients(
+            "step", tuple(now.nodes), [loss_seed(loss)], trained
+        )
+        loss, losses = record_means((loss, losses))
         if not gradients:
             raise InvalidArgument("step: the loss depends on no parameter that is trained")
         now.note = () if factors is None else tuple(gradients)
@@ -277,12 +300,7 @@ class Network:
         return loss, losses, None, gate
 
     def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
-        clipped, norm = self._clipping.record(gradients)
+        ranks = self._objective.ranks
+        clipped, norm = self._clipping.record(gradients, ranks.record_total if ranks else None)
         optimizer._record(states.names(self._objective.parts()), clipped)
         return norm
-
-
-def _samples(x: Any) -> int:
-    arrays, _ = tree.flattened(x)
-    shape = to_array(arrays[0], "Network").shape if arrays else ()
-    return shape[0] if shape else 1

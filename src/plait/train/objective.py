@@ -9,7 +9,7 @@ from plait import nn
 from plait.core import options
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, as_float_dtype
 from plait.core.errors import InvalidArgument
-from plait.graph import trace, tree
+from plait.graph import trace, tree, views
 from plait.graph.autodiff import backpropagate
 from plait.graph.kinds import cast, wide
 from plait.graph.nodes import Node, Value
@@ -17,7 +17,10 @@ from plait.nn import passes, states
 from plait.nn.losses import Loss
 from plait.nn.parts import Parameter, version, walk
 from plait.ops.precision import MixedPrecision
+from plait.ops.ranks.batch import Spread
+from plait.runtime.inputs import to_array
 from plait.runtime.plan import check_arity
+from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.finite import (
     LossScale,
     debug_watcher,
@@ -25,6 +28,7 @@ from plait.train.finite import (
     record_debug_gate,
     record_overflow_gate,
 )
+from plait.train.ranks import Ranks, shard_of, with_stand_in
 
 _LOSSES = {
     "cross_entropy": nn.CrossEntropy,
@@ -42,6 +46,30 @@ class Traced(NamedTuple):
     targets: Any
     loss: Value | None
     losses: tuple[Value | None, ...]
+
+
+class Batch(NamedTuple):
+    """`samples` counts those of all ranks."""
+
+    x: Any
+    target: Any
+    samples: int
+    spread: Spread | None
+
+    def bind(
+        self, plans: PlanCache, who: str, record: Callable[..., Any], key: Hashable, *others: Any
+    ) -> Bound:
+        def spread_out(*inputs: Any) -> Any:
+            trace.current().spread = self.spread
+            return record(*inputs)
+
+        return plans.bind(who, spread_out, (self.x, self.target, *others), (key, self.spread))
+
+
+def loss_seed(loss: Value) -> tuple[Value, Value]:
+    """Where a backward pass starts. A rank's loss counts by its share of the samples."""
+    spread = passes.current_spread()
+    return loss, views.full((), spread.share if spread else 1, loss.dtype)
 
 
 def _checked_loss(loss: Any) -> Callable[..., Any]:
@@ -82,6 +110,22 @@ class Objective:
             )
         self.mixed = MixedPrecision(dtype) if dtype in HALVES else None
         self.scale = LossScale() if dtype == FLOAT16 else None
+        self.ranks: Ranks | None = None
+
+    def batch(self, who: str, x: Any, target: Any) -> Batch:
+        """With a mesh, every rank must call it."""
+        arrays, _ = tree.flattened(x)
+        shape = to_array(arrays[0], "Network").shape if arrays else ()
+        samples = shape[0] if shape else 1
+        if self.ranks is None:
+            return Batch(x, target, samples, None)
+        spread = self.ranks.spread(who, samples)
+        x, target = with_stand_in((x, target))
+        return Batch(x, target, sum(spread.counts), spread)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.ranks is not None and any(map(shard_of, self.parameters().values()))
 
     def parts(self) -> list[tuple[str, Any]]:
         """The model's parts, and then under "loss" those that only the losses have."""
@@ -217,11 +261,15 @@ class Objective:
         gradients = {key: grad for key, grad in found if grad is not None}
         if not checked:
             return self.scale.unscaled(gradients) if self.scale else gradients, None
+        if self.ranks:
+            gradients = self.ranks.record_sums(gradients)
         for name, parameter in reversed(self.parameters().items()) if self.debug else ():
             probed(gradients.get(parameter), f"the gradient of {name} is the first to hold")
         gate = self.gate(who)
         if self.scale:
-            gradients = self.scale.unscaled(gradients, record_overflow_gate(who, gradients, gate))
+            gradients = self.scale.unscaled(
+                gradients, record_overflow_gate(who, gradients, gate, self.ranks)
+            )
         return gradients, gate
 
     def attempt(self, run: Callable[[], Any]) -> Any:

@@ -19,10 +19,12 @@ from plait.graph.tape import Shelf, Tape
 from plait.nn.module import blended, check_places
 from plait.nn.parts import Parameter
 from plait.ops.checks import Blend
+from plait.ops.ranks.batch import Spread
 from plait.runtime.plan_cache import PlanCache
 from plait.runtime.vjp import paired
 from plait.train.accumulator import Accumulator
-from plait.train.objective import Objective, Traced
+from plait.train.objective import Objective, Traced, loss_seed
+from plait.train.ranks import record_means
 
 
 class _Recorded(NamedTuple):
@@ -32,6 +34,7 @@ class _Recorded(NamedTuple):
     traced: Traced
     x: Any
     parameters: dict[Parameter, Value]
+    spread: Spread | None
 
 
 class _Waiting(NamedTuple):
@@ -59,19 +62,26 @@ class Phases:
             traced = objective.record(x, target, training=True, with_loss=target is not None)
             if for_parameters:
                 objective.check_strays("forward")
-            gate = objective.gate("forward")
+            gate, figures = objective.gate("forward"), record_means((traced.loss, traced.losses))
             results = _floats((traced.outputs, traced.loss))
             sources = [*trained.values(), *_floats(x if for_input else None)]
             # An output that has no gradient is no fault until `backward` is given one for it.
             able = differentiable(trace.current().nodes, results, sources)[0]
             results = [y for y in results if y in able or y is traced.loss] or results
             tape = Tape(results, sources, self._shelf)
-            trace.current().note = _Recorded(tape, traced, x if for_input else None, trained)
-            return traced.outputs, traced.loss, traced.losses, gate
+            trace.current().note = _Recorded(
+                tape, traced, x if for_input else None, trained, batch.spread
+            )
+            return traced.outputs, *figures, gate
 
         key = objective.version(), for_input, for_parameters
+        batch = objective.batch("forward", x, target)
+        if batch.spread and not all(batch.spread.counts):
+            raise InvalidArgument(
+                "forward: a rank has no samples, which only step and evaluate allow"
+            )
         with self._lock:
-            bound = self._plans.bind("forward", record, (x, target), key)
+            bound = batch.bind(self._plans, "forward", record, key)
             tape: Tape = bound.note.tape
             self._waiting = None
             with self._shelf.reserved(tape.nbytes):
@@ -124,10 +134,11 @@ class Phases:
     def _record_backward(
         self, recorded: _Recorded, inputs: tuple[Spec, ...], dy: Any, factors: tuple[Value, Value]
     ) -> Any:
+        trace.current().spread = recorded.spread
         nodes, twin = recorded.tape.reopen()
         loss, seeds = recorded.traced.loss, _seeds(recorded.traced.outputs, dy)
         if loss is not None:
-            seeds.append((loss, views.full((), 1, loss.dtype)))
+            seeds.append(loss_seed(loss))
         if not seeds:
             raise InvalidArgument("backward: the forward pass had no target, so dy is needed")
         sources = dict[Any, Value](recorded.parameters) | {x: x for x in _floats(recorded.x)}

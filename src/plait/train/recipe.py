@@ -70,6 +70,7 @@ def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
         **_fingerprint(data.train),
         "preprocessing": as_record(data.preprocessing),
         "epochs": recipe.epochs,
+        "ranks": net._world.size,
         "optimiser settings": net.optimizer._settings(),
         "schedule": recipe.schedule and [float(recipe.schedule(n / 5)) for n in range(5)],
         "augmentation": recipe.augmentation and dataclasses.asdict(recipe.augmentation),

@@ -12,6 +12,8 @@ from typing import Any
 
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import write_result
+from plait.dist.group import gathered
+from plait.ops.ranks.transfer import ALONE, Group
 from plait.train.checkpoint import BEST, LAST, Checkpoint, first_whole
 
 LOG = "log.jsonl"
@@ -21,16 +23,29 @@ class RunFolder:
     """Holds a folder for one process. The hold is a lock on the log, so a kill releases it.
 
     `saved` is the checkpoint to resume from, if any. Until the first save, nothing is changed.
+    Of a group of ranks, the first holds and writes it.
     """
 
-    def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
+    def __init__(self, path: Path, *, resume: bool, overwrite: bool, group: Group = ALONE) -> None:
         if resume and overwrite:
             raise InvalidArgument(f"{path}: a run can be resumed or overwritten, not both")
         self.path, self._resume, self._overwrite = path, resume, overwrite
         self.saved: Checkpoint | None = None
-        self._is_tidy = False
+        self._group, self._is_tidy = group, False
 
     def __enter__(self) -> RunFolder:
+        is_held = False
+        try:
+            is_held = self._group.rank > 0 or self._hold()
+        finally:
+            is_held = all(gathered("opening the run", self._group, int(is_held)))
+        if not is_held:
+            raise DataError(f"{self.path}: rank 0 cannot use this folder")
+        if self._group.rank and self._resume:
+            self.saved = first_whole(self.path, (LAST, BEST))
+        return self
+
+    def _hold(self) -> bool:
         self._made = [
             folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)
         ]
@@ -61,10 +76,12 @@ class RunFolder:
         except BaseException:
             self.__exit__()
             raise
-        return self
+        return True
 
     def __exit__(self, *_: object) -> None:
         """A run that saved nothing leaves nothing."""
+        if self._group.rank:
+            return
         with suppress(OSError):
             if not os.fstat(self._log).st_size and not self._holds_a_run():
                 (self.path / LOG).unlink()
@@ -80,6 +97,8 @@ class RunFolder:
         self, checkpoint: Checkpoint, record: Mapping[str, Any] | None = None, is_best: bool = False
     ) -> None:
         """The last checkpoint comes last: after a kill, what it does not cover is done again."""
+        if self._group.rank:
+            return
         content = checkpoint._content()
         with self._writing():
             self._tidy(content)

@@ -1,15 +1,17 @@
 """All that a network's next step depends on, beside its state dict."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from plait.core.arrays import Array
 from plait.graph.state import State
 from plait.nn.noise import Random
-from plait.nn.parts import Counter
+from plait.nn.parts import Counter, Shard
 from plait.optim.base import zeros_like
 from plait.train.network import Network
+from plait.train.ranks import shard_of
 
 
 def _states(net: Network) -> dict[str, State]:
@@ -51,3 +53,23 @@ def restore(net: Network, arrays: Mapping[str, Array]) -> None:
             part.seed = int(arrays[f"seed/{name}"])
     if (scale := net._objective.scale) and "loss_scale" in arrays:
         scale.value, scale.good_runs = float(arrays["loss_scale"][0]), int(arrays["loss_scale"][1])
+
+
+def _shards(net: Network, names: Iterable[str]) -> dict[str, Shard]:
+    """Of the arrays that have a sharded parameter's shape: itself, its moments and its gradient."""
+    parameters, found = dict(net._objective.parts()), dict[str, Shard]()
+    for name in names:
+        shard = shard_of(parameters.get(re.sub(r"^(optimizer/\d+|gradient)/", "", name)))
+        found |= {name: shard} if shard else {}
+    return found
+
+
+def joined(net: Network, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """With whole parameters in place of shards, so that any mesh can take them."""
+    ranks, shards = net._objective.ranks, _shards(net, arrays)
+    return {n: ranks.whole(x, shards[n]) if ranks and n in shards else x for n, x in arrays.items()}
+
+
+def divided(net: Network, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    shards = {n: s for n, s in _shards(net, arrays).items() if arrays[n].shape == s.shape}
+    return {name: x[shards[name].box] if name in shards else x for name, x in arrays.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit import compiler
@@ -14,7 +15,7 @@ from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.settings import Settings
-from plait.graph.kinds import Host
+from plait.graph.kinds import Guard, Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
 from plait.graph.tasks import Task
@@ -94,6 +95,11 @@ class Program:
         self.scratch_bytes = scratch_stride(calls)
         self.workspace_bytes = self.arena_bytes + self.threads * self.scratch_bytes
         self._fixed_parts, self._parts = self.parts(self.fixed_steps), self.parts(self.steps)
+        guarded: dict[Guard, list[Host]] = {}
+        for op in (step.task.op for step in self.steps):
+            if isinstance(op, Host) and op.guard:
+                guarded.setdefault(op.guard, []).append(op)
+        self._guards = [guard(ops) for guard, ops in guarded.items()]
 
     def parts(self, steps: Sequence[Step]) -> list[Segment | _HostNode]:
         """Some of the steps, ready to run."""
@@ -114,8 +120,16 @@ class Program:
 
     def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
         """Runs on memory that matches the schedule. `refresh` first redoes the work on state."""
-        for part in self._fixed_parts + self._parts if refresh else self._parts:
-            part.run(workspace, tensors)
+        parts = self._fixed_parts + self._parts if refresh else self._parts
+        if not self._guards:  # An eager call would feel the stack.
+            for part in parts:
+                part.run(workspace, tensors)
+            return
+        with ExitStack() as held:
+            for guard in self._guards:
+                held.enter_context(guard())
+            for part in parts:
+                part.run(workspace, tensors)
 
     def describe(self) -> Iterator[str]:
         """One line for each step."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from plait.backends.cpu.jit.cache import DiskCache
-from plait.backends.cpu.jit.processors import usable_processors
+from plait.backends.cpu.jit.processors import own_processors
 from plait.backends.cpu.jit.targets import TARGETS, Machine, host_machine
 from plait.core import options
 
@@ -29,7 +29,7 @@ class Settings:
         if target:
             options.choice("the environment", "PLAIT_TARGET", target, TARGETS)
         text = os.environ.get("PLAIT_THREADS", "").strip()
-        count = int(text) if text.isdecimal() else text or usable_processors()
+        count = int(text) if text.isdecimal() else text or own_processors()
         threads = options.integer("the environment", "PLAIT_THREADS", count, 1, _MAX_THREADS)
         folder = os.environ.get("PLAIT_CACHE_DIR") or platformdirs.user_cache_dir("plait")
         cache = DiskCache(Path(folder).expanduser().absolute())

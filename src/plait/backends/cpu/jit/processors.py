@@ -6,12 +6,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from plait.core import launcher
+
 
 def usable_processors(root: Path = Path("/")) -> int:
     """The least of the affinity mask and every cgroup quota above this process."""
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([allowed, *_quotas(root)]))
+
+
+def own_processors(root: Path = Path("/")) -> int:
+    """The usable ones, but no more than this rank's share of those that its launcher has."""
+    pool = min([os.cpu_count() or 1, *_quotas(root)])
+    with suppress(AttributeError, OSError):
+        pool = min(pool, len(os.sched_getaffinity(os.getppid())))
+    ranks = launcher.ranks_on_this_host()
+    return (
+        min(usable_processors(root), max(pool // ranks, 1))
+        if ranks > 1
+        else usable_processors(root)
+    )
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -1,0 +1,246 @@
+"""Two ranks of one thread each: the fused operators, and data-parallel training.
+
+python -m benchmarks.ranks [fused] [overlap] [training]
+
+`overlap` makes two network namespaces, so it needs root, `ip` and `tc`.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import plait
+from benchmarks.timing import keep_freed_memory, print_tables, timed
+from benchmarks.workloads import WORKLOADS
+from plait import dist, ops
+from plait.dist.group import gathered
+
+# Experts on each rank, and C, H and M.
+LOCAL, ROWS, HIDDEN, INNER = 4, 512, 1024, 1024
+
+
+def together(mesh: dist.Mesh, calls: dict[str, Callable[[], object]], rounds: int = 11) -> dict:
+    """The median seconds of each call on its slowest rank. The calls take turns."""
+    seconds = {name: [] for name in calls}
+    for _ in range(rounds + 1):
+        for name, call in calls.items():
+            gathered("start", mesh.world, 0)
+            start = time.perf_counter_ns()
+            call()
+            seconds[name].append(max(gathered("end", mesh.world, time.perf_counter_ns() - start)))
+    return {name: statistics.median(taken[1:]) / 1e9 for name, taken in seconds.items()}
+
+
+def planned(function: Callable, *arrays: np.ndarray) -> Callable[[], np.ndarray]:
+    plan = plait.plan(function, *arrays)
+    out = plan(*arrays)
+    return lambda: plan(*arrays, out=out)
+
+
+def steps(library, mesh: dist.Mesh, shard: str) -> dict[str, Callable]:
+    """Each operator's movement of data, from one library's collectives, views and transposes."""
+    exchange, gather, scatter, reshape, transpose = library
+    ep, axis = mesh.ep, 2 if shard == "hidden" else 1
+
+    def inward(x):
+        x = gather(exchange(x), axis)
+        apart = reshape(x, (ep, LOCAL, *x.shape[1:]))
+        return reshape(transpose(apart, (1, 0, 2, 3)), (LOCAL, -1, HIDDEN))
+
+    def outward(z):
+        apart = transpose(reshape(z, (LOCAL, ep, ROWS, HIDDEN)), (1, 0, 2, 3))
+        return exchange(scatter(reshape(apart, (ep * LOCAL, ROWS, HIDDEN)), axis))
+
+    return {"inward": inward, "outward": outward}
+
+
+def our_library(mesh: dist.Mesh) -> tuple:
+    return (
+        lambda x: dist.all_to_all(x, group=mesh.expert),
+        lambda x, axis: dist.all_gather(x, group=mesh.tensor, axis=axis),
+        lambda x, axis: dist.reduce_scatter(x, group=mesh.tensor, axis=axis),
+        ops.reshape,
+        ops.transpose,
+    )
+
+
+def gloo_library(mesh: dist.Mesh) -> tuple:
+    import torch
+    import torch.distributed as gloo
+
+    def exchange(x):
+        if mesh.ep == 1:
+            return x
+        gloo.all_to_all_single(y := torch.empty(x.shape), x.contiguous())
+        return y
+
+    def gather(x, axis):
+        if mesh.tp == 1:
+            return x
+        gloo.all_gather(parts := [torch.empty_like(x) for _ in range(2)], x)
+        return torch.cat(parts, axis)
+
+    def scatter(x, axis):
+        if mesh.tp == 1:
+            return x
+        parts = [part.contiguous() for part in x.chunk(2, axis)]
+        gloo.reduce_scatter(y := torch.empty_like(parts[0]), parts)
+        return y
+
+    return exchange, gather, scatter, torch.reshape, torch.permute
+
+
+def contestants(mesh: dist.Mesh, shard: str) -> dict[str, tuple]:
+    """For each operator: its inputs, its fused form, and its form from `steps` and a silu."""
+    own = (ROWS, HIDDEN // mesh.tp) if shard == "hidden" else (ROWS // mesh.tp, HIDDEN)
+    inner, options = INNER // mesh.tp, {"mesh": mesh, "shard": shard}
+
+    def arrays(*shapes):
+        return [ops.random_normal(shape, seed=mesh.world.rank, std=0.1) for shape in shapes]
+
+    return {
+        "alltoall_allgather_bmm": (
+            arrays((mesh.ep * LOCAL, *own), (LOCAL, HIDDEN, inner), (LOCAL, 1, inner)),
+            lambda *x: dist.alltoall_allgather_bmm(*x, activation="silu", **options)[0],
+            lambda move, silu: lambda x, w, bias: silu(move["inward"](x) @ w + bias),
+        ),
+        "bmm_reducescatter_alltoall": (
+            arrays((LOCAL, mesh.ep * ROWS, inner), (LOCAL, inner, HIDDEN)),
+            lambda *x: dist.bmm_reducescatter_alltoall(*x, **options),
+            lambda move, silu: lambda x, w: move["outward"](x @ w),
+        ),
+    }
+
+
+def fused_on_ranks(store: str) -> None:
+    import torch
+
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    rank = dist.Mesh().world.rank
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    for ep, tp, shard in (2, 1, "hidden"), (1, 2, "hidden"), (1, 2, "tokens"):
+        mesh = dist.Mesh(ep=ep, tp=tp)
+        for name, (arrays, fused, apart) in contestants(mesh, shard).items():
+            theirs = apart(steps(gloo_library(mesh), mesh, shard), torch.nn.functional.silu)
+            tensors = list(map(torch.from_numpy, arrays))
+            calls = {
+                "fused": planned(fused, *arrays),
+                "apart": planned(apart(steps(our_library(mesh), mesh, shard), ops.silu), *arrays),
+                "gloo": lambda theirs=theirs, tensors=tensors: theirs(*tensors),
+            }
+            for call in calls.values():
+                np.testing.assert_allclose(call(), calls["fused"](), atol=1e-4)
+            t = together(mesh, calls)
+            ratios = f"{t['apart'] / t['fused']:.2f} | {t['gloo'] / t['fused']:.2f}"
+            if not rank:
+                print(
+                    f"| `{name}` | {ep}, {tp} | {shard} | {1e3 * t['fused']:.0f} | {ratios} |",
+                    flush=True,
+                )
+
+
+def overlap_on_ranks() -> None:
+    mesh = dist.Mesh(ep=2)
+    for name, (arrays, fused, _) in contestants(mesh, "hidden").items():
+        rows = ops.random_normal((LOCAL, 2 * ROWS, HIDDEN), seed=0)
+        moved = ops.random_normal((2 * LOCAL, ROWS, HIDDEN), seed=0)
+        calls = {
+            "multiply": planned(ops.matmul, rows, arrays[1]),
+            "transfer": planned(our_library(mesh)[0], moved),
+            "fused": planned(fused, *arrays),
+        }
+        if not mesh.world.rank:
+            # The link is set so that the transfer takes as long as the product.
+            bits = 8 * moved.nbytes / 2 / min(timed(calls["multiply"]) for _ in range(5))
+            limit(round(bits * 1.03))
+        t = together(mesh, calls)
+        hidden = (t["multiply"] + t["transfer"] - t["fused"]) / t["transfer"]
+        if not mesh.world.rank:
+            times = " | ".join(f"{1e3 * seconds:.0f}" for seconds in t.values())
+            print(f"| `{name}` | {times} | {hidden:.0%} |", flush=True)
+
+
+def training_on_ranks() -> None:
+    mesh, batch = dist.Mesh(), WORKLOADS["resnet9"].batch()
+    nets = {
+        name: plait.Network(
+            plait.models.create("resnet9"), optimizer=plait.optim.SGD(0.01, momentum=0.9), mesh=own
+        )
+        for name, own in (("apart", None), ("together", mesh))
+    }
+    t = together(mesh, {name: lambda net=net: net.step(*batch) for name, net in nets.items()})
+    rates = " | ".join(f"{2 * len(batch[0]) / seconds:.0f}" for seconds in t.values())
+    if not mesh.world.rank:
+        print(f"| {rates} | {t['apart'] / t['together']:.0%} |")
+
+
+def launch(call: str, prefixes: tuple[list[str], ...] = ([], []), **environment: str) -> None:
+    code = f"import benchmarks.ranks as module; module.{call}"
+    first, second = (["-n", "1", *prefix, sys.executable, "-c", code] for prefix in prefixes)
+    command = [Path(sys.executable).with_name("mpiexec"), *first, ":", *second]
+    subprocess.run(command, env=os.environ | {"PLAIT_THREADS": "1"} | environment, check=True)
+
+
+def shell(line: str) -> None:
+    subprocess.run(line.split(), check=True)
+
+
+def limit(bits: int) -> None:
+    bucket = f"tbf rate {bits} burst 128kb latency 20ms"
+    for end in "ab":
+        shell(f"tc -n plait-{end} qdisc replace dev link0 root {bucket}")
+
+
+@contextmanager
+def two_hosts() -> Iterator[tuple[list[str], ...]]:
+    """What to put before a command to run it in each."""
+    try:
+        for end in "ab":
+            shell(f"ip netns add plait-{end}")
+        shell("ip -n plait-a link add link0 type veth peer name link0 netns plait-b")
+        for number, end in enumerate("ab", 1):
+            shell(f"ip -n plait-{end} address add 192.0.2.{number}/24 dev link0")
+            for link in "lo", "link0":
+                shell(f"ip -n plait-{end} link set {link} up")
+        yield tuple(["ip", "netns", "exec", f"plait-{end}"] for end in "ab")
+    finally:
+        for end in "ab":
+            subprocess.run(["ip", "netns", "delete", f"plait-{end}"])
+
+
+def fused() -> None:
+    """On one host, the fused operators' speed over that of the same steps one after another."""
+    print("| operator | ep, tp | shard | fused, ms | over ours | over PyTorch's on gloo |")
+    print("|---" * 6 + "|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        launch(f"fused_on_ranks({folder + '/store'!r})", GLOO_SOCKET_IFNAME="lo")
+
+
+def overlap() -> None:
+    """Over TCP on a link that is as slow as the product, how much of the transfer is hidden."""
+    print(
+        "| operator | multiply, ms | transfer, ms | fused, ms | hidden |\n|---|---|---|---|---|",
+        flush=True,
+    )
+    with two_hosts() as prefixes:
+        network = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
+        launch("overlap_on_ranks()", prefixes, FI_TCP_IFACE="link0", **network)
+
+
+def training() -> None:
+    """resnet9's samples per second, with 64 samples on each rank."""
+    print("| two processes apart | two ranks | share |\n|---|---|---|", flush=True)
+    launch("training_on_ranks()")
+
+
+if __name__ == "__main__":
+    print_tables([fused, training, overlap], __doc__)

@@ -1,0 +1,22 @@
+"""What an MPI launcher has told this process, without starting MPI."""
+
+import os
+import re
+
+
+def _first(*names: str, default: int = 1) -> int:
+    """Slurm's lists, such as "4(x2),3", start with their largest number."""
+    found = (re.match(r"[0-9]{1,9}", os.environ.get(name, "")) for name in names)
+    return next((max(int(match[0]), default) for match in found if match), default)
+
+
+def rank() -> int:
+    return _first("PMI_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", default=0)
+
+
+def ranks() -> int:
+    return _first("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def ranks_on_this_host() -> int:
+    return _first("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")

@@ -1,0 +1,133 @@
+"""This process's use of MPI: transfers that advance by themselves, and the end of a failed job.
+
+Nothing here blocks inside MPI. Waiting is polling, so that it can time out and take signals.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from plait.core.errors import CommError
+from plait.core.extras import require
+
+# Seconds between polls: while kernels run, and at most while a rank waits.
+_BETWEEN_POLLS, _LONGEST_NAP = 2e-4, 1e-3
+_SPINNING = 2e-3
+_POLLS_AT_ONCE = 8
+
+
+class Engine:
+    def __init__(self) -> None:
+        try:
+            self.mpi = require("mpi4py.MPI", "mpi")
+        except RuntimeError as error:
+            raise CommError(f"MPI cannot be loaded: {' '.join(str(error).split())[:300]}") from error
+        self.failure: str | None = None
+        self._lock, self._has_work = threading.RLock(), threading.Event()
+        self._pending: dict[int, list[Any]] = {}
+        self._tickets = itertools.count()
+        if self.mpi.COMM_WORLD.size > 1:
+            self._end_the_job_on_failure()
+            # Most MPI libraries move data only while they are being called.
+            if self.mpi.Query_thread() >= self.mpi.THREAD_SERIALIZED:
+                threading.Thread(target=self._advance, name="plait-mpi", daemon=True).start()
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        with self._lock:
+            if self.failure:
+                raise CommError(f"MPI cannot be used after this failure: {self.failure}")
+            try:
+                yield
+            except self.mpi.Exception as error:
+                self.fail(f"MPI failed: {' '.join(str(error).split())[:300]}")
+
+    def fail(self, message: str) -> NoReturn:
+        self.abandon(message)
+        raise CommError(message)
+
+    def abandon(self, reason: str) -> None:
+        """Unfinished transfers point at memory that is about to be reused, so all polling ends."""
+        with self._lock:
+            self.failure = self.failure or reason
+            for request in itertools.chain(*self._pending.values()):
+                with suppress(self.mpi.Exception):
+                    request and request.Cancel()
+            self._pending.clear()
+
+    def start(self, post: Callable[[], list[Any]]) -> int:
+        with self.calling():
+            self._pending[ticket := next(self._tickets)] = post()
+            self._has_work.set()
+        return ticket
+
+    def wait(self, who: str, ticket: int, timeout: float) -> None:
+        began = time.monotonic()
+        try:
+            while not self._is_done(ticket):
+                if (waited := time.monotonic() - began) > timeout:
+                    self.fail(
+                        f"{who}: rank {self.mpi.COMM_WORLD.rank} has waited {timeout:g} s for "
+                        "another, which has stalled or is not making the same call"
+                    )
+                # Ranks may outnumber the processors.
+                os.sched_yield() if waited < _SPINNING else time.sleep(min(waited / 500, _LONGEST_NAP))
+        except KeyboardInterrupt:
+            self.abandon(f"{who} was interrupted")
+            raise
+
+    def _is_done(self, ticket: int) -> bool:
+        with self.calling():
+            for _ in range(_POLLS_AT_ONCE):
+                if ticket not in self._pending or self.mpi.Request.Testall(self._pending[ticket]):
+                    self._pending.pop(ticket, None)
+                    return True
+        return False
+
+    def _advance(self) -> None:
+        with suppress(CommError):
+            while self._has_work.wait():
+                time.sleep(_BETWEEN_POLLS)
+                with self._lock:
+                    while self._pending and self._is_done(next(iter(self._pending))):
+                        pass
+                    if not self._pending:
+                        self._has_work.clear()
+
+    def _end_the_job_on_failure(self) -> None:
+        """A rank that just left would wait in MPI_Finalize, and the others would wait for it."""
+        show = sys.excepthook
+
+        def hook(*error: Any) -> None:
+            show(*error)
+            self.abort(1)
+
+        sys.excepthook = hook
+        atexit.register(lambda: self.abort(1) if self.failure else None)
+
+    def abort(self, status: int) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.1)  # The launcher passes the output on.
+        with self._lock:
+            self.mpi.COMM_WORLD.Abort(status)
+
+
+@functools.cache
+def engine() -> Engine:
+    return Engine()
+
+
+def end_the_job(status: int) -> None:
+    """Ends all ranks, if this process has started to work with others."""
+    if engine.cache_info().currsize and engine().mpi.COMM_WORLD.size > 1:
+        engine().abort(status)

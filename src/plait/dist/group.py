@@ -1,0 +1,136 @@
+"""A group of ranks on an MPI communicator."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import InvalidArgument
+from plait.dist.engine import engine
+from plait.ops.ranks.transfer import Group, Transport
+
+# MPI counts in 32 bits.
+_LONGEST_MESSAGE = 1 << 30
+_DIGEST, _NOTE = 16, 496
+
+
+def _messages(array: Array) -> list[Array]:
+    assert array.flags.c_contiguous
+    flat = array.reshape(-1).view(np.uint8)
+    return [flat[n : n + _LONGEST_MESSAGE] for n in range(0, len(flat), _LONGEST_MESSAGE)]
+
+
+class MpiGroup(Transport):
+    """It owns its communicator. The groups of a mesh share a lock."""
+
+    def __init__(self, communicator: Any, timeout: float, lock: threading.RLock) -> None:
+        self.rank, self.size = communicator.rank, communicator.size
+        self._communicator, self._timeout, self._lock = communicator, timeout, lock
+        self._open: set[int] = set()
+
+    def __repr__(self) -> str:
+        return f"Group(rank {self.rank} of {self.size})"
+
+    def __deepcopy__(self, memo: Any) -> MpiGroup:
+        return self
+
+    def _start(self, sends: Sequence[tuple[int, Array]], receives: Sequence[tuple[int, Array]]) -> int:
+        calls = (self._communicator.Irecv, receives), (self._communicator.Isend, sends)
+        ticket = engine().start(
+            lambda: [
+                post(message, rank, 0)
+                for post, pairs in calls
+                for rank, array in pairs
+                for message in _messages(array)
+            ]
+        )
+        self._open.add(ticket)
+        return ticket
+
+    def _wait(self, who: str, ticket: int) -> None:
+        engine().wait(who, ticket, self._timeout)
+        self._open.discard(ticket)
+
+    def _running(self, titles: Sequence[str]) -> Callable[[], AbstractContextManager[object]]:
+        return functools.partial(self._run, _claim("; ".join(titles)))
+
+    @contextmanager
+    def _run(self, claim: bytes) -> Iterator[None]:
+        """Ranks plan at different times, as their caches decide. So each run compares the plans."""
+        with self._alone("a plan"):
+            _compare("a plan", [self], claim)
+            earlier = set(self._open)
+            try:
+                yield
+            finally:
+                if self._open - earlier:
+                    engine().abandon("a run ended in the middle of its transfers")
+
+    @contextmanager
+    def _alone(self, who: str) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise InvalidArgument(f"{who}: another thread is running a collective on this mesh")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _gathered(self, who: str, own: Array) -> Array:
+        every = np.empty((self.size, *own.shape), own.dtype)
+        with self._alone(who):
+            ticket = engine().start(lambda: [self._communicator.Iallgather(own, every)])
+            engine().wait(who, ticket, self._timeout)
+        return every
+
+
+def _claim(text: str) -> bytes:
+    """What a rank says that it is about to do, in a message of one length."""
+    encoded = text.encode(errors="replace")
+    return hashlib.sha256(encoded).digest()[:_DIGEST] + encoded[:_NOTE].ljust(_NOTE)
+
+
+def _exchanged(who: str, groups: Sequence[Group], claim: bytes) -> Array:
+    every: Array = np.frombuffer(claim, np.uint8)
+    for group in groups:
+        every = group._gathered(who, every) if isinstance(group, MpiGroup) else every
+    return every.reshape(-1, len(claim))
+
+
+def _compare(who: str, groups: Sequence[Group], claim: bytes) -> None:
+    every = _exchanged(who, groups, claim)
+    if (differs := (every != every[0]).any(1)).any():
+        first, other = (_text(every[n]) for n in (0, differs.argmax()))
+        raise InvalidArgument(
+            f"the ranks disagree: rank 0 has {first}, and rank {differs.argmax()} has {other}"
+        )
+
+
+def _text(claim: Array) -> str:
+    return claim[_DIGEST:].tobytes().decode(errors="replace").rstrip(" ")
+
+
+def agree(who: str, groups: Sequence[Group], what: str) -> None:
+    """Raises the same error on all ranks of the groups, innermost first, unless all say the same."""
+    _compare(who, groups, _claim(f"{who} {what}"))
+
+
+def gathered(who: str, group: Group, number: int) -> tuple[int, ...]:
+    """Every rank's number. It is a barrier too."""
+    if group.size == 1:
+        return (number,)
+    every = _exchanged(who, [group], _claim(f"{who} {number}"))
+    purposes, _, numbers = zip(*(_text(claim).rpartition(" ") for claim in every), strict=True)
+    if set(purposes) != {who}:
+        other = next(n for n, purpose in enumerate(purposes) if purpose != purposes[0])
+        raise InvalidArgument(
+            f"the ranks disagree: rank 0 has {_text(every[0])}, and rank {other} has "
+            f"{_text(every[other])}"
+        )
+    return tuple(map(int, numbers))

@@ -1,0 +1,118 @@
+"""The ranks of a job, arranged along three axes."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any
+
+from plait.core import options
+from plait.core.errors import InvalidArgument
+from plait.dist.engine import engine
+from plait.dist.group import MpiGroup, agree
+from plait.ops.ranks.transfer import Group
+
+TIMEOUT = 300.0
+
+
+class Mesh:
+    """The groups `expert`, `tensor` and `data` that this rank is in, and `world`.
+
+    World rank = (data position * ep + expert position) * tp + tensor position. Every rank of `comm`,
+    by default the whole job, must make it. One that waits `timeout` seconds for another gives up.
+    """
+
+    world: Group
+    expert: Group
+    tensor: Group
+    data: Group
+
+    def __init__(
+        self, *, ep: int = 1, tp: int = 1, comm: Any = None, timeout: float | None = None
+    ) -> None:
+        self._lock, self._timeout = threading.RLock(), _checked_timeout(timeout)
+        self.world = world = self._copy("comm", comm, engine().mpi.COMM_WORLD)
+        agree("Mesh", [world], f"ep={ep!r}, tp={tp!r}")
+        ep, tp = options.integer("Mesh", "ep", ep), options.integer("Mesh", "tp", tp)
+        if world.size % (ep * tp):
+            raise InvalidArgument(
+                f"Mesh: ep * tp is {ep * tp}, which must divide the {world.size} ranks; start a "
+                f"multiple of that, as with mpiexec -n {ep * tp}"
+            )
+        self.tensor, self.expert = self._axis(world, 1, tp), self._axis(world, tp, ep)
+        self.data = self._axis(world, ep * tp, world.size // (ep * tp))
+
+    @classmethod
+    def from_communicators(
+        cls,
+        *,
+        expert: Any = None,
+        tensor: Any = None,
+        data: Any = None,
+        world: Any = None,
+        timeout: float | None = None,
+    ) -> Mesh:
+        """From mpi4py communicators, which it copies. An axis that is left out has one rank.
+
+        `world` has the ranks of all three together, by default the whole job.
+        """
+        mesh, mpi = cls.__new__(cls), engine().mpi
+        mesh._lock, mesh._timeout = threading.RLock(), _checked_timeout(timeout)
+        mesh.world = mesh._copy("world", world, mpi.COMM_WORLD)
+        given = {"expert": expert, "tensor": tensor, "data": data}
+        axes = {name: mesh._copy(name, own, mpi.COMM_SELF) for name, own in given.items()}
+        mesh.expert, mesh.tensor, mesh.data = axes.values()
+        agree("Mesh", [mesh.world], ", ".join(f"{name} {own.size}" for name, own in axes.items()))
+        for a, b in ("expert", "tensor"), ("expert", "data"), ("tensor", "data"):
+            with engine().calling():
+                shared = mpi.Group.Intersection(*(axes[n]._communicator.group for n in (a, b))).size
+            if shared > 1:
+                raise InvalidArgument(
+                    f"Mesh: the {a} and {b} groups share {shared} ranks; they may share only this one"
+                )
+        if (count := mesh.ep * mesh.tp * mesh.data.size) != mesh.world.size:
+            raise InvalidArgument(
+                f"Mesh: the three groups span {count} ranks, and the world has {mesh.world.size}"
+            )
+        return mesh
+
+    @property
+    def ep(self) -> int:
+        return self.expert.size
+
+    @property
+    def tp(self) -> int:
+        return self.tensor.size
+
+    def __repr__(self) -> str:
+        return f"Mesh(ep={self.ep}, tp={self.tp}, rank {self.world.rank} of {self.world.size})"
+
+    def __deepcopy__(self, memo: Any) -> Mesh:
+        return self
+
+    def _copy(self, name: str, given: Any, default: Any) -> MpiGroup:
+        """Our messages must never meet the caller's."""
+        source, copies = default if given is None else given, []
+        if not isinstance(source, engine().mpi.Intracomm) or not source:
+            raise InvalidArgument(f"Mesh: {name} is {given!r}; expected an mpi4py communicator")
+
+        def post() -> list[Any]:
+            copy, request = source.Idup()
+            copies.append(copy)
+            return [request]
+
+        engine().wait("Mesh", engine().start(post), self._timeout)
+        return MpiGroup(copies[0], self._timeout, self._lock)
+
+    def _axis(self, world: MpiGroup, stride: int, size: int) -> MpiGroup:
+        position = world.rank // stride % size
+        with engine().calling():
+            own = world._communicator.Split(world.rank - position * stride, position)
+        return MpiGroup(own, self._timeout, self._lock)
+
+
+def _checked_timeout(given: Any) -> float:
+    if given is not None or not (text := os.environ.get("PLAIT_TIMEOUT", "").strip()):
+        return options.number("Mesh", "timeout", TIMEOUT if given is None else given, 1e-3)
+    value = float(text) if text.replace(".", "", 1).isdecimal() else text
+    return options.number("the environment", "PLAIT_TIMEOUT", value, 1e-3)

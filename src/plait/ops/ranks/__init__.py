@@ -1,0 +1,1 @@
+"""Operators that span processes. They say what moves; `plait.dist` moves it."""

@@ -1,0 +1,229 @@
+"""The two fused expert-parallel matmuls. Each one's movement of data is the other's adjoint."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait.graph import views
+from plait.graph.kinds import Composite, cast, wide
+from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.trace import record, record_all
+from plait.graph.views import Assemble, Box, Slice
+from plait.ops.activation import Backward, Unary, activated
+from plait.ops.checks import only
+from plait.ops.matmul import Matmul
+from plait.ops.ranks.collectives import joined, total
+from plait.ops.ranks.stages import Sharding, Stage, runs
+from plait.ops.ranks.transfer import Group, Swap, Transfer, start
+
+
+class _Piece(NamedTuple):
+    box: Box
+    value: Value
+
+
+def _assembled(shape: Sequence[int], pieces: Sequence[_Piece]) -> Value:
+    boxes, values = zip(*pieces, strict=True)
+    return record(Assemble(tuple(shape), boxes), *values)
+
+
+def _part(x: Value, *leading: range) -> Value:
+    box = (*leading, *views.whole(x.shape[len(leading) :]))
+    return x if box == views.whole(x.shape) else record(Slice(box), x)
+
+
+def _transposed(x: Value) -> Value:
+    return record(views.Transpose((0, 2, 1)), x)
+
+
+def _with_bias(y: Value, bias: Sequence[Value], experts: range) -> Value:
+    for own in bias:
+        y = y + views.broadcast(cast(_part(own, experts), y.dtype), y.shape, (0, 2))
+    return y
+
+
+@dataclass(frozen=True)
+class _Fused(Composite):
+    expert: Group
+    tensor: Group
+    sharding: Sharding
+
+    def title(self, x: Value, weight: Value) -> str:
+        shard = "tokens" if self.sharding.by_tokens else "hidden"
+        return f"{self.name} {x.dtype} {x.shape} by {weight.shape}, shard {shard}"
+
+    def positions(self, stage: Stage, sign: int) -> list[int]:
+        return [(self.expert.rank + sign * shift) % self.expert.size for shift in stage.shifts]
+
+    def exchange(self, title: str, stage: Stage, pieces: Sequence[Value]) -> Transfer:
+        """Sends each piece its shift forward in the expert group, and gets one from as far back."""
+        if stage.shifts == range(1):
+            return start(self.expert, title, [], [])
+        receives = [(q, pieces[0].type) for q in self.positions(stage, -1)]
+        return start(
+            self.expert, title, list(zip(self.positions(stage, 1), pieces, strict=True)), receives
+        )
+
+
+@dataclass(frozen=True)
+class AlltoallAllgatherBmm(_Fused):
+    """From x, the weight and any bias: the result, the gathered x, and the preactivation."""
+
+    activation: Unary | None
+
+    def infer(self, x: Value, weight: Value, *bias: Value) -> Sequence[Type]:
+        gathered = self.sharding.gathered_shape
+        result = Type((*gathered[:2], weight.shape[2]), x.dtype)
+        return [result, Type(gathered, x.dtype), result]
+
+    def expand(self, x: Value, weight: Value, *bias: Value) -> Sequence[Value]:
+        sharding, title, tensor = self.sharding, self.title(x, weight), self.tensor
+        stages = sharding.stages()
+        gathered, results, before = list[_Piece](), list[_Piece](), list[_Piece]()
+        sent = [
+            [_part(x, *sharding.scattered_box(stage, p)) for p in self.positions(stage, 1)]
+            for stage in stages
+        ]
+        arriving = [self.exchange(title, *pair) for pair in zip(stages, sent, strict=True)]
+        spreading: list[Swap] = []
+
+        def spread_up_to(last: int) -> None:
+            for n in range(len(spreading), min(last + 1, len(stages))):
+                own = joined(arriving[n].wait() or sent[n], 1)
+                spreading.append(Swap.start(tensor, title, [own] * tensor.size))
+
+        def multiply(stage: Stage, pieces: Sequence[_Piece]) -> None:
+            pieces = sorted(pieces, key=lambda piece: piece.box[1].start)
+            rows = joined([piece.value for piece in pieces], 1)
+            y = _with_bias(
+                record(Matmul(), rows, _part(weight, stage.experts)), bias, stage.experts
+            )
+            places = runs([piece.box[1] for piece in pieces])
+            for found, value in (
+                (gathered, rows),
+                (results, activated(y, self.activation)),
+                (before, y),
+            ):
+                value, ends = cast(value, x.dtype), itertools.accumulate(map(len, places))
+                for place, end in zip(places, ends, strict=True):
+                    piece = _part(value, range(len(stage.experts)), range(end - len(place), end))
+                    found.append(_Piece((stage.experts, place, range(value.shape[2])), piece))
+
+        local = sum(stage.shifts == range(1) for stage in stages)
+        spread_up_to(local - 1)
+        # Where this rank's own rows are whole, they need no transfer at all.
+        is_early = sharding.by_tokens and tensor.size > 1
+        for stage, swap in zip(stages, spreading[: local * is_early], strict=False):
+            multiply(stage, self._rows(stage, {tensor.rank: swap.own}))
+        for n, stage in enumerate(stages):
+            spread_up_to(n + (tensor.size > 1))
+            shards = dict(enumerate(spreading[n].wait()))
+            if is_early and n < local:
+                del shards[tensor.rank]
+            multiply(stage, self._rows(stage, shards))
+        types = self.infer(x, weight)
+        y1, y2 = (
+            _assembled(t.shape, own) for t, own in zip(types, (results, gathered), strict=False)
+        )
+        return [y1, y2, _assembled(y1.shape, before) if self.activation else y1]
+
+    def _rows(self, stage: Stage, shards: dict[int, Value]) -> list[_Piece]:
+        """Whole rows of the gathered tensor, from what some tensor ranks have of a stage."""
+        if not self.sharding.by_tokens:
+            shards = {0: joined(list(shards.values()), 2)}
+        experts, height = range(len(stage.experts)), len(stage.rows)
+        return [
+            _Piece(
+                self.sharding.gathered_box(stage, q, u),
+                _part(shard, experts, range(n * height, (n + 1) * height)),
+            )
+            for n, q in enumerate(self.positions(stage, -1))
+            for u, shard in shards.items()
+        ]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        (_, weight, *bias), (y1, y2, y3), (d1, d2, d3) = node.inputs, node.outputs, grads
+        if d1 is not None and self.activation:
+            d1 = record(Backward(self.activation), wide(d1), wide(y3))
+        given = [grad for grad in (d1, d3) if grad is not None]
+        exact = total(given or [views.full(y1.shape, 0, y1.dtype)])
+        g, extra = cast(exact, y1.dtype), [] if d2 is None else [d2]
+        adjoint = BmmReducescatterAlltoall(self.expert, self.tensor, self.sharding, has_bias=False)
+        dx = record(adjoint, g, _transposed(weight), *extra)
+        return [
+            dx,
+            record(Matmul(), _transposed(y2), g),
+            *(record(views.Sum((1,)), exact) for _ in bias),
+        ]
+
+
+@dataclass(frozen=True)
+class BmmReducescatterAlltoall(_Fused):
+    """From x, the weight, any bias, and any tensor to add to the product before it moves."""
+
+    has_bias: bool
+
+    def infer(self, x: Value, *others: Value) -> Sequence[Type]:
+        return [Type(self.sharding.scattered_shape, x.dtype)]
+
+    def expand(self, x: Value, weight: Value, *others: Value) -> Sequence[Value]:
+        sharding, title, tensor = self.sharding, self.title(x, weight), self.tensor
+        bias, addends = others[: self.has_bias], others[self.has_bias :]
+        # What stays in the expert position comes last: its product hides the others' way.
+        stages = sorted(sharding.stages(), key=lambda stage: stage.shifts == range(1))
+        summing, leaving = list[Swap](), list[tuple[Transfer, list[Value]]]()
+
+        def send_up_to(last: int) -> None:
+            for stage, swap in list(zip(stages, summing, strict=False))[len(leaving) : last + 1]:
+                y = cast(_with_bias(total(swap.wait()), bias, stage.experts), x.dtype)
+                pieces = _cut(y, 1, len(stage.shifts))
+                leaving.append((self.exchange(title, stage, pieces), pieces))
+
+        for n, stage in enumerate(stages):
+            holders = range(tensor.size if sharding.by_tokens else 1)
+            places = [
+                sharding.gathered_box(stage, q, u)[1]
+                for u in holders
+                for q in self.positions(stage, 1)
+            ]
+
+            def rows(source: Value, stage: Stage = stage, places: list[range] = places) -> Value:
+                return joined([_part(source, stage.experts, place) for place in places], 1)
+
+            z = record(Matmul(), rows(x), _part(weight, stage.experts))
+            shards = _cut(
+                total([z, *map(rows, addends)]), 1 if sharding.by_tokens else 2, tensor.size
+            )
+            summing.append(Swap.start(tensor, title, shards))
+            send_up_to(n - (tensor.size > 1))
+        send_up_to(len(stages))
+        pieces = [
+            _Piece(sharding.scattered_box(stage, q), value)
+            for stage, (transfer, own) in zip(stages, leaving, strict=True)
+            for q, value in zip(self.positions(stage, -1), transfer.wait() or own, strict=True)
+        ]
+        return [_assembled(sharding.scattered_shape, pieces)]
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        (x, weight, *others), sharding, tensor = node.inputs, self.sharding, self.tensor
+        adjoint = AlltoallAllgatherBmm(self.expert, tensor, sharding, None)
+        dx, dz, _ = record_all(adjoint, only(grads), _transposed(weight))
+        # This rank's bias met its own shard of each expert position's rows.
+        sizes = (tensor.size, sharding.rows) if sharding.by_tokens else (sharding.rows, tensor.size)
+        apart = views.reshape(dz, (sharding.experts, sharding.ep, *sizes, sharding.width))
+        own = apart[:, :, tensor.rank] if sharding.by_tokens else apart[:, :, :, tensor.rank]
+        dbias = [record(views.Sum((1, 2)), wide(own))] * self.has_bias
+        return [
+            dx,
+            record(Matmul(), _transposed(x), dz),
+            *dbias,
+            *[dz] * (len(others) - len(dbias)),
+        ]
+
+
+def _cut(x: Value, axis: int, parts: int) -> list[Value]:
+    each, whole = x.shape[axis] // parts, views.whole(x.shape[:axis])
+    return [_part(x, *whole, range(n * each, (n + 1) * each)) for n in range(parts)]

@@ -1,0 +1,101 @@
+"""How a fused expert matmul is cut up, and where each piece lies. Index arithmetic alone."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait.core.layout import ceil_div
+from plait.graph.views import Box
+
+# The transfer of the last stage overlaps with nothing, so more stages hide more. But each has a
+# message's cost, and reads its experts' weights again.
+_STAGES, _LEAST_ELEMENTS, _LEAST_ROWS = 8, 1 << 15, 128
+
+
+class Stage(NamedTuple):
+    """Some rows for some local experts, to or from the ranks `shifts` away in the expert group."""
+
+    shifts: range
+    experts: range
+    rows: range
+
+
+def _cut(whole: range, parts: int) -> list[range]:
+    ends = (len(whole) * n // parts for n in range(parts + 1))
+    return [whole[low:high] for low, high in itertools.pairwise(ends) if low < high]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Each rank has `experts` experts, and for every expert of all `rows` rows of `width`.
+
+    That is its *scattered* tensor. Its *gathered* one has all ranks' rows for its own experts.
+    """
+
+    ep: int
+    tp: int
+    by_tokens: bool
+    experts: int
+    rows: int
+    width: int
+
+    @property
+    def scattered_shape(self) -> tuple[int, int, int]:
+        return self.ep * self.experts, self.rows, self.width
+
+    @property
+    def gathered_shape(self) -> tuple[int, int, int]:
+        if self.by_tokens:
+            return self.experts, self.ep * self.tp * self.rows, self.width
+        return self.experts, self.ep * self.rows, self.tp * self.width
+
+    def stages(self) -> list[Stage]:
+        """Those of shift 0 come first. They are the same on every rank."""
+        experts, rows = range(self.experts), range(self.rows)
+        each = self.experts * self.rows * self.width * self.tp
+        wanted = max(min(_STAGES, max(self.ep - 1, 1) * each // _LEAST_ELEMENTS), 1)
+        parts = max(wanted // max(self.ep - 1, 1), 1)
+        if parts <= self.experts:
+            boxes = [(some, rows) for some in _cut(experts, parts)]
+        else:
+            height = self.gathered_shape[1] // self.ep
+            cuts = _cut(rows, max(min(ceil_div(parts, self.experts), height // _LEAST_ROWS), 1))
+            boxes = list(itertools.product(_cut(experts, self.experts), cuts))
+        local = boxes if self.tp > 1 else [(experts, rows)]
+        remote = itertools.product(_cut(range(1, self.ep), wanted), boxes)
+        return [Stage(range(1), *box) for box in local] + [Stage(s, *box) for s, box in remote]
+
+    def scattered_box(self, stage: Stage, owner: int) -> Box:
+        """The stage's part of the scattered tensor that is for the experts of position `owner`."""
+        return _moved(stage.experts, owner * self.experts), stage.rows, range(self.width)
+
+    def gathered_box(self, stage: Stage, q: int, u: int) -> Box:
+        """The stage's part of the gathered tensor that is rank (q, u)'s."""
+        if self.by_tokens:
+            return (
+                stage.experts,
+                _moved(stage.rows, (q * self.tp + u) * self.rows),
+                range(self.width),
+            )
+        return (
+            stage.experts,
+            _moved(stage.rows, q * self.rows),
+            _moved(range(self.width), u * self.width),
+        )
+
+
+def _moved(part: range, by: int) -> range:
+    return range(part.start + by, part.stop + by)
+
+
+def runs(parts: list[range]) -> list[range]:
+    """The sorted ranges, with neighbours joined."""
+    joined: list[range] = []
+    for part in sorted(parts, key=lambda part: part.start):
+        if joined and joined[-1].stop == part.start:
+            joined[-1] = range(joined[-1].start, part.stop)
+        else:
+            joined.append(part)
+    return joined

@@ -1,0 +1,128 @@
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import plait
+from plait import dist, nn, optim
+from plait.backends.cpu.jit import processors
+from tests.dist.launch import job, on_ranks
+from tests.support import assert_close, normal, run, with_gradients
+
+ORACLES = {
+    dist.all_reduce: ({}, lambda x: np.stack([x.sum(0)] * 3)),
+    dist.all_gather: ({"axis": 1}, lambda x: np.stack([np.concatenate(x, 1)] * 3)),
+    dist.reduce_scatter: ({"axis": -1}, lambda x: np.stack(np.split(x.sum(0), 3, -1))),
+    dist.all_to_all: ({}, lambda x: np.stack([np.concatenate(p) for p in np.split(x, 3, 1)])),
+    dist.broadcast: ({"root": 1}, lambda x: np.stack([x[1]] * 3)),
+}
+
+
+def each_collective():
+    group = dist.Mesh().world
+    every = normal(0, (3, 3, 2, 6), dtype="float64")
+    units = np.eye(every.size).reshape(-1, *every.shape)
+    for function, (options, oracle) in ORACLES.items():
+        dy, x = normal(1, oracle(every).shape, dtype="float64"), np.asfortranarray(every[group.rank])
+        both = with_gradients(lambda x, f=function, o=options: f(x, group=group, **o))
+        y, dx = run(both, x, dy[group.rank])
+        assert_close(y, oracle(every)[group.rank])
+        assert_close(dx, np.reshape([np.sum(oracle(u) * dy) for u in units], every.shape)[group.rank])
+        np.testing.assert_array_equal(function(x, group=group, **options), y)
+    # A large sum is cut into pieces, and still adds in the order of the ranks.
+    every = normal(2, (3, 100_001))
+    total = dist.all_reduce(own := every[group.rank].copy(), group=group, out=own)
+    np.testing.assert_array_equal(total, every[0] + every[1] + every[2])
+    assert dist.all_gather(np.array([group.rank]), group=group).tolist() == [0, 1, 2]
+    with pytest.raises(plait.InvalidArgument, match="does not make 3 equal pieces"):
+        dist.all_to_all(every[:2], group=group)
+
+
+def test_each_collective_and_its_gradient():
+    on_ranks(3, each_collective)
+
+
+def own_communicators():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    evens, pairs = world.Split(world.rank % 2), world.Split(world.rank // 2)
+    mesh, rank = dist.Mesh.from_communicators(expert=pairs, tensor=evens), np.array([world.rank])
+    assert dist.all_gather(rank, group=mesh.tensor).tolist() == [world.rank % 2, world.rank % 2 + 2]
+    with pytest.raises(plait.InvalidArgument, match="expert and tensor groups share 2 ranks"):
+        dist.Mesh.from_communicators(expert=pairs, tensor=pairs)
+    with pytest.raises(plait.InvalidArgument, match="must divide the 4 ranks"):
+        dist.Mesh(ep=3)
+    mesh = dist.Mesh(ep=2)
+    assert dist.all_gather(rank, group=mesh.data).tolist() == [world.rank % 2, world.rank % 2 + 2]
+    assert dist.all_gather(rank, group=dist.Mesh(comm=pairs).world).size == 2
+
+
+def test_meshes_from_the_callers_communicators():
+    on_ranks(4, own_communicators)
+
+
+def disagreements():
+    mesh = dist.Mesh(ep=2, tp=2)
+    is_odd = mesh.world.rank == 3
+    x, weight = normal(0, (2, 3, 2), (1, 4, 5))
+    layer = nn.Apply(dist.all_reduce, group=mesh.world)
+    layer(x)
+    for n, call in enumerate([
+        lambda: dist.alltoall_allgather_bmm(x[:, : 3 - is_odd], weight, mesh=mesh),
+        lambda: dist.alltoall_allgather_bmm(x, weight[0] if is_odd else weight, mesh=mesh),
+        lambda: dist.alltoall_allgather_bmm(x, weight, mesh=mesh, activation="relu" if is_odd else None),
+        lambda: plait.plan(lambda x: dist.all_gather(x, group=mesh.world, axis=int(is_odd)), x),
+        lambda: layer(x[:1] if is_odd else x),  # The others have their plan already.
+        lambda: dist.Mesh(ep=1 + is_odd),
+        lambda: plait.Network(nn.Linear(2, 3 + is_odd), mesh=mesh),
+    ]):  # fmt: skip
+        with pytest.raises(plait.InvalidArgument, match="disagree: rank 0 .* rank 3") as error:
+            call()
+        os.write(1, f"{n} {error.value}\n".encode())
+    assert_close(layer(x), 4 * x)
+
+
+def test_ranks_that_disagree_all_get_the_same_error_and_can_go_on():
+    lines = on_ranks(4, disagreements).splitlines()
+    assert (len(lines), len(set(lines))) == (28, 7)
+    assert any("x float32 (2, 3, 2)" in line and "x float32 (2, 2, 2)" in line for line in lines)
+
+
+def failing(how, folder):
+    mesh, data = dist.Mesh(timeout=600), plait.data.fashion_mnist_sample()
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    net = plait.Network(model, optimizer=optim.SGD(0.01), mesh=mesh)
+
+    def schedule(done):
+        if 0.11 < done < 0.15:  # In the second epoch.
+            mesh.world._timeout = 2 if how == "stalls" else 600
+            if mesh.world.rank and how == "raises":
+                raise ValueError("my own mistake")
+            if mesh.world.rank:
+                os.kill(os.getpid(), signal.SIGKILL if how == "dies" else signal.SIGSTOP)
+        return 1.0
+
+    plait.fit(net, data, epochs=10, batch_size=500, schedule=schedule, out=folder)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("raises", "my own mistake"), ("dies", ""), ("stalls", "rank 0 has waited 2 s for another")],
+)
+def test_a_failing_rank_ends_the_job_with_the_checkpoint_intact(how, message, tmp_path):
+    done = job(2, failing, how, str(tmp_path))
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert plait.load_checkpoint(tmp_path / "last.safetensors").epoch == 1
+
+
+@pytest.mark.parametrize(("own", "threads"), [(16, 4), (2, 2)], ids=["free", "bound"])
+def test_the_ranks_of_a_host_share_its_processors(monkeypatch, tmp_path, own, threads):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16 if pid else own))
+    monkeypatch.setenv("MPI_LOCALNRANKS", "4")
+    assert processors.own_processors(tmp_path) == threads

@@ -1,0 +1,204 @@
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+import plait
+from plait import dist, nn, ops, optim
+from plait.data import Dataset, Split
+from tests.data.files import class_folders
+from tests.dist.launch import ROOT, on_ranks, words
+from tests.support import assert_close, check_gradients, normal
+
+
+def convnet(seed=0):
+    b = nn.Builder(dtype="float64", seed=seed)
+    return b.Sequential(
+        b.Conv(2, 4, 3, bias=False), b.BatchNorm(4), b.ReLU(), b.Flatten(),
+        b.Linear(36, 5, bias=False), b.BatchNorm(5), b.Linear(5, 3),
+    )  # fmt: skip
+
+
+def assert_same_state(ours, theirs):
+    for name, array in theirs.items():
+        np.testing.assert_allclose(ours[name], array, 1e-9, 1e-12, err_msg=name)
+
+
+def synchronized_steps():
+    mesh = dist.Mesh()
+    plait.train.ranks._BUCKET_BYTES = 256
+    options = {"clip_norm": 1.0}
+    one = plait.Network(convnet(), optimizer=optim.SGD(0.1, momentum=0.9), **options)
+    # The ranks start from the first one's weights.
+    many = plait.Network(
+        convnet(mesh.world.rank), optimizer=optim.SGD(0.1, momentum=0.9), mesh=mesh,
+        sync_batch_norm=True, **options,
+    )  # fmt: skip
+    for step, first in enumerate([4] * 6 + [5, 5, 8, 4]):
+        x, labels = normal(step, (8, 2, 5, 5), dtype="float64"), np.arange(step, step + 8) % 3
+        own = [np.split(array, [first])[mesh.world.rank] for array in (x, labels)]
+        if step == 9:
+            loss = many.forward(*own)
+            many.backward()
+            many.update()
+        else:
+            loss = many.step(*own)
+        assert loss == pytest.approx(one.step(x, labels), 1e-9)
+    assert_same_state(many.state_dict(), one.state_dict())
+    ours, theirs = many.evaluate(*own), one.evaluate(x, labels)
+    assert (ours.loss, ours.accuracy, ours.samples) == (pytest.approx(theirs.loss, 1e-9), theirs.accuracy, 8)
+    # Buckets leave while the backward pass is still under way.
+    names = [getattr(step.task.op, "title", step.name) for step in many.plan(*own)._executable.program.steps]
+    first_bucket = next(n for n, name in enumerate(names) if name.startswith("the gradients"))
+    assert any("conv_backward_filter" in name for name in names[first_bucket:])
+
+
+def test_two_ranks_with_synchronised_batch_norm_follow_one_process():
+    on_ranks(2, synchronized_steps)
+
+
+def uneven_epochs(folder):
+    mesh = dist.Mesh()
+    whole = Split(normal(0, (150, 1, 4, 4)), np.arange(150) % 3)
+    data, found = Dataset(whole.take(slice(145)), validation=whole.take(slice(145, None))), []
+    for own, out in (None, None), (mesh, folder):
+        plait.seed(0)
+        model = nn.Sequential(nn.Cast("float64"), nn.Flatten(), nn.Linear(16, 3, dtype="float64"))
+        net = plait.Network(model, optimizer=optim.Adam(0.05), mesh=own, accumulate=2)
+        last = plait.fit(net, data, epochs=2, batch_size=16, out=out)[-1]
+        found.append(net.state_dict() | {"losses": [last.loss, last.validation.loss]})
+    assert_same_state(*found)
+
+
+def test_145_samples_on_3_ranks_weigh_as_they_do_in_one_process(tmp_path):
+    on_ranks(3, uneven_epochs, str(tmp_path))
+    assert len((tmp_path / "log.jsonl").read_text().splitlines()) == 2
+
+
+def overflow_and_dropout():
+    mesh = dist.Mesh()
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4), nn.Dropout(keep=0.5))
+    net = plait.Network(model, loss="mse", optimizer=optim.SGD(1e-3), precision="float16", mesh=mesh)
+    x = normal(mesh.world.rank, (8, 4))
+    net.step(x, x * (300 if mesh.world.rank else 1))
+    assert net.loss_scale < 2**16
+    for array in net.state_dict().values():
+        first, second = dist.all_gather(array[None], group=mesh.world)
+        np.testing.assert_array_equal(first, second)
+    first, second = dist.all_gather(net.forward(x)[None], group=mesh.world) == 0
+    assert not np.array_equal(first, second)
+
+
+def test_ranks_repeat_an_overflow_together_keep_one_state_and_drop_differently():
+    on_ranks(2, overflow_and_dropout)
+
+
+def mixture(mesh, **options):
+    plait.seed(0)
+    layer = dist.MixtureOfExperts(5, 6, 4, mesh=mesh, dtype="float64", **options)
+    model = nn.Sequential(nn.Linear(3, 5, dtype="float64"), layer)
+
+    def loss(outputs, target):
+        return ops.mse(outputs[0], target) + 0.1 * outputs[1]
+
+    return plait.Network(model, loss=loss, optimizer=optim.Adam(0.02), clip_norm=0.2, mesh=mesh)
+
+
+def mixture_steps(ep, tp):
+    mesh = dist.Mesh(ep=ep, tp=tp)
+    for is_lopsided, options in (False, {"capacity": 0.8, "group_size": 6}), (True, {"top_k": 1, "capacity": 4}):
+        one, many = mixture(None, **options), mixture(mesh, **options)
+        for net in (one, many) if is_lopsided else ():
+            net.model[1].router.bias.load(np.array([0, 0, 0, 9.0]))
+        for step in range(10):
+            x, target = normal(step, (24, 3), (24, 5), dtype="float64")
+            own = [np.split(array, 4)[mesh.world.rank] for array in (x, target)]
+            assert many.step(*own) == pytest.approx(one.step(x, target), 1e-9)
+        assert_same_state(plait.train.snapshot.joined(many, many.state_dict()), one.state_dict())
+        assert_close(many.predict(own[0])[0], np.split(one.predict(x)[0], 4)[mesh.world.rank], 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("ep", "tp"), [(2, 2), *(pytest.param(n, 1, marks=pytest.mark.full) for n in (2, 4))]
+)
+def test_the_mixture_of_experts_follows_one_process_even_if_one_expert_gets_all(ep, tp):
+    on_ranks(4, mixture_steps, ep, tp)
+
+
+@pytest.mark.parametrize("capacity", [0.5, 4])
+def test_the_mixture_of_experts_against_a_loop_over_its_tokens(capacity):
+    layer = dist.MixtureOfExperts(3, 4, 4, capacity=capacity, activation="relu", dtype="float64")
+    layer.bias2.load(normal(1, (4, 3)))
+    x, w = normal(0, (2, 3, 6), dtype="float64"), layer.state_dict()
+    tokens = x.transpose(0, 2, 1).reshape(12, 3)
+    chances = np.exp(tokens @ w["router.weight"].T + w["router.bias"])
+    chances /= chances.sum(1, keepdims=True)
+    choices, exact, load = np.argsort(-chances)[:, :2], np.zeros_like(tokens), np.zeros(4)
+    for k, n in np.ndindex(2, 12):
+        load[e := choices[n, k]] += 1
+        if load[e] <= capacity * 6:
+            y = np.maximum(tokens[n] @ w["weight1"][e] + w["bias1"][e], 0) @ w["weight2"][e]
+            exact[n] += (y + w["bias2"][e]) * chances[n, e] / chances[n, choices[n]].sum()
+    y, balance = layer(x)
+    assert_close(y, exact.reshape(2, 6, 3).transpose(0, 2, 1))
+    assert_close(balance, 4 * np.sum(load / 24 * chances.mean(0)))
+    check_gradients(lambda x: sum(layer(x)), x)
+
+
+def mixture_epochs(ep, epochs, folder):
+    mesh = dist.Mesh(ep=ep)
+    plait.seed(0)
+    layer = dist.MixtureOfExperts(3, 4, 4, mesh=mesh, capacity=4, dtype="float64")
+    model = nn.Sequential(nn.Cast("float64"), layer, lambda y, balance: y)
+    data = Dataset(Split(normal(0, (17, 3)), np.arange(17) % 3))
+    net = plait.Network(model, optimizer=optim.Adam(0.05), mesh=mesh)
+    plait.fit(net, data, epochs=epochs, batch_size=8, out=folder, resume=True)
+
+
+def test_a_run_with_experts_resumes_on_another_mesh(tmp_path):
+    on_ranks(1, mixture_epochs, 1, 2, str(tmp_path / "a"))
+    on_ranks(2, mixture_epochs, 2, 1, str(tmp_path / "b"))
+    on_ranks(1, mixture_epochs, 1, 2, str(tmp_path / "b"))
+    on_ranks(1, mixture_epochs, 1, 1, str(tmp_path / "c"))
+    on_ranks(2, mixture_epochs, 2, 2, str(tmp_path / "c"))
+    for other in "bc":
+        assert_same_state(*(plait.load_checkpoint(tmp_path / name).state for name in (other, "a")))
+
+
+def train(ranks, folder, *options):
+    command = words(ranks, "-m", "plait", "train", "set", *options)
+    return subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=300)
+
+
+def test_the_command_needs_no_change_and_resumes_on_another_number_of_ranks(tmp_path):
+    class_folders(tmp_path / "set", 60)
+    done = train(4, tmp_path, "--epochs", 3)
+    assert done.stdout.splitlines()[0].startswith("validation accuracy 100.00%"), done.stderr
+    assert (done.returncode, done.stderr.count("epoch 3/3"), done.stdout.count("saved")) == (0, 1, 1)
+    done = train(2, tmp_path, "--out", "runs/set")
+    assert done.returncode != 0
+    assert "it already holds a run" in done.stderr
+    assert train(2, tmp_path, "--resume", "--epochs", 4, "--sync-batch-norm").returncode == 0
+    log = (tmp_path / "runs/set/log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["epoch"] for line in log] == [1, 2, 3, 4]
+
+
+def test_a_signal_to_the_launcher_saves_the_run(tmp_path):
+    class_folders(tmp_path / "set", 60)
+    command = words(2, "-m", "plait", "train", "set", "--epochs", 10**6)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path) as process:
+        next(line for line in process.stderr if line.startswith("epoch 1/"))
+        process.send_signal(signal.SIGTERM)
+        rest = process.stderr.read()
+    epoch = plait.load_checkpoint(tmp_path / "runs/set/last.safetensors").epoch
+    assert f"interrupted, and saved after {epoch} of" in rest
+
+
+def test_the_example_learns_on_4_ranks(tmp_path):
+    command = words(4, ROOT / "examples/experts.py", "--epochs", 2)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout.split("test accuracy ")[1].split()[0]) > 0.75
+    assert (tmp_path / "experts.png").exists()
