@@ -27,7 +27,7 @@ from plait.dist.group import gathered
 LOCAL, ROWS, HIDDEN, INNER = 4, 512, 1024, 1024
 
 
-def together(mesh: dist.Mesh, calls: dict[str, Callable[[], object]], rounds: int = 11) -> dict:
+def together(mesh: dist.Mesh, calls: dict[str, Callable[[], object]], rounds: int = 25) -> dict:
     """The median seconds of each call on its slowest rank. The calls take turns."""
     seconds = {name: [] for name in calls}
     for _ in range(rounds + 1):
@@ -150,11 +150,12 @@ def fused_on_ranks(store: str) -> None:
 
 def overlap_on_ranks() -> None:
     mesh = dist.Mesh(ep=2)
-    for name, (arrays, fused, _) in contestants(mesh, "hidden").items():
+    for name, (arrays, fused, apart) in contestants(mesh, "hidden").items():
+        staying = dict.fromkeys(("inward", "outward"), lambda x: x)
         rows = ops.random_normal((LOCAL, 2 * ROWS, HIDDEN), seed=0)
         moved = ops.random_normal((2 * LOCAL, ROWS, HIDDEN), seed=0)
         calls = {
-            "multiply": planned(ops.matmul, rows, arrays[1]),
+            "multiply": planned(apart(staying, ops.silu), rows, *arrays[1:]),
             "transfer": planned(our_library(mesh)[0], moved),
             "fused": planned(fused, *arrays),
         }
@@ -211,6 +212,7 @@ def two_hosts() -> Iterator[tuple[list[str], ...]]:
             shell(f"ip -n plait-{end} address add 192.0.2.{number}/24 dev link0")
             for link in "lo", "link0":
                 shell(f"ip -n plait-{end} link set {link} up")
+        time.sleep(3)  # The link takes a moment to come up, and MPI looks only once.
         yield tuple(["ip", "netns", "exec", f"plait-{end}"] for end in "ab")
     finally:
         for end in "ab":

@@ -126,7 +126,7 @@ def test_eager_calls_and_refusals():
 
 
 def the_order_of_the_work():
-    mesh, specs = dist.Mesh(ep=2), [plait.spec(s, "float32") for s in ((4, 256, 256), (2, 256, 64), (2, 64))]
+    mesh, specs = dist.Mesh(ep=2), [plait.spec(s, "float32") for s in ((8, 128, 256), (4, 256, 64), (4, 64))]
     plan = plait.plan(lambda *x: dist.alltoall_allgather_bmm(*x, mesh=mesh, activation="relu")[0], *specs)
     tasks = {id(step.task): step.task for step in plan._executable.program.steps}.values()
     # Nothing else: no copy, and no pass for the bias or the activation.

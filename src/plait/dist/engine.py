@@ -19,10 +19,11 @@ from typing import Any, NoReturn
 from plait.core.errors import CommError
 from plait.core.extras import require
 
-# Seconds between polls: while kernels run, and at most while a rank waits.
-_BETWEEN_POLLS, _LONGEST_NAP = 2e-4, 1e-3
+# Seconds between polls: while kernels run, and at most while a rank waits. More frequent
+# ones slow the kernels by more than they gain.
+_BETWEEN_POLLS, _LONGEST_NAP = 2e-3, 1e-3
 _SPINNING = 2e-3
-_POLLS_AT_ONCE = 8
+_POLLS_AT_ONCE = 4
 
 
 class Engine:

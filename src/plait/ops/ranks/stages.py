@@ -61,7 +61,9 @@ class Sharding:
             boxes = [(some, rows) for some in _cut(experts, parts)]
         else:
             height = self.gathered_shape[1] // self.ep
-            cuts = _cut(rows, max(min(ceil_div(parts, self.experts), height // _LEAST_ROWS), 1))
+            # Cutting rows costs the most, so it goes half as far.
+            count = min(ceil_div(parts, 2 * self.experts), height // _LEAST_ROWS)
+            cuts = _cut(rows, max(count, 1))
             boxes = list(itertools.product(_cut(experts, self.experts), cuts))
         local = boxes if self.tp > 1 else [(experts, rows)]
         remote = itertools.product(_cut(range(1, self.ep), wanted), boxes)
