@@ -130,7 +130,7 @@ def the_order_of_the_work():
     plan = plait.plan(lambda *x: dist.alltoall_allgather_bmm(*x, mesh=mesh, activation="relu")[0], *specs)
     tasks = {id(step.task): step.task for step in plan._executable.program.steps}.values()
     # Nothing else: no copy, and no pass for the bias or the activation.
-    assert [task.op.name for task in tasks] == ["start"] * 4 + ["matmul"] + ["wait", "matmul"] * 4
+    assert [task.op.name for task in tasks] == ["start", "matmul"] * 4 + ["wait", "matmul"] * 4
 
 
 def test_local_rows_come_first_and_each_chunk_is_multiplied_as_it_arrives():

@@ -41,15 +41,10 @@ class MpiGroup(Transport):
     def __deepcopy__(self, memo: Any) -> MpiGroup:
         return self
 
-    def _start(self, sends: Sequence[tuple[int, Array]], receives: Sequence[tuple[int, Array]]) -> int:
-        calls = (self._communicator.Irecv, receives), (self._communicator.Isend, sends)
+    def _start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
+        post = self._communicator.Isend if sends else self._communicator.Irecv
         ticket = engine().start(
-            lambda: [
-                post(message, rank, 0)
-                for post, pairs in calls
-                for rank, array in pairs
-                for message in _messages(array)
-            ]
+            lambda: [post(part, rank, 0) for rank, array in messages for part in _messages(array)]
         )
         self._open.add(ticket)
         return ticket

@@ -15,7 +15,7 @@ from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record
 from plait.ops.checks import float_type, only
 from plait.ops.pieces import concat, split
-from plait.ops.ranks.transfer import Group, Swap, Transfer, start
+from plait.ops.ranks.transfer import Group, Swap, start
 
 # Up to this many bytes in all, one round of whole tensors beats two rounds of pieces.
 _GATHERED_BYTES = 1 << 16
@@ -144,9 +144,9 @@ class Broadcast(_Collective):
             return [x]
         # The root sends to itself too, so that its result depends on the transfer.
         sends = [(rank, x) for rank in range(self.group.size) if self.group.rank == self.root]
-        op, held = start(self.group, self.title(x), sends, [(self.root, x.type)])
+        transfer = start(self.group, self.title(x), sends, [(self.root, x.type)])
         # The others must not drop what makes x either, since that may hold transfers.
-        return Transfer(op, (*held, x)).wait()
+        return transfer._replace(held=[x]).wait()
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         return [record(AllReduce(self.group), only(grads)) * int(self.group.rank == self.root)]

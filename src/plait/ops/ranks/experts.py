@@ -87,12 +87,21 @@ class AlltoallAllgatherBmm(_Fused):
             [_part(x, *sharding.scattered_box(stage, p)) for p in self.positions(stage, 1)]
             for stage in stages
         ]
-        arriving = [self.exchange(title, *pair) for pair in zip(stages, sent, strict=True)]
-        spreading: list[Swap] = []
+        arriving, spreading = list[Transfer](), list[Swap]()
+
+        def send_up_to(last: int) -> None:
+            for n in range(len(arriving), min(last + 1, len(stages))):
+                arriving.append(self.exchange(title, stages[n], sent[n]))
 
         def spread_up_to(last: int) -> None:
             for n in range(len(spreading), min(last + 1, len(stages))):
-                own = joined(arriving[n].wait() or sent[n], 1)
+                # Word that a send has arrived queues behind the next stages, so it is awaited last.
+                come = (
+                    arriving[n].wait(arriving[:n])
+                    if n == len(stages) - 1
+                    else arriving[n].arrived()
+                )
+                own = joined(come or sent[n], 1)
                 spreading.append(Swap.start(tensor, title, [own] * tensor.size))
 
         def multiply(stage: Stage, pieces: Sequence[_Piece]) -> None:
@@ -113,12 +122,15 @@ class AlltoallAllgatherBmm(_Fused):
                     found.append(_Piece((stage.experts, place, range(value.shape[2])), piece))
 
         local = sum(stage.shifts == range(1) for stage in stages)
+        send_up_to(local)
         spread_up_to(local - 1)
         # Where this rank's own rows are whole, they need no transfer at all.
         is_early = sharding.by_tokens and tensor.size > 1
         for stage, swap in zip(stages, spreading[: local * is_early], strict=False):
             multiply(stage, self._rows(stage, {tensor.rank: swap.own}))
         for n, stage in enumerate(stages):
+            # Sent all at once, the stages would flood the link and hold up each other's replies.
+            send_up_to(n + local + (n >= local or tensor.size > 1))
             spread_up_to(n + (tensor.size > 1))
             shards = dict(enumerate(spreading[n].wait()))
             if is_early and n < local:

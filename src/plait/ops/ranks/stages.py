@@ -65,7 +65,7 @@ class Sharding:
             count = min(ceil_div(parts, 2 * self.experts), height // _LEAST_ROWS)
             cuts = _cut(rows, max(count, 1))
             boxes = list(itertools.product(_cut(experts, self.experts), cuts))
-        local = boxes if self.tp > 1 else [(experts, rows)]
+        local = boxes if self.ep * self.tp > 1 else [(experts, rows)]
         remote = itertools.product(_cut(range(1, self.ep), wanted), boxes)
         return [Stage(range(1), *box) for box in local] + [Stage(s, *box) for s, box in remote]
 

@@ -29,10 +29,8 @@ class Transport(Group, ABC):
     """A group of several. Between two of its ranks, messages keep their order."""
 
     @abstractmethod
-    def _start(
-        self, sends: Sequence[tuple[int, Array]], receives: Sequence[tuple[int, Array]]
-    ) -> int:
-        """Begins to move dense arrays to and from those ranks, and returns a ticket."""
+    def _start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
+        """Begins to move dense arrays to or from those ranks, and returns a ticket."""
 
     @abstractmethod
     def _wait(self, who: str, ticket: int) -> None: ...
@@ -47,7 +45,7 @@ class Transport(Group, ABC):
 
 @dataclass(frozen=True)
 class _Start(Host):
-    """Its results are the buffers that are being filled, and the ticket."""
+    """Its results are the buffers being filled, a ticket for those, and one for the sends."""
 
     group: Transport
     title: str
@@ -60,21 +58,23 @@ class _Start(Host):
         return self.group._guard
 
     def infer(self, *sent: Value) -> Sequence[Type]:
-        return [*(kind for _, kind in self.sources), Type((), INT64)]
+        return [*(kind for _, kind in self.sources), *[Type((), INT64)] * 2]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         receives = [(rank, room) for (rank, _), room in zip(self.sources, outputs, strict=False)]
         sends = list(zip(self.destinations, inputs, strict=True))
-        outputs[-1][...] = self.group._start(sends, receives)
+        outputs[-2][...] = self.group._start(receives, sends=False)
+        outputs[-1][...] = self.group._start(sends, sends=True)
 
 
 @dataclass(frozen=True)
 class _Wait(Host):
-    """It takes the start's results and inputs, which keeps all their memory until now."""
+    """It takes `count` buffers, some `tickets`, and what was sent, whose memory it keeps."""
 
     group: Transport
     title: str
     count: int
+    tickets: int
     is_dense: ClassVar[bool] = True
     passes_inputs: ClassVar[bool] = True
 
@@ -82,17 +82,31 @@ class _Wait(Host):
         return [value.type for value in inputs[: self.count]]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        self.group._wait(self.title, int(inputs[self.count]))
+        for ticket in inputs[self.count : self.count + self.tickets]:
+            self.group._wait(self.title, int(ticket))
 
 
 class Transfer(NamedTuple):
     """One that has been started. A wait whose results nothing uses is dropped with its start."""
 
-    op: _Wait | None
-    held: tuple[Value, ...]
+    op: _Start | None
+    results: Sequence[Value] = ()
+    held: Sequence[Value] = ()
 
-    def wait(self) -> tuple[Value, ...]:
-        return record_all(self.op, *self.held) if self.op else ()
+    def wait(self, earlier: Sequence[Transfer] = ()) -> tuple[Value, ...]:
+        """What was received. It also ends the sends of `earlier` ones, which have `arrived`."""
+        every = [transfer for transfer in (*earlier, self) if transfer.op]
+        return self._waiting([t.results[-1] for t in every], [x for t in every for x in t.held])
+
+    def arrived(self) -> tuple[Value, ...]:
+        """What was received, without waiting to hear that the sends have arrived too."""
+        return self._waiting([], [])
+
+    def _waiting(self, tickets: Sequence[Value], held: Sequence[Value]) -> tuple[Value, ...]:
+        if self.op is None:
+            return ()
+        op = _Wait(self.op.group, self.op.title, len(self.op.sources), 1 + len(tickets))
+        return record_all(op, *self.results[:-1], *tickets, *held)
 
 
 def start(
@@ -104,11 +118,11 @@ def start(
     """`title` says what the whole operation is, in words that are the same on every rank."""
     if not receives:
         assert not sends, "a rank that only sends would drop its transfer"
-        return Transfer(None, ())
+        return Transfer(None)
     assert isinstance(group, Transport)
+    op = _Start(group, title, tuple(rank for rank, _ in sends), tuple(receives))
     sent = [value for _, value in sends]
-    started = record_all(_Start(group, title, tuple(r for r, _ in sends), tuple(receives)), *sent)
-    return Transfer(_Wait(group, title, len(receives)), (*started, *sent))
+    return Transfer(op, record_all(op, *sent), sent)
 
 
 class Swap(NamedTuple):
