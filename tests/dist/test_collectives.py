@@ -70,6 +70,11 @@ def disagreements():
     x, weight = normal(0, (2, 3, 2), (1, 4, 5))
     layer = nn.Apply(dist.all_reduce, group=mesh.world)
     layer(x)
+
+    def network(**options):
+        usual = {"loss": "mse", "optimizer": optim.SGD(0.1), "mesh": mesh}
+        return plait.Network(nn.Linear(2, 2), **usual | options)
+
     for n, call in enumerate([
         lambda: dist.alltoall_allgather_bmm(x[:, : 3 - is_odd], weight, mesh=mesh),
         lambda: dist.alltoall_allgather_bmm(x, weight[0] if is_odd else weight, mesh=mesh),
@@ -78,6 +83,9 @@ def disagreements():
         lambda: layer(x[:1] if is_odd else x),  # The others have their plan already.
         lambda: dist.Mesh(ep=1 + is_odd),
         lambda: plait.Network(nn.Linear(2, 3 + is_odd), mesh=mesh),
+        lambda: network(optimizer=optim.SGD(0.1 + is_odd)).step(x, x),
+        lambda: network(clip_norm=1 if is_odd else None).step(x, x),
+        lambda: network(sync_batch_norm=True).evaluate(*[x[:, : 3 - is_odd]] * 2),
     ]):  # fmt: skip
         with pytest.raises(plait.InvalidArgument, match="disagree: rank 0 .* rank 3") as error:
             call()
@@ -87,7 +95,7 @@ def disagreements():
 
 def test_ranks_that_disagree_all_get_the_same_error_and_can_go_on():
     lines = on_ranks(4, disagreements).splitlines()
-    assert (len(lines), len(set(lines))) == (28, 7)
+    assert (len(lines), len(set(lines))) == (40, 10)
     assert any("x float32 (2, 3, 2)" in line and "x float32 (2, 2, 2)" in line for line in lines)
 
 

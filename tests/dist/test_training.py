@@ -202,3 +202,38 @@ def test_the_example_learns_on_4_ranks(tmp_path):
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split("test accuracy ")[1].split()[0]) > 0.75
     assert (tmp_path / "experts.png").exists()
+
+
+class Flattening(nn.Module):
+    """It divides by the norm, which makes NaN of a stand-in; and it lists its tokens itself."""
+
+    def __init__(self, mesh):
+        self.embed, self.norm = nn.Linear(3, 3, dtype="float64"), nn.BatchNorm(2, dtype="float64")
+        self.experts = dist.MixtureOfExperts(3, 4, 4, mesh=mesh, capacity=9, dtype="float64")
+
+    def forward(self, x):
+        x = self.norm(self.embed(x / ops.reduce(x, "l2", axes=2, keepdims=True)))
+        return ops.reshape(self.experts(ops.reshape(x, (-1, 3)))[0], (-1, 6))
+
+
+def awkward_batches():
+    mesh, nets = dist.Mesh(ep=2), []
+    for own in None, mesh:
+        plait.seed(0)
+        loss = nn.CrossEntropy(weight=[0, 1, 2, 3, 4, 5], label_smoothing=0.1)
+        options = {"optimizer": optim.SGD(0.1), "mesh": own, "sync_batch_norm": True}
+        nets.append(plait.Network(Flattening(own), loss=loss, **options))
+    (one, many), x, labels = nets, normal(0, (5, 2, 3), dtype="float64"), np.array([1, 2, 5, 0, 0])
+    for first in 5, 3:
+        own = [np.split(array, [first])[mesh.world.rank] for array in (x, labels)]
+        assert many.step(*own) == pytest.approx(one.step(x, labels), 1e-9)
+    with pytest.raises(plait.InvalidArgument, match="has label 6" if mesh.world.rank else "rank 1"):
+        many.step(own[0], own[1] + 6 * mesh.world.rank)
+    assert many.step(*own) == pytest.approx(one.step(x, labels), 1e-9)
+    assert_same_state(plait.train.snapshot.joined(many, many.state_dict()), one.state_dict())
+    assert many.summary(*own).layers[-1].shapes == ((len(own[0]), 6),)
+    assert many.statistics(*own, layers=["norm"]).outputs["norm"].std > 0
+
+
+def test_empty_ranks_class_weights_and_refusals_leave_the_one_process_result():
+    on_ranks(2, awkward_batches)

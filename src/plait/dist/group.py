@@ -91,20 +91,18 @@ def _claim(text: str) -> bytes:
     return hashlib.sha256(encoded).digest()[:_DIGEST] + encoded[:_NOTE].ljust(_NOTE)
 
 
-def _exchanged(who: str, groups: Sequence[Group], claim: bytes) -> Array:
-    every: Array = np.frombuffer(claim, np.uint8)
+def _compare(who: str, groups: Sequence[Group], claim: bytes, number: int = 0) -> Array:
+    """Refuses claims that differ, and returns each rank's number."""
+    every: Array = np.frombuffer(claim + np.int64(number).tobytes(), np.uint8)
     for group in groups:
         every = group._gathered(who, every) if isinstance(group, MpiGroup) else every
-    return every.reshape(-1, len(claim))
-
-
-def _compare(who: str, groups: Sequence[Group], claim: bytes) -> None:
-    every = _exchanged(who, groups, claim)
-    if (differs := (every != every[0]).any(1)).any():
-        first, other = (_text(every[n]) for n in (0, differs.argmax()))
+    claims, numbers = np.split(every.reshape(-1, len(claim) + 8), [len(claim)], 1)
+    if (differs := (claims != claims[0]).any(1)).any():
+        first, other = (_text(claims[n]) for n in (0, differs.argmax()))
         raise InvalidArgument(
             f"the ranks disagree: rank 0 has {first}, and rank {differs.argmax()} has {other}"
         )
+    return numbers.copy().view(np.int64).ravel()
 
 
 def _text(claim: Array) -> str:
@@ -112,20 +110,12 @@ def _text(claim: Array) -> str:
 
 
 def agree(who: str, groups: Sequence[Group], what: str) -> None:
-    """Raises the same error on all ranks of the groups, innermost first, unless all say the same."""
+    """Raises one error on all ranks of the groups, innermost first, unless all say the same."""
     _compare(who, groups, _claim(f"{who} {what}"))
 
 
-def gathered(who: str, group: Group, number: int) -> tuple[int, ...]:
-    """Every rank's number. It is a barrier too."""
+def gathered(who: str, group: Group, number: int, what: str = "") -> tuple[int, ...]:
+    """Every rank's number. It is a barrier too, and they must agree on `what`."""
     if group.size == 1:
         return (number,)
-    every = _exchanged(who, [group], _claim(f"{who} {number}"))
-    purposes, _, numbers = zip(*(_text(claim).rpartition(" ") for claim in every), strict=True)
-    if set(purposes) != {who}:
-        other = next(n for n, purpose in enumerate(purposes) if purpose != purposes[0])
-        raise InvalidArgument(
-            f"the ranks disagree: rank 0 has {_text(every[0])}, and rank {other} has "
-            f"{_text(every[other])}"
-        )
-    return tuple(map(int, numbers))
+    return tuple(_compare(who, [group], _claim(f"{who} {what}"), number).tolist())

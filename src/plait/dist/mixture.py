@@ -74,7 +74,7 @@ class MixtureOfExperts(nn.Module):
         self.weight1 = _shard(mesh, (experts, features, hidden), (own, every, units), features, kind)
         self.bias1 = _shard(mesh, (experts, hidden), (own, units), features, kind)
         self.weight2 = _shard(mesh, (experts, hidden, features), (own, units, every), hidden, kind)
-        # Each tensor rank adds it to other tokens, so it is kept whole, like any small parameter.
+        # It is added once the tokens are back, so every rank has it whole.
         self.bias2 = nn.Parameter(np.zeros((experts, features), kind))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,21 +88,21 @@ class MixtureOfExperts(nn.Module):
         gates = ops.reduce(picks * chances, "sum", axes=2)
         if self.top_k > 1:
             gates = gates / ops.reduce(gates, "sum", axes=0)
-        slots, holders = record_all(self._slots(x.shape[0], tokens.shape[0]), choices)
-        y = ops.reshape(record(TakeRows(self.top_k), tokens, holders, slots), (experts, -1, features))
+        slots, holders = record_all(self._slots(tokens.shape[0]), choices)
+        y = ops.reshape(record(TakeRows(self.top_k), _counted(tokens), holders, slots), (experts, -1, features))
         shared: dict[str, Any] = {"mesh": self.mesh, "shard": "tokens"}
         y, _, _ = alltoall_allgather_bmm(y, self.weight1, self.bias1, activation=self.activation, **shared)
-        bias = self.bias2[_part(experts, groups_of(_WHO, self.mesh)[0])]
-        y = ops.reshape(bmm_reducescatter_alltoall(y, self.weight2, bias, **shared), (-1, features))
-        answers = ops.reshape(record(TakeRows(1), y, slots, holders), (self.top_k, -1, features))
+        y = bmm_reducescatter_alltoall(y, self.weight2, **shared) + self.bias2[:, None]
+        y = ops.reshape(y, (-1, features))
+        answers = ops.reshape(record(TakeRows(1), _counted(y), slots, holders), (self.top_k, -1, features))
         mixed = cast(ops.reduce(wide(answers) * gates[..., None], "sum", axes=0), x.dtype)
         back = np.argsort(channels_last(len(x.shape))).tolist()
         return ops.transpose(ops.reshape(mixed, last.shape), back), self._balance(chances, picks)
 
-    def _slots(self, samples: int, tokens: int) -> AssignSlots:
+    def _slots(self, tokens: int) -> AssignSlots:
         """All ranks need as many as the one with the most tokens."""
         spread, experts = current_spread(), self.bias2.shape[0]
-        most = tokens * max(spread.counts) // samples if spread else tokens
+        most = spread.most(tokens) if spread else tokens
         length = self.group_size or most
         capacity = min(math.ceil(self.capacity * self.top_k * length / experts), length)
         return AssignSlots(experts, ceil_div(most, length), length, capacity)
@@ -116,6 +116,11 @@ class MixtureOfExperts(nn.Module):
         if spread := current_spread():
             shares = all_reduce(shares * spread.share, group=spread.group)
         return ops.reduce(shares * ops.reduce(chances, "mean", axes=0), "sum") * chances.shape[1]
+
+
+def _counted(x: Value) -> Value:
+    spread = current_spread()
+    return spread.counted(x) if spread else x
 
 
 def _part(count: int, group: Any) -> slice:

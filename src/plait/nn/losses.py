@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.core import options
+from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
+from plait.graph.kinds import wide
+from plait.graph.trace import record
 from plait.nn.module import Module
+from plait.nn.passes import current_spread
 from plait.nn.plain import Plain
 from plait.ops.checks import Tensor
-from plait.ops.cross_entropy import checked_smoothing
+from plait.ops.cross_entropy import OneHot, checked_smoothing
 from plait.ops.loss import checked_gan, checked_huber
+from plait.ops.ranks.collectives import AllReduce
 
 
 class Loss(Module):
@@ -40,8 +46,16 @@ class CrossEntropy(Loss):
         )
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        smoothing = self.label_smoothing
-        return ops.cross_entropy(logits, target, weight=self.weight, label_smoothing=smoothing)
+        settings: dict[str, Any] = {"weight": self.weight, "label_smoothing": self.label_smoothing}
+        loss, spread = ops.cross_entropy(logits, target, **settings), current_spread()
+        if spread is None or self.weight is None or target.dtype in FLOATS:
+            return loss
+        # The divisor is the weight of all ranks' labels. This rank's alone may even be 0.
+        shares = record(OneHot(), logits, target)
+        weights = self.weight.astype(shares.dtype).reshape(-1, *[1] * (logits.ndim - 2))
+        own = spread.counted(ops.reduce(shares * weights, "sum")) * (spread.share / target.size)
+        total = record(AllReduce(spread.group), own)
+        return ops.cross_entropy(wide(logits), shares, **settings) / total
 
 
 class MSE(Plain, Loss):

@@ -94,9 +94,13 @@ class Executable:
 
     def run(self, tensors: Sequence[int], workspace: int, refresh: bool = False) -> None:
         """Runs on the inputs and then outputs at these addresses, which must match the specs."""
+        if self._checks:
+            self.check_ranges(tensors)
+        self.program.run(workspace, tensors, refresh=refresh)
+
+    def check_ranges(self, tensors: Sequence[int]) -> None:
         for check in self._checks:
             _check_range(check, tensors)
-        self.program.run(workspace, tensors, refresh=refresh)
 
 
 def _check_range(check: RangeCheck, tensors: Sequence[int]) -> None:

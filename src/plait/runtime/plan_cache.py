@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from plait.backends.cpu import settings
-from plait.core.arrays import Array
+from plait.core.arrays import Array, address
 from plait.core.lru import Lru
 from plait.core.spec import spec_of
 from plait.graph import trace, tree
@@ -26,6 +26,11 @@ class Bound(NamedTuple):
     def note(self) -> Any:
         """What the function left in its trace."""
         return self.plan._note
+
+    def check(self) -> None:
+        """Refuses the labels that a run would."""
+        states = [state.address for state in self.plan._states]
+        self.plan._executable.check_ranges([*map(address, self.arrays), *states])
 
     def run(self) -> Any:
         return self.plan(*self.arrays)

@@ -13,6 +13,7 @@ from plait.core import options
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.dist import Mesh
+from plait.dist.group import agree
 from plait.graph import trace, tree
 from plait.graph.kinds import cast
 from plait.graph.nodes import Value
@@ -111,7 +112,7 @@ class Network:
             raise InvalidArgument(
                 "step: gradients from backward are waiting; call update or discard_gradients first"
             )
-        batch = self._objective.batch("step", x, target)
+        batch = self._objective.batch("step", x, target, self._settings)
         bound = self._bind_step(batch)
         sums.prepare(bound.note)
         loss, losses, norm, _ = self._objective.attempt(bound.run)
@@ -168,6 +169,9 @@ class Network:
         sums, optimizer = self._accumulator, self._needed_optimizer("update")
         if not sums.waiting:
             raise InvalidArgument("update: no gradient is waiting; call forward and backward first")
+
+        if self._objective.ranks:
+            agree("update", [self._world], f"with {self._settings()}")
 
         def record(divisor: Value) -> Any:
             now, trained = trace.current(), self._objective.trained()
@@ -250,6 +254,12 @@ class Network:
     def _world(self) -> Group:
         return self._objective.ranks.world if self._objective.ranks else ALONE
 
+    def _settings(self) -> object:
+        """What decides an update."""
+        own = self.optimizer
+        optimizer = own and (type(own).__name__, own._settings(), own.lr_factor)
+        return f"{optimizer}, {self._clipping}, accumulate={self._steps_per_update}"
+
     def _version(self) -> Hashable:
         return self._objective.version(), self.optimizer and self.optimizer._version()
 
@@ -269,10 +279,7 @@ class Network:
             traced = objective.record(x, None, training=False, with_loss=False)
             return traced.outputs, objective.gate("predict")
 
-        # Unless the model itself spans ranks, one of them can predict by itself.
-        batch = (
-            objective.batch("predict", x, None) if objective.is_sharded else Batch(x, None, 0, None)
-        )
+        batch = objective.own_batch("predict", x, None)
         return batch.bind(self._plans, "predict", record, objective.version())
 
     def _bind_step(self, batch: Batch) -> Bound:

@@ -9,6 +9,7 @@ from plait import nn
 from plait.core import options
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, as_float_dtype
 from plait.core.errors import InvalidArgument
+from plait.dist.group import gathered
 from plait.graph import trace, tree, views
 from plait.graph.autodiff import backpropagate
 from plait.graph.kinds import cast, wide
@@ -63,7 +64,18 @@ class Batch(NamedTuple):
             trace.current().spread = self.spread
             return record(*inputs)
 
-        return plans.bind(who, spread_out, (self.x, self.target, *others), (key, self.spread))
+        inputs, is_fit = (self.x, self.target, *others), False
+        if self.spread is None:
+            return plans.bind(who, record, inputs, (key, None))
+        try:
+            (bound := plans.bind(who, spread_out, inputs, (key, self.spread))).check()
+            is_fit = True
+        finally:
+            # A rank that refused by itself would be a call ahead of the others from then on.
+            fit = gathered(who, self.spread.group, is_fit, "planned")
+        if not all(fit):
+            raise InvalidArgument(f"{who}: rank {fit.index(0)} has refused its part of the batch")
+        return bound
 
 
 def loss_seed(loss: Value) -> tuple[Value, Value]:
@@ -112,16 +124,24 @@ class Objective:
         self.scale = LossScale() if dtype == FLOAT16 else None
         self.ranks: Ranks | None = None
 
-    def batch(self, who: str, x: Any, target: Any) -> Batch:
-        """With a mesh, every rank must call it."""
+    def batch(self, who: str, x: Any, target: Any, settings: Callable[[], object] = tuple) -> Batch:
+        """With a mesh, every rank must call it, with the same `settings`."""
         arrays, _ = tree.flattened(x)
         shape = to_array(arrays[0], "Network").shape if arrays else ()
         samples = shape[0] if shape else 1
         if self.ranks is None:
             return Batch(x, target, samples, None)
-        spread = self.ranks.spread(who, samples)
+        frozen = [n for n, parameter in enumerate(self.parameters().values()) if parameter.frozen]
+        shared = [settings(), self.mixed, self.weights, f"frozen {frozen}"]
+        if self.ranks.syncs_batch_norm or self.is_sharded:
+            shared.insert(0, f"samples of {[to_array(x, who).shape[1:] for x in arrays]}")
+        spread = self.ranks.spread(who, samples, ", ".join(map(str, shared)))
         x, target = with_stand_in((x, target))
         return Batch(x, target, sum(spread.counts), spread)
+
+    def own_batch(self, who: str, x: Any, target: Any) -> Batch:
+        """Unless the model itself spans ranks, this one needs no other."""
+        return self.batch(who, x, target) if self.is_sharded else Batch(x, target, 0, None)
 
     @property
     def is_sharded(self) -> bool:

@@ -16,8 +16,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.dist.group import agree, gathered
 from plait.graph import trace, tree, views
-from plait.graph.formula import Term
-from plait.graph.kinds import cast, mapped, wide
+from plait.graph.kinds import cast, wide
 from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record
@@ -60,8 +59,8 @@ class Ranks:
         """The ranks that have the same values of it."""
         return self.mesh.data if shard_of(part) else self.world
 
-    def spread(self, who: str, samples: int) -> Spread:
-        if not any(counts := gathered(who, self.world, samples)):
+    def spread(self, who: str, samples: int, settings: object) -> Spread:
+        if not any(counts := gathered(who, self.world, samples, f"with {settings}")):
             raise InvalidArgument(f"{who}: the batch is empty on every rank")
         return Spread(self.world, counts, self.syncs_batch_norm)
 
@@ -70,7 +69,7 @@ class Ranks:
 
         A bucket starts as soon as its gradients exist, and is added up when the next one starts.
         """
-        now, summed = trace.current(), dict(gradients)
+        now, spread, summed = trace.current(), current_spread(), dict(gradients)
         made = {value: n for n, node in enumerate(now.nodes) for value in node.outputs}
         wanted = {p: g for p, g in gradients.items() if isinstance(p, Parameter)}
         ready = sorted(wanted, key=lambda parameter: made.get(wanted[parameter], -1))
@@ -78,6 +77,8 @@ class Ranks:
         for group, bucket in self._buckets(ready):
             with now.at_the_earliest():
                 flat = joined([_flattened(p, wanted[p]) for p in bucket], 0)
+                # A shard's gradient comes from other ranks' samples too.
+                flat = spread.counted(flat) if spread and not shard_of(bucket[0]) else flat
                 title = f"the gradients of {len(bucket)} parameters, {flat.dtype} {flat.shape}"
                 started.append((bucket, Summing(group, title, flat)))
                 if len(started) > 1:
@@ -142,7 +143,7 @@ def record_means(figures: Any) -> Any:
     if not own:
         return figures
     flat = joined([views.reshape(cast(x, FLOAT64), (x.size,)) for x in own], 0)
-    counted = flat * spread.share if spread.share else mapped(_nothing, flat)
+    counted = spread.counted(flat) * spread.share
     summed, ends = (
         record(AllReduce(spread.group), counted),
         itertools.accumulate(x.size for x in own),
@@ -154,11 +155,6 @@ def record_means(figures: Any) -> Any:
     for state, mean in zip(states, means[len(own) - len(states) :], strict=True):
         now.assign(state, mean)
     return tree.rebuilt(figures, means)
-
-
-def _nothing(x: Term) -> Term:
-    """0 even for NaN. Unlike a constant, it keeps the collectives that x comes from in the plan."""
-    return x.like(0)
 
 
 def with_stand_in(arrays: Any) -> Any:

@@ -115,6 +115,7 @@ def inspect(
     def overflows(groups: Any) -> bool:
         return not all(map(math.isfinite, tree.leaves([groups[1], groups[3]])))
 
-    run = plans.bind("statistics", record, (x, target), (objective.version(), *layers)).run
+    batch = objective.own_batch("statistics", x, target)
+    run = batch.bind(plans, "statistics", record, (objective.version(), *layers)).run
     groups = objective.scale.tried(run, overflows) if objective.scale else run()
     return Inspection(*({name: described(f) for name, f in group.items()} for group in groups))

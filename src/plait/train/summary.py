@@ -102,6 +102,7 @@ def summarize(objective: Objective, predict: Plan, x: Any, step: Plan | None) ->
         return outputs
 
     with trace.tracing() as now:
+        now.is_for_a_cache = True  # It will not run, so the ranks need not agree on it.
         values = [now.input(Type(spec.shape, spec.dtype)) for spec in predict.inputs]
         inputs = tree.rebuilt(tree.flattened(x)[1], values)
         objective.record(inputs, None, training=False, with_loss=False, watcher=watch)

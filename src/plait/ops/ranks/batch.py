@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plait.graph.kinds import cast
+from plait.graph.formula import Term
+from plait.graph.kinds import Elementwise, cast
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record, record_all
 from plait.ops.batch_norm_parts import merged
@@ -21,6 +22,17 @@ from plait.ops.ranks.collectives import AllGather, AllReduce, joined
 from plait.ops.ranks.transfer import Group
 
 
+@dataclass(frozen=True)
+class _Silenced(Elementwise):
+    """Unlike a constant, it keeps the collectives that its input comes from in the plan."""
+
+    def formula(self, x: Term) -> Term:
+        return x.like(0)
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return [record(self, *grads)]
+
+
 class Spread(NamedTuple):
     """How many samples each rank has. One with none runs on a stand-in, which must not count."""
 
@@ -31,6 +43,14 @@ class Spread(NamedTuple):
     @property
     def share(self) -> float:
         return self.counts[self.group.rank] / sum(self.counts)
+
+    def counted(self, x: Value) -> Value:
+        """x; or for a stand-in zeros, with a gradient of zeros, whatever it holds."""
+        return x if self.share else record(_Silenced(), x)
+
+    def most(self, rows: int) -> int:
+        """The longest that any rank has of an axis that has `rows` here."""
+        return rows * max(self.counts) // max(self.counts[self.group.rank], 1)
 
     def whole(self, rows: int) -> int:
         """The whole batch's length along an axis that has `rows` here."""
@@ -67,7 +87,7 @@ class SynchronizedBatchNorm(Normalization):
         (x, scale, _), (_, *statistics), dy = node.inputs, node.outputs, grads[0]
         settings = self.eps, self.per_activation
         own = record_all(StatisticsGradient(*settings), x, dy, *statistics)
-        sums = record(AllReduce(self.batch.group), _stacked(own))
+        sums = record(AllReduce(self.batch.group), self.batch.counted(_stacked(own)))
         op = DataGradient(*settings, self.batch.whole(x.shape[0]))
         dx = record(op, x, dy, scale, *statistics, sums[0], sums[1])
-        return [dx if self.batch.share else dx * 0, *(cast(part, scale.dtype) for part in own)]
+        return [self.batch.counted(dx), *(cast(part, scale.dtype) for part in own)]

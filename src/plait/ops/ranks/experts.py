@@ -74,6 +74,9 @@ class AlltoallAllgatherBmm(_Fused):
 
     activation: Unary | None
 
+    def title(self, x: Value, weight: Value) -> str:
+        return f"{super().title(x, weight)}, activation {self.activation and self.activation.name}"
+
     def infer(self, x: Value, weight: Value, *bias: Value) -> Sequence[Type]:
         gathered = self.sharding.gathered_shape
         result = Type((*gathered[:2], weight.shape[2]), x.dtype)
