@@ -34,10 +34,10 @@ class Matmul(Anchor):
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (a, b), dy = node.inputs, only(grads)
-        return [record(self, dy, _transposed(b)), record(self, _transposed(a), dy)]
+        return [record(self, dy, transposed(b)), record(self, transposed(a), dy)]
 
 
-def _transposed(x: Value) -> Value:
+def transposed(x: Value) -> Value:
     return record(views.Transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)), x)
 
 

@@ -14,7 +14,7 @@ from plait.graph.trace import record, record_all
 from plait.graph.views import Assemble, Box, Slice
 from plait.ops.activation import Backward, Unary, activated
 from plait.ops.checks import only
-from plait.ops.matmul import Matmul
+from plait.ops.matmul import Matmul, transposed
 from plait.ops.ranks.collectives import joined, total
 from plait.ops.ranks.stages import Sharding, Stage, runs
 from plait.ops.ranks.transfer import Group, Swap, Transfer, start
@@ -33,10 +33,6 @@ def _assembled(shape: Sequence[int], pieces: Sequence[_Piece]) -> Value:
 def _part(x: Value, *leading: range) -> Value:
     box = (*leading, *views.whole(x.shape[len(leading) :]))
     return x if box == views.whole(x.shape) else record(Slice(box), x)
-
-
-def _transposed(x: Value) -> Value:
-    return record(views.Transpose((0, 2, 1)), x)
 
 
 def _with_bias(y: Value, bias: Sequence[Value], experts: range) -> Value:
@@ -167,10 +163,10 @@ class AlltoallAllgatherBmm(_Fused):
         exact = total(given or [views.full(y1.shape, 0, y1.dtype)])
         g, extra = cast(exact, y1.dtype), [] if d2 is None else [d2]
         adjoint = BmmReducescatterAlltoall(self.expert, self.tensor, self.sharding, has_bias=False)
-        dx = record(adjoint, g, _transposed(weight), *extra)
+        dx = record(adjoint, g, transposed(weight), *extra)
         return [
             dx,
-            record(Matmul(), _transposed(y2), g),
+            record(Matmul(), transposed(y2), g),
             *(record(views.Sum((1,)), exact) for _ in bias),
         ]
 
@@ -225,7 +221,7 @@ class BmmReducescatterAlltoall(_Fused):
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (x, weight, *others), sharding, tensor = node.inputs, self.sharding, self.tensor
         adjoint = AlltoallAllgatherBmm(self.expert, tensor, sharding, None)
-        dx, dz, _ = record_all(adjoint, only(grads), _transposed(weight))
+        dx, dz, _ = record_all(adjoint, only(grads), transposed(weight))
         # This rank's bias met its own shard of each expert position's rows.
         sizes = (tensor.size, sharding.rows) if sharding.by_tokens else (sharding.rows, tensor.size)
         apart = views.reshape(dz, (sharding.experts, sharding.ep, *sizes, sharding.width))
@@ -233,7 +229,7 @@ class BmmReducescatterAlltoall(_Fused):
         dbias = [record(views.Sum((1, 2)), wide(own))] * self.has_bias
         return [
             dx,
-            record(Matmul(), _transposed(x), dz),
+            record(Matmul(), transposed(x), dz),
             *dbias,
             *[dz] * (len(others) - len(dbias)),
         ]
