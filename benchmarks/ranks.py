@@ -18,13 +18,15 @@ from pathlib import Path
 import numpy as np
 
 import plait
-from benchmarks.timing import keep_freed_memory, print_tables, timed
+from benchmarks.timing import keep_freed_memory, print_tables
 from benchmarks.workloads import WORKLOADS
 from plait import dist, ops
 from plait.dist.group import gathered
 
 # Experts on each rank, and C, H and M.
 LOCAL, ROWS, HIDDEN, INNER = 4, 512, 1024, 1024
+# Bytes on the link for each byte of data.
+_WITH_HEADERS = 1.03
 
 
 def together(mesh: dist.Mesh, calls: dict[str, Callable[[], object]], rounds: int = 25) -> dict:
@@ -159,10 +161,10 @@ def overlap_on_ranks() -> None:
             "transfer": planned(our_library(mesh)[0], moved),
             "fused": planned(fused, *arrays),
         }
+        # The link is set so that the transfer takes as long as the product does on both ranks.
+        seconds = together(mesh, {"multiply": calls["multiply"]}, rounds=9)["multiply"]
         if not mesh.world.rank:
-            # The link is set so that the transfer takes as long as the product.
-            bits = 8 * moved.nbytes / 2 / min(timed(calls["multiply"]) for _ in range(5))
-            limit(round(bits * 1.03))
+            limit(round(8 * moved.nbytes / 2 / seconds * _WITH_HEADERS))
         t = together(mesh, calls)
         hidden = (t["multiply"] + t["transfer"] - t["fused"]) / t["transfer"]
         if not mesh.world.rank:
