@@ -3,9 +3,11 @@ import shutil
 import tempfile
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from plait.backends.cpu.jit.targets import TARGETS
+from plait.runtime import devices
 from tests.support import configured
 
 # Every example compiles kernels, so examples are few and failures are not shrunk.
@@ -27,6 +29,9 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["PLAIT_CACHE_DIR"] = os.environ.get("PLAIT_TEST_CACHE_DIR", folder)
     os.environ["PLAIT_THREADS"] = "2"
+    os.environ["TRITON_CACHE_DIR"] = os.environ["PLAIT_CACHE_DIR"] + "/triton"
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -42,3 +47,10 @@ def target(request):
     """Runs a test with each target's table."""
     with configured(target=request.param):
         yield request.param
+
+
+@pytest.fixture
+def cuda():
+    """Runs a test on the GPU or, where there is none, on Triton's interpreter."""
+    with devices.using("cuda"):
+        yield

@@ -16,7 +16,9 @@ from hypothesis import strategies as st
 import plait
 from plait.backends.cpu import settings
 from plait.backends.cpu.jit.targets import host_machine
+from plait.core.layout import reach
 from plait.graph import tree
+from plait.runtime import devices
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e-2}
 WINOGRAD_TOLERANCE = 1e-4
@@ -109,19 +111,35 @@ def fenced(spec, *, at_end=True):
     return np.ndarray(spec.shape, spec.dtype, room, -low * itemsize, strides)
 
 
+def on_the_gpu(array):
+    """With the same strides. The interpreter gets the very memory, fences and all."""
+    gpu, spec = devices.resolve("test", "cuda"), plait.spec(array)
+    if not (gpu.chip.is_interpreted and array.size):
+        return gpu.uploaded(array, spec.strides)
+    low, high = (end * array.itemsize for end in reach(spec.shape, spec.strides))
+    memory = np.frombuffer(
+        (ctypes.c_char * (high - low)).from_address(array.ctypes.data + low), "u1"
+    )
+    made = gpu.imported(memory)._window(-low, spec.shape, spec.dtype, spec.strides)
+    made.owner = array
+    return made
+
+
 def run(function, *arrays):
     """Plans and runs `function` on buffers full of NaN, fenced at one end and then the other."""
     plan, results = plait.plan(function, *arrays), []
+    moved = (lambda x: x) if plan.device == "cpu" else on_the_gpu
     for at_end in True, False:
         inputs = [fenced(spec, at_end=at_end) for spec in plan.inputs]
         for fenced_input, array in zip(inputs, arrays, strict=True):
             fenced_input[...] = array
-        outs = [fenced(spec, at_end=at_end) for spec in plan.outputs]
-        workspace = fenced_bytes(plan.workspace_bytes, at_end=at_end)
+        inputs = list(map(moved, inputs))
+        outs = [moved(fenced(spec, at_end=at_end)) for spec in plan.outputs]
+        workspace = moved(fenced_bytes(plan.workspace_bytes, at_end=at_end))
         returned = plan(*inputs, out=outs, workspace=workspace)
         results.append(tree.mapped(lambda out: np.array(out, order="K"), returned))
-        for fenced_input, array in zip(inputs, arrays, strict=True):
-            assert fenced_input.tobytes() == array.tobytes(), "an input was written"
+        for given, array in zip(inputs, arrays, strict=True):
+            assert np.asarray(given).tobytes() == array.tobytes(), "an input was written"
     for first, second in zip(*map(tree.leaves, results), strict=True):
         assert first.tobytes() == second.tobytes(), "the result depends on addresses"
     return results[0]

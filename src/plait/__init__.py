@@ -1,6 +1,7 @@
 """Plait: deep-learning primitives and a convnet trainer on generated vector kernels."""
 
 from plait import data, dist, models, nn, onnx, ops, optim
+from plait.core.device_array import DeviceArray
 from plait.core.errors import (
     CommError,
     DataError,
@@ -16,7 +17,7 @@ from plait.core.version import __version__
 from plait.graph.inspect import Graph
 from plait.graph.nodes import Value
 from plait.ops.custom import custom_op
-from plait.runtime.devices import Device, devices
+from plait.runtime.devices import Device, devices, to_device
 from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
 from plait.runtime.vjp import vjp
@@ -33,6 +34,7 @@ __all__ = [
     "CommError",
     "DataError",
     "Device",
+    "DeviceArray",
     "DeviceError",
     "Epoch",
     "Error",
@@ -68,5 +70,6 @@ __all__ = [
     "plan",
     "seed",
     "spec",
+    "to_device",
     "vjp",
 ]

@@ -18,5 +18,7 @@ def devices(
         memory = (
             f"{format_bytes(device.available_bytes)} of {format_bytes(device.memory_bytes)} free"
         )
-        line = f"{device.description}, {device.target}, threads: {device.threads}, {memory}"
+        units = "threads" if device.name == "cpu" else "multiprocessors"
+        line = f"{device.description}, {device.target}, {units}: {device.threads}, {memory}"
+        line += f", reaches {' '.join(device.peers)}" * bool(device.peers)
         print(json.dumps(dataclasses.asdict(device)) if as_json else f"{device.name}  {line}")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from plait.cli.train import DeviceOption
 from plait.core.errors import DataError
 from plait.core.notices import notify
 from plait.data.loading import hold_out, load_for_scoring
@@ -25,10 +26,11 @@ def evaluate(
     run: RunArgument,
     data: Annotated[Path, typer.Argument(help="A data set. Its test split is used if it has one.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    device: DeviceOption = "cpu",
 ) -> None:
     """Score a run's best checkpoint, class by class."""
     checkpoint = load_checkpoint(run)
-    net, about = Network(checkpoint.model()), checkpoint.description
+    net, about = Network(checkpoint.model(), device=device), checkpoint.description
     name, found = load_for_scoring(data, checkpoint.classes, checkpoint.preprocessing)
     assert about is not None
     if (has_masks := found.train.labels.ndim > 1) == (about.name in classifiers()):

@@ -13,7 +13,9 @@ import typer
 from PIL import Image
 
 from plait import ops
+from plait.backends.cpu import settings
 from plait.cli.evaluate import RunArgument
+from plait.cli.train import DeviceOption
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.files import write_result
@@ -23,8 +25,8 @@ from plait.data.batches import ahead
 from plait.data.loading import for_files
 from plait.data.readers.listing import images_below
 from plait.models.registry import classifiers
-from plait.runtime.devices import devices
 from plait.train.checkpoint import load_checkpoint
+from plait.train.network import Network
 from plait.train.scoring import scoring_batch
 
 
@@ -49,10 +51,11 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where a segmenter writes its masks.")
     ] = None,
+    device: DeviceOption = "cpu",
 ) -> None:
     """Label images with a run's best checkpoint."""
     checkpoint = load_checkpoint(run)
-    model, classes = checkpoint.model(), checkpoint.classes
+    net, classes = Network(checkpoint.model(), device=device), checkpoint.classes
     assert checkpoint.description is not None
     if out and checkpoint.description.name in classifiers():
         raise InvalidArgument(
@@ -63,7 +66,7 @@ def predict(
     masks = out and _mask_paths(out, inputs)
     for batch in _batches(inputs, frame, skipped):
         x = prepare(np.stack([each.pixels for each in batch]).transpose(0, 3, 1, 2))
-        for (source, _, size), chances in zip(batch, ops.softmax(model(x)), strict=True):
+        for (source, _, size), chances in zip(batch, ops.softmax(net.predict(x)), strict=True):
             if not np.isfinite(chances).all():
                 raise NonFiniteError(f"{source.path}: the model gives NaN or inf for it")
             extra = {}
@@ -101,7 +104,7 @@ def _batches(
 
     warnings.filterwarnings("ignore", module="PIL")
     size, batch = scoring_batch((frame.channels, *frame.size)), []
-    results = ahead(attempt, inputs, threads=devices()[0].threads, depth=size)
+    results = ahead(attempt, inputs, threads=settings.current().threads, depth=size)
     for source, result in zip(inputs, results, strict=True):
         if isinstance(result, DataError):
             notify(f"skipped {result}")

@@ -11,6 +11,7 @@ import typer
 from plait import models, ops, optim
 from plait.backends.cpu import peaks, settings
 from plait.cli.summary import blank_batch
+from plait.cli.train import DeviceOption
 from plait.core import options
 from plait.core.arrays import format_bytes
 from plait.core.errors import DataError
@@ -28,6 +29,7 @@ def profile(
     inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
     repeats: Annotated[int, typer.Option(help="Runs to take the median of.")] = 5,
     trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
+    device: DeviceOption = "cpu",
 ) -> None:
     """Time each kernel of an SGD step on random images, beside this machine's peaks."""
     options.integer("profile", "--batch-size", batch_size)
@@ -36,18 +38,22 @@ def profile(
     x, labels = blank_batch(network, batch_size)
     inputs = [ops.random_normal(x.shape, seed=0)]
     if inference:
-        planned = plan(network, *inputs)
+        planned = plan(network, *inputs, device=device)
     else:
         inputs.append(labels)
-        planned = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9)).plan(*inputs)
+        planned = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9), device=device).plan(
+            *inputs
+        )
     timings = timing.profile(planned, inputs, repeats)
     _print(timings, planned.workspace_bytes)
+    if planned.device == "cpu":
+        _print_peaks()
     if trace:
         _write_trace(trace, timings)
 
 
 def _print(timings: Sequence[timing.Timing], workspace_bytes: int) -> None:
-    now, total = settings.current(), sum(t.seconds for t in timings)
+    total = sum(t.seconds for t in timings)
     print("      ms  share  GFLOP/s    GB/s  items  kernel")
     for t in timings:
         flops = f"{t.flops / t.seconds / 1e9:.0f}" if t.flops else ""
@@ -58,7 +64,13 @@ def _print(timings: Sequence[timing.Timing], workspace_bytes: int) -> None:
     print(
         f"total {1e3 * total:.1f} ms in {len(timings)} kernels, "
         f"{sum(t.flops for t in timings) / total / 1e9:.0f} GFLOP/s, "
-        f"workspace {format_bytes(workspace_bytes)}\n"
+        f"workspace {format_bytes(workspace_bytes)}"
+    )
+
+
+def _print_peaks() -> None:
+    now = settings.current()
+    print(
         f"peaks ({now.machine.target.name}, threads: {now.threads}): "
         f"{peaks.peak_flops(now) / 1e9:.0f} GFLOP/s, {peaks.peak_bandwidth(now) / 1e9:.1f} GB/s\n"
         "Winograd counts the direct algorithm's operations, and data in cache counts as moved, "

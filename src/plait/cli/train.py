@@ -19,7 +19,7 @@ from plait.data import Dataset
 from plait.models.registry import ends_of
 from plait.nn.parts import walk
 from plait.ops.ranks.transfer import ALONE
-from plait.runtime.devices import check_device
+from plait.runtime.devices import resolve
 from plait.train.checkpoint import load_checkpoint
 from plait.train.loop import Run
 from plait.train.network import Network
@@ -32,6 +32,7 @@ RunOption = Annotated[
     Path | None,
     typer.Option("--out", metavar="RUN", help="The run folder. By default a new one under runs/."),
 ]
+DeviceOption = Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")]
 PRECISION_HELP = f"The activations' type: {', '.join(PRECISIONS)}."
 PrecisionOption = Annotated[str, typer.Option(help=PRECISION_HELP)]
 
@@ -68,7 +69,7 @@ def train(
     sync_batch_norm: Annotated[
         bool, typer.Option("--sync-batch-norm", help="Under MPI, normalise by the whole batch.")
     ] = False,
-    device: Annotated[str, typer.Option(help="Where to compute.")] = "cpu",
+    device: DeviceOption = "cpu",
     out: RunOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run, with the options that it had.")
@@ -79,7 +80,7 @@ def train(
     ] = SAVE_EVERY,
 ) -> None:
     """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
-    check_device("train", device)
+    resolve("train", device)
     patterns = freeze and [part.strip() for text in freeze for part in text.split(",")]
     given = Choices(
         model,
@@ -107,9 +108,9 @@ def train(
         if saved := folder.saved:
             chosen = choices.resumed(path, saved, given)
             dataset = datasets.load(data, preprocessing=saved.preprocessing)
-            train_and_test(saved.model(), dataset, chosen, folder, save_every, mesh)
+            train_and_test(saved.model(), dataset, chosen, folder, save_every, device, mesh)
         else:
-            train_and_test(*_new_model(data, given), folder, save_every, mesh)
+            train_and_test(*_new_model(data, given), folder, save_every, device, mesh)
 
 
 def _new_model(path: Path, given: Choices) -> tuple[nn.Module, Dataset, Choices]:
@@ -135,6 +136,7 @@ def train_and_test(
     chosen: Choices,
     folder: RunFolder,
     save_every: float,
+    device: str,
     mesh: dist.Mesh | None = None,
 ) -> Network:
     """Returns the network at its best checkpoint, whose test score it prints."""
@@ -150,6 +152,7 @@ def train_and_test(
         model,
         optimizer=optim.Adam(chosen.lr),
         precision=chosen.precision,
+        device=device,
         mesh=mesh,
         sync_batch_norm=bool(chosen.sync_batch_norm),
     )
@@ -168,6 +171,7 @@ def train_and_test(
         return net
     held_out = f", {len(data.validation):,} more to validate" if data.validation else ""
     ranks = f", on {mesh.world.size} ranks" if mesh else ""
+    ranks += f", on {net.device}" * (net.device != "cpu")
     print(
         f"training {chosen.model} on {len(data.train):,} images of "
         f"{'x'.join(map(str, data.train.images.shape[1:]))}{held_out}{ranks}\n"

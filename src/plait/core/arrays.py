@@ -1,8 +1,9 @@
-"""Host arrays: taking them from callers, and allocating them."""
+"""Arrays: taking them from callers, and allocating them on the host."""
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,11 +11,13 @@ import psutil
 from numpy.typing import NDArray
 
 from plait.core import dlpack
+from plait.core.device_array import DeviceArray
 from plait.core.dtypes import FLOATS, INTEGERS, UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, InvalidArgument
 from plait.core.layout import Shape, Strides, normalized
 
 Array: TypeAlias = NDArray[Any]
+AnyArray: TypeAlias = Array | DeviceArray
 
 CACHE_LINE = 64
 _DATA_FIELD, _read_pointer = object.__basicsize__, ctypes.c_size_t.from_address
@@ -23,8 +26,11 @@ _CHECKED_BYTES = 1 << 28
 
 
 def as_array(source: Any, who: str, *, writable: bool = False) -> Array:
-    """Returns `source` as a NumPy array that kernels can address, sharing its memory if it can."""
-    array = source if type(source) is np.ndarray else _imported(source, who)
+    """Returns `source` as a NumPy array that kernels can address, sharing its memory if it can.
+
+    One that is on a GPU is copied.
+    """
+    array = source if type(source) is np.ndarray else _imported(source, who, writable)
     if array.dtype not in FLOATS and array.dtype not in INTEGERS:
         as_dtype(array.dtype, who)
     flags = array.flags
@@ -37,7 +43,32 @@ def as_array(source: Any, who: str, *, writable: bool = False) -> Array:
     return array
 
 
-def _imported(source: Any, who: str) -> Array:
+def as_any_array(source: Any, who: str, *, writable: bool = False) -> AnyArray:
+    """Like `as_array`, but an array on a GPU stays there."""
+    found = None if type(source) is np.ndarray else _on_a_gpu(source, who)
+    return as_array(source, who, writable=writable) if found is None else found
+
+
+def _on_a_gpu(source: Any, who: str) -> DeviceArray | None:
+    if isinstance(source, DeviceArray):
+        return source
+    if getattr(source, "is_neg", bool)():
+        raise InvalidArgument(f"{who}: DLPack drops a tensor's lazy sign; call resolve_neg() first")
+    if (number := dlpack.gpu_of(source)) is None:
+        return None
+    with _reading(source, who):
+        return DeviceArray._imported(source, number)
+
+
+@contextmanager
+def _reading(source: Any, who: str) -> Iterator[None]:
+    try:
+        yield
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"{who}: cannot read a {type(source).__name__}: {error}") from error
+
+
+def _imported(source: Any, who: str, writable: bool) -> Array:
     if isinstance(source, np.ndarray | np.generic):
         if hasattr(source, "mask"):
             raise InvalidArgument(f"{who}: got a masked array; fill it first")
@@ -46,21 +77,25 @@ def _imported(source: Any, who: str) -> Array:
         raise InvalidArgument(
             f"{who}: got {type(source).__name__}; expected a NumPy array or a DLPack tensor"
         )
-    if getattr(source, "is_neg", bool)():
-        raise InvalidArgument(f"{who}: DLPack drops a tensor's lazy sign; call resolve_neg() first")
-    try:
+    if (found := _on_a_gpu(source, who)) is not None:
+        if writable:
+            raise InvalidArgument(f"{who}: out is on {found.device}; it must be on the host")
+        return found.numpy()
+    with _reading(source, who):
         return dlpack.to_numpy(source)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InvalidArgument(f"{who}: cannot read a {type(source).__name__}: {error}") from error
 
 
-def strides_of(array: Array) -> Strides:
+def strides_of(array: AnyArray) -> Strides:
     return normalized(array.shape, [stride // array.itemsize for stride in array.strides])
 
 
 def address(array: Array) -> int:
     """Reads the field that NumPy's C interface fixes. `array.ctypes` is several times slower."""
     return _read_pointer(id(array) + _DATA_FIELD).value
+
+
+def start_of(array: AnyArray) -> int:
+    return array._address if isinstance(array, DeviceArray) else address(array)
 
 
 def view_at(start: int, shape: Shape, dtype: DType, strides: Strides, *, writable: bool) -> Array:
@@ -70,8 +105,13 @@ def view_at(start: int, shape: Shape, dtype: DType, strides: Strides, *, writabl
     return np.lib.stride_tricks.as_strided(first, shape, steps, writeable=writable)
 
 
-def shares_memory(a: Array, b: Array) -> bool:
+def shares_memory(a: AnyArray, b: AnyArray) -> bool:
     """Whether the arrays share an element, or are too tangled to tell quickly."""
+    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
+        if not (isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and a.nbytes * b.nbytes):
+            return False
+        # NumPy works it out from the addresses, and reads nothing there.
+        return shares_memory(*(view_at(x._address, *x._layout, writable=False) for x in (a, b)))
     try:
         return bool(np.shares_memory(a, b, 10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

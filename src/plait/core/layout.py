@@ -55,6 +55,19 @@ def moving_axes(strides: Strides) -> Order:
     return tuple(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -abs(strides[a])))
 
 
+def reach(shape: Shape, strides: Strides) -> tuple[int, int]:
+    """The offset of the lowest element, and of the one after the highest."""
+    if 0 in shape:
+        return 0, 0
+    ends = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
+
+
+def is_dense(shape: Shape, strides: Strides) -> bool:
+    """Whether the elements fill their memory, each once, in some order and direction."""
+    return tuple(map(abs, strides)) == dense_strides(shape, order_of(strides))
+
+
 def is_broadcast(shape: Shape, strides: Strides) -> bool:
     return any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
 

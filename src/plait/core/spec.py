@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from plait.core import options
-from plait.core.arrays import Array, as_array, strides_of
+from plait.core.arrays import AnyArray, as_any_array, strides_of
 from plait.core.dtypes import DType, as_dtype
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, Strides, dense_strides, normalized
@@ -37,7 +37,7 @@ class Spec:
         return f"{self.dtype} {self.shape} with strides {self.strides}"
 
 
-def spec_of(array: Array) -> Spec:
+def spec_of(array: AnyArray) -> Spec:
     return Spec(array.shape, array.dtype, strides_of(array))
 
 
@@ -56,4 +56,4 @@ def spec(
         return Spec(shape, kind, options.integers("spec", "strides", steps, len(shape), least=None))
     if dtype is not None or strides is not None:
         raise InvalidArgument("spec: dtype and strides go with a shape; an array has its own")
-    return like if isinstance(like, Spec) else spec_of(as_array(like, "spec"))
+    return like if isinstance(like, Spec) else spec_of(as_any_array(like, "spec"))

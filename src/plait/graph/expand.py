@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from plait.core.dtypes import widened
 from plait.core.layout import Strides, order_of
 from plait.graph import views
-from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape
+from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape, cast
 from plait.graph.nodes import Graph, Op, Value
 from plait.graph.trace import Trace, tracing
 
@@ -15,8 +15,9 @@ class _Expansion(Trace):
 
     is_expanding = True
 
-    def __init__(self) -> None:
+    def __init__(self, matrix_units: bool) -> None:
         super().__init__()
+        self._matrix_units = matrix_units
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         # Widened values and their sources. An anchor reads the source, which is half the size.
         self._narrow: dict[Value, Value] = {}
@@ -28,7 +29,9 @@ class _Expansion(Trace):
             shape = broadcast_shape(op.name, [value.shape for value in inputs])
             inputs = [views.broadcast(value, shape) for value in inputs]
         if isinstance(op, Anchor) and op.widens:
+            dtype = op.matrix_type(inputs) if self._matrix_units else None
             inputs = [self._narrow.get(value, value) for value in inputs]
+            inputs = inputs if dtype is None else [cast(value, dtype) for value in inputs]
         key = (op, *inputs)
         if isinstance(op, Host) or key not in self._seen:
             self._seen[key] = super().add(op, inputs)
@@ -37,8 +40,8 @@ class _Expansion(Trace):
         return self._seen[key]
 
 
-def expand(graph: Graph, strides: Sequence[Strides]) -> Graph:
-    with tracing(_Expansion()) as trace:
+def expand(graph: Graph, strides: Sequence[Strides], matrix_units: bool) -> Graph:
+    with tracing(_Expansion(matrix_units)) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
         for value, own in zip(trace.inputs, strides, strict=True):
             value.order = order_of(own)

@@ -28,8 +28,8 @@ _MAX_NODES = 24
 _CHEAP = 10
 
 
-def fuse(graph: LaidOut) -> list[Task]:
-    return _Fuser(graph).tasks()
+def fuse(graph: LaidOut, matrix_units: bool) -> list[Task]:
+    return _Fuser(graph, matrix_units).tasks()
 
 
 @dataclass(eq=False)
@@ -55,8 +55,8 @@ class _Group:
 
 
 class _Fuser:
-    def __init__(self, graph: LaidOut) -> None:
-        self._tensors = graph.tensors
+    def __init__(self, graph: LaidOut, matrix_units: bool) -> None:
+        self._tensors, self._matrix_units = graph.tensors, matrix_units
         self._groups: list[_Group] = []
         self._maker: dict[Value, Node] = {}
         self._owner: dict[Value, _Group] = {}
@@ -145,6 +145,9 @@ class _Fuser:
         streams = [tensor for tensor in reads if tensor.is_streamed]
         heads = [r.head.op for r, position in readers if r.head and position is not None]
         if any(isinstance(op, Host) for op in heads) or len(reads) > _MAX_NODES:
+            return False
+        # Matrix units are fed straight from memory.
+        if self._matrix_units and any(isinstance(op, Anchor) and op.is_product for op in heads):
             return False
         # An anchor, or a loop that follows one, wants its tensors in the order that was chosen.
         is_mixed = not all(is_ordered(tensor, group.order) for tensor in streams)

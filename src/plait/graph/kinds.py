@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from plait.core.arrays import Array
-from plait.core.dtypes import FLOAT64, DType, widened
+from plait.core.dtypes import FLOAT64, HALVES, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape
 from plait.graph.formula import Recorder, Term
@@ -98,6 +98,12 @@ class Anchor(Op):
 
     # Whether the results are of the widened type even where the inputs are not.
     widens: ClassVar[bool] = False
+    # Whether it multiplies its two inputs, which matrix units can do.
+    is_product: ClassVar[bool] = False
+
+    def matrix_type(self, inputs: Sequence[Value]) -> DType | None:
+        """The 16-bit type to which a product's inputs may be rounded for matrix units."""
+        return next((x.dtype for x in inputs if self.is_product and x.dtype in HALVES), None)
 
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         """The memory order that the kernels want an input in, if they care."""
@@ -131,8 +137,10 @@ class Reduce(Op):
         return [Type(shape, FLOAT64)] * count
 
 
-# From all of a plan's host operators that name it, what each run of that plan must hold.
-Guard: TypeAlias = Callable[[Sequence["Host"]], Callable[[], AbstractContextManager[object]]]
+# What each run of a plan must hold.
+Hold: TypeAlias = Callable[[], AbstractContextManager[object]]
+# Makes that from all of the plan's host operators that name it, and the kind of its device.
+Guard: TypeAlias = Callable[[Sequence["Host"], str], Hold]
 
 
 class Host(Op):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from plait.core.layout import Strides
 from plait.graph.expand import expand
 from plait.graph.fusion import fuse
+from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.layouts import choose_layouts
 from plait.graph.memory import Uses, share_storage
 from plait.graph.nodes import Graph, Value
@@ -34,14 +35,30 @@ class Schedule:
     keeps_denormals: bool
     tensors: int  # The number of inputs and outputs.
 
+    def holds(self, device: str) -> list[Hold]:
+        """What each run on that kind of device must hold."""
+        guarded: dict[Guard, list[Host]] = {}
+        for op in (task.op for task in self.tasks):
+            if isinstance(op, Host) and op.guard:
+                guarded.setdefault(op.guard, []).append(op)
+        return [guard(ops, device) for guard, ops in guarded.items()]
+
 
 def schedule(
-    graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None], states: int = 0
+    graph: Graph,
+    inputs: Sequence[Strides],
+    outputs: Sequence[Strides | None],
+    states: int = 0,
+    *,
+    matrix_units: bool = False,
 ) -> Schedule:
-    """The last `states` inputs are state, whose changes the caller keeps track of."""
-    expanded = expand(graph, inputs)
+    """The last `states` inputs are state, whose changes the caller keeps track of.
+
+    For `matrix_units`, the inputs of products are stored, in 16 bits where their math mode allows.
+    """
+    expanded = expand(graph, inputs, matrix_units)
     laid_out = choose_layouts(expanded, inputs, outputs)
-    tensors, tasks = laid_out.tensors, fuse(laid_out)
+    tensors, tasks = laid_out.tensors, fuse(laid_out, matrix_units)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
     if states and not graph.updates:

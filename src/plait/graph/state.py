@@ -4,6 +4,7 @@ from typing import Any
 
 from plait.core import arrays, options
 from plait.core.arrays import Array
+from plait.core.device_array import Accelerator, DeviceArray
 from plait.core.dtypes import FLOATS, DType
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, dense_strides
@@ -14,10 +15,14 @@ from plait.graph.syntax import Syntax
 class State(Syntax):
     """One buffer that never moves, shared by every plan that reads or updates it.
 
-    Only `load` and a plan's updates write it, and both then replace `version`.
+    Only `load` and a plan's updates write it, and both then replace `version`. Plans on a GPU
+    share one copy there. Each side is brought up to date when it is next used.
     """
 
     version = object()
+    _copy: DeviceArray | None = None
+    _copied: object = None  # The version that the copy holds.
+    _is_behind = False  # Whether only the copy holds it.
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         source = arrays.as_array(initial, type(self).__name__)
@@ -49,11 +54,33 @@ class State(Syntax):
 
     @property
     def address(self) -> int:
+        if self._is_behind:
+            self._catch_up()
         return self._address
+
+    def _catch_up(self) -> None:
+        if self._is_behind and self._copy is not None:
+            self._buffer[...] = self._copy.numpy()
+            self._is_behind = False
+
+    def _on(self, gpu: Accelerator) -> DeviceArray:
+        if self._copy is None or self._copy._gpu is not gpu:
+            self._catch_up()
+            self._copied = None
+            self._copy = gpu.empty(self.shape, self.dtype, self._spec.strides, "a parameter")
+        if self._copied is not self.version:
+            gpu.upload(self._buffer, self._copy)
+            self._copied = self.version
+        return self._copy
+
+    def _written(self, *, on_a_gpu: bool) -> None:
+        self.version, self._is_behind = object(), on_a_gpu
+        self._copied = self.version if on_a_gpu else None
 
     @property
     def value(self) -> Array:
         """A read-only view of the current contents."""
+        self._catch_up()
         view = self._buffer.view()
         view.flags.writeable = False
         return view
@@ -70,10 +97,14 @@ class State(Syntax):
         try:
             self._buffer[...] = array
         finally:
-            self.version = object()
+            self._written(on_a_gpu=False)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}, {self.shape})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._catch_up()
+        return {**vars(self), "_copy": None, "_copied": None}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A copy has its own buffer, and must not keep the original's address."""

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from plait.core.arrays import CACHE_LINE, address, allocate
+import numpy as np
+
+from plait.core.arrays import CACHE_LINE, AnyArray, address
+from plait.core.device_array import Accelerator, DeviceArray
 from plait.core.errors import InvalidArgument
 from plait.core.layout import channels_last, dense_strides, round_up
 from plait.core.spec import Spec
@@ -21,17 +24,18 @@ class Shelf:
     """Memory that tapes take turns to keep their values in. Its owner runs one plan at a time."""
 
     def __init__(self) -> None:
-        self._memory, self.start, self._is_busy = allocate(0, ""), 0, False
+        self.memory: AnyArray | None = None
+        self._is_busy = False
 
     @contextmanager
-    def reserved(self, nbytes: int) -> Iterator[None]:
+    def reserved(self, nbytes: int, allocate: Callable[[int, str], AnyArray]) -> Iterator[None]:
         """For the length of a run. Making more room loses the contents."""
         if self._is_busy:
             raise InvalidArgument("Network: a layer cannot run the phases of its own network")
-        if nbytes > self._memory.nbytes:
-            self._memory = allocate(0, "")  # The old memory goes before the new comes.
-            self._memory = allocate(nbytes, "forward: what the backward pass needs")
-        self.start, self._is_busy = address(self._memory), True
+        if self.memory is None or nbytes > self.memory.nbytes:
+            self.memory = None  # The old memory goes before the new comes.
+            self.memory = allocate(nbytes, "forward: what the backward pass needs")
+        self._is_busy = True
         try:
             yield
         finally:
@@ -47,7 +51,14 @@ class _Shelved(State):
 
     @property
     def address(self) -> int:
-        return self._shelf.start + self._offset
+        memory = self._shelf.memory
+        assert isinstance(memory, np.ndarray)
+        return address(memory) + self._offset
+
+    def _on(self, gpu: Accelerator) -> DeviceArray:
+        memory = self._shelf.memory
+        assert isinstance(memory, DeviceArray)
+        return memory._window(self._offset, self.shape, self.dtype, self._spec.strides)
 
 
 class Tape:

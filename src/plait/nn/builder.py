@@ -23,12 +23,12 @@ from plait.nn.losses import Loss
 from plait.nn.module import Module
 from plait.nn.normalization import BatchNorm
 from plait.nn.parts import Parameter
-from plait.nn.passes import LAYOUT
+from plait.nn.passes import DEVICE, LAYOUT
 from plait.nn.pooling import AvgPool, MaxPool
 from plait.ops.batch_norm import checked_options
 from plait.ops.checks import PerAxis
 from plait.ops.conv_passes import MATH_MODES
-from plait.runtime.devices import check_device
+from plait.runtime.devices import resolve
 
 P = ParamSpec("P")
 M = TypeVar("M", bound=Module)
@@ -71,7 +71,7 @@ class Builder:
         settle("dtype", as_float_dtype(self.dtype, who))
         settle("propagate_nan", options.flag(who, "propagate_nan", self.propagate_nan))
         checked_options(f"{who}: batch_norm", 0, self.batch_norm)
-        check_device(who, self.device)
+        resolve(who, self.device)
         if isinstance(self.activation, Module):
             raise InvalidArgument(
                 f"{who}: activation is a layer, which every block would share; give a name, or a "
@@ -156,6 +156,7 @@ class Builder:
 
     def _marked(self, layer: M) -> M:
         setattr(layer, LAYOUT, self.layout)
+        setattr(layer, DEVICE, self.device)
         return layer
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plait import ops
-from plait.core.arrays import Array, as_array
+from plait.core.arrays import Array, as_any_array
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument, Unsupported
 from plait.graph import trace, tree
@@ -68,7 +68,9 @@ class Module(HasParts):
                 return passes.channels_to_back(self(*inner, **options), inner)
 
     def _plans(self) -> PlanCache:
-        plans: PlanCache = vars(self).get(PLANS) or vars(self).setdefault(PLANS, PlanCache())
+        if PLANS not in vars(self):
+            vars(self).setdefault(PLANS, PlanCache(passes.device_of(self)))
+        plans: PlanCache = vars(self)[PLANS]
         return plans
 
     def gradients(
@@ -164,7 +166,7 @@ def check_places(who: str, results: Sequence[Tensor], out: Any, blend: Blend) ->
         if place is None:
             continue
         if not trace.active():
-            writable_spec(who, as_array(place, who, writable=True))
+            writable_spec(who, as_any_array(place, who, writable=True))
         shape, dtype = type_of(who, place)
         if shape != result.shape or dtype not in FLOATS:
             raise InvalidArgument(

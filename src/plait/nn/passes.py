@@ -14,8 +14,8 @@ from plait.graph.nodes import Value
 from plait.nn.parts import walk
 from plait.ops.ranks.batch import Spread
 
-# The attribute in which a Builder notes its layout on each module that it makes.
-LAYOUT = "_plait_layout"
+# The attributes in which a Builder notes its layout and device on each module that it makes.
+LAYOUT, DEVICE = "_plait_layout", "_plait_device"
 
 # Stands in for every layer's call: it gets the path, the layer, its inputs and the call itself.
 Watcher: TypeAlias = Callable[[str, Any, tuple[Any, ...], Callable[..., Any]], Any]
@@ -92,6 +92,13 @@ def is_channels_last(model: object) -> bool:
     """Whether a Builder with the layout "nhwc" made the model or any layer of it."""
     parts = [model, *(part for _, part in walk(model))]
     return any(getattr(part, "__dict__", {}).get(LAYOUT) == "nhwc" for part in parts)
+
+
+def device_of(model: object) -> str | None:
+    """The GPU of the Builder that made the model or any layer of it."""
+    parts = [model, *(part for _, part in walk(model))]
+    noted = (getattr(part, "__dict__", {}).get(DEVICE, "cpu") for part in parts)
+    return next((device for device in noted if device != "cpu"), None)
 
 
 def channels_to_front(tensors: Any, inputs: Any = ()) -> Any:

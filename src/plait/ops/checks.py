@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from plait.core import options
-from plait.core.arrays import as_array
+from plait.core.arrays import as_any_array
 from plait.core.dtypes import FLOATS, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
@@ -23,7 +23,7 @@ Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def type_of(who: str, tensor: Tensor) -> Type:
-    known = tensor if isinstance(tensor, (Value, State)) else as_array(tensor, who)
+    known = tensor if isinstance(tensor, (Value, State)) else as_any_array(tensor, who)
     return Type(known.shape, known.dtype)
 
 

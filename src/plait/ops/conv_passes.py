@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from plait.core import options
-from plait.core.dtypes import BYTES, INT32, widened
+from plait.core.dtypes import BYTES, FLOAT32, INT32, DType, bfloat16, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, channels_last
 from plait.graph import views
@@ -127,10 +127,18 @@ class ConvPass(Anchor):
 
     geometry: Geometry
     widens: ClassVar[bool] = True
+    is_product: ClassVar[bool] = True
 
     @property
     def keeps_denormals(self) -> bool:
         return self.geometry.math == "strict"
+
+    def matrix_type(self, inputs: Sequence[Value]) -> DType | None:
+        if self.geometry.math == "strict":
+            return None
+        if self.geometry.math == "allow_conversion" and all(x.dtype == FLOAT32 for x in inputs):
+            return bfloat16()  # It has the range of float32, so nothing overflows.
+        return super().matrix_type(inputs)
 
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         return channels_last(len(given))

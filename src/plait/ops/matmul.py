@@ -22,6 +22,7 @@ class Matmul(Anchor):
     """(..., M, K) times (..., K, N), with equal leading axes."""
 
     widens: ClassVar[bool] = True
+    is_product: ClassVar[bool] = True
 
     def infer(self, a: Value, b: Value) -> Sequence[Type]:
         return [Type((*a.shape[:-1], b.shape[-1]), widened(a.dtype))]

@@ -1,20 +1,33 @@
 """The devices that plans can run on."""
 
 import platform
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from plait.backends.cpu import settings
+from plait.backends.gpu import discovery
+from plait.backends.gpu.device import Gpu, failing
+from plait.core.arrays import as_array, strides_of
+from plait.core.device_array import DeviceArray
 from plait.core.errors import DeviceError
+from plait.core.layout import dense_strides, is_dense, order_of
+from plait.core.notices import notify
+from plait.runtime.inputs import to_any_array
 
 
 @dataclass(frozen=True)
 class Device:
-    """`name` is what `device=` takes, and `target` the table that kernels are generated from."""
+    """`name` is what `device=` takes, and `target` what kernels are generated for.
+
+    A GPU's `threads` are its multiprocessors, and its `peers` those whose memory it can reach.
+    """
 
     name: str
     description: str
@@ -22,13 +35,20 @@ class Device:
     threads: int
     memory_bytes: int
     available_bytes: int
+    peers: tuple[str, ...] = ()
 
 
 def devices() -> list[Device]:
-    """The devices of this machine, as Plait would use them."""
+    """The devices of this machine, as Plait would use them. The first is the CPU."""
     now, memory = settings.current(), psutil.virtual_memory()
     target = now.machine.target.name
-    return [Device("cpu", _processor_name(), target, now.threads, memory.total, memory.available)]
+    found = [Device("cpu", _processor_name(), target, now.threads, memory.total, memory.available)]
+    for number in range(count := discovery.count()):
+        try:
+            found.append(_described(discovery.gpu(number), count))
+        except DeviceError as error:
+            notify(str(error))
+    return found
 
 
 def _processor_name() -> str:
@@ -39,6 +59,65 @@ def _processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def check_device(who: str, device: Any) -> None:
-    if not isinstance(device, str) or device != "cpu":
-        raise DeviceError(f"{who}: device is {device!r}; the only device is 'cpu'")
+def _described(gpu: Gpu, count: int) -> Device:
+    cuda, title, processors = gpu.torch.cuda, "Triton's interpreter, on the host", 1
+    with failing(gpu.name):
+        if not gpu.chip.is_interpreted:
+            about = cuda.get_device_properties(gpu.number)
+            title, processors = about.name, about.multi_processor_count
+        others = (n for n in range(count) if n != gpu.number)
+        peers = tuple(f"cuda:{n}" for n in others if cuda.can_device_access_peer(gpu.number, n))
+        available, total = gpu.memory()
+    return Device(gpu.name, title, gpu.chip.name, processors, total, available, peers)
+
+
+def resolve(who: str, device: Any) -> Gpu | None:
+    """The GPU of that name, or None for the CPU."""
+    found = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", device) if isinstance(device, str) else None
+    if not found:
+        raise DeviceError(f"{who}: device is {device!r}; it must be 'cpu', 'cuda' or 'cuda:N'")
+    return None if device == "cpu" else discovery.gpu(int(found[1]) if found[1] else None)
+
+
+_defaults: list[Gpu | None] = [None]
+
+
+@contextmanager
+def using(device: str) -> Iterator[None]:
+    """Work that names no device and has no array on one goes there, in all threads. For tests."""
+    _defaults.append(resolve("using", device))
+    try:
+        yield
+    finally:
+        _defaults.pop()
+
+
+def chosen(who: str, device: str | None, arrays: Iterable[Any] = ()) -> Gpu | None:
+    """The device that is named, or else the one that the arrays are on."""
+    if device is not None:
+        return resolve(who, device)
+    for array in arrays:
+        if isinstance(array, DeviceArray):
+            assert isinstance(array._gpu, Gpu)
+            return array._gpu
+    return _defaults[-1]
+
+
+def to_device(array: Any, device: str = "cuda") -> Any:
+    """A copy in the same memory order: a `DeviceArray`, or for "cpu" a NumPy array.
+
+    A copy from the host goes up beside any kernels that are running.
+    """
+    gpu, source = resolve("to_device", device), to_any_array(array, "to_device")
+    strides = strides_of(source)
+    if isinstance(source, DeviceArray) and gpu and is_dense(source.shape, strides):
+        gpu.copy(source, made := gpu.empty(source.shape, source.dtype, strides, "to_device"))
+        return made
+    host = as_array(source, "to_device")
+    if gpu is None:
+        return np.array(host, order="K")
+    return gpu.uploaded(host, dense_strides(host.shape, order_of(strides)))
+
+
+def imported(source: Any, number: int) -> DeviceArray:
+    return discovery.gpu(number).imported(source)

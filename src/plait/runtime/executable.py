@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from plait.backends.cpu import settings
-from plait.backends.cpu.program import Program
+from plait.backends.gpu.device import Gpu
+from plait.backends.steps import Step
 from plait.core import arrays
-from plait.core.arrays import Array, address, format_bytes, shares_memory
+from plait.core.arrays import AnyArray, Array, address, shares_memory, start_of
+from plait.core.device_array import DeviceArray
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Strides, dense_strides, order_of
-from plait.core.lru import Lru
 from plait.core.spec import Spec
-from plait.graph.nodes import Graph, Value
-from plait.graph.schedule import RangeCheck, schedule
-
-_compiled: Lru[Executable] = Lru(128)
+from plait.graph.nodes import Value
+from plait.graph.schedule import RangeCheck, Schedule
+from plait.graph.state import State
 
 
 def strides_like(value: Value, like: Spec | None) -> Strides:
@@ -29,40 +30,58 @@ def strides_like(value: Value, like: Spec | None) -> Strides:
     return dense_strides(value.shape, order_of(like.strides) if like and follows else None)
 
 
-def compiled(
-    graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None], states: int = 0
-) -> Executable:
-    """The executable of a graph, shared with every graph that does the same work."""
-    key = graph.fingerprint(), tuple(inputs), tuple(outputs), states, settings.current()
-    return _compiled.get(key) or _compiled.put(key, Executable(graph, inputs, outputs, states))
-
-
-class Executable:
+class Executable(ABC):
     """It never changes after it is made, so any number of threads may run it at once."""
 
-    def __init__(
-        self, graph: Graph, inputs: Sequence[Spec], outputs: Sequence[Strides | None], states: int
-    ) -> None:
-        planned = schedule(graph, [spec.strides for spec in inputs], outputs, states)
+    gpu: Gpu | None
+    workspace_bytes: int
+    derived_bytes: int
+
+    def __init__(self, planned: Schedule, inputs: Sequence[Spec]) -> None:
         self.inputs = tuple(inputs)
         self.outputs = tuple(Spec(t.shape, t.dtype, t.strides) for t in planned.outputs)
         self._makers = [arrays.maker(y.shape, y.dtype, y.strides) for y in self.outputs]
-        self.program = Program(planned, settings.current())
-        self.workspace_bytes = self.program.workspace_bytes
         self._in_place, self._checks = planned.in_place, planned.checks
 
-    def explain(self) -> str:
-        program = self.program
-        summary = (
-            f"cpu ({program.settings.machine.target.name}), threads: {program.threads}, "
-            f"steps: {len(program.steps)}, arena: {format_bytes(program.arena_bytes)}, "
-            f"scratch per thread: {format_bytes(program.scratch_bytes)}, "
-            f"derived from state: {format_bytes(program.fixed_bytes)}"
-        )
-        lines = (f"{n:4} {line}" for n, line in enumerate(program.describe(), 1))
-        return "\n".join([summary, *lines])
+    @abstractmethod
+    def explain(self) -> str: ...
 
-    def results(self, who: str, outs: Sequence[Array | None] = ()) -> list[Array]:
+    @abstractmethod
+    def allocate(self, nbytes: int, what: str) -> AnyArray:
+        """Bytes on its device."""
+
+    @abstractmethod
+    def located(self, states: Sequence[State]) -> Sequence[Any]:
+        """Brings the states' contents to its device, and says where they are."""
+
+    @abstractmethod
+    def run(
+        self,
+        inputs: Sequence[Any],
+        states: Sequence[Any],
+        results: Sequence[Any],
+        workspace: Any,
+        refresh: bool = False,
+    ) -> None:
+        """All must match the specs. With `derived_bytes`, their memory comes after the results."""
+
+    @abstractmethod
+    def stepwise(
+        self, inputs: Sequence[Any], states: Sequence[Any], results: Sequence[Any], workspace: Any
+    ) -> list[tuple[Step[Any], Callable[[], None]]]:
+        """Each step of a run, with a function that runs it to its end."""
+
+    def check_places(self, who: str, given: Iterable[AnyArray | None]) -> None:
+        for array in given:
+            if isinstance(array, DeviceArray) and array._gpu is not self.gpu:
+                raise InvalidArgument(
+                    f"{who}: an array is on {array.device}, and the work is on "
+                    f"{self.gpu.name if self.gpu else 'the cpu'}; move it with plait.to_device"
+                )
+
+    def results(
+        self, who: str, inputs: Sequence[AnyArray], outs: Sequence[AnyArray | None] = ()
+    ) -> list[AnyArray]:
         """The arrays to run into: the given ones, and new ones for the rest."""
         if not outs:
             return [make(who) for make in self._makers]
@@ -72,8 +91,8 @@ class Executable:
     def check_overlap(
         self,
         who: str,
-        inputs: Sequence[Array],
-        outs: Sequence[Array | None],
+        inputs: Sequence[AnyArray],
+        outs: Sequence[AnyArray | None],
         replaceable: Container[int],
     ) -> None:
         """Refuses every overlap, unless an `out` is a replaceable input that is safe to replace."""
@@ -86,28 +105,25 @@ class Executable:
                 allowed = n in replaceable and (m, n) in self._in_place
                 if allowed and array is out:
                     continue
-                if shares_memory(out, array) and not (allowed and address(array) == address(out)):
+                if shares_memory(out, array) and not (allowed and start_of(array) == start_of(out)):
                     raise InvalidArgument(
                         f"{who}: out overlaps input {n}; only elementwise work may write over an "
                         "input, and then out must be that very array"
                     )
 
-    def run(self, tensors: Sequence[int], workspace: int, refresh: bool = False) -> None:
-        """Runs on the inputs and then outputs at these addresses, which must match the specs."""
-        if self._checks:
-            self.check_ranges(tensors)
-        self.program.run(workspace, tensors, refresh=refresh)
-
-    def check_ranges(self, tensors: Sequence[int]) -> None:
+    def check_ranges(self, inputs: Sequence[Any], states: Sequence[Any]) -> None:
+        """The states may be located already."""
         for check in self._checks:
-            _check_range(check, tensors)
+            assert check.tensor.storage is not None
+            assert check.tensor.storage.slot is not None
+            source = [*inputs, *states][check.tensor.storage.slot]
+            source = self.located([source])[0] if isinstance(source, State) else source
+            host = source.numpy() if isinstance(source, DeviceArray) else source
+            start = host if isinstance(host, int) else address(host)
+            _check_range(check, check.tensor.array(start))
 
 
-def _check_range(check: RangeCheck, tensors: Sequence[int]) -> None:
-    storage = check.tensor.storage
-    assert storage is not None
-    assert storage.slot is not None
-    indices = check.tensor.array(tensors[storage.slot])
+def _check_range(check: RangeCheck, indices: Array) -> None:
     if indices.size and (indices.min() < 0 or indices.max() >= check.count):
         where = tuple(np.argwhere((indices < 0) | (indices >= check.count))[0].tolist())
         sample = f"sample {where[0]}" if where else "the sample"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.core.arrays import Array, as_array, strides_of
+from plait.core.arrays import AnyArray, Array, as_any_array, as_array, strides_of
 from plait.core.errors import InvalidArgument
 from plait.core.layout import overlaps_itself
 from plait.core.spec import Spec, spec_of
@@ -15,25 +15,30 @@ from plait.graph.trace import escaped
 
 
 def to_array(source: Any, who: str) -> Array:
+    """On the host."""
+    return as_array(to_any_array(source, who), who)
+
+
+def to_any_array(source: Any, who: str) -> AnyArray:
     if type(source) is not np.ndarray:
         if isinstance(source, Value):
             raise escaped(source, who)
         if isinstance(source, State):
             return source.value
-    return as_array(source, who)
+    return as_any_array(source, who)
 
 
-def signature(arrays: Iterable[Array]) -> Hashable:
+def signature(arrays: Iterable[AnyArray]) -> Hashable:
     """Equal for arrays that one plan fits. It is quicker to make than their specs."""
     return tuple([(array.shape, array.strides, array.dtype) for array in arrays])
 
 
-def check_match(who: str, name: str, array: Array, spec: Spec) -> None:
+def check_match(who: str, name: str, array: AnyArray, spec: Spec) -> None:
     if array.shape != spec.shape or array.dtype != spec.dtype or strides_of(array) != spec.strides:
         raise InvalidArgument(f"{who}: {name} is {spec_of(array)}; the plan is for {spec}")
 
 
-def writable_spec(who: str, out: Array) -> Spec:
+def writable_spec(who: str, out: AnyArray) -> Spec:
     spec = spec_of(out)
     if overlaps_itself(spec.shape, spec.strides):
         raise InvalidArgument(f"{who}: out is {spec}, so some of its elements may share memory")

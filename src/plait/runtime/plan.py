@@ -10,18 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from plait.core.arrays import CACHE_LINE, Array, address, allocate, as_array, shares_memory
+from plait.backends.gpu.device import Gpu
+from plait.core.arrays import (
+    CACHE_LINE,
+    AnyArray,
+    as_any_array,
+    shares_memory,
+    strides_of,
+)
+from plait.core.device_array import DeviceArray
 from plait.core.errors import InvalidArgument
-from plait.core.layout import round_up
+from plait.core.layout import dense_strides
 from plait.core.spec import Spec, spec_of
 from plait.graph import tree
 from plait.graph.inspect import Graph, inspected
 from plait.graph.nodes import Type, Value
 from plait.graph.trace import active, current, tracing
 from plait.graph.views import Named
-from plait.runtime.devices import check_device
-from plait.runtime.executable import compiled, strides_like
-from plait.runtime.inputs import check_match, to_array
+from plait.runtime import devices
+from plait.runtime.compiling import compiled
+from plait.runtime.executable import strides_like
+from plait.runtime.inputs import check_match, to_any_array
 from plait.runtime.stream import Stream
 from plait.runtime.workspace import Workspace
 
@@ -33,6 +42,7 @@ class Plan:
         self,
         function: Callable[..., Any],
         specs: Sequence[Spec],
+        gpu: Gpu | None,
         *,
         who: str = "plan",
         workspace: Workspace | None = None,
@@ -46,13 +56,20 @@ class Plan:
         strides = [strides_like(result, specs[0] if specs else None) for result in results]
         inputs = [*specs, *(state.spec for state in self._states)]
         self._graph = trace.graph(results)
-        self._executable = compiled(self._graph, inputs, strides, len(self._states))
+        self._executable = compiled(
+            self._graph, inputs, strides, gpu, len(self._states), derives=True
+        )
         self._updated, self._note = trace.updated, trace.note
         # What is computed from state alone, and the state's versions that it was computed from.
-        self._derived: Array | None = None
+        self._derived: AnyArray | None = None
         self._versions: list[object] | None = None
         self._refreshing = threading.RLock()
         self._workspace = workspace or Workspace()
+
+    @property
+    def device(self) -> str:
+        """Where it runs: "cpu", or a name such as "cuda:0"."""
+        return gpu.name if (gpu := self._executable.gpu) else "cpu"
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -72,7 +89,7 @@ class Plan:
     @property
     def derived_bytes(self) -> int:
         """The memory that the plan keeps for what it computes from unchanged parameters."""
-        return self._executable.program.fixed_bytes
+        return self._executable.derived_bytes
 
     @property
     def graph(self) -> Graph:
@@ -95,52 +112,59 @@ class Plan:
             raise InvalidArgument(f"{who}: a plan cannot run while tracing; call its function")
         if len(inputs) != self._count:
             raise InvalidArgument(f"{who}: got {len(inputs)} inputs; the plan takes {self._count}")
-        arrays = [to_array(source, who) for source in inputs]
+        arrays = [to_any_array(source, who) for source in inputs]
         for n, array in enumerate(arrays):
             check_match(who, f"input {n}", array, executable.inputs[n])
         outs = self._outs(out)
+        executable.check_places(who, [*arrays, *outs])
         executable.check_overlap(who, arrays, outs, range(self._count))
-        results = executable.results(who, outs)
+        results = executable.results(who, arrays, outs)
         room = None if workspace is None else self._checked_workspace(workspace, arrays + results)
         if stream is None:
             self._run(arrays, results, room)
         elif isinstance(stream, Stream):
             if any(isinstance(x, np.ndarray) and not x.flags.aligned for x in inputs):
                 raise InvalidArgument(f"{who}: an input on a stream must be aligned to its type")
-            # Views of their own, which keep the memory alive and which the caller cannot resize.
-            views = ([array.view() for array in group] for group in (arrays, results))
-            stream.call(self._run, *views, None if room is None else room.view())
+            if executable.gpu and stream._gpu is not executable.gpu:
+                raise InvalidArgument(f"{who}: the plan is for {self.device}; the stream is not")
+            stream.call(self._run, [*map(_held, arrays)], [*map(_held, results)], _held(room))
         else:
             raise InvalidArgument(f"{who}: stream is {stream!r}; expected a plait.Stream")
         return tree.rebuilt(self._structure, results)
 
-    def _addresses(self, arrays: Sequence[Array], results: Sequence[Array]) -> list[int]:
+    def _with_derived(self, results: Sequence[AnyArray]) -> list[AnyArray]:
         if self._derived is None:
-            self._derived = allocate(self.derived_bytes, f"{self._who}: the transformed weights")
-        states = [state.address for state in self._states]
-        return [*map(address, arrays), *states, *map(address, results), address(self._derived)]
+            what = f"{self._who}: the transformed weights"
+            self._derived = self._executable.allocate(self.derived_bytes, what)
+        return [*results, self._derived]
 
-    def _run(self, arrays: Sequence[Array], results: Sequence[Array], room: Array | None) -> None:
+    def _run(
+        self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: AnyArray | None
+    ) -> None:
         versions = [state.version for state in self._states] if self.derived_bytes else None
         if versions == self._versions:
-            self._launch(self._addresses(arrays, results), room, refresh=False)
+            self._launch(arrays, self._with_derived(results), room, refresh=False)
             return
         with self._refreshing:
             refresh = versions != self._versions
-            self._launch(self._addresses(arrays, results), room, refresh=refresh)
+            self._launch(arrays, self._with_derived(results), room, refresh=refresh)
             self._versions = versions
 
-    def _launch(self, tensors: Sequence[int], room: Array | None, *, refresh: bool) -> None:
+    def _launch(
+        self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: Any, *, refresh: bool
+    ) -> None:
+        executable = self._executable
+        states = executable.located(self._states)
         try:
             if room is None:
-                self._workspace.run(self._who, self._executable, tensors, refresh)
+                self._workspace.run(self._who, executable, arrays, states, results, refresh)
             else:
-                self._executable.run(tensors, round_up(address(room), CACHE_LINE), refresh)
+                executable.run(arrays, states, results, room, refresh)
         finally:
             for state in self._updated:
-                state.version = object()
+                state._written(on_a_gpu=executable.gpu is not None)
 
-    def _outs(self, out: Any) -> list[Array | None]:
+    def _outs(self, out: Any) -> list[AnyArray | None]:
         if out is None:
             return [None] * len(self.outputs)
         given = list(out) if isinstance(out, tuple | list) else [out]
@@ -149,15 +173,21 @@ class Plan:
                 f"{self._who}: out has {len(given)} arrays; "
                 f"the plan has {len(self.outputs)} results"
             )
-        outs = [None if x is None else as_array(x, self._who, writable=True) for x in given]
+        outs = [None if x is None else as_any_array(x, self._who, writable=True) for x in given]
         for n, (array, spec) in enumerate(zip(outs, self.outputs, strict=True)):
             if array is not None:
                 check_match(self._who, f"out {n}", array, spec)
         return outs
 
-    def _checked_workspace(self, workspace: Any, others: Sequence[Array]) -> Array:
-        room = as_array(workspace, f"{self._who}: workspace")
-        if not (room.flags.c_contiguous and room.flags.writeable and room.flags.aligned):
+    def _checked_workspace(self, workspace: Any, others: Sequence[AnyArray]) -> AnyArray:
+        room = as_any_array(workspace, f"{self._who}: workspace")
+        place = room.device if isinstance(room, DeviceArray) else "cpu"
+        if place != self.device:
+            raise InvalidArgument(
+                f"{self._who}: the workspace is on {place}, and the plan is for {self.device}"
+            )
+        is_fit = isinstance(room, DeviceArray) or (room.flags.writeable and room.flags.aligned)
+        if not is_fit or strides_of(room) != dense_strides(room.shape):
             raise InvalidArgument(f"{self._who}: the workspace must be contiguous and writable")
         if room.nbytes < self.workspace_bytes:
             raise InvalidArgument(
@@ -169,25 +199,32 @@ class Plan:
         return room
 
 
+def _held(array: Any) -> Any:
+    """A view of its own, which keeps the memory alive and which the caller cannot resize."""
+    return array.view() if isinstance(array, np.ndarray) else array
+
+
 def plan(
-    function: Callable[..., Any], *specs: Any, device: str = "cpu", named: Sequence[str] = ()
+    function: Callable[..., Any], *specs: Any, device: str | None = None, named: Sequence[str] = ()
 ) -> Plan:
     """Traces `function` on inputs that `specs` describe, and compiles it. No data is touched.
 
     Parameters that the function uses are read at every run; plain arrays are copied now.
+    `device` is by default that of any arrays among the specs, or else "cpu".
     With `named`, the plan returns a pair: the function's result, and a dict of the values that
     `ops.name` gave those names.
     """
-    check_device("plan", device)
     if not callable(function):
         raise InvalidArgument(f"plan: got {type(function).__name__}; expected a function")
     check_arity("plan: the function", function, *specs)
-    described = [s if isinstance(s, Spec) else spec_of(to_array(s, "plan")) for s in specs]
+    given = [s if isinstance(s, Spec) else to_any_array(s, "plan") for s in specs]
+    described = [s if isinstance(s, Spec) else spec_of(s) for s in given]
+    gpu = devices.chosen("plan", device, given)
     if not isinstance(named, tuple | list) or not all(isinstance(name, str) for name in named):
         raise InvalidArgument(f"plan: named is {named!r}; it must be a list of names")
     if not named:
-        return Plan(function, described)
-    return Plan(lambda *inputs: (function(*inputs), _named_values(named)), described)
+        return Plan(function, described, gpu)
+    return Plan(lambda *inputs: (function(*inputs), _named_values(named)), described, gpu)
 
 
 def _named_values(names: Sequence[str]) -> dict[str, Value]:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from plait.backends.cpu import settings
-from plait.core.arrays import Array, address
+from plait.core.arrays import AnyArray
 from plait.core.lru import Lru
 from plait.core.spec import spec_of
 from plait.graph import trace, tree
 from plait.graph.nodes import Value
-from plait.runtime.inputs import signature, to_array
+from plait.runtime import devices
+from plait.runtime.inputs import signature, to_any_array
 from plait.runtime.plan import Plan
 from plait.runtime.workspace import Workspace
 
@@ -20,7 +21,7 @@ class Bound(NamedTuple):
     """A plan, and arrays that it fits."""
 
     plan: Plan
-    arrays: list[Array]
+    arrays: list[AnyArray]
 
     @property
     def note(self) -> Any:
@@ -29,17 +30,26 @@ class Bound(NamedTuple):
 
     def check(self) -> None:
         """Refuses the labels that a run would."""
-        states = [state.address for state in self.plan._states]
-        self.plan._executable.check_ranges([*map(address, self.arrays), *states])
+        executable = self.plan._executable
+        executable.check_places(self.plan._who, self.arrays)
+        executable.check_ranges(self.arrays, self.plan._states)
+
+    def allocate(self, nbytes: int, what: str) -> AnyArray:
+        """Bytes on the plan's device."""
+        return self.plan._executable.allocate(nbytes, what)
 
     def run(self) -> Any:
         return self.plan(*self.arrays)
 
 
 class PlanCache:
-    """The plans of a few functions. They share one workspace."""
+    """The plans of a few functions. They share one workspace.
 
-    def __init__(self) -> None:
+    Without a `device`, each runs where its arrays are.
+    """
+
+    def __init__(self, device: str | None = None) -> None:
+        self.device = device
         self._plans: Lru[Plan] = Lru(32)
         self._workspace = Workspace()
 
@@ -55,8 +65,9 @@ class PlanCache:
         An input is an array, None, or a tuple of such.
         """
         sources, structure = tree.flattened(inputs)
-        arrays = [to_array(source, who) for source in sources]
-        key = who, structure, signature(arrays), version, settings.current()
+        arrays = [to_any_array(source, who) for source in sources]
+        gpu = devices.chosen(who, self.device, arrays)
+        key = who, structure, signature(arrays), version, gpu or settings.current()
         if (plan := self._plans.get(key)) is None:
 
             def flat(*values: Value) -> Any:
@@ -64,7 +75,7 @@ class PlanCache:
                 return function(*tree.rebuilt(structure, values))
 
             specs = list(map(spec_of, arrays))
-            plan = self._plans.put(key, Plan(flat, specs, who=who, workspace=self._workspace))
+            plan = self._plans.put(key, Plan(flat, specs, gpu, who=who, workspace=self._workspace))
         return Bound(plan, arrays)
 
     def run(
@@ -76,6 +87,6 @@ class PlanCache:
     ) -> Any:
         return self.bind(who, function, inputs, version).run()
 
-    def __reduce__(self) -> tuple[type[PlanCache], tuple[()]]:
+    def __reduce__(self) -> tuple[type[PlanCache], tuple[str | None]]:
         """A copy of a model must not run the original's plans."""
-        return PlanCache, ()
+        return PlanCache, (self.device,)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plait.core.arrays import Array, address, allocate
+from plait.core.arrays import Array
 from plait.runtime.plan import Plan
 
 
@@ -22,18 +22,22 @@ class Timing:
 
 def profile(plan: Plan, inputs: Sequence[Array], repeats: int) -> list[Timing]:
     """Runs the plan call by call, `repeats` times and once more to warm up. State is updated."""
-    results = plan._executable.results("profile")
-    plan(*inputs, out=results, workspace=(room := allocate(plan.workspace_bytes, "profile")))
-    program, tensors = plan._executable.program, plan._addresses(inputs, results)
-    parts = [program.parts([step])[0] for step in program.steps]
-    seconds: list[list[float]] = [[] for _ in parts]
+    executable = plan._executable
+    results, room = (
+        executable.results("profile", inputs),
+        executable.allocate(plan.workspace_bytes, "profile"),
+    )
+    plan(*inputs, out=results, workspace=room)
+    states = executable.located(plan._states)
+    steps = executable.stepwise(inputs, states, plan._with_derived(results), room)
+    seconds: list[list[float]] = [[] for _ in steps]
     for _ in range(repeats):
-        for part, taken in zip(parts, seconds, strict=True):
+        for (_step, run), taken in zip(steps, seconds, strict=True):
             start = time.perf_counter()
-            part.run(address(room), tensors)
+            run()
             taken.append(time.perf_counter() - start)
     return [
         Timing(step.name, step.call.items, statistics.median(taken), step.call.flops, step.nbytes)
-        for step, taken in zip(program.steps, seconds, strict=True)
+        for (step, _), taken in zip(steps, seconds, strict=True)
         if step.call
     ]

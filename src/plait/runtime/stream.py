@@ -6,10 +6,11 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from plait.core.errors import DeviceError, InvalidArgument
-from plait.runtime.devices import check_device
+from plait.runtime import devices
 
 
 class Event:
@@ -35,11 +36,11 @@ class Stream:
     """Runs plans and functions in the order given, on a thread of its own.
 
     After a failure it skips its work until `synchronize` has raised the error. As a context
-    manager it synchronises on leaving.
+    manager it synchronises on leaving. `device` is that of its plans, by default the CPU.
     """
 
-    def __init__(self, device: str = "cpu") -> None:
-        check_device("Stream", device)
+    def __init__(self, device: str | None = None) -> None:
+        self._gpu = devices.chosen("Stream", device)
         self._process = os.getpid()
         self._thread: int | None = None
         self._error: BaseException | None = None
@@ -50,11 +51,14 @@ class Stream:
         if not callable(function):
             raise InvalidArgument(f"Stream: got {type(function).__name__}; expected a function")
 
+        task: Callable[[], object] = partial(function, *arguments, **keywords)
+        task = self._gpu.handed_over(task) if self._gpu else task
+
         def work() -> None:
             self._thread = threading.get_ident()
             if self._error is None:
                 try:
-                    function(*arguments, **keywords)
+                    task()
                 except BaseException as error:
                     self._error = error
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from plait.core.arrays import Array, address
+from plait.core.arrays import AnyArray
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Strides
@@ -14,9 +14,11 @@ from plait.graph.nodes import Graph, Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, active, tracing
 from plait.graph.views import Identity, full
+from plait.runtime import devices
+from plait.runtime.compiling import compiled
 from plait.runtime.eager import SHARED_WORKSPACE
-from plait.runtime.executable import compiled, strides_like
-from plait.runtime.inputs import to_array
+from plait.runtime.executable import strides_like
+from plait.runtime.inputs import to_any_array
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -31,7 +33,7 @@ def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Pullback]:
         raise InvalidArgument(f"vjp: got {type(function).__name__}; expected a function")
     if trace := active():
         return _traced(trace, function, [trace.value_of(source, "vjp") for source in inputs])
-    return _eager(function, [to_array(source, "vjp") for source in inputs])
+    return _eager(function, [to_any_array(source, "vjp") for source in inputs])
 
 
 def _traced(
@@ -74,7 +76,7 @@ def paired(who: str, results: Sequence[Any], grads: Sequence[Any]) -> list[tuple
     return list(zip(results, grads, strict=True))
 
 
-def _eager(function: Callable[..., Any], arrays: Sequence[Array]) -> tuple[Any, Pullback]:
+def _eager(function: Callable[..., Any], arrays: Sequence[AnyArray]) -> tuple[Any, Pullback]:
     """Two plans from one trace. The first also returns copies of all that the second needs."""
     with tracing() as trace:
         values = [trace.input(Type(array.shape, array.dtype)) for array in arrays]
@@ -93,7 +95,7 @@ def _eager(function: Callable[..., Any], arrays: Sequence[Array]) -> tuple[Any, 
     kept = made[len(results) :]
 
     def eager_pullback(grads: Any) -> tuple[Any, ...]:
-        given = [to_array(grad, "vjp") for grad in tree.leaves(grads)]
+        given = [to_any_array(grad, "vjp") for grad in tree.leaves(grads)]
         paired("vjp", results, given)
         found = _run(backward, [*kept, *given], list(map(strides_like, wanted, likes)))
         return tuple(tree.rebuilt(gradients, found))
@@ -102,10 +104,12 @@ def _eager(function: Callable[..., Any], arrays: Sequence[Array]) -> tuple[Any, 
 
 
 def _run(
-    graph: Graph, inputs: Sequence[Array | State], strides: Sequence[Strides | None]
-) -> list[Array]:
-    arrays = [to_array(source, "vjp") for source in inputs]
-    executable = compiled(graph, [spec_of(array) for array in arrays], strides)
-    results = executable.results("vjp")
-    SHARED_WORKSPACE.run("vjp", executable, [*map(address, arrays), *map(address, results)])
+    graph: Graph, inputs: Sequence[AnyArray | State], strides: Sequence[Strides | None]
+) -> list[AnyArray]:
+    arrays = [to_any_array(source, "vjp") for source in inputs]
+    gpu = devices.chosen("vjp", None, arrays)
+    executable = compiled(graph, [spec_of(array) for array in arrays], strides, gpu)
+    executable.check_places("vjp", arrays)
+    results = executable.results("vjp", arrays)
+    SHARED_WORKSPACE.run("vjp", executable, arrays, (), results)
     return results

@@ -2,15 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
-from plait.core.arrays import Array, address, allocate
+from plait.core.arrays import AnyArray
 from plait.runtime.executable import Executable
-
-
-class _Room(NamedTuple):
-    array: Array
-    start: int
 
 
 class Workspace:
@@ -18,25 +13,27 @@ class Workspace:
 
     def __init__(self, keep_bytes: float = math.inf) -> None:
         self._keep_bytes = keep_bytes
-        self._free: list[_Room] = []
+        self._free: dict[object, AnyArray] = {}
 
     def run(
-        self, who: str, executable: Executable, tensors: Sequence[int], refresh: bool = False
+        self,
+        who: str,
+        executable: Executable,
+        inputs: Sequence[AnyArray],
+        states: Sequence[Any],
+        results: Sequence[AnyArray],
+        refresh: bool = False,
     ) -> None:
         needed = executable.workspace_bytes
         if not needed:
-            executable.run(tensors, 0, refresh)
+            executable.run(inputs, states, results, None, refresh)
             return
-        try:
-            room = self._free.pop()
-        except IndexError:
-            room = None
-        if room is None or room.array.nbytes < needed:
+        room = self._free.pop(executable.gpu, None)
+        if room is None or room.nbytes < needed:
             room = None  # The old memory goes before the new comes.
-            array = allocate(needed, f"{who}: the workspace")
-            room = _Room(array, address(array))
+            room = executable.allocate(needed, f"{who}: the workspace")
         try:
-            executable.run(tensors, room.start, refresh)
+            executable.run(inputs, states, results, room, refresh)
         finally:
-            if room.array.nbytes <= self._keep_bytes and not self._free:
-                self._free.append(room)
+            if room.nbytes <= self._keep_bytes:
+                self._free.setdefault(executable.gpu, room)

@@ -16,6 +16,7 @@ import numpy as np
 from plait.core import options
 from plait.core.errors import InvalidArgument, NonFiniteError
 from plait.core.files import as_path
+from plait.core.interrupts import Interrupts
 from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
 from plait.data.batches import batches, epoch_batches
@@ -24,7 +25,6 @@ from plait.models.registry import description_of
 from plait.optim.schedules import Schedule
 from plait.train import snapshot
 from plait.train.checkpoint import Checkpoint, Position
-from plait.train.interrupts import Interrupts
 from plait.train.metrics import Metrics
 from plait.train.network import Network
 from plait.train.progress import Display
@@ -182,7 +182,7 @@ class Run:
             group=self._world,
         )
         first, rate, mark = at.samples, 0.0, time.perf_counter()
-        for x, labels in as_taken(net.model, shuffled):
+        for x, labels in as_taken(net, shuffled):
             step, count = self._set_rate(at.samples), min(size, len(train) - at.samples)
             # Compiling a new batch size does not count against the speed.
             if count != size or at.samples == first:
@@ -212,7 +212,7 @@ class Run:
         own = batches(
             split, size, self.data.preprocessing, np.arange(len(split)), group=self._world
         )
-        for batch in as_taken(self.net.model, own):
+        for batch in as_taken(self.net, own):
             parts.append(self.net.evaluate(*batch))
             _finite(parts[-1].loss, "the validation loss")
             self._save_if_due()

@@ -18,11 +18,12 @@ from plait.graph import trace, tree
 from plait.graph.kinds import cast
 from plait.graph.nodes import Value
 from plait.nn import Module, Parameter, states
+from plait.nn.passes import device_of
 from plait.ops.checks import Blend
 from plait.ops.ranks.transfer import ALONE, Group
 from plait.optim import Optimizer
 from plait.optim.clipping import Clipping
-from plait.runtime.devices import check_device
+from plait.runtime import devices
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.accumulator import Accumulator
@@ -42,6 +43,7 @@ class Network:
     may be None, goes with tuples of outputs and targets. Several inputs go in a tuple too.
 
     With a `mesh`, every rank makes the same calls on its part of each batch, which may be empty.
+    `device` is by default that of the Builder that made the model, or else "cpu".
 
     After a call, `losses` has the value of each loss, `outputs` those of the latest `forward`, and
     with `clip_norm`, `gradient_norm` the norm that the latest update found.
@@ -59,13 +61,13 @@ class Network:
         clip_value: float | None = None,
         accumulate: int = 1,
         debug: bool | None = None,
-        device: str = "cpu",
+        device: str | None = None,
         mesh: Mesh | None = None,
         sync_batch_norm: bool = False,
     ) -> None:
-        check_device("Network", device)
         if not isinstance(model, Module):
             raise InvalidArgument(f"Network: model is {type(model).__name__}; expected nn.Module")
+        gpu = devices.chosen("Network", device_of(model) if device is None else device)
         if debug is None:
             debug = os.environ.get("PLAIT_DEBUG", "").strip().lower() not in ("", "0", "false")
         debug = options.flag("Network", "debug", debug)
@@ -77,12 +79,17 @@ class Network:
         self._objective.ranks = ranks_of(mesh, sync_batch_norm, self._objective.parts())
         self._clipping = Clipping(clip_value, clip_norm)
         self._steps_per_update = options.integer("Network", "accumulate", accumulate)
-        self._plans, self._accumulator = PlanCache(), Accumulator()
+        self._plans, self._accumulator = PlanCache(gpu.name if gpu else "cpu"), Accumulator()
         self._phases = Phases(self._objective, self._accumulator, self._plans)
 
     @property
     def model(self) -> Module:
         return self._objective.model
+
+    @property
+    def device(self) -> str:
+        """Where it runs: "cpu", or a name such as "cuda:0"."""
+        return str(self._plans.device)
 
     @property
     def optimizer(self) -> Optimizer | None:

@@ -19,7 +19,7 @@ from plait.nn.losses import Loss
 from plait.nn.parts import Parameter, version, walk
 from plait.ops.precision import MixedPrecision
 from plait.ops.ranks.batch import Spread
-from plait.runtime.inputs import to_array
+from plait.runtime.inputs import to_any_array
 from plait.runtime.plan import check_arity
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.finite import (
@@ -127,14 +127,14 @@ class Objective:
     def batch(self, who: str, x: Any, target: Any, settings: Callable[[], object] = tuple) -> Batch:
         """With a mesh, every rank must call it, with the same `settings`."""
         arrays, _ = tree.flattened(x)
-        shape = to_array(arrays[0], "Network").shape if arrays else ()
+        shape = to_any_array(arrays[0], "Network").shape if arrays else ()
         samples = shape[0] if shape else 1
         if self.ranks is None:
             return Batch(x, target, samples, None)
         frozen = [n for n, parameter in enumerate(self.parameters().values()) if parameter.frozen]
         shared = [settings(), self.mixed, self.weights, f"frozen {frozen}"]
         if self.ranks.syncs_batch_norm or self.is_sharded:
-            shared.insert(0, f"samples of {[to_array(x, who).shape[1:] for x in arrays]}")
+            shared.insert(0, f"samples of {[to_any_array(x, who).shape[1:] for x in arrays]}")
         spread = self.ranks.spread(who, samples, ", ".join(map(str, shared)))
         x, target = with_stand_in((x, target))
         return Batch(x, target, sum(spread.counts), spread)

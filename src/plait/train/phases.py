@@ -84,7 +84,7 @@ class Phases:
             bound = batch.bind(self._plans, "forward", record, key)
             tape: Tape = bound.note.tape
             self._waiting = None
-            with self._shelf.reserved(tape.nbytes):
+            with self._shelf.reserved(tape.nbytes, bound.allocate):
                 results = bound.run()[:3]
             versions = {state: state.version for state in tape.borrowed}
             self._waiting = _Waiting(bound.note, bound.plan.inputs, versions)
@@ -103,7 +103,7 @@ class Phases:
 
             bound = self._plans.bind("backward", record, (dy, factors), recorded.tape)
             self._accumulator.prepare(bound.note)
-            with self._shelf.reserved(recorded.tape.nbytes):
+            with self._shelf.reserved(recorded.tape.nbytes, bound.allocate):
                 dx, _ = self._objective.attempt(bound.run)
             self._accumulator.scale(self._accumulator.waiting.difference(bound.note), old)
             self._accumulator.waiting.update(bound.note)

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait import dist
 from plait.core import options
-from plait.core.arrays import Array
+from plait.core.arrays import AnyArray, Array
 from plait.core.dtypes import FLOAT64, FLOATS
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
@@ -26,7 +26,7 @@ from plait.nn.passes import current_spread
 from plait.ops.ranks.batch import Spread
 from plait.ops.ranks.collectives import AllReduce, Summing, joined, total
 from plait.ops.ranks.transfer import Group
-from plait.runtime.inputs import to_array
+from plait.runtime.inputs import to_any_array
 
 _BUCKET_BYTES = 4 << 20
 
@@ -160,8 +160,8 @@ def record_means(figures: Any) -> Any:
 def with_stand_in(arrays: Any) -> Any:
     """A rank without samples still joins every collective, with one sample of zeros."""
 
-    def filled(source: Any) -> Array:
-        array = to_array(source, "Network")
+    def filled(source: Any) -> AnyArray:
+        array = to_any_array(source, "Network")
         return np.zeros((1, *array.shape[1:]), array.dtype) if array.shape[:1] == (0,) else array
 
     return tree.mapped(filled, arrays)

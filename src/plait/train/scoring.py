@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,14 @@ from plait.core.arrays import Array
 from plait.core.errors import NonFiniteError
 from plait.core.layout import channels_last
 from plait.data import Preprocessing, Split
-from plait.nn import Module
+from plait.data.batches import ahead
 from plait.nn.passes import is_channels_last
+from plait.runtime.devices import to_device
 from plait.train.metrics import Metrics
 from plait.train.network import Network
 
 _PIXELS_AT_ONCE = 800_000
+_UPLOADS_AHEAD = 2
 
 
 def scoring_batch(shape: Sequence[int]) -> int:
@@ -26,13 +30,22 @@ def scoring_batch(shape: Sequence[int]) -> int:
     return min(max(_PIXELS_AT_ONCE // math.prod(shape[1:]), 1), 250)
 
 
-def as_taken(
-    model: Module, batches: Iterable[tuple[Array, Array]]
-) -> Iterator[tuple[Array, Array]]:
-    """In the axis order that the model takes."""
-    is_last = is_channels_last(model)
-    for x, labels in batches:
-        yield x.transpose(channels_last(x.ndim)) if is_last else x, labels
+def as_taken(net: Network, batches: Iterable[tuple[Array, Array]]) -> Iterator[tuple[Any, Array]]:
+    """In the axis order that the model takes. Images go up to a GPU while the step before runs."""
+    is_last, supply = is_channels_last(net.model), iter(batches)
+
+    def take(_: int = 0) -> tuple[Any, Array] | None:
+        for x, labels in supply:
+            x = x.transpose(channels_last(x.ndim)) if is_last else x
+            return x if net.device == "cpu" else to_device(x, net.device), labels
+        return None
+
+    if net.device == "cpu":
+        yield from iter(take, None)
+        return
+    with closing(ahead(take, range(sys.maxsize), threads=1, depth=_UPLOADS_AHEAD)) as taken:
+        while (batch := next(taken)) is not None:
+            yield batch
 
 
 def pooled(parts: Sequence[Metrics]) -> Metrics:

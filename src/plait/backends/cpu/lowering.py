@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from plait.backends.cpu.jit.targets import Target
-from plait.backends.cpu.kernels.calls import Call, Output
+from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.conv import conv_calls
 from plait.backends.cpu.kernels.lrn import lrn_calls
 from plait.backends.cpu.kernels.matmul import matmul_calls
 from plait.backends.cpu.kernels.pool import pool_calls
 from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
+from plait.backends.output import Output
 from plait.graph.tasks import Task
 from plait.ops.conv_passes import ConvPass
 from plait.ops.lrn import ChannelSums

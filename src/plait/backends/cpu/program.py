@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.scheduler import Frame
@@ -15,7 +15,8 @@ from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.settings import Settings
-from plait.graph.kinds import Guard, Host
+from plait.backends.steps import Step
+from plait.graph.kinds import Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
 from plait.graph.tasks import Task
@@ -24,54 +25,21 @@ from plait.graph.tensors import Storage, Tensor
 _LARGE = 1 << 19
 
 
-@dataclass(frozen=True)
-class Step:
-    """A kernel call, or with no call a host node, and the task that it belongs to."""
-
-    task: Task
-    call: Call | None
-    backwards: bool
-
-    @property
-    def name(self) -> str:
-        shape = "x".join(map(str, self.task.epilogue.shape)) or "scalar"
-        how = self.call.detail if self.call else "in Python"
-        return f"{' + '.join(self.task.labels)} [{shape}]: {how}"
-
-    @property
-    def nbytes(self) -> int:
-        """About the least memory that it must read and write: each tensor that it touches, once."""
-        sizes = {storage: storage.nbytes for storage in self.storages()}
-        touched = {storage for storage, _ in self.call.arguments} if self.call else ()
-        for tensor in (t for part in self.task.fragments() for t in (*part.reads, *part.stores)):
-            if tensor.storage and tensor.storage in touched and tensor.is_streamed:
-                sizes[tensor.storage] = tensor.nbytes
-        return sum(sizes.values())
-
-    def storages(self) -> Iterator[Storage]:
-        """Those that it touches, apart from the plan's inputs and outputs."""
-        if self.call:
-            used = [storage for storage, _ in self.call.arguments]
-        else:
-            used = [t.storage for f in self.task.fragments() for t in (*f.reads, *f.stores)]
-        return (storage for storage in used if storage is not None and storage.slot is None)
-
-
-def _steps(schedule: Schedule, target: Target) -> tuple[list[Step], list[Step]]:
+def _steps(schedule: Schedule, target: Target) -> tuple[list[Step[Call]], list[Step[Call]]]:
     """Those that depend on state alone, and those of every run."""
-    fixed, steps, backwards = list[Step](), list[Step](), True
+    fixed, steps, backwards = list[Step[Call]](), list[Step[Call]](), True
     for task in schedule.tasks:
         # Large tasks take turns in direction, so each starts on what the last left in cache.
         backwards ^= any(math.prod(part.shape) >= _LARGE for part in task.fragments())
         if isinstance(task.op, Host):
-            steps.append(Step(task, None, backwards))
+            steps.append(Step(task, None))
             continue
         for call in lower(task, target):
             if call.made:
                 reads = (storage for storage, _ in call.arguments if storage is not call.made)
                 call.made.is_fixed = all(storage and storage.is_fixed for storage in reads)
             is_fixed = task.is_fixed or (call.made and call.made.is_fixed)
-            (fixed if is_fixed else steps).append(Step(task, call, backwards))
+            (fixed if is_fixed else steps).append(Step(task, replace(call, backwards=backwards)))
     return fixed, steps
 
 
@@ -89,19 +57,15 @@ class Program:
         )
         self._flush_denormals = not schedule.keeps_denormals
         every = self.fixed_steps + self.steps
-        self._native = {id(s): self._bind(s.call, s.backwards) for s in every if s.call}
+        self._native = {id(s): self._bind(s.call) for s in every if s.call}
         calls = self._native.values()
         self.threads = min(settings.threads, max((call.items for call in calls), default=1))
         self.scratch_bytes = scratch_stride(calls)
         self.workspace_bytes = self.arena_bytes + self.threads * self.scratch_bytes
         self._fixed_parts, self._parts = self.parts(self.fixed_steps), self.parts(self.steps)
-        guarded: dict[Guard, list[Host]] = {}
-        for op in (step.task.op for step in self.steps):
-            if isinstance(op, Host) and op.guard:
-                guarded.setdefault(op.guard, []).append(op)
-        self._guards = [guard(ops) for guard, ops in guarded.items()]
+        self._guards = schedule.holds("cpu")
 
-    def parts(self, steps: Sequence[Step]) -> list[Segment | _HostNode]:
+    def parts(self, steps: Sequence[Step[Call]]) -> list[Segment | _HostNode]:
         """Some of the steps, ready to run."""
         parts: list[Segment | _HostNode] = []
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
@@ -131,12 +95,6 @@ class Program:
             for part in parts:
                 part.run(workspace, tensors)
 
-    def describe(self) -> Iterator[str]:
-        """One line for each step."""
-        for steps, when in (self.fixed_steps, ", when state changes"), (self.steps, ""):
-            for step in steps:
-                yield f"{step.name}, {step.call.items} items{when}" if step.call else step.name
-
     def _locate(self, storage: Storage | None, amount: int) -> tuple[int, int]:
         """A position in the frame, and what to add to the address there."""
         if storage is None:
@@ -147,10 +105,10 @@ class Program:
             return Frame.TENSORS + self._fixed_slot, self._fixed_offsets[storage] + amount
         return Frame.WORKSPACE, self._offsets[storage] + amount
 
-    def _bind(self, call: Call, backwards: bool) -> NativeCall:
+    def _bind(self, call: Call) -> NativeCall:
         code = compiler.load(call.kernel, self.settings.machine, self.settings.cache)
         return NativeCall(
-            code, call.items, backwards, list(itertools.starmap(self._locate, call.arguments))
+            code, call.items, call.backwards, list(itertools.starmap(self._locate, call.arguments))
         )
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from plait.core.arrays import Array
 from plait.core.dtypes import INT64
-from plait.graph.kinds import Guard, Host
+from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.nodes import Type, Value
 from plait.graph.trace import record_all
 
@@ -28,6 +27,12 @@ ALONE = Group()
 class Transport(Group, ABC):
     """A group of several. Between two of its ranks, messages keep their order."""
 
+    _timeout: float
+
+    @abstractmethod
+    def _gathered(self, who: str, own: Array) -> Array:
+        """Every rank's array, at once."""
+
     @abstractmethod
     def _start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
         """Begins to move dense arrays to or from those ranks, and returns a ticket."""
@@ -36,15 +41,16 @@ class Transport(Group, ABC):
     def _wait(self, who: str, ticket: int) -> None: ...
 
     @abstractmethod
-    def _running(self, titles: Sequence[str]) -> Callable[[], AbstractContextManager[object]]:
+    def _running(self, titles: Sequence[str]) -> Hold:
         """What must be held by each run of a plan with these transfers."""
 
-    def _guard(self, starts: Sequence[Host]) -> Callable[[], AbstractContextManager[object]]:
-        return self._running([start.title for start in starts if isinstance(start, _Start)])
+    def _guard(self, starts: Sequence[Host], device: str) -> Hold:
+        titles = [start.title for start in starts if isinstance(start, Start)]
+        return self._running(titles if device == "cpu" else [f"on {device}", *titles])
 
 
 @dataclass(frozen=True)
-class _Start(Host):
+class Start(Host):
     """Its results are the buffers being filled, a ticket for those, and one for the sends."""
 
     group: Transport
@@ -68,7 +74,7 @@ class _Start(Host):
 
 
 @dataclass(frozen=True)
-class _Wait(Host):
+class Wait(Host):
     """It takes `count` buffers, some `tickets`, and what was sent, whose memory it keeps."""
 
     group: Transport
@@ -89,7 +95,7 @@ class _Wait(Host):
 class Transfer(NamedTuple):
     """One that has been started. A wait whose results nothing uses is dropped with its start."""
 
-    op: _Start | None
+    op: Start | None
     results: Sequence[Value] = ()
     held: Sequence[Value] = ()
 
@@ -105,7 +111,7 @@ class Transfer(NamedTuple):
     def _waiting(self, tickets: Sequence[Value], held: Sequence[Value]) -> tuple[Value, ...]:
         if self.op is None:
             return ()
-        op = _Wait(self.op.group, self.op.title, len(self.op.sources), 1 + len(tickets))
+        op = Wait(self.op.group, self.op.title, len(self.op.sources), 1 + len(tickets))
         return record_all(op, *self.results[:-1], *tickets, *held)
 
 
@@ -120,7 +126,7 @@ def start(
         assert not sends, "a rank that only sends would drop its transfer"
         return Transfer(None)
     assert isinstance(group, Transport)
-    op = _Start(group, title, tuple(rank for rank, _ in sends), tuple(receives))
+    op = Start(group, title, tuple(rank for rank, _ in sends), tuple(receives))
     sent = [value for _, value in sends]
     return Transfer(op, record_all(op, *sent), sent)
 

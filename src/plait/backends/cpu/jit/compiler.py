@@ -148,7 +148,7 @@ def _generator_version() -> str:
     """A digest of everything that turns a kernel's description into code."""
     package = Path(__file__).parents[3]
     digest = hashlib.sha256(llvmlite.__version__.encode())
-    for folder in "backends/cpu", "core":
-        for source in sorted((package / folder).rglob("*.py")):
+    for pattern in "backends/*.py", "backends/cpu/**/*.py", "core/*.py":
+        for source in sorted(package.glob(pattern)):
             digest.update(source.read_bytes())
     return digest.hexdigest()

@@ -4,34 +4,17 @@ LLVM would call library routines for bfloat16, and for float16 where there is no
 """
 
 from plait.backends.cpu.jit.values import Val, type_name
-from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, UINT32, DType
+from plait.backends.rounding import from_bfloat16, rounded_to_odd, to_bfloat16
+from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, DType
 
 
 def convert(x: Val, dtype: DType) -> Val:
     if x.dtype in HALVES:
-        x = _from_float16(x) if x.dtype == FLOAT16 else _from_bfloat16(x)
+        x = _from_float16(x) if x.dtype == FLOAT16 else from_bfloat16(x)
     if dtype not in HALVES:
         return x.cast(dtype)
-    single = x.cast(FLOAT32) if x.dtype == FLOAT32 else _rounded_to_odd(x.cast(FLOAT64))
-    return (_to_float16(single) if dtype == FLOAT16 else _to_bfloat16(single)).bits(dtype)
-
-
-def _rounded_to_odd(x: Val) -> Val:
-    """A float32 that rounds to any narrower type as `x` itself would."""
-    nearest = x.cast(FLOAT32)
-    back, bits = nearest.cast(FLOAT64), nearest.bits(UINT32)
-    toward_zero = (abs(back) > abs(x)).where(bits - 1, bits)
-    return back.ne(x).where(toward_zero | 1, bits).bits(FLOAT32)
-
-
-def _from_bfloat16(x: Val) -> Val:
-    return (x.bits(UINT16).cast(UINT32) << 16).bits(FLOAT32)
-
-
-def _to_bfloat16(x: Val) -> Val:
-    bits = x.bits(UINT32)
-    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
-    return (x.ne(x).where(bits | 0x400000, rounded) >> 16).cast(UINT16)
+    single = x.cast(FLOAT32) if x.dtype == FLOAT32 else rounded_to_odd(x.cast(FLOAT64))
+    return (_to_float16(single) if dtype == FLOAT16 else to_bfloat16(single)).bits(dtype)
 
 
 def _half_type(x: Val) -> str:
@@ -58,7 +41,7 @@ def _to_float16(x: Val) -> Val:
         return k.value(
             UINT16, x.lanes, f"bitcast {_half_type(x)} {half} to {type_name(UINT16, x.lanes)}"
         )
-    size = abs(x)
+    size = x.magnitude()
     bits = size.bits(INT32)
     normal = (bits + (0xFFF - (112 << 23)) + ((bits >> 13) & 1)) >> 13
     # Beside 0.5, float32 has the spacing of float16's denormals, so adding it does the rounding.

@@ -5,15 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from plait.backends.cpu.jit.values import (
-    Index,
-    Operand,
-    Val,
-    is_constant,
-    maximum,
-    minimum,
-    type_name,
-)
+from plait.backends.cpu.jit.values import Index, Operand, Val, type_name
+from plait.backends.symbols import is_constant, maximum, minimum
 from plait.core.dtypes import INT32, DType
 
 if TYPE_CHECKING:

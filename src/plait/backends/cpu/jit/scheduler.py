@@ -13,7 +13,8 @@ from enum import IntEnum
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
-from plait.backends.cpu.jit.values import Index, Val, maximum, minimum
+from plait.backends.cpu.jit.values import Index, Val
+from plait.backends.symbols import maximum, minimum
 from plait.core.dtypes import INT32, INT64
 
 MAX_ARGUMENTS = 4096

@@ -1,8 +1,4 @@
-"""The run-time values of a kernel under construction: numbers, vectors and pointers.
-
-Python's operators on them append LLVM instructions. Floating-point ones carry no fast-math
-flags, so LLVM may neither reorder nor contract them, and a kernel's bits follow from its source.
-"""
+"""Numbers and vectors in LLVM. Floating-point instructions carry no fast-math flags."""
 
 from __future__ import annotations
 
@@ -13,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from plait.backends.symbols import Symbol
 from plait.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
 if TYPE_CHECKING:
@@ -21,6 +18,27 @@ if TYPE_CHECKING:
 # A 64-bit integer, known either while generating or only when the kernel runs.
 Index: TypeAlias = "int | Val"
 Operand: TypeAlias = "float | Val"
+
+# On floats, signed integers and unsigned ones.
+_INSTRUCTIONS = {
+    "+": ("fadd", "add", "add"),
+    "-": ("fsub", "sub", "sub"),
+    "*": ("fmul", "mul", "mul"),
+    "/": ("fdiv", "", ""),
+    "//": ("", "udiv", "udiv"),
+    "%": ("", "urem", "urem"),
+    "&": ("", "and", "and"),
+    "|": ("", "or", "or"),
+    "^": ("", "xor", "xor"),
+    "<<": ("", "shl", "shl"),
+    ">>": ("", "ashr", "lshr"),
+    "<": ("fcmp olt", "icmp slt", "icmp ult"),
+    "<=": ("fcmp ole", "icmp sle", "icmp ule"),
+    ">": ("fcmp ogt", "icmp sgt", "icmp ugt"),
+    ">=": ("fcmp oge", "icmp sge", "icmp uge"),
+    "==": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "!=": ("fcmp une", "icmp ne", "icmp ne"),
+}
 
 
 def type_name(dtype: DType, lanes: int = 0) -> str:
@@ -41,7 +59,7 @@ def literal(value: float, dtype: DType) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Val:
+class Val(Symbol):
     """A number (`lanes` is 0) or a vector. A number that meets a vector is broadcast."""
 
     k: Builder
@@ -63,9 +81,6 @@ class Val:
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
-    def __bool__(self) -> bool:
-        raise TypeError("a run-time value has no truth while generating; use Builder.when")
-
     def like(self, other: Operand) -> Val:
         """`other` in this value's type and, if it is a number, width."""
         if not isinstance(other, Val):
@@ -77,106 +92,29 @@ class Val:
         right = self.like(other)
         return right.like(self), right
 
-    def _binary(self, real: str, whole: str, other: Operand) -> Val:
+    def _binary(self, sign: str, other: Operand) -> Val:
         a, b = self._pair(other)
-        name = real if self.dtype.kind == "f" else whole
-        return self.k.value(a.dtype, a.lanes, f"{name} {a}, {b.ref}")
-
-    def _is(self, other: Operand, constant: int) -> bool:
-        """Whether integer arithmetic with `other` folds away."""
-        return self.dtype.kind != "f" and isinstance(other, int) and other == constant
-
-    def __add__(self, other: Operand) -> Val:
-        return self if self._is(other, 0) else self._binary("fadd", "add", other)
-
-    def __sub__(self, other: Operand) -> Val:
-        return self if self._is(other, 0) else self._binary("fsub", "sub", other)
-
-    def __mul__(self, other: Operand) -> Val:
-        return self if self._is(other, 1) else self._binary("fmul", "mul", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def __rsub__(self, other: Operand) -> Val:
-        return self.like(other) - self
-
-    def __truediv__(self, other: Operand) -> Val:
-        return self._binary("fdiv", "", other)
-
-    def __floordiv__(self, other: Operand) -> Val:
-        """Division of integers that are not negative."""
-        return self if self._is(other, 1) else self._binary("", "udiv", other)
-
-    def __rfloordiv__(self, other: Operand) -> Val:
-        return self.like(other) // self
-
-    def __mod__(self, other: Operand) -> Val:
-        return self._binary("", "urem", other)
-
-    def __rmod__(self, other: Operand) -> Val:
-        return self.like(other) % self
+        name = _INSTRUCTIONS[sign][{"f": 0, "i": 1}.get(self.dtype.kind, 2)]
+        return self.k.value(BOOL if "cmp" in name else a.dtype, a.lanes, f"{name} {a}, {b.ref}")
 
     def __neg__(self) -> Val:
         if self.dtype.kind != "f":
             return 0 - self
         return self.k.value(self.dtype, self.lanes, f"fneg {self}")
 
-    def __abs__(self) -> Val:
+    def magnitude(self) -> Val:
         return self.intrinsic("fabs")
-
-    def __and__(self, other: Operand) -> Val:
-        return self._binary("", "and", other)
-
-    def __or__(self, other: Operand) -> Val:
-        return self._binary("", "or", other)
-
-    def __xor__(self, other: Operand) -> Val:
-        return self._binary("", "xor", other)
-
-    __rand__ = __and__
-    __ror__ = __or__
 
     def __invert__(self) -> Val:
         return self ^ -1
 
-    def __lshift__(self, other: Operand) -> Val:
-        return self._binary("", "shl", other)
+    def sqrt(self) -> Val:
+        return self.intrinsic("sqrt")
 
-    def __rshift__(self, other: Operand) -> Val:
-        return self._binary("", "ashr" if self.dtype.kind == "i" else "lshr", other)
-
-    def _compare(self, relation: str, other: Operand) -> Val:
-        a, b = self._pair(other)
-        if self.dtype.kind == "f":
-            name = "fcmp une" if relation == "ne" else f"fcmp o{relation}"
-        elif relation in ("eq", "ne"):
-            name = f"icmp {relation}"
-        else:
-            name = f"icmp {'s' if self.dtype.kind == 'i' else 'u'}{relation}"
-        return self.k.value(BOOL, a.lanes, f"{name} {a}, {b.ref}")
-
-    def __lt__(self, other: Operand) -> Val:
-        return self._compare("lt", other)
-
-    def __le__(self, other: Operand) -> Val:
-        return self._compare("le", other)
-
-    def __gt__(self, other: Operand) -> Val:
-        return self._compare("gt", other)
-
-    def __ge__(self, other: Operand) -> Val:
-        return self._compare("ge", other)
-
-    def eq(self, other: Operand) -> Val:
-        return self._compare("eq", other)
-
-    def ne(self, other: Operand) -> Val:
-        """True also where either side is NaN."""
-        return self._compare("ne", other)
+    def with_sign_of(self, other: Val) -> Val:
+        return self.intrinsic("copysign", other)
 
     def where(self, yes: Operand, no: Operand) -> Val:
-        """`yes` where this condition holds, else `no`. Two Python integers give an index."""
         if isinstance(yes, Val):
             a, b = yes._pair(no)
         elif isinstance(no, Val):
@@ -188,7 +126,6 @@ class Val:
         return self.k.value(a.dtype, a.lanes, f"select {self}, {a}, {b}")
 
     def fma(self, factor: Operand, addend: Operand) -> Val:
-        """self * factor + addend, rounded once on targets that can."""
         if not self.k.machine.fma:
             return self * factor + addend
         return self.intrinsic("fma", self.like(factor), self.like(addend))
@@ -198,7 +135,6 @@ class Val:
         return Val(self.k, self.dtype, self.lanes, result)
 
     def cast(self, dtype: DType) -> Val:
-        """Converts, except to or from 16-bit floats. A float must fit the integer type."""
         old, grows = self.dtype, dtype.itemsize > self.dtype.itemsize
         if type_name(old) == type_name(dtype):
             return Val(self.k, dtype, self.lanes, self.ref)
@@ -215,7 +151,6 @@ class Val:
         return self.k.value(dtype, self.lanes, f"{name} {self} to {type_name(dtype, self.lanes)}")
 
     def bits(self, dtype: DType) -> Val:
-        """The same bits as another type of the same size."""
         return self.k.value(dtype, self.lanes, f"bitcast {self} to {type_name(dtype, self.lanes)}")
 
     def splat(self, lanes: int) -> Val:
@@ -233,42 +168,3 @@ class Val:
 
     def lane(self, n: int) -> Val:
         return self.k.value(self.dtype, 0, f"extractelement {self}, i32 {n}")
-
-
-def minimum(a: Index, b: Index) -> Index:
-    if isinstance(a, int):
-        return min(a, b) if isinstance(b, int) else minimum(b, a)
-    return (a < b).where(a, b)
-
-
-def maximum(a: Index, b: Index) -> Index:
-    if isinstance(a, int):
-        return max(a, b) if isinstance(b, int) else maximum(b, a)
-    return (a > b).where(a, b)
-
-
-def is_constant(index: Index, value: int) -> bool:
-    return isinstance(index, int) and index == value
-
-
-def dot(indices: Sequence[Index], strides: Sequence[Index]) -> Index:
-    """The offset of `indices`, with no instruction for a term that is known to be 0."""
-    total: Index = 0
-    for index, stride in zip(indices, strides, strict=True):
-        if not is_constant(index, 0) and not is_constant(stride, 0):
-            total = total + index * stride
-    return total
-
-
-def unflatten(flat: Index, sizes: Sequence[Index]) -> list[Index]:
-    """The row-major coordinates of `flat`."""
-    coordinates: list[Index] = []
-    for axis in reversed(range(len(sizes))):
-        if is_constant(sizes[axis], 1):
-            coordinates.append(0)
-        elif all(is_constant(size, 1) for size in sizes[:axis]):
-            coordinates.append(flat)
-        else:
-            coordinates.append(flat % sizes[axis])
-            flat = flat // sizes[axis]
-    return coordinates[::-1]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from plait.backends.cpu.jit import vmath
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.conversions import convert
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
-from plait.backends.cpu.jit.values import Index, Val, dot
+from plait.backends.cpu.jit.values import Index, Val
+from plait.backends.symbols import dot
+from plait.backends.vmath import STEPS
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import INT64, DType
 from plait.graph.formula import Formula, Step
@@ -116,36 +116,10 @@ class Source:
                 return k.const(step.constant, step.dtype, site.lanes.width)
             if step.op == "cast":
                 return convert(operands[0], step.dtype)
-            return _STEPS[step.op](*operands)
+            result: Val = STEPS[step.op](*operands)
+            return result
 
         return self.formula.replay(perform)
 
     def load(self, k: Builder, site: Site) -> Val:
         return self.results(k, site)[0]
-
-
-_STEPS: dict[str, Callable[..., Val]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": operator.abs,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shl": operator.lshift,
-    "shr": operator.rshift,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": Val.eq,
-    "ne": Val.ne,
-    "where": Val.where,
-    "fma": Val.fma,
-    "sqrt": lambda x: x.intrinsic("sqrt"),
-    "exp": vmath.exp,
-    "expm1": vmath.expm1,
-    "log": vmath.log,
-    "tanh": vmath.tanh,
-    "erfc": vmath.erfc,
-}

@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
-from plait.backends.cpu.jit.values import Index, maximum, minimum, unflatten
+from plait.backends.cpu.jit.values import Index
 from plait.backends.cpu.kernels.access import Site
+from plait.backends.symbols import maximum, minimum, unflatten
 from plait.core.layout import Shape, ceil_div, round_up
 
 

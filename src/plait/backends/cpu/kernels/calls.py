@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from plait.backends.cpu.jit.builder import Kernel
 from plait.backends.cpu.kernels.access import Access, Arg, Dim, Source
-from plait.backends.cpu.kernels.reducers import REDUCERS
 from plait.backends.cpu.kernels.sink import Partials, Sink
-from plait.core.arrays import CACHE_LINE
+from plait.backends.output import Output, Parts
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
-from plait.core.layout import Shape, Strides, channels_last, dense_strides, order_of, round_up
-from plait.graph.tasks import Fragment, Task
+from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage, Tensor
-from plait.graph.views import other_axes
 
 
 @dataclass(frozen=True)
@@ -31,13 +27,10 @@ class Call:
     detail: str
     flops: int = 0
     made: Storage | None = None  # The storage that it fills, if it only stages an operand.
+    backwards: bool = False  # Whether its items run from the last to the first.
 
-
-@dataclass(frozen=True)
-class Parts(Tensor):
-    """Several partial results for one tensor, `part_stride` elements apart."""
-
-    part_stride: int = 0
+    def storages(self) -> list[Storage]:
+        return [storage for storage, _ in self.arguments if storage]
 
 
 class Arguments:
@@ -73,80 +66,14 @@ class Arguments:
     def partials(self, reducers: tuple[str, ...], fields: Sequence[Tensor]) -> Partials:
         return Partials(reducers, tuple(map(self.access, fields)))
 
+    def sink(self, output: Output, parts: int) -> Sink:
+        """For a call whose items fill `parts` further parts of the output's fields."""
+        source, stores = self.source(output.fragment), map(self.access, output.fragment.stores)
+        accesses, fields = tuple(stores), output.claim(parts)
+        return Sink(source, accesses, self.partials(output.reducers, fields) if fields else None)
+
     def call(self, kernel: Kernel, items: int, detail: str) -> Call:
         return Call(kernel, items, tuple(self._entries), detail)
-
-
-@dataclass
-class _Tally:
-    """How many parts of a reduction's fields the calls so far fill."""
-
-    parts: int = 0
-
-
-@dataclass(frozen=True)
-class Output:
-    """An epilogue on its way into calls, with the fields of its reduction if it has one."""
-
-    fragment: Fragment
-    reducers: tuple[str, ...] = ()
-    fields: tuple[Tensor, ...] = ()
-    tally: _Tally = field(default_factory=_Tally)
-
-    @staticmethod
-    def of(task: Task) -> Output:
-        epilogue = task.epilogue
-        if not (reduction := task.reduction):
-            return Output(epilogue)
-        kept, shape = other_axes(len(epilogue.shape), reduction.axes), reduction.finish.shape
-        walked = leading_strides(epilogue)
-        dense = dense_strides(shape, order_of(tuple(walked[axis] for axis in kept)))
-        strides = tuple(dense[kept.index(a)] if a in kept else 0 for a in range(len(walked)))
-        count = sum(len(REDUCERS[name].empty) for name in reduction.reducers)
-        # Whole cache lines, so that threads do not fight over one.
-        size, storage = round_up(math.prod(shape), CACHE_LINE // FLOAT64.itemsize), Storage()
-        fields = tuple(
-            Parts(storage, epilogue.shape, FLOAT64, strides, n * size, count * size)
-            for n in range(count)
-        )
-        return Output(epilogue, reduction.reducers, fields)
-
-    @property
-    def shape(self) -> Shape:
-        return self.fragment.shape
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return (*self.fragment.stores, *self.fragment.reads, *self.fields)
-
-    def reduces(self, axis: int) -> bool:
-        return bool(self.fields) and not self.fields[0].strides[axis]
-
-    def through(self, change: Callable[[Tensor], Tensor], shape: Shape) -> Output:
-        fields = tuple(map(change, self.fields))
-        return replace(self, fragment=self.fragment.through(change, shape), fields=fields)
-
-    def bind(self, arguments: Arguments, parts: int) -> Sink:
-        """The sink of a call whose items fill `parts` further parts of the fields."""
-        source, stores = arguments.source(self.fragment), self.fragment.stores
-        accesses = tuple(map(arguments.access, stores))
-        if not self.fields:
-            return Sink(source, accesses, None)
-        first = self.fields[0]
-        assert isinstance(first, Parts)
-        assert first.storage is not None
-        used = self.tally.parts * first.part_stride
-        fields = [f.window(f.shape, f.strides, used) for f in self.fields]
-        self.tally.parts += parts
-        first.storage.nbytes = self.tally.parts * first.part_stride * FLOAT64.itemsize
-        return Sink(source, accesses, arguments.partials(self.reducers, fields))
-
-
-def leading_strides(fragment: Fragment) -> Strides:
-    """The strides of the tensor whose memory order a loop over the fragment should follow."""
-    streamed = (t.strides for t in (*fragment.stores, *fragment.reads) if t.is_streamed)
-    rank = len(fragment.shape)
-    return next(streamed, None) or dense_strides(fragment.shape, channels_last(rank))
 
 
 def working_type(fragment: Fragment) -> DType:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
-from plait.backends.cpu.jit.values import Index, Val, dot
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.boxes import Span
+from plait.backends.symbols import dot
 from plait.core.dtypes import INT32, INT64
 from plait.core.layout import ceil_div
 

@@ -20,16 +20,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from plait.backends.contractions import Contraction
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
-from plait.backends.cpu.jit.values import Index, Val, dot, maximum, minimum
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, positions, sweep
 from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
+from plait.backends.symbols import dot, maximum, minimum
 from plait.core.dtypes import BYTES, FLOAT32, INT32, DType
 from plait.core.layout import Order, Shape, ceil_div, round_up
 
@@ -40,39 +42,16 @@ _EXACT_TERMS = 2**24 // (255 * 128)
 _ROWS, _PANELS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (1, 2, 4, 8, 16), (64, 144, 288, 576)
 
 
-class Coordinate(NamedTuple):
-    """offset + the sum of weight * index, along an axis of A that has `size` positions."""
-
-    size: int
-    offset: int
-    weights: tuple[tuple[int, int], ...]  # (loop axis, weight above 0)
-
-
 @dataclass(frozen=True)
-class Nest:
-    """The loops. Among rows and among sums, blocks take the axes listed last whole.
+class Nest(Contraction):
+    """Among rows and among sums, blocks take the axes listed last whole.
 
     The orders list the axes as they lie in memory: A's own, and the loop axes of B and of C.
     """
 
-    sizes: Shape
-    batch: tuple[int, ...]
-    rows: tuple[int, ...]
-    sums: tuple[int, ...]
-    column: int
-    coordinates: tuple[Coordinate, ...]
     a_order: Order
     b_order: Order
     c_order: Order
-
-    @functools.cached_property
-    def is_depthwise(self) -> bool:
-        """Whether A depends on the column. It is then staged with that axis innermost."""
-        return any(axis == self.column for c in self.coordinates for axis, _ in c.weights)
-
-    def is_padded(self, coordinate: Coordinate) -> bool:
-        last = coordinate.offset + sum(w * (self.sizes[a] - 1) for a, w in coordinate.weights)
-        return coordinate.offset < 0 or last >= coordinate.size
 
 
 class _Patch(NamedTuple):

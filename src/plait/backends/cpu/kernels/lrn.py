@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
 from plait.backends.cpu.jit.targets import Target
-from plait.backends.cpu.jit.values import Val, maximum, minimum
+from plait.backends.cpu.jit.values import Val
 from plait.backends.cpu.kernels.access import Site, Source
-from plait.backends.cpu.kernels.calls import Arguments, Call, Output
-from plait.backends.cpu.kernels.nests import memory_order
-from plait.backends.cpu.kernels.stream import joinable_runs, joining, stream_call
+from plait.backends.cpu.kernels.calls import Arguments, Call
+from plait.backends.cpu.kernels.stream import stream_call
+from plait.backends.output import Output
+from plait.backends.spaces import joinable_runs, joining, memory_order
+from plait.backends.symbols import maximum, minimum
 from plait.graph.tasks import Task
 from plait.ops.lrn import ChannelSums
 

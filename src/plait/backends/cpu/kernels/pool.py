@@ -10,13 +10,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from plait.backends.axes import Axis, axes_of
 from plait.backends.cpu.jit.builder import Builder, Variable
 from plait.backends.cpu.jit.targets import Target
-from plait.backends.cpu.jit.values import Val, dot, unflatten
+from plait.backends.cpu.jit.values import Val
 from plait.backends.cpu.kernels.access import Site, Source
-from plait.backends.cpu.kernels.calls import Arguments, Call, Output
+from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.stream import Producer, stream_call
-from plait.backends.cpu.kernels.windows import Axis, Sliding, Tabled
+from plait.backends.cpu.kernels.windows import Sliding, Tabled
+from plait.backends.output import Output
+from plait.backends.symbols import dot, unflatten
 from plait.core.dtypes import FLOAT64, INT32, DType, largest
 from plait.core.layout import Shape, channels_last, dense_strides
 from plait.graph.tasks import Task
@@ -135,34 +138,27 @@ class _Tiles:
         return [total.value.cast(self.x.dtype)]
 
 
-def _sliding(window: pool.Window, whole: Shape, pooled: Shape) -> Sliding:
-    axes = zip(whole[2:], pooled[2:], window.size, window.stride, window.padding, strict=True)
-    return Sliding(
-        tuple(Axis(n, p, size, stride, *padding) for n, p, size, stride, padding in axes)
-    )
-
-
 def _producer(task: Task, made: Shape, x: Source, *rest: Source) -> tuple[Producer, int]:
     """The producer, and about how many elements it reads for each that it makes."""
     op, given = task.op, task.operands[0].shape
     if isinstance(op, pool.MaxPool | resample.AdaptiveMaxPool):
         all_skipped = None if op.propagate_nan else -largest(task.types[0])
         if isinstance(op, pool.MaxPool):
-            windows = _sliding(op.window, given, made)
+            windows = Sliding(axes_of(op.window, given, made))
             return _Max(windows, x, all_skipped, task.types[1]), windows.volume
         tabled = Tabled("area", given[2:], made[2:])
         return _Max(tabled, x, all_skipped, task.types[1]), tabled.longest(False)
     if isinstance(op, pool.MaxPoolBackward):
-        windows = _sliding(op.window, made, given)
+        windows = Sliding(axes_of(op.window, made, given))
         return _MaxBackward(windows, windows.overlap, x, *rest), 1
     if isinstance(op, resample.AdaptiveMaxPoolBackward):
         tabled = Tabled("area", made[2:], given[2:])
         return _MaxBackward(tabled, tabled.longest(True), x, *rest), 1
     if isinstance(op, pool.AvgPool):
-        windows = _sliding(op.window, given, made)
+        windows = Sliding(axes_of(op.window, given, made))
         return _Average(windows, x, op.count_padding), windows.volume
     if isinstance(op, pool.AvgPoolBackward):
-        return _AverageBackward(_sliding(op.window, made, given), x, op.count_padding), 1
+        return _AverageBackward(Sliding(axes_of(op.window, made, given)), x, op.count_padding), 1
     if isinstance(op, resample.Resample):
         tabled = Tabled(op.kind, op.old, op.new)
         return _Mixed(tabled, x, op.adjoint), tabled.longest(op.adjoint)

@@ -15,16 +15,17 @@ from typing import Literal, NamedTuple
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target
-from plait.backends.cpu.jit.values import Index, Val, minimum, unflatten
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Source
 from plait.backends.cpu.kernels.boxes import Span
-from plait.backends.cpu.kernels.calls import Arguments, Call, Output, Parts, leading_strides
+from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.lookahead import Lookahead, Walked, walked
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
+from plait.backends.output import Output
+from plait.backends.symbols import minimum, unflatten
 from plait.core.dtypes import DType
-from plait.core.layout import ceil_div, dense_strides, order_of
-from plait.graph.formula import identity
+from plait.core.layout import ceil_div
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage
 
@@ -310,16 +311,12 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
     operands = operand("a", a, choice.share_a, n.rows), operand("b", b, choice.share_b, n.columns)
     made, after = output, []
     if splits > 1:
-        shape, size = output.shape, math.prod(output.shape)
-        strides = dense_strides(shape, order_of(leading_strides(output.fragment)))
-        storage = Storage(splits * size * scheme.dtype.itemsize)
-        parts = Parts(storage, shape, scheme.result_type, strides, 0, size)
-        made = Output(Fragment(shape, identity(scheme.result_type), (), (parts,)))
+        made, parts = output.split(splits, scheme.result_type)
         after = sum_calls(output, parts, splits)
     # Where blocks are plentiful, an item takes several in a row, so that it knows what comes next.
     run = min(max(n.rows // _FED, 1), 8) if n.columns == 1 else 1
     ahead = _walked(choice, arguments, a, b, made.fragment)
-    kernel = Product(scheme, *operands, splits, run, made.bind(arguments, n.rows), ahead)
+    kernel = Product(scheme, *operands, splits, run, arguments.sink(made, n.rows), ahead)
     items = n.batch * splits * ceil_div(n.rows, run) * n.columns
     return [
         *calls,

@@ -10,10 +10,11 @@ from typing import TypeAlias
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
-from plait.backends.cpu.jit.values import Index, Val, is_constant
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Access, Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Box, Span, positions, sweep, vectors
-from plait.backends.cpu.kernels.reducers import REDUCERS, RUN, Reducer
+from plait.backends.reducers import REDUCERS, RUN, Reducer
+from plait.backends.symbols import is_constant
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 
 _LONG_FORMULA = 60

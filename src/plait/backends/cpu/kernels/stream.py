@@ -8,23 +8,18 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from plait.backends.cpu.jit.builder import Builder
-from plait.backends.cpu.jit.values import Index, Val, unflatten
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import Span, block_counts, even_block
-from plait.backends.cpu.kernels.calls import (
-    Arguments,
-    Call,
-    Output,
-    leading_strides,
-    working_type,
-)
-from plait.backends.cpu.kernels.reducers import RUN
+from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
 from plait.backends.cpu.kernels.sink import Partials, Sink
+from plait.backends.output import Output
+from plait.backends.reducers import RUN
+from plait.backends.symbols import unflatten
 from plait.core.dtypes import FLOAT64, DType
-from plait.core.layout import Order, Shape, ceil_div, moving_axes, order_of
+from plait.core.layout import Order, Shape, ceil_div, moving_axes, row_major
 from plait.graph.tasks import Reduction
 from plait.graph.tensors import Tensor
-from plait.graph.views import other_axes
 
 # Elements in a work item: enough to hide the cost of claiming it, and to fill the prefetchers.
 _ITEM = 32768
@@ -90,7 +85,7 @@ def stream_call(
         tuple(n if axis == fixed else arguments.size(n) for axis, n in enumerate(dims))
         for dims in (output.shape, block)
     )
-    sink = output.bind(arguments, parts)
+    sink = arguments.sink(output, parts)
     kernel = Stream(shape, sizes, order, working_type(output.fragment), producer, sink)
     return [arguments.call(kernel, math.prod(counts), detail)]
 
@@ -116,25 +111,6 @@ def _block(output: Output, order: Order, volume: int) -> Shape:
     return tuple(block)
 
 
-def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) -> list[list[int]]:
-    """`axes`, in runs that every tensor walks as one."""
-    runs: list[list[int]] = []
-    for axis in axes:
-        if runs and all(t.strides[runs[-1][-1]] == t.strides[axis] * shape[axis] for t in tensors):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    return runs
-
-
-def joining(
-    shape: Shape, runs: Sequence[Sequence[int]]
-) -> tuple[Shape, Callable[[Tensor], Tensor]]:
-    """The shape with one axis for each run, and the change that gives a tensor that shape."""
-    new = tuple(math.prod(shape[axis] for axis in run) for run in runs) or (1,)
-    return new, lambda tensor: tensor.window(new, [tensor.strides[run[-1]] for run in runs] or [0])
-
-
 def elementwise_calls(
     output: Output,
     detail: str,
@@ -146,13 +122,10 @@ def elementwise_calls(
 
     Axes that every tensor walks as one are joined first. `producer` is given `parts` so joined.
     """
-    axes = [a for a in order_of(leading_strides(output.fragment)) if output.shape[a] != 1]
-    runs = joinable_runs([*output.tensors, *parts], output.shape, axes)
-    shape, joined = joining(output.shape, runs)
-    arguments = Arguments(dynamic=bool(runs))
-    made = producer and producer(arguments, [joined(part) for part in parts])
-    order = tuple(range(len(shape)))
-    return stream_call(output.through(joined, shape), order, arguments, made, detail, weight)
+    output, joined = output.joined(*parts)
+    arguments = Arguments(dynamic=output.shape != (1,))
+    made = producer and producer(arguments, joined)
+    return stream_call(output, row_major(len(output.shape)), arguments, made, detail, weight)
 
 
 @dataclass(frozen=True)
@@ -210,9 +183,7 @@ class _MergedParts:
 
 def finish_calls(output: Output, reduction: Reduction) -> list[Call]:
     """Merges a reduction's parts in order, and runs what follows it."""
-    kept, count = other_axes(len(output.shape), reduction.axes), output.tally.parts
-    shape = reduction.finish.shape
-    fields = [f.window(shape, [f.strides[axis] for axis in kept]) for f in output.fields]
+    fields, count = output.kept_fields(reduction), output.tally.parts
 
     def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
         return _MergedParts(arguments.partials(output.reducers, joined), arguments.size(count))

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from plait.backends.axes import Axis
 from plait.backends.cpu.jit.builder import Builder
-from plait.backends.cpu.jit.values import Index, Val, dot, maximum, minimum
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Site
+from plait.backends.symbols import dot, maximum
 from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from plait.core.layout import Shape, ceil_div, dense_strides
 from plait.ops.resample import Kind, Mix, tables
@@ -26,33 +28,6 @@ class Met(NamedTuple):
     site: Site
     taps: Sequence[Index]
     number: Index
-
-
-@dataclass(frozen=True)
-class Axis:
-    size: int
-    pooled: int
-    window: int
-    stride: int
-    before: int = 0
-    after: int = 0
-
-    @property
-    def overhangs(self) -> bool:
-        return self.before > 0 or (self.pooled - 1) * self.stride + self.window > self.size
-
-    @property
-    def is_partitioned(self) -> bool:
-        """Whether each element is in exactly one window."""
-        return self.window == self.stride and self.pooled * self.stride >= self.before + self.size
-
-    def count(self, position: Index, count_padding: bool) -> Index:
-        """The number of elements that the average of a window divides by."""
-        if not self.overhangs:
-            return self.window
-        start = position * self.stride - self.before
-        low, high = (-self.before, self.size + self.after) if count_padding else (0, self.size)
-        return minimum(start + self.window, high) - maximum(start, low)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
-from plait.backends.cpu.jit.values import Index, Val, maximum, minimum, unflatten
+from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Span, even_block, sweep
@@ -31,6 +31,7 @@ from plait.backends.cpu.kernels.transforms import (
     transforms,
     transposed,
 )
+from plait.backends.symbols import maximum, minimum, unflatten
 from plait.core.dtypes import FLOAT32, INT32
 from plait.core.layout import ceil_div, round_up
 

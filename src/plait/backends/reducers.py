@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from plait.backends.cpu.jit.values import Val
+from plait.backends.symbols import S
 from plait.core.dtypes import FLOAT64
 
 # About the most values that one lane adds before its registers are merged into a state.
@@ -19,19 +19,19 @@ class Reducer(ABC):
     empty: tuple[float, ...]  # The state of no values.
 
     @abstractmethod
-    def start(self, first: Val) -> list[Val]:
+    def start(self, first: S) -> list[S]:
         """The registers before a run. `first` is the value that will be added first."""
 
     @abstractmethod
-    def add(self, registers: Sequence[Val], x: Val) -> list[Val]: ...
+    def add(self, registers: Sequence[S], x: S) -> list[S]: ...
 
     @abstractmethod
-    def merge(self, a: Sequence[Val], b: Sequence[Val]) -> list[Val]: ...
+    def merge(self, a: Sequence[S], b: Sequence[S]) -> list[S]: ...
 
-    def state(self, registers: Sequence[Val], count: Val) -> list[Val]:
+    def state(self, registers: Sequence[S], count: S) -> list[S]:
         return [register.cast(FLOAT64) for register in registers]
 
-    def results(self, state: Sequence[Val]) -> list[Val]:
+    def results(self, state: Sequence[S]) -> list[S]:
         return list(state)
 
 
@@ -39,36 +39,36 @@ class Fold(Reducer):
     """A reduction by one associative function."""
 
     @abstractmethod
-    def combine(self, a: Val, b: Val) -> Val: ...
+    def combine(self, a: S, b: S) -> S: ...
 
-    def start(self, first: Val) -> list[Val]:
+    def start(self, first: S) -> list[S]:
         return [first.like(self.empty[0])]
 
-    def add(self, registers: Sequence[Val], x: Val) -> list[Val]:
+    def add(self, registers: Sequence[S], x: S) -> list[S]:
         return [self.combine(registers[0], x)]
 
-    def merge(self, a: Sequence[Val], b: Sequence[Val]) -> list[Val]:
+    def merge(self, a: Sequence[S], b: Sequence[S]) -> list[S]:
         return [self.combine(a[0], b[0])]
 
 
 class Sum(Fold):
     empty = (0.0,)
 
-    def combine(self, a: Val, b: Val) -> Val:
+    def combine(self, a: S, b: S) -> S:
         return a + b
 
 
 class Product(Fold):
     empty = (1.0,)
 
-    def combine(self, a: Val, b: Val) -> Val:
+    def combine(self, a: S, b: S) -> S:
         return a * b
 
 
 class Max(Fold):
     empty = (-math.inf,)
 
-    def combine(self, a: Val, b: Val) -> Val:
+    def combine(self, a: S, b: S) -> S:
         return ((b > a) | b.ne(b)).where(b, a)
 
 
@@ -77,25 +77,25 @@ class Moments(Reducer):
 
     empty = (0.0, 0.0, 0.0, 0.0)
 
-    def start(self, first: Val) -> list[Val]:
+    def start(self, first: S) -> list[S]:
         pivot = first.cast(FLOAT64)
         return [pivot, pivot.like(0.0), pivot.like(0.0)]
 
-    def add(self, registers: Sequence[Val], x: Val) -> list[Val]:
+    def add(self, registers: Sequence[S], x: S) -> list[S]:
         pivot, total, squares = registers
         step = x.cast(FLOAT64) - pivot
         return [pivot, total + step, step.fma(step, squares)]
 
-    def state(self, registers: Sequence[Val], count: Val) -> list[Val]:
+    def state(self, registers: Sequence[S], count: S) -> list[S]:
         return [registers[0].like(count), *registers]
 
-    def merge(self, a: Sequence[Val], b: Sequence[Val]) -> list[Val]:
+    def merge(self, a: Sequence[S], b: Sequence[S]) -> list[S]:
         pivot = a[0].eq(0.0).where(b[1], a[1])
         gap = b[1] - pivot
         total = gap.fma(b[0], b[2])
         return [a[0] + b[0], pivot, a[2] + total, a[3] + gap.fma(b[2] + total, b[3])]
 
-    def results(self, state: Sequence[Val]) -> list[Val]:
+    def results(self, state: Sequence[S]) -> list[S]:
         count, pivot, total, squares = state
         shift = total / count
         variance = squares / count - shift * shift

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a run has been saved."""
+"""Putting off Ctrl-C and SIGTERM until work that must not be cut has ended."""
 
 from __future__ import annotations
 

@@ -1,14 +1,17 @@
 """Elementary functions on float32 and float64 vectors, within a few units in the last place.
 
-LLVM would call the C library once per lane, and its results differ between systems.
+LLVM would call the C library once per lane, whose results differ between systems, and Triton's own
+are approximations.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from plait.backends.cpu.jit.values import Val
+from plait.backends.symbols import S, Symbol
 from plait.core.dtypes import FLOAT32, INT32, INT64
 
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
@@ -30,7 +33,7 @@ _ERFC_FLOAT64 = 4.0, 27.5, (
 )  # fmt: skip
 
 
-def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
+def polynomial(x: S, coefficients: Sequence[float]) -> S:
     """Horner's rule; the constant term comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -38,7 +41,7 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return total
 
 
-def _split_exp(x: Val) -> tuple[Val, Val, Val]:
+def _split_exp(x: S) -> tuple[S, S, S]:
     """(q, a, b) with e**x = (1 + q) * a * b. The powers of two a and b are both normal numbers."""
     info, single = np.finfo(x.dtype), x.dtype == FLOAT32
     high, low = _LN2_FLOAT32 if single else _LN2_FLOAT64
@@ -58,32 +61,32 @@ def _split_exp(x: Val) -> tuple[Val, Val, Val]:
     return series.fma(r * r, r), a, b
 
 
-def exp(x: Val) -> Val:
+def exp(x: S) -> S:
     q, a, b = _split_exp(x)
     return (q + 1.0) * a * b
 
 
-def expm1(x: Val) -> Val:
+def expm1(x: S) -> S:
     """e**x - 1, accurate near 0."""
     q, a, b = _split_exp(x)
     return (x > 40.0).where((q + 1.0) * a * b, q.fma(a * b, a * b - 1.0))
 
 
-def tanh(x: Val) -> Val:
-    t = expm1(abs(x) * -2.0)
-    return (t / (t + 2.0)).intrinsic("copysign", x)
+def tanh(x: S) -> S:
+    t = expm1(x.magnitude() * -2.0)
+    return (t / (t + 2.0)).with_sign_of(x)
 
 
-def erfc(x: Val) -> Val:
+def erfc(x: S) -> S:
     """1 - erf(x). Far in the tail, the relative error grows to x**2 units in the last place."""
     centre, reach, coefficients = _ERFC_FLOAT32 if x.dtype == FLOAT32 else _ERFC_FLOAT64
-    z = (abs(x) > reach).where(reach, abs(x))
+    z = (x.magnitude() > reach).where(reach, x.magnitude())
     scaled = polynomial((z - centre) / (z + centre), coefficients) / z.fma(2.0, 1.0)
     tail = scaled * exp(-(z * z))
     return (x < 0.0).where(2.0 - tail, tail)
 
 
-def log(x: Val) -> Val:
+def log(x: S) -> S:
     """ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m and m is near 1."""
     info, single = np.finfo(x.dtype), x.dtype == FLOAT32
     high, low = _LN2_FLOAT32 if single else _LN2_FLOAT64
@@ -99,3 +102,31 @@ def log(x: Val) -> Val:
     result = n.fma(high, n.fma(low, s.fma(series - f, f)))
     special = x.eq(0.0).where(-math.inf, (x < 0.0).where(math.nan, x))
     return ((x > 0.0) & (x < math.inf)).where(result, special)
+
+
+# What each step of a formula does, apart from inputs, constants and casts.
+STEPS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "abs": lambda x: x.magnitude(),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": Symbol.eq,
+    "ne": Symbol.ne,
+    "where": lambda condition, yes, no: condition.where(yes, no),
+    "fma": lambda x, factor, addend: x.fma(factor, addend),
+    "sqrt": lambda x: x.sqrt(),
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "tanh": tanh,
+    "erfc": erfc,
+}

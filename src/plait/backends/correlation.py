@@ -1,0 +1,158 @@
+"""Convolution's three passes as products, in 1 to 3 dimensions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from plait.backends.contractions import Contraction, Coordinate, Product
+from plait.backends.output import Output
+from plait.backends.spaces import Affine, reindexed
+from plait.core.layout import Shape, ceil_div
+from plait.graph.tasks import Fragment, Task
+from plait.ops.conv_passes import Conv, ConvBackwardData, ConvPass, Geometry
+
+# The loop axes of a convolution. One for each output position follows, then one for each tap.
+GROUP, IMAGE, INPUT, OUTPUT = range(4)
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One spatial axis of a product: where its positions read, and where they are written.
+
+    Position p and tap t read the input at `first + p * stride + t * dilation`, the filter at
+    `filter_first + t * filter_step`, and belong to the output at `output_first + p * output_step`.
+    """
+
+    positions: int
+    taps: int
+    first: int
+    stride: int
+    dilation: int
+    filter_first: int
+    filter_step: int
+    output_first: int = 0
+    output_step: int = 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A correlation of `x` with a filter. With `turned`, the filter's first axis is the input's."""
+
+    groups: int
+    x: Shape
+    y: Shape
+    axes: tuple[Taps, ...]
+    turned: bool = False
+
+    @property
+    def inputs(self) -> int:
+        return self.x[1] // self.groups
+
+    @property
+    def outputs(self) -> int:
+        return self.y[1] // self.groups
+
+    def filter_axes(self, group: int, i: int, o: int, taps: Sequence[int]) -> list[Affine]:
+        """The filter's axes in terms of the named loop axes."""
+        first, second, each = (i, o, self.inputs) if self.turned else (o, i, self.outputs)
+        spatial = zip(self.axes, taps, strict=True)
+        return [
+            (0, {group: each, first: 1}),
+            (0, {second: 1}),
+            *((axis.filter_first, {tap: axis.filter_step}) for axis, tap in spatial),
+        ]
+
+    def product(
+        self, x: Fragment, b: Fragment, output: Output, column: int, for_filter: bool
+    ) -> Product:
+        """`column` is OUTPUT or, for a depthwise filter, GROUP."""
+        axes, rank = self.axes, len(self.axes)
+        places, taps = range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
+        sizes = (
+            self.groups,
+            self.x[0],
+            self.inputs,
+            self.outputs,
+            *(axis.positions for axis in axes),
+            *(axis.taps for axis in axes),
+        )
+        coordinates = (
+            Coordinate(self.x[0], 0, ((IMAGE, 1),)),
+            Coordinate(self.x[1], 0, ((GROUP, self.inputs), (INPUT, 1))),
+            *(
+                Coordinate(size, axis.first, ((place, axis.stride), (tap, axis.dilation)))
+                for size, axis, place, tap in zip(self.x[2:], axes, places, taps, strict=True)
+            ),
+        )
+        w_axes = self.filter_axes(GROUP, INPUT, OUTPUT, taps)
+        y_axes: list[Affine] = [
+            (0, {IMAGE: 1}),
+            (0, {GROUP: self.outputs, OUTPUT: 1}),
+            *(
+                (a.output_first, {place: a.output_step})
+                for a, place in zip(axes, places, strict=True)
+            ),
+        ]
+        rows, sums = (IMAGE, *places), (INPUT, *taps)
+        if for_filter:
+            rows, sums, w_axes, y_axes = sums, rows, y_axes, w_axes
+        loops = Contraction(sizes, (GROUP + OUTPUT - column,), rows, sums, column, coordinates)
+        return Product(loops, x, reindexed(b, sizes, w_axes), output.reindexed(sizes, y_axes))
+
+
+def problems_of(task: Task) -> tuple[list[Problem], Fragment, Fragment]:
+    """The products of a pass, the operand that their windows slide over, and the other."""
+    op, (a, b), made = task.op, task.operands, task.epilogue.shape
+    assert isinstance(op, ConvPass)
+    if isinstance(op, Conv):
+        return [forward(op.geometry, a.shape, b.shape, made)], a, b
+    if isinstance(op, ConvBackwardData):
+        return list(data_gradient(op.geometry, made, a.shape, b.shape)), b, a
+    return [forward(op.geometry, a.shape, made, b.shape)], a, b
+
+
+def forward(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Problem:
+    axes = tuple(
+        Taps(
+            positions,
+            taps,
+            -before,
+            stride,
+            dilation,
+            *((taps - 1, -1) if geometry.flip else (0, 1)),
+        )
+        for positions, taps, (before, _), stride, dilation in zip(
+            y[2:], w[2:], geometry.padding, geometry.stride, geometry.dilation, strict=True
+        )
+    )
+    return Problem(geometry.groups, x, y, axes)
+
+
+def data_gradient(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Problem]:
+    """Positions of x a stride apart meet the same taps, and form one product."""
+
+    def phases(axis: Taps, size: int) -> Iterator[Taps]:
+        for phase in range(min(axis.stride, size)):
+            shifts = (
+                (t, phase - axis.first - t * axis.dilation) for t in reversed(range(axis.taps))
+            )
+            met = [(t, shift // axis.stride) for t, shift in shifts if shift % axis.stride == 0]
+            tap, first = met[0] if met else (0, 0)
+            gap = axis.stride // math.gcd(axis.stride, axis.dilation)
+            yield Taps(
+                ceil_div(size - phase, axis.stride),
+                len(met),
+                first,
+                1,
+                gap * axis.dilation // axis.stride,
+                axis.filter_first + tap * axis.filter_step,
+                -gap * axis.filter_step,
+                phase,
+                axis.stride,
+            )
+
+    for axes in itertools.product(*map(phases, forward(geometry, x, w, y).axes, x[2:])):
+        yield Problem(geometry.groups, y, x, axes, turned=True)

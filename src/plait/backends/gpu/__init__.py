@@ -1,0 +1,1 @@
+"""The GPU back end: generated Triton kernels, on memory and streams that PyTorch supplies."""

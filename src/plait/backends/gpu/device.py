@@ -1,0 +1,242 @@
+"""One GPU: its memory, its streams and its graphs. PyTorch supplies them, and computes nothing.
+
+All of Plait's work on a GPU goes through one stream of its own. That waits for the caller's current
+stream before a call, and makes it wait afterwards. Under Triton's interpreter, the same code runs
+on host memory and on `torch.cpu`'s streams, which do nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import psutil
+
+from plait.backends.gpu.chips import INTERPRETER, Chip
+from plait.core import dlpack
+from plait.core.arrays import Array, allocate, format_bytes
+from plait.core.device_array import Accelerator, DeviceArray
+from plait.core.dtypes import UINT8, DType, as_dtype
+from plait.core.errors import DeviceError, Error
+from plait.core.layout import Shape, Strides, reach
+
+# Every run of memory has at least this much, so that even an empty tensor has an address.
+_LEAST_BYTES = 16
+
+
+@contextmanager
+def failing(name: str) -> Iterator[None]:
+    """Whatever the driver, PyTorch or Triton raises is a fault of the device."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise DeviceError(f"{name}: {' '.join(str(error).split())[:500] or repr(error)}") from error
+
+
+class Gpu(Accelerator):
+    def __init__(self, torch: Any, number: int, chip: Chip) -> None:
+        self.torch, self.number, self.chip, self.name = torch, number, chip, f"cuda:{number}"
+        self.place = torch.device("cpu" if chip.is_interpreted else self.name)
+        self.streams = torch.get_device_module(self.place)
+        self._lock = threading.RLock()
+        with self.selected():
+            self.computing, self.transferring, self._uploading = (
+                self.streams.Stream() for _ in range(3)
+            )
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Makes it this thread's current device."""
+        chosen: AbstractContextManager[Any] = self.torch.cuda.device(self.number)
+        return chosen
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with self._lock, self.selected():
+            outer = self.streams.current_stream()
+            if outer == self.computing:
+                yield
+                return
+            self.computing.wait_stream(outer)
+            try:
+                with self.streams.stream(self.computing):
+                    yield
+            finally:
+                outer.wait_stream(self.computing)
+
+    def synchronize(self) -> None:
+        self._await(self.computing)
+
+    def handed_over(self, function: Callable[[], object]) -> Callable[[], None]:
+        """For another thread to call as if it were this one, and to wait for the GPU's part."""
+        with self.selected():
+            stream = self.streams.current_stream()
+
+        def call() -> None:
+            with self.selected(), self.streams.stream(stream):
+                function()
+            self.synchronize()
+
+        return call
+
+    def captured(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Records the launches without running them, and returns what replays them."""
+        graph = self.torch.cuda.CUDAGraph()
+        # Other threads upload and free memory meanwhile.
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            launch()
+        finally:
+            graph.capture_end()
+        replay: Callable[[], None] = graph.replay
+        return replay
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that are free, or held by PyTorch for reuse; and all there are."""
+        cuda, n = self.torch.cuda, self.number
+        free, total = cuda.mem_get_info(n)
+        return free + cuda.memory_reserved(n) - cuda.memory_allocated(n), total
+
+    def _allocate(self, nbytes: int, what: str) -> Any:
+        try:
+            return self.torch.empty(nbytes, dtype=self.torch.uint8, device=self.place)
+        except self.torch.OutOfMemoryError:
+            raise DeviceError(
+                f"{what} needs {format_bytes(nbytes)} of memory; "
+                f"{format_bytes(self.memory()[0])} is available on {self.name}"
+            ) from None
+
+    def _pinned(self, nbytes: int) -> Any:
+        """PyTorch reuses it only once the copies that it was given to have ended."""
+        return self.torch.empty(nbytes, dtype=self.torch.uint8, pin_memory=True)
+
+    def _share(self, memory: Any) -> None:
+        """Keeps memory of another stream from being reused while kernels may still touch it."""
+        memory.record_stream(self.computing)
+
+    def _over(self, memory: Any) -> DeviceArray:
+        return DeviceArray._over(self, memory, memory.data_ptr(), len(memory))
+
+    def _new(self, shape: Shape, dtype: DType, strides: Strides, what: str) -> DeviceArray:
+        low, high = (end * dtype.itemsize for end in reach(shape, strides))
+        with failing(self.name):
+            memory = self._allocate(high - low + _LEAST_BYTES, what)
+        return self._over(memory)._window(-low, shape, dtype, strides)
+
+    def empty(self, shape: Shape, dtype: DType, strides: Strides, what: str) -> DeviceArray:
+        with self.working():
+            return self._new(shape, dtype, strides, what)
+
+    def allocate(self, nbytes: int, what: str) -> DeviceArray:
+        return self.empty((nbytes,), UINT8, (1,), what)
+
+    def _send(self, source: Array, into: DeviceArray, keep_gaps: bool = False) -> None:
+        if not into.nbytes:
+            return
+        with failing(self.name):
+            pinned = self._pinned(len(target := into._bytes()))
+            if keep_gaps:
+                pinned.copy_(target)
+            once = (*(slice(None if stride else 1) for stride in into.strides), ...)
+            _laid_over(pinned.numpy(), into)[once] = source[once]
+            target.copy_(pinned, non_blocking=True)
+
+    def upload(self, source: Array, into: DeviceArray, *, keep_gaps: bool = False) -> None:
+        with self.working():
+            self._send(source, into, keep_gaps)
+
+    def uploaded(self, source: Array, strides: Strides) -> DeviceArray:
+        """A new copy. It goes up beside the kernels that are running, and waits for none."""
+        with self.selected(), self.streams.stream(self._uploading):
+            self._send(source, made := self._new(source.shape, source.dtype, strides, "an array"))
+            self._share(made._memory)
+            self._await(self._uploading)
+        return made
+
+    def _await(self, stream: Any) -> None:
+        with failing(self.name):
+            stream.synchronize()
+
+    def download(self, source: DeviceArray) -> Array:
+        if not source.nbytes:
+            return np.empty(source.shape, source.dtype)
+        host = allocate(len(memory := source._bytes()), "a copy from the GPU")
+        with self.working(), failing(self.name):
+            self.torch.from_numpy(host).copy_(memory)
+        return _laid_over(host, source)
+
+    def copy(self, source: DeviceArray, into: DeviceArray) -> None:
+        """Between arrays of one layout. The source may be on another GPU."""
+        assert isinstance(source._gpu, Gpu)
+        if source._gpu is not self:
+            source._gpu.synchronize()
+        with self.working(), failing(self.name):
+            into._bytes().copy_(source._bytes(), non_blocking=True)
+
+    def pointer(self, array: DeviceArray, offset: int, dtype: DType) -> Any:
+        """A kernel's argument: the one element that lies `offset` bytes after the array's first."""
+        start = array._origin + offset
+        return array._memory[start : start + dtype.itemsize].view(getattr(self.torch, dtype.name))
+
+    def imported(self, source: Any) -> DeviceArray:
+        with self.selected():
+            tensor = self.torch.from_dlpack(dlpack.forwards_only(source))
+        dtype = as_dtype(str(tensor.dtype).removeprefix("torch."), "its type")
+        if not tensor.numel():
+            return self.empty(tuple(tensor.shape), dtype, tensor.stride(), "an array")
+        if tensor.data_ptr() % dtype.itemsize:
+            raise BufferError("it is not aligned to its element size")
+        memory = tensor.new_empty(0, dtype=self.torch.uint8).set_(tensor.untyped_storage())
+        offset = tensor.storage_offset() * dtype.itemsize
+        return self._over(memory)._window(offset, tuple(tensor.shape), dtype, tensor.stride())
+
+    def exported(self, source: DeviceArray) -> Any:
+        shape, dtype, strides = source._layout
+        if min(strides, default=0) < 0:
+            raise BufferError("an array with a negative stride cannot be exported")
+        with self.working():  # The caller's stream now waits for what fills it.
+            typed = source._bytes().view(getattr(self.torch, dtype.name))
+        return typed.as_strided(
+            shape, [stride or int(size == 1) for size, stride in zip(shape, strides, strict=True)]
+        )
+
+
+def _laid_over(memory: Array, like: DeviceArray) -> Array:
+    low = reach(like.shape, like._layout[2])[0]
+    return np.ndarray(like.shape, like.dtype, memory, -low * like.itemsize, like.strides)
+
+
+class Interpreted(Gpu):
+    """Stands in for a GPU under TRITON_INTERPRET=1."""
+
+    def __init__(self, torch: Any) -> None:
+        super().__init__(torch, 0, INTERPRETER)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def captured(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Like a graph, it keeps to the memory that it was captured with."""
+        return launch
+
+    def memory(self) -> tuple[int, int]:
+        host = psutil.virtual_memory()
+        return host.available, host.total
+
+    def _allocate(self, nbytes: int, what: str) -> Any:
+        return self.torch.from_numpy(allocate(nbytes, what))
+
+    def _pinned(self, nbytes: int) -> Any:
+        return self._allocate(nbytes, "a copy for the GPU")
+
+    def _share(self, memory: Any) -> None:
+        pass
+
+    def _await(self, stream: Any) -> None:
+        pass

@@ -1,0 +1,70 @@
+"""Finding this machine's GPUs. Only here are PyTorch and Triton first imported."""
+
+import functools
+import importlib.util
+import os
+import threading
+from typing import Any
+
+from plait.backends.gpu.chips import Chip
+from plait.backends.gpu.device import Gpu, Interpreted, failing
+from plait.core import launcher
+from plait.core.errors import DeviceError, Unsupported
+from plait.core.extras import require
+
+_opening = threading.Lock()
+
+
+def _packages() -> tuple[Any, Any]:
+    try:
+        return require("torch", "gpu"), require("triton", "gpu")
+    except Unsupported as error:
+        raise DeviceError(f"cuda: {error}") from error
+
+
+def count() -> int:
+    """0 also where the packages are missing."""
+    if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
+        return 0
+    torch, triton = _packages()
+    return 1 if triton.knobs.runtime.interpret else int(torch.cuda.device_count())
+
+
+def gpu(number: int | None) -> Gpu:
+    """Without a number, each rank on a host takes the next."""
+    with _opening:
+        return _opened(number, os.getpid())
+
+
+@functools.cache
+def _opened(number: int | None, process: int) -> Gpu:
+    (torch, triton), present = _packages(), count()
+    if not present:
+        remedy = "check the driver and CUDA_VISIBLE_DEVICES"
+        if not (torch.version.cuda or torch.version.hip):
+            remedy = f"PyTorch {torch.__version__} is for CPUs only; install its CUDA or ROCm build"
+        raise DeviceError(f"cuda: no GPU was found: {remedy}, or use the device 'cpu'")
+    if number is None:
+        return _opened(launcher.rank_on_this_host() % present, process)
+    if number >= present:
+        raise DeviceError(
+            f"cuda:{number}: there is no such GPU; this machine's end at cuda:{present - 1}"
+        )
+    if triton.knobs.runtime.interpret:
+        return Interpreted(torch)
+    with failing(f"cuda:{number}"):
+        return Gpu(torch, number, _chip(torch, triton, number))
+
+
+def _chip(torch: Any, triton: Any, number: int) -> Chip:
+    about = torch.cuda.get_device_properties(number)
+    name = (
+        about.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{about.major}{about.minor}"
+    )
+    if not torch.version.hip and about.major < 8:
+        raise DeviceError(
+            f"cuda:{number}: {about.name} is {name}, and Triton needs sm_80 or later; use 'cpu'"
+        )
+    return Chip(
+        name, triton.runtime.driver.active.utils.get_device_properties(number)["max_shared_mem"]
+    )

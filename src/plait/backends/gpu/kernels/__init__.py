@@ -1,0 +1,1 @@
+"""The generators of Triton source. They need neither Triton nor a GPU."""

@@ -1,0 +1,287 @@
+"""Writing a Triton kernel. A Python `for` unrolls, and a `with` block emits a run-time loop.
+
+Sizes and strides are arguments, so layers that differ only in those share one kernel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from plait.backends.gpu.chips import Chip
+from plait.backends.symbols import Symbol
+from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from plait.core.errors import Unsupported
+from plait.core.layout import Shape
+from plait.graph.tensors import Storage, Tensor
+
+Index: TypeAlias = "int | Val"
+Operand: TypeAlias = "float | Val"
+
+# Indices below this take 32 bits, with room for a tile that hangs over the end.
+_NARROW = 2**31 - 2**16
+_MOST_PROGRAMS = 2**31 - 1
+_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Val(Symbol):
+    """A number, of shape (), or a tile with two axes. They broadcast."""
+
+    k: Builder
+    dtype: DType
+    shape: Shape
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def like(self, other: Operand) -> Val:
+        if not isinstance(other, Val):
+            return self.k.const(other, self.dtype)
+        assert other.dtype == self.dtype, (self.dtype, other.dtype)
+        return other
+
+    def _call(self, template: str, *others: Operand, dtype: DType | None = None) -> Val:
+        operands = [self, *map(self.like, others)]
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        return self.k.value(
+            template.format(*operands), self.dtype if dtype is None else dtype, shape
+        )
+
+    def _binary(self, sign: str, other: Operand) -> Val:
+        if sign == "/" and self.dtype == FLOAT32:  # The plain one is an approximation.
+            return self._call("tl.div_rn({}, {})", other)
+        dtype = BOOL if sign in _COMPARISONS else self.dtype
+        if self.dtype in (INT32, INT64) and isinstance(other, int) and abs(other) < _NARROW:
+            return self._call(f"{{}} {sign} {other}", dtype=dtype)
+        return self._call(f"{{}} {sign} {{}}", other, dtype=dtype)
+
+    def __neg__(self) -> Val:
+        return self * -1.0 if self.dtype.kind == "f" else 0 - self  # Triton's own loses -0.0.
+
+    def __invert__(self) -> Val:
+        return self._call("~{}")
+
+    def magnitude(self) -> Val:
+        return self._call("tl.abs({})")
+
+    def sqrt(self) -> Val:
+        return self._call("tl.sqrt_rn({})" if self.dtype == FLOAT32 else "tl.sqrt({})")
+
+    def with_sign_of(self, other: Val) -> Val:
+        whole = np.dtype(f"u{self.dtype.itemsize}")
+        sign = other.bits(whole) & (1 << 8 * whole.itemsize - 1)
+        return (self.magnitude().bits(whole) | sign).bits(self.dtype)
+
+    def fma(self, factor: Operand, addend: Operand) -> Val:
+        return self._call("tl.fma({}, {}, {})", factor, addend)
+
+    def where(self, yes: Operand, no: Operand) -> Val:
+        typed = yes if isinstance(yes, Val) else no if isinstance(no, Val) else self.k.index(0)
+        a, b = typed.like(yes), typed.like(no)
+        shape = np.broadcast_shapes(self.shape, a.shape, b.shape)
+        return self.k.value(f"tl.where({self}, {a}, {b})", a.dtype, shape)
+
+    def cast(self, dtype: DType) -> Val:
+        return (
+            self if dtype == self.dtype else self._call(f"{{}}.to({type_name(dtype)})", dtype=dtype)
+        )
+
+    def bits(self, dtype: DType) -> Val:
+        return self._call(f"{{}}.to({type_name(dtype)}, bitcast=True)", dtype=dtype)
+
+    def broadcast(self, shape: Shape) -> Val:
+        if shape == self.shape:
+            return self
+        return self.k.value(f"tl.broadcast_to({self}, {shape})", self.dtype, shape)
+
+    def reduced(self, function: str, axis: int) -> Val:
+        """The "sum" or "max" along an axis of the tile, which keeps length 1."""
+        if self.shape[axis] == 1:
+            return self
+        shape = tuple(1 if n == axis else size for n, size in enumerate(self.shape))
+        return self.k.value(f"tl.{function}({self}, {axis}, keep_dims=True)", self.dtype, shape)
+
+
+class Variable:
+    """A tile that a loop carries."""
+
+    def __init__(self, k: Builder, initial: Val) -> None:
+        self._k, self._own = k, k.value(str(initial), initial.dtype, initial.shape, is_pure=False)
+
+    @property
+    def value(self) -> Val:
+        return self._k.value(str(self._own), self._own.dtype, self._own.shape, is_pure=False)
+
+    @value.setter
+    def value(self, new: Val) -> None:
+        self._k.line(f"{self._own} = {self._own.like(new).broadcast(self._own.shape)}")
+
+
+class Pointer(NamedTuple):
+    """An argument that points `offset` bytes into a storage."""
+
+    storage: Storage
+    offset: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    source: str
+    integers: tuple[str, ...]
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`detail` is for `Plan.explain`. `tables` are the contents of storages that it looks up."""
+
+    kernel: Kernel
+    programs: int
+    arguments: tuple[Pointer | int, ...]
+    tables: tuple[tuple[Storage, bytes], ...]
+    detail: str
+    flops: int = 0
+
+    @property
+    def items(self) -> int:
+        return self.programs
+
+    def storages(self) -> list[Storage]:
+        return [given.storage for given in self.arguments if isinstance(given, Pointer)]
+
+
+class Builder:
+    def __init__(self, chip: Chip, index_type: DType) -> None:
+        self.chip, self.index_type, self.reach = chip, index_type, 0
+        self.arguments: dict[str, Pointer | int] = {}
+        self.tables: list[tuple[Storage, bytes]] = []
+        self._head, self._body = list[str](), list[str]()
+        self._known: list[dict[str, Val]] = [{}]  # What has been computed, in each open loop.
+        self._sizes: dict[Hashable, Index] = {}
+        self._count = 0
+        self.program = self.value("tl.program_id(0)", INT32, ()).cast(index_type)
+
+    def source(self, name: str) -> str:
+        lines = "".join(f"    {line}\n" for line in (*self._head, *self._body))
+        return f"def {name}({', '.join(self.arguments)}):\n{lines}"
+
+    def line(self, text: str) -> None:
+        self._body.append("    " * (len(self._known) - 1) + text)
+
+    def value(self, text: str, dtype: DType, shape: Shape, *, is_pure: bool = True) -> Val:
+        for scope in self._known if is_pure else ():
+            if text in scope:
+                return scope[text]
+        made = Val(self, dtype, shape, self._name("t"))
+        self.line(f"{made} = {text}")
+        if is_pure:
+            self._known[-1][text] = made
+        return made
+
+    def _name(self, letter: str) -> str:
+        self._count += 1
+        return f"{letter}{self._count}"
+
+    def const(self, number: float, dtype: DType, shape: Shape = ()) -> Val:
+        if dtype.kind in "iu":
+            number = np.array(int(number) % 2**64, np.uint64).astype(dtype).item()
+        elif dtype != BOOL:
+            with np.errstate(over="ignore"):
+                exact = np.array(number, dtype)
+            number = float(exact)
+            if not math.isfinite(number) or (not number and math.copysign(1, number) < 0):
+                whole = np.dtype(f"u{dtype.itemsize}")
+                return self.const(exact.view(whole).item(), whole, shape).bits(dtype)
+        return self.value(f"tl.full({shape}, {number!r}, {type_name(dtype)})", dtype, shape)
+
+    def index(self, index: Index) -> Val:
+        return index if isinstance(index, Val) else self.const(index, self.index_type)
+
+    def arange(self, count: int, axis: int) -> Val:
+        shape, spread = ((count, 1), ":, None") if axis == 0 else ((1, count), "None, :")
+        return self.value(f"tl.arange(0, {count})[{spread}]", INT32, shape).cast(self.index_type)
+
+    def fits(self, *numbers: int) -> None:
+        """Indices must be able to hold these."""
+        self.reach = max(self.reach, *map(abs, numbers))
+
+    def size(self, number: int, key: Hashable = None, *, aligned: bool = False) -> Index:
+        """An argument, unless it is 0 or 1. Equal numbers with equal keys are one argument.
+
+        An `aligned` one tells the compiler whether it is a whole number of vectors.
+        """
+        if number in (0, 1):
+            return number
+        if key is None or (key, number) not in self._sizes:
+            self.fits(number)
+            factor = next(f for f in ((8, 4, 1) if aligned else (1,)) if number % f == 0)
+            name, made = self._name("n"), Val(self, self.index_type, (), self._name("t"))
+            self.arguments[name] = number // factor
+            text = name if self.index_type == INT32 else f"{name}.to(tl.int64)"
+            self._head.append(f"{made} = {text}" + f" * {factor}" * (factor > 1))
+            self._sizes[key, number] = made
+        return self._sizes[key, number]
+
+    def pointer(self, tensor: Tensor) -> str:
+        assert tensor.storage is not None
+        wanted = Pointer(tensor.storage, tensor.offset * tensor.dtype.itemsize, tensor.dtype)
+        name = next((name for name, given in self.arguments.items() if given == wanted), None)
+        self.arguments[name := name or self._name("p")] = wanted
+        return name
+
+    def table(self, array: np.ndarray) -> Tensor:
+        tensor = Tensor.dense(array.shape, array.dtype)
+        assert tensor.storage is not None
+        self.tables.append((tensor.storage, array.tobytes()))
+        return tensor
+
+    def variable(self, number: float, dtype: DType, shape: Shape) -> Variable:
+        return Variable(self, self.const(number, dtype, shape))
+
+    @contextmanager
+    def loop(self, count: Index, *, unroll: int = 1) -> Iterator[Index]:
+        if isinstance(count, int) and count == 1:
+            yield 0
+            return
+        counter, end = self._name("i"), self.index(count)
+        hint = f", loop_unroll_factor={unroll}" * (unroll > 1)
+        self.line(f"for {counter} in tl.range(0, {end}{hint}):")
+        self._known.append({})
+        # The interpreter counts in Python's integers.
+        yield self.value(f"{self.index(0)} + {counter}", self.index_type, ())
+        self._known.pop()
+
+
+def launch(
+    chip: Chip,
+    emit: Callable[[Builder], None],
+    programs: int,
+    detail: str,
+    *,
+    warps: int = 4,
+    stages: int = 1,
+) -> Launch:
+    """Writes the kernel with 32-bit indices, and again with 64 if those turn out too narrow."""
+    if programs > _MOST_PROGRAMS:
+        raise Unsupported(f"a kernel ({detail}) needs {programs} programs, more than a GPU starts")
+    emit(k := Builder(chip, INT32))
+    if k.reach >= _NARROW:
+        emit(k := Builder(chip, INT64))
+    integers = tuple(name for name, given in k.arguments.items() if isinstance(given, int))
+    name = detail.split()[0].rstrip(",") + "_kernel"
+    kernel = Kernel(name, k.source(name), integers, warps, stages)
+    return Launch(kernel, programs, tuple(k.arguments.values()), tuple(k.tables), detail)

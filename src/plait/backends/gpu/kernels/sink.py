@@ -1,0 +1,71 @@
+"""The end of every kernel: the epilogue's formula, its stores, and its reductions over the tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from plait.backends.gpu.kernels.builder import Builder, Index, Val
+from plait.backends.gpu.kernels.tiles import Site, evaluate, store
+from plait.backends.output import Output
+from plait.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from plait.graph.tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Sink:
+    output: Output
+    fields: Sequence[Tensor]
+
+    @staticmethod
+    def of(output: Output, parts: int) -> Sink:
+        return Sink(output, output.claim(parts))
+
+    def drain(self, k: Builder, site: Site, results: Sequence[Val], part: Index, axis: int) -> None:
+        """Reductions go along `axis` of the tile, into their partial result number `part`."""
+        fragment = self.output.fragment
+        values = evaluate(k, site, fragment, results)
+        if fragment.reads and fragment.stores:
+            # A store may replace an element that another warp has yet to read.
+            k.line("tl.debug_barrier()")
+        for tensor, value in zip(fragment.stores, values, strict=False):
+            store(k, site, tensor, value)
+        reduced = zip(self.output.reducers, values[len(fragment.stores) :], strict=True)
+        states = [field for name, x in reduced for field in tile_state(name, x, site, axis)]
+        shape = tuple(1 if n == axis else size for n, size in enumerate(site.shape))
+        for field, state in zip(self.fields, states, strict=True):
+            store(k, replace(site, shape=shape, part=part), field, state.cast(FLOAT64))
+
+
+def tile_state(reducer: str, x: Val, site: Site, axis: int) -> Iterator[Val]:
+    """The fields of a reducer that has met one tile. A tree of float32 sums loses little."""
+    x = x if x.dtype == FLOAT32 and reducer != "product" else x.cast(FLOAT64)
+    if reducer == "sum":
+        yield site.masked(x, 0.0).reduced("sum", axis)
+    elif reducer == "max":
+        is_nan = (x := site.masked(x, -math.inf)).ne(x)
+        has_nan = is_nan.cast(INT32).reduced("max", axis) > 0
+        yield has_nan.where(math.nan, is_nan.where(-math.inf, x).reduced("max", axis))
+    elif reducer == "product":
+        x, length = site.masked(x, 1.0), site.shape[axis]
+        running = x.k.value(f"tl.cumprod({x}, {axis})", x.dtype, x.shape) if length > 1 else x
+        last = x.k.arange(length, axis).eq(length - 1).where(running.bits(INT64), 0)
+        yield last.reduced("sum", axis).bits(x.dtype)
+    else:
+        yield from _moments(x, site, axis)
+
+
+def _moments(x: Val, site: Site, axis: int) -> Iterator[Val]:
+    """The pivot is the tile's mean. Scaled by a power of two, the squares stay within range."""
+    count = site.masked(x.like(1.0), 0.0).reduced("sum", axis)
+    pivot = site.masked(x * (1 / site.shape[axis]), 0.0).reduced("sum", axis)
+    pivot = pivot * (x.like(site.shape[axis]) / count)
+    steps, scale = site.masked(x - pivot, 0.0), x.like(1.0)
+    if x.dtype == FLOAT32:
+        largest = steps.magnitude().reduced("max", axis)
+        scale = (largest > 2.0**50).where(2.0**-70, (largest < 2.0**-40).where(2.0**80, scale))
+        steps = steps * scale
+    back = scale.cast(FLOAT64).like(1.0) / scale.cast(FLOAT64)
+    yield from (count, pivot, steps.reduced("sum", axis).cast(FLOAT64) * back)
+    yield (steps * steps).reduced("sum", axis).cast(FLOAT64) * back * back

@@ -1,0 +1,177 @@
+"""Tiles: which positions a program has, and reading and writing tensors there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.backends.gpu.kernels.builder import Builder, Index, Val
+from plait.backends.output import Parts
+from plait.backends.rounding import from_bfloat16, rounded_to_odd, to_bfloat16
+from plait.backends.symbols import dot, unflatten
+from plait.backends.vmath import STEPS
+from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, DType
+from plait.core.layout import Shape, ceil_div, round_up
+from plait.graph.formula import Step
+from plait.graph.tasks import Fragment
+from plait.graph.tensors import Tensor
+
+
+class Place(NamedTuple):
+    """The indices of some axes, and conditions that hold where those are inside."""
+
+    indices: Mapping[int, Index]
+    limits: tuple[Val, ...] = ()
+
+
+@dataclass(frozen=True)
+class Side:
+    """Axes that are cut into blocks along one side of a tile.
+
+    A flat side runs through all its axes. Any other stays on one line of its last axis, so the
+    compiler can see that neighbours in the tile are neighbours in memory.
+    """
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    block: int = 1
+    is_flat: bool = False
+
+    @staticmethod
+    def of(shape: Shape, axes: Iterable[int], *, is_flat: bool = False) -> Side:
+        moving = tuple(axis for axis in axes if shape[axis] != 1)
+        return Side(moving, tuple(shape[axis] for axis in moving), 1, is_flat and len(moving) > 1)
+
+    @property
+    def length(self) -> int:
+        """Of what one block is cut from."""
+        return math.prod(self.sizes if self.is_flat else self.sizes[-1:])
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.sizes) // self.length * ceil_div(self.length, self.block)
+
+    def cut(self, least: int, most: int, overhead: float = 16) -> Side:
+        """With the block that wastes least, if each costs `overhead` positions more."""
+        blocks = [1 << n for n in range(least.bit_length() - 1, max(most, least).bit_length())]
+        best = min(blocks, key=lambda b: round_up(self.length, b) * (1 + overhead / b))
+        return replace(self, block=best)
+
+    def at(self, k: Builder, number: Index, axis: int = 0) -> Place:
+        """That block, along `axis` of the tile."""
+        k.fits(math.prod(self.sizes), self.blocks)
+        outer = [] if self.is_flat else [k.size(size) for size in self.sizes[:-1]]
+        lines = k.size(ceil_div(self.length, self.block))
+        *index, along = unflatten(number, [*outer, lines])
+        limits: tuple[Val, ...] = ()
+        if self.block > 1:
+            along = k.arange(self.block, axis) + along * self.block
+            if self.length % self.block or self.is_flat:
+                limits = (along < k.size(self.length, aligned=not self.is_flat),)
+        if self.is_flat:
+            index = unflatten(along, [k.size(size) for size in self.sizes])
+        return Place(dict(zip(self.axes, [*index, along], strict=False)), limits)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tile of `shape`, with an index for each axis of a tensor. `part` picks a partial result."""
+
+    shape: Shape
+    index: Sequence[Index]
+    limits: tuple[Val, ...]
+    part: Index = 0
+
+    @staticmethod
+    def of(shape: Shape, rank: int, *places: Place) -> Site:
+        index = {axis: i for place in places for axis, i in place.indices.items()}
+        limits = tuple(limit for place in places for limit in place.limits)
+        return Site(shape, [index.get(axis, 0) for axis in range(rank)], limits)
+
+    def moved(self, index: Sequence[Index], *limits: Val) -> Site:
+        return replace(self, index=index, limits=(*self.limits, *limits))
+
+    def mask(self, shape: Shape | None = None) -> Val | None:
+        """Where all is inside, of what varies within `shape`."""
+        shape, mask = self.shape if shape is None else shape, None
+        for limit in self.limits:
+            if np.broadcast_shapes(limit.shape, shape) == shape:
+                mask = limit if mask is None else mask & limit
+        return mask
+
+    def masked(self, x: Val, other: float) -> Val:
+        """The whole tile, with `other` outside."""
+        mask = self.mask()
+        return (x if mask is None else mask.where(x, other)).broadcast(self.shape)
+
+
+def _offset(k: Builder, site: Site, tensor: Tensor) -> Val:
+    index, strides = list(site.index), list(tensor.strides)
+    reach = sum(abs(stride) * size for stride, size in zip(strides, tensor.shape, strict=True))
+    if isinstance(tensor, Parts):
+        assert tensor.storage is not None
+        reach = tensor.storage.nbytes // tensor.dtype.itemsize
+        index, strides = [site.part, *index], [tensor.part_stride, *strides]
+    k.fits(reach)
+    # Tensors that are laid out alike share their offsets.
+    sizes = [k.size(s, (tuple(strides), n), aligned=True) for n, s in enumerate(strides)]
+    return k.index(dot(index, sizes))
+
+
+def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
+    """With `whole`, all of the tile, and 0 outside. Otherwise, as little as is different."""
+    offset = _offset(k, site, tensor)
+    if tensor.storage is None:
+        k.fits(2 * tensor.offset, 2 * math.prod(tensor.shape))
+        return offset.cast(INT64) + k.index(k.size(tensor.offset)).cast(INT64)
+    offset = offset.broadcast(site.shape) if whole else offset
+    mask = site.mask(offset.shape)
+    guard = "" if mask is None else f", mask={mask}, other=0"
+    text = f"tl.load({k.pointer(tensor)} + {offset}{guard})"
+    return k.value(text, tensor.dtype, offset.shape, is_pure=False)
+
+
+def store(k: Builder, site: Site, tensor: Tensor, value: Val) -> None:
+    offset, mask = _offset(k, site, tensor).broadcast(site.shape), site.mask()
+    assert value.dtype == tensor.dtype
+    guard = "" if mask is None else f", mask={mask}"
+    k.line(f"tl.store({k.pointer(tensor)} + {offset}, {value}{guard})")
+
+
+def convert(x: Val, dtype: DType) -> Val:
+    """Rounds to nearest, once. The interpreter's own bfloat16 conversions do not."""
+    is_soft = x.k.chip.is_interpreted
+    if x.dtype == dtype:
+        return x
+    if x.dtype in HALVES:
+        x = from_bfloat16(x) if is_soft and x.dtype != FLOAT16 else x.cast(FLOAT32)
+    if dtype not in HALVES:
+        return x.cast(dtype)
+    x = x if x.dtype == FLOAT32 else rounded_to_odd(x.cast(FLOAT64))
+    return to_bfloat16(x).bits(dtype) if is_soft and dtype != FLOAT16 else x.cast(dtype)
+
+
+def evaluate(k: Builder, site: Site, fragment: Fragment, given: Sequence[Val] = ()) -> list[Val]:
+    """The fragment's results. `given` are its leading inputs."""
+
+    def perform(step: Step, operands: list[Val]) -> Val:
+        if step.op == "input":
+            n = int(step.detail)
+            return given[n] if n < len(given) else load(k, site, fragment.reads[n - len(given)])
+        if step.op == "constant":
+            return k.const(step.constant, step.dtype)
+        if step.op == "cast":
+            return convert(operands[0], step.dtype)
+        result: Val = STEPS[step.op](*operands)
+        return result
+
+    return fragment.formula.replay(perform)
+
+
+def read(k: Builder, site: Site, fragment: Fragment) -> Val:
+    """An operand with the elementwise work before it. It is arbitrary outside the limits."""
+    return evaluate(k, site, fragment)[0]

@@ -1,0 +1,116 @@
+"""Where a kernel's results go: the epilogue's tensors, and the partial results of its reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from plait.backends.reducers import REDUCERS
+from plait.backends.spaces import (
+    Affine,
+    joinable_runs,
+    joining,
+    leading_strides,
+    own_shape,
+    reindexer,
+)
+from plait.core.arrays import CACHE_LINE
+from plait.core.dtypes import FLOAT64, DType
+from plait.core.layout import Shape, dense_strides, order_of, round_up
+from plait.graph.formula import identity
+from plait.graph.tasks import Fragment, Reduction, Task
+from plait.graph.tensors import Storage, Tensor
+from plait.graph.views import other_axes
+
+
+@dataclass(frozen=True)
+class Parts(Tensor):
+    """Several partial results for one tensor, `part_stride` elements apart."""
+
+    part_stride: int = 0
+
+
+@dataclass
+class _Tally:
+    """How many parts of a reduction's fields the calls so far fill."""
+
+    parts: int = 0
+
+
+@dataclass(frozen=True)
+class Output:
+    """An epilogue on its way into calls, with the fields of its reduction if it has one."""
+
+    fragment: Fragment
+    reducers: tuple[str, ...] = ()
+    fields: tuple[Tensor, ...] = ()
+    tally: _Tally = field(default_factory=_Tally)
+
+    @staticmethod
+    def of(task: Task) -> Output:
+        epilogue = task.epilogue
+        if not (reduction := task.reduction):
+            return Output(epilogue)
+        kept, shape = other_axes(len(epilogue.shape), reduction.axes), reduction.finish.shape
+        walked = leading_strides(epilogue)
+        dense = dense_strides(shape, order_of(tuple(walked[axis] for axis in kept)))
+        strides = tuple(dense[kept.index(a)] if a in kept else 0 for a in range(len(walked)))
+        count = sum(len(REDUCERS[name].empty) for name in reduction.reducers)
+        # Whole cache lines, so that threads do not fight over one.
+        size, storage = round_up(math.prod(shape), CACHE_LINE // FLOAT64.itemsize), Storage()
+        fields = tuple(
+            Parts(storage, epilogue.shape, FLOAT64, strides, n * size, count * size)
+            for n in range(count)
+        )
+        return Output(epilogue, reduction.reducers, fields)
+
+    @property
+    def shape(self) -> Shape:
+        return self.fragment.shape
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (*self.fragment.stores, *self.fragment.reads, *self.fields)
+
+    def reduces(self, axis: int) -> bool:
+        return bool(self.fields) and not self.fields[0].strides[axis]
+
+    def through(self, change: Callable[[Tensor], Tensor], shape: Shape) -> Output:
+        fields = tuple(map(change, self.fields))
+        return replace(self, fragment=self.fragment.through(change, shape), fields=fields)
+
+    def reindexed(self, sizes: Shape, axes: Sequence[Affine]) -> Output:
+        shape = own_shape(sizes, axes)
+        return self.through(reindexer(shape, axes), shape)
+
+    def joined(self, *others: Tensor) -> tuple[Output, list[Tensor]]:
+        """With the axes in memory order, and joined where every tensor walks them as one."""
+        axes = [a for a in order_of(leading_strides(self.fragment)) if self.shape[a] != 1]
+        runs = joinable_runs([*self.tensors, *others], self.shape, axes)
+        shape, change = joining(self.shape, runs)
+        return self.through(change, shape), list(map(change, others))
+
+    def claim(self, parts: int) -> list[Tensor]:
+        """The fields for a kernel that fills `parts` further parts of them."""
+        if not self.fields:
+            return []
+        first = self.fields[0]
+        assert isinstance(first, Parts)
+        assert first.storage is not None
+        used = self.tally.parts * first.part_stride
+        self.tally.parts += parts
+        first.storage.nbytes = self.tally.parts * first.part_stride * FLOAT64.itemsize
+        return [f.window(f.shape, f.strides, used) for f in self.fields]
+
+    def kept_fields(self, reduction: Reduction) -> list[Tensor]:
+        """The fields without the reduced axes."""
+        kept, shape = other_axes(len(self.shape), reduction.axes), reduction.finish.shape
+        return [f.window(shape, [f.strides[axis] for axis in kept]) for f in self.fields]
+
+    def split(self, count: int, dtype: DType) -> tuple[Output, Parts]:
+        """Where the parts of a split sum go before they are added up and come here."""
+        shape, size = self.shape, math.prod(self.shape)
+        strides = dense_strides(shape, order_of(leading_strides(self.fragment)))
+        parts = Parts(Storage(count * size * dtype.itemsize), shape, dtype, strides, 0, size)
+        return Output(Fragment(shape, identity(dtype), (), (parts,))), parts

@@ -1,0 +1,71 @@
+"""Showing a task's tensors in the index space of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from plait.core.layout import Order, Shape, Strides, channels_last, dense_strides
+from plait.graph.tasks import Fragment
+from plait.graph.tensors import Tensor
+
+# For each axis of a tensor: its first position, and the weight of each new axis in it.
+Affine: TypeAlias = tuple[int, Mapping[int, int]]
+
+
+def reindexer(sizes: Shape, axes: Sequence[Affine]) -> Callable[[Tensor], Tensor]:
+    """The change that makes each old coordinate its offset plus a weighted sum of new ones."""
+
+    def change(tensor: Tensor) -> Tensor:
+        strides, start = [0] * len(sizes), 0
+        for stride, (offset, weights) in zip(tensor.strides, axes, strict=True):
+            start += offset * stride
+            for axis, weight in weights.items():
+                strides[axis] += weight * stride
+        return tensor.window(sizes, strides, start)
+
+    return change
+
+
+def own_shape(sizes: Shape, axes: Sequence[Affine]) -> Shape:
+    """`sizes`, with 1 for each axis that the tensor does not depend on."""
+    used = {axis for _, weights in axes for axis in weights}
+    return tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
+
+
+def reindexed(fragment: Fragment, sizes: Shape, axes: Sequence[Affine]) -> Fragment:
+    shape = own_shape(sizes, axes)
+    return fragment.through(reindexer(shape, axes), shape)
+
+
+def memory_order(fragment: Fragment) -> Order:
+    """The axes from outermost to innermost. Those that do not move come first."""
+    strides = leading_strides(fragment)
+    return tuple(sorted(range(len(strides)), key=lambda a: (strides[a] != 0, -abs(strides[a]))))
+
+
+def leading_strides(fragment: Fragment) -> Strides:
+    """The strides of the tensor whose memory order a loop over the fragment should follow."""
+    streamed = (t.strides for t in (*fragment.stores, *fragment.reads) if t.is_streamed)
+    rank = len(fragment.shape)
+    return next(streamed, None) or dense_strides(fragment.shape, channels_last(rank))
+
+
+def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) -> list[list[int]]:
+    """`axes`, in runs that every tensor walks as one."""
+    runs: list[list[int]] = []
+    for axis in axes:
+        if runs and all(t.strides[runs[-1][-1]] == t.strides[axis] * shape[axis] for t in tensors):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def joining(
+    shape: Shape, runs: Sequence[Sequence[int]]
+) -> tuple[Shape, Callable[[Tensor], Tensor]]:
+    """The shape with one axis for each run, and the change that gives a tensor that shape."""
+    new = tuple(math.prod(shape[axis] for axis in run) for run in runs) or (1,)
+    return new, lambda tensor: tensor.window(new, [tensor.strides[run[-1]] for run in runs] or [0])

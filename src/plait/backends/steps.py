@@ -1,0 +1,63 @@
+"""The steps of a program, as every back end lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from plait.graph.tasks import Task
+from plait.graph.tensors import Storage
+
+
+class KernelCall(Protocol):
+    @property
+    def items(self) -> int: ...
+
+    @property
+    def detail(self) -> str: ...
+
+    @property
+    def flops(self) -> int: ...
+
+    def storages(self) -> list[Storage]: ...
+
+
+C = TypeVar("C", bound=KernelCall)
+
+
+@dataclass(frozen=True)
+class Step(Generic[C]):
+    """A kernel call, or with no call a host node, and the task that it belongs to."""
+
+    task: Task
+    call: C | None
+
+    @property
+    def name(self) -> str:
+        shape = "x".join(map(str, self.task.epilogue.shape)) or "scalar"
+        how = self.call.detail if self.call else "in Python"
+        return f"{' + '.join(self.task.labels)} [{shape}]: {how}"
+
+    @property
+    def nbytes(self) -> int:
+        """About the least memory that it must read and write: each tensor that it touches, once."""
+        sizes = {storage: storage.nbytes for storage in self.storages()}
+        touched = self.call.storages() if self.call else []
+        for tensor in (t for part in self.task.fragments() for t in (*part.reads, *part.stores)):
+            if tensor.storage and tensor.storage in touched and tensor.is_streamed:
+                sizes[tensor.storage] = tensor.nbytes
+        return sum(sizes.values())
+
+    def storages(self) -> Iterator[Storage]:
+        """Those that it touches, apart from the plan's inputs and outputs."""
+        every = (t.storage for f in self.task.fragments() for t in (*f.reads, *f.stores))
+        used = self.call.storages() if self.call else every
+        return (storage for storage in used if storage is not None and storage.slot is None)
+
+
+def described(fixed: Sequence[Step[Any]], steps: Sequence[Step[Any]]) -> Iterator[str]:
+    """One numbered line for each step. The fixed ones depend on state alone."""
+    every = [*((step, ", when state changes") for step in fixed), *((step, "") for step in steps)]
+    for n, (step, when) in enumerate(every, 1):
+        yield f"{n:4} {step.name}" + (f", {step.call.items} items{when}" if step.call else "")

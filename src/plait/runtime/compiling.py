@@ -1,0 +1,37 @@
+"""From a graph to its executable, which is shared with every graph that does the same work."""
+
+from collections.abc import Sequence
+
+from plait.backends.cpu import settings
+from plait.backends.gpu.device import Gpu
+from plait.core.layout import Strides
+from plait.core.lru import Lru
+from plait.core.spec import Spec
+from plait.graph.nodes import Graph
+from plait.graph.schedule import schedule
+from plait.runtime.executable import Executable
+from plait.runtime.on_cpu import OnCpu
+from plait.runtime.on_gpu import OnGpu
+
+_compiled: Lru[Executable] = Lru(128)
+
+
+def compiled(
+    graph: Graph,
+    inputs: Sequence[Spec],
+    outputs: Sequence[Strides | None],
+    gpu: Gpu | None,
+    states: int = 0,
+    *,
+    derives: bool = False,
+) -> Executable:
+    """The last `states` inputs are state. If it `derives`, work on those alone is kept apart."""
+    place = gpu or settings.current()
+    key = graph.fingerprint(), tuple(inputs), tuple(outputs), states, derives, place
+    if found := _compiled.get(key):
+        return found
+    strides = [spec.strides for spec in inputs]
+    planned = schedule(graph, strides, outputs, states * derives, matrix_units=gpu is not None)
+    return _compiled.put(
+        key, OnGpu(planned, inputs, states, gpu) if gpu else OnCpu(planned, inputs)
+    )

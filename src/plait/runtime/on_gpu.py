@@ -1,0 +1,142 @@
+"""Running a compiled graph on a GPU. Results stay there if any input is there."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from plait.backends.gpu.compiler import compile_all
+from plait.backends.gpu.device import Gpu, failing
+from plait.backends.gpu.program import WORTH_A_GRAPH, Frame, Program, run_parts
+from plait.backends.steps import Step, described
+from plait.core.arrays import CACHE_LINE, AnyArray, format_bytes
+from plait.core.device_array import DeviceArray
+from plait.core.layout import is_dense, reach, round_up
+from plait.core.spec import Spec
+from plait.graph.schedule import Schedule
+from plait.graph.state import State
+from plait.runtime.executable import Executable
+
+
+class OnGpu(Executable):
+    """A graph is bound to addresses. So in a plan that is worth one, each dense input and result
+    passes through a place of its own in the workspace, after the arena."""
+
+    gpu: Gpu
+
+    def __init__(self, planned: Schedule, inputs: Sequence[Spec], states: int, gpu: Gpu) -> None:
+        super().__init__(planned, inputs)
+        self.gpu, self.program = gpu, Program(planned, gpu.chip)
+        if not gpu.chip.is_interpreted:
+            with failing(gpu.name):
+                compile_all(self.program.launches, gpu.chip, gpu.selected)
+        self._tables = gpu.uploaded(self.program.tables, (1,))
+        self.workspace_bytes, self.derived_bytes = (
+            self.program.arena_bytes,
+            self.program.fixed_bytes,
+        )
+        self._places: dict[int, int] = {}
+        is_replayed = len(self.program.launches) >= WORTH_A_GRAPH
+        for slot, spec in enumerate([*self.inputs, *self.outputs] if is_replayed else ()):
+            is_state = len(inputs) - states <= slot < len(inputs)
+            if not is_state and is_dense(spec.shape, spec.strides):
+                low = reach(spec.shape, spec.strides)[0]
+                self._places[slot] = self.workspace_bytes - low * spec.dtype.itemsize
+                self.workspace_bytes += round_up(spec.nbytes, CACHE_LINE)
+
+    def explain(self) -> str:
+        program = self.program
+        summary = (
+            f"{self.gpu.name} ({program.chip.name}), steps: {len(program.steps)}, "
+            f"arena: {format_bytes(program.arena_bytes)}, "
+            f"derived from state: {format_bytes(program.fixed_bytes)}"
+        )
+        return "\n".join([summary, *described(program.fixed_steps, program.steps)])
+
+    def allocate(self, nbytes: int, what: str) -> DeviceArray:
+        return self.gpu.allocate(nbytes, what)
+
+    def located(self, states: Sequence[State]) -> list[DeviceArray]:
+        return [state._on(self.gpu) for state in states]
+
+    def results(
+        self, who: str, inputs: Sequence[AnyArray], outs: Sequence[AnyArray | None] = ()
+    ) -> list[AnyArray]:
+        if not any(isinstance(array, DeviceArray) for array in (*inputs, *outs)):
+            return super().results(who, inputs, outs)
+        with self.gpu.working():
+            return [
+                self.gpu.empty(y.shape, y.dtype, y.strides, who) if out is None else out
+                for y, out in itertools.zip_longest(self.outputs, outs)
+            ]
+
+    def _frame(
+        self,
+        inputs: Sequence[AnyArray],
+        states: Sequence[DeviceArray],
+        results: Sequence[AnyArray],
+        workspace: DeviceArray | None,
+    ) -> Frame:
+        gpu, specs = self.gpu, [*self.inputs, *self.outputs]
+        room = self._tables if workspace is None else workspace
+        room = room._window(-room._address % CACHE_LINE, (), room.dtype, ())
+
+        def place(slot: int, given: AnyArray) -> DeviceArray:
+            layout = specs[slot].shape, specs[slot].dtype, specs[slot].strides
+            if slot in self._places:
+                return room._window(self._places[slot], *layout)
+            return given if isinstance(given, DeviceArray) else gpu.empty(*layout, "an array")
+
+        arrays = [*map(place, itertools.count(), inputs), *states]
+        for given, own in zip(inputs, arrays, strict=False):
+            if own is not given:
+                gpu.copy(given, own) if isinstance(given, DeviceArray) else gpu.upload(given, own)
+        arrays += map(place, range(len(arrays), len(specs)), results)
+        derived = results[-1] if self.derived_bytes else room
+        assert isinstance(derived, DeviceArray)
+        return self.program.frame(gpu, [*arrays, derived, self._tables, room])
+
+    def run(
+        self,
+        inputs: Sequence[AnyArray],
+        states: Sequence[DeviceArray],
+        results: Sequence[AnyArray],
+        workspace: DeviceArray | None,
+        refresh: bool = False,
+    ) -> None:
+        self.check_ranges(inputs, states)
+        with self.gpu.working():
+            self.program.run(
+                frame := self._frame(inputs, states, results, workspace), refresh=refresh
+            )
+            made = frame.arrays[len(self.inputs) :][: len(self.outputs)]
+            for result, own in zip(results, made, strict=False):
+                if not isinstance(result, DeviceArray):
+                    result[...] = own.numpy()
+                elif own is not result:
+                    self.gpu.copy(own, result)
+
+    def stepwise(
+        self,
+        inputs: Sequence[AnyArray],
+        states: Sequence[DeviceArray],
+        results: Sequence[AnyArray],
+        workspace: DeviceArray,
+    ) -> list[tuple[Step[Any], Callable[[], None]]]:
+        """Each launch is a graph of its own, so that Python's share of the time is small."""
+        gpu = self.gpu
+
+        def to_its_end(start: Callable[[], None]) -> None:
+            with gpu.streams.stream(gpu.computing):
+                start()
+            gpu.synchronize()
+
+        found: list[tuple[Step[Any], Callable[[], None]]] = []
+        with gpu.working(), failing(gpu.name):
+            frame = self._frame(inputs, states, results, workspace)
+            for step in self.program.steps:
+                start = partial(run_parts, self.program.parts([step]), frame)
+                found.append(
+                    (step, partial(to_its_end, gpu.captured(start) if step.call else start))
+                )
+        return found

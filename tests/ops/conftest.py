@@ -1,0 +1,30 @@
+"""Every operator test runs on the CPU and again on the GPU back end."""
+
+import os
+
+import pytest
+
+from plait.backends.cpu.jit.targets import TARGETS
+from plait.runtime import devices
+from tests.support import configured
+
+
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    places = list(TARGETS) if "target" in metafunc.fixturenames else ["cpu"]
+    is_too_slow = "large" in marks and os.environ.get("TRITON_INTERPRET")
+    places += [] if is_too_slow or "cpu_only" in marks else ["cuda"]
+    metafunc.parametrize("back_end", places, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def back_end(request):
+    name = request.param
+    with configured(target=name) if name in TARGETS else devices.using(name):
+        yield name
+
+
+@pytest.fixture
+def target(back_end):
+    """On the CPU, it asks for a run with each target's table."""
+    return back_end
