@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from plait.backends.cpu.jit.targets import TARGETS
 from plait.runtime import devices
-from tests.support import configured
+from tests.support import configured, hasten_the_interpreter
 
 # Every example compiles kernels, so examples are few and failures are not shrunk.
 _common = {
@@ -32,6 +32,7 @@ def pytest_configure(config):
     os.environ["TRITON_CACHE_DIR"] = os.environ["PLAIT_CACHE_DIR"] + "/triton"
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+        hasten_the_interpreter()
 
 
 @pytest.hookimpl(wrapper=True)

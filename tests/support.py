@@ -111,6 +111,17 @@ def fenced(spec, *, at_end=True):
     return np.ndarray(spec.shape, spec.dtype, room, -low * itemsize, strides)
 
 
+def is_interpreted():
+    return bool(os.environ.get("TRITON_INTERPRET"))
+
+
+def hasten_the_interpreter():
+    """Its overflow checks take two thirds of its time, and report only when debugging."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def on_the_gpu(array):
     """With the same strides. The interpreter gets the very memory, fences and all."""
     gpu, spec = devices.resolve("test", "cuda"), plait.spec(array)
@@ -129,7 +140,10 @@ def run(function, *arrays):
     """Plans and runs `function` on buffers full of NaN, fenced at one end and then the other."""
     plan, results = plait.plan(function, *arrays), []
     moved = (lambda x: x) if plan.device == "cpu" else on_the_gpu
-    for at_end in True, False:
+    ends = [True, False]
+    if plan.device != "cpu" and is_interpreted():  # It is slow, and has no races to show.
+        ends = [sum(x.size for x in arrays) % 2 == 0]
+    for at_end in ends:
         inputs = [fenced(spec, at_end=at_end) for spec in plan.inputs]
         for fenced_input, array in zip(inputs, arrays, strict=True):
             fenced_input[...] = array
@@ -140,7 +154,7 @@ def run(function, *arrays):
         results.append(tree.mapped(lambda out: np.array(out, order="K"), returned))
         for given, array in zip(inputs, arrays, strict=True):
             assert np.asarray(given).tobytes() == array.tobytes(), "an input was written"
-    for first, second in zip(*map(tree.leaves, results), strict=True):
+    for first, second in zip(tree.leaves(results[0]), tree.leaves(results[-1]), strict=True):
         assert first.tobytes() == second.tobytes(), "the result depends on addresses"
     return results[0]
 

@@ -1,18 +1,16 @@
 """Every operator test runs on the CPU and again on the GPU back end."""
 
-import os
-
 import pytest
 
 from plait.backends.cpu.jit.targets import TARGETS
 from plait.runtime import devices
-from tests.support import configured
+from tests.support import configured, is_interpreted
 
 
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     places = list(TARGETS) if "target" in metafunc.fixturenames else ["cpu"]
-    is_too_slow = "large" in marks and os.environ.get("TRITON_INTERPRET")
+    is_too_slow = "large" in marks and is_interpreted()
     places += [] if is_too_slow or "cpu_only" in marks else ["cuda"]
     metafunc.parametrize("back_end", places, indirect=True)
 

@@ -54,11 +54,13 @@ def test_both_passes_match_the_oracle(target, seed, dtype, layout, mode):
     check(x + x.dtype.type(1), layout=layout, mode=mode)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("layout", ["row_major", "channels_last"])
 def test_a_real_layer_with_a_mean_far_above_its_spread(layout):
     check(normal(0, (128, 32, 28, 28)) + np.float32(1e4), layout=layout)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("layout", ["row_major", "channels_last"])
 def test_an_outlier_in_the_first_place(layout):
     x = np.full((16, 16, 50, 50), 0.1, np.float32)
@@ -66,6 +68,7 @@ def test_an_outlier_in_the_first_place(layout):
     check(x, layout=layout)
 
 
+@pytest.mark.cpu_only
 def test_a_large_channels_first_gradient_goes_group_by_group():
     x, dy, scale = normal(0, (8, 70, 45, 45), (8, 70, 45, 45), 70)
 

@@ -82,6 +82,7 @@ def test_direct_passes_match_the_oracle(target, seed, dtype, layout):
     check(*normal(seed, x, w, dtype=dtype), options, math="strict", layout=layout)
 
 
+@pytest.mark.cpu_only
 @given(seed=seeds, layout=layouts)
 def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, layout):
     x, w, options = problem(seed + 1, channels=(3, 20, 70))
@@ -89,6 +90,7 @@ def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, la
     check(x, w, options, math="strict", tolerance=0, layout=layout, data=small_integers)
 
 
+@pytest.mark.cpu_only
 @given(seed=seeds, layout=layouts)
 def test_a_filter_gradient_with_few_outputs_is_exact_when_mirrored(target, seed, layout):
     (n, _, *sizes), (_, _, *taps), options = problem(seed)
@@ -99,6 +101,7 @@ def test_a_filter_gradient_with_few_outputs_is_exact_when_mirrored(target, seed,
         check(x, w, options, math="default", tolerance=0, layout=layout, data=small_integers)
 
 
+@pytest.mark.cpu_only
 def test_a_filter_gradient_with_few_outputs_has_its_vectors_along_the_inputs():
     shapes = (8, 48, 33, 33), (8, 3, 33, 33)
     plan = plait.plan(
@@ -108,6 +111,7 @@ def test_a_filter_gradient_with_few_outputs_has_its_vectors_along_the_inputs():
     assert re.search(r"direct, blocks of 27x\d+x48", plan.explain())
 
 
+@pytest.mark.cpu_only
 @given(seed=seeds, layout=layouts)
 def test_every_winograd_blocking_matches_the_oracle(target, any_scheme, seed, layout):
     r = random.Random(seed)
@@ -119,6 +123,7 @@ def test_every_winograd_blocking_matches_the_oracle(target, any_scheme, seed, la
     check(x, w, options, math="default", tolerance=WINOGRAD_TOLERANCE, layout=layout)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("x", "outputs"),
     [
@@ -135,6 +140,7 @@ def test_real_layers_keep_their_accuracy(x, outputs):
     check(*small_integers(0, x, w), SAME, math="strict", tolerance=0, data=small_integers)
 
 
+@pytest.mark.cpu_only
 def test_winograd_is_used_unless_math_is_strict():
     specs = plait.spec((8, 64, 16, 16)), plait.spec((64, 64, 3, 3))
     for math in "default", "strict":
@@ -356,6 +362,7 @@ def test_bias_activation_and_blend_round_once(dtype):
     assert_close(ops.conv(x, w, bias, out=earlier, blend=(3, 1), **options), blended, 0)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("math", ["default", "tensor_op", "allow_conversion"])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_every_permissive_math_mode_keeps_the_accuracy(math, dtype):

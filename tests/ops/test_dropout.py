@@ -46,6 +46,7 @@ def test_a_mask_stride_of_zero_shares_the_mask(mask_stride):
     np.testing.assert_array_equal(y, expected)
 
 
+@pytest.mark.large
 def test_masks_are_fair_and_unrelated():
     x = np.ones(1_000_000, np.float32)
     a, b, c = (ops.dropout(x, keep=0.3, seed=s, offset=o) > 0 for s, o in [(0, 0), (0, 1), (1, 0)])

@@ -31,12 +31,14 @@ def test_products_match_numpy(target, seed, dtype, left, right):
     assert_close(run(ops.matmul, laid_out(a, left), laid_out(b, right)), exact)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(("m", "k", "n"), [(700, 900, 500), (3, 200_000, 5), (4000, 3, 1)])
 def test_large_products_are_exact_on_integers(m, k, n):
     a, b = small_integers(0, (m, k), (k, n))
     np.testing.assert_array_equal(run(ops.matmul, a, b), a.astype(np.float64) @ b)
 
 
+@pytest.mark.large
 def test_a_long_sum_of_equal_terms_stays_accurate():
     a = np.full((2, 3_000_000), 0.1, np.float32)
     assert_close(ops.matmul(a, a.T), a.astype(np.float64) @ a.T)

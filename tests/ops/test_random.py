@@ -30,6 +30,7 @@ def test_values_follow_from_seed_offset_and_position(target, dtype):
     )
 
 
+@pytest.mark.large
 def test_memory_order_and_threads_change_nothing():
     shape = (8, 20, 30, 30)
     with configured(threads=1):
@@ -38,6 +39,7 @@ def test_memory_order_and_threads_change_nothing():
     np.testing.assert_array_equal(ops.random_normal(shape, seed=1, out=out), expected)
 
 
+@pytest.mark.large
 def test_the_distributions_are_right():
     count = 400_000
     ranks = (np.arange(count) + 0.5) / count

@@ -78,8 +78,7 @@ class OnGpu(Executable):
         workspace: DeviceArray | None,
     ) -> Frame:
         gpu, specs = self.gpu, [*self.inputs, *self.outputs]
-        room = self._tables if workspace is None else workspace
-        room = room._window(-room._address % CACHE_LINE, (), room.dtype, ())
+        room = self._tables if workspace is None else gpu.aligned(workspace)
 
         def place(slot: int, given: AnyArray) -> DeviceArray:
             layout = specs[slot].shape, specs[slot].dtype, specs[slot].strides

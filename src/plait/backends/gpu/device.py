@@ -18,7 +18,7 @@ import psutil
 
 from plait.backends.gpu.chips import INTERPRETER, Chip
 from plait.core import dlpack
-from plait.core.arrays import Array, allocate, format_bytes
+from plait.core.arrays import CACHE_LINE, Array, allocate, format_bytes
 from plait.core.device_array import Accelerator, DeviceArray
 from plait.core.dtypes import UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, Error
@@ -194,6 +194,13 @@ class Gpu(Accelerator):
         memory = tensor.new_empty(0, dtype=self.torch.uint8).set_(tensor.untyped_storage())
         offset = tensor.storage_offset() * dtype.itemsize
         return self._over(memory)._window(offset, tuple(tensor.shape), dtype, tensor.stride())
+
+    def aligned(self, room: DeviceArray) -> DeviceArray:
+        """From its first cache line on, as memory that may be viewed as any type."""
+        skipped = -room._address % CACHE_LINE
+        if room._memory.data_ptr() % CACHE_LINE:
+            return self.imported(room._bytes()[skipped:])
+        return room._window(skipped, (), UINT8, ())
 
     def exported(self, source: DeviceArray) -> Any:
         shape, dtype, strides = source._layout

@@ -61,10 +61,11 @@ class Val(Symbol):
     def _binary(self, sign: str, other: Operand) -> Val:
         if sign == "/" and self.dtype == FLOAT32:  # The plain one is an approximation.
             return self._call("tl.div_rn({}, {})", other)
-        dtype = BOOL if sign in _COMPARISONS else self.dtype
+        # The interpreter cannot broadcast a condition of shape ().
+        left, dtype = (self.tile(), BOOL) if sign in _COMPARISONS else (self, self.dtype)
         if self.dtype in (INT32, INT64) and isinstance(other, int) and abs(other) < _NARROW:
-            return self._call(f"{{}} {sign} {other}", dtype=dtype)
-        return self._call(f"{{}} {sign} {{}}", other, dtype=dtype)
+            return left._call(f"{{}} {sign} {other}", dtype=dtype)
+        return left._call(f"{{}} {sign} {{}}", other, dtype=dtype)
 
     def __neg__(self) -> Val:
         return self * -1.0 if self.dtype.kind == "f" else 0 - self  # Triton's own loses -0.0.
@@ -100,10 +101,16 @@ class Val(Symbol):
     def bits(self, dtype: DType) -> Val:
         return self._call(f"{{}}.to({type_name(dtype)}, bitcast=True)", dtype=dtype)
 
+    def at_most(self, other: Operand) -> Val:
+        return self._call("tl.minimum({}, {})", other)
+
+    def tile(self) -> Val:
+        return self if self.shape else self.k.value(f"{self}[None, None]", self.dtype, (1, 1))
+
     def broadcast(self, shape: Shape) -> Val:
-        if shape == self.shape:
-            return self
-        return self.k.value(f"tl.broadcast_to({self}, {shape})", self.dtype, shape)
+        if shape == (tile := self.tile()).shape:
+            return tile
+        return self.k.value(f"tl.broadcast_to({tile}, {shape})", self.dtype, shape)
 
     def reduced(self, function: str, axis: int) -> Val:
         """The "sum" or "max" along an axis of the tile, which keeps length 1."""

@@ -16,7 +16,7 @@ from plait.backends.gpu.kernels.builder import Builder, Index, Launch, Val, laun
 from plait.backends.gpu.kernels.sink import Sink
 from plait.backends.gpu.kernels.stream import sum_of_parts, zeros
 from plait.backends.gpu.kernels.tiles import Place, Side, Site, convert, load, read
-from plait.backends.symbols import dot, minimum, unflatten
+from plait.backends.symbols import dot, unflatten
 from plait.core.dtypes import BYTES, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, DType
 from plait.core.layout import Shape, ceil_div
 from plait.graph.tasks import Fragment
@@ -29,7 +29,7 @@ _RUN, _RUNS = 512, 256
 _PART = 8
 
 
-def _stored_type(operand: Fragment) -> DType | None:
+def stored_type(operand: Fragment) -> DType | None:
     """Its type in memory, if it is one tensor that is at most widened."""
     steps = operand.formula.steps
     is_widened = [step.op for step in steps] == ["input", "cast"] and steps[0].dtype in HALVES
@@ -47,11 +47,11 @@ class _Unit:
 
     @staticmethod
     def of(product: Product, mode: str, chip: Chip) -> _Unit:
-        dtype, stored = product.a.dtype, _stored_type(product.a)
+        dtype, stored = product.a.dtype, stored_type(product.a)
         if dtype in BYTES:  # One step's sum of products of bytes is exact in float32.
             return _Unit(FLOAT16, "", INT32)
-        is_half = stored is not None and stored in HALVES and _stored_type(product.b) is not None
-        if is_half and stored == _stored_type(product.b) and mode != "strict":
+        is_half = stored is not None and stored in HALVES and stored_type(product.b) is not None
+        if is_half and stored == stored_type(product.b) and mode != "strict":
             return _Unit(product.a.reads[0].dtype, "", dtype)
         is_rough = mode in ("tensor_op", "allow_conversion") and dtype == FLOAT32 and chip.has_tf32
         return _Unit(dtype, "tf32" if is_rough else "ieee", dtype)
@@ -144,14 +144,16 @@ class _Program:
         height = max(cut.rows.block, cut.sums.block) if is_depthwise else cut.rows.block
         shape, steps = (height, cut.columns.block), k.size(cut.steps)
         first = split * steps
-        count = steps if cut.splits == 1 else minimum(k.size(cut.sums.blocks) - first, steps)
+        count = (
+            steps if cut.splits == 1 else k.index(k.size(cut.sums.blocks) - first).at_most(steps)
+        )
         # Rounding errors grow with the length of a run, so a long sum is a sum of runs.
         run = _RUN if is_depthwise else _RUN // cut.sums.block
         is_long = unit.precision == "ieee" and cut.steps > run
         outer = k.variable(0, unit.result, shape)
         with k.loop((count + run - 1) // run) if is_long else nullcontext(0) as number:
             total = k.variable(0, unit.result, shape) if is_long else outer
-            with k.loop(minimum(count - number * run, run) if is_long else count) as step:
+            with k.loop(k.index(count - number * run).at_most(run) if is_long else count) as step:
                 block = first + number * run + step
                 total.value = self._step(k, block, total.value, shared, rows, columns)
             if is_long:
@@ -192,7 +194,7 @@ class _Program:
     def _operand(self, k: Builder, site: Site, operand: Fragment) -> Val:
         """The whole tile, with zeros outside."""
         dtype = self.unit.result if self.product.loops.is_depthwise else self.unit.dtype
-        if _stored_type(operand) is None:
+        if stored_type(operand) is None:
             x = site.masked(read(k, site, operand), 0)
         else:
             x = load(k, site, operand.reads[0], whole=True)

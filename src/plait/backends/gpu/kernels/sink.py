@@ -17,10 +17,11 @@ from plait.graph.tensors import Tensor
 class Sink:
     output: Output
     fields: Sequence[Tensor]
+    is_short: bool  # Whether one tile holds all that goes into a result.
 
     @staticmethod
     def of(output: Output, parts: int) -> Sink:
-        return Sink(output, output.claim(parts))
+        return Sink(output, output.claim(parts), parts == 1)
 
     def drain(self, k: Builder, site: Site, results: Sequence[Val], part: Index, axis: int) -> None:
         """Reductions go along `axis` of the tile, into their partial result number `part`."""
@@ -32,15 +33,18 @@ class Sink:
         for tensor, value in zip(fragment.stores, values, strict=False):
             store(k, site, tensor, value)
         reduced = zip(self.output.reducers, values[len(fragment.stores) :], strict=True)
-        states = [field for name, x in reduced for field in tile_state(name, x, site, axis)]
+        states: list[Val] = []
+        for name, x in reduced:
+            # Most GPUs are slow in float64, and a tree of float32 sums loses little.
+            is_exact = name == "product" or (name == "sum" and self.is_short) or x.dtype != FLOAT32
+            states += tile_state(name, x.cast(FLOAT64) if is_exact else x, site, axis)
         shape = tuple(1 if n == axis else size for n, size in enumerate(site.shape))
         for field, state in zip(self.fields, states, strict=True):
             store(k, replace(site, shape=shape, part=part), field, state.cast(FLOAT64))
 
 
 def tile_state(reducer: str, x: Val, site: Site, axis: int) -> Iterator[Val]:
-    """The fields of a reducer that has met one tile. A tree of float32 sums loses little."""
-    x = x if x.dtype == FLOAT32 and reducer != "product" else x.cast(FLOAT64)
+    """The fields of a reducer that has met one tile."""
     if reducer == "sum":
         yield site.masked(x, 0.0).reduced("sum", axis)
     elif reducer == "max":

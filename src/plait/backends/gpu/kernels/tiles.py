@@ -64,16 +64,15 @@ class Side:
     def at(self, k: Builder, number: Index, axis: int = 0) -> Place:
         """That block, along `axis` of the tile."""
         k.fits(math.prod(self.sizes), self.blocks)
-        outer = [] if self.is_flat else [k.size(size) for size in self.sizes[:-1]]
-        lines = k.size(ceil_div(self.length, self.block))
-        *index, along = unflatten(number, [*outer, lines])
+        counts = [*(() if self.is_flat else self.sizes[:-1]), ceil_div(self.length, self.block)]
+        *index, along = unflatten(number, [k.size(n, (self, a)) for a, n in enumerate(counts)])
         limits: tuple[Val, ...] = ()
         if self.block > 1:
             along = k.arange(self.block, axis) + along * self.block
             if self.length % self.block or self.is_flat:
-                limits = (along < k.size(self.length, aligned=not self.is_flat),)
+                limits = (along < k.size(self.length, self, aligned=not self.is_flat),)
         if self.is_flat:
-            index = unflatten(along, [k.size(size) for size in self.sizes])
+            index = unflatten(along, [k.size(n, (self.axes, a)) for a, n in enumerate(self.sizes)])
         return Place(dict(zip(self.axes, [*index, along], strict=False)), limits)
 
 
@@ -119,7 +118,7 @@ def _offset(k: Builder, site: Site, tensor: Tensor) -> Val:
     k.fits(reach)
     # Tensors that are laid out alike share their offsets.
     sizes = [k.size(s, (tuple(strides), n), aligned=True) for n, s in enumerate(strides)]
-    return k.index(dot(index, sizes))
+    return k.index(dot(index, sizes)).tile()
 
 
 def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
