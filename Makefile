@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bench clean
+.PHONY: demo test test-full lint bench gpu-check clean
 
 demo: $(VENV)/core.stamp
 	$(BIN)/plait demo
@@ -27,6 +27,12 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.photos
 	$(BIN)/python -m benchmarks.ranks fused training
+
+# The first line stops it where there is no GPU, on which the tests would use the interpreter.
+gpu-check: $(VENV)/dev.stamp
+	TRITON_INTERPRET=0 $(BIN)/python -c 'import plait; plait.Stream("cuda")'
+	$(BIN)/pytest -n auto --maxprocesses 12 -k "(cuda or gpu) and not compiling"
+	$(BIN)/python -m benchmarks.gpu
 
 clean:
 	rm -rf $(VENV) build dist

@@ -15,12 +15,14 @@ LEARNING_RATE, MOMENTUM = 0.01, 0.9
 TURN_SECONDS = 1.0
 
 
-def plait_network(workload: Workload):
+def plait_network(workload: Workload, **options):
     import plait
 
     loss = "cross_entropy" if workload.classes else "mse"
     optimizer = plait.optim.SGD(LEARNING_RATE, momentum=MOMENTUM)
-    return plait.Network(plait.models.create(workload.model), loss=loss, optimizer=optimizer)
+    return plait.Network(
+        plait.models.create(workload.model), loss=loss, optimizer=optimizer, **options
+    )
 
 
 def plait_step(workload: Workload) -> Callable[[], object]:

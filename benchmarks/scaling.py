@@ -16,11 +16,9 @@ import psutil
 
 from benchmarks.contestant import plait_network
 from benchmarks.timing import print_tables, race, timed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SIX, WORKLOADS
 from plait.backends.cpu import peaks, settings
 from plait.runtime.profile import profile
-
-SIX = list(WORKLOADS)[:6]
 
 
 def child(name: str, factor: int, steps: int) -> None:

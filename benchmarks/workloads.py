@@ -30,3 +30,5 @@ WORKLOADS = {
     "unet": Workload("unet", (4, 3, 128, 128), 2, per_pixel=True),
     "resnet18_200x150": Workload("resnet18", (13, 3, 200, 150), 1000),
 }
+# Those of the headline figures.
+SIX = list(WORKLOADS)[:6]

@@ -10,8 +10,9 @@ from tests.support import configured, is_interpreted
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     places = list(TARGETS) if "target" in metafunc.fixturenames else ["cpu"]
-    is_too_slow = "large" in marks and is_interpreted()
-    places += [] if is_too_slow or "cpu_only" in marks else ["cuda"]
+    if not ("cpu_only" in marks or ("large" in marks and is_interpreted())):
+        is_long = "slow_in_triton" in marks and is_interpreted()
+        places.append(pytest.param("cuda", marks=[pytest.mark.full] * is_long))
     metafunc.parametrize("back_end", places, indirect=True)
 
 

@@ -148,6 +148,7 @@ def test_winograd_is_used_unless_math_is_strict():
         assert ("Winograd" in plan.explain()) == (math == "default")
 
 
+@pytest.mark.slow_in_triton
 @given(seed=seeds)
 def test_public_passes_match_pytorch(seed):
     x, w, options = problem(seed)
@@ -164,6 +165,7 @@ def test_public_passes_match_pytorch(seed):
     assert_close(ops.conv_backward_bias(dy), dbias)
 
 
+@pytest.mark.slow_in_triton
 def test_gradients_pass_finite_differences():
     x, w, bias, dy = normal(0, (2, 4, 7, 6), (6, 2, 3, 2), (6,), (2, 6, 4, 6), dtype="float64")
     options = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
@@ -308,6 +310,7 @@ def test_a_transposed_convolution_is_the_adjoint(target, seed, dtype, layout):
         assert_close(actual, exact)
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize(
     ("stride", "dilation", "output_padding"), [(2, 1, 1), (1, 3, 2), (3, 2, 0)]

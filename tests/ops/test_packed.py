@@ -48,6 +48,7 @@ def test_sums_are_exact_and_scaled_results_are_rounded_once(target, seed, dtype,
     assert_same(scaled, rounded(np.maximum(expected, 0), result))
 
 
+@pytest.mark.slow_in_triton
 def test_a_sum_far_beyond_float32s_integers_is_exact():
     x, w = np.full((2, 7001, 3, 3), 255, np.uint8), np.full((20, 7001, 3, 3), -127, np.int8)
     assert (run(ops.conv, x, w) == -255 * 127 * 7001 * 9).all()

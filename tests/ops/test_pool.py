@@ -59,6 +59,7 @@ def test_avg_pool_matches_the_oracle(target, seed, dtype, layout, count_padding)
         assert_close(actual, exact)
 
 
+@pytest.mark.slow_in_triton
 @pytest.mark.parametrize("ceil_mode", [False, True])
 @pytest.mark.parametrize(("window", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (17, 5, 8)])
 def test_public_passes_match_pytorch(window, stride, padding, ceil_mode):

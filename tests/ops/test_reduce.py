@@ -70,6 +70,7 @@ def test_each_kind_matches_pytorch_with_zeros_and_passes_finite_differences(kind
     )
 
 
+@pytest.mark.slow_in_triton
 def test_long_sums_and_large_values_stay_accurate():
     x = np.full(5_000_000, 0.1, np.float32)
     assert_close(ops.reduce(x, "sum"), x.sum(dtype=np.float64))

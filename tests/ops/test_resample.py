@@ -66,6 +66,7 @@ def test_pytorch_and_finite_differences_agree(kind):
     check_gradients(lambda x: getattr(ops, name)(x, (12, 5), **options), x)
 
 
+@pytest.mark.large
 def test_global_max_pool_and_a_long_average():
     x = normal(0, (2, 5, 300, 301)) + np.float32(3)
     np.testing.assert_array_equal(ops.global_max_pool(x), x.max((2, 3), keepdims=True))

@@ -6,6 +6,7 @@ import threading
 from typing import Any, NamedTuple
 
 from plait.core import options
+from plait.core.device_array import DeviceArray
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
@@ -20,6 +21,7 @@ from plait.nn.module import blended, check_places
 from plait.nn.parts import Parameter
 from plait.ops.checks import Blend
 from plait.ops.ranks.batch import Spread
+from plait.runtime.devices import to_device
 from plait.runtime.plan_cache import PlanCache
 from plait.runtime.vjp import paired
 from plait.train.accumulator import Accumulator
@@ -41,6 +43,7 @@ class _Waiting(NamedTuple):
     recorded: _Recorded
     inputs: tuple[Spec, ...]
     versions: dict[State, object]
+    is_on_a_gpu: bool  # Whether its inputs were, so that their gradient stays there.
 
 
 class Phases:
@@ -87,15 +90,18 @@ class Phases:
             with self._shelf.reserved(tape.nbytes, bound.allocate):
                 results = bound.run()[:3]
             versions = {state: state.version for state in tape.borrowed}
-            self._waiting = _Waiting(bound.note, bound.plan.inputs, versions)
+            is_on_a_gpu = any(isinstance(x, DeviceArray) for x in bound.arrays)
+            self._waiting = _Waiting(bound.note, bound.plan.inputs, versions, is_on_a_gpu)
         return results
 
     def backward(self, dy: Any, out: Any, blend: Blend, parameter_blend: Blend) -> Any:
         with self._lock:
-            recorded, inputs = self._checked_waiting()
+            recorded, inputs, _, is_on_a_gpu = self._checked_waiting()
             self._check_places(recorded, out, blend)
             new, old = _pair(parameter_blend)
             factors = self._accumulator.factors(new, old)
+            if is_on_a_gpu:
+                factors = tree.mapped(lambda x: to_device(x, str(self._plans.device)), factors)
             dy = tree.in_order_of(recorded.traced.outputs, dy)
 
             def record(dy: Any, factors: tuple[Value, Value]) -> Any:
@@ -110,11 +116,10 @@ class Phases:
             self._waiting = None
         return blended("backward", dx, out, blend)
 
-    def _checked_waiting(self) -> tuple[_Recorded, tuple[Spec, ...]]:
+    def _checked_waiting(self) -> _Waiting:
         if self._waiting is None:
             raise InvalidArgument("backward: no forward pass is waiting; each serves one backward")
-        recorded, inputs, versions = self._waiting
-        for state, version in versions.items():
+        for state, version in self._waiting.versions.items():
             if state.version is not version:
                 name = next(
                     (name for name, part in self._objective.parts() if part is state), state
@@ -122,7 +127,7 @@ class Phases:
                 raise InvalidArgument(
                     f"backward: {name} has changed since the forward pass; run forward again"
                 )
-        return recorded, inputs
+        return self._waiting
 
     def _check_places(self, recorded: _Recorded, out: Any, blend: Blend) -> None:
         if out is None and blend is None:

@@ -32,6 +32,10 @@ class _Address:
     def data_ptr(self) -> int:
         return self.offset
 
+    def ptr_range(self) -> int:
+        """On AMD, memory of 2 GiB or more gets other code, which is then compiled at its launch."""
+        return 0
+
 
 class Function:
     """A kernel that Triton knows."""

@@ -70,7 +70,8 @@ class Gpu(Accelerator):
                 outer.wait_stream(self.computing)
 
     def synchronize(self) -> None:
-        self._await(self.computing)
+        with self._lock:  # Waiting for a stream would spoil a capture on it.
+            self._await(self.computing)
 
     def handed_over(self, function: Callable[[], object]) -> Callable[[], None]:
         """For another thread to call as if it were this one, and to wait for the GPU's part."""
@@ -177,6 +178,8 @@ class Gpu(Accelerator):
             source._gpu.synchronize()
         with self.working(), failing(self.name):
             into._bytes().copy_(source._bytes(), non_blocking=True)
+        if source._gpu is not self:
+            self.synchronize()
 
     def pointer(self, array: DeviceArray, offset: int, dtype: DType) -> Any:
         """A kernel's argument: the one element that lies `offset` bytes after the array's first."""

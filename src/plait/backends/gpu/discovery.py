@@ -24,7 +24,7 @@ def _packages() -> tuple[Any, Any]:
 
 def count() -> int:
     """0 also where the packages are missing."""
-    if not all(importlib.util.find_spec(name) for name in ("torch", "triton")):
+    if not all(importlib.util.find_spec(name) for name in ("triton", "torch")):
         return 0
     torch, triton = _packages()
     return 1 if triton.knobs.runtime.interpret else int(torch.cuda.device_count())

@@ -178,7 +178,7 @@ class Builder:
         self.tables: list[tuple[Storage, bytes]] = []
         self._head, self._body = list[str](), list[str]()
         self._known: list[dict[str, Val]] = [{}]  # What has been computed, in each open loop.
-        self._sizes: dict[Hashable, Index] = {}
+        self._sizes: dict[Hashable, Val] = {}
         self._count = 0
         self.program = self.value("tl.program_id(0)", INT32, ()).cast(index_type)
 
@@ -227,12 +227,14 @@ class Builder:
         self.reach = max(self.reach, *map(abs, numbers))
 
     def size(self, number: int, key: Hashable = None, *, aligned: bool = False) -> Index:
-        """An argument, unless it is 0 or 1. Equal numbers with equal keys are one argument.
+        """An `argument`, unless it is 0 or 1."""
+        return number if number in (0, 1) else self.argument(number, key, aligned=aligned)
+
+    def argument(self, number: int, key: Hashable = None, *, aligned: bool = False) -> Val:
+        """Equal numbers with equal keys are one argument.
 
         An `aligned` one tells the compiler whether it is a whole number of vectors.
         """
-        if number in (0, 1):
-            return number
         if key is None or (key, number) not in self._sizes:
             self.fits(number)
             factor = next(f for f in ((8, 4, 1) if aligned else (1,)) if number % f == 0)

@@ -87,7 +87,8 @@ class _Blocking:
     def split(self, terms: int) -> _Blocking:
         """Enough parts to keep a GPU busy. Each step adds `terms` to a sum."""
         blocks = self.sums.blocks
-        wanted = min(2 * PROCESSORS // self.tiles, blocks // _PART)
+        is_busy = 4 * self.tiles >= 3 * PROCESSORS
+        wanted = 1 if is_busy else min(2 * PROCESSORS // self.tiles, blocks // _PART)
         return replace(self, steps=min(ceil_div(blocks, max(wanted, 1)), _RUN * _RUNS // terms))
 
 
@@ -131,8 +132,8 @@ class _Program:
 
     def emit(self, k: Builder) -> None:
         cut, loops = self.blocking, self.product.loops
-        counts = cut.batch.blocks, cut.splits, cut.rows.blocks, cut.columns.blocks
-        batch, split, row, column = unflatten(k.program, [k.size(count) for count in counts])
+        counts = cut.batch.count(k), k.size(cut.splits), cut.rows.count(k), cut.columns.count(k)
+        batch, split, row, column = unflatten(k.program, counts)
         shared, rows = cut.batch.at(k, batch), cut.rows.at(k, row)
         columns, tile = cut.columns.at(k, column, 1), (cut.rows.block, cut.columns.block)
         total = self._sum(k, split, shared, rows, columns)
@@ -181,14 +182,17 @@ class _Program:
     def _of_a(self, k: Builder, site: Site) -> Site:
         """The site in A's own axes. Padding is outside its limits."""
         loops, index, limits = self.product.loops, list[Index](), list[Val]()
-        for n, coordinate in enumerate(loops.coordinates):
-            size, offset, weights = coordinate
+        is_padded = any(map(loops.is_padded, loops.coordinates))
+        for n, (size, offset, weights) in enumerate(loops.coordinates):
             k.fits(abs(offset) + sum(weight * loops.sizes[axis] for axis, weight in weights))
             moving = [(axis, weight) for axis, weight in weights if loops.sizes[axis] > 1]
-            factors = [k.size(weight, (n, axis), aligned=n == 1) for axis, weight in moving]
-            index.append(dot([site.index[axis] for axis, _ in moving], factors) + k.size(offset))
-            if loops.is_padded(coordinate):
-                limits += [k.index(index[-1]) >= 0, k.index(index[-1]) < k.size(size)]
+            indices = [site.index[axis] for axis, _ in moving]
+            # After the image and the channel, all of a convolution's axes are treated alike.
+            if n < 2 or len(weights) == 1:
+                index.append(dot(indices, [k.size(weight, aligned=True) for _, weight in moving]))
+                continue
+            index.append(i := k.argument(offset) + dot(indices, [k.argument(w) for _, w in moving]))
+            limits += [i >= 0, i < k.argument(size)] if is_padded else []
         return site.moved(index, *limits)
 
     def _operand(self, k: Builder, site: Site, operand: Fragment) -> Val:

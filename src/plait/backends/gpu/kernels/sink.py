@@ -62,12 +62,13 @@ def tile_state(reducer: str, x: Val, site: Site, axis: int) -> Iterator[Val]:
 
 def _moments(x: Val, site: Site, axis: int) -> Iterator[Val]:
     """The pivot is the tile's mean. Scaled by a power of two, the squares stay within range."""
-    count = site.masked(x.like(1.0), 0.0).reduced("sum", axis)
+    line = replace(site, shape=tuple(n if a == axis else 1 for a, n in enumerate(site.shape)))
+    count = line.masked(x.like(1.0), 0.0).reduced("sum", axis)
     pivot = site.masked(x * (1 / site.shape[axis]), 0.0).reduced("sum", axis)
     pivot = pivot * (x.like(site.shape[axis]) / count)
     steps, scale = site.masked(x - pivot, 0.0), x.like(1.0)
     if x.dtype == FLOAT32:
-        largest = steps.magnitude().reduced("max", axis)
+        largest = steps.magnitude().bits(INT32).reduced("max", axis).bits(FLOAT32)
         scale = (largest > 2.0**50).where(2.0**-70, (largest < 2.0**-40).where(2.0**80, scale))
         steps = steps * scale
     back = scale.cast(FLOAT64).like(1.0) / scale.cast(FLOAT64)

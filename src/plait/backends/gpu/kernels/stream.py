@@ -78,7 +78,7 @@ def stream(
     sink = Sink.of(output, (rows, columns)[reduced].blocks)
 
     def emit(k: Builder) -> None:
-        numbers = unflatten(k.program, [k.size(side.blocks) for side in sides])
+        numbers = unflatten(k.program, [side.count(k) for side in sides])
         places = map(lambda side, n, axis: side.at(k, n, axis), sides, numbers, (0, 0, 1))
         site = Site.of(tile, len(output.shape), *places)
         sink.drain(k, site, producer(k, site) if producer else (), numbers[1 + reduced], reduced)
@@ -146,7 +146,7 @@ def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: 
         # All threads keep the first part's pivot. The count of 1 that holds it is taken back below.
         pivot = load(k, site, fields[1])
         state[0].value, state[1].value = pivot.like(1.0), pivot
-    with k.loop(k.size(parts.blocks)) as block:
+    with k.loop(parts.count(k)) as block:
         index, limits = parts.at(k, block)
         there = replace(site.moved(site.index, *limits), part=index[parts.axes[0]])
         other = [

@@ -15,7 +15,7 @@ from plait.backends.rounding import from_bfloat16, rounded_to_odd, to_bfloat16
 from plait.backends.symbols import dot, unflatten
 from plait.backends.vmath import STEPS
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, DType
-from plait.core.layout import Shape, ceil_div, round_up
+from plait.core.layout import Shape, ceil_div, reach, round_up
 from plait.graph.formula import Step
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Tensor
@@ -61,16 +61,18 @@ class Side:
         best = min(blocks, key=lambda b: round_up(self.length, b) * (1 + overhead / b))
         return replace(self, block=best)
 
+    def count(self, k: Builder) -> Index:
+        return k.argument(self.blocks) if self.axes else 1
+
     def at(self, k: Builder, number: Index, axis: int = 0) -> Place:
         """That block, along `axis` of the tile."""
         k.fits(math.prod(self.sizes), self.blocks)
         counts = [*(() if self.is_flat else self.sizes[:-1]), ceil_div(self.length, self.block)]
-        *index, along = unflatten(number, [k.size(n, (self, a)) for a, n in enumerate(counts)])
+        *index, along = unflatten(number, [k.argument(n, (self, a)) for a, n in enumerate(counts)])
         limits: tuple[Val, ...] = ()
         if self.block > 1:
             along = k.arange(self.block, axis) + along * self.block
-            if self.length % self.block or self.is_flat:
-                limits = (along < k.size(self.length, self, aligned=not self.is_flat),)
+            limits = (along < k.argument(self.length, self, aligned=not self.is_flat),)
         if self.is_flat:
             index = unflatten(along, [k.size(n, (self.axes, a)) for a, n in enumerate(self.sizes)])
         return Place(dict(zip(self.axes, [*index, along], strict=False)), limits)
@@ -108,17 +110,26 @@ class Site:
         return (x if mask is None else mask.where(x, other)).broadcast(self.shape)
 
 
+def _lowest(tensor: Tensor) -> int:
+    """Pointers go to the lowest element, since AMD's buffer loads take no negative offset."""
+    return reach(tensor.shape, tensor.strides)[0] if tensor.storage else 0
+
+
+def _pointer(k: Builder, tensor: Tensor) -> str:
+    return k.pointer(replace(tensor, offset=tensor.offset + _lowest(tensor)))
+
+
 def _offset(k: Builder, site: Site, tensor: Tensor) -> Val:
     index, strides = list(site.index), list(tensor.strides)
-    reach = sum(abs(stride) * size for stride, size in zip(strides, tensor.shape, strict=True))
+    span = sum(abs(stride) * size for stride, size in zip(strides, tensor.shape, strict=True))
     if isinstance(tensor, Parts):
         assert tensor.storage is not None
-        reach = tensor.storage.nbytes // tensor.dtype.itemsize
+        span = tensor.storage.nbytes // tensor.dtype.itemsize
         index, strides = [site.part, *index], [tensor.part_stride, *strides]
-    k.fits(reach)
+    k.fits(span)
     # Tensors that are laid out alike share their offsets.
     sizes = [k.size(s, (tuple(strides), n), aligned=True) for n, s in enumerate(strides)]
-    return k.index(dot(index, sizes)).tile()
+    return k.index(dot(index, sizes) + k.size(-_lowest(tensor), aligned=True)).tile()
 
 
 def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
@@ -130,7 +141,7 @@ def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
     offset = offset.broadcast(site.shape) if whole else offset
     mask = site.mask(offset.shape)
     guard = "" if mask is None else f", mask={mask}, other=0"
-    text = f"tl.load({k.pointer(tensor)} + {offset}{guard})"
+    text = f"tl.load({_pointer(k, tensor)} + {offset}{guard})"
     return k.value(text, tensor.dtype, offset.shape, is_pure=False)
 
 
@@ -138,7 +149,7 @@ def store(k: Builder, site: Site, tensor: Tensor, value: Val) -> None:
     offset, mask = _offset(k, site, tensor).broadcast(site.shape), site.mask()
     assert value.dtype == tensor.dtype
     guard = "" if mask is None else f", mask={mask}"
-    k.line(f"tl.store({k.pointer(tensor)} + {offset}, {value}{guard})")
+    k.line(f"tl.store({_pointer(k, tensor)} + {offset}, {value}{guard})")
 
 
 def convert(x: Val, dtype: DType) -> Val:

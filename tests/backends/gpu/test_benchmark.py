@@ -1,0 +1,18 @@
+"""The GPU benchmark runs. Its times are not looked at."""
+
+import pytest
+
+from benchmarks import gpu
+from benchmarks.workloads import Workload
+
+
+def test_the_operators_agree_with_pytorch(capsys):
+    layers = {"dense": ((1, 3, 5), (4, 3, 2, 1)), "depthwise": ((1, 8, 4), (8, 3, 1, 8))}
+    gpu.operators(layers, (2, 6, 5, 5), 8, calls=1, rounds=1)
+    assert len(capsys.readouterr().out.splitlines()) == 2 + 2 * 10
+
+
+@pytest.mark.full
+def test_steps_are_compared(capsys):
+    gpu.steps({"small": Workload("small", (2, 1, 28, 28), 10)}, calls=1, rounds=1)
+    assert "| small | bfloat16 |" in capsys.readouterr().out
