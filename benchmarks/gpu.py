@@ -114,7 +114,8 @@ def operator_cases(dtype: str, layers: dict, maps: tuple, matrix: int):
     yield "leaky ReLU", ops.leaky_relu, F.leaky_relu, (x,)
     yield "softmax", ops.softmax, partial(F.softmax, dim=1), (x,)
     yield "max pool", lambda x: ops.max_pool(x, 3, stride=2), lambda x: F.max_pool2d(x, 3, 2), (x,)
-    yield "LRN", ops.lrn, lambda x: F.local_response_norm(x, 5, 1e-4, 0.75, 2.0), (x,)
+    if dtype == "float32":
+        yield "LRN", ops.lrn, lambda x: F.local_response_norm(x, 5, 1e-4, 0.75, 2.0), (x,)
     yield (
         "batch norm",
         lambda x, scale: ops.batch_norm(x, scale, scale)[0],

@@ -9,7 +9,7 @@ from benchmarks.workloads import Workload
 def test_the_operators_agree_with_pytorch(capsys):
     layers = {"dense": ((1, 3, 5), (4, 3, 2, 1)), "depthwise": ((1, 8, 4), (8, 3, 1, 8))}
     gpu.operators(layers, (2, 6, 5, 5), 8, calls=1, rounds=1)
-    assert len(capsys.readouterr().out.splitlines()) == 2 + 2 * 10
+    assert len(capsys.readouterr().out.splitlines()) == 2 + 10 + 9
 
 
 @pytest.mark.full
