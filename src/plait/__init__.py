@@ -22,6 +22,7 @@ from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
 from plait.runtime.vjp import vjp
 from plait.train.checkpoint import Checkpoint, load_checkpoint
+from plait.train.log.run_log import RunLog
 from plait.train.loop import Epoch, fit
 from plait.train.metrics import Metrics
 from plait.train.network import Network
@@ -48,6 +49,7 @@ __all__ = [
     "NonFiniteError",
     "Plan",
     "Pretrained",
+    "RunLog",
     "Spec",
     "Stream",
     "Summary",

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
+from plait.core.interrupts import Interrupts
 from plait.graph.tasks import Task
 from plait.graph.tensors import Storage
 
@@ -54,6 +58,37 @@ class Step(Generic[C]):
         every = (t.storage for f in self.task.fragments() for t in (*f.reads, *f.stores))
         used = self.call.storages() if self.call else every
         return (storage for storage in used if storage is not None and storage.slot is None)
+
+
+Times: TypeAlias = list[tuple[Step[Any], float]]
+_times: ContextVar[Times | None] = ContextVar("times", default=None)
+is_timing = _times.get
+
+
+@contextmanager
+def timing() -> Iterator[Times]:
+    """Programs in this block run step by step, with the same results, and list their seconds."""
+    times: Times = []
+    token = _times.set(times)
+    try:
+        yield times
+    finally:
+        _times.reset(token)
+
+
+def run_timed(steps: Iterable[tuple[Step[Any], Callable[[], None]]]) -> None:
+    """Each function runs its step to the end."""
+    times, token = _times.get(), _times.set(None)
+    assert times is not None
+    try:
+        with Interrupts(enabled=True) as interrupts:
+            for step, run in steps:
+                start = time.perf_counter()
+                run()
+                times.append((step, time.perf_counter() - start))
+    finally:
+        _times.reset(token)
+    interrupts.deliver()
 
 
 def described(fixed: Sequence[Step[Any]], steps: Sequence[Step[Any]]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from plait.cli.demo import demo
 from plait.cli.devices import devices
 from plait.cli.evaluate import evaluate
 from plait.cli.export import export
+from plait.cli.monitor import monitor, report
 from plait.cli.predict import predict
 from plait.cli.profile import profile
 from plait.cli.size import size
@@ -22,7 +23,10 @@ from plait.core.version import __version__
 from plait.dist.engine import end_the_job
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in demo, train, evaluate, predict, export, summary, size, profile, devices:
+for command in (
+    *(demo, train, monitor, report, evaluate, predict, export),
+    *(summary, size, profile, devices),
+):
     app.command()(command)
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from plait import data as datasets
 from plait import dist, models, nn, optim
 from plait.cli import choices
 from plait.cli.choices import PRECISIONS, Choices
+from plait.cli.monitor import monitoring
 from plait.core import launcher, seeding
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.notices import listed
@@ -78,6 +80,7 @@ def train(
     save_every: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time between checkpoints within an epoch.")
     ] = SAVE_EVERY,
+    monitor: Annotated[bool, typer.Option("--monitor", help="Serve a live page too.")] = False,
 ) -> None:
     """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
     resolve("train", device)
@@ -104,7 +107,10 @@ def train(
     mesh = dist.Mesh() if launcher.ranks() > 1 else None
     group = mesh.world if mesh else ALONE
     logging.getLogger("plait").disabled = group.rank > 0
-    with RunFolder(path, resume=resume, overwrite=overwrite, group=group) as folder:
+    with (
+        RunFolder(path, resume=resume, overwrite=overwrite, group=group) as folder,
+        monitoring(path) if monitor and not group.rank else nullcontext(),
+    ):
         if saved := folder.saved:
             chosen = choices.resumed(path, saved, given)
             dataset = datasets.load(data, preprocessing=saved.preprocessing)

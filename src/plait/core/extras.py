@@ -6,10 +6,14 @@ from typing import Any
 from plait.core.errors import Unsupported
 
 
+def missing(package: str, extra: str) -> Unsupported:
+    return Unsupported(
+        f"this needs the package {package}; in Plait's folder, run: pip install '.[{extra}]'"
+    )
+
+
 def require(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise Unsupported(
-            f"this needs the package {package}; in Plait's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise missing(package, extra) from error

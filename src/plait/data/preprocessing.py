@@ -98,6 +98,12 @@ class Preprocessing:
         prepared: Array = self._plans.run("preprocessing", self._record, (images, tints))
         return prepared
 
+    def _restored(self, prepared: Array) -> Array:
+        """Prepared images as people should see them."""
+        mean, std = (np.reshape(own, (-1, 1, 1)) for own in (self.mean, self.std))
+        restored: Array = (prepared * std + mean) / (self.white or 1)
+        return restored
+
     def _record(self, images: Value, tints: Value | None) -> Value:
         if images.shape[1:2] != (len(self.mean),):
             raise InvalidArgument(

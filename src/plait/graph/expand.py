@@ -46,7 +46,7 @@ def expand(graph: Graph, strides: Sequence[Strides], matrix_units: bool) -> Grap
         for value, own in zip(trace.inputs, strides, strict=True):
             value.order = order_of(own)
         for node in graph.nodes:
-            trace.label = node.label
+            trace.label, trace.layer = node.label, node.layer
             results = trace.add(node.op, [new[value] for value in node.inputs])
             assert [v.type for v in results] == [v.type for v in node.outputs], node.op
             new.update(zip(node.outputs, results, strict=True))

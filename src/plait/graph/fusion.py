@@ -191,9 +191,9 @@ class _Fuser:
             return None
         labels = tuple(dict.fromkeys(node.label for node in visited + finish_nodes))
         anchor = head.op if head and isinstance(head.op, Anchor) else None
-        return Task(
-            anchor, operands, epilogue, reduction, labels, types=tuple(v.dtype for v in group.given)
-        )
+        layers = (n.layer for n in ([head] if head else visited[::-1]) if n.layer is not None)
+        types, layer = tuple(value.dtype for value in group.given), next(layers, None)
+        return Task(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
 
     def _epilogue(
         self, group: _Group, reduced: list[Value], needed: set[Storage | None], visited: list[Node]
@@ -206,7 +206,12 @@ class _Fuser:
         operands = (Fragment(v.shape, identity(v.dtype), (self._tensors[v],)) for v in node.inputs)
         stores = tuple(self._tensors[value] for value in node.outputs)
         return Task(
-            op, tuple(operands), Fragment((), Formula((), ()), (), stores), None, (node.label,)
+            op,
+            tuple(operands),
+            Fragment((), Formula((), ()), (), stores),
+            None,
+            (node.label,),
+            layer=node.layer,
         )
 
     def _record(

@@ -139,6 +139,8 @@ class Node:
     label: str = ""
     # The node whose gradient rule recorded this one.
     forward: Node | None = None
+    # The path of the model's layer that recorded it, or its forward node. The model's own is "".
+    layer: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +168,7 @@ class Graph:
         number = {value: n for n, value in enumerate(values)}.__getitem__
         return (
             tuple(value.type for value in self.inputs),
-            tuple((node.op, *map(number, node.inputs)) for node in self.nodes),
+            tuple((node.op, node.layer, *map(number, node.inputs)) for node in self.nodes),
             tuple(map(number, self.outputs)),
             tuple((number(old), number(new)) for old, new in self.updates),
         )

@@ -64,6 +64,7 @@ class Task:
     labels: tuple[str, ...]
     is_fixed: bool = False  # Whether it needs to run only when state has changed.
     types: tuple[DType, ...] = ()  # Of the anchor's results.
+    layer: str | None = None  # That of its anchor, or else of its last node that has one.
 
     def fragments(self) -> Iterator[Fragment]:
         """In the order in which they run."""

@@ -41,6 +41,7 @@ class Trace:
         self.captured: dict[State, Value] = {}
         self.label = ""
         self.forward: Node | None = None
+        self.layer: str | None = None
         self.note: Any = None  # What the traced function leaves for whoever runs its plan.
         # Converts the inputs of each public operator, which it knows by name: mixed precision.
         self.converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None = None
@@ -68,7 +69,8 @@ class Trace:
             Value(options.shape(op.name, "the result's shape", shape), dtype, self)
             for shape, dtype in op.infer(*inputs)
         )
-        self.nodes.append(Node(op, tuple(inputs), outputs, self.label or op.name, self.forward))
+        label, layer = self.label or op.name, self.forward.layer if self.forward else self.layer
+        self.nodes.append(Node(op, tuple(inputs), outputs, label, self.forward, layer))
         return outputs
 
     def follow(

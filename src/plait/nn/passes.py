@@ -81,8 +81,13 @@ def watched(path: str, layer: object, inputs: tuple[Any, ...], record: Callable[
     """Records one call of a layer, under its name and through the pass's watcher."""
 
     def named(*values: Any) -> Any:
-        with naming(path, layer):
-            return record(*values)
+        tracing = trace.current()
+        outer, tracing.layer = tracing.layer, path
+        try:
+            with naming(path, layer):
+                return record(*values)
+        finally:
+            tracing.layer = outer
 
     now = _pass.get()
     return now.watcher(path, layer, inputs, named) if now and now.watcher else named(*inputs)

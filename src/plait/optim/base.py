@@ -12,6 +12,7 @@ import numpy as np
 
 from plait import ops
 from plait.core import options
+from plait.core.arrays import Array
 from plait.core.dtypes import FLOAT64, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
@@ -156,6 +157,10 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _rule(self) -> Rule: ...
+
+    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+        """The gradient of one update, worked back from the weight and moments around it."""
+        return None
 
     def _for(self, names: Sequence[str]) -> Self:
         """A shallow copy with the settings of a parameter's groups."""

@@ -4,7 +4,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from plait.core import options
+from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.graph.formula import Term
 from plait.graph.kinds import Map
@@ -42,6 +45,12 @@ class SGD(Optimizer):
         if self.nesterov:
             raise InvalidArgument("SGD: nesterov=True needs a momentum above 0")
         return Rule(Map(_sgd), 0)
+
+    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+        if self.momentum:
+            return after[1] - self.momentum * before[1]
+        rate = self.lr * self.lr_factor
+        return (before[0] - after[0]) / rate if rate else None
 
 
 def _sgd(w: Term, g: Term, lr: Term) -> Term:
@@ -82,6 +91,18 @@ class Adam(Optimizer):
 
     def _rule(self) -> Rule:
         return Rule(Map(_adam, (*self.betas, self.eps)), 2, Map(_adam_corrections, self.betas))
+
+    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+        return _from_mean(before[1], after[1], self.betas[0])
+
+
+def _from_mean(before: Array, after: Array, beta: float) -> Array:
+    return (after - beta * before) / (1 - beta)
+
+
+def _from_square(square: Array, before: Sequence[Array], after: Sequence[Array]) -> Array:
+    signed: Array = np.copysign(np.sqrt(np.maximum(square, 0)), before[0] - after[0])
+    return signed
 
 
 def _adam_corrections(lr: Term, step: Term, *betas: float) -> Sequence[Term]:
@@ -130,6 +151,9 @@ class AdamW(Optimizer):
         scalars = Map(_adamw_factors, (self.weight_decay, *self.betas))
         return Rule(Map(_adamw, (*self.betas, self.eps)), 2, scalars)
 
+    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+        return _from_mean(before[1], after[1], self.betas[0])
+
 
 def _adamw_factors(lr: Term, step: Term, decay: float, *betas: float) -> Sequence[Term]:
     return lr * decay, *_adam_corrections(lr, step, *betas)
@@ -166,6 +190,9 @@ class AdaGrad(Optimizer):
     def _rule(self) -> Rule:
         return Rule(Map(_adagrad, (self.initial, self.eps)), 1, Map(_decayed, (self.lr_decay,)))
 
+    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+        return _from_square(after[1] - before[1], before, after)
+
 
 def _decayed(lr: Term, step: Term, decay: float) -> Term:
     return lr / ((step.cast(lr.dtype) - 1) * decay + 1)
@@ -197,6 +224,11 @@ class AdaDelta(Optimizer):
 
     def _rule(self) -> Rule:
         return Rule(Map(_adadelta, (self.rho, self.eps)), 2)
+
+    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+        if self.rho == 1:
+            return None
+        return _from_square(_from_mean(before[1], after[1], self.rho), before, after)
 
 
 def _adadelta(

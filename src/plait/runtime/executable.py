@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from plait.backends.gpu.device import Gpu
-from plait.backends.steps import Step
 from plait.core import arrays
 from plait.core.arrays import AnyArray, Array, address, shares_memory, start_of
 from plait.core.device_array import DeviceArray
@@ -64,12 +63,6 @@ class Executable(ABC):
         refresh: bool = False,
     ) -> None:
         """All must match the specs. With `derived_bytes`, their memory comes after the results."""
-
-    @abstractmethod
-    def stepwise(
-        self, inputs: Sequence[Any], states: Sequence[Any], results: Sequence[Any], workspace: Any
-    ) -> list[tuple[Step[Any], Callable[[], None]]]:
-        """Each step of a run, with a function that runs it to its end."""
 
     def check_places(self, who: str, given: Iterable[AnyArray | None]) -> None:
         for array in given:

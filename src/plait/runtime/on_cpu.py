@@ -1,12 +1,10 @@
 """Running a compiled graph on the CPU."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 from plait.backends.cpu import settings
 from plait.backends.cpu.program import Program
-from plait.backends.steps import Step, described
+from plait.backends.steps import described
 from plait.core.arrays import CACHE_LINE, Array, address, allocate, format_bytes
 from plait.core.layout import round_up
 from plait.core.spec import Spec
@@ -52,16 +50,3 @@ class OnCpu(Executable):
             self.check_ranges(inputs, states)
         start = 0 if workspace is None else round_up(address(workspace), CACHE_LINE)
         self.program.run(start, tensors, refresh=refresh)
-
-    def stepwise(
-        self,
-        inputs: Sequence[Array],
-        states: Sequence[int],
-        results: Sequence[Array],
-        workspace: Array,
-    ) -> list[tuple[Step[Any], Callable[[], None]]]:
-        program, tensors = self.program, [*map(address, inputs), *states, *map(address, results)]
-        return [
-            (step, partial(program.parts([step])[0].run, address(workspace), tensors))
-            for step in program.steps
-        ]

@@ -1,14 +1,12 @@
 """Running a compiled graph on a GPU. Results stay there if any input is there."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 from plait.backends.gpu.compiler import compile_all
 from plait.backends.gpu.device import Gpu, failing
-from plait.backends.gpu.program import WORTH_A_GRAPH, Frame, Program, run_parts
-from plait.backends.steps import Step, described
+from plait.backends.gpu.program import WORTH_A_GRAPH, Frame, Program
+from plait.backends.steps import described
 from plait.core.arrays import CACHE_LINE, AnyArray, format_bytes
 from plait.core.device_array import DeviceArray
 from plait.core.layout import is_dense, reach, round_up
@@ -114,28 +112,3 @@ class OnGpu(Executable):
                     result[...] = own.numpy()
                 elif own is not result:
                     self.gpu.copy(own, result)
-
-    def stepwise(
-        self,
-        inputs: Sequence[AnyArray],
-        states: Sequence[DeviceArray],
-        results: Sequence[AnyArray],
-        workspace: DeviceArray,
-    ) -> list[tuple[Step[Any], Callable[[], None]]]:
-        """Each launch is a graph of its own, so that Python's share of the time is small."""
-        gpu = self.gpu
-
-        def to_its_end(start: Callable[[], None]) -> None:
-            with gpu.streams.stream(gpu.computing):
-                start()
-            gpu.synchronize()
-
-        found: list[tuple[Step[Any], Callable[[], None]]] = []
-        with gpu.working(), failing(gpu.name):
-            frame = self._frame(inputs, states, results, workspace)
-            for step in self.program.steps:
-                start = partial(run_parts, self.program.parts([step]), frame)
-                found.append(
-                    (step, partial(to_its_end, gpu.captured(start) if step.call else start))
-                )
-        return found

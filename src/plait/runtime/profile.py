@@ -1,11 +1,12 @@
 """Timing each kernel of a plan."""
 
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from plait.backends.steps import timing
 from plait.core.arrays import Array
+from plait.graph import tree
 from plait.runtime.plan import Plan
 
 
@@ -22,22 +23,17 @@ class Timing:
 
 def profile(plan: Plan, inputs: Sequence[Array], repeats: int) -> list[Timing]:
     """Runs the plan call by call, `repeats` times and once more to warm up. State is updated."""
-    executable = plan._executable
-    results, room = (
-        executable.results("profile", inputs),
-        executable.allocate(plan.workspace_bytes, "profile"),
-    )
-    plan(*inputs, out=results, workspace=room)
-    states = executable.located(plan._states)
-    steps = executable.stepwise(inputs, states, plan._with_derived(results), room)
-    seconds: list[list[float]] = [[] for _ in steps]
+    out = tree.leaves(plan(*inputs))
+    runs = []
     for _ in range(repeats):
-        for (_step, run), taken in zip(steps, seconds, strict=True):
-            start = time.perf_counter()
-            run()
-            taken.append(time.perf_counter() - start)
+        with timing() as times:
+            plan(*inputs, out=out)
+        runs.append(times)
+    medians = (
+        statistics.median(seconds for _, seconds in each) for each in zip(*runs, strict=True)
+    )
     return [
-        Timing(step.name, step.call.items, statistics.median(taken), step.call.flops, step.nbytes)
-        for (step, _), taken in zip(steps, seconds, strict=True)
+        Timing(step.name, step.call.items, seconds, step.call.flops, step.nbytes)
+        for (step, _), seconds in zip(runs[0], medians, strict=True)
         if step.call
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from os import PathLike
@@ -25,6 +25,8 @@ from plait.models.registry import description_of
 from plait.optim.schedules import Schedule
 from plait.train import snapshot
 from plait.train.checkpoint import Checkpoint, Position
+from plait.train.log.predictions import Predictions
+from plait.train.log.run_log import RunLog
 from plait.train.metrics import Metrics
 from plait.train.network import Network
 from plait.train.progress import Display
@@ -66,6 +68,7 @@ def fit(
     overwrite: bool = False,
     save_every: float = SAVE_EVERY,
     progress: bool = True,
+    after_epoch: Callable[[Epoch, RunLog], object] | None = None,
 ) -> list[Epoch]:
     """Trains `net` on shuffled batches, and returns a record of each epoch that this call ends.
 
@@ -76,21 +79,24 @@ def fit(
 
     With `out`, checkpoints go to that folder after each epoch, every `save_every` seconds, and on
     Ctrl-C or SIGTERM. A run that is there already needs `resume` or `overwrite`.
+    `after_epoch` gets each epoch's record, and the run's log to add to.
     """
     if not isinstance(net, Network) or net.optimizer is None:
         raise InvalidArgument("fit: net must be a plait.Network with an optimizer")
     if not isinstance(data, Dataset):
         raise InvalidArgument(f"fit: data is {type(data).__name__}; expected plait.data.Dataset")
+    if after_epoch is not None and not callable(after_epoch):
+        raise InvalidArgument(f"fit: after_epoch is {after_epoch!r}; expected a function")
     recipe = Recipe(epochs, batch_size, schedule, augmentation, patience, seed, save_every)
     modes = {"resume": resume, "overwrite": overwrite}
     if any([options.flag("fit", *mode) for mode in modes.items()]) and out is None:  # noqa: C419
         raise InvalidArgument("fit: resume and overwrite need out, the run's folder")
     held = None if out is None else RunFolder(as_path("fit", out), group=net._world, **modes)
     with held or nullcontext() as folder:
-        return Run(net, data, recipe, folder, progress).train()
+        return Run(net, data, recipe, folder, progress, after_epoch).train()
 
 
-class _InterruptedError(Exception):
+class _InterruptedError(BaseException):
     pass
 
 
@@ -103,6 +109,7 @@ class Run:
     recipe: Recipe
     folder: RunFolder | None
     progress: bool = True
+    after_epoch: Callable[[Epoch, RunLog], object] | None = None
     command: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -132,15 +139,34 @@ class Run:
         assert optimizer is not None
         factor = optimizer.lr_factor
         try:
-            with self._interrupts, self._display.live():
+            with self._interrupts, self._display.live(), self._open_log() as self._log:
                 while self._at.epoch < self.recipe.epochs and not self._has_stalled():
                     history.append(self._epoch())
+                    if self.after_epoch:
+                        self.after_epoch(history[-1], self._log)
         except _InterruptedError:
             pass
         finally:
             optimizer.lr_factor = factor
         self._interrupts.deliver()
         return history
+
+    def _open_log(self) -> RunLog:
+        steps = ceil_div(len(self.data.train), self.recipe.batch_size)
+        log = RunLog(self.folder.for_events() if self.folder else None)
+        log._step = self._at.epoch * steps + ceil_div(self._at.samples, self.recipe.batch_size)
+        about = description_of(self.net.model)
+        facts = [
+            about.name if about else type(self.net.model).__name__,
+            f"{len(self.data.train):,} images",
+            f"batch {self.recipe.batch_size}",
+            self._settings["optimiser"],
+            self._settings["precision"],
+            self.net.device + f" on {self._world.size} ranks" * (self._world.size > 1),
+        ]
+        epochs = self.recipe.epochs
+        log._report("running", steps=steps * epochs, epochs=epochs, facts=list(filter(None, facts)))
+        return log
 
     def _where(self) -> str:
         more = f" and {self._at.samples:,} samples" if self._at.samples else ""
@@ -187,9 +213,9 @@ class Run:
             # Compiling a new batch size does not count against the speed.
             if count != size or at.samples == first:
                 start = time.perf_counter()
-                net.plan(x, labels)
+                net._bind_step(net._objective.batch("plan", x, labels), scored=True)
                 mark += time.perf_counter() - start
-            loss = _finite(net.step(x, labels), f"the loss of step {step + 1}")
+            loss = _finite(self._log.step(net, x, labels), f"the loss of step {step + 1}")
             at.samples, at.loss_sum = at.samples + count, at.loss_sum + loss * count
             rate = (at.samples - first) / (time.perf_counter() - mark)
             title = f"epoch {at.epoch + 1}/{recipe.epochs}"
@@ -212,11 +238,17 @@ class Run:
         own = batches(
             split, size, self.data.preprocessing, np.arange(len(split)), group=self._world
         )
-        for batch in as_taken(self.net, own):
-            parts.append(self.net.evaluate(*batch))
+        is_last = self._at.epoch + 1 == self.recipe.epochs
+        is_shown = is_last or self._log._predictions.is_due
+        found = (
+            Predictions(self.data.classes, self.data.preprocessing._restored) if is_shown else None
+        )
+        for x, labels in as_taken(self.net, own):
+            parts.append(self._log._score(self.net, x, labels, found))
             _finite(parts[-1].loss, "the validation loss")
             self._save_if_due()
-        return pooled(parts)
+        self._log._validated(metrics := pooled(parts), found)
+        return metrics
 
     def _save_if_due(self) -> None:
         if not self.folder:

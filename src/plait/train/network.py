@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -33,6 +34,10 @@ from plait.train.phases import Phases
 from plait.train.ranks import ranks_of, record_means
 from plait.train.statistics import Inspection, inspect
 from plait.train.summary import Summary, summarize
+
+
+def _metrics(loss: Any, accuracy: Any, batch: Batch) -> Metrics:
+    return Metrics(float(loss), None if accuracy is None else float(accuracy), batch.samples)
 
 
 class Network:
@@ -114,22 +119,26 @@ class Network:
         With `accumulate=n`, every n-th step updates, by the mean gradient of their samples.
         Inputs and labels are checked first, so a refused step changes nothing.
         """
+        return self._step(x, target, scored=False)[0].loss
+
+    def _step(self, x: Any, target: Any, *, scored: bool) -> tuple[Metrics, Plan]:
+        """Only if it is `scored` does the plan work out an accuracy."""
         sums = self._accumulator
         if sums.waiting and not sums.steps:
             raise InvalidArgument(
                 "step: gradients from backward are waiting; call update or discard_gradients first"
             )
         batch = self._objective.batch("step", x, target, self._settings)
-        bound = self._bind_step(batch)
+        bound = self._bind_step(batch, scored)
         sums.prepare(bound.note)
-        loss, losses, norm, _ = self._objective.attempt(bound.run)
+        loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run)
         self._report(losses, norm)
         if self._steps_per_update > 1:
             sums.waiting.update(bound.note)
             sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
             if sums.steps >= self._steps_per_update:
                 self.update()
-        return float(loss)
+        return _metrics(loss, accuracy, batch), bound.plan
 
     def forward(
         self,
@@ -215,19 +224,23 @@ class Network:
 
     def evaluate(self, x: Any, target: Any) -> Metrics:
         """Scores one batch in inference. Nothing is learned."""
+        return self._evaluate(x, target, with_outputs=False)[0]
+
+    def _evaluate(self, x: Any, target: Any, *, with_outputs: bool) -> tuple[Metrics, Any]:
+        """The outputs are (N, C, ...), whatever the model's layout."""
         objective = self._objective
 
         def record(x: Any, target: Any) -> Any:
             traced = objective.record(x, target, training=False, with_loss=True)
             accuracy = record_accuracy(objective, traced)
-            return *record_means((traced.loss, traced.losses, accuracy)), objective.gate("evaluate")
+            figures = record_means((traced.loss, traced.losses, accuracy))
+            return *figures, traced.inner if with_outputs else None, objective.gate("evaluate")
 
         batch = objective.batch("evaluate", x, target)
-        loss, losses, accuracy, _ = batch.bind(
-            self._plans, "evaluate", record, objective.version()
-        ).run()
+        key = objective.version(), with_outputs
+        loss, losses, accuracy, outputs, _ = batch.bind(self._plans, "evaluate", record, key).run()
         self._report(losses)
-        return Metrics(float(loss), None if accuracy is None else float(accuracy), batch.samples)
+        return _metrics(loss, accuracy, batch), outputs
 
     def state_dict(self) -> dict[str, Array]:
         """The model's state dict, and under "loss." that of the losses."""
@@ -239,7 +252,7 @@ class Network:
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""
-        return self._bind_step(self._objective.batch("plan", x, target)).plan
+        return self._bind_step(self._objective.batch("plan", x, target), False).plan
 
     def summary(self, x: Any, target: Any = None) -> Summary:
         """Each layer's output, parameters and FLOPs, and the memory of the plans. Nothing is run.
@@ -289,29 +302,32 @@ class Network:
         batch = objective.own_batch("predict", x, None)
         return batch.bind(self._plans, "predict", record, objective.version())
 
-    def _bind_step(self, batch: Batch) -> Bound:
+    def _bind_step(self, batch: Batch, scored: bool) -> Bound:
         waits = self._steps_per_update > 1
         factors = self._accumulator.factors(batch.samples, 1) if waits else None
-        return batch.bind(self._plans, "step", self._record_step, self._version(), factors)
+        record = functools.partial(self._record_step, scored)
+        return batch.bind(self._plans, "step", record, (self._version(), scored), factors)
 
-    def _record_step(self, x: Any, target: Any, factors: tuple[Value, Value] | None) -> Any:
+    def _record_step(
+        self, scored: bool, x: Any, target: Any, factors: tuple[Value, Value] | None
+    ) -> Any:
         objective, optimizer = self._objective, self._needed_optimizer("step")
         now, trained = trace.current(), objective.trained()
-        _, _, _, loss, losses = objective.record(x, target, training=True, with_loss=True)
+        traced = objective.record(x, target, training=True, with_loss=True)
+        loss, losses = traced.loss, traced.losses
         assert loss is not None
         objective.check_strays("step")
-        gradients, gate = objective.record_gradients(
-            "step", tuple(now.nodes), [loss_seed(loss)], trained
-        )
-        loss, losses = record_means((loss, losses))
+        nodes, accuracy = tuple(now.nodes), record_accuracy(objective, traced) if scored else None
+        gradients, gate = objective.record_gradients("step", nodes, [loss_seed(loss)], trained)
+        figures = record_means((loss, losses, accuracy))
         if not gradients:
             raise InvalidArgument("step: the loss depends on no parameter that is trained")
         now.note = () if factors is None else tuple(gradients)
         if factors is None:
-            return loss, losses, self._record_update(optimizer, gradients), gate
+            return *figures, self._record_update(optimizer, gradients), gate
         optimizer._rules(states.names(objective.parts()))  # What the update would refuse.
         self._accumulator.record(gradients, factors)
-        return loss, losses, None, gate
+        return *figures, None, gate
 
     def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
         ranks = self._objective.ranks

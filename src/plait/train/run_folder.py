@@ -15,8 +15,10 @@ from plait.core.files import write_result
 from plait.dist.group import gathered
 from plait.ops.ranks.transfer import ALONE, Group
 from plait.train.checkpoint import BEST, LAST, Checkpoint, first_whole
+from plait.train.log.events import EVENTS
 
 LOG = "log.jsonl"
+_OLD_EVENTS = f".{EVENTS}.overwritten"
 
 
 class RunFolder:
@@ -79,15 +81,28 @@ class RunFolder:
         return True
 
     def __exit__(self, *_: object) -> None:
-        """A run that saved nothing leaves nothing."""
+        """A run that saved nothing leaves at most its events, which may show what went wrong."""
         if self._group.rank:
             return
+        with suppress(OSError):
+            (self.path / _OLD_EVENTS).replace(self.path / EVENTS)
         with suppress(OSError):
             if not os.fstat(self._log).st_size and not self._holds_a_run():
                 (self.path / LOG).unlink()
                 for folder in self._made:
                     folder.rmdir()
         os.close(self._log)
+
+    def for_events(self) -> Path | None:
+        """Where this rank logs. The events of an overwritten run go with its checkpoints."""
+        if self._group.rank:
+            return None
+        with self._writing(), suppress(FileNotFoundError):
+            if self._overwrite and self._holds_a_run() and not (self.path / _OLD_EVENTS).exists():
+                (self.path / EVENTS).replace(self.path / _OLD_EVENTS)
+            elif not self.saved:
+                (self.path / EVENTS).unlink()
+        return self.path
 
     def _holds_a_run(self) -> bool:
         has_checkpoint = any(os.path.lexists(self.path / name) for name in (BEST, LAST))
@@ -117,6 +132,7 @@ class RunFolder:
         if self._overwrite:
             write_result(self.path / LAST, content)  # If this fails, the old run is still whole.
             (self.path / BEST).unlink(missing_ok=True)
+        (self.path / _OLD_EVENTS).unlink(missing_ok=True)
         kept = 0
         for line in os.pread(self._log, os.fstat(self._log).st_size, 0).splitlines(keepends=True):
             if not (self.saved and line.endswith(b"\n")) or _epoch_of(line) > self.saved.epoch:

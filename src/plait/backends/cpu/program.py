@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.scheduler import Frame
@@ -15,7 +16,7 @@ from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.settings import Settings
-from plait.backends.steps import Step
+from plait.backends.steps import Step, is_timing, run_timed
 from plait.graph.kinds import Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
@@ -62,10 +63,13 @@ class Program:
         self.threads = min(settings.threads, max((call.items for call in calls), default=1))
         self.scratch_bytes = scratch_stride(calls)
         self.workspace_bytes = self.arena_bytes + self.threads * self.scratch_bytes
-        self._fixed_parts, self._parts = self.parts(self.fixed_steps), self.parts(self.steps)
+        self._fixed_parts, self._parts = (
+            self._parts_of(self.fixed_steps),
+            self._parts_of(self.steps),
+        )
         self._guards = schedule.holds("cpu")
 
-    def parts(self, steps: Sequence[Step[Call]]) -> list[Segment | _HostNode]:
+    def _parts_of(self, steps: Sequence[Step[Call]]) -> list[Segment | _HostNode]:
         """Some of the steps, ready to run."""
         parts: list[Segment | _HostNode] = []
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
@@ -85,15 +89,19 @@ class Program:
     def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
         """Runs on memory that matches the schedule. `refresh` first redoes the work on state."""
         parts = self._fixed_parts + self._parts if refresh else self._parts
-        if not self._guards:  # An eager call would feel the stack.
+        if not self._guards and is_timing() is None:  # An eager call would feel the rest.
             for part in parts:
                 part.run(workspace, tensors)
             return
         with ExitStack() as held:
             for guard in self._guards:
                 held.enter_context(guard())
-            for part in parts:
-                part.run(workspace, tensors)
+            if is_timing() is None:
+                for part in parts:
+                    part.run(workspace, tensors)
+                return
+            steps = self.fixed_steps * refresh + self.steps
+            run_timed([(s, partial(self._parts_of([s])[0].run, workspace, tensors)) for s in steps])
 
     def _locate(self, storage: Storage | None, amount: int) -> tuple[int, int]:
         """A position in the frame, and what to add to the address there."""

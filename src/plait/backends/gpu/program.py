@@ -16,7 +16,7 @@ from plait.backends.gpu.device import Gpu, failing
 from plait.backends.gpu.kernels.builder import Launch, Pointer
 from plait.backends.gpu.lowering import lower
 from plait.backends.gpu.transport import Transfer
-from plait.backends.steps import Step
+from plait.backends.steps import Step, is_timing, run_timed
 from plait.core.device_array import DeviceArray
 from plait.core.dtypes import UINT8
 from plait.core.interrupts import Interrupts
@@ -130,10 +130,13 @@ class Program:
             (s for s in step.storages() if not s.is_fixed and s not in tables)
             for step in self.steps
         )
-        self._fixed_parts, self._parts = self.parts(self.fixed_steps), self.parts(self.steps)
+        self._fixed_parts, self._parts = (
+            self._parts_of(self.fixed_steps),
+            self._parts_of(self.steps),
+        )
         self._holds = schedule.holds("cuda")
 
-    def parts(self, steps: Sequence[Step[Launch]]) -> list[Segment | Task]:
+    def _parts_of(self, steps: Sequence[Step[Launch]]) -> list[Segment | Task]:
         parts: list[Segment | Task] = []
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
             if is_native:
@@ -147,10 +150,27 @@ class Program:
 
     def run(self, frame: Frame, *, refresh: bool = False) -> None:
         """`refresh` first redoes the work on state."""
+        transfers: dict[Tensor, Transfer] = {}
+
+        def run(part: Segment | Task) -> None:
+            part.run(frame) if isinstance(part, Segment) else _run_on_the_host(
+                part, frame, transfers
+            )
+
+        def to_its_end(part: Segment | Task) -> None:
+            run(part)
+            frame.gpu.synchronize()
+
         with ExitStack() as held:
             for hold in self._holds:
                 held.enter_context(hold())
-            run_parts(self._fixed_parts + self._parts if refresh else self._parts, frame)
+            if is_timing() is None:
+                for part in self._fixed_parts + self._parts if refresh else self._parts:
+                    run(part)
+                return
+            frame.gpu.synchronize()
+            steps = self.fixed_steps * refresh + self.steps
+            run_timed((s, partial(to_its_end, self._parts_of([s])[0])) for s in steps)
 
     def _place(self, storage: Storage) -> tuple[int, int]:
         if storage.slot is not None:
@@ -160,9 +180,3 @@ class Program:
         if storage in self._table_offsets:
             return self._tensors + 1, self._table_offsets[storage]
         return self._tensors + 2, self._offsets[storage]
-
-
-def run_parts(parts: Sequence[Segment | Task], frame: Frame) -> None:
-    transfers: dict[Tensor, Transfer] = {}
-    for part in parts:
-        part.run(frame) if isinstance(part, Segment) else _run_on_the_host(part, frame, transfers)

@@ -1,0 +1,126 @@
+"""`plait monitor` and `plait report`."""
+
+import errno
+import ipaddress
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from plait.core import options
+from plait.core.errors import InvalidArgument
+from plait.core.extras import require
+from plait.core.files import write_result
+from plait.monitor import page
+from plait.monitor.reading import open_runs
+from plait.monitor.tensorboard import write_event_files
+
+Runs = Annotated[
+    list[Path], typer.Argument(metavar="RUN...", help="Run folders, or a folder of them.")
+]
+_FIRST_PORT, _PORTS = 8765, 50
+# After its training, a monitor stays for the page to fetch the end.
+_LINGER = 2.5
+
+
+def _require_the_extra() -> Any:
+    page.script("plotly.js")
+    require("orjson", "monitor"), require("starlette", "monitor")
+    return require("uvicorn", "monitor")
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    ports = range(_FIRST_PORT, _FIRST_PORT + _PORTS) if port is None else [port]
+    for own in ports:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, own), family=family)
+        except (OSError, TypeError, UnicodeError) as error:
+            if getattr(error, "errno", None) != errno.EADDRINUSE or own == ports[-1]:
+                raise InvalidArgument(f"monitor: cannot listen on {host}:{own}: {error}") from error
+    raise AssertionError
+
+
+def monitor(
+    runs: Runs,
+    host: Annotated[str, typer.Option(help="Any but loopback asks for a token.")] = "127.0.0.1",
+    port: Annotated[int | None, typer.Option(help="By default the first free from 8765.")] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name to answer to.")
+    ] = None,
+    alongside: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Serve a live page of runs."""
+    uvicorn = _require_the_extra()
+    from plait.monitor.server import application
+
+    if port is not None:
+        options.integer("monitor", "--port", port, 0, 65535)
+    opened, listener = open_runs(runs), _listen(host, port)
+    address, port = listener.getsockname()[:2]
+    bound, token = ipaddress.ip_address(address), os.environ.get("PLAIT_MONITOR_TOKEN") or None
+    token = token or (None if bound.is_loopback else secrets.token_urlsafe(18))
+    app = application(opened, token=token, names=[host, *(allow_host or ())])
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_level="error", lifespan="off", proxy_headers=False)
+    )
+    shown = socket.gethostname() if bound.is_unspecified else f"[{host}]" if ":" in host else host
+    query = f"?token={quote(token)}" if token else ""
+    print(
+        f"monitor at http://{shown}:{port}/{query}",
+        file=sys.stderr if alongside else None,
+        flush=True,
+    )
+
+    def end_with_the_training() -> None:
+        os.read(0, 1)
+        time.sleep(_LINGER)
+        server.should_exit = True
+
+    if alongside:
+        os.nice(5)
+        threading.Thread(target=end_with_the_training, daemon=True).start()
+    server.run([listener])
+
+
+@contextmanager
+def monitoring(folder: Path) -> Iterator[None]:
+    """A process of its own, which ends when its input does, however this one ends."""
+    _require_the_extra()
+    words = [sys.executable, "-m", "plait", "monitor", "--alongside", str(folder.absolute())]
+    child = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield
+    finally:
+        assert child.stdin is not None
+        child.stdin.close()
+        threading.Thread(target=child.wait, daemon=True).start()
+
+
+def report(
+    runs: Runs,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default report.html in the first RUN.")
+    ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write event files into RUN/tensorboard.")
+    ] = False,
+) -> None:
+    """Write what the monitor shows as one HTML file that needs nothing else."""
+    opened, path = open_runs(runs), out or runs[0] / "report.html"
+    for run in opened:
+        run.refresh()
+    write_result(path, page.report(opened).encode())
+    print(f"written to {path}")
+    for run in opened if tensorboard else ():
+        print(f"event files in {write_event_files(run)}")

@@ -1,0 +1,100 @@
+"use strict";
+// Line charts. A curve is {label, colour, dash, outline}, with an outline from the server.
+
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+const colourOf = (n) => themed(`--c${n % 8}`);
+
+// Plotly reads some HTML in names.
+const plain = (text) => text.replace(/[&<>]/g, (c) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[c]);
+
+// The mean over a window around each point, so that the curve does not lag.
+function smoothed(y, amount) {
+  const reach = Math.round((y.length / 15) * amount ** 2);
+  if (!reach) return y;
+  return y.map((_, n) => {
+    const own = Math.min(reach, Math.max(n, 1));
+    const near = y.slice(Math.max(n - own, 0), n + own + 1);
+    return near.reduce((sum, x) => sum + x / near.length, 0);
+  });
+}
+
+function traces({ label, colour, dash, outline }, smoothing) {
+  const { x, y, low, high, bad } = outline;
+  const shown = smoothed(y, y.length > 60 ? smoothing : 0);
+  const faint = { mode: "lines", hoverinfo: "skip", opacity: 0.22, line: { color: colour, width: 1 } };
+  const found = [];
+  if (low) {
+    const around = { x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()] };
+    found.push({ ...faint, ...around, fill: "toself", fillcolor: colour, line: { width: 0 }, opacity: 0.16 });
+  } else if (shown !== y) found.push({ ...faint, x, y });
+  found.push({
+    x, y: shown, name: plain(label), mode: y.length > 40 ? "lines" : "lines+markers",
+    line: { color: colour, width: 2, dash }, marker: { size: 5 },
+  });
+  if (bad.length) {
+    found.push({
+      x: bad, y: bad.map(() => 0.95), yaxis: "y2", mode: "markers", hovertemplate: "NaN or ∞<extra></extra>",
+      marker: { color: themed("--bad"), symbol: "x", size: 9 },
+    });
+  }
+  return found;
+}
+
+class Chart {
+  constructor(title, onZoom) {
+    this.legend = el("div.legend");
+    this.plot = el("div.plot", { role: "img", "aria-label": `Chart of ${title}` });
+    this.card = el("div.card", { "data-chart": title }, el("div.heading", {}, el("h3", {}, title), this.legend), this.plot);
+    this.onZoom = onZoom;
+  }
+
+  draw(curves, { smoothing = 0, log = false, span = null, unit, share = false, fromZero = false }) {
+    const key = (curve) => el("i", { style: `color: ${curve.colour}; border-top-style: ${curve.dash === "solid" ? "solid" : "dotted"}` });
+    const keys = curves.filter((curve) => curve.label).map((curve) => el("span", {}, key(curve), curve.label));
+    const hasBad = curves.some((curve) => curve.outline.bad.length);
+    this.legend.replaceChildren(...keys, ...(hasBad ? [el("span.bad", {}, "✕ NaN or ∞")] : []));
+    const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e" };
+    const layout = {
+      margin: { l: 52, r: 10, t: 6, b: 34 }, showlegend: false, hovermode: "x unified",
+      paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
+      font: { color: themed("--quiet"), size: 11, family: getComputedStyle(document.body).fontFamily },
+      hoverlabel: { bgcolor: themed("--card"), bordercolor: themed("--line"), font: { color: themed("--text") }, namelength: 40 },
+      xaxis: {
+        ...axis, exponentformat: "SI", showgrid: false, title: { text: unit, standoff: 4, font: { size: 11 } },
+        range: span ? [...span] : undefined, autorange: !span, fixedrange: !this.onZoom, hoverformat: ",.0f",
+      },
+      yaxis: {
+        ...axis, fixedrange: true, type: log ? "log" : "linear", rangemode: fromZero ? "tozero" : "normal",
+        tickformat: share ? ".3~%" : log ? ".3~g" : "", hoverformat: share ? ".2%" : ".4~g",
+      },
+      yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+    };
+    const isNew = !this.plot.data;
+    const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" };
+    Plotly.react(this.plot, curves.flatMap((curve) => traces(curve, smoothing)), layout, config);
+    if (isNew && this.onZoom) {
+      this.plot.on("plotly_relayout", (change) => {
+        if ("xaxis.range[0]" in change) this.onZoom([change["xaxis.range[0]"], change["xaxis.range[1]"]]);
+        else if (change["xaxis.autorange"]) this.onZoom(null);
+      });
+    }
+  }
+}
+
+// The charts of one section, kept from one update to the next.
+class Charts {
+  constructor(parent, onZoom) {
+    Object.assign(this, { parent, onZoom, charts: new Map() });
+  }
+
+  // `groups` maps each title to its curves.
+  draw(groups, optionsOf) {
+    if ([...groups.keys()].join("\n") !== [...this.charts.keys()].join("\n")) {
+      for (const chart of this.charts.values()) Plotly.purge(chart.plot);
+      this.charts = new Map([...groups.keys()].map((title) => [title, new Chart(title, this.onZoom)]));
+      for (const [title, chart] of this.charts) chart.card.classList.toggle("tall", Boolean(optionsOf(title).tall));
+      this.parent.replaceChildren(...[...this.charts.values()].map((chart) => chart.card));
+    }
+    for (const [title, curves] of groups) this.charts.get(title).draw(curves, optionsOf(title));
+  }
+}

@@ -1,0 +1,274 @@
+"""Following a run's events. Whatever cannot be understood is counted and skipped."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import DataError
+from plait.core.extras import require
+from plait.monitor.series import Series
+from plait.monitor.shapes import is_well_formed
+from plait.train.log.events import EVENTS, FORMAT
+from plait.train.run_folder import LOG
+
+_CHUNK, _LONGEST_LINE = 1 << 18, 1 << 28
+# A live run writes every five seconds.
+_SILENCE = 30.0
+# Of one name's images, texts and statistics, this many are kept, evenly spread.
+_KEPT = 16
+_MOST_SERIES = 500
+
+
+def _numbers(column: Iterable[Any]) -> Array:
+    """NaN and infinities are there as text."""
+    found = np.array(column, np.float64)
+    if found.ndim != 1:
+        raise ValueError
+    return found
+
+
+class Run:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name, self._loads = folder, name, require("orjson", "monitor").loads
+        # It grows whenever the details change, and a restarted monitor does not repeat one.
+        self.version = time.time_ns() // 1000
+        self._forget()
+
+    def _forget(self) -> None:
+        self.scalars: dict[str, Series] = defaultdict(Series)
+        self.machine: dict[str, Series] = defaultdict(Series)
+        self.clock = Series()
+        self.histories: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        self.about: dict[str, Any] = {}
+        self._identity: tuple[int, bytes] = 0, b""
+        self._offset = self._damaged = 0
+        self._written = self._earlier_seconds = 0.0
+        self._problem, self._is_by_epoch = "", False
+        self.version += 1
+
+    def refresh(self) -> None:
+        """Reads what has been added. A run that has no events has its epochs."""
+        by_epoch = not os.path.lexists(self.folder / EVENTS)
+        path = self.folder / (LOG if by_epoch else EVENTS)
+        try:
+            # A link could lead out of the folder, and a pipe would never end.
+            with os.fdopen(
+                os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
+            ) as file:
+                if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+                    raise OSError("it is not a file")
+                head, (inode, known) = file.read(64), self._identity
+                if (
+                    status.st_ino != inode
+                    or not head.startswith(known)
+                    or status.st_size < self._offset
+                ):
+                    self._forget()
+                self._identity, self._written = (status.st_ino, head), status.st_mtime
+                self._is_by_epoch = by_epoch
+                self._read(file)
+        except OSError as error:
+            if self._offset:
+                self._forget()
+            cause = "it is a link" if os.path.islink(path) else error.strerror or error  # noqa: PTH114
+            self._problem = "" if isinstance(error, FileNotFoundError) else f"{path.name}: {cause}"
+
+    def _read(self, file: Any) -> None:
+        file.seek(self._offset)
+        while chunk := file.read(_CHUNK) + file.readline(_LONGEST_LINE):
+            end = chunk.rfind(b"\n") + 1
+            # The last line may be half written. One that is endless is damage.
+            end = len(chunk) if len(chunk) - end >= _LONGEST_LINE else end
+            self._offset += end
+            self._take(self._parsed(chunk[:end]))
+            if end < len(chunk):
+                return
+
+    def _parsed(self, lines: bytes) -> list[Any]:
+        with suppress(ValueError):
+            events: list[Any] = self._loads(b"[" + lines[:-1].replace(b"\n", b",") + b"]")
+            return events
+        events = []
+        for line in filter(bytes.strip, lines.split(b"\n")):
+            try:
+                events.append(self._loads(line))
+            except ValueError:
+                self._damaged += 1
+        return events
+
+    def _take(self, events: list[Any]) -> None:
+        """For speed, lines with the same keys are turned into columns together."""
+        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        events = list(map(_from_epoch, events)) if self._is_by_epoch else events
+        for number, event in enumerate(events):
+            if type(event) is not dict:
+                self._damaged += 1
+            elif "kind" in event:
+                self._note(event)
+            else:
+                alike[tuple(event)].append(number)
+        pieces: dict[tuple[str, str], list[Array]] = defaultdict(list)
+        while alike:
+            keys, numbers = alike.popitem()
+            try:
+                self._columns(keys, numbers, events, pieces)
+            except (KeyError, OverflowError, TypeError, ValueError):
+                for number in numbers:
+                    try:
+                        self._columns(keys, [number], events, pieces)
+                    except (KeyError, OverflowError, TypeError, ValueError):
+                        self._damaged += 1
+        for (axis, name), own in pieces.items():
+            order, x, y = np.concatenate(own, axis=1)
+            curves = (
+                {name: self.clock}
+                if name == "time"
+                else self.scalars
+                if axis == "step"
+                else self.machine
+            )
+            if name in curves or len(curves) < _MOST_SERIES:
+                curves[name].extend(
+                    *(column[np.argsort(order, kind="stable")] for column in (x, y))
+                )
+
+    @staticmethod
+    def _columns(
+        keys: tuple[str, ...], numbers: list[int], events: list[Any], pieces: dict[Any, list[Array]]
+    ) -> None:
+        rows, axis = [events[n] for n in numbers], "step" if "step" in keys else "time"
+        columns = {key: _numbers([row[key] for row in rows]) for key in keys}
+        x = columns.pop(axis)
+        if (
+            not (np.isfinite(x) & (abs(x) <= 2**53)).all()
+            or not np.isfinite(columns.get("time", 0)).all()
+        ):
+            raise ValueError
+        for name, y in columns.items():
+            pieces[axis, name].append(np.stack([numbers, x, y]))
+
+    def _note(self, event: dict[str, Any]) -> None:
+        if not is_well_formed(event):
+            self._damaged += 1
+        elif event["kind"] == "run":
+            self._note_state(event)
+        else:
+            key = event["kind"], event.get("name", "")
+            if key in self.histories or len(self.histories) < _MOST_SERIES:
+                self.histories[key] = _thinned(self.histories.get(key, []), event)
+                self.version += 1
+
+    def _note_state(self, event: dict[str, Any]) -> None:
+        if event.get("format", FORMAT) > FORMAT:
+            self._problem = f"its events have format {event['format']}; upgrade Plait"
+        if "format" in event and "began" in self.about:
+            self._earlier_seconds += (
+                self.about.pop("ended", self.about["began"]) - self.about["began"]
+            )
+        self.about |= {"message": ""} | {key: x for key, x in event.items() if x is not None}
+        if event["state"] == "running":
+            self.about |= {"began": event["time"], "first_step": event["step"]}
+        else:
+            self.about["ended"] = event["time"]
+
+    def progress(self) -> dict[str, Any]:
+        about, steps, times = self.about, self.clock.x, self.clock.y
+        state = about.get("state", "stopped" if self.scalars else "empty")
+        if state == "running" and time.time() - self._written > _SILENCE:
+            state = "stopped"
+        step = int(max(own.x[-1] for own in self.scalars.values())) if self.scalars else 0
+        step = int(self.scalars["loss"].x[-1]) if "loss" in self.scalars else step
+        now = about.get(
+            "ended", self._written if state == "running" else times[-1] if len(times) else 0
+        )
+        found = {
+            "state": state,
+            "step": step,
+            "unit": "epoch" if self._is_by_epoch else "step",
+            "seconds": self._earlier_seconds + max(now - about.get("began", now), 0),
+            "damaged": self._damaged,
+            **{key: about.get(key) for key in ("steps", "epochs", "facts")},
+            "message": self._problem or about.get("message", ""),
+        }
+        # By the pace of the latter half of this sitting, with its pauses to validate and save.
+        sitting = np.flatnonzero(times >= about.get("began", np.inf))
+        if state == "running" and about.get("steps") and len(sitting) > 2:
+            first = sitting[len(sitting) // 2]
+            pace = (times[-1] - times[first]) / max(steps[-1] - steps[first], 1)
+            found["seconds_left"] = float(max(about["steps"] - step, 0) * pace)
+        return found
+
+    def view(
+        self, points: int, known_version: int = 0, low: float = -np.inf, high: float = np.inf
+    ) -> dict[str, Any]:
+        """All that the page shows. The details are left out if it has them already."""
+        found = {
+            "name": self.name,
+            "version": self.version,
+            "progress": self.progress(),
+            "scalars": [
+                [name, own.outline(points, low, high)] for name, own in self.scalars.items()
+            ],
+            "machine": [[name, own.outline(points // 2)] for name, own in self.machine.items()],
+        }
+        return found | (
+            {"details": list(self.histories.values())} if known_version != self.version else {}
+        )
+
+
+def _from_epoch(record: Any) -> Any:
+    with suppress(AttributeError, KeyError, TypeError):
+        scores = record["validation"] or {}
+        named = {f"{key}: validation": scores.get(key) for key in ("loss", "accuracy")}
+        own = {
+            "step": record["epoch"],
+            "loss": record["loss"],
+            "samples/s": record["samples_per_second"],
+        }
+        return own | {name: x for name, x in named.items() if x is not None}
+    return None
+
+
+def _thinned(history: list[dict[str, Any]], event: dict[str, Any]) -> list[dict[str, Any]]:
+    if event["kind"] in ("model", "confusion"):
+        return [event]
+    # Several texts may belong to one step.
+    last = event["step"] + (event["kind"] == "text")
+    kept = [*(old for old in history if old["step"] < last), event]
+    if len(kept) > _KEPT * (4 if event["kind"] == "text" else 1):
+        del kept[
+            min(range(1, len(kept) - 1), key=lambda n: kept[n + 1]["step"] - kept[n - 1]["step"])
+        ]
+    return kept
+
+
+def open_runs(paths: Iterable[Path]) -> list[Run]:
+    """A folder that holds runs, and is none itself, stands for all of them."""
+
+    def is_run(folder: Path) -> bool:
+        return any(os.path.lexists(folder / name) for name in (EVENTS, LOG))
+
+    folders: list[Path] = []
+    for path in paths:
+        try:
+            inside = [own for own in sorted(path.iterdir()) if not own.is_symlink() and is_run(own)]
+        except OSError as error:
+            raise DataError(f"{path}: it is not a run folder: {error.strerror or error}") from error
+        folders += [path] if is_run(path) or not inside else inside
+    folders = list(dict.fromkeys(folder.resolve() for folder in folders))
+    names = [folder.name for folder in folders]
+    titles = (f.name if names.count(f.name) == 1 else f"{f.parent.name}/{f.name}" for f in folders)
+    return [
+        Run(f, title.encode(errors="replace").decode())
+        for f, title in zip(folders, titles, strict=True)
+    ]

@@ -1,0 +1,60 @@
+"""Curves of any length, and their outlines for a chart."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+
+
+class Series:
+    """Points in the order of x. One that goes back replaces those from its x on."""
+
+    def __init__(self) -> None:
+        self._points, self._count = np.empty((2, 0)), 0
+
+    @property
+    def x(self) -> Array:
+        return self._points[0, : self._count]
+
+    @property
+    def y(self) -> Array:
+        return self._points[1, : self._count]
+
+    def extend(self, x: Array, y: Array) -> None:
+        least_later = np.append(np.minimum.accumulate(x[::-1])[-2::-1], np.inf)
+        new = np.stack([x, y])[:, x < least_later]
+        start = int(np.searchsorted(self.x, new[0, 0]))
+        self._count = start + new.shape[1]
+        if self._count > self._points.shape[1]:
+            grown = np.empty((2, 2 * self._count))
+            grown[:, :start] = self._points[:, :start]
+            self._points = grown
+        self._points[:, start : self._count] = new
+
+    def outline(self, most: int, low: float = -np.inf, high: float = np.inf) -> dict[str, Any]:
+        """At most that many points between two x, each the mean of some and with their extremes.
+
+        `bad` has places where a value is NaN or infinite, and `last` is the newest point's.
+        """
+        first, end = np.searchsorted(self.x, [low, high])
+        x, y = (own[max(first - 1, 0) : end + 1] for own in (self.x, self.y))
+        is_finite = np.isfinite(y)
+        bad, x, y = x[~is_finite], x[is_finite], y[is_finite]
+        found: dict[str, Any] = {"x": x, "y": y}
+        if len(x) > most:
+            starts = np.arange(0, len(x), -(-len(x) // most))
+            counts = np.diff(starts, append=len(x))
+            found = {
+                "x": np.add.reduceat(x, starts) / counts,
+                "y": np.add.reduceat(y / counts.repeat(counts), starts),
+                "low": np.minimum.reduceat(y, starts),
+                "high": np.maximum.reduceat(y, starts),
+            }
+        found["bad"] = bad[:: len(bad) // 100 + 1]
+        recent = self.y[-min(max(self._count // 100, 1), 50) :]
+        with np.errstate(all="ignore"):
+            last = recent.mean() if np.isfinite(recent).all() else recent[-1]
+        return {name: own.tolist() for name, own in found.items()} | {"last": str(last)}

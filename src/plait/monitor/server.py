@@ -1,0 +1,107 @@
+"""The live page. No request names a file: the runs are fixed when the server starts."""
+
+from __future__ import annotations
+
+import ipaddress
+import math
+import secrets
+import socket
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.requests import Request
+from starlette.responses import (
+    FileResponse,
+    HTMLResponse,
+    JSONResponse,
+    PlainTextResponse,
+    RedirectResponse,
+    Response,
+)
+from starlette.routing import Route
+
+from plait.monitor import page
+from plait.monitor.reading import Run
+
+_POINTS = 1000
+_HEADERS = {
+    "Content-Security-Policy": f"{page.POLICY}; script-src 'self'; connect-src 'self'; "
+    "form-action 'self'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def _is_our_name(header: str, names: Sequence[str], is_public: bool) -> bool:
+    """Another site could point its own name at this address, and then read the page."""
+    with suppress(ValueError):
+        name = urlsplit(f"//{header}").hostname or ""
+        return "@" not in header and (
+            name in names or ipaddress.ip_address(name).is_loopback or is_public
+        )
+    return False
+
+
+def application(
+    runs: Sequence[Run], *, token: str | None = None, names: Sequence[str] = ()
+) -> Starlette:
+    """With a `token`, it also answers to any address and to this machine's name."""
+    lock, html = threading.Lock(), page.live_page()
+    names = ["localhost", *(name.lower() for name in names)]
+    names += [socket.gethostname().lower()] if token else []
+    # Cookies do not tell ports apart.
+    cookie = f"plait-{secrets.token_hex(4)}"
+
+    def refresh() -> None:
+        with lock:
+            for run in runs:
+                run.refresh()
+
+    def is_token(given: str) -> bool:
+        return secrets.compare_digest(given.encode(errors="replace"), (token or "").encode())
+
+    async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        response: Response
+        if not _is_our_name(request.headers.get("host", ""), names, bool(token)):
+            response = PlainTextResponse("This host name is not known here; see --allow-host.", 400)
+        elif token and is_token(request.query_params.get("token", "")):
+            response = RedirectResponse(".", 303)
+            response.set_cookie(cookie, token, httponly=True, samesite="lax")
+        elif token and not is_token(request.cookies.get(cookie, "")):
+            response = HTMLResponse(page.document("token.html"), 401)
+        else:
+            response = await answer(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    def views(request: Request) -> Response:
+        query = request.query_params
+        try:
+            known = [int(version) for version in query.getlist("known")]
+            span = float(query.get("from", -math.inf)), float(query.get("to", math.inf))
+        except ValueError:
+            return PlainTextResponse("known, from and to must be numbers.", 400)
+        refresh()
+        with lock:
+            versions = known if len(known) == len(runs) else [0] * len(runs)
+            return JSONResponse(
+                [r.view(_POINTS, v, *span) for r, v in zip(runs, versions, strict=True)]
+            )
+
+    def script_route(name: str) -> Route:
+        path = page.script(name)
+        return Route(f"/{name}", lambda _: FileResponse(path, media_type="text/javascript"))
+
+    # A long log is read while the browser is still loading the scripts.
+    threading.Thread(target=refresh, name="plait-reader", daemon=True).start()
+    routes = [Route("/", lambda _: HTMLResponse(html)), Route("/runs.json", views)]
+    return Starlette(
+        routes=[*routes, *map(script_route, page.SCRIPTS)],
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
+    )

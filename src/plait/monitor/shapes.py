@@ -1,0 +1,56 @@
+"""What each kind of event must hold before the page may rely on it."""
+
+import re
+from typing import Any
+
+_IMAGE = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/]+=*")
+# A type, a set of values, a pattern, a list of one shape, or a dict, in which "?" marks an option.
+_FIGURE = float, {"nan", "inf", "-inf"}
+_SHAPES: dict[str, dict[str, Any]] = {
+    "run": {
+        "state": {"running", "finished", "interrupted", "failed"},
+        **dict.fromkeys(("format?", "steps?", "epochs?"), int),
+        "facts?": [str],
+        "message?": str,
+    },
+    "text": {"name": str, "text": str},
+    "images": {"name": str, "images": [{"data": _IMAGE, "caption": str, "group?": int}]},
+    "confusion": {"classes": [str], "counts": [[int]], "totals": [int], "left_out": int},
+    "model": {
+        "other_seconds": float,
+        "layers": [
+            {"name": str, "kind": str, "shape": [int], "inputs": [int], "seconds": float}
+            | {"parameters?": int}
+        ],
+    },
+    "statistics": {
+        "parameters": [
+            {"name": str, "weights": [_FIGURE], "gradients?": [_FIGURE], "update?": _FIGURE}
+        ]
+    },
+}
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            (key.endswith("?") and value.get(key[:-1]) is None)
+            or _fits(value.get(key.rstrip("?")), own)
+            for key, own in shape.items()
+        )
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(part, shape[0]) for part in value)
+    if isinstance(shape, tuple):
+        return any(_fits(value, own) for own in shape)
+    if isinstance(shape, set | re.Pattern):
+        is_text = isinstance(value, str)
+        return is_text and bool(
+            value in shape if isinstance(shape, set) else shape.fullmatch(value)
+        )
+    return type(value) in ((int, float) if shape is float else (shape,))
+
+
+def is_well_formed(event: dict[str, Any]) -> bool:
+    if not _fits(event, {"kind": set(_SHAPES), "step": int, "time": float}):
+        return False
+    return _fits(event, _SHAPES[event["kind"]])

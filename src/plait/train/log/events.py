@@ -1,0 +1,87 @@
+"""Appending to a run's events. docs/monitor.md has the format."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import math
+import os
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from plait.core.errors import DataError
+from plait.core.notices import notify
+from plait.train.log.machine import Machine
+
+EVENTS, FORMAT = "events.jsonl", 1
+_FLUSH_SECONDS, _FLUSHES_PER_SAMPLE = 1.0, 5
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become text. No figure needs more than seven digits."""
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else str(value)
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    return [_plain(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+class Events:
+    """A thread encodes and writes them every second. A fault of the file stops nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / EVENTS
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            size = os.fstat(self._file).st_size
+            self._is_torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
+        except OSError as error:
+            raise DataError(f"{folder}: cannot write there: {error.strerror or error}") from error
+        self._waiting: deque[tuple[float, dict[str, Any]]] = deque()
+        self._closing, self._has_failed, self._process = threading.Event(), False, os.getpid()
+        self._thread = threading.Thread(target=self._keep_writing, name="plait-log", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def add(self, event: dict[str, Any]) -> None:
+        self._waiting.append((time.time(), event))
+
+    def close(self) -> None:
+        if not self._closing.is_set() and os.getpid() == self._process:
+            self._closing.set()
+            self._thread.join()
+            os.close(self._file)
+            atexit.unregister(self.close)
+
+    def _keep_writing(self) -> None:
+        machine, flushes = Machine(), 0
+        while not self._closing.wait(_FLUSH_SECONDS):
+            if flushes % _FLUSHES_PER_SAMPLE == 0:
+                self.add(machine.sample())
+            flushes += 1
+            self._flush()
+        self._flush()
+
+    def _flush(self) -> None:
+        lines = [""] * self._is_torn
+        while self._waiting:
+            when, event = self._waiting.popleft()
+            lines.append(
+                json.dumps({"time": round(when, 3)} | _plain(event), separators=(",", ":"))
+            )
+        content = "".join(f"{line}\n" for line in lines).encode()
+        try:
+            while content:
+                self._is_torn = True
+                content = content[os.write(self._file, content) :]
+            self._is_torn = False
+        except OSError as error:
+            if not self._has_failed:
+                notify(f"{self._path}: some events are lost: {error.strerror or error}")
+            self._has_failed = True

@@ -1,0 +1,38 @@
+"""Arrays as small pictures inside events."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from plait.core.arrays import Array
+from plait.core.dtypes import UINT8
+
+# Class 0 is dark, and the others are told apart by the golden angle.
+_HUES = (np.arange(256) * 0.618 % 1 * 255).astype(UINT8)
+
+
+def picture(image: Array, side: int, caption: str = "", **more: Any) -> dict[str, Any]:
+    """From (1 or 3, H, W): bytes, or numbers from 0 to 1. Others are stretched to that."""
+    if image.dtype != UINT8:
+        values = np.nan_to_num(image.astype(np.float64), nan=0, posinf=1, neginf=0)
+        low, high = values.min(), values.max()
+        if low < -0.25 or high > 1.25:
+            values = (values - low) / (high - low or 1)
+        image = (values.clip(0, 1) * 255).round().astype(UINT8)
+    shown = Image.fromarray(image.transpose(1, 2, 0) if len(image) == 3 else image[0])
+    shown.thumbnail((side, side))
+    kind = "jpeg" if len(image) == 3 and max(shown.size) > 64 else "png"
+    shown.save(content := io.BytesIO(), kind)
+    data = base64.b64encode(content.getvalue()).decode()
+    return {"data": f"data:image/{kind};base64,{data}", "caption": caption, **more}
+
+
+def coloured(mask: Array) -> Array:
+    """Class numbers of (H, W) as colours of (3, H, W)."""
+    bright = np.where(mask == 0, 32, 235).astype(UINT8)
+    planes = [_HUES[mask % 256], np.full_like(bright, 170), bright]
+    image = Image.merge("HSV", list(map(Image.fromarray, planes))).convert("RGB")
+    return np.asarray(image).transpose(2, 0, 1)

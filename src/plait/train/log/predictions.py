@@ -1,0 +1,126 @@
+"""What a model makes of its validation data, from the outputs that scoring it gives anyway."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.dtypes import FLOATS
+from plait.train.log.pictures import coloured, picture
+
+_SHOWN, _SHOWN_MAPS, _SIDE = 16, 8, 112
+# The confusion matrix has the classes that take part in the most mistakes.
+_MOST_CLASSES = 24
+# Of maps, every n-th pixel each way is counted, for about this many along a side.
+_COUNTED_SIDE = 32
+
+
+def _is_image(x: Array) -> bool:
+    return x.ndim == 4 and x.shape[1] in (1, 3) and x.size > 0
+
+
+class Predictions:
+    """Takes batches of (N, C, ...). `restore` turns an input into what people should see."""
+
+    def __init__(self, classes: Sequence[str], restore: Callable[[Array], Array]) -> None:
+        self._classes, self._restore = classes, restore
+        self._pairs: Counter[tuple[int, int]] = Counter()
+        self._galleries: dict[str, list[dict[str, Any]]] = {}
+        self._worst: list[tuple[float, int, Array, str]] = []
+        self._count = 0
+
+    def _name(self, label: int) -> str:
+        return self._classes[label] if 0 <= label < len(self._classes) else str(label)
+
+    def add(self, x: Any, target: Array, outputs: Array) -> None:
+        """`x` is fetched only if some of it is shown."""
+        if not outputs.size or outputs.ndim < 2 or len(outputs) != len(target):
+            return
+        if target.dtype in FLOATS or target.shape != outputs.shape[:1] + outputs.shape[2:]:
+            if _is_image(outputs) and target.shape == outputs.shape and not self._galleries:
+                self._add_maps("reconstructions", x(), target, outputs, ("target", "output"))
+        elif outputs.ndim == 2:
+            self._add_labels(x, target, outputs.astype(np.float64))
+        else:
+            sparse: Any = (
+                ...,
+                *(slice(None, None, n // _COUNTED_SIDE + 1) for n in target.shape[1:]),
+            )
+            self._tally(target[sparse], outputs[sparse].argmax(1))
+            if outputs.ndim == 4 and not self._galleries:
+                masks = target[:_SHOWN_MAPS], outputs[:_SHOWN_MAPS].argmax(1)
+                true, guessed = (np.stack(list(map(coloured, own))) for own in masks)
+                self._add_maps("predictions", x(), true, guessed, ("true", "predicted"))
+        self._count += len(target)
+
+    def _tally(self, labels: Array, guesses: Array) -> None:
+        keys, counts = np.unique(labels.astype(np.int64) << 32 | guesses, return_counts=True)
+        pairs = (divmod(key, 1 << 32) for key in keys.tolist())
+        self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
+
+    def _add_maps(self, name: str, x: Array, a: Array, b: Array, titles: Sequence[str]) -> None:
+        rows = list(zip(titles, (a, b), strict=True))
+        if _is_image(x) and not (x.shape == a.shape and np.array_equal(x, a)):
+            rows.insert(0, ("input", self._restore(x[:_SHOWN_MAPS])))
+        self._galleries[name] = [
+            picture(own[n], _SIDE, title, group=n)
+            for n in range(min(len(a), _SHOWN_MAPS))
+            for title, own in rows
+        ]
+
+    def _add_labels(self, x: Callable[[], Array], labels: Array, logits: Array) -> None:
+        self._tally(labels, guesses := logits.argmax(1))
+        with np.errstate(all="ignore"):
+            sureness = np.nan_to_num(1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1))
+            margins = np.nan_to_num(logits.max(1) - logits[np.arange(len(labels)), labels])
+        bar = self._worst[0][0] if len(self._worst) == _SHOWN else -1
+        wrong = np.flatnonzero((guesses != labels) & (margins > bar))
+        if not (len(wrong) or not self._galleries) or not _is_image(images := x()):
+            return
+
+        def caption(n: int) -> str:
+            truth = f"\nis {self._name(labels[n])}" * int(guesses[n] != labels[n])
+            return f"{self._name(guesses[n])} {sureness[n]:.0%}{truth}"
+
+        if not self._galleries:
+            self._galleries["predictions"] = [
+                picture(image, _SIDE, caption(n), wrong=bool(guesses[n] != labels[n]))
+                for n, image in enumerate(self._restore(images[:_SHOWN]))
+            ]
+        for n in heapq.nlargest(_SHOWN, wrong.tolist(), key=margins.__getitem__):
+            heapq.heappush(self._worst, (margins[n], self._count + n, images[n].copy(), caption(n)))
+            if len(self._worst) > _SHOWN:
+                heapq.heappop(self._worst)
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        galleries = dict(self._galleries)
+        if (
+            self._pairs
+            and "predictions" in galleries
+            and "group" not in galleries["predictions"][0]
+        ):
+            galleries["worst mistakes"] = [
+                picture(self._restore(image[None])[0], _SIDE, caption, wrong=True)
+                for _, _, image, caption in sorted(self._worst, reverse=True)
+            ]
+        for name, images in galleries.items():
+            yield {"kind": "images", "name": name, "images": images}
+        if self._pairs:
+            mistakes: Counter[int] = Counter()
+            totals: Counter[int] = Counter()
+            for (true, guess), count in self._pairs.items():
+                mistakes.update(dict.fromkeys((true, guess), count * (true != guess)))
+                totals[true] += count
+            shown = sorted(label for label, _ in mistakes.most_common(_MOST_CLASSES))
+            yield {
+                "kind": "confusion",
+                "classes": list(map(self._name, shown)),
+                "counts": [[self._pairs[true, guess] for guess in shown] for true in shown],
+                "totals": [totals[true] for true in shown],
+                "left_out": len(mistakes) - len(shown),
+            }

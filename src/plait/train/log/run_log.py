@@ -1,0 +1,219 @@
+"""The log that `plait monitor` and `plait report` show."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from os import PathLike
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from plait.backends.steps import timing
+from plait.core import options
+from plait.core.arrays import Array
+from plait.core.errors import InvalidArgument
+from plait.core.files import as_path
+from plait.graph import tree
+from plait.nn.passes import is_channels_last
+from plait.runtime.inputs import to_array
+from plait.train.log.events import FORMAT, Events
+from plait.train.log.layers import Update, layers_of
+from plait.train.log.pictures import picture
+from plait.train.log.predictions import Predictions
+from plait.train.metrics import Metrics
+from plait.train.network import Network
+
+_RESERVED = ("step", "time", "kind")
+_MOST_IMAGES, _LARGEST_SIDE = 64, 1024
+# The share of the time that each kind of closer look may take, and the least seconds between two.
+_SHARE, _PAUSE = 0.003, 2.0
+
+
+class _Allowance:
+    """A look that took t seconds is next due t / _SHARE later."""
+
+    def __init__(self) -> None:
+        self._due = self._spent = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._spent += time.monotonic() - start
+
+    def settle(self, more_seconds: float = 0) -> None:
+        pause = max((self._spent + more_seconds) / _SHARE, _PAUSE)
+        self._due, self._spent = time.monotonic() + pause, 0.0
+
+
+class RunLog:
+    """Records a run in `folder`; with None, as for all ranks but the first, nowhere.
+
+    `steps` is how many the run will have, for its progress. What is logged belongs to the latest
+    step unless it names another. Logging a step again replaces it and the later ones of that name.
+    """
+
+    def __init__(self, folder: str | PathLike[str] | None, *, steps: int | None = None) -> None:
+        total = None if steps is None else options.integer("RunLog", "steps", steps)
+        self._events = None if folder is None else Events(as_path("RunLog", folder))
+        self._step, self._is_open, self._plan = 0, True, 0
+        self._seconds = 0.0
+        self._layers, self._predictions = _Allowance(), _Allowance()
+        self._report("running", format=FORMAT, steps=total)
+
+    def step(self, net: Network, x: Any, target: Any) -> float:
+        """`net.step`, logged with its accuracy, learning rate and speed.
+
+        Now and then it also logs the layers, with their times, weights and gradients.
+        """
+        self._check("step", net)
+        # The first step with a plan compiles it, and touches its memory for the first time.
+        updates = net._accumulator.steps + 1 >= net._steps_per_update
+        looks = self._events and self._plan and net.optimizer and updates and self._layers.is_due
+        with self._layers.spending() if looks else nullcontext():
+            update = Update(net) if looks else None
+        start = time.perf_counter()
+        with ExitStack() as stack:
+            times = stack.enter_context(timing()) if looks else []
+            metrics, plan = net._step(x, target, scored=True)
+        seconds, self._step = time.perf_counter() - start, self._step + 1
+        assert net.optimizer is not None
+        figures = {"loss": metrics.loss, "accuracy": metrics.accuracy}
+        figures["learning rate"] = net.optimizer.lr * net.optimizer.lr_factor
+        figures["gradient norm"] = net.gradient_norm
+        is_warm, self._plan = id(plan) == self._plan, id(plan)
+        figures["samples/s"] = metrics.samples / seconds if is_warm and not looks else None
+        self._scalars(figures)
+        if update:
+            with self._layers.spending():
+                self._add({"kind": "model", **layers_of(net, plan, times)})
+                self._add({"kind": "statistics", "parameters": update.statistics()})
+            self._layers.settle(max(seconds - self._seconds, 0))  # It ran kernel by kernel.
+        self._seconds = seconds
+        return metrics.loss
+
+    def evaluate(
+        self, net: Network, x: Any, target: Any, *, classes: Sequence[str] = ()
+    ) -> Metrics:
+        """`net.evaluate`, logged as validation, with predictions or reconstructions."""
+        self._check("evaluate", net)
+        found = Predictions(list(map(str, classes)), lambda images: images)
+        metrics = self._score(net, x, target, found)
+        self._validated(metrics, found)
+        return metrics
+
+    def scalar(self, name: str, value: Any, *, step: int | None = None) -> None:
+        """A point on the curve `name`. Names that agree up to a colon share a chart."""
+        if (name := self._checked_name("scalar", name)) in _RESERVED:
+            raise InvalidArgument(f"RunLog.scalar: the names {', '.join(_RESERVED)} are taken")
+        try:
+            number = float(value.__float__())
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            raise InvalidArgument(
+                f"RunLog.scalar: {name} is {value!r}; expected a number"
+            ) from None
+        self._add({name: number}, step)
+
+    def images(
+        self, name: str, images: Any, *, captions: Sequence[str] = (), step: int | None = None
+    ) -> None:
+        """Up to 64 of (1 or 3, H, W): bytes or numbers from 0 to 1. Others are stretched."""
+        who, name = "RunLog.images", self._checked_name("images", name)
+        batch = to_array(images, who)
+        batch = batch[None] if batch.ndim == 3 else batch
+        if (
+            batch.ndim != 4
+            or batch.shape[1] not in (1, 3)
+            or not batch.size
+            or len(batch) > _MOST_IMAGES
+        ):
+            raise InvalidArgument(
+                f"{who}: {name} has shape {batch.shape}; it must be (N, 1 or 3, H, W), with N "
+                f"from 1 to {_MOST_IMAGES}"
+            )
+        if isinstance(captions, str) or len(captions) not in (0, len(batch)):
+            raise InvalidArgument(f"{who}: captions must be a list of {len(batch)} texts")
+        if self._events:
+            texts = list(map(str, captions)) or [""] * len(batch)
+            shown = [picture(x, _LARGEST_SIDE, text) for x, text in zip(batch, texts, strict=True)]
+            self._add({"kind": "images", "name": name, "images": shown}, step)
+
+    def text(self, name: str, text: object, *, step: int | None = None) -> None:
+        """It is shown as it is, never as markup."""
+        self._add(
+            {"kind": "text", "name": self._checked_name("text", name), "text": str(text)}, step
+        )
+
+    def close(self) -> None:
+        self._end("finished")
+
+    def __enter__(self) -> RunLog:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if isinstance(error, Exception):
+            self._end("failed", message=str(error) or type(error).__name__)
+        self._end("finished" if error is None else "interrupted")
+
+    def _check(self, method: str, net: Any) -> None:
+        if not isinstance(net, Network):
+            raise InvalidArgument(f"RunLog.{method}: got {type(net).__name__}; expected a Network")
+        self._checked_name(method, method)
+
+    def _checked_name(self, method: str, name: Any) -> str:
+        if not self._is_open:
+            raise InvalidArgument(f"RunLog.{method}: the log is closed")
+        if not isinstance(name, str) or not name:
+            raise InvalidArgument(f"RunLog.{method}: name is {name!r}; it must be text")
+        return name
+
+    def _add(self, event: Mapping[str, Any], step: int | None = None) -> None:
+        step = self._step if step is None else options.integer("RunLog", "step", step, 0, 2**53)
+        if self._events:
+            self._events.add({"step": step, **event})
+
+    def _scalars(self, figures: Mapping[str, float | None]) -> None:
+        self._add({name: figure for name, figure in figures.items() if figure is not None})
+
+    def _report(self, state: str, **details: Any) -> None:
+        self._add({"kind": "run", "state": state, **details})
+
+    def _end(self, state: str, **details: Any) -> None:
+        if self._is_open:
+            self._report(state, **details)
+        self._is_open = False
+        if self._events:
+            self._events.close()
+
+    def _score(self, net: Network, x: Any, target: Any, found: Predictions | None) -> Metrics:
+        metrics, outputs = net._evaluate(x, target, with_outputs=True)
+        pair = [tree.leaves(part)[:1] for part in (target, outputs)]
+        if not (self._events and found and all(pair)):
+            return metrics
+        is_last = is_channels_last(net.model)
+
+        def taken(array: Any, has_channels: bool = True) -> Array:
+            host = to_array(array, "RunLog")
+            return np.moveaxis(host, -1, 1) if is_last and has_channels and host.ndim > 2 else host
+
+        with self._predictions.spending():
+            wanted, made = pair[0][0], taken(pair[1][0], False)
+            if made.ndim and len(wanted.shape):
+                wanted = taken(wanted, len(wanted.shape) == made.ndim)
+                found.add(lambda: taken(tree.leaves(x)[0]), wanted, made)
+        return metrics
+
+    def _validated(self, metrics: Metrics, found: Predictions | None) -> None:
+        self._scalars({"loss: validation": metrics.loss, "accuracy: validation": metrics.accuracy})
+        if found:
+            with self._predictions.spending():
+                for event in found.events():
+                    self._add(event)
+            self._predictions.settle()
