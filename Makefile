@@ -27,6 +27,7 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.photos
 	$(BIN)/python -m benchmarks.ranks fused training
+	$(BIN)/python -m benchmarks.monitor
 
 # The first line stops it where there is no GPU, on which the tests would use the interpreter.
 gpu-check: $(VENV)/dev.stamp

@@ -1,6 +1,6 @@
 """An autoencoder of Compression and Decompression blocks: 784 pixels through 98 numbers."""
 
-from common import DATA, arguments, batches, pixels, write_sheet
+from common import DATA, STEPS, arguments, batches, pixels, write_sheet
 
 import plait
 from plait import nn, optim
@@ -20,10 +20,11 @@ model = b.Sequential(
 net = plait.Network(model, loss="mse", optimizer=optim.Adam(4e-3))
 
 test, schedule = pixels(DATA.test), optim.cosine()
-for epoch in range(args.epochs):
-    net.optimizer.lr_factor = schedule(epoch / args.epochs)
-    for x, _ in batches(epoch):
-        net.step(x, x)
-    print(f"epoch {epoch + 1}  test error {net.evaluate(test, test).loss:.4f}")
+with plait.RunLog(args.run, steps=args.epochs * STEPS) as log:
+    for epoch in range(args.epochs):
+        net.optimizer.lr_factor = schedule(epoch / args.epochs)
+        for x, _ in batches(epoch):
+            log.step(net, x, x)
+        print(f"epoch {epoch + 1}  test error {log.evaluate(net, test, test).loss:.4f}")
 
 write_sheet(args.out, [test[:14], net.predict(test)[:14]])

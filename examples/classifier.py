@@ -26,9 +26,18 @@ net = plait.Network(
     optimizer=optim.AdamW(3e-3, weight_decay=0.1, groups={"*.bias": {"weight_decay": 0}}),
 )
 schedule = optim.warmup(0.2, then=optim.cosine())
-plait.fit(net, DATA, epochs=args.epochs, batch_size=50, schedule=schedule)
-
 x = DATA.preprocessing(DATA.test.images)
+
+
+def after_epoch(epoch: plait.Epoch, log: plait.RunLog) -> None:
+    log.evaluate(net, x, DATA.test.labels, classes=DATA.classes)
+    log.images("first filters", model[0][0].weight.value * 2 + 0.5)
+    log.text("epochs", epoch)
+
+
+settings = {"epochs": args.epochs, "batch_size": 50, "schedule": schedule}
+plait.fit(net, DATA, **settings, out=args.run, overwrite=True, after_epoch=after_epoch)
+
 print(f"test accuracy {net.evaluate(x, DATA.test.labels).accuracy:.3f}")
 captions = [
     DATA.classes[guess] + ("" if guess == label else f"\nis {DATA.classes[label]}")

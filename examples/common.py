@@ -9,12 +9,14 @@ from PIL import Image, ImageDraw
 import plait
 
 DATA = plait.data.fashion_mnist_sample()
+STEPS = 100  # In an epoch.
 
 
 def arguments(name: str, epochs: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--out", type=Path, default=Path(f"{name}.png"), help="the picture")
+    parser.add_argument("--run", type=Path, default=Path("runs", name), help="for plait monitor")
     return parser.parse_args()
 
 
@@ -23,10 +25,10 @@ def pixels(split: plait.data.Split) -> np.ndarray:
     return split.images.astype(np.float32) / 255
 
 
-def batches(epoch: int, size: int = 50):
+def batches(epoch: int):
     """The training images and their labels, in a new order for each epoch."""
     order = np.random.default_rng(epoch).permutation(len(DATA.train))
-    for chosen in np.split(order, len(order) // size):
+    for chosen in np.split(order, STEPS):
         part = DATA.train.take(chosen)
         yield pixels(part), part.labels
 

@@ -1,7 +1,7 @@
 """A denoiser with parts of its own: a layer and a loss made of operators, and a layer in NumPy."""
 
 import numpy as np
-from common import DATA, arguments, batches, pixels, write_sheet
+from common import DATA, STEPS, arguments, batches, pixels, write_sheet
 
 import plait
 from plait import nn, ops, optim
@@ -49,10 +49,14 @@ net = plait.Network(model, loss=sharp_loss, optimizer=optim.Adam(5e-3))
 
 test = pixels(DATA.test)
 noisy = test + ops.random_normal(test.shape, std=0.3, seed=0)
+log = plait.RunLog(args.run, steps=args.epochs * STEPS)
 for epoch in range(args.epochs):
     for x, _ in batches(epoch):
-        net.step(x, x)
+        log.step(net, x, x)
     cleaned = net.predict(noisy)
     print(f"epoch {epoch + 1}  a {model[-1].a.value:.3f}  test error {ops.mse(cleaned, test):.4f}")
+    log.evaluate(net, noisy, test)
+    log.scalar("ripple", model[-1].a.value)
+log.close()
 
 write_sheet(args.out, [test[:14], noisy[:14], cleaned[:14]])

@@ -29,7 +29,15 @@ def loss(outputs, labels):
 
 model = Classifier()
 net = plait.Network(model, loss=loss, optimizer=optim.Adam(4e-3), mesh=mesh)
-plait.fit(net, DATA, epochs=args.epochs, batch_size=100, schedule=optim.one_cycle())
+plait.fit(
+    net,
+    DATA,
+    epochs=args.epochs,
+    batch_size=100,
+    schedule=optim.one_cycle(),
+    out=args.run,
+    overwrite=True,
+)
 
 # Every rank predicts its quarter, since each needs the others' experts.
 x = DATA.preprocessing(DATA.test.images)

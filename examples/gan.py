@@ -1,7 +1,7 @@
 """A GAN, as networks that are chained by their separate phases."""
 
 import numpy as np
-from common import DATA, arguments, batches, pixels, write_sheet
+from common import DATA, STEPS, arguments, batches, pixels, write_sheet
 
 import plait
 from plait import nn, optim
@@ -30,16 +30,21 @@ judge = plait.Network(discriminator, loss=nn.GANLoss(generator=True))
 
 real, fake = np.ones((50, 1), np.float32), np.zeros((50, 1), np.float32)
 noise, test = b.random_normal((1000, 64)), pixels(DATA.test)
+log = plait.RunLog(args.run, steps=args.epochs * STEPS)
 for epoch in range(args.epochs):
     for x, _ in batches(epoch):
         painted = painter.forward(b.random_normal((50, 64)))
-        critic.step(np.concatenate([x, painted]), np.concatenate([real, fake]))
-        judge.forward(painted, real, input_gradient=True, parameter_gradients=False)
+        log.step(critic, np.concatenate([x, painted]), np.concatenate([real, fake]))
+        loss = judge.forward(painted, real, input_gradient=True, parameter_gradients=False)
+        log.scalar("loss: generator", loss)
         painter.backward(judge.backward())
         painter.update()
     # A GAN's losses say little, so compare each pixel's mean and spread with those of real images.
     samples = painter.predict(noise)
     gap = np.abs(samples.mean(0) - test.mean(0)) + np.abs(samples.std(0) - test.std(0))
     print(f"epoch {epoch + 1}  gap to real images {gap.mean():.4f}")
+    log.scalar("gap to real images", gap.mean())
+    log.images("samples", samples[:32])
+log.close()
 
 write_sheet(args.out, np.split(samples[:56], 4))

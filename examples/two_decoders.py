@@ -5,7 +5,7 @@ each pixel chooses between paper and ink.
 """
 
 import numpy as np
-from common import DATA, arguments, batches, pixels, write_sheet
+from common import DATA, STEPS, arguments, batches, pixels, write_sheet
 from PIL import Image, ImageDraw
 
 import plait
@@ -45,12 +45,16 @@ model = b.Sequential(
 net = plait.Network(model, loss=("mse", "cross_entropy"), optimizer=optim.Adam(2e-3))
 
 test, schedule = pixels(DATA.test), optim.cosine()
+log = plait.RunLog(args.run, steps=args.epochs * STEPS)
 for epoch in range(args.epochs):
     net.optimizer.lr_factor = schedule(epoch / args.epochs)
     for x, labels in batches(epoch):
-        net.step(x, (x, NUMERALS[labels]))
-    net.evaluate(test, (test, NUMERALS[DATA.test.labels]))
+        log.step(net, x, (x, NUMERALS[labels]))
+    log.evaluate(net, test, (test, NUMERALS[DATA.test.labels]))
     print(f"epoch {epoch + 1}  image error {net.losses[0]:.4f}  numeral loss {net.losses[1]:.4f}")
+    log.scalar("test losses: image", net.losses[0])
+    log.scalar("test losses: numeral", net.losses[1])
+log.close()
 
 images, logits = net.predict(test)
 ink = ops.softmax(logits)[:, 1]

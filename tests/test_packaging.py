@@ -28,6 +28,7 @@ def test_the_wheel_ships_its_types_images_and_licences(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     sample = ["LICENSE", "README.md", "train-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"]
+    assert "plait/monitor/assets/app.js" in names
     assert {"plait/py.typed", *(f"plait/data/fashion_mnist/{name}" for name in sample)} < names
 
 

@@ -28,7 +28,6 @@ from plait.train.network import Network
 from plait.train.pretrained import load_pretrained
 from plait.train.recipe import SAVE_EVERY, Recipe
 from plait.train.run_folder import RunFolder, numbered_folder
-from plait.train.scoring import class_report
 
 RunOption = Annotated[
     Path | None,
@@ -191,7 +190,7 @@ def train_and_test(
     net.load_state_dict(best.state)
     name, split = ("test", data.test) if data.test else ("validation", data.validation)
     if split:
-        accuracy = class_report(net, split, data.preprocessing, data.classes)["accuracy"]
+        accuracy = run.test(split, name, best.epoch)
         print(f"{name} accuracy {accuracy:.2%} on {len(split):,} images (epoch {best.epoch})")
     print(f"saved to {folder.path}")
     return net

@@ -114,9 +114,15 @@ class Run:
             if type(event) is not dict:
                 self._damaged += 1
             elif "kind" in event:
+                if event["kind"] == "run":  # It looks at the steps before it.
+                    self._extend(alike, events)
                 self._note(event)
             else:
                 alike[tuple(event)].append(number)
+        self._extend(alike, events)
+
+    def _extend(self, alike: dict[tuple[str, ...], list[int]], events: list[Any]) -> None:
+        """Empties `alike`, which has the numbers of the events that have each set of keys."""
         pieces: dict[tuple[str, str], list[Array]] = defaultdict(list)
         while alike:
             keys, numbers = alike.popitem()
@@ -172,9 +178,10 @@ class Run:
         if event.get("format", FORMAT) > FORMAT:
             self._problem = f"its events have format {event['format']}; upgrade Plait"
         if "format" in event and "began" in self.about:
-            self._earlier_seconds += (
-                self.about.pop("ended", self.about["began"]) - self.about["began"]
-            )
+            # One that was killed ended with its last step.
+            times = self.clock.y[self.clock.y <= event["time"]]
+            self.about.setdefault("ended", times.max(initial=self.about["began"]))
+            self._earlier_seconds += self.about.pop("ended") - self.about["began"]
         self.about |= {"message": ""} | {key: x for key, x in event.items() if x is not None}
         if event["state"] == "running":
             self.about |= {"began": event["time"], "first_step": event["step"]}

@@ -38,7 +38,7 @@ _HEADERS = {
 }
 
 
-def _is_our_name(header: str, names: Sequence[str], is_public: bool) -> bool:
+def is_our_name(header: str, names: Sequence[str], is_public: bool) -> bool:
     """Another site could point its own name at this address, and then read the page."""
     with suppress(ValueError):
         name = urlsplit(f"//{header}").hostname or ""
@@ -68,7 +68,7 @@ def application(
 
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
         response: Response
-        if not _is_our_name(request.headers.get("host", ""), names, bool(token)):
+        if not is_our_name(request.headers.get("host", ""), names, bool(token)):
             response = PlainTextResponse("This host name is not known here; see --allow-host.", 400)
         elif token and is_token(request.query_params.get("token", "")):
             response = RedirectResponse(".", 303)

@@ -51,6 +51,6 @@ def _fits(value: Any, shape: Any) -> bool:
 
 
 def is_well_formed(event: dict[str, Any]) -> bool:
-    if not _fits(event, {"kind": set(_SHAPES), "step": int, "time": float}):
+    if not _fits(event, {"kind": set(_SHAPES), "step": int, "time": float, "note?": str}):
         return False
     return _fits(event, _SHAPES[event["kind"]])

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -18,13 +18,14 @@ from plait.core.errors import InvalidArgument, NonFiniteError
 from plait.core.files import as_path
 from plait.core.interrupts import Interrupts
 from plait.core.layout import ceil_div
-from plait.data import Augmentation, Dataset
+from plait.data import Augmentation, Dataset, Split
 from plait.data.batches import batches, epoch_batches
 from plait.dist.group import agree, gathered
 from plait.models.registry import description_of
 from plait.optim.schedules import Schedule
 from plait.train import snapshot
 from plait.train.checkpoint import Checkpoint, Position
+from plait.train.log.events import Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog
 from plait.train.metrics import Metrics
@@ -32,7 +33,7 @@ from plait.train.network import Network
 from plait.train.progress import Display
 from plait.train.recipe import SAVE_EVERY, Recipe, check_resumable, settings_of
 from plait.train.run_folder import RunFolder
-from plait.train.scoring import as_taken, pooled
+from plait.train.scoring import as_taken, class_report, pooled
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,19 @@ class Run:
         epochs = self.recipe.epochs
         log._report("running", steps=steps * epochs, epochs=epochs, facts=list(filter(None, facts)))
         return log
+
+    def test(self, split: Split, name: str, epoch: int) -> float:
+        """The accuracy of the network as it is now, after the run. The log gets the details."""
+        found = Predictions(self.data.classes, self.data.preprocessing._restored)
+        report = class_report(self.net, split, self.data.preprocessing, self.data.classes, found)
+        if self.folder:
+            with closing(Events(self.folder.path)) as events:
+                step, note = {"step": self._log._step}, {"note": f"{name} split, epoch {epoch}"}
+                for event in found.events():
+                    events.add(step | event | note)
+                if name == "test":
+                    events.add(step | {"accuracy: test": report["accuracy"]})
+        return float(report["accuracy"])
 
     def _where(self) -> str:
         more = f" and {self._at.samples:,} samples" if self._at.samples else ""

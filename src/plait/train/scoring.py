@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from plait.data import Preprocessing, Split
 from plait.data.batches import ahead
 from plait.nn.passes import is_channels_last
 from plait.runtime.devices import to_device
+from plait.train.log.predictions import Predictions
 from plait.train.metrics import Metrics
 from plait.train.network import Network
 
@@ -58,12 +60,18 @@ def pooled(parts: Sequence[Metrics]) -> Metrics:
 
 
 def class_report(
-    net: Network, split: Split, preprocessing: Preprocessing, classes: Sequence[str]
+    net: Network,
+    split: Split,
+    preprocessing: Preprocessing,
+    classes: Sequence[str],
+    found: Predictions | None = None,
 ) -> dict[str, Any]:
     """The metrics, each class's scores, and the confusion matrix: a row for each true class."""
     confusion, loss = np.zeros((len(classes), len(classes)), np.int64), 0.0
     for x, labels in split.batches(scoring_batch(split.images.shape[1:]), preprocessing):
         logits = net.predict(x)
+        if found:
+            found.add(partial(np.asarray, x), labels, logits)
         loss += float(ops.cross_entropy(logits, labels)) * len(x)
         np.add.at(confusion, (labels, logits.argmax(1)), 1)
     if not math.isfinite(loss):

@@ -27,15 +27,17 @@ function drawCurves() {
   const shown = state.runs.map((run, n) => ({ run, n })).filter(({ n }) => !state.hidden.has(n));
   const groups = new Map(FIRST.map((title) => [title, []]));
   for (const { run, n } of shown) {
-    const named = run.scalars.map(([name, outline]) => [...split(name), outline]);
+    // The one score on the test split is among the figures at the top.
+    const named = run.scalars.filter(([name]) => name !== "accuracy: test").map(([name, outline]) => [...split(name), outline]);
     for (const [title, part, outline] of named.sort((a, b) => a[1].localeCompare(b[1]))) {
-      const parts = named.filter(([other]) => other === title).map(([, own]) => own);
-      const place = parts.indexOf(part);
+      const curves = groups.get(title) ?? [];
       const own = part || (FIRST.slice(0, 2).includes(title) ? "training" : "");
+      const place = [...new Set([...curves.map((curve) => curve.own), own])].indexOf(own);
+      const dash = ["solid", "dot", "dash", "dashdot"][place % 4];
       const style = state.runs.length > 1
-        ? { label: `${run.name} ${own}`.trim(), colour: colourOf(n), dash: ["solid", "dot", "dash", "dashdot"][place % 4] }
+        ? { label: `${run.name} ${own}`.trim(), colour: colourOf(n), dash, keys: [[run.name, colourOf(n), "solid"], [own, "", dash]] }
         : { label: own, colour: colourOf(place), dash: "solid" };
-      groups.set(title, [...(groups.get(title) ?? []), { ...style, outline: within(outline, state.span) }]);
+      groups.set(title, [...curves, { ...style, own, outline: within(outline, state.span) }]);
     }
   }
   for (const [title, curves] of groups) if (!curves.length) groups.delete(title);

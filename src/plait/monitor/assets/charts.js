@@ -1,5 +1,6 @@
 "use strict";
-// Line charts. A curve is {label, colour, dash, outline}, with an outline from the server.
+// Line charts. A curve is {label, colour, dash, outline}, with an outline from the server. Its
+// `keys`, if it has any, stand for it in the legend.
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const colourOf = (n) => themed(`--c${n % 8}`);
@@ -49,11 +50,15 @@ class Chart {
   }
 
   draw(curves, { smoothing = 0, log = false, span = null, unit, share = false, fromZero = false }) {
-    const key = (curve) => el("i", { style: `color: ${curve.colour}; border-top-style: ${curve.dash === "solid" ? "solid" : "dotted"}` });
-    const keys = curves.filter((curve) => curve.label).map((curve) => el("span", {}, key(curve), curve.label));
+    const entries = curves.flatMap(({ label, colour, dash, keys }) => keys ?? [[label, colour, dash]]);
+    const distinct = [...new Map(entries.map((entry) => [JSON.stringify(entry), entry])).values()];
+    const keys = distinct.filter(([label]) => label).sort((a, b) => !a[1] - !b[1]).map(([label, colour, dash]) => {
+      const line = { solid: "solid", dot: "dotted" }[dash] ?? "dashed";
+      return el("span", {}, el("i", { style: `color: ${colour || "inherit"}; border-top-style: ${line}` }), label);
+    });
     const hasBad = curves.some((curve) => curve.outline.bad.length);
     this.legend.replaceChildren(...keys, ...(hasBad ? [el("span.bad", {}, "✕ NaN or ∞")] : []));
-    const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e" };
+    const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 5 };
     const layout = {
       margin: { l: 52, r: 10, t: 6, b: 34 }, showlegend: false, hovermode: "x unified",
       paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",

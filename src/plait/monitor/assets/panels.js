@@ -18,6 +18,7 @@ function progressCard({ name, progress, scalars }) {
     logged("loss", "Training loss", figure),
     logged("loss: validation", "Validation loss", figure),
     logged("accuracy: validation", "Validation accuracy", percent),
+    logged("accuracy: test", "Test accuracy", percent),
     logged("samples/s", "Samples/s", figure),
     seconds > 0 && tile("Time taken", duration(seconds)),
     left !== undefined && tile("Time left", duration(left)),
@@ -45,13 +46,13 @@ function galleryCard(history, chosen) {
     const onload = ({ target }) => target.classList.toggle("smooth", target.naturalWidth > 64);
     return el(`figure.${wrong ? "wrong" : ""}`, {}, el("img", { src: data, alt: caption, onload }), caption && el("figcaption", {}, caption));
   };
-  const show = ({ step, images }) => {
+  const show = ({ step, note, images }) => {
     const columns = new Map();
     images.forEach((image, n) => columns.set(image.group ?? -n - 1, [...(columns.get(image.group ?? -n - 1) ?? []), shown(image)]));
-    grid.style.setProperty("--side", `${columns.size < 3 ? 240 : columns.size < 7 ? 110 : 64}px`);
+    grid.style.setProperty("--side", `${columns.size < 3 ? 240 : columns.size < 7 ? 110 : columns.size < 25 ? 64 : 44}px`);
     grid.replaceChildren(...[...columns.values()].map((column) => el("div", {}, column)));
     if (!images.length) grid.append(el("p.quiet", {}, "None."));
-    label.textContent = ` step ${count(step)}`;
+    label.textContent = ` ${note ?? `step ${count(step)}`}`;
   };
   const remembered = history.findIndex(({ step }) => step === chosen.get(name));
   const value = remembered < 0 ? history.length - 1 : remembered;
@@ -69,7 +70,7 @@ function textCard(history) {
   return card("text", history[0].name, "", el("div.texts", {}, entries));
 }
 
-function confusionCard([{ step, classes, counts, totals, left_out: leftOut }]) {
+function confusionCard([{ step, note, classes, counts, totals, left_out: leftOut }]) {
   const name = (text) => el("th", { title: text }, el("span", {}, text));
   const rows = classes.map((truth, r) => {
     const cells = classes.map((guess, c) => {
@@ -83,11 +84,12 @@ function confusionCard([{ step, classes, counts, totals, left_out: leftOut }]) {
   });
   const table = el("table", {}, el("thead", {}, el("tr", {}, el("th"), classes.map(name))), el("tbody", {}, rows));
   const some = leftOut ? `; the ${classes.length} most confused classes` : "";
-  return card("confusion", "Confusion matrix", `a row for each true class${some} · step ${count(step)}`, el("div.scroll.matrix", {}, table));
+  return card("confusion", "Confusion matrix", `a row for each true class${some} · ${note ?? `step ${count(step)}`}`, el("div.scroll.matrix", {}, table));
 }
 
-function rowsTable(titles, left, rows) {
-  const head = titles.map((title, n) => el(`th.${left.includes(n) ? "left" : ""}`, {}, title));
+// `columns` maps each title to its class. Only a wide screen has room for the class "wide".
+function rowsTable(columns, rows) {
+  const head = Object.entries(columns).map(([title, kind]) => el(`th.${kind}`, {}, title));
   return el("div.scroll", {}, el("table.rows", {}, el("thead", {}, el("tr", {}, head)), el("tbody", {}, rows)));
 }
 
@@ -119,10 +121,10 @@ function modelCard([{ step, layers, other_seconds: other }]) {
       !n && el("td.wires", { rowspan: all.length }, wires(layers)),
       el("td.left", { title: name }, kind, " ", el("span.quiet", {}, name)),
       el("td", {}, shape.join("×")),
-      el("td", {}, parameters && count(parameters)),
+      el("td.wide", {}, parameters && count(parameters)),
       el("td.share", { style: `--share: ${(100 * seconds) / longest}%` }, seconds && (1e3 * seconds).toFixed(2))));
   const total = all.reduce((sum, { seconds }) => sum + seconds, 0);
-  const table = rowsTable(["", "Layer", "Output", "Parameters", "Time, ms"], [1], rows);
+  const table = rowsTable({ "": "", Layer: "left", Output: "", Parameters: "wide", "Time, ms": "" }, rows);
   const fused = el("p.quiet", {}, "Forward, backward and update. A layer without a time is fused into another.");
   return card("model", "Graph and time per layer", `${figure(1e3 * total)} ms in step ${count(step)}`, table, fused);
 }
@@ -138,18 +140,18 @@ function sparkline(values) {
 function statisticsCard(history) {
   const { step, parameters } = history.at(-1);
   const earlier = history.map((event) => new Map(event.parameters.map((row) => [row.name, row])));
-  const cell = (x, all = []) => {
+  const cell = (x, all = [], kind = "") => {
     const [mean, , least, most, zeros] = all;
     const title = all.length > 4 && `mean ${figure(mean)}, from ${figure(least)} to ${figure(most)}, ${percent(zeros)} zeros`;
-    return x == null ? el("td") : el(`td.${Number.isFinite(numeric(x)) ? "" : "bad"}`, { title }, figure(x, 2));
+    return x == null ? el(`td.${kind}`) : el(`td.${kind}.${Number.isFinite(numeric(x)) ? "" : "bad"}`, { title }, figure(x, 2));
   };
   const rows = parameters.map(({ name, weights, gradients, update }) =>
     el("tr", {},
       el("td.left", { title: name }, name),
-      cell(weights[0], weights), cell(weights[1], weights), cell(gradients?.[1], gradients ?? []),
-      el("td", {}, sparkline(earlier.map((found) => found.get(name)?.gradients?.[1]))),
+      cell(weights[0], weights, "wide"), cell(weights[1], weights), cell(gradients?.[1], gradients ?? []),
+      el("td.wide", {}, sparkline(earlier.map((found) => found.get(name)?.gradients?.[1]))),
       cell(update)));
-  const titles = ["Parameter", "Mean", "Deviation", "Gradient", "Trend", "Update"];
+  const columns = { Parameter: "left", Mean: "wide", Deviation: "", Gradient: "", Trend: "wide", Update: "" };
   const legend = el("p.quiet", {}, "Gradient is its deviation. Update is the step's size over the weights'. Hover for more.");
-  return card("statistics", "Weights and gradients", `step ${count(step)}`, rowsTable(titles, [0], rows), legend);
+  return card("statistics", "Weights and gradients", `step ${count(step)}`, rowsTable(columns, rows), legend);
 }

@@ -12,8 +12,8 @@ from plait.backends.steps import Times
 from plait.core.arrays import Array
 from plait.graph.nodes import Value
 from plait.graph.state import State
-from plait.graph.views import Identity, View
-from plait.nn import Parameter, states
+from plait.graph.views import Assemble, Identity, View
+from plait.nn import Module, Parameter, states
 from plait.nn.parts import walk
 from plait.runtime.plan import Plan
 from plait.train.network import Network
@@ -26,12 +26,13 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
     """One row for each call of a layer, and for each stretch of a container's own operators."""
     graph, parts = plan._graph, {"": net.model} | dict(walk(net.model))
     owned = dict(zip(graph.inputs[len(plan.inputs) :], plan._states, strict=True))
-    layers = {name for name, part in parts.items() if not isinstance(part, State)}
+    layers = {name for name, part in parts.items() if isinstance(part, Module)}
     leaves = layers - {name.rpartition(".")[0] for name in layers if name}
     rows: list[dict[str, Any]] = []
     row_of: dict[Value, int] = {}
     inputs, counted = set(graph.inputs[: len(plan.inputs)]), set[State]()
     forward = [node for node in graph.nodes if node.layer is not None and node.forward is None]
+    forward = [n for n in forward if n.layer in parts or str(n.layer).split(".")[0] != "loss"]
     weights: dict[Value, set[State]] = {
         x: {s} for x, s in owned.items() if isinstance(s, Parameter)
     }
@@ -53,7 +54,7 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
         )
         counted |= met
         if not row["kind"] and not isinstance(node.op, View | Identity):
-            row["kind"] = node.label
+            row["kind"] = "concat" if isinstance(node.op, Assemble) else node.label
         # What follows a layer's result, such as its running statistics, has no axis of samples.
         if "shape" not in row or node.outputs[0].shape[:1] == plan.inputs[0].shape[:1]:
             row["shape"] = node.outputs[0].shape[1:]

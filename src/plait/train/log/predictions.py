@@ -85,7 +85,7 @@ class Predictions:
 
         def caption(n: int) -> str:
             truth = f"\nis {self._name(labels[n])}" * int(guesses[n] != labels[n])
-            return f"{self._name(guesses[n])} {sureness[n]:.0%}{truth}"
+            return f"{self._name(guesses[n])} · {sureness[n]:.0%}{truth}"
 
         if not self._galleries:
             self._galleries["predictions"] = [

@@ -1,0 +1,109 @@
+"""What the run log costs a training, and how soon a long one opens. `opening` needs Chromium.
+
+python -m benchmarks.monitor [cost] [opening]
+"""
+
+import json
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+from playwright.sync_api import sync_playwright
+
+import plait
+from benchmarks.contestant import plait_network
+from benchmarks.timing import print_tables, timed
+from benchmarks.workloads import WORKLOADS
+
+SECONDS, STEPS = 60, 1_000_000
+
+
+def writer_seconds() -> float:
+    (own,) = (thread.native_id for thread in threading.enumerate() if thread.name == "plait-log")
+    return sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id == own)
+
+
+def cost() -> None:
+    """Logged and plain steps of one network in turn. The writing thread's time counts as logged."""
+    print("| network | steps of each | plain, s | logged, s | cost |\n" + "|---" * 5 + "|")
+    for name in "small", "resnet18", "unet":
+        net, batch = plait_network(WORKLOADS[name]), WORKLOADS[name].batch()
+        with tempfile.TemporaryDirectory() as folder, plait.RunLog(folder) as log:
+            calls = partial(net.step, *batch), partial(log.step, net, *batch)
+            totals, steps = np.zeros(2), 0
+            calls[0](), calls[1]()
+            while totals[0] < SECONDS:
+                for n in (0, 1) if steps % 2 else (1, 0):
+                    totals[n] += timed(calls[n])
+                steps += 1
+            plain, logged = totals[0], totals[1] + writer_seconds()
+        print(
+            f"| {name} | {steps} | {plain:.1f} | {logged:.1f} | {logged / plain - 1:.1%} |",
+            flush=True,
+        )
+
+
+def write_long_log(folder: Path) -> None:
+    """As `fit` would write it, with the machine's figures after every 25th step."""
+    noise = np.random.default_rng(0).random(STEPS).round(6).tolist()
+    with (folder / "events.jsonl").open("w") as file:
+        for step, x in enumerate(noise, 1):
+            events = [{"step": step, "loss": x, "accuracy": x, "learning rate": x, "samples/s": x}]
+            names = (
+                f"{a}: {b}"
+                for a in ("Processor use, %", "Memory, GiB")
+                for b in ("this run", "machine")
+            )
+            events += [dict.fromkeys(names, x)] if step % 25 == 0 else []
+            for event in events:
+                file.write(
+                    json.dumps({"time": 1.8e9 + step / 5} | event, separators=(",", ":")) + "\n"
+                )
+
+
+def opening() -> None:
+    """Seconds until Chromium has drawn a log of a million steps; the median of five."""
+    seconds = {
+        "from starting `plait monitor`": [],
+        "with the monitor running": [],
+        "the report": [],
+    }
+    command = [sys.executable, "-m", "plait"]
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        write_long_log(Path(folder))
+        subprocess.run([*command, "report", folder], check=True, stdout=subprocess.DEVNULL)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+        def show(page, address: str) -> None:
+            page.goto(address)
+            page.locator('[data-chart="Memory, GiB"] .js-line').first.wait_for(state="attached")
+
+        for _ in range(5):
+            cold, warm, stored = seconds.values()
+            pages, start = [browser.new_page() for _ in range(3)], time.perf_counter()
+            with subprocess.Popen(
+                [*command, "monitor", folder], stdout=subprocess.PIPE, text=True
+            ) as server:
+                show(pages[0], address := re.search(r"http\S+", server.stdout.readline())[0])
+                cold.append(time.perf_counter() - start)
+                pages[0].close()
+                warm.append(timed(partial(show, pages[1], address)))
+                pages[1].close()
+                server.kill()
+            stored.append(timed(partial(show, pages[2], Path(folder, "report.html").as_uri())))
+            pages[2].close()
+    print(f"| {' | '.join(seconds)} |\n|---|---|---|")
+    print(f"| {' | '.join(f'{statistics.median(own):.1f}' for own in seconds.values())} |")
+
+
+if __name__ == "__main__":
+    print_tables([cost, opening], __doc__)

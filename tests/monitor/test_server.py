@@ -1,0 +1,88 @@
+import http.client
+import json
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+
+from plait.monitor.server import is_our_name
+from tests.cli.support import command
+from tests.monitor.support import started, write_events
+
+
+def get(address, path, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", urlsplit(address).port, timeout=60)
+    try:
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode(), response.headers
+    finally:
+        connection.close()
+
+
+def test_it_is_on_loopback_and_serves_its_page_and_nothing_else(tmp_path):
+    run = write_events(tmp_path / "run", {"step": 1, "loss": 0.5})
+    secret = write_events(tmp_path / "secret", {"step": 1, "secret": 1})
+    (linked := tmp_path / "linked").mkdir()
+    (linked / "events.jsonl").symlink_to(secret / "events.jsonl")
+    (run / "last.safetensors").write_text("secret")
+    with started("monitor", run, linked, "--port", 0, "--allow-host", "box.test") as (_, address):
+        assert urlsplit(address).hostname == "127.0.0.1"
+        status, _, headers = get(address, "/")
+        assert status == 200
+        assert "default-src 'none'" in headers["Content-Security-Policy"]
+        first, second = json.loads(text := get(address, "/runs.json")[1])
+        assert first["scalars"][0][1]["y"] == [0.5]
+        assert second["progress"]["message"] == "events.jsonl: it is a link"
+        assert "secret" not in text
+        known = f"/runs.json?known={first['version']}&known=0"
+        assert ["details" in run for run in json.loads(get(address, known)[1])] == [False, True]
+        for path in "/last.safetensors", "/../secret/events.jsonl", "/%2e%2e/secret", "/page.html":
+            assert get(address, path)[0] == 404
+        assert get(address, "/runs.json?from=x")[0] == 400
+        assert get(address, "/runs.json?from=nan&to=-1")[0] == 200
+        assert get(address, "/runs.json", Host="other.test")[0] == 400
+        assert get(address, "/runs.json", Host="box.test:80")[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("header", "on_loopback", "elsewhere"),
+    [
+        ("localhost:8765", True, True),
+        ("[::1]:1", True, True),
+        ("192.0.2.1:8765", False, True),
+        ("localhost.other.test", False, False),
+        ("other.test@localhost", False, False),
+        ("[", False, False),
+        ("", False, False),
+    ],
+)
+def test_host_names(header, on_loopback, elsewhere):
+    assert is_our_name(header, ["localhost"], False) == on_loopback
+    assert is_our_name(header, ["localhost"], True) == elsewhere
+
+
+def test_any_other_address_asks_for_a_token(tmp_path):
+    write_events(tmp_path, {"step": 1, "loss": 0.5})
+    with started("monitor", tmp_path, "--host", "0.0.0.0", "--port", 0) as (_, address):
+        query = urlsplit(address).query
+        for path in "/", "/runs.json", "/app.js", "/?token=", "/?token=%ff", f"/?{query}x":
+            status, text, _ = get(address, path)
+            assert (status, 'name="token"' in text) == (401, True)
+        status, _, headers = get(address, f"/?{query}")
+        assert (status, "HttpOnly" in headers["Set-Cookie"]) == (303, True)
+        cookie = headers["Set-Cookie"].split(";")[0]
+        assert get(address, "/runs.json", Cookie=cookie)[0] == 200
+        assert get(address, "/runs.json", Cookie=cookie + "x")[0] == 401
+        assert get(address, "/runs.json", Cookie=cookie, Host="other.test")[0] == 400
+
+
+def test_a_missing_folder_and_a_busy_port_are_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        for arguments, message in [
+            (("report", tmp_path / "none"), "none: it is not a run folder"),
+            (("monitor", tmp_path, "--port", busy.getsockname()[1]), "cannot listen on 127.0.0.1"),
+        ]:
+            done = command(*arguments)
+            assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+            assert message in done.stderr

@@ -1,0 +1,220 @@
+import base64
+import errno
+import io
+import os
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import plait
+from plait import nn, optim
+from plait.train.log import events, machine, run_log
+from tests.monitor.support import latest, opened
+from tests.support import normal
+
+
+@pytest.fixture(autouse=True)
+def always_looking(monkeypatch):
+    monkeypatch.setattr(run_log._Allowance, "is_due", True)
+
+
+def model(dtype="float32"):
+    plait.seed(0)
+    conv = nn.Sequential(nn.Conv(4, 4, 3, padding=1, dtype=dtype), nn.Tanh())
+    layers = nn.Conv(1, 4, 3, dtype=dtype), nn.Residual(conv), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(64, 3, dtype=dtype))
+
+
+def dataset():
+    images = np.random.default_rng(0).integers(256, size=(40, 1, 6, 6), dtype=np.uint8)
+    train, held = (plait.data.Split(own, np.arange(20) % 3) for own in np.split(images, 2))
+    return plait.data.Dataset(train, validation=held, classes=["a", "b", "c"])
+
+
+def fitted(folder, lr=0.01, **options):
+    net = plait.Network(model(), optimizer=optim.Adam(lr))
+    options = {"epochs": 2, "batch_size": 8, "progress": False} | options
+    return net, plait.fit(net, dataset(), out=folder, **options)
+
+
+def pixels(image):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(image["data"].split(",")[1]))))
+
+
+def test_fit_logs_its_steps_its_validation_and_what_the_caller_adds(tmp_path):
+    net, history = fitted(tmp_path, after_epoch=lambda epoch, log: log.scalar("own", epoch.epoch))
+    run, held = opened(tmp_path), dataset().validation
+    assert (
+        run.progress().items() >= {"state": "finished", "step": 6, "steps": 6, "damaged": 0}.items()
+    )
+    assert run.scalars["loss"].y[3:] @ [8, 8, 4] / 20 == pytest.approx(history[1].loss)
+    assert run.scalars["accuracy: validation"].y.tolist() == [
+        e.validation.accuracy for e in history
+    ]
+    assert (run.scalars["own"].x.tolist(), run.scalars["own"].y.tolist()) == ([3, 6], [1, 2])
+
+    logits = net.predict(dataset().preprocessing(held.images))
+    expected = np.zeros((3, 3), int)
+    np.add.at(expected, (held.labels, logits.argmax(1)), 1)
+    assert latest(run, "confusion")["counts"] == expected.tolist()
+    worst = np.argmax(logits.max(1) - logits[np.arange(20), held.labels])
+    shown = latest(run, "images", "worst mistakes")["images"]
+    assert len(shown) == 20 - expected.trace()
+    assert shown[0]["caption"].endswith(f"is {'abc'[held.labels[worst]]}")
+    np.testing.assert_array_equal(pixels(shown[0]), held.images[worst, 0])
+
+
+def test_a_logged_step_has_the_bits_of_a_plain_one_and_shows_the_graph(tmp_path):
+    x, labels = normal(0, (5, 1, 6, 6)), np.arange(5) % 3
+    plain, logged = (plait.Network(model(), optimizer=optim.Adam(0.01)) for _ in range(2))
+    with plait.RunLog(tmp_path) as log:
+        accuracy = plain.evaluate(x, labels).accuracy
+        for _ in range(3):
+            assert log.step(logged, x, labels) == plain.step(x, labels)
+    assert all(
+        x.tobytes() == logged.state_dict()[n].tobytes() for n, x in plain.state_dict().items()
+    )
+    run = opened(tmp_path)
+    assert run.scalars["accuracy"].y[0] == pytest.approx(accuracy)
+    rows = latest(run, "model")["layers"]
+    assert [(row["kind"], row["inputs"], row["shape"], row.get("parameters")) for row in rows] == [
+        ("input", [], [1, 6, 6], None),
+        ("Conv", [0], [4, 4, 4], 40),
+        ("Conv", [1], [4, 4, 4], 148),
+        ("Tanh", [2], [4, 4, 4], 0),
+        ("add", [1, 3], [4, 4, 4], 0),
+        ("Flatten", [4], [64], 0),
+        ("Linear", [5], [3], 195),
+    ]
+    assert all(row["seconds"] > 0 for row in rows if row.get("parameters"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optim.SGD(0.1, groups={"0.*": {"lr": 0.01}}),
+        lambda: optim.SGD(0.1, momentum=0.9, nesterov=True),
+        optim.Adam,
+        optim.AdamW,
+        optim.AdaGrad,
+        optim.AdaDelta,
+    ],
+)
+def test_the_gradients_that_are_logged_are_those_of_the_step(tmp_path, make):
+    x, labels = normal(0, (5, 1, 6, 6), dtype="float64"), np.arange(5) % 3
+    net = plait.Network(model("float64"), optimizer=make())
+    net.model.freeze("3.bias")
+    with plait.RunLog(tmp_path) as log:
+        log.step(net, x, labels)
+        net.forward(x, labels), net.backward()
+        expected = net.gradients()
+        net.discard_gradients()
+        log.step(net, x, labels)
+    for row in latest(opened(tmp_path), "statistics")["parameters"]:
+        g, w = expected.get(row["name"]), net.state_dict()[row["name"]]
+        assert row["weights"][:2] == pytest.approx([w.mean(), w.std()], rel=1e-6)
+        figures = (
+            None
+            if g is None
+            else pytest.approx([g.mean(), g.std(), g.min(), g.max(), 0], rel=1e-5, abs=1e-12)
+        )
+        assert row.get("gradients") == figures
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+def test_masks_and_reconstructions(tmp_path, layout):
+    x = np.random.default_rng(0).random((2, 3, 4, 5), np.float32)
+    given, b = x if layout == "nchw" else x.transpose(0, 2, 3, 1), nn.Builder(layout=layout)
+    with plait.RunLog(tmp_path) as log:
+        log.evaluate(plait.Network(b.ReLU(), loss="mse"), given, given)
+        log.evaluate(plait.Network(b.ReLU()), given, x.argmax(1))
+    run = opened(tmp_path)
+    target, output, *_ = latest(run, "images", "reconstructions")["images"]
+    for image in target, output:
+        np.testing.assert_array_equal(pixels(image), (255 * x[0].transpose(1, 2, 0)).round())
+    _, true, predicted, *_ = latest(run, "images", "predictions")["images"]
+    np.testing.assert_array_equal(pixels(true), pixels(predicted))
+    assert np.trace(latest(run, "confusion")["counts"]) == 40
+
+
+def test_a_resumed_run_continues_its_curve_and_an_overwritten_one_goes_with_its_first_save(
+    tmp_path,
+):
+    fitted(tmp_path, epochs=1)
+    with (tmp_path / "events.jsonl").open("a") as file:
+        file.write('{"step": 4, "loss": 99}\n{"step": 5, "lo')
+    fitted(tmp_path, resume=True)
+    before = opened(tmp_path).scalars["loss"]
+    assert (before.x.tolist(), before.y.max() < 99) == ([1, 2, 3, 4, 5, 6], True)
+    with pytest.raises(plait.NonFiniteError):
+        fitted(tmp_path, lr=1e38, overwrite=True)
+    assert opened(tmp_path).scalars["loss"].y.tolist() == before.y.tolist()
+    fitted(tmp_path, epochs=1, overwrite=True)
+    assert opened(tmp_path).progress().items() >= {"step": 3, "damaged": 0}.items()
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_run_that_diverges_before_it_saves_leaves_the_reason(tmp_path):
+    with pytest.raises(plait.NonFiniteError):
+        fitted(tmp_path, lr=1e38)
+    run = opened(tmp_path)
+    assert (run.progress()["state"], "diverged" in run.progress()["message"]) == ("failed", True)
+    assert not np.isfinite(run.scalars["loss"].y[-1])
+
+
+def test_a_full_disk_loses_events_and_stops_nothing(tmp_path, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(events, "os", SimpleNamespace(**vars(os) | {"write": full}))
+    assert len(fitted(tmp_path)[1]) == 2
+    assert caplog.text.count("some events are lost: No space") == 1
+
+
+def test_gpus_are_sampled_as_far_as_nvml_answers(monkeypatch):
+    def refuse(_):
+        raise LookupError
+
+    nvml = SimpleNamespace(
+        NVMLError=LookupError,
+        NVML_TEMPERATURE_GPU=0,
+        NVML_CLOCK_SM=1,
+        NVML_CLOCK_MEM=2,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetCount=lambda: 2,
+        nvmlDeviceGetHandleByIndex=lambda n: n,
+        nvmlDeviceGetUtilizationRates=refuse,
+        nvmlDeviceGetMemoryInfo=lambda gpu: SimpleNamespace(used=gpu << 30),
+        nvmlDeviceGetTemperature=lambda gpu, sensor: 60 + gpu,
+        nvmlDeviceGetPowerUsage=lambda gpu: 250_000,
+        nvmlDeviceGetClockInfo=lambda gpu, clock: 1000 * clock,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    found = machine.Machine().sample()
+    assert [x for name, x in found.items() if "GPU 1" in name] == [1, 61, 250, 1000, 2000]
+    assert 0 < found["Memory, GiB: this run"] < 100
+
+
+def test_bad_entries_are_refused(tmp_path):
+    with plait.RunLog(tmp_path) as log:
+        for call, message in [
+            (lambda: log.scalar("a", "1"), "a is '1'; expected a number"),
+            (lambda: log.scalar("a", np.ones(2)), "expected a number"),
+            (lambda: log.scalar("time", 1), "are taken"),
+            (lambda: log.scalar(None, 1), "name is None"),
+            (lambda: log.scalar("a", 1, step=-1), "step is -1"),
+            (lambda: log.images("a", np.ones((2, 2, 4, 4))), "1 or 3"),
+            (lambda: log.images("a", np.ones((2, 1, 4, 4)), captions=["x"]), "list of 2 texts"),
+            (lambda: log.step(model(), None, None), "expected a Network"),
+        ]:
+            with pytest.raises(plait.InvalidArgument, match=message):
+                call()
+        log.text("lone \udc80", "\udc80")
+    with pytest.raises(plait.InvalidArgument, match="the log is closed"):
+        log.text("a", "b")
+    assert list(opened(tmp_path).histories) == [("text", "lone ?")]
+    with pytest.raises(plait.DataError, match="cannot write there"):
+        plait.RunLog(tmp_path / "events.jsonl")
