@@ -20,7 +20,7 @@ model = b.Sequential(
 net = plait.Network(model, loss="mse", optimizer=optim.Adam(4e-3))
 
 test, schedule = pixels(DATA.test), optim.cosine()
-with plait.RunLog(args.run, steps=args.epochs * STEPS) as log:
+with plait.RunLog(args.run, steps=args.epochs * STEPS, overwrite=True) as log:
     for epoch in range(args.epochs):
         net.optimizer.lr_factor = schedule(epoch / args.epochs)
         for x, _ in batches(epoch):

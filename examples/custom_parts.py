@@ -49,7 +49,7 @@ net = plait.Network(model, loss=sharp_loss, optimizer=optim.Adam(5e-3))
 
 test = pixels(DATA.test)
 noisy = test + ops.random_normal(test.shape, std=0.3, seed=0)
-log = plait.RunLog(args.run, steps=args.epochs * STEPS)
+log = plait.RunLog(args.run, steps=args.epochs * STEPS, overwrite=True)
 for epoch in range(args.epochs):
     for x, _ in batches(epoch):
         log.step(net, x, x)

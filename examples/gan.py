@@ -30,7 +30,7 @@ judge = plait.Network(discriminator, loss=nn.GANLoss(generator=True))
 
 real, fake = np.ones((50, 1), np.float32), np.zeros((50, 1), np.float32)
 noise, test = b.random_normal((1000, 64)), pixels(DATA.test)
-log = plait.RunLog(args.run, steps=args.epochs * STEPS)
+log = plait.RunLog(args.run, steps=args.epochs * STEPS, overwrite=True)
 for epoch in range(args.epochs):
     for x, _ in batches(epoch):
         painted = painter.forward(b.random_normal((50, 64)))

@@ -45,7 +45,7 @@ model = b.Sequential(
 net = plait.Network(model, loss=("mse", "cross_entropy"), optimizer=optim.Adam(2e-3))
 
 test, schedule = pixels(DATA.test), optim.cosine()
-log = plait.RunLog(args.run, steps=args.epochs * STEPS)
+log = plait.RunLog(args.run, steps=args.epochs * STEPS, overwrite=True)
 for epoch in range(args.epochs):
     net.optimizer.lr_factor = schedule(epoch / args.epochs)
     for x, labels in batches(epoch):

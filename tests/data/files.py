@@ -1,9 +1,12 @@
 """Small data sets on disk."""
 
+import struct
+
 import numpy as np
 from PIL import Image
 
 CLASSES = "cat", "dog", "émeu bleu"
+CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}
 
 
 def pictures(count=12, side=8, seed=0):
@@ -12,6 +15,11 @@ def pictures(count=12, side=8, seed=0):
     images = np.random.default_rng(seed).integers(0, 100, (count, side, side, 3), np.uint8)
     images[np.arange(count), :, :, labels] += 150
     return images, labels
+
+
+def idx(array):
+    header = struct.pack(f">2xBB{array.ndim}I", CODES[array.dtype.name], array.ndim, *array.shape)
+    return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
 
 
 def save(path, pixels, **options):

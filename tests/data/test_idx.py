@@ -1,22 +1,16 @@
 import gzip
-import struct
 
 import numpy as np
 import pytest
 
 import plait
 from plait.data import Dataset, Preprocessing, Split
+from tests.data.files import CODES, idx
 from tests.support import assert_close
 
-CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}
 IMAGES = np.random.default_rng(0).integers(0, 128, (40, 5, 6), np.uint8)
 LABELS = np.arange(40, dtype=np.uint8) % 4
 TRAIN = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
-
-
-def idx(array):
-    header = struct.pack(f">2xBB{array.ndim}I", CODES[array.dtype.name], array.ndim, *array.shape)
-    return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
 
 
 def write(folder, files):

@@ -33,6 +33,22 @@ def test_a_step_that_is_logged_again_replaces_what_came_from_it_on(tmp_path, mon
     assert points(run) == [(1, 1), (2, 2), (3, -3), (4, 1)]
 
 
+def test_a_resumed_run_drops_what_came_after_its_step_and_its_test_score(tmp_path):
+    text = {"kind": "text", "name": "a", "text": "", "step": 9}
+    events = {"step": 2, "loss": 1, "accuracy: test": 1}, {"step": 9, "loss": 1, "late": 1}, text
+    start = {"kind": "run", "state": "running", "step": 2, "epochs": 3}
+    run = opened(write_events(tmp_path, *events, start))
+    assert (list(run.scalars), points(run), run.histories) == (["loss"], [(2, 1)], {})
+
+
+def test_a_folder_that_becomes_a_link_is_not_followed(tmp_path):
+    run = opened(write_events(tmp_path / "run", {"step": 1, "loss": 3}))
+    (tmp_path / "run").rename(tmp_path / "elsewhere")
+    (tmp_path / "run").symlink_to("elsewhere")
+    run.refresh()
+    assert (run.scalars, "link" in run.progress()["message"]) == ({}, True)
+
+
 def test_a_replaced_log_is_read_from_its_start(tmp_path):
     run = opened(write_events(tmp_path, {"step": 1, "loss": 3}))
     (tmp_path / "events.jsonl").write_text('{"step": 7, "new": 1}\n' * 9)

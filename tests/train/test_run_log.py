@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import plait
-from plait import nn, optim
+from plait import nn, ops, optim
 from plait.train.log import events, machine, run_log
 from tests.monitor.support import latest, opened
 from tests.support import normal
@@ -174,6 +174,88 @@ def test_a_full_disk_loses_events_and_stops_nothing(tmp_path, monkeypatch, caplo
     assert caplog.text.count("some events are lost: No space") == 1
 
 
+def test_a_log_is_resumed_or_overwritten_only_when_asked(tmp_path):
+    for options, step in ({}, 7), ({"resume": True}, None):
+        with plait.RunLog(tmp_path, **options) as log:
+            log._step += 7
+            log.scalar("a", 1, step=step)
+    assert opened(tmp_path).scalars["a"].x.tolist() == [7, 14]
+    with pytest.raises(plait.DataError, match="already holds a run"):
+        fitted(tmp_path)
+    assert opened(tmp_path).scalars["a"].x.tolist() == [7, 14]
+    plait.RunLog(tmp_path, overwrite=True).close()
+    assert not opened(tmp_path).scalars
+
+
+def test_a_resumed_run_gets_back_the_events_that_a_killed_overwrite_set_aside(tmp_path):
+    fitted(tmp_path, epochs=1)
+    (tmp_path / "events.jsonl").rename(tmp_path / ".events.jsonl.overwritten")
+    (tmp_path / "events.jsonl").write_text('{"step": 1, "loss": 99}\n')
+    fitted(tmp_path, resume=True)
+    loss = opened(tmp_path).scalars["loss"]
+    assert (loss.x.tolist(), loss.y.max() < 99) == ([1, 2, 3, 4, 5, 6], True)
+
+
+def test_integers_that_are_no_classes_of_the_output_are_not_shown_as_such(tmp_path, caplog):
+    def loss(y, labels):
+        return ops.binary_cross_entropy(y[:, 0], ops.cast(labels, "float32"))
+
+    net = plait.Network(nn.Sequential(nn.Flatten(), nn.Linear(36, 1)), loss=loss)
+    with plait.RunLog(tmp_path) as log:
+        for labels in np.zeros(4, int), np.arange(4) % 2:
+            log.evaluate(net, normal(0, (4, 1, 6, 6)), labels)
+    assert (opened(tmp_path).histories, caplog.text) == ({}, "")
+
+
+def test_predictions_are_those_of_the_head_that_is_scored(tmp_path, caplog):
+    heads = nn.Parallel(nn.Apply(lambda x: -x), nn.Identity())
+    net, x = plait.Network(heads, loss=(None, "cross_entropy")), normal(0, (2, 3, 4, 4))
+    with plait.RunLog(tmp_path) as log:
+        log.evaluate(net, x, (None, x.argmax(1).astype(np.uint8)))
+    assert (np.trace(latest(opened(tmp_path), "confusion")["counts"]), caplog.text) == (32, "")
+
+
+def test_a_look_that_fails_is_named_once_and_stops_nothing(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(run_log, "layers_of", None)
+    monkeypatch.setattr(run_log.Predictions, "add", None)
+    assert len(fitted(tmp_path)[1]) == 2
+    assert caplog.text.count("the log leaves out the") == 2
+
+
+@pytest.mark.parametrize("form", ["debug", "nhwc", "onnx"])
+def test_other_kinds_of_model_have_a_graph_too(tmp_path, form):
+    b = nn.Builder(layout="nhwc" if form == "nhwc" else "nchw")
+    layers = nn.Sequential(b.Conv(4, 2, 3), b.Tanh(), b.Conv(2, 4, 1))
+    if form == "onnx":
+        plait.onnx.save(layers, tmp_path / "model.onnx", (4, 4, 4))
+        layers = plait.onnx.load(tmp_path / "model.onnx")
+    net = plait.Network(layers, loss="mse", optimizer=optim.Adam(), debug=form == "debug")
+    with plait.RunLog(tmp_path) as log:
+        for _ in range(2):
+            log.step(net, x := normal(0, (2, 4, 4, 4)), net.predict(x) + 1)
+    rows = latest(opened(tmp_path), "model")["layers"]
+    assert [(row["kind"].lower(), row["inputs"], row.get("parameters")) for row in rows] == [
+        ("input", [], None),
+        ("conv", [0], 74),
+        ("tanh", [1], 0),
+        ("conv", [2], 12),
+    ]
+
+
+@pytest.mark.parametrize(("lr", "is_resolved"), [(1.0, True), (1e-8, False)])
+def test_a_large_gradient_is_sampled_over_all_classes_unless_rounding_hides_it(
+    tmp_path, lr, is_resolved
+):
+    net = plait.Network(nn.Linear(4096, 3, bias=False), loss="mse", optimizer=optim.SGD(lr))
+    x = normal(0, (1, 4096))
+    with plait.RunLog(tmp_path) as log:
+        for _ in range(2):
+            log.step(net, x, net.predict(x) + np.float32([0, 0, 1.5]))
+    (row,) = latest(opened(tmp_path), "statistics")["parameters"]
+    deviation = row["gradients"][1] if "gradients" in row else None
+    assert deviation == (pytest.approx(3**-0.5, rel=0.1) if is_resolved else None)
+
+
 def test_gpus_are_sampled_as_far_as_nvml_answers(monkeypatch):
     def refuse(_):
         raise LookupError
@@ -215,6 +297,8 @@ def test_bad_entries_are_refused(tmp_path):
         log.text("lone \udc80", "\udc80")
     with pytest.raises(plait.InvalidArgument, match="the log is closed"):
         log.text("a", "b")
+    with pytest.raises(plait.DataError, match="already holds a log"):
+        plait.RunLog(tmp_path)
     assert list(opened(tmp_path).histories) == [("text", "lone ?")]
     with pytest.raises(plait.DataError, match="cannot write there"):
         plait.RunLog(tmp_path / "events.jsonl")

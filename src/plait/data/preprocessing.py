@@ -47,7 +47,7 @@ class Preprocessing:
     def __post_init__(self) -> None:
         who = "Preprocessing"
         if not all(
-            isinstance(x, tuple | list | np.ndarray) and np.ndim(x) == 1
+            isinstance(x, tuple | list) or (isinstance(x, np.ndarray) and x.ndim == 1)
             for x in (self.mean, self.std)
         ):
             raise InvalidArgument(f"{who}: mean and std must each have one number per channel")

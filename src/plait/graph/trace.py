@@ -85,6 +85,14 @@ class Trace:
         self._replaced[state] = value
 
     @contextmanager
+    def in_layer(self, path: str) -> Iterator[None]:
+        outer, self.layer = self.layer, path
+        try:
+            yield
+        finally:
+            self.layer = outer
+
+    @contextmanager
     def converting(
         self, converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None
     ) -> Iterator[None]:

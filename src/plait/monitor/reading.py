@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.extras import require
+from plait.monitor.columns import columns
 from plait.monitor.series import Series
 from plait.monitor.shapes import is_well_formed
 from plait.train.log.events import EVENTS, FORMAT
@@ -27,14 +27,6 @@ _SILENCE = 30.0
 # Of one name's images, texts and statistics, this many are kept, evenly spread.
 _KEPT = 16
 _MOST_SERIES = 500
-
-
-def _numbers(column: Iterable[Any]) -> Array:
-    """NaN and infinities are there as text."""
-    found = np.array(column, np.float64)
-    if found.ndim != 1:
-        raise ValueError
-    return found
 
 
 class Run:
@@ -62,6 +54,8 @@ class Run:
         path = self.folder / (LOG if by_epoch else EVENTS)
         try:
             # A link could lead out of the folder, and a pipe would never end.
+            if os.path.realpath(self.folder) != str(self.folder):
+                raise OSError("its folder has become a link")
             with os.fdopen(
                 os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
             ) as file:
@@ -123,45 +117,15 @@ class Run:
 
     def _extend(self, alike: dict[tuple[str, ...], list[int]], events: list[Any]) -> None:
         """Empties `alike`, which has the numbers of the events that have each set of keys."""
-        pieces: dict[tuple[str, str], list[Array]] = defaultdict(list)
-        while alike:
-            keys, numbers = alike.popitem()
-            try:
-                self._columns(keys, numbers, events, pieces)
-            except (KeyError, OverflowError, TypeError, ValueError):
-                for number in numbers:
-                    try:
-                        self._columns(keys, [number], events, pieces)
-                    except (KeyError, OverflowError, TypeError, ValueError):
-                        self._damaged += 1
-        for (axis, name), own in pieces.items():
-            order, x, y = np.concatenate(own, axis=1)
-            curves = (
-                {name: self.clock}
-                if name == "time"
-                else self.scalars
-                if axis == "step"
-                else self.machine
-            )
-            if name in curves or len(curves) < _MOST_SERIES:
-                curves[name].extend(
-                    *(column[np.argsort(order, kind="stable")] for column in (x, y))
-                )
-
-    @staticmethod
-    def _columns(
-        keys: tuple[str, ...], numbers: list[int], events: list[Any], pieces: dict[Any, list[Array]]
-    ) -> None:
-        rows, axis = [events[n] for n in numbers], "step" if "step" in keys else "time"
-        columns = {key: _numbers([row[key] for row in rows]) for key in keys}
-        x = columns.pop(axis)
-        if (
-            not (np.isfinite(x) & (abs(x) <= 2**53)).all()
-            or not np.isfinite(columns.get("time", 0)).all()
-        ):
-            raise ValueError
-        for name, y in columns.items():
-            pieces[axis, name].append(np.stack([numbers, x, y]))
+        points, damaged = columns(alike, events)
+        self._damaged += damaged
+        alike.clear()
+        for (axis, name), (x, y) in points.items():
+            curves = self.scalars if axis == "step" else self.machine
+            if name == "time":
+                self.clock.extend(x, y)
+            elif name in curves or len(curves) < _MOST_SERIES:
+                curves[name].extend(x, y)
 
     def _note(self, event: dict[str, Any]) -> None:
         if not is_well_formed(event):
@@ -185,8 +149,20 @@ class Run:
         self.about |= {"message": ""} | {key: x for key, x in event.items() if x is not None}
         if event["state"] == "running":
             self.about |= {"began": event["time"], "first_step": event["step"]}
+            self._go_back(event["step"], is_training=event.get("epochs") is not None)
         else:
             self.about["ended"] = event["time"]
+
+    def _go_back(self, step: int, *, is_training: bool) -> None:
+        """What was logged after the point that a run resumes from no longer holds."""
+        for own in self.clock, *self.scalars.values():
+            own.cut(step)
+        for name, own in list(self.scalars.items()):
+            if not len(own.x) or (is_training and name == "accuracy: test"):
+                del self.scalars[name]
+        kept = {key: [x for x in own if x["step"] <= step] for key, own in self.histories.items()}
+        self.histories = {key: own for key, own in kept.items() if own}
+        self.version += 1
 
     def progress(self) -> dict[str, Any]:
         about, steps, times = self.about, self.clock.x, self.clock.y

@@ -34,10 +34,15 @@ class Series:
             self._points = grown
         self._points[:, start : self._count] = new
 
+    def cut(self, x: float) -> None:
+        """Drops the points beyond x."""
+        self._count = int(np.searchsorted(self.x, x, "right"))
+
     def outline(self, most: int, low: float = -np.inf, high: float = np.inf) -> dict[str, Any]:
         """At most that many points between two x, each the mean of some and with their extremes.
 
-        `bad` has places where a value is NaN or infinite, and `last` is the newest point's.
+        `bad` has places where a value is NaN or infinite, `last` is the newest value, and `recent`
+        the mean of the newest few.
         """
         first, end = np.searchsorted(self.x, [low, high])
         x, y = (own[max(first - 1, 0) : end + 1] for own in (self.x, self.y))
@@ -56,5 +61,6 @@ class Series:
         found["bad"] = bad[:: len(bad) // 100 + 1]
         recent = self.y[-min(max(self._count // 100, 1), 50) :]
         with np.errstate(all="ignore"):
-            last = recent.mean() if np.isfinite(recent).all() else recent[-1]
-        return {name: own.tolist() for name, own in found.items()} | {"last": str(last)}
+            mean = recent.mean() if np.isfinite(recent).all() else recent[-1]
+        latest = {"last": str(recent[-1]), "recent": str(mean)}
+        return {name: own.tolist() for name, own in found.items()} | latest

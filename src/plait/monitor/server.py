@@ -48,6 +48,10 @@ def is_our_name(header: str, names: Sequence[str], is_public: bool) -> bool:
     return False
 
 
+def _is_same(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(errors="replace"), secret.encode(errors="replace"))
+
+
 def application(
     runs: Sequence[Run], *, token: str | None = None, names: Sequence[str] = ()
 ) -> Starlette:
@@ -56,24 +60,21 @@ def application(
     names = ["localhost", *(name.lower() for name in names)]
     names += [socket.gethostname().lower()] if token else []
     # Cookies do not tell ports apart.
-    cookie = f"plait-{secrets.token_hex(4)}"
+    cookie, session = f"plait-{secrets.token_hex(4)}", secrets.token_hex(32)
 
     def refresh() -> None:
         with lock:
             for run in runs:
                 run.refresh()
 
-    def is_token(given: str) -> bool:
-        return secrets.compare_digest(given.encode(errors="replace"), (token or "").encode())
-
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
         response: Response
         if not is_our_name(request.headers.get("host", ""), names, bool(token)):
             response = PlainTextResponse("This host name is not known here; see --allow-host.", 400)
-        elif token and is_token(request.query_params.get("token", "")):
+        elif token and _is_same(request.query_params.get("token", ""), token):
             response = RedirectResponse(".", 303)
-            response.set_cookie(cookie, token, httponly=True, samesite="lax")
-        elif token and not is_token(request.cookies.get(cookie, "")):
+            response.set_cookie(cookie, session, httponly=True, samesite="lax")
+        elif token and not _is_same(request.cookies.get(cookie, ""), session):
             response = HTMLResponse(page.document("token.html"), 401)
         else:
             response = await answer(request)

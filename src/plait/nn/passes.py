@@ -81,13 +81,8 @@ def watched(path: str, layer: object, inputs: tuple[Any, ...], record: Callable[
     """Records one call of a layer, under its name and through the pass's watcher."""
 
     def named(*values: Any) -> Any:
-        tracing = trace.current()
-        outer, tracing.layer = tracing.layer, path
-        try:
-            with naming(path, layer):
-                return record(*values)
-        finally:
-            tracing.layer = outer
+        with trace.current().in_layer(path), naming(path, layer):
+            return record(*values)
 
     now = _pass.get()
     return now.watcher(path, layer, inputs, named) if now and now.watcher else named(*inputs)

@@ -151,6 +151,8 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
         model, position = about["model"], Position(**about["position"])
         for name in "epoch", "samples", "best_epoch":
             options.integer("position", name, getattr(position, name), 0)
+        for figure in position.loss_sum, *position.best_merit:
+            options.number("position", "a score", figure)
         return Checkpoint(
             {name: x for name, x in arrays.items() if not name.startswith(_TRAINING)},
             model and Description(**{**model, "size": tuple(model["size"])}),

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from plait.core import options
-from plait.core.errors import InvalidArgument, NonFiniteError
+from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.files import as_path
 from plait.core.interrupts import Interrupts
 from plait.core.layout import ceil_div
+from plait.core.notices import notify
 from plait.data import Augmentation, Dataset, Split
 from plait.data.batches import batches, epoch_batches
 from plait.dist.group import agree, gathered
@@ -25,7 +26,7 @@ from plait.models.registry import description_of
 from plait.optim.schedules import Schedule
 from plait.train import snapshot
 from plait.train.checkpoint import Checkpoint, Position
-from plait.train.log.events import Events
+from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog
 from plait.train.metrics import Metrics
@@ -122,7 +123,12 @@ class Run:
         if self.folder and (saved := self.folder.saved):
             check_resumable(self.folder.path, saved._settings, self._settings)
             self.net.load_state_dict(snapshot.divided(self.net, saved.state))
-            snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
+            try:
+                snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise DataError(
+                    f"{self.folder.path}: its training state does not fit this network ({error})"
+                ) from error
             self._at = dataclasses.replace(saved._position)
         self._world = self.net._world
         for name, value in {"position": self._at, **self._settings}.items():
@@ -154,9 +160,8 @@ class Run:
 
     def _open_log(self) -> RunLog:
         steps = ceil_div(len(self.data.train), self.recipe.batch_size)
-        log = RunLog(self.folder.for_events() if self.folder else None)
-        log._step = self._at.epoch * steps + ceil_div(self._at.samples, self.recipe.batch_size)
-        about = description_of(self.net.model)
+        step = self._at.epoch * steps + ceil_div(self._at.samples, self.recipe.batch_size)
+        log, about = RunLog(None), description_of(self.net.model)
         facts = [
             about.name if about else type(self.net.model).__name__,
             f"{len(self.data.train):,} images",
@@ -166,15 +171,20 @@ class Run:
             self.net.device + f" on {self._world.size} ranks" * (self._world.size > 1),
         ]
         epochs = self.recipe.epochs
-        log._report("running", steps=steps * epochs, epochs=epochs, facts=list(filter(None, facts)))
+        if self.folder and (path := self.folder.for_events()):
+            try:
+                facts = list(filter(None, facts))
+                log._begin(path, step, steps=steps * epochs, epochs=epochs, facts=facts)
+            except DataError as error:
+                notify(f"{error}; this run will have no {EVENTS}")
         return log
 
     def test(self, split: Split, name: str, epoch: int) -> float:
         """The accuracy of the network as it is now, after the run. The log gets the details."""
         found = Predictions(self.data.classes, self.data.preprocessing._restored)
         report = class_report(self.net, split, self.data.preprocessing, self.data.classes, found)
-        if self.folder:
-            with closing(Events(self.folder.path)) as events:
+        if self.folder and self._log._events:
+            with suppress(DataError), closing(Events(self.folder.path)) as events:
                 step, note = {"step": self._log._step}, {"note": f"{name} split, epoch {epoch}"}
                 for event in found.events():
                     events.add(step | event | note)

@@ -20,10 +20,14 @@ class Metrics:
     samples: int
 
 
+def is_cross_entropy(loss: object) -> bool:
+    return isinstance(loss, nn.CrossEntropy) or loss is ops.cross_entropy
+
+
 def record_accuracy(objective: Objective, traced: Traced) -> Any:
     """That of the first cross-entropy, or None."""
     for loss, logits, target in objective.pairs(traced.inner, traced.targets):
-        if isinstance(loss, nn.CrossEntropy) or loss is ops.cross_entropy:
+        if is_cross_entropy(loss):
             labels: Value = target
             if target.dtype in FLOATS:
                 labels = ops.reduce_positions(target, "max", axes=1)

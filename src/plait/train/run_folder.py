@@ -70,7 +70,7 @@ class RunFolder:
                 first, ended, _ = os.pread(self._log, 1 << 16, 0).partition(b"\n")
                 if not self.saved and ended and not _epoch_of(first):
                     raise DataError(f"{self.path}: its {LOG} is not a run's; choose another folder")
-            elif self._holds_a_run() and not self._overwrite:
+            elif (self._holds_a_run() or self._holds_a_log()) and not self._overwrite:
                 raise DataError(
                     f"{self.path}: it already holds a run; resume it, overwrite it, or choose "
                     "another folder"
@@ -97,12 +97,23 @@ class RunFolder:
         """Where this rank logs. The events of an overwritten run go with its checkpoints."""
         if self._group.rank:
             return None
-        with self._writing(), suppress(FileNotFoundError):
-            if self._overwrite and self._holds_a_run() and not (self.path / _OLD_EVENTS).exists():
-                (self.path / EVENTS).replace(self.path / _OLD_EVENTS)
-            elif not self.saved:
-                (self.path / EVENTS).unlink()
+        events, old = self.path / EVENTS, self.path / _OLD_EVENTS
+        with suppress(OSError):
+            old.replace(events)  # An overwriting run was killed before it saved.
+        with suppress(OSError):
+            if self._overwrite and (self._holds_a_run() or self._holds_a_log()):
+                events.replace(old)
+            elif not self.saved and not self._holds_a_log():
+                events.unlink()
         return self.path
+
+    def _holds_a_log(self) -> bool:
+        """Whether its events were begun by a `RunLog` of the user's, which counts no epochs."""
+        with suppress(OSError):
+            if (self.path / EVENTS).is_file():
+                with (self.path / EVENTS).open("rb") as file:
+                    return bool(first := file.readline(1 << 16)) and b'"epochs":' not in first
+        return False
 
     def _holds_a_run(self) -> bool:
         has_checkpoint = any(os.path.lexists(self.path / name) for name in (BEST, LAST))

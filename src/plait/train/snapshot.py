@@ -45,7 +45,7 @@ def restore(net: Network, arrays: Mapping[str, Array]) -> None:
     net.optimizer._make_states(parameters, [name.removeprefix("optimizer/") for name in arrays])
     sums.waiting = {p for name, p in parameters.items() if f"gradient/{name}" in arrays}
     sums.buffers |= {p: zeros_like(p) for p in sums.waiting if p not in sums.buffers}
-    sums.steps, sums.samples = arrays["accumulated"].tolist()
+    sums.steps, sums.samples = map(int, arrays["accumulated"])
     for name, state in _states(net).items():
         state.load(arrays[name] if name in arrays else np.zeros(state.shape, state.dtype))
     for name, part in [("", net.model), *net._objective.parts()]:

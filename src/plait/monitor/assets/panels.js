@@ -7,7 +7,7 @@ function card(kind, title, note, ...body) {
 
 function progressCard({ name, progress, scalars }) {
   const { state, step, steps, epochs, unit, seconds, seconds_left: left, facts, message, damaged } = progress;
-  const last = new Map(scalars.map(([name, outline]) => [name, outline.last]));
+  const last = new Map(scalars.map(([name, outline]) => [name, name.includes(":") ? outline.last : outline.recent]));
   const tile = (label, value, rest) =>
     el("div", {}, el("span.quiet", {}, label), el(`b.${/NaN|∞/.test(value) ? "bad" : ""}`, {}, value, rest && el("small", {}, rest)));
   const logged = (name, label, format) => last.has(name) && tile(label, format(last.get(name)));

@@ -119,8 +119,10 @@ class OnnxModel(Module):
         self, steps: Sequence[Step], known: dict[str, Any], outputs: list[str]
     ) -> list[Any]:
         needed = {*outputs, *(name for step in steps for name in step.node.input)}
+        now = trace.current()
         for step in steps:
-            with _naming(step):
+            path = ".".join(filter(None, [now.layer, step.node.name or step.node.output[0]]))
+            with _naming(step), now.in_layer(path):
                 results = self._run(step, known)
             known |= zip(step.node.output, results, strict=False)
             for name in needed.intersection(filter(None, step.node.output)):

@@ -5,12 +5,17 @@ from __future__ import annotations
 import atexit
 import json
 import math
+import mmap
 import os
+import re
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from plait.core.errors import DataError
 from plait.core.notices import notify
@@ -31,10 +36,23 @@ def _plain(value: Any) -> Any:
     return [_plain(part) for part in value] if isinstance(value, list | tuple) else value
 
 
-class Events:
-    """A thread encodes and writes them every second. A fault of the file stops nothing else."""
+def last_step(folder: Path) -> int:
+    """That of the newest event. Inside a text, the quotes would be escaped."""
+    with suppress(OSError, ValueError), (folder / EVENTS).open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start = content.rfind(b'"step":', 0, content.rfind(b"\n") + 1)
+            if found := re.match(rb'"step": ?(\d{1,15})', content[start : start + 32]):
+                return int(found[1])
+    return 0
 
-    def __init__(self, folder: Path) -> None:
+
+class Events:
+    """Writes the `first` at once, and the rest every second from a thread.
+
+    Once the file is open, its faults stop nothing else.
+    """
+
+    def __init__(self, folder: Path, *first: dict[str, Any]) -> None:
         self._path = folder / EVENTS
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -43,8 +61,9 @@ class Events:
             self._is_torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
         except OSError as error:
             raise DataError(f"{folder}: cannot write there: {error.strerror or error}") from error
-        self._waiting: deque[tuple[float, dict[str, Any]]] = deque()
+        self._waiting: deque[tuple[float, dict[str, Any]]] = deque((time.time(), x) for x in first)
         self._closing, self._has_failed, self._process = threading.Event(), False, os.getpid()
+        self._flush()
         self._thread = threading.Thread(target=self._keep_writing, name="plait-log", daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -60,10 +79,13 @@ class Events:
             atexit.unregister(self.close)
 
     def _keep_writing(self) -> None:
-        machine, flushes = Machine(), 0
+        machine, flushes = None, 0
+        with suppress(OSError, psutil.Error):
+            machine = Machine()
         while not self._closing.wait(_FLUSH_SECONDS):
-            if flushes % _FLUSHES_PER_SAMPLE == 0:
-                self.add(machine.sample())
+            if machine and flushes % _FLUSHES_PER_SAMPLE == 0:
+                with suppress(OSError, psutil.Error):
+                    self.add(machine.sample())
             flushes += 1
             self._flush()
         self._flush()

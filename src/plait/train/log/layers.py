@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,13 @@ from plait.graph.state import State
 from plait.graph.views import Assemble, Identity, View
 from plait.nn import Module, Parameter, states
 from plait.nn.parts import walk
+from plait.optim import Optimizer
 from plait.runtime.plan import Plan
 from plait.train.network import Network
 
 # A larger tensor is judged by about this many of its elements.
 _SAMPLE = 4096
+_RESOLUTION = 0.02
 
 
 def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
@@ -36,13 +40,21 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
     weights: dict[Value, set[State]] = {
         x: {s} for x, s in owned.items() if isinstance(s, Parameter)
     }
+    same: dict[Value, Value] = {}  # Marks and changes of axis order, which no layer has made.
+    for node in graph.nodes:
+        if node.layer is None and isinstance(node.op, View | Identity):
+            same[node.outputs[0]] = same.get(node.inputs[0], node.inputs[0])
     for node in forward:
-        met = set().union(*(weights.get(x, ()) for x in node.inputs))
-        for x in inputs.intersection(node.inputs).difference(row_of):
+        reads = [same.get(x, x) for x in node.inputs]
+        met = set().union(*(weights.get(x, ()) for x in reads))
+        for x in inputs.intersection(reads).difference(row_of):
             row_of[x] = len(rows)
             rows.append({"name": "", "kind": "input", "shape": x.shape[1:], "inputs": []})
-        if not (sources := [row_of[x] for x in node.inputs if x in row_of]):
+        if not (sources := [row_of[x] for x in reads if x in row_of]):
             weights.update(dict.fromkeys(node.outputs, met))
+            continue
+        if isinstance(node.op, Identity) and len(sources) == 1 and node.layer not in leaves:
+            row_of[node.outputs[0]] = sources[0]
             continue
         if rows[-1].get("layer") != node.layer:
             kind = type(parts[node.layer or ""]).__name__ if node.layer in leaves else ""
@@ -69,11 +81,13 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
 
 def _sampled(state: State) -> Array:
     flat = state.value.ravel(order="K")
-    # An odd stride does not stay with a few channels, whose counts are mostly even.
-    return flat[:: len(flat) // _SAMPLE | 1].astype(np.float64)
+    # A stride that shared a factor with an axis would meet only some of its channels.
+    strides = itertools.count(max(len(flat) // _SAMPLE, 1))
+    return flat[:: next(n for n in strides if math.gcd(n, len(flat)) == 1)].copy()
 
 
 def _figures(x: Array) -> list[float]:
+    x = x.astype(np.float64)
     return [float(f) for f in (x.mean(), x.std(), x.min(), x.max(), np.mean(x == 0))]
 
 
@@ -99,11 +113,23 @@ class Update:
                 names, after = self._names[parameter], self._state_of(parameter)
                 row: dict[str, Any] = {"name": names[0], "weights": _figures(after[0])}
                 if parameter.version is not version:
-                    gradient = self._optimizer._for(names)._seen(before, after)
-                    size = np.sqrt(
-                        np.square(after[0] - before[0]).sum() / np.square(after[0]).sum()
-                    )
+                    gradient = _gradient(self._optimizer._for(names), before, after)
                     row |= {} if gradient is None else {"gradients": _figures(gradient)}
-                    row |= {"update": float(size)}
+                    old, new = _wide([before[0], after[0]])
+                    row["update"] = float(np.linalg.norm(new - old) / np.linalg.norm(new))
                 found.append(row)
         return found
+
+
+def _wide(arrays: Iterable[Array]) -> list[Array]:
+    return [x.astype(np.float64) for x in arrays]
+
+
+def _gradient(optimizer: Optimizer, before: list[Array], after: list[Array]) -> Array | None:
+    """None if the update was so small that the state's last bit would change the answer."""
+    nudged = [np.nextafter(x, np.full_like(x, np.inf)) for x in after]
+    seen, other = (optimizer._seen(_wide(before), _wide(own)) for own in (after, nudged))
+    if seen is None or other is None:
+        return None
+    is_lost = np.linalg.norm(other - seen) > _RESOLUTION * np.linalg.norm(seen) + 1e-30
+    return None if is_lost else seen

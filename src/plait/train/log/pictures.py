@@ -33,6 +33,6 @@ def picture(image: Array, side: int, caption: str = "", **more: Any) -> dict[str
 def coloured(mask: Array) -> Array:
     """Class numbers of (H, W) as colours of (3, H, W)."""
     bright = np.where(mask == 0, 32, 235).astype(UINT8)
-    planes = [_HUES[mask % 256], np.full_like(bright, 170), bright]
+    planes = [_HUES[mask.astype(UINT8)], np.full_like(bright, 170), bright]
     image = Image.merge("HSV", list(map(Image.fromarray, planes))).convert("RGB")
     return np.asarray(image).transpose(2, 0, 1)

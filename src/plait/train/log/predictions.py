@@ -32,7 +32,7 @@ class Predictions:
         self._pairs: Counter[tuple[int, int]] = Counter()
         self._galleries: dict[str, list[dict[str, Any]]] = {}
         self._worst: list[tuple[float, int, Array, str]] = []
-        self._count = 0
+        self._count, self._has_classes = 0, True
 
     def _name(self, label: int) -> str:
         return self._classes[label] if 0 <= label < len(self._classes) else str(label)
@@ -44,6 +44,8 @@ class Predictions:
         if target.dtype in FLOATS or target.shape != outputs.shape[:1] + outputs.shape[2:]:
             if _is_image(outputs) and target.shape == outputs.shape and not self._galleries:
                 self._add_maps("reconstructions", x(), target, outputs, ("target", "output"))
+        elif target.min() < 0 or max(target.max(), 1) >= outputs.shape[1]:
+            self._has_classes = False  # Such as one logit for two classes, or an embedding.
         elif outputs.ndim == 2:
             self._add_labels(x, target, outputs.astype(np.float64))
         else:
@@ -65,7 +67,7 @@ class Predictions:
 
     def _add_maps(self, name: str, x: Array, a: Array, b: Array, titles: Sequence[str]) -> None:
         rows = list(zip(titles, (a, b), strict=True))
-        if _is_image(x) and not (x.shape == a.shape and np.array_equal(x, a)):
+        if _is_image(x) and len(x) == len(a) and not (x.shape == a.shape and np.array_equal(x, a)):
             rows.insert(0, ("input", self._restore(x[:_SHOWN_MAPS])))
         self._galleries[name] = [
             picture(own[n], _SIDE, title, group=n)
@@ -81,6 +83,8 @@ class Predictions:
         bar = self._worst[0][0] if len(self._worst) == _SHOWN else -1
         wrong = np.flatnonzero((guesses != labels) & (margins > bar))
         if not (len(wrong) or not self._galleries) or not _is_image(images := x()):
+            return
+        if len(images) != len(labels):
             return
 
         def caption(n: int) -> str:
@@ -98,6 +102,8 @@ class Predictions:
                 heapq.heappop(self._worst)
 
     def events(self) -> Iterator[dict[str, Any]]:
+        if not self._has_classes:
+            return
         galleries = dict(self._galleries)
         if (
             self._pairs

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -14,16 +16,17 @@ import numpy as np
 from plait.backends.steps import timing
 from plait.core import options
 from plait.core.arrays import Array
-from plait.core.errors import InvalidArgument
+from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
+from plait.core.notices import notify
 from plait.graph import tree
 from plait.nn.passes import is_channels_last
 from plait.runtime.inputs import to_array
-from plait.train.log.events import FORMAT, Events
+from plait.train.log.events import EVENTS, FORMAT, Events, last_step
 from plait.train.log.layers import Update, layers_of
 from plait.train.log.pictures import picture
 from plait.train.log.predictions import Predictions
-from plait.train.metrics import Metrics
+from plait.train.metrics import Metrics, is_cross_entropy
 from plait.train.network import Network
 
 _RESERVED = ("step", "time", "kind")
@@ -35,8 +38,9 @@ _SHARE, _PAUSE = 0.003, 2.0
 class _Allowance:
     """A look that took t seconds is next due t / _SHARE later."""
 
-    def __init__(self) -> None:
-        self._due = self._spent = 0.0
+    def __init__(self, subject: str) -> None:
+        self._subject, self._due, self._spent = subject, 0.0, 0.0
+        self._has_failed = False
 
     @property
     def is_due(self) -> bool:
@@ -44,8 +48,14 @@ class _Allowance:
 
     @contextmanager
     def spending(self) -> Iterator[None]:
+        """A model that the look cannot make sense of must still train."""
         start = time.monotonic()
-        yield
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                notify(f"the log leaves out the {self._subject} of this model ({error!r})")
+            self._has_failed = True
         self._spent += time.monotonic() - start
 
     def settle(self, more_seconds: float = 0) -> None:
@@ -56,17 +66,45 @@ class _Allowance:
 class RunLog:
     """Records a run in `folder`; with None, as for all ranks but the first, nowhere.
 
-    `steps` is how many the run will have, for its progress. What is logged belongs to the latest
-    step unless it names another. Logging a step again replaces it and the later ones of that name.
+    `steps` is how many the run will have, for its progress. A log that is there already needs
+    `resume`, which goes on from its last step, or `overwrite`.
+
+    What is logged belongs to the latest step unless it names another. Logging a step again replaces
+    it and the later ones of that name.
     """
 
-    def __init__(self, folder: str | PathLike[str] | None, *, steps: int | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | PathLike[str] | None,
+        *,
+        steps: int | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+    ) -> None:
         total = None if steps is None else options.integer("RunLog", "steps", steps)
-        self._events = None if folder is None else Events(as_path("RunLog", folder))
-        self._step, self._is_open, self._plan = 0, True, 0
-        self._seconds = 0.0
-        self._layers, self._predictions = _Allowance(), _Allowance()
-        self._report("running", format=FORMAT, steps=total)
+        if options.flag("RunLog", "resume", resume) & options.flag(
+            "RunLog", "overwrite", overwrite
+        ):
+            raise InvalidArgument("RunLog: a log can be resumed or overwritten, not both")
+        self._events: Events | None = None
+        self._step, self._is_open, self._plan, self._seconds = 0, True, 0, 0.0
+        self._layers, self._predictions = _Allowance("layers"), _Allowance("predictions")
+        if folder is None:
+            return
+        path = as_path("RunLog", folder)
+        if os.path.lexists(path / EVENTS) and not (resume or overwrite):
+            raise DataError(
+                f"{path}: it already holds a log; resume it, overwrite it, or choose another folder"
+            )
+        with suppress(OSError):  # Opening it says what is wrong.
+            if overwrite:
+                (path / EVENTS).unlink()
+        self._begin(path, last_step(path) if resume else 0, steps=total)
+
+    def _begin(self, folder: Path, step: int, **about: Any) -> None:
+        self._step = step
+        opening = {"step": step, "kind": "run", "state": "running", "format": FORMAT}
+        self._events = Events(folder, opening | about)
 
     def step(self, net: Network, x: Any, target: Any) -> float:
         """`net.step`, logged with its accuracy, learning rate and speed.
@@ -77,8 +115,10 @@ class RunLog:
         # The first step with a plan compiles it, and touches its memory for the first time.
         updates = net._accumulator.steps + 1 >= net._steps_per_update
         looks = self._events and self._plan and net.optimizer and updates and self._layers.is_due
-        with self._layers.spending() if looks else nullcontext():
-            update = Update(net) if looks else None
+        update = None
+        if looks:
+            with self._layers.spending():
+                update = Update(net)
         start = time.perf_counter()
         with ExitStack() as stack:
             times = stack.enter_context(timing()) if looks else []
@@ -91,10 +131,12 @@ class RunLog:
         is_warm, self._plan = id(plan) == self._plan, id(plan)
         figures["samples/s"] = metrics.samples / seconds if is_warm and not looks else None
         self._scalars(figures)
-        if update:
+        if looks:
             with self._layers.spending():
                 self._add({"kind": "model", **layers_of(net, plan, times)})
-                self._add({"kind": "statistics", "parameters": update.statistics()})
+                self._add(
+                    {"kind": "statistics", "parameters": update.statistics() if update else []}
+                )
             self._layers.settle(max(seconds - self._seconds, 0))  # It ran kernel by kernel.
         self._seconds = seconds
         return metrics.loss
@@ -182,20 +224,16 @@ class RunLog:
     def _scalars(self, figures: Mapping[str, float | None]) -> None:
         self._add({name: figure for name, figure in figures.items() if figure is not None})
 
-    def _report(self, state: str, **details: Any) -> None:
-        self._add({"kind": "run", "state": state, **details})
-
     def _end(self, state: str, **details: Any) -> None:
         if self._is_open:
-            self._report(state, **details)
+            self._add({"kind": "run", "state": state, **details})
         self._is_open = False
         if self._events:
             self._events.close()
 
     def _score(self, net: Network, x: Any, target: Any, found: Predictions | None) -> Metrics:
         metrics, outputs = net._evaluate(x, target, with_outputs=True)
-        pair = [tree.leaves(part)[:1] for part in (target, outputs)]
-        if not (self._events and found and all(pair)):
+        if not (self._events and found):
             return metrics
         is_last = is_channels_last(net.model)
 
@@ -204,7 +242,11 @@ class RunLog:
             return np.moveaxis(host, -1, 1) if is_last and has_channels and host.ndim > 2 else host
 
         with self._predictions.spending():
-            wanted, made = pair[0][0], taken(pair[1][0], False)
+            pairs = [pair for pair in net._objective.pairs(outputs, target) if pair[0] is not None]
+            _, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
+            if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
+                return metrics  # Only the loss knows which goes with which.
+            wanted, made = tree.leaves(wanted)[0], taken(tree.leaves(y)[0], False)
             if made.ndim and len(wanted.shape):
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)
                 found.add(lambda: taken(tree.leaves(x)[0]), wanted, made)
