@@ -8,6 +8,7 @@ from PIL import Image
 
 import plait
 from plait.data import Preprocessing, read_image
+from plait.data.images import Frame, decode_mask
 from tests.data.files import pictures, save
 
 COLOURS = np.array([[[255, 0, 0], [0, 200, 0]], [[0, 0, 255], [250, 250, 10]]], np.uint8)
@@ -46,6 +47,15 @@ def test_an_orientation_is_undone_in_training_and_in_prediction(
     np.testing.assert_allclose(corners(pixels(path, (32, 48))), COLOURS, atol=8)
     trained_on = plait.data.load(tmp_path).train.images[0].transpose(1, 2, 0)
     np.testing.assert_array_equal(trained_on, pixels(path, (32, 48)))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_plain_grey_tiff_on_its_side(tmp_path, dtype):
+    upright, exif = np.arange(6, dtype=dtype).reshape(2, 3) * 40, Image.Exif()
+    exif[0x0112] = 6
+    stored = np.rot90(upright).copy() * (np.iinfo(dtype).max // 255)
+    path = save(tmp_path / "x.tif", stored, exif=exif)
+    np.testing.assert_array_equal(pixels(path, (2, 3), 1)[..., 0], upright)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".pgm"])
@@ -87,12 +97,19 @@ def test_files_are_put_on_the_scale_that_the_model_knows(tmp_path):
         pixels(path, 2, 1, white=None)
 
 
-def huge_png(side):
+def png(side, pixels=None, bits=8):
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(bytes(99)))
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, bits, 2, 0, 0, 0)
+    body = chunk(b"IDAT" + (pixels or zlib.compress(bytes(99))))
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + body + chunk(b"IEND")
+
+
+def test_a_mask_is_not_cut_to_the_high_bytes_of_its_colours(tmp_path):
+    (tmp_path / "x.png").write_bytes(png(1, zlib.compress(bytes([0, 0, 1, 0, 2, 0, 3])), bits=16))
+    with pytest.raises(plait.DataError, match="several channels of 16 bits"):
+        decode_mask(tmp_path / "x.png", Frame(3, (1, 1)))
 
 
 def test_unreadable_files_are_named_with_the_cause(tmp_path):
@@ -102,8 +119,9 @@ def test_unreadable_files_are_named_with_the_cause(tmp_path):
         (b"<html>", "it is not an image in JPEG, PNG"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "it is not an image"),
         (whole[: len(whole) // 2], "image file is truncated"),
-        (huge_png(9000), "more than 80,000,000 pixels"),
-        (huge_png(100_000), "more than 80,000,000 pixels"),
+        (png(4, zlib.compress(bytes(26) + b"\x09" * 26)), "data stream"),
+        (png(9000), "more than 80,000,000 pixels"),
+        (png(100_000), "more than 80,000,000 pixels"),
     ]:
         (tmp_path / "x.jpg").write_bytes(content)
         with pytest.raises(plait.DataError, match=rf"x\.jpg: .*{message}"):

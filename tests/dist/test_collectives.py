@@ -7,9 +7,9 @@ import pytest
 
 import plait
 from plait import dist, nn, optim
-from plait.backends.cpu.jit import processors
+from plait.core import limits
 from tests.dist.launch import job, on_ranks
-from tests.support import assert_close, normal, run, with_gradients
+from tests.support import python, assert_close, normal, run, with_gradients
 
 ORACLES = {
     dist.all_reduce: ({}, lambda x: np.stack([x.sum(0)] * 3)),
@@ -128,9 +128,21 @@ def test_a_failing_rank_ends_the_job_with_the_checkpoint_intact(how, message, tm
     assert plait.load_checkpoint(tmp_path / "last.safetensors").epoch == 1
 
 
-@pytest.mark.parametrize(("own", "threads"), [(16, 4), (2, 2)], ids=["free", "bound"])
-def test_the_ranks_of_a_host_share_its_processors(monkeypatch, tmp_path, own, threads):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16 if pid else own))
-    monkeypatch.setenv("MPI_LOCALNRANKS", "4")
-    assert processors.own_processors(tmp_path) == threads
+@pytest.mark.parametrize(
+    ("before", "environment", "message"),
+    [
+        ("import mpi4py; mpi4py.rc.initialize = False", {}, "MPI is not running"),
+        ("from mpi4py import MPI; plait.dist.Mesh(); MPI.Finalize()", {}, "MPI is not running"),
+        ("pass", {"OMPI_COMM_WORLD_SIZE": "4"}, "started 4 ranks, but MPI finds this one alone"),
+    ],
+)
+def test_an_mpi_that_cannot_serve_is_an_error(before, environment, message):
+    code = f"""
+        import plait
+        {before}
+        try:
+            plait.dist.Mesh()
+        except plait.CommError as error:
+            print(error)
+    """
+    assert message in python(code, **environment)

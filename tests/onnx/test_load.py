@@ -161,3 +161,25 @@ def test_a_missing_extra_is_one_line_with_the_command():
             print(error)
     """
     assert python(code).strip().endswith("pip install '.[onnx]'")
+
+
+def test_constants_are_unsqueezed_by_the_axes_of_the_result(tmp_path):
+    body = """c = Constant<value = float[2] {1, 2}>()
+              d = Unsqueeze<axes = [3, 0, 2]>(c)
+              y = Mul(x, d)"""
+    model, (x,) = onnx.load(written(tmp_path, body, opset=11)), normal(0, (1, 2, 4, 4), 1)[:1]
+    model.graph.node[0].domain = "ai.onnx"
+    onnx.save(model, tmp_path / "m.onnx")
+    assert_close(plait.onnx.load(tmp_path / "m.onnx")(x), x * np.float32([1, 2])[:, None, None])
+
+
+def test_weights_in_a_file_of_their_own(tmp_path):
+    model, x = onnx.load(written(tmp_path, "y = Mul(x, w)")), np.ones((1, 2, 4, 4), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(3 * x, "w"))
+    onnx.save(
+        model, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    assert_close(plait.onnx.load(tmp_path / "m.onnx")(x), 3 * x)
+    (tmp_path / "w").unlink()
+    with pytest.raises(plait.DataError, match="its weights must be in files beside it"):
+        plait.onnx.load(tmp_path / "m.onnx")

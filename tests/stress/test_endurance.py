@@ -45,8 +45,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 r, net, twin = random.Random(0), network({options}), network({options})
 steps = lambda net: int(net.state_dict()["1.num_batches_tracked"])
 for n in range({count}):
-    # The first few come while it plans and compiles.
-    interrupted(lambda: net.step(x, labels), r.uniform(1e-5, 3e-3 if steps(net) else 0.3))
+    if n == 5:  # The first few come while it plans and compiles.
+        for _ in range(3):
+            net.step(x, labels)
+    interrupted(lambda: net.step(x, labels), r.uniform(1e-5, 0.2 if n < 5 else 3e-3))
     while steps(twin) < steps(net):
         twin.step(x, labels)
     assert digest(net) == digest(twin), f"interrupt {{n}} left part of a step"
@@ -59,9 +61,9 @@ print(steps(net))
 @pytest.mark.parametrize(
     "options", ["", "Halved()", "accumulate=3", "precision='float16'", "clip_norm=1, debug=True"]
 )
-def test_ctrl_c_leaves_a_whole_number_of_steps(options, count, tmp_path):
+def test_ctrl_c_leaves_a_whole_number_of_steps(options, count):
     code = NETWORK + INTERRUPTED.format(options=options, count=count)
-    assert int(python(code, PLAIT_CACHE_DIR=str(tmp_path), timeout=300)) > 10
+    assert int(python(code, timeout=300)) > 10
 
 
 @pytest.mark.parametrize("steps", [100, pytest.param(3000, marks=pytest.mark.full)])
@@ -92,18 +94,20 @@ def test_memory_is_flat_over_a_long_run(steps, tmp_path):
     """With all that `fit` does: batches, augmentation, a schedule, validation, logs and saves."""
     code = f"""
 import gc, psutil, sys
-images = np.tile(x, (25, 1, 1, 1))
-data = plait.data.Dataset(plait.data.Split(images, np.tile(labels, 25)), validation=plait.data.Split(x, labels))
+from plait.data import Augmentation, Dataset, Split
+many = Split(np.tile(x, (25, 1, 1, 1)), np.tile(labels, 25))
+data = Dataset(many, validation=Split(x, labels))
 seen = []
 
 def measure(epoch, log):
     gc.collect()
     process = psutil.Process()
-    seen.append((process.memory_info().rss, sys.getallocatedblocks(), process.num_fds() + process.num_threads()))
+    handles = process.num_fds() + process.num_threads()
+    seen.append((process.memory_info().rss, sys.getallocatedblocks(), handles))
 
 plait.fit(
     network(), data, epochs={steps} // 100, batch_size=8, schedule=optim.cosine(), progress=False,
-    augmentation=plait.data.Augmentation(crop=0.2, flip=True), out={str(tmp_path)!r}, after_epoch=measure,
+    augmentation=Augmentation(crop=0.2, flip=True), out={str(tmp_path)!r}, after_epoch=measure,
 )
 fifth = len(seen) // 5
 print(*np.min(seen[-fifth:], 0) - np.max(seen[fifth : 2 * fifth], 0))

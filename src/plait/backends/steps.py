@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from plait.core.interrupts import Interrupts
+from plait.core.interrupts import uninterrupted
 from plait.graph.tasks import Task
 from plait.graph.tensors import Storage
 
@@ -81,14 +81,13 @@ def run_timed(steps: Iterable[tuple[Step[Any], Callable[[], None]]]) -> None:
     times, token = _times.get(), _times.set(None)
     assert times is not None
     try:
-        with Interrupts(enabled=True) as interrupts:
+        with uninterrupted():
             for step, run in steps:
                 start = time.perf_counter()
                 run()
                 times.append((step, time.perf_counter() - start))
     finally:
         _times.reset(token)
-    interrupts.deliver()
 
 
 def described(fixed: Sequence[Step[Any]], steps: Sequence[Step[Any]]) -> Iterator[str]:

@@ -85,7 +85,7 @@ def predict(
 
 def _inputs(given: Sequence[Path]) -> Iterator[_Input]:
     for path in given:
-        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on some unreadable paths.
+        if not os.path.isdir(path):
             yield _Input(path, Path(path.name), True)
         elif found := list(images_below(path)):
             yield from (_Input(file, file.relative_to(path), False) for file in found)

@@ -100,8 +100,8 @@ def train(
     )
     if overwrite and out is None:
         raise InvalidArgument("train: --overwrite needs --out, the run to replace")
-    source = Path(os.path.abspath(data))  # noqa: PTH100
-    name = source.name if os.path.isdir(source) else source.stem  # noqa: PTH112
+    source = Path(os.path.abspath(data))
+    name = source.name if os.path.isdir(source) else source.stem
     path = out or numbered_folder(Path("runs", name or "run"), latest=resume)
     mesh = dist.Mesh() if launcher.ranks() > 1 else None
     group = mesh.world if mesh else ALONE

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from plait.core import dlpack
@@ -15,6 +14,7 @@ from plait.core.device_array import DeviceArray
 from plait.core.dtypes import FLOATS, INTEGERS, UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, InvalidArgument
 from plait.core.layout import Shape, Strides, normalized
+from plait.core.limits import available_memory
 
 Array: TypeAlias = NDArray[Any]
 AnyArray: TypeAlias = Array | DeviceArray
@@ -120,7 +120,7 @@ def shares_memory(a: AnyArray, b: AnyArray) -> bool:
 
 def allocate(nbytes: int, what: str) -> Array:
     """Uninitialised bytes that start on a cache line."""
-    if nbytes >= _CHECKED_BYTES and nbytes > (free := psutil.virtual_memory().available):
+    if nbytes >= _CHECKED_BYTES and nbytes > (free := available_memory()):
         raise DeviceError(
             f"{what} needs {format_bytes(nbytes)} of memory; {format_bytes(free)} is available"
         )

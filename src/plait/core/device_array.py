@@ -31,8 +31,8 @@ class Accelerator(ABC):
         """A copy with the same strides."""
 
     @abstractmethod
-    def exported(self, source: DeviceArray) -> Any:
-        """The same memory as an object that has DLPack."""
+    def exported(self, source: DeviceArray, **options: Any) -> Any:
+        """The same memory as a DLPack capsule."""
 
 
 class DeviceArray:
@@ -124,7 +124,7 @@ class DeviceArray:
         return self.shape[0]
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._gpu.exported(self).__dlpack__(**options)
+        return self._gpu.exported(self, **options)
 
     def __dlpack_device__(self) -> Any:
         return self._memory.__dlpack_device__()

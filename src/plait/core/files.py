@@ -61,4 +61,4 @@ def read_bytes(path: Path, check_size: Callable[[int], None] | None = None) -> b
 def as_path(who: str, path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise InvalidArgument(f"{who}: {path!r} is not a path")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on "~name".
+    return Path(os.path.expanduser(path))  # Path.expanduser raises on "~name".

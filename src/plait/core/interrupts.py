@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -33,3 +35,11 @@ class Interrupts:
         """Does what the signal would have done: by default KeyboardInterrupt, or the end."""
         if self.caught is not None:
             signal.raise_signal(self.caught)
+
+
+@contextmanager
+def uninterrupted(*, enabled: bool = True) -> Iterator[None]:
+    """A signal that comes within the block takes effect after it."""
+    with Interrupts(enabled=enabled) as interrupts:
+        yield
+    interrupts.deliver()

@@ -5,9 +5,9 @@ import re
 
 
 def _first(*names: str, default: int = 1) -> int:
-    """Slurm's lists, such as "4(x2),3", start with their largest number."""
-    found = (re.match(r"[0-9]{1,9}", os.environ.get(name, "")) for name in names)
-    return next((max(int(match[0]), default) for match in found if match), default)
+    """Of a list of Slurm's, such as "3,4(x2)" for three hosts, the largest count."""
+    found = (re.findall(r"(?:^|,)([0-9]{1,9})", os.environ.get(name, "")) for name in names)
+    return next((max(default, *map(int, counts)) for counts in found if counts), default)
 
 
 def rank() -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import re
 import stat
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
@@ -61,13 +60,15 @@ class Header(NamedTuple):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
-        status = os.stat(path)  # noqa: PTH116
+        status = path.stat()
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             raise ValueError("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a file")
         Image.init()
-        with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        formats = [name for name in _FORMATS if name in Image.OPEN]
+        # Given a name, Pillow would map a plain TIFF, and scramble one that lies on its side.
+        with path.open("rb") as file, Image.open(file, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -82,6 +83,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
+    if image.format == "PNG":
+        image.load()  # Its EXIF data may follow the pixels, whose faults must not be ignored.
     # Pillow turns a TIFF by itself. Damaged EXIF data does not stop a viewer.
     with suppress(Exception):
         return None if image.format == "TIFF" else _TURNS.get(image.getexif().get(_ORIENTATION, 1))
@@ -110,6 +113,7 @@ def decode(path: Path, frame: Frame) -> tuple[Array, tuple[int, int]]:
         size = _upright_size(image)
         # A JPEG can skip most of its work. Twice the size that is needed keeps its sharpness.
         image.draft(None, (round(2 * max(frame.size) / (frame.crop or 1)),) * 2)
+        image.load()
         shown = _as_shown(image).convert("L" if frame.channels == 1 else "RGB")
         pixels = np.asarray(_fitted(_turned(shown, _turn(image)), frame))
     return pixels.reshape(*frame.size, frame.channels), size
@@ -157,6 +161,9 @@ def decode_mask(path: Path, frame: Frame) -> tuple[Array, tuple[tuple[int, int],
     with _opened(path) as image:
         if image.format in ("JPEG", "MPO"):
             raise ValueError("JPEG changes a mask's values; save masks as PNG")
+        if len(image.getbands()) > 1 and any(";16" in str(tile.args) for tile in image.tile):
+            raise ValueError("it has several channels of 16 bits; save masks with 8, or in grey")
+        image.load()
         mask = _mask_colours(image)
         if (found := mask.getcolors(MAX_MASK_CLASSES)) is None:
             raise ValueError(f"it has over {MAX_MASK_CLASSES} values; a mask has one per class")

@@ -35,8 +35,11 @@ class Engine:
         self.failure: str | None = None
         self._lock, self._has_work = threading.RLock(), threading.Event()
         self._pending: dict[int, list[Any]] = {}
+        self._abandoned: list[Any] = []
         self._tickets = itertools.count()
-        if self.mpi.COMM_WORLD.size > 1:
+        with self.calling():
+            self.ranks: int = self.mpi.COMM_WORLD.size
+        if self.ranks > 1:
             self._end_the_job_on_failure()
             # Most MPI libraries move data only while they are being called.
             if self.mpi.Query_thread() >= self.mpi.THREAD_SERIALIZED:
@@ -47,10 +50,15 @@ class Engine:
         with self._lock:
             if self.failure:
                 raise CommError(f"MPI cannot be used after this failure: {self.failure}")
+            if not self._is_running():  # Any other call would end the process.
+                raise CommError("MPI is not running: it has not been initialised, or is finalised")
             try:
                 yield
             except self.mpi.Exception as error:
                 self.fail(f"MPI failed: {' '.join(str(error).split())[:300]}")
+
+    def _is_running(self) -> bool:
+        return bool(self.mpi.Is_initialized() and not self.mpi.Is_finalized())
 
     def fail(self, message: str) -> NoReturn:
         self.abandon(message)
@@ -61,8 +69,10 @@ class Engine:
         with self._lock:
             self.failure = self.failure or reason
             for request in itertools.chain(*self._pending.values()):
+                # Cancelling may fail, and a request keeps its array alive for MPI to write to.
+                self._abandoned.append(request)
                 with suppress(self.mpi.Exception):
-                    request and request.Cancel()
+                    request and self._is_running() and request.Cancel()
             self._pending.clear()
 
     def start(self, post: Callable[[], list[Any]]) -> int:
@@ -120,7 +130,8 @@ class Engine:
         sys.stderr.flush()
         time.sleep(0.1)  # The launcher passes the output on.
         with self._lock:
-            self.mpi.COMM_WORLD.Abort(status)
+            if self._is_running():
+                self.mpi.COMM_WORLD.Abort(status)
 
 
 @functools.cache
@@ -130,5 +141,5 @@ def engine() -> Engine:
 
 def end_the_job(status: int) -> None:
     """Ends all ranks, if this process has started to work with others."""
-    if engine.cache_info().currsize and engine().mpi.COMM_WORLD.size > 1:
+    if engine.cache_info().currsize and engine().ranks > 1:
         engine().abort(status)

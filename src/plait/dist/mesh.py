@@ -6,8 +6,8 @@ import os
 import threading
 from typing import Any
 
-from plait.core import options
-from plait.core.errors import InvalidArgument
+from plait.core import launcher, options
+from plait.core.errors import CommError, InvalidArgument
 from plait.dist.engine import engine
 from plait.dist.group import MpiGroup, agree
 from plait.ops.ranks.transfer import Group
@@ -31,6 +31,11 @@ class Mesh:
         self, *, ep: int = 1, tp: int = 1, comm: Any = None, timeout: float | None = None
     ) -> None:
         self._lock, self._timeout = threading.RLock(), _checked_timeout(timeout)
+        if comm is None and engine().ranks == 1 < launcher.ranks():
+            raise CommError(
+                f"Mesh: the launcher started {launcher.ranks()} ranks, but MPI finds this one alone; "
+                "use the mpiexec of the MPI that mpi4py loads, or under Slurm its --mpi= option"
+            )
         self.world = world = self._copy("comm", comm, engine().mpi.COMM_WORLD)
         agree("Mesh", [world], f"ep={ep!r}, tp={tp!r}")
         ep, tp = options.integer("Mesh", "ep", ep), options.integer("Mesh", "tp", tp)

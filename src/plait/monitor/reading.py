@@ -74,7 +74,7 @@ class Run:
         except OSError as error:
             if self._offset:
                 self._forget()
-            cause = "it is a link" if os.path.islink(path) else error.strerror or error  # noqa: PTH114
+            cause = "it is a link" if os.path.islink(path) else error.strerror or error
             self._problem = "" if isinstance(error, FileNotFoundError) else f"{path.name}: {cause}"
 
     def _read(self, file: Any) -> None:

@@ -18,6 +18,7 @@ from plait.core.arrays import as_array, strides_of
 from plait.core.device_array import DeviceArray
 from plait.core.errors import DeviceError
 from plait.core.layout import dense_strides, is_dense, order_of
+from plait.core.limits import available_memory
 from plait.core.notices import notify
 from plait.runtime.inputs import to_any_array
 
@@ -40,9 +41,9 @@ class Device:
 
 def devices() -> list[Device]:
     """The devices of this machine, as Plait would use them. The first is the CPU."""
-    now, memory = settings.current(), psutil.virtual_memory()
+    now, memory = settings.current(), psutil.virtual_memory().total
     target = now.machine.target.name
-    found = [Device("cpu", _processor_name(), target, now.threads, memory.total, memory.available)]
+    found = [Device("cpu", _processor_name(), target, now.threads, memory, available_memory())]
     for number in range(count := discovery.count()):
         try:
             found.append(_described(discovery.gpu(number), count))

@@ -83,6 +83,8 @@ class Checkpoint:
 
     def _content(self) -> bytes:
         arrays = {**self.state, **{_TRAINING + name: x for name, x in self._training.items()}}
+        # safetensors writes an array's memory as it lies, whatever the strides.
+        arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
         about = {
             "format": FORMAT,
             "model": self.description and dataclasses.asdict(self.description),
@@ -105,7 +107,7 @@ def _checksum(about: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
 def load_checkpoint(path: str | PathLike[str]) -> Checkpoint:
     """Reads a checkpoint file, or the best one in a run folder."""
     file = as_path("load_checkpoint", path)
-    if not os.path.isdir(file):  # noqa: PTH112 - Path.is_dir raises on some unreadable paths.
+    if not os.path.isdir(file):
         return parsed(file, *read_tensors(file))
     if (found := first_whole(file, (BEST, LAST))) is None:
         raise DataError(f"{file}: there is no {BEST} or {LAST} here; is it a run folder?")

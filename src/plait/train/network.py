@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from plait.core import options
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
+from plait.core.interrupts import uninterrupted
 from plait.dist import Mesh
 from plait.dist.group import agree
 from plait.graph import trace, tree
@@ -130,14 +131,15 @@ class Network:
             )
         batch = self._objective.batch("step", x, target, self._settings)
         bound = self._bind_step(batch, scored)
-        sums.prepare(bound.note)
-        loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run)
-        self._report(losses, norm)
-        if self._steps_per_update > 1:
-            sums.waiting.update(bound.note)
-            sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
-            if sums.steps >= self._steps_per_update:
-                self.update()
+        with uninterrupted(enabled=self._steps_per_update > 1):
+            sums.prepare(bound.note)
+            loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run)
+            self._report(losses, norm)
+            if self._steps_per_update > 1:
+                sums.waiting.update(bound.note)
+                sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
+                if sums.steps >= self._steps_per_update:
+                    self.update()
         return _metrics(loss, accuracy, batch), bound.plan
 
     def forward(
@@ -198,9 +200,10 @@ class Network:
             return self._record_update(optimizer, means) if means else None
 
         key = self._version(), frozenset(sums.waiting)
-        norm = self._plans.run("update", record, (np.array(float(sums.samples or 1)),), key)
-        self._report(self.losses, norm)
-        sums.clear()
+        bound = self._plans.bind("update", record, (np.array(float(sums.samples or 1)),), key)
+        with uninterrupted():  # Gradients that had been applied must not go on waiting.
+            self._report(self.losses, bound.run())
+            sums.clear()
 
     def gradients(self) -> dict[str, Array]:
         """Copies of the gradients that wait for `update`, by parameter name."""

@@ -86,9 +86,9 @@ def load_pretrained(source: str | PathLike[str], *, model: str | None = None) ->
     match = _HUB_ID.fullmatch(str(source))
     if match and not os.path.lexists(path) and not str(source).endswith(_FILE_ENDINGS):
         path = _download(match[1])
-    elif os.path.isfile(path / _WEIGHTS):  # noqa: PTH113
+    elif os.path.isfile(path / _WEIGHTS):
         path /= _WEIGHTS
-    if os.path.isdir(path):  # noqa: PTH112
+    if os.path.isdir(path):
         found = _from_checkpoint(source, checkpoint.load_checkpoint(path), model)
     else:
         arrays, metadata = read_tensors(path)

@@ -12,7 +12,7 @@ from plait.core.errors import DataError
 
 def read_tensors(file: Path) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays and the metadata."""
-    if not os.path.isfile(file):  # noqa: PTH113 - Path.is_file raises on some unreadable paths.
+    if not os.path.isfile(file):
         raise DataError(f"{file}: there is no such run folder or file")
     try:
         with file.open("rb") as raw:

@@ -128,3 +128,18 @@ def test_a_bad_environment_is_refused(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(plait.InvalidArgument, match=message):
         settings.Settings.from_environment()
+
+
+def test_kernels_load_with_gigabytes_between_their_pages():
+    """The holes take a kernel's code or its constants, and the other goes beyond the wall."""
+    code = """
+        import mmap, numpy as np, plait
+        x = np.ones(99, np.float32)
+        plait.ops.relu(x)
+        for n in range(6):
+            pages = [mmap.mmap(-1, 4096, prot=page % 2) for page in range(3000)]
+            wall = mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0)
+            pages[1500].close()
+            print(plait.ops.exp(x[n:])[0].round(2))
+    """
+    assert python(code).split() == ["2.72"] * 6

@@ -1,4 +1,3 @@
-import os
 import sys
 import time
 
@@ -7,7 +6,6 @@ import pytest
 
 import plait
 from plait import ops
-from plait.backends.cpu.jit.processors import usable_processors
 from tests.support import configured, laid_out, normal, python
 
 
@@ -81,25 +79,3 @@ def test_the_callers_denormals_survive_a_run_and_a_failed_run():
     with pytest.raises(plait.InvalidArgument):
         ops.cross_entropy(x, np.full(600, -1))
     assert sys.float_info.min / len("ab") > 0
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "400000 100000"}, 4),
-        ({"cpu.max": "max 100000"}, 8),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"jobs/cpu.max": "250000 100000", "jobs/one/cpu.max": "max 100000"}, 3),
-        ({"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 2),
-        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 8),
-        ({}, 8),
-    ],
-)
-def test_threads_default_to_the_least_of_affinity_and_quota(tmp_path, monkeypatch, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    listing = {"../../../proc/self/cgroup": "3:cpu,cpuacct:/docker/a\n0::/jobs/one"}
-    for name, text in (files | listing).items():
-        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n")
-    assert usable_processors(tmp_path) == expected

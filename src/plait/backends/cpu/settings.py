@@ -10,9 +10,9 @@ from pathlib import Path
 import platformdirs
 
 from plait.backends.cpu.jit.cache import DiskCache
-from plait.backends.cpu.jit.processors import own_processors
 from plait.backends.cpu.jit.targets import TARGETS, Machine, host_machine
 from plait.core import options
+from plait.core.limits import own_processors
 
 _MAX_THREADS = 1024
 

@@ -11,11 +11,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from plait.backends.cpu.jit.processors import own_processors
 from plait.backends.gpu.chips import Chip
 from plait.backends.gpu.kernels.builder import Kernel, Launch, Pointer
 from plait.core.errors import DeviceError
 from plait.core.extras import require
+from plait.core.limits import own_processors
 from plait.core.lru import Lru
 
 _ALIGNMENT = 16

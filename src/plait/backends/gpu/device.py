@@ -7,6 +7,7 @@ on host memory and on `torch.cpu`'s streams, which do nothing.
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from plait.core.device_array import Accelerator, DeviceArray
 from plait.core.dtypes import UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, Error
 from plait.core.layout import Shape, Strides, reach
+from plait.core.limits import available_memory
 
 # Every run of memory has at least this much, so that even an empty tensor has an address.
 _LEAST_BYTES = 16
@@ -39,6 +41,18 @@ def failing(name: str) -> Iterator[None]:
         raise DeviceError(f"{name}: {' '.join(str(error).split())[:500] or repr(error)}") from error
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """On ROCm, the end of an old graph waits for the device, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Gpu(Accelerator):
     def __init__(self, torch: Any, number: int, chip: Chip) -> None:
         self.torch, self.number, self.chip, self.name = torch, number, chip, f"cuda:{number}"
@@ -46,8 +60,8 @@ class Gpu(Accelerator):
         self.streams = torch.get_device_module(self.place)
         self._lock = threading.RLock()
         with self.selected():
-            self.computing, self.transferring, self._uploading = (
-                self.streams.Stream() for _ in range(3)
+            self.computing, self.transferring, self._uploading, self._capturing = (
+                self.streams.Stream() for _ in range(4)
             )
 
     def selected(self) -> AbstractContextManager[Any]:
@@ -70,7 +84,7 @@ class Gpu(Accelerator):
                 outer.wait_stream(self.computing)
 
     def synchronize(self) -> None:
-        with self._lock:  # Waiting for a stream would spoil a capture on it.
+        with self._lock:  # Not in the middle of another thread's capture.
             self._await(self.computing)
 
     def handed_over(self, function: Callable[[], object]) -> Callable[[], None]:
@@ -88,12 +102,13 @@ class Gpu(Accelerator):
     def captured(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Records the launches without running them, and returns what replays them."""
         graph = self.torch.cuda.CUDAGraph()
-        # Other threads upload and free memory meanwhile.
-        graph.capture_begin(capture_error_mode="relaxed")
-        try:
-            launch()
-        finally:
-            graph.capture_end()
+        # Other threads upload and free memory meanwhile, which puts events on the computing stream.
+        with self.streams.stream(self._capturing), _without_collections():
+            graph.capture_begin(capture_error_mode="relaxed")
+            try:
+                launch()
+            finally:
+                graph.capture_end()
         replay: Callable[[], None] = graph.replay
         return replay
 
@@ -116,9 +131,9 @@ class Gpu(Accelerator):
         """PyTorch reuses it only once the copies that it was given to have ended."""
         return self.torch.empty(nbytes, dtype=self.torch.uint8, pin_memory=True)
 
-    def _share(self, memory: Any) -> None:
-        """Keeps memory of another stream from being reused while kernels may still touch it."""
-        memory.record_stream(self.computing)
+    def _share(self, memory: Any, stream: Any) -> None:
+        """Keeps memory of another stream from being reused while this one may still touch it."""
+        memory.record_stream(stream)
 
     def _over(self, memory: Any) -> DeviceArray:
         return DeviceArray._over(self, memory, memory.data_ptr(), len(memory))
@@ -155,7 +170,7 @@ class Gpu(Accelerator):
         """A new copy. It goes up beside the kernels that are running, and waits for none."""
         with self.selected(), self.streams.stream(self._uploading):
             self._send(source, made := self._new(source.shape, source.dtype, strides, "an array"))
-            self._share(made._memory)
+            self._share(made._memory, self.computing)
             self._await(self._uploading)
         return made
 
@@ -205,15 +220,16 @@ class Gpu(Accelerator):
             return self.imported(room._bytes()[skipped:])
         return room._window(skipped, (), UINT8, ())
 
-    def exported(self, source: DeviceArray) -> Any:
+    def exported(self, source: DeviceArray, **options: Any) -> Any:
         shape, dtype, strides = source._layout
         if min(strides, default=0) < 0:
             raise BufferError("an array with a negative stride cannot be exported")
         with self.working():  # The caller's stream now waits for what fills it.
             typed = source._bytes().view(getattr(self.torch, dtype.name))
-        return typed.as_strided(
-            shape, [stride or int(size == 1) for size, stride in zip(shape, strides, strict=True)]
-        )
+        steps = [stride or int(size == 1) for size, stride in zip(shape, strides, strict=True)]
+        with self.selected():  # PyTorch exports only from the current device.
+            self._share(source._memory, self.streams.current_stream())
+            return typed.as_strided(shape, steps).__dlpack__(**options)
 
 
 def _laid_over(memory: Array, like: DeviceArray) -> Array:
@@ -236,8 +252,7 @@ class Interpreted(Gpu):
         return launch
 
     def memory(self) -> tuple[int, int]:
-        host = psutil.virtual_memory()
-        return host.available, host.total
+        return available_memory(), psutil.virtual_memory().total
 
     def _allocate(self, nbytes: int, what: str) -> Any:
         return self.torch.from_numpy(allocate(nbytes, what))
@@ -245,7 +260,7 @@ class Interpreted(Gpu):
     def _pinned(self, nbytes: int) -> Any:
         return self._allocate(nbytes, "a copy for the GPU")
 
-    def _share(self, memory: Any) -> None:
+    def _share(self, memory: Any, stream: Any) -> None:
         pass
 
     def _await(self, stream: Any) -> None:

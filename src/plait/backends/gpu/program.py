@@ -19,7 +19,7 @@ from plait.backends.gpu.transport import Transfer
 from plait.backends.steps import Step, is_timing, run_timed
 from plait.core.device_array import DeviceArray
 from plait.core.dtypes import UINT8
-from plait.core.interrupts import Interrupts
+from plait.core.interrupts import uninterrupted
 from plait.core.layout import is_dense
 from plait.core.lru import Lru
 from plait.graph.kinds import Host
@@ -71,8 +71,8 @@ class Segment:
         key = tuple([array._address for array in frame.arrays])
         replay = self._replays.get(key) if len(self._calls) >= WORTH_A_GRAPH else None
         # Ctrl-C must not leave some of the parameters updated and others not.
-        interrupts = Interrupts(enabled=len(self._calls) > 1 and not callable(replay))
-        with interrupts, failing(frame.gpu.name):
+        is_divisible = len(self._calls) > 1 and not callable(replay)
+        with uninterrupted(enabled=is_divisible), failing(frame.gpu.name):
             if replay is None:
                 self.launch(frame)
                 self._replays.put(key, True)
@@ -82,7 +82,6 @@ class Segment:
                         key, replay := frame.gpu.captured(partial(self.launch, frame))
                     )
                 replay()
-        interrupts.deliver()
 
 
 def _run_on_the_host(task: Task, frame: Frame, transfers: dict[Tensor, Transfer]) -> None:

@@ -46,7 +46,7 @@ class _Finder:
         text = text.replace("\\", "/")
         if not text or "\0" in text:
             return []
-        if os.path.isfile(exact := self._root / text):  # noqa: PTH113
+        if os.path.isfile(exact := self._root / text):
             return [exact]
         *steps, name = _folded(text).split("/")
         found = self._index().get(name, [])

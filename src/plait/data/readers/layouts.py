@@ -21,7 +21,7 @@ _SAMPLED_ROWS = 40
 
 def find(path: Path) -> dict[str, Part]:
     """The splits that the path holds; or under `WHOLE`, all of it."""
-    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on some unreadable paths.
+    if os.path.isdir(path):
         found = idx.read_folder(path) or _in_folder(path, _WRAPPERS)
         if not found and has_images(path):
             raise _unlabelled(path)

@@ -24,7 +24,7 @@ def listing(folder: Path) -> Listing:
         with os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: tidy(entry.name)):
                 if not entry.name.startswith((".", "~$")) and entry.name.lower() not in _STRAYS:
-                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
                     (found.folders if is_folder else found.files).append(folder / entry.name)
     except OSError as error:
         raise DataError(f"{folder}: {error.strerror or error}") from error

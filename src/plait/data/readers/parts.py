@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from plait.core.arrays import Array, format_bytes
 from plait.core.errors import DataError
+from plait.core.limits import available_memory
 from plait.data.dataset import MAX_LABEL
 
 # The key of a source that is not divided into splits.
@@ -76,7 +76,7 @@ def in_order(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_fits(path: Path, what: str, nbytes: int) -> None:
-    if nbytes > (free := psutil.virtual_memory().available):
+    if nbytes > (free := available_memory()):
         raise DataError(
             f"{path}: {what}, which is {format_bytes(nbytes)}; {format_bytes(free)} of memory is "
             "available. Only image files can be streamed"

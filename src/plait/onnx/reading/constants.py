@@ -22,9 +22,12 @@ def folded(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> lis
     given = [inputs[name] for name in node.input if name]
     count = _most_elements(node.op_type, given)
     options.integer("a constant", "its number of elements", count, 0, MAX_ELEMENTS)
+    if node.op_type == "Unsqueeze" and node.attribute:  # The evaluator takes its axes one by one.
+        return [np.expand_dims(given[0], tuple(node.attribute[0].ints))]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     declared = [onnx.ValueInfoProto(name=name) for name in inputs]
     graph = onnx.helper.make_graph([node], "constant", declared, outputs)
+    graph.node[0].domain = ""  # The evaluator does not know its other name, "ai.onnx".
     with np.errstate(all="ignore"):
         results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     return [np.asarray(result) for result in results]

@@ -28,24 +28,34 @@ _LARGEST_FILE = 2**31
 
 
 def read(path: Path) -> Module:
-    if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on some unreadable paths.
+    if not os.path.isfile(path):
         raise DataError(f"{path}: there is no such file")
     try:
         if path.stat().st_size >= _LARGEST_FILE:
             raise ValueError("it is larger than 2 GiB, the format's limit")
-        model = onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        _load_external_data(path, model)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
         if not model.graph.output:
             raise ValueError("it has no graph with outputs")
         program = analysed(path, model)
         _check_order(program)
-    except (Unsupported, MemoryError):
+    except (Error, MemoryError):
         raise
     except Exception as error:  # Protobuf, onnx and NumPy each have their own.
         cause = getattr(error, "strerror", None) or f"it is damaged, or not ONNX ({error})"
         raise DataError(f"{path}: {cause}") from error
     return OnnxModel(program)
+
+
+def _load_external_data(path: Path, model: onnx.ModelProto) -> None:
+    try:
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+    except onnx.checker.ValidationError as error:
+        raise DataError(
+            f"{path}: its weights must be in files beside it, and not behind links ({error})"
+        ) from error
 
 
 def _check_order(program: Program) -> None:

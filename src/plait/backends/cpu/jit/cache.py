@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from plait.core.files import write_atomically
+from plait.core.errors import DataError
+from plait.core.files import read_bytes, write_atomically
 
 _DIGEST_BYTES = 32
 _SUFFIX = ".kernel"
@@ -33,8 +34,8 @@ class DiskCache:
     def read(self, key: str) -> ObjectCode | None:
         path = self.folder / (key + _SUFFIX)
         try:
-            entry = path.read_bytes()
-        except OSError:
+            entry = read_bytes(path)
+        except DataError:
             return None
         digest, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
         if digest != _digest(key, payload):

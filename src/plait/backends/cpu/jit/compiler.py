@@ -134,7 +134,8 @@ def _target_machine(triple: str, cpu: str) -> Any:
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     _initialize()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if 2 GiB come to lie between them.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache

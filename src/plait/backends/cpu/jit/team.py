@@ -11,7 +11,6 @@ import numpy as np
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.cache import DiskCache
-from plait.backends.cpu.jit.processors import usable_processors
 from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
     WORDS_PER_LINE,
@@ -24,6 +23,7 @@ from plait.backends.cpu.jit.targets import host_machine
 from plait.core.arrays import CACHE_LINE, Array, address, allocate
 from plait.core.errors import DeviceError, Unsupported
 from plait.core.layout import round_up
+from plait.core.limits import usable_processors
 
 # ctypes releases the GIL for the length of such a call.
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

@@ -1,4 +1,4 @@
-"""How many processors this process may really use."""
+"""How many processors and how much memory this process may really use."""
 
 import math
 import os
@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from plait.core import launcher
+
+# For each version of cgroups: the files with the limit and the use, and the prefix in memory.stat.
+_MEMORY = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+_PAGE_CACHE = "active_file", "inactive_file"
 
 
 def usable_processors(root: Path = Path("/")) -> int:
@@ -29,8 +38,20 @@ def own_processors(root: Path = Path("/")) -> int:
     )
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be filled without swapping, or the end of a container or a Slurm job."""
+    rooms = [psutil.virtual_memory().available]
+    for folder in _cgroups(root, "memory"):
+        for limit, use, prefix in _MEMORY:
+            with suppress(OSError, ValueError):
+                room = int((folder / limit).read_text()) - int((folder / use).read_text())
+                entries = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                rooms.append(room + sum(int(entries.get(prefix + name, 0)) for name in _PAGE_CACHE))
+    return max(min(rooms), 0)
+
+
 def _quotas(root: Path) -> Iterator[int]:
-    for folder in _cgroups(root):
+    for folder in _cgroups(root, "cpu"):
         for files in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
             # A missing file or the word "max" means no limit, as does a quota of -1.
             with suppress(OSError, ValueError):
@@ -39,13 +60,13 @@ def _quotas(root: Path) -> Iterator[int]:
                     yield math.ceil(quota / period)
 
 
-def _cgroups(root: Path) -> Iterator[Path]:
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroups and their ancestors, in both versions of the hierarchy."""
     mount = root / "sys/fs/cgroup"
     yield mount
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
                 yield from (mount / controllers / part for part in (group, *group.parents))
