@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from plait import ops
 from tests.cli.support import command
+from tests.interface.listing import exported
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCKS = [
     pytest.param(code, id=f"{page.name}-{n}")
     for page in PAGES
@@ -44,7 +44,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_operator_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    forward = {name.removesuffix("_backward") for name in ops.__all__ if name.islower()}
-    assert {name for name in forward if not re.search(rf"[`.]{name}\b", text)} == set()
+def test_every_public_name_is_documented():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    names = {path.rpartition(".")[2].removesuffix("_backward") for path in exported()}
+    assert names - words == set()

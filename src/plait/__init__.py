@@ -22,12 +22,12 @@ from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
 from plait.runtime.vjp import vjp
 from plait.train.checkpoint import Checkpoint, load_checkpoint
+from plait.train.inspection import Inspection, TensorStatistics
 from plait.train.log.run_log import RunLog
 from plait.train.loop import Epoch, fit
 from plait.train.metrics import Metrics
 from plait.train.network import Network
 from plait.train.pretrained import Pretrained, load_pretrained
-from plait.train.statistics import Inspection, TensorStatistics
 from plait.train.summary import LayerSummary, Summary
 
 __all__ = [

@@ -43,7 +43,7 @@ def test_summary_shows_layers_and_less_memory_in_16_bits():
 
 def test_size_gives_and_finds_sizes():
     assert command("size", 28, "--kernel", 3, "--stride", 2).stdout == "13\n"
-    rows = command("size", 28, "--kernel", 3, "--want", 14, "--dilation", 1).stdout.splitlines()
+    rows = command("size", 28, "--kernel", 3, "--wanted", 14, "--dilation", 1).stdout.splitlines()
     assert [row.split() for row in rows] == [["stride", "padding", "dilation"], ["2", "1", "1"]]
 
 
@@ -71,7 +71,7 @@ def test_an_error_is_one_line_and_a_failing_status(run, tmp_path):
         (["train", SAMPLE, "--device", "tpu"], "device is 'tpu'"),
         (["train", SAMPLE, "--precision", "int8"], "--precision is 'int8'"),
         (["summary", "big"], "the model is 'big'"),
-        (["size", 5, "--kernel", 3, "--want", 50], "try --transposed"),
+        (["size", 5, "--kernel", 3, "--wanted", 50], "try --transposed"),
         (["evaluate", tmp_path, SAMPLE], "is it a run folder?"),
         (["evaluate", run[0], tmp_path], "there is no data set here"),
     ]:

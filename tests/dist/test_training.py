@@ -232,7 +232,7 @@ def awkward_batches():
     assert many.step(*own) == pytest.approx(one.step(x, labels), 1e-9)
     assert_same_state(plait.train.snapshot.joined(many, many.state_dict()), one.state_dict())
     assert many.summary(*own).layers[-1].shapes == ((len(own[0]), 6),)
-    assert many.statistics(*own, layers=["norm"]).outputs["norm"].std > 0
+    assert many.inspect(*own, layers=["norm"]).outputs["norm"].std > 0
 
 
 def test_empty_ranks_class_weights_and_refusals_leave_the_one_process_result():

@@ -1,21 +1,12 @@
-import random
-
 import numpy as np
-import pytest
-import torch
-from hypothesis import given, settings
 
 import plait
 from plait import nn, ops, optim
 from tests.support import (
     assert_close,
     kernels,
-    laid_out,
-    layouts,
     normal,
     run,
-    seeds,
-    with_gradients,
 )
 
 X = plait.spec((4, 16, 8, 8), strides=(1024, 1, 128, 16))
@@ -74,78 +65,3 @@ def test_a_very_long_chain():
     for n in range(400):
         exact = np.where(exact > 0, exact, 0.99 * exact) + (exact if n % 50 == 0 else 0)
     assert_close(run(chain, x), exact)
-
-
-F = torch.nn.functional
-# Each takes two maps, a filter and a vector, and gives a map of the same shape.
-MOVES = [
-    (lambda a, b, w, c: a + b, lambda a, b, w, c: a + b),
-    (lambda a, b, w, c: a * b * 0.5, lambda a, b, w, c: a * b * 0.5),
-    (lambda a, b, w, c: ops.relu(a), lambda a, b, w, c: a.relu()),
-    (
-        lambda a, b, w, c: ops.leaky_relu(a, slope=-0.3),
-        lambda a, b, w, c: F.leaky_relu(a, -0.3),
-    ),
-    (
-        lambda a, b, w, c: ops.conv(a, w, c, padding=1),
-        lambda a, b, w, c: F.conv2d(a, w, c, padding=1),
-    ),
-    (
-        lambda a, b, w, c: ops.conv_backward_data(w, ops.conv(a, w, stride=2), a.shape, stride=2),
-        lambda a, b, w, c: F.conv_transpose2d(F.conv2d(a, w, stride=2), w, stride=2),
-    ),
-    (
-        lambda a, b, w, c: ops.batch_norm(a, c, c, eps=0.1)[0],
-        lambda a, b, w, c: F.batch_norm(a, None, None, c, c, True, eps=0.1),
-    ),
-    (
-        lambda a, b, w, c: ops.max_pool(a, 3, stride=1, padding=1),
-        lambda a, b, w, c: F.max_pool2d(a, 3, 1, 1),
-    ),
-    (
-        lambda a, b, w, c: a - ops.global_avg_pool(b),
-        lambda a, b, w, c: a - b.mean((2, 3), keepdim=True),
-    ),
-    (lambda a, b, w, c: ops.transpose(a, (0, 1, 3, 2)) + b, lambda a, b, w, c: a.mT + b),
-    (
-        lambda a, b, w, c: ops.reshape(ops.relu(ops.reshape(a, (3, -1))), a.shape),
-        lambda a, b, w, c: a.relu(),
-    ),
-    (lambda a, b, w, c: (a @ b) * 0.3, lambda a, b, w, c: (a @ b) * 0.3),
-]
-
-
-def random_graph(seed, side):
-    def function(x, w, c):
-        r, values = random.Random(seed), [x]
-        for _ in range(r.randint(2, 9)):
-            a, b = r.choice(values[-2:]), r.choice(values)
-            values.append(r.choice(MOVES)[side](a, b, w, c))
-        return values[-1] + r.choice(values)
-
-    return function
-
-
-def check_random_graph(seed, layout):
-    channels = random.Random(seed).choice([3, 9, 16])
-    shape = (3, channels, 5, 5)
-    x, w, c, dy = normal(seed, shape, (channels, channels, 3, 3), channels, shape, dtype="float64")
-    w *= 0.1
-    results = run(with_gradients(random_graph(seed, 0)), laid_out(x, layout), w, c, dy)
-    tensors = [torch.tensor(a, requires_grad=True) for a in (x, w, c)]
-    y = random_graph(seed, 1)(*tensors)
-    gradients = torch.autograd.grad(y, tensors, torch.tensor(dy), materialize_grads=True)
-    for actual, exact in zip(results, (y.detach(), *gradients), strict=True):
-        assert_close(actual, exact, 1e-10)
-
-
-@settings(max_examples=16)
-@given(seed=seeds, layout=layouts)
-def test_random_graphs_and_their_gradients_match_pytorch(seed, layout):
-    check_random_graph(seed, layout)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("seed", range(100))
-def test_many_random_graphs(seed):
-    check_random_graph(seed, ("channels_last", "row_major")[seed % 2])

@@ -1,8 +1,10 @@
 """The public interface as text. `python -m tests.interface.listing` rewrites the snapshot."""
 
-import dataclasses
+import ast
+import functools
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import typer
@@ -15,6 +17,13 @@ _SPECIAL = re.compile(
     r"__(call|enter|len|iter|getitem|array|dlpack|neg|pow|r?(add|sub|mul|truediv|matmul))__"
 )
 
+# Plait returns these, or they are bases of its own. Their constructors are not public.
+_RETURNED = {
+    *(plait.Checkpoint, plait.Device, plait.DeviceArray, plait.Epoch, plait.Event, plait.Graph),
+    *(plait.Inspection, plait.LayerSummary, plait.Metrics, plait.Plan, plait.Pretrained),
+    *(plait.Spec, plait.Summary, plait.TensorStatistics, plait.Value, plait.optim.Optimizer),
+}
+
 
 def signature(function):
     """Names, kinds and defaults: what a caller depends on. Annotations may change."""
@@ -26,6 +35,18 @@ def signature(function):
     return re.sub(r"<(?:function|class) '?([\w.]+).*?>", r"\1", str(inspect.Signature(parameters)))
 
 
+@functools.cache
+def _attributes(cls):
+    """Those of its instances too."""
+    names = set(dir(cls))
+    for base in (base for base in cls.__mro__ if base.__module__.startswith("plait")):
+        names |= set(inspect.get_annotations(base))
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(base)))):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+                names |= {node.attr} if isinstance(node.ctx, ast.Store) else set()
+    return names
+
+
 def _members(path, cls, public):
     bases = [base for base in cls.__mro__[1:] if base in public or base.__module__ == "builtins"]
     nearest = [
@@ -33,14 +54,12 @@ def _members(path, cls, public):
         for base in bases
         if not any(issubclass(b, base) for b in bases if b is not base) and base is not object
     ]
-    made = signature(cls.__init__) if inspect.isfunction(cls.__init__) else ""
+    made = (
+        signature(cls.__init__) if inspect.isfunction(cls.__init__) and cls not in _RETURNED else ""
+    )
     yield f"class {path}{made}" + (f" is a {', '.join(nearest)}" if nearest else "")
-    names = set(dir(cls)) | set(getattr(cls, "_fields", ()))
-    if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls)}
-    for name in sorted(names):
-        is_hidden = name.startswith("_") and not _SPECIAL.fullmatch(name)
-        if not is_hidden and not any(hasattr(base, name) for base in bases):
+    for name in sorted(_attributes(cls).difference(*map(_attributes, bases))):
+        if not name.startswith("_") or _SPECIAL.fullmatch(name):
             member = getattr(cls, name, None)
             yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"
 
@@ -54,10 +73,13 @@ def _exported(module):
             yield f"{module.__name__}.{name}", member
 
 
+def exported():
+    return dict(sorted(_exported(plait)))
+
+
 def _names():
-    exported = dict(sorted(_exported(plait)))
-    classes = [member for member in exported.values() if inspect.isclass(member)]
-    for path, member in exported.items():
+    classes = [member for member in exported().values() if inspect.isclass(member)]
+    for path, member in exported().items():
         if inspect.isclass(member):
             yield from _members(path, member, classes)
         else:
@@ -74,7 +96,7 @@ def _commands():
             if p.param_type_name == "argument"
         )
         for p in command.params:
-            if p.param_type_name == "option":
+            if p.param_type_name == "option" and not p.hidden:
                 value = "" if p.is_flag else " VALUE" + "..." * p.multiple
                 default = "" if p.is_flag or p.default is None else f" = {p.default}"
                 yield f"{start} {'/'.join(p.opts + p.secondary_opts)}{value}{default}"

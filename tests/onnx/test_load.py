@@ -167,7 +167,7 @@ def test_constants_are_unsqueezed_by_the_axes_of_the_result(tmp_path):
     body = """c = Constant<value = float[2] {1, 2}>()
               d = Unsqueeze<axes = [3, 0, 2]>(c)
               y = Mul(x, d)"""
-    model, (x,) = onnx.load(written(tmp_path, body, opset=11)), normal(0, (1, 2, 4, 4), 1)[:1]
+    model, x = onnx.load(written(tmp_path, body, opset=11)), normal(0, (1, 2, 4, 4))
     model.graph.node[0].domain = "ai.onnx"
     onnx.save(model, tmp_path / "m.onnx")
     assert_close(plait.onnx.load(tmp_path / "m.onnx")(x), x * np.float32([1, 2])[:, None, None])

@@ -69,7 +69,7 @@ def test_running_statistics_follow_pytorch(momentum):
         x = normal(n, (4, 5, 3)) * n
         peer(torch.tensor(x))
         ops.running_statistics(
-            running, ops.batch_norm_statistics(x), 12, factor=momentum or 1 / n, out=running
+            running, ops.batch_norm_statistics(x), 12, momentum=momentum or 1 / n, out=running
         )
     assert_close(running.mean, peer.running_mean)
     assert_close(running.variance, peer.running_var)

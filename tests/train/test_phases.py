@@ -221,7 +221,7 @@ def test_what_has_no_gradient_is_no_fault_until_one_is_needed():
     with pytest.raises(plait.Unsupported, match="Rounded: it has no backward"):
         net.backward((None, y))
     net.backward()
-    found = net.statistics(x, (y, None))
+    found = net.inspect(x, (y, None))
     assert found.gradients["2.bias"].mean == pytest.approx(net.gradients()["2.bias"].mean())
     assert "0" not in found.output_gradients
 

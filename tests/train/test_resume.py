@@ -181,3 +181,10 @@ def test_a_signal_saves_the_run_and_a_second_process_is_kept_out(tmp_path, numbe
     assert (process.returncode, "Traceback" in rest) == (status, False)
     epoch = plait.load_checkpoint(tmp_path / "run/last.safetensors").epoch
     assert f"interrupted, and saved after {epoch} of" in rest
+
+
+def test_a_checkpoint_saves_arrays_of_any_strides(tmp_path):
+    saved = plait.load_checkpoint(Path(__file__).with_name("format-1.safetensors"))
+    saved.state["turned"] = np.arange(12.0).reshape(3, 4).T[::-1]
+    saved.save(tmp_path / "copy.safetensors")
+    np.testing.assert_equal(plait.load_checkpoint(tmp_path / "copy.safetensors").state, saved.state)

@@ -57,7 +57,7 @@ def figures(array):
 
 def test_statistics_are_those_of_a_training_pass_and_change_nothing():
     net, twin = network(), network()
-    before, found = net.state_dict(), net.statistics(X, LABELS)
+    before, found = net.state_dict(), net.inspect(X, LABELS)
     np.testing.assert_equal(net.state_dict(), before)
     first, second = plait.Network(twin.model[0]), plait.Network(nn.Sequential(*twin.model[1:]))
     second.forward(hidden := first.forward(X), LABELS, input_gradient=True)
@@ -73,12 +73,12 @@ def test_statistics_are_those_of_a_training_pass_and_change_nothing():
 
 
 def test_statistics_can_be_narrowed_to_some_layers():
-    found = network().statistics(X, layers=["0.1"])
+    found = network().inspect(X, layers=["0.1"])
     assert [list(group) for group in vars(found).values()] == [
         ["0.1.weight", "0.1.bias"], [], ["0.1"], []
     ]  # fmt: skip
     with pytest.raises(plait.InvalidArgument, match="'head' matches no layer"):
-        network().statistics(X, layers=["head"])
+        network().inspect(X, layers=["head"])
 
 
 class RootOfZero(nn.Module):
@@ -132,5 +132,5 @@ def test_a_function_is_a_layer_like_any_other():
 def test_statistics_find_a_loss_scale_that_fits_and_leave_it_as_it_was():
     model, x, y = nn.Linear(3, 2), np.ones((4, 3), np.float32), np.full((4, 2), 5, np.float32)
     half, full = (plait.Network(model, loss="mse", precision=p) for p in ("float16", None))
-    ours, exact = (net.statistics(x, y).gradients["weight"].mean for net in (half, full))
+    ours, exact = (net.inspect(x, y).gradients["weight"].mean for net in (half, full))
     assert (ours, half.loss_scale) == (pytest.approx(exact, 1e-2), 2**16)

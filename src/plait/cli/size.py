@@ -17,7 +17,7 @@ def size(
     dilation: Annotated[int | None, typer.Option(help="By default 1.")] = None,
     transposed: Annotated[bool, typer.Option("--transposed", help="Of that kind.")] = False,
     output_padding: Annotated[int | None, typer.Option(help="By default 0.")] = None,
-    want: Annotated[int | None, typer.Option(help="Find options that give this size.")] = None,
+    wanted: Annotated[int | None, typer.Option(help="Find options that give this size.")] = None,
 ) -> None:
     """Give a convolution's output size, or find the options that give a wanted one."""
     named = {
@@ -27,16 +27,16 @@ def size(
         "output_padding": output_padding,
     }
     given = {name: value for name, value in named.items() if value is not None}
-    if want is None:
+    if wanted is None:
         print(nn.output_size(side, kernel, transposed=transposed, **given))
         return
     limits = {f"max_{name}": max(given.get(name, 0), 4) for name in ("stride", "dilation")}
     found = [
         answer
-        for answer in nn.find_options(side, want, kernel, transposed=transposed, **limits)
+        for answer in nn.find_options(side, wanted, kernel, transposed=transposed, **limits)
         if all(answer.get(name, 0) == value for name, value in given.items())
     ]
     if not found:
-        hint = "; try --transposed" if want > side and not transposed else ""
-        raise InvalidArgument(f"size: no such options turn {side} into {want}{hint}")
+        hint = "; try --transposed" if wanted > side and not transposed else ""
+        raise InvalidArgument(f"size: no such options turn {side} into {wanted}{hint}")
     print(table([list(found[0]), *([str(n) for n in answer.values()] for answer in found)], left=0))

@@ -59,10 +59,10 @@ class Split:
         return Split(taken(self.images, indices), taken(self.labels, indices))
 
     def batches(
-        self, size: int, preprocessing: Preprocessing, order: Array | None = None
+        self, batch_size: int, preprocessing: Preprocessing, *, order: Array | None = None
     ) -> Iterator[tuple[Array, Array]]:
         """Prepared images and their labels, in `order`. The last batch may be smaller."""
-        size = options.integer("batches", "the batch size", size)
+        size = options.integer("batches", "batch_size", batch_size)
         return batches(self, size, preprocessing, np.arange(len(self)) if order is None else order)
 
 

@@ -39,11 +39,11 @@ def _by_tokens(who: str, shard: Any) -> bool:
     return options.choice(who, "shard", shard, ("hidden", "tokens")) == "tokens"
 
 
-def _check(who: str, x: Value, weight: Value, fits: bool, rule: str, groups: Sequence[Group]) -> None:
-    float_type(who, x=x, weight=weight)
+def _check(who: str, x: Value, w: Value, fits: bool, rule: str, groups: Sequence[Group]) -> None:
+    float_type(who, x=x, w=w)
     if not fits:
         raise InvalidArgument(
-            f"{who}: x has shape {x.shape} and weight {weight.shape}; with ep={groups[0].size} and "
+            f"{who}: x has shape {x.shape} and w {w.shape}; with ep={groups[0].size} and "
             f"tp={groups[1].size} they must be {rule}, and not empty"
         )
 
@@ -71,22 +71,22 @@ def _gather_and_multiply(
     activation: Unary | None,
     wanted: tuple[bool, ...],
     x: Value,
-    weight: Value,
+    w: Value,
     bias: Value | None = None,
 ) -> Sequence[Value]:
-    every, rows, width, experts, hidden, columns = sizes = _padded(x, weight)
+    every, rows, width, experts, hidden, columns = sizes = _padded(x, w)
     sharding = Sharding(groups[0].size, groups[1].size, by_tokens, experts, rows, width)
     fits = all(sizes) and every == sharding.scattered_shape[0] and hidden == sharding.gathered_shape[2]
     rule = f"{'(E, C / tp, H)' if by_tokens else '(E, C, H / tp)'} and (E / ep, H, M / tp)"
-    _check(who, x, weight, fits, rule, groups)
+    _check(who, x, w, fits, rule, groups)
     op = AlltoallAllgatherBmm(*groups, sharding, activation)
-    results = record_all(op, x, weight, *_bias(who, x, bias, experts, columns))
+    results = record_all(op, x, w, *_bias(who, x, bias, experts, columns))
     return [y for y, is_wanted in zip(results, wanted, strict=True) if is_wanted]
 
 
 def alltoall_allgather_bmm(
     x: Tensor,
-    weight: Tensor,
+    w: Tensor,
     bias: Tensor = None,
     *,
     mesh: Mesh | None,
@@ -97,18 +97,18 @@ def alltoall_allgather_bmm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Brings every rank's rows for this rank's experts here, and multiplies them by their weights.
 
-    Returns activation(gathered @ weight + bias), the gathered rows, and the preactivation. The last
+    Returns activation(gathered @ w + bias), the gathered rows, and the preactivation. The last
     two are None unless they are asked for. "gelu" is the tanh form.
     """
     who = "alltoall_allgather_bmm"
     flags = {"return_gathered": return_gathered, "return_preactivation": return_preactivation}
-    groups, tensors = groups_of(who, mesh), {"x": x, "weight": weight, "bias": bias}
+    groups, tensors = groups_of(who, mesh), {"x": x, "w": w, "bias": bias}
     agree_on(who, groups[::-1], tensors, shard=shard, activation=activation, **flags)
     wanted = (True, *(options.flag(who, *flag) for flag in flags.items()))
     if return_preactivation and activation is None:
         raise InvalidArgument(f"{who}: without an activation there is no preactivation to return")
     settings = groups, _by_tokens(who, shard), checked_activation(who, activation), wanted
-    found = iter(call_all(Recipe(who, _gather_and_multiply, settings), (x, weight), (), {"bias": bias}))
+    found = iter(call_all(Recipe(who, _gather_and_multiply, settings), (x, w), (), {"bias": bias}))
     y1, y2, y3 = (next(found) if is_wanted else None for is_wanted in wanted)
     return y1, y2, y3
 
@@ -118,23 +118,23 @@ def _multiply_and_scatter(
     groups: tuple[Group, Group],
     by_tokens: bool,
     x: Value,
-    weight: Value,
+    w: Value,
     bias: Value | None = None,
 ) -> Value:
-    (ep, tp), sizes = (group.size for group in groups), _padded(x, weight)
+    (ep, tp), sizes = (group.size for group in groups), _padded(x, w)
     experts, rows, depth, *matrices, hidden = sizes
     own = (rows // (ep * tp), hidden) if by_tokens else (rows // ep, hidden // tp)
     sharding = Sharding(ep, tp, by_tokens, experts, *own)
     fits = all(sizes) and matrices == [experts, depth] and sharding.gathered_shape[1:] == (rows, hidden)
     rule = f"(L, ep C, M / tp) and (L, M / tp, H), with {'C' if by_tokens else 'H'} a multiple of tp"
-    _check(who, x, weight, fits, rule, groups)
+    _check(who, x, w, fits, rule, groups)
     op = BmmReducescatterAlltoall(*groups, sharding, bias is not None)
-    return record(op, x, weight, *_bias(who, x, bias, experts, sharding.width))
+    return record(op, x, w, *_bias(who, x, bias, experts, sharding.width))
 
 
 def bmm_reducescatter_alltoall(
     x: Tensor,
-    weight: Tensor,
+    w: Tensor,
     bias: Tensor = None,
     *,
     mesh: Mesh | None,
@@ -145,6 +145,6 @@ def bmm_reducescatter_alltoall(
     """Multiplies, sums over the tensor group, adds the bias, and sends each row back to its rank."""
     who = "bmm_reducescatter_alltoall"
     groups = groups_of(who, mesh)
-    agree_on(who, groups[::-1], {"x": x, "weight": weight, "bias": bias}, shard=shard)
+    agree_on(who, groups[::-1], {"x": x, "w": w, "bias": bias}, shard=shard)
     recipe = Recipe(who, _multiply_and_scatter, (groups, _by_tokens(who, shard)))
-    return call(recipe, x, weight, optional={"bias": bias}, out=out, blend=blend)
+    return call(recipe, x, w, optional={"bias": bias}, out=out, blend=blend)

@@ -44,7 +44,7 @@ def expand(graph: Graph, strides: Sequence[Strides], matrix_units: bool) -> Grap
     with tracing(_Expansion(matrix_units)) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
         for value, own in zip(trace.inputs, strides, strict=True):
-            value.order = order_of(own)
+            value._order = order_of(own)
         for node in graph.nodes:
             trace.label, trace.layer = node.label, node.layer
             results = trace.add(node.op, [new[value] for value in node.inputs])

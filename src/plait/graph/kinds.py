@@ -178,6 +178,11 @@ def wide(x: Value) -> Value:
     return cast(x, widened(x.dtype))
 
 
+def added(parts: Sequence[Value]) -> Value:
+    """Their sum from first to last, in the widened type."""
+    return sum(map(wide, parts[1:]), wide(parts[0]))
+
+
 def broadcast_shape(who: str, shapes: Sequence[Shape]) -> Shape:
     """The shape that NumPy's rule gives."""
     rank = max(map(len, shapes))

@@ -26,13 +26,13 @@ class Type(NamedTuple):
 class Value(Syntax):
     """A tensor while a function is traced: a shape and a type, but no data."""
 
-    __slots__ = ("dtype", "order", "origin", "shape")
+    __slots__ = ("_order", "_origin", "dtype", "shape")
 
     def __init__(self, shape: Shape, dtype: DType, origin: object) -> None:
         self.shape = shape
         self.dtype = dtype
-        self.origin = origin  # The trace that it belongs to.
-        self.order: Order | None = None  # Its memory order, if that is fixed from outside.
+        self._origin = origin  # The trace that it belongs to.
+        self._order: Order | None = None  # Its memory order, if that is fixed from outside.
 
     @property
     def ndim(self) -> int:

@@ -15,11 +15,11 @@ from plait.graph.syntax import Syntax
 class State(Syntax):
     """One buffer that never moves, shared by every plan that reads or updates it.
 
-    Only `load` and a plan's updates write it, and both then replace `version`. Plans on a GPU
+    Only `load` and a plan's updates write it, and both then replace `_version`. Plans on a GPU
     share one copy there. Each side is brought up to date when it is next used.
     """
 
-    version = object()
+    _version = object()
     _copy: DeviceArray | None = None
     _copied: object = None  # The version that the copy holds.
     _is_behind = False  # Whether only the copy holds it.
@@ -52,8 +52,8 @@ class State(Syntax):
     def dtype(self) -> DType:
         return self._spec.dtype
 
-    @property
-    def address(self) -> int:
+    def _on_the_host(self) -> int:
+        """The address of its current contents."""
         if self._is_behind:
             self._catch_up()
         return self._address
@@ -68,14 +68,14 @@ class State(Syntax):
             self._catch_up()
             self._copied = None
             self._copy = gpu.empty(self.shape, self.dtype, self._spec.strides, "a parameter")
-        if self._copied is not self.version:
+        if self._copied is not self._version:
             gpu.upload(self._buffer, self._copy)
-            self._copied = self.version
+            self._copied = self._version
         return self._copy
 
     def _written(self, *, on_a_gpu: bool) -> None:
-        self.version, self._is_behind = object(), on_a_gpu
-        self._copied = self.version if on_a_gpu else None
+        self._version, self._is_behind = object(), on_a_gpu
+        self._copied = self._version if on_a_gpu else None
 
     @property
     def value(self) -> Array:
@@ -85,14 +85,14 @@ class State(Syntax):
         view.flags.writeable = False
         return view
 
-    def accepts(self, array: Array) -> bool:
+    def _accepts(self, array: Array) -> bool:
         same_kind = (array.dtype in FLOATS) == (self.dtype in FLOATS)
         return array.shape == self.shape and same_kind
 
     def load(self, source: Any) -> None:
         """Replaces the contents with an array of the same shape, converting its type."""
         array = arrays.as_array(source, "load")
-        if not self.accepts(array):
+        if not self._accepts(array):
             raise InvalidArgument(f"{self!r} cannot be loaded from {array.dtype} {array.shape}")
         try:
             self._buffer[...] = array

@@ -54,7 +54,7 @@ class Trace:
     def value_of(self, source: Any, who: str) -> Value:
         """The value that stands for a value, a state or an array."""
         if isinstance(source, Value):
-            if source.origin is not self:
+            if source._origin is not self:
                 raise escaped(source, who)
             return source
         if not isinstance(source, State):

@@ -75,7 +75,7 @@ class BatchNorm(Module):
                 y, *found = trace.record_all(op, x, self.weight, self.bias)
                 batch = ops.Statistics(*(cast(value, self.weight.dtype) for value in found))
                 count = spread.whole(count)
-            updated = ops.running_statistics(running, batch, count, factor=factor)
+            updated = ops.running_statistics(running, batch, count, momentum=factor)
             for state, value in zip(running, updated, strict=True):
                 trace.current().assign(state, value)
         return y

@@ -48,7 +48,7 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     for name, state in states.items():
         if name not in given:
             problems += [] if isinstance(state, Counter) else [f"{name!r} is missing"]
-        elif not state.accepts(given[name]):
+        elif not state._accepts(given[name]):
             problems.append(
                 f"{name!r} is {given[name].dtype} {given[name].shape}, "
                 f"not {state.dtype} {state.shape}"

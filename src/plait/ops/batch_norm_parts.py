@@ -111,20 +111,20 @@ def running_statistics(
     batch: Statistics,
     count: int,
     *,
-    factor: Any = 0.1,
+    momentum: Any = 0.1,
     out: Sequence[Tensor] | None = None,
 ) -> Statistics:
-    """(1 - factor) * running + factor * batch, the batch's variance times count / (count - 1).
+    """(1 - momentum) * running + momentum * batch, the batch's variance times count / (count - 1).
 
-    `count` is the number of values behind each of the batch's statistics. A factor of 1 / n for
+    `count` is the number of values behind each of the batch's statistics. A momentum of 1 / n for
     the n-th batch gives the cumulative average. `out=running` updates in place.
     """
     who = "running_statistics"
-    if not isinstance(factor, Value):
-        factor = np.array(options.number(who, "factor", factor, 0, 1))
-    elif factor.shape:
-        raise InvalidArgument(f"{who}: factor is {factor!r}; it must be a number or of shape ()")
-    inputs = *checked_statistics(who, running), *checked_statistics(who, batch), factor
+    if not isinstance(momentum, Value):
+        momentum = np.array(options.number(who, "momentum", momentum, 0, 1))
+    elif momentum.shape:
+        raise InvalidArgument(f"{who}: momentum is {momentum!r}; expected a number or the shape ()")
+    inputs = *checked_statistics(who, running), *checked_statistics(who, batch), momentum
     recipe = Recipe(who, _update, (options.integer(who, "count", count),), in_place=True)
     return Statistics(*call_all(recipe, inputs, places(who, out, [None] * 2)))
 

@@ -14,7 +14,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, ceil_div, row_major
 from plait.graph import views
 from plait.graph.formula import Term
-from plait.graph.kinds import Composite, Map, Reduce, cast, mapped, sums, wide
+from plait.graph.kinds import Composite, Map, Reduce, added, cast, mapped, sums, wide
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record, record_all
 
@@ -67,7 +67,7 @@ class BatchStatistics(Normalization):
         return record_all(Reduce(("moments",), self.batch_axes(x)), x)
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return [_total(self.partials(node.inputs[0], node.outputs[0], *grads))]
+        return [added(self.partials(node.inputs[0], node.outputs[0], *grads))]
 
     def partials(
         self, x: Value, mean: Value, dmean: Value | None, dvariance: Value | None
@@ -77,10 +77,6 @@ class BatchStatistics(Normalization):
             centre, slope = self.spread(x, mean, dvariance * (2 / self.count(x)))
             parts.append((wide(x) - centre) * slope)
         return parts
-
-
-def _total(parts: Sequence[Value]) -> Value:
-    return parts[0] if len(parts) == 1 else sum(map(wide, parts[1:]), wide(parts[0]))
 
 
 class Normalize(Normalization):
@@ -138,10 +134,10 @@ class BatchNorm(Normalization):
         (x, scale, _), (_, mean, variance), (dy, *others) = node.inputs, node.outputs, grads
         parts = self._statistics.partials(x, mean, *others)
         if dy is None:
-            return [_total(parts), None, None]
+            return [added(parts), None, None]
         op = BatchNormBackward(self.eps, self.per_activation, through_statistics=True)
         dx, dscale, dbias = record_all(op, x, dy, scale, mean, variance)
-        return [_total([dx, *parts]), dscale, dbias]
+        return [added([dx, *parts]), dscale, dbias]
 
 
 class StatisticsGradient(Normalization):
@@ -230,7 +226,7 @@ class BatchNormBackward(Normalization):
 
 def _channel_groups(x: Value) -> list[range]:
     """Where channels lie apart, a few go through both stages while they are still in cache."""
-    if x.order != row_major(x.ndim) or math.prod(x.shape[2:]) < _LONG_MAP:
+    if x._order != row_major(x.ndim) or math.prod(x.shape[2:]) < _LONG_MAP:
         return []
     channels = range(x.shape[1])
     step = max(_CACHED_BYTES * len(channels) // max(x.size * x.dtype.itemsize, 1), 1)

@@ -43,7 +43,7 @@ def _pack(who: str, width: int, x: Value) -> Value:
         )
     split = views.reshape(x, (x.shape[0], x.shape[1] // width, width, *x.shape[2:]))
     y = record(views.Transpose((0, 1, *range(3, split.ndim), 2)), split)
-    y.order = row_major(y.ndim)
+    y._order = row_major(y.ndim)
     return y
 
 

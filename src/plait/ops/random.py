@@ -56,7 +56,7 @@ def _draw(
 ) -> Value:
     key = bits.stream_key(seed, offset)
     y = cast(mapped(formula, record(Positions(shape)), *key, constants=constants), dtype)
-    y.order = row_major(len(shape))
+    y._order = row_major(len(shape))
     return y
 
 

@@ -61,7 +61,7 @@ def _to_bytes(who: str, dtype: DType, x: Value) -> Value:
 
 def _to_layout(who: str, layout: str, x: Value) -> Value:
     y = record(Identity(), x)
-    y.order = _LAYOUTS[layout](x.ndim)
+    y._order = _LAYOUTS[layout](x.ndim)
     return y
 
 

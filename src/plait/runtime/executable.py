@@ -23,8 +23,8 @@ from plait.graph.state import State
 
 def strides_like(value: Value, like: Spec | None) -> Strides:
     """Dense strides for a result: in `like`'s memory order if it has as many axes."""
-    if value.order is not None:
-        return dense_strides(value.shape, value.order)
+    if value._order is not None:
+        return dense_strides(value.shape, value._order)
     follows = like is not None and len(like.shape) == value.ndim
     return dense_strides(value.shape, order_of(like.strides) if like and follows else None)
 

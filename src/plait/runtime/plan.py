@@ -141,7 +141,7 @@ class Plan:
     def _run(
         self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: AnyArray | None
     ) -> None:
-        versions = [state.version for state in self._states] if self.derived_bytes else None
+        versions = [state._version for state in self._states] if self.derived_bytes else None
         if versions == self._versions:
             self._launch(arrays, self._with_derived(results), room, refresh=False)
             return

@@ -29,11 +29,11 @@ from plait.runtime import devices
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.accumulator import Accumulator
+from plait.train.inspection import Inspection, inspect
 from plait.train.metrics import Metrics, record_accuracy
 from plait.train.objective import Batch, Objective, loss_seed
 from plait.train.phases import Phases
 from plait.train.ranks import ranks_of, record_means
-from plait.train.statistics import Inspection, inspect
 from plait.train.summary import Summary, summarize
 
 
@@ -266,7 +266,7 @@ class Network:
         step = self.plan(x, target) if trains else None
         return summarize(self._objective, self._bind_prediction(x).plan, x, step)
 
-    def statistics(self, x: Any, target: Any = None, *, layers: Sequence[str] = ()) -> Inspection:
+    def inspect(self, x: Any, target: Any = None, *, layers: Sequence[str] = ()) -> Inspection:
         """Figures of the weights and outputs in a training pass and, with a target, the gradients.
 
         `layers` has patterns of names; by default all are shown. No state changes.

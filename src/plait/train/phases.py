@@ -89,7 +89,7 @@ class Phases:
             self._waiting = None
             with self._shelf.reserved(tape.nbytes, bound.allocate):
                 results = bound.run()[:3]
-            versions = {state: state.version for state in tape.borrowed}
+            versions = {state: state._version for state in tape.borrowed}
             is_on_a_gpu = any(isinstance(x, DeviceArray) for x in bound.arrays)
             self._waiting = _Waiting(bound.note, bound.plan.inputs, versions, is_on_a_gpu)
         return results
@@ -120,7 +120,7 @@ class Phases:
         if self._waiting is None:
             raise InvalidArgument("backward: no forward pass is waiting; each serves one backward")
         for state, version in self._waiting.versions.items():
-            if state.version is not version:
+            if state._version is not version:
                 name = next(
                     (name for name, part in self._objective.parts() if part is state), state
                 )
@@ -168,7 +168,7 @@ class Phases:
                 return None
             grad = cast(found[x], x.dtype) if x in found else views.full(x.shape, 0, x.dtype)
             grad = trace.record(views.Identity(), grad)
-            grad.order = order_of(specs[x].strides)
+            grad._order = order_of(specs[x].strides)
             return grad
 
         return tree.mapped(input_gradient, recorded.x), gate

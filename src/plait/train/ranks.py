@@ -16,7 +16,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.dist.group import agree, gathered
 from plait.graph import trace, tree, views
-from plait.graph.kinds import cast, wide
+from plait.graph.kinds import added, cast, wide
 from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record
@@ -24,7 +24,7 @@ from plait.nn import Parameter
 from plait.nn.parts import Shard
 from plait.nn.passes import current_spread
 from plait.ops.ranks.batch import Spread
-from plait.ops.ranks.collectives import AllReduce, Summing, joined, total
+from plait.ops.ranks.collectives import AllReduce, Summing, joined
 from plait.ops.ranks.transfer import Group
 from plait.runtime.inputs import to_any_array
 
@@ -106,9 +106,9 @@ class Ranks:
         """The sum of a figure of each parameter, and of every shard of one."""
         parts = [x for parameter, x in figures.items() if not shard_of(parameter)]
         if shards := [x for parameter, x in figures.items() if shard_of(parameter)]:
-            own = record(AllReduce(self.mesh.tensor), total(shards))
+            own = record(AllReduce(self.mesh.tensor), added(shards))
             parts.append(record(AllReduce(self.mesh.expert), own))
-        return total(parts)
+        return added(parts)
 
     def whole(self, array: Array, shard: Shard) -> Array:
         """A sharded parameter, or something of its shape, put together on every rank."""

@@ -134,12 +134,14 @@ def test_kernels_load_with_gigabytes_between_their_pages():
     """The holes take a kernel's code or its constants, and the other goes beyond the wall."""
     code = """
         import mmap, numpy as np, plait
-        x = np.ones(99, np.float32)
+        x, held = np.ones(99, np.float32), []
         plait.ops.relu(x)
-        for n in range(6):
-            pages = [mmap.mmap(-1, 4096, prot=page % 2) for page in range(3000)]
-            wall = mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0)
-            pages[1500].close()
+        for n in range(1, 5):
+            held += [mmap.mmap(-1, 4096) for _ in range(3000)]
+            held.append(mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, prot=0))
+            held += [mmap.mmap(-1, 4096) for _ in range(1000)]
+            for page in held[-1500 : -1500 + 2 * n : 2]:
+                page.close()
             print(plait.ops.exp(x[n:])[0].round(2))
     """
-    assert python(code).split() == ["2.72"] * 6
+    assert python(code).split() == ["2.72"] * 4

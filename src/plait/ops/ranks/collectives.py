@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from plait.core.layout import ceil_div
 from plait.graph import views
-from plait.graph.kinds import Composite, cast, wide
+from plait.graph.kinds import Composite, added, cast
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record
 from plait.ops.checks import float_type, only
@@ -19,11 +19,6 @@ from plait.ops.ranks.transfer import Group, Swap, start
 
 # Up to this many bytes in all, one round of whole tensors beats two rounds of pieces.
 _GATHERED_BYTES = 1 << 16
-
-
-def total(parts: Sequence[Value]) -> Value:
-    """In the widened type."""
-    return sum(map(wide, parts[1:]), wide(parts[0]))
 
 
 def joined(parts: Sequence[Value], axis: int) -> Value:
@@ -45,7 +40,7 @@ class Summing:
         self._swap = Swap.start(group, title, pieces)
 
     def add(self) -> None:
-        self._sum = cast(total(self._swap.wait()), self._x.dtype)
+        self._sum = cast(added(self._swap.wait()), self._x.dtype)
         if self._is_cut:
             self._swap = Swap.start(self._group, self._title, [self._sum] * self._group.size)
 
@@ -115,7 +110,7 @@ class ReduceScatter(_AlongAxis):
         return self.resized(x, 1, self.group.size)
 
     def expand(self, x: Value) -> Sequence[Value]:
-        return [cast(total(self.scattered(x)), x.dtype)]
+        return [cast(added(self.scattered(x)), x.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         return [record(AllGather(self.group, self.axis), *grads)]

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait.graph import views
-from plait.graph.kinds import Composite, cast, wide
+from plait.graph.kinds import Composite, added, cast, wide
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record, record_all
 from plait.graph.views import Assemble, Box, Slice
 from plait.ops.activation import Backward, Unary, activated
 from plait.ops.checks import only
 from plait.ops.matmul import Matmul, transposed
-from plait.ops.ranks.collectives import joined, total
+from plait.ops.ranks.collectives import joined
 from plait.ops.ranks.stages import Sharding, Stage, runs
 from plait.ops.ranks.transfer import Group, Swap, Transfer, start
 
@@ -160,7 +160,7 @@ class AlltoallAllgatherBmm(_Fused):
         if d1 is not None and self.activation:
             d1 = record(Backward(self.activation), wide(d1), wide(y3))
         given = [grad for grad in (d1, d3) if grad is not None]
-        exact = total(given or [views.full(y1.shape, 0, y1.dtype)])
+        exact = added(given or [views.full(y1.shape, 0, y1.dtype)])
         g, extra = cast(exact, y1.dtype), [] if d2 is None else [d2]
         adjoint = BmmReducescatterAlltoall(self.expert, self.tensor, self.sharding, has_bias=False)
         dx = record(adjoint, g, transposed(weight), *extra)
@@ -189,7 +189,7 @@ class BmmReducescatterAlltoall(_Fused):
 
         def send_up_to(last: int) -> None:
             for stage, swap in list(zip(stages, summing, strict=False))[len(leaving) : last + 1]:
-                y = cast(_with_bias(total(swap.wait()), bias, stage.experts), x.dtype)
+                y = cast(_with_bias(added(swap.wait()), bias, stage.experts), x.dtype)
                 pieces = _cut(y, 1, len(stage.shifts))
                 leaving.append((self.exchange(title, stage, pieces), pieces))
 
@@ -206,7 +206,7 @@ class BmmReducescatterAlltoall(_Fused):
 
             z = record(Matmul(), rows(x), _part(weight, stage.experts))
             shards = _cut(
-                total([z, *map(rows, addends)]), 1 if sharding.by_tokens else 2, tensor.size
+                added([z, *map(rows, addends)]), 1 if sharding.by_tokens else 2, tensor.size
             )
             summing.append(Swap.start(tensor, title, shards))
             send_up_to(n - (tensor.size > 1))

@@ -98,7 +98,7 @@ class Update:
     def __init__(self, net: Network) -> None:
         assert net.optimizer is not None
         self._optimizer, self._names = net.optimizer, states.names(net._objective.parts())
-        self._before = {p: (p.version, self._state_of(p)) for p in self._names if p.spec.nbytes}
+        self._before = {p: (p._version, self._state_of(p)) for p in self._names if p.spec.nbytes}
 
     def _state_of(self, parameter: Parameter) -> list[Array]:
         moments = (self._optimizer._moments.get((parameter, n)) for n in range(2))
@@ -112,7 +112,7 @@ class Update:
             for parameter, (version, before) in self._before.items():
                 names, after = self._names[parameter], self._state_of(parameter)
                 row: dict[str, Any] = {"name": names[0], "weights": _figures(after[0])}
-                if parameter.version is not version:
+                if parameter._version is not version:
                     gradient = _gradient(self._optimizer._for(names), before, after)
                     row |= {} if gradient is None else {"gradients": _figures(gradient)}
                     old, new = _wide([before[0], after[0]])

@@ -69,7 +69,7 @@ def inspect(
     objective: Objective, plans: PlanCache, x: Any, target: Any, layers: Sequence[str]
 ) -> Inspection:
     if not isinstance(layers, tuple | list) or not all(isinstance(name, str) for name in layers):
-        raise InvalidArgument(f"statistics: layers is {layers!r}; it must be a list of names")
+        raise InvalidArgument(f"inspect: layers is {layers!r}; it must be a list of names")
 
     def record(x: Any, target: Any) -> Any:
         now, outputs = trace.current(), dict[str, Value]()
@@ -83,14 +83,14 @@ def inspect(
             return results
 
         named = objective.parameters()
-        weights = {name: now.value_of(p, "statistics") for name, p in named.items()}
+        weights = {name: now.value_of(p, "inspect") for name, p in named.items()}
         with now.rehearsing():
             with_loss = target is not None
             loss = objective.record(
                 x, target, training=True, with_loss=with_loss, watcher=watch
             ).loss
         paths = [name.split(":")[0] for name in (*weights, *outputs)]
-        wanted = matching("statistics", "layer", paths, layers) if layers else set(paths)
+        wanted = matching("inspect", "layer", paths, layers) if layers else set(paths)
         weights, outputs = (
             {name: y for name, y in group.items() if name.split(":")[0] in wanted and y.size}
             for group in (weights, outputs)
@@ -102,9 +102,7 @@ def inspect(
             seeds, nodes = [(loss, views.full((), 1, loss.dtype))], tuple(now.nodes)
             reached = differentiable(nodes, [loss], list(sources.values()))[1]
             sources = {key: value for key, value in sources.items() if value in reached}
-            grads = objective.record_gradients("statistics", nodes, seeds, sources, checked=False)[
-                0
-            ]
+            grads = objective.record_gradients("inspect", nodes, seeds, sources, checked=False)[0]
         ours, theirs = ({name: g for (k, name), g in grads.items() if k == n} for n in (0, 1))
         return tree.mapped(_record_figures, [weights, ours, outputs, theirs])
 
@@ -115,7 +113,7 @@ def inspect(
     def overflows(groups: Any) -> bool:
         return not all(map(math.isfinite, tree.leaves([groups[1], groups[3]])))
 
-    batch = objective.own_batch("statistics", x, target)
-    run = batch.bind(plans, "statistics", record, (objective.version(), *layers)).run
+    batch = objective.own_batch("inspect", x, target)
+    run = batch.bind(plans, "inspect", record, (objective.version(), *layers)).run
     groups = objective.scale.tried(run, overflows) if objective.scale else run()
     return Inspection(*({name: described(f) for name, f in group.items()} for group in groups))
