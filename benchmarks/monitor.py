@@ -6,7 +6,6 @@ python -m benchmarks.monitor [cost] [opening]
 import json
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +24,10 @@ from benchmarks.timing import print_tables, timed
 from benchmarks.workloads import WORKLOADS
 
 SECONDS, STEPS = 60, 1_000_000
+NOTE_THE_FIRST_CURVES = """(function look() {
+    if (!document.querySelector('[data-chart="Memory, GiB"] polyline')) requestAnimationFrame(look);
+    else setTimeout(() => (window.first = Date.now()));  // After this frame has been painted.
+})()"""
 
 
 def writer_seconds() -> float:
@@ -70,39 +73,36 @@ def write_long_log(folder: Path) -> None:
                 )
 
 
+def shown(browser, address: str, start: float) -> tuple[float, float]:
+    """Seconds from `start` until the last chart has its curves, and until it has Plotly's."""
+    with browser.new_page() as page:
+        page.add_init_script(NOTE_THE_FIRST_CURVES)
+        page.goto(address, wait_until="commit")
+        page.locator('[data-chart="Memory, GiB"] .js-line').first.wait_for(state="attached")
+        end = time.time()
+        return page.evaluate("window.first") / 1000 - start, end - start
+
+
 def opening() -> None:
     """Seconds until Chromium has drawn a log of a million steps; the median of five."""
-    seconds = {
-        "from starting `plait monitor`": [],
-        "with the monitor running": [],
-        "the report": [],
-    }
+    cold, warm, stored = [], [], []
     command = [sys.executable, "-m", "plait"]
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         write_long_log(Path(folder))
         subprocess.run([*command, "report", folder], check=True, stdout=subprocess.DEVNULL)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-        def show(page, address: str) -> None:
-            page.goto(address)
-            page.locator('[data-chart="Memory, GiB"] .js-line').first.wait_for(state="attached")
-
         for _ in range(5):
-            cold, warm, stored = seconds.values()
-            pages, start = [browser.new_page() for _ in range(3)], time.perf_counter()
-            with subprocess.Popen(
-                [*command, "monitor", folder], stdout=subprocess.PIPE, text=True
-            ) as server:
-                show(pages[0], address := re.search(r"http\S+", server.stdout.readline())[0])
-                cold.append(time.perf_counter() - start)
-                pages[0].close()
-                warm.append(timed(partial(show, pages[1], address)))
-                pages[1].close()
+            start, words = time.time(), [*command, "monitor", folder]
+            with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+                address = re.search(r"http\S+", server.stdout.readline())[0]
+                cold.append(shown(browser, address, start))
+                warm.append(shown(browser, address, time.time()))
                 server.kill()
-            stored.append(timed(partial(show, pages[2], Path(folder, "report.html").as_uri())))
-            pages[2].close()
-    print(f"| {' | '.join(seconds)} |\n|---|---|---|")
-    print(f"| {' | '.join(f'{statistics.median(own):.1f}' for own in seconds.values())} |")
+            stored.append(shown(browser, Path(folder, "report.html").as_uri(), time.time()))
+    print("| | figures and curves | with axes and zoom |\n|---|---|---|")
+    names = "the page of a running monitor", "the report", "from starting `plait monitor`"
+    for name, seconds in zip(names, (warm, stored, cold), strict=True):
+        print(f"| {name} | {' | '.join(f'{own:.1f}' for own in np.median(seconds, 0))} |")
 
 
 if __name__ == "__main__":

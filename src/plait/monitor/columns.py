@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,18 @@ from plait.core.arrays import Array
 
 _DAMAGE = KeyError, OverflowError, TypeError, ValueError
 _Curve = tuple[str, str]  # Its axis, "step" or "time", and its name.
+_Points = tuple[Array, Array]
+_Piece = tuple[Sequence[int], Array, Array]  # The numbers of some events, and their points.
 
 
 def columns(
     alike: Mapping[tuple[str, ...], Sequence[int]], events: Sequence[Any]
-) -> tuple[dict[_Curve, Array], int]:
+) -> tuple[dict[_Curve, _Points], int]:
     """The x and y of each curve in the order of the events, and how many of those are damaged.
 
     `alike` has the numbers of the events that have each set of keys.
     """
-    pieces, damaged = defaultdict[_Curve, list[Array]](list), 0
+    pieces, damaged = defaultdict[_Curve, list[_Piece]](list), 0
     waiting = list(alike.items())
     while waiting:
         keys, numbers = waiting.pop()
@@ -29,17 +32,25 @@ def columns(
         except _DAMAGE:
             damaged += len(numbers) == 1
             waiting += [(keys, [number]) for number in numbers if len(numbers) > 1]
-    joined = {curve: np.concatenate(own, axis=1) for curve, own in pieces.items()}
-    return {curve: own[1:, own[0].argsort(kind="stable")] for curve, own in joined.items()}, damaged
+    return {curve: _in_order(own) for curve, own in pieces.items()}, damaged
+
+
+def _in_order(pieces: Sequence[_Piece]) -> _Points:
+    if len(pieces) == 1:
+        return pieces[0][1:]
+    numbers, x, y = map(np.concatenate, zip(*pieces, strict=True))
+    order = numbers.argsort()
+    return x[order], y[order]
 
 
 def _pieces(
     keys: tuple[str, ...], numbers: Sequence[int], events: Sequence[Any]
-) -> dict[_Curve, Array]:
+) -> dict[_Curve, _Piece]:
     """NaN and the infinities are there as text, which NumPy reads."""
-    rows, axis = [events[n] for n in numbers], "step" if "step" in keys else "time"
-    found = {key: np.array([row[key] for row in rows], np.float64) for key in keys}
+    values = chain.from_iterable(map(dict.values, map(events.__getitem__, numbers)))
+    table = np.fromiter(values, np.float64, len(numbers) * len(keys)).reshape(len(numbers), -1)
+    found, axis = dict(zip(keys, table.T, strict=True)), "step" if "step" in keys else "time"
     x = found.pop(axis)
-    if x.ndim != 1 or not (abs(x) <= 2**53).all() or not np.isfinite(found.get("time", 0)).all():
+    if not (abs(x) <= 2**53).all() or not np.isfinite(found.get("time", 0)).all():
         raise ValueError
-    return {(axis, name): np.stack([numbers, x, y]) for name, y in found.items()}
+    return {(axis, name): (numbers, x, y) for name, y in found.items()}

@@ -11,6 +11,7 @@ from plait.core.extras import missing
 from plait.monitor.reading import Run
 
 _ASSETS = Path(__file__).with_name("assets")
+# The page loads the first by itself, after it has shown what it can without.
 SCRIPTS = ("plotly.js", "elements.js", "charts.js", "panels.js", "app.js")
 # Plotly sets styles of its own, and makes its pictures for download from blobs.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:; base-uri 'none'"
@@ -37,7 +38,7 @@ def document(body: str = "page.html", head: str = "", end: str = "") -> str:
 
 
 def live_page() -> str:
-    return document(end="".join(f'<script src="{name}"></script>\n' for name in SCRIPTS))
+    return document(end="".join(f'<script src="{name}"></script>\n' for name in SCRIPTS[1:]))
 
 
 def report(runs: Sequence[Run]) -> str:
@@ -51,5 +52,6 @@ def report(runs: Sequence[Run]) -> str:
     return document(
         head=f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n',
         end=f'<script type="application/json" id="data">{data}</script>\n'
-        + "".join(f"<script>{source}</script>\n" for source in sources),
+        f'<script type="text/plain" id="plotly">{sources[0]}</script>\n'
+        + "".join(f"<script>{source}</script>\n" for source in sources[1:]),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import stat
 import time
@@ -102,17 +103,21 @@ class Run:
 
     def _take(self, events: list[Any]) -> None:
         """For speed, lines with the same keys are turned into columns together."""
-        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
         events = list(map(_from_epoch, events)) if self._is_by_epoch else events
-        for number, event in enumerate(events):
-            if type(event) is not dict:
-                self._damaged += 1
-            elif "kind" in event:
+        if set(map(type, events)) != {dict}:
+            self._damaged += sum(type(event) is not dict for event in events)
+            events = [event for event in events if type(event) is dict]
+        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        end = 0
+        for keys, stretch in itertools.groupby(map(tuple, events)):
+            start, end = end, end + len(list(stretch))
+            if "kind" not in keys:
+                alike[keys] += range(start, end)
+                continue
+            for event in events[start:end]:
                 if event["kind"] == "run":  # It looks at the steps before it.
                     self._extend(alike, events)
                 self._note(event)
-            else:
-                alike[tuple(event)].append(number)
         self._extend(alike, events)
 
     def _extend(self, alike: dict[tuple[str, ...], list[int]], events: list[Any]) -> None:

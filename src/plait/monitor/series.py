@@ -24,15 +24,16 @@ class Series:
         return self._points[1, : self._count]
 
     def extend(self, x: Array, y: Array) -> None:
-        least_later = np.append(np.minimum.accumulate(x[::-1])[-2::-1], np.inf)
-        new = np.stack([x, y])[:, x < least_later]
-        start = int(np.searchsorted(self.x, new[0, 0]))
-        self._count = start + new.shape[1]
+        if (x[1:] <= x[:-1]).any():
+            stays = x < np.append(np.minimum.accumulate(x[::-1])[-2::-1], np.inf)
+            x, y = x[stays], y[stays]
+        start = int(np.searchsorted(self.x, x[0]))
+        self._count = start + len(x)
         if self._count > self._points.shape[1]:
             grown = np.empty((2, 2 * self._count))
             grown[:, :start] = self._points[:, :start]
             self._points = grown
-        self._points[:, start : self._count] = new
+        self.x[start:], self.y[start:] = x, y
 
     def cut(self, x: float) -> None:
         """Drops the points beyond x."""

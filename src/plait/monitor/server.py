@@ -16,7 +16,6 @@ from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
 from starlette.responses import (
-    FileResponse,
     HTMLResponse,
     JSONResponse,
     PlainTextResponse,
@@ -96,8 +95,9 @@ def application(
             )
 
     def script_route(name: str) -> Route:
-        path = page.script(name)
-        return Route(f"/{name}", lambda _: FileResponse(path, media_type="text/javascript"))
+        # In one piece: between the pieces of a file, the reader below would hold the GIL.
+        source = page.script(name).read_bytes()
+        return Route(f"/{name}", lambda _: Response(source, media_type="text/javascript"))
 
     # A long log is read while the browser is still loading the scripts.
     threading.Thread(target=refresh, name="plait-reader", daemon=True).start()

@@ -106,6 +106,14 @@ function draw() {
   drawMachine(run);
 }
 
+// Once the rest has been painted. A report has the source inside it, as text.
+function loadPlotly() {
+  const script = el("script", embedded ? {} : { src: "plotly.js", onload: draw }, byId("plotly")?.textContent ?? "");
+  const load = () => (document.body.append(script), embedded && draw());
+  if (document.hidden) load();
+  else requestAnimationFrame(() => setTimeout(load));
+}
+
 // Redrawing would take the chart from under a reader who is dragging across it.
 let isDragging = false;
 let lastAnswer = "";
@@ -143,5 +151,5 @@ async function poll() {
 byId("smoothing").oninput = byId("log").onchange = drawCurves;
 byId("unzoom").onclick = () => zoom(null);
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;
-if (embedded) draw((state.runs = JSON.parse(embedded.textContent)));
-else poll();
+if (embedded) loadPlotly(draw((state.runs = JSON.parse(embedded.textContent))));
+else poll().finally(loadPlotly);

@@ -41,6 +41,17 @@ function traces({ label, colour, dash, outline }, smoothing) {
   return found;
 }
 
+// Plotly takes seconds to start on a slow machine. Until then, the curves stand without axes.
+function sketch(curves, smoothing) {
+  const lines = curves.map(({ colour, outline: { x, y } }) => ({ colour, x, y: smoothed(y, y.length > 60 ? smoothing : 0) }));
+  const [across, up] = ["x", "y"].map((axis) => {
+    const values = lines.flatMap((line) => line[axis]).sort((a, b) => a - b);
+    return (value) => (100 * (value - values[0])) / (values.at(-1) - values[0]) || 0;
+  });
+  const shapes = lines.map(({ colour, x, y }) => `<polyline stroke="${colour}" points="${x.map((own, n) => [across(own), 100 - up(y[n])])}"/>`);
+  return `<svg class="sketch" viewBox="0 0 100 100" preserveAspectRatio="none">${shapes.join("")}</svg>`;
+}
+
 class Chart {
   constructor(title, onZoom) {
     this.legend = el("div.legend");
@@ -58,6 +69,7 @@ class Chart {
     });
     const hasBad = curves.some((curve) => curve.outline.bad.length);
     this.legend.replaceChildren(...keys, ...(hasBad ? [el("span.bad", {}, "✕ NaN or ∞")] : []));
+    if (!window.Plotly) return void (this.plot.innerHTML = sketch(curves, smoothing));
     const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 5 };
     const layout = {
       margin: { l: 52, r: 10, t: 6, b: 34 }, showlegend: false, hovermode: "x unified",
@@ -75,6 +87,7 @@ class Chart {
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     };
     const isNew = !this.plot.data;
+    if (isNew) this.plot.replaceChildren();
     const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "autosize" };
     Plotly.react(this.plot, curves.flatMap((curve) => traces(curve, smoothing)), layout, config);
     if (isNew && this.onZoom) {
@@ -95,7 +108,7 @@ class Charts {
   // `groups` maps each title to its curves.
   draw(groups, optionsOf) {
     if ([...groups.keys()].join("\n") !== [...this.charts.keys()].join("\n")) {
-      for (const chart of this.charts.values()) Plotly.purge(chart.plot);
+      for (const chart of this.charts.values()) window.Plotly?.purge(chart.plot);
       this.charts = new Map([...groups.keys()].map((title) => [title, new Chart(title, this.onZoom)]));
       for (const [title, chart] of this.charts) chart.card.classList.toggle("tall", Boolean(optionsOf(title).tall));
       this.parent.replaceChildren(...[...this.charts.values()].map((chart) => chart.card));
