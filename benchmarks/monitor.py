@@ -37,22 +37,21 @@ def writer_seconds() -> float:
 
 def cost() -> None:
     """Logged and plain steps of one network in turn. The writing thread's time counts as logged."""
-    print("| network | steps of each | plain, s | logged, s | cost |\n" + "|---" * 5 + "|")
+    print("| network | steps of each | plain, s | logged, s | cost | standard error |")
+    print("|---" * 6 + "|")
     for name in "small", "resnet18", "unet":
         net, batch = plait_network(WORKLOADS[name]), WORKLOADS[name].batch()
         with tempfile.TemporaryDirectory() as folder, plait.RunLog(folder) as log:
             calls = partial(net.step, *batch), partial(log.step, net, *batch)
-            totals, steps = np.zeros(2), 0
+            pairs = []
             calls[0](), calls[1]()
-            while totals[0] < SECONDS:
-                for n in (0, 1) if steps % 2 else (1, 0):
-                    totals[n] += timed(calls[n])
-                steps += 1
-            plain, logged = totals[0], totals[1] + writer_seconds()
-        print(
-            f"| {name} | {steps} | {plain:.1f} | {logged:.1f} | {logged / plain - 1:.1%} |",
-            flush=True,
-        )
+            while sum(pair[0] for pair in pairs) < SECONDS:
+                seconds = {n: timed(calls[n]) for n in ((0, 1) if len(pairs) % 2 else (1, 0))}
+                pairs.append((seconds[0], seconds[1]))
+            plain, logged = np.sum(pairs, 0) + (0, writer_seconds())
+        error = np.diff(pairs).std() * len(pairs) ** 0.5 / plain
+        figures = f"{plain:.1f} | {logged:.1f} | {logged / plain - 1:.1%} | {error:.1%}"
+        print(f"| {name} | {len(pairs)} | {figures} |", flush=True)
 
 
 def write_long_log(folder: Path) -> None:

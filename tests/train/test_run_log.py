@@ -67,6 +67,15 @@ def test_fit_logs_its_steps_its_validation_and_what_the_caller_adds(tmp_path):
     np.testing.assert_array_equal(pixels(shown[0]), held.images[worst, 0])
 
 
+def test_sample_predictions_cover_a_set_that_is_sorted_by_class():
+    found, labels = run_log.Predictions(list("abcdefgh"), lambda x: x), np.arange(400) // 50
+    for part in np.split(labels, 10):
+        found.add(lambda: np.zeros((40, 1, 2, 2), np.uint8), part, np.eye(8)[part])
+    predictions, mistakes, _ = found.events()
+    assert {image["caption"][0] for image in predictions["images"]} == set("abcdefgh")
+    assert (len(predictions["images"]), mistakes["images"]) == (16, [])
+
+
 def test_a_logged_step_has_the_bits_of_a_plain_one_and_shows_the_graph(tmp_path):
     x, labels = normal(0, (5, 1, 6, 6)), np.arange(5) % 3
     plain, logged = (plait.Network(model(), optimizer=optim.Adam(0.01)) for _ in range(2))

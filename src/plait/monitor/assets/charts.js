@@ -70,14 +70,14 @@ class Chart {
     const hasBad = curves.some((curve) => curve.outline.bad.length);
     this.legend.replaceChildren(...keys, ...(hasBad ? [el("span.bad", {}, "✕ NaN or ∞")] : []));
     if (!window.Plotly) return void (this.plot.innerHTML = sketch(curves, smoothing));
-    const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 5 };
+    const axis = { gridcolor: themed("--line"), zeroline: false, automargin: true, exponentformat: "e", minexponent: 5, separatethousands: true, ticklabelstandoff: 5 };
     const layout = {
       margin: { l: 52, r: 10, t: 6, b: 34 }, showlegend: false, hovermode: "x unified",
       paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
       font: { color: themed("--quiet"), size: 11, family: getComputedStyle(document.body).fontFamily },
       hoverlabel: { bgcolor: themed("--card"), bordercolor: themed("--line"), font: { color: themed("--text") }, namelength: 40 },
       xaxis: {
-        ...axis, exponentformat: "SI", showgrid: false, title: { text: unit, standoff: 4, font: { size: 11 } },
+        ...axis, exponentformat: "SI", minexponent: 3, showgrid: false, title: { text: unit, standoff: 4, font: { size: 11 } },
         range: span ? [...span] : undefined, autorange: !span, fixedrange: !this.onZoom, hoverformat: ",.0f",
       },
       yaxis: {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,15 @@ _SHOWN, _SHOWN_MAPS, _SIDE = 16, 8, 112
 _MOST_CLASSES = 24
 # Of maps, every n-th pixel each way is counted, for about this many along a side.
 _COUNTED_SIDE = 32
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class _Sample(NamedTuple):
+    rank: float
+    place: int
+    image: Array
+    caption: str
+    is_wrong: bool
 
 
 def _is_image(x: Array) -> bool:
@@ -31,7 +40,7 @@ class Predictions:
         self._classes, self._restore = classes, restore
         self._pairs: Counter[tuple[int, int]] = Counter()
         self._galleries: dict[str, list[dict[str, Any]]] = {}
-        self._worst: list[tuple[float, int, Array, str]] = []
+        self._kept: dict[str, list[_Sample]] = {"predictions": [], "worst mistakes": []}  # Heaps.
         self._count, self._has_classes = 0, True
 
     def _name(self, label: int) -> str:
@@ -80,39 +89,31 @@ class Predictions:
         with np.errstate(all="ignore"):
             sureness = np.nan_to_num(1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1))
             margins = np.nan_to_num(logits.max(1) - logits[np.arange(len(labels)), labels])
-        bar = self._worst[0][0] if len(self._worst) == _SHOWN else -1
-        wrong = np.flatnonzero((guesses != labels) & (margins > bar))
-        if not (len(wrong) or not self._galleries) or not _is_image(images := x()):
+        is_wrong, places = guesses != labels, self._count + np.arange(len(labels))
+        # Sets are often sorted by class. These ranks pick the same samples each time, well spread.
+        ranks = places * _GOLDEN % 1, np.where(is_wrong, margins, -np.inf)
+        wanted = [
+            (kept, own[n], n)
+            for kept, own in zip(self._kept.values(), ranks, strict=True)
+            for n in np.argsort(-own, kind="stable")[:_SHOWN]
+            if own[n] > (kept[0].rank if len(kept) == _SHOWN else -np.inf)
+        ]
+        if not wanted or not _is_image(images := x()) or len(images) != len(labels):
             return
-        if len(images) != len(labels):
-            return
-
-        def caption(n: int) -> str:
-            truth = f"\nis {self._name(labels[n])}" * int(guesses[n] != labels[n])
-            return f"{self._name(guesses[n])} · {sureness[n]:.0%}{truth}"
-
-        if not self._galleries:
-            self._galleries["predictions"] = [
-                picture(image, _SIDE, caption(n), wrong=bool(guesses[n] != labels[n]))
-                for n, image in enumerate(self._restore(images[:_SHOWN]))
-            ]
-        for n in heapq.nlargest(_SHOWN, wrong.tolist(), key=margins.__getitem__):
-            heapq.heappush(self._worst, (margins[n], self._count + n, images[n].copy(), caption(n)))
-            if len(self._worst) > _SHOWN:
-                heapq.heappop(self._worst)
+        for kept, rank, n in wanted:
+            truth = f"\nis {self._name(labels[n])}" if is_wrong[n] else ""
+            caption = f"{self._name(guesses[n])} · {sureness[n]:.0%}{truth}"
+            sample = _Sample(rank, places[n], images[n].copy(), caption, bool(is_wrong[n]))
+            (heapq.heappushpop if len(kept) == _SHOWN else heapq.heappush)(kept, sample)
 
     def events(self) -> Iterator[dict[str, Any]]:
         if not self._has_classes:
             return
         galleries = dict(self._galleries)
-        if (
-            self._pairs
-            and "predictions" in galleries
-            and "group" not in galleries["predictions"][0]
-        ):
-            galleries["worst mistakes"] = [
-                picture(self._restore(image[None])[0], _SIDE, caption, wrong=True)
-                for _, _, image, caption in sorted(self._worst, reverse=True)
+        for name, kept in self._kept.items() if any(self._kept.values()) else ():
+            galleries[name] = [
+                picture(self._restore(own.image[None])[0], _SIDE, own.caption, wrong=own.is_wrong)
+                for own in sorted(kept, reverse=True)
             ]
         for name, images in galleries.items():
             yield {"kind": "images", "name": name, "images": images}
