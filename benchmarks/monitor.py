@@ -48,7 +48,8 @@ def cost() -> None:
             while sum(pair[0] for pair in pairs) < SECONDS:
                 seconds = {n: timed(calls[n]) for n in ((0, 1) if len(pairs) % 2 else (1, 0))}
                 pairs.append((seconds[0], seconds[1]))
-            plain, logged = np.sum(pairs, 0) + (0, writer_seconds())
+            plain, logged = np.sum(pairs, 0)
+            logged += writer_seconds()
         error = np.diff(pairs).std() * len(pairs) ** 0.5 / plain
         figures = f"{plain:.1f} | {logged:.1f} | {logged / plain - 1:.1%} | {error:.1%}"
         print(f"| {name} | {len(pairs)} | {figures} |", flush=True)

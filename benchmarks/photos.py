@@ -29,7 +29,7 @@ def write_folders(folder: Path, split: Split, suffix: str, side: int = 28, mode:
 
 def epoch_ratio(name: str, folder: Path, size: int, batch_size: int) -> str:
     plait.data.load(folder, size=size)  # Fills the cache.
-    files = plait.data.load(folder, size=size, validation=0)
+    files = plait.data.load(folder, size=size, hold_out=0)
     memory = Dataset(Split(np.asarray(files.train.images), files.train.labels))
     model = plait.models.create(name, classes=10, channels=files.train.images.shape[1], size=size)
     net = plait.Network(model, optimizer=plait.optim.Adam())

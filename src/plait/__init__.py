@@ -14,7 +14,7 @@ from plait.core.errors import (
 from plait.core.seeding import seed
 from plait.core.spec import Spec, spec
 from plait.core.version import __version__
-from plait.graph.inspect import Graph
+from plait.graph.inspect import Graph, GraphNode, GraphValue
 from plait.graph.nodes import Value
 from plait.ops.custom import custom_op
 from plait.runtime.devices import Device, devices, to_device
@@ -41,6 +41,8 @@ __all__ = [
     "Error",
     "Event",
     "Graph",
+    "GraphNode",
+    "GraphValue",
     "Inspection",
     "InvalidArgument",
     "LayerSummary",

@@ -26,7 +26,7 @@ NAMES = np.array(CLASSES)
 def test_each_way_to_fill_an_npz_file(tmp_path, arrays, classes):
     np.savez_compressed(tmp_path / "set.npz", **arrays)
     for path in tmp_path, tmp_path / "set.npz":
-        data = plait.data.load(path, validation=0)
+        data = plait.data.load(path, hold_out=0)
         assert contents(data.train, data.classes) == expected(X, Y, classes)
 
 
@@ -100,7 +100,7 @@ def test_cifar_10(tmp_path):
     ):
         records(x[part], y[part]).tofile(folder / f"{name}.bin")
     (folder / "batches.meta.txt").write_text("\r\n".join(CLASSES) + "\n\n", "utf-8")
-    data = plait.data.load(tmp_path, validation=0)
+    data = plait.data.load(tmp_path, hold_out=0)
     assert (contents(data.train, data.classes), len(data.test)) == (expected(x, y), 3)
     (folder / "test_batch.bin").write_bytes(bytes(5000))
     with pytest.raises(plait.DataError, match=r"test_batch\.bin: it has 5,000 bytes"):
@@ -110,7 +110,7 @@ def test_cifar_10(tmp_path):
 def test_cifar_100_uses_the_fine_labels(tmp_path):
     x, y = pictures(12, 32)
     records(x, y * 0, y).tofile(tmp_path / "train.bin")
-    data = plait.data.load(tmp_path, validation=0)
+    data = plait.data.load(tmp_path, hold_out=0)
     assert contents(data.train, data.classes) == expected(x, y, "012")
 
 

@@ -10,7 +10,7 @@ from tests.data.files import CLASSES, class_folders, contents, expected, picture
 
 
 def load(path, **options):
-    return plait.data.load(path, validation=0, **options)
+    return plait.data.load(path, hold_out=0, **options)
 
 
 def test_class_folders_with_all_that_people_leave_in_them(tmp_path, caplog):

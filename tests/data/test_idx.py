@@ -42,7 +42,7 @@ def pair(names=TRAIN, images=IMAGES, labels=LABELS, pack=bytes):
     ],
 )
 def test_every_way_to_store_one_data_set_gives_that_data_set(tmp_path, files):
-    data = plait.data.load(write(tmp_path, files), validation=0)
+    data = plait.data.load(write(tmp_path, files), hold_out=0)
     np.testing.assert_array_equal(data.train.images, IMAGES[:, None])
     np.testing.assert_array_equal(data.train.labels, LABELS)
     assert (data.classes, data.validation, data.test) == (("0", "1", "2", "3"), None, None)
@@ -56,7 +56,7 @@ def test_colour_images_and_a_test_split(tmp_path):
 
 
 def test_the_validation_split_is_stratified_disjoint_and_always_the_same(tmp_path):
-    data, again = (plait.data.load(write(tmp_path, pair()), validation=0.2) for _ in range(2))
+    data, again = (plait.data.load(write(tmp_path, pair()), hold_out=0.2) for _ in range(2))
     assert np.bincount(data.validation.labels).tolist() == [2, 2, 2, 2]
     both = [image.tobytes() for split in (data.train, data.validation) for image in split.images]
     assert sorted(both) == sorted(image.tobytes() for image in IMAGES)

@@ -24,7 +24,7 @@ def decoded(tmp_path, monkeypatch):
 
 
 def read_twice(folder):
-    data = plait.data.load(folder / "set", validation=0)
+    data = plait.data.load(folder / "set", hold_out=0)
     assert contents(data.train, CLASSES) == contents(data.train, CLASSES) == expected(*pictures())
     return data
 
@@ -37,7 +37,7 @@ def test_each_file_is_decoded_once_across_epochs_and_runs(tmp_path, decoded):
 def test_a_changed_file_is_noticed(tmp_path, decoded):
     read_twice(tmp_path)
     save(tmp_path / "set/cat/000.png", np.zeros((8, 8, 3), np.uint8))
-    assert not plait.data.load(tmp_path / "set", validation=0).train.images[0].any()
+    assert not plait.data.load(tmp_path / "set", hold_out=0).train.images[0].any()
 
 
 @pytest.mark.parametrize("place", [100, -40, -3])
@@ -70,7 +70,7 @@ def test_a_set_is_never_in_memory_as_a_whole(tmp_path):
     plain = Preprocessing([0] * 3, [1] * 3, size=200)
     tracemalloc.start()
     try:
-        data = plait.data.load(tmp_path, preprocessing=plain, validation=0)
+        data = plait.data.load(tmp_path, preprocessing=plain, hold_out=0)
         count = sum(len(x) for x, _ in data.train.batches(4, plain))
         peak = tracemalloc.get_traced_memory()[1]
     finally:

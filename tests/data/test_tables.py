@@ -28,7 +28,7 @@ FORMS = {
 
 def loaded(folder, content, name="labels.csv"):
     (folder / name).write_bytes(content if isinstance(content, bytes) else text(content).encode())
-    data = plait.data.load(folder, validation=0)
+    data = plait.data.load(folder, hold_out=0)
     return contents(data.train, data.classes)
 
 
@@ -63,7 +63,7 @@ def test_a_missing_file_is_named_and_a_split_column_is_obeyed(folder):
     (folder / "x.csv").write_text(
         text([["file", "label", "split"], *rows, ["gone.png", "cat", "val"]])
     )
-    data = plait.data.load(folder / "x.csv", validation=0)
+    data = plait.data.load(folder / "x.csv", hold_out=0)
     assert contents(data.test, CLASSES) == expected(IMAGES[9:], LABELS[9:])
     assert data.skipped == (f"{folder}/x.csv: line 14: there is no file 'gone.png'",)
 
@@ -169,5 +169,5 @@ def test_a_list_of_images_and_masks(folder):
         save(folder / f"outlines/{n}.png", np.full((4, 4), label, np.uint8))
     rows = [[f"outlines/{n}.png", file] for n, (file, _) in enumerate(listing())]
     (folder / "x.csv").write_text(text([["mask", "image"], *rows]))
-    data = plait.data.load(folder / "x.csv", validation=0)
+    data = plait.data.load(folder / "x.csv", hold_out=0)
     np.testing.assert_array_equal(data.train.labels[:, 0, 0], LABELS)

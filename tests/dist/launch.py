@@ -9,7 +9,9 @@ MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 
 def words(ranks, *arguments):
-    return list(map(str, [MPIEXEC, "-n", ranks, "-genv", "PLAIT_THREADS", 1, sys.executable, *arguments]))
+    return list(
+        map(str, [MPIEXEC, "-n", ranks, "-genv", "PLAIT_THREADS", 1, sys.executable, *arguments])
+    )
 
 
 def job(ranks, function, *arguments):

@@ -7,9 +7,8 @@ import pytest
 
 import plait
 from plait import dist, nn, optim
-from plait.core import limits
 from tests.dist.launch import job, on_ranks
-from tests.support import python, assert_close, normal, run, with_gradients
+from tests.support import assert_close, normal, python, run, with_gradients
 
 ORACLES = {
     dist.all_reduce: ({}, lambda x: np.stack([x.sum(0)] * 3)),
@@ -25,11 +24,16 @@ def each_collective():
     every = normal(0, (3, 3, 2, 6), dtype="float64")
     units = np.eye(every.size).reshape(-1, *every.shape)
     for function, (options, oracle) in ORACLES.items():
-        dy, x = normal(1, oracle(every).shape, dtype="float64"), np.asfortranarray(every[group.rank])
+        dy, x = (
+            normal(1, oracle(every).shape, dtype="float64"),
+            np.asfortranarray(every[group.rank]),
+        )
         both = with_gradients(lambda x, f=function, o=options: f(x, group=group, **o))
         y, dx = run(both, x, dy[group.rank])
         assert_close(y, oracle(every)[group.rank])
-        assert_close(dx, np.reshape([np.sum(oracle(u) * dy) for u in units], every.shape)[group.rank])
+        assert_close(
+            dx, np.reshape([np.sum(oracle(u) * dy) for u in units], every.shape)[group.rank]
+        )
         np.testing.assert_array_equal(function(x, group=group, **options), y)
     # A large sum is cut into pieces, and still adds in the order of the ranks.
     every = normal(2, (3, 100_001))
@@ -78,7 +82,9 @@ def disagreements():
     for n, call in enumerate([
         lambda: dist.alltoall_allgather_bmm(x[:, : 3 - is_odd], weight, mesh=mesh),
         lambda: dist.alltoall_allgather_bmm(x, weight[0] if is_odd else weight, mesh=mesh),
-        lambda: dist.alltoall_allgather_bmm(x, weight, mesh=mesh, activation="relu" if is_odd else None),
+        lambda: dist.alltoall_allgather_bmm(
+            x, weight, mesh=mesh, activation="relu" if is_odd else None
+        ),
         lambda: plait.plan(lambda x: dist.all_gather(x, group=mesh.world, axis=int(is_odd)), x),
         lambda: layer(x[:1] if is_odd else x),  # The others have their plan already.
         lambda: dist.Mesh(ep=1 + is_odd),
@@ -87,7 +93,7 @@ def disagreements():
         lambda: network(clip_norm=1 if is_odd else None).step(x, x),
         lambda: network(sync_batch_norm=True).evaluate(*[x[:, : 3 - is_odd]] * 2),
     ]):  # fmt: skip
-        with pytest.raises(plait.InvalidArgument, match="disagree: rank 0 .* rank 3") as error:
+        with pytest.raises(plait.InvalidArgument, match=r"disagree: rank 0 .* rank 3") as error:
             call()
         os.write(1, f"{n} {error.value}\n".encode())
     assert_close(layer(x), 4 * x)

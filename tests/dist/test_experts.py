@@ -12,7 +12,7 @@ from plait.ops.ranks import stages
 from plait.ops.ranks.stages import Sharding
 from tests.dist.launch import on_ranks
 from tests.reference import experts as exact
-from tests.support import assert_close, kernels, normal, run
+from tests.support import assert_close, normal, run
 
 MESHES = [(2, 2), (4, 2), (2, 4), (2, 1), (1, 2)]
 
@@ -42,14 +42,20 @@ def check(mesh, function, oracle, sizes, dtype):
     for ours, theirs in zip(found, wanted, strict=False):
         assert_close(ours, theirs[here])
     for n, gradient in enumerate(found[len(wanted) :]):
-        whole = dist.all_gather(dist.all_gather(gradient[None, None], group=mesh.tensor, axis=1), group=mesh.expert)
+        whole = dist.all_gather(
+            dist.all_gather(gradient[None, None], group=mesh.tensor, axis=1), group=mesh.expert
+        )
         for seed in range(3):
             direction = normal(seed + 9, wide[n].shape, dtype="float64")
             moved = oracle(*wide[:n], wide[n] + 1e-30j * direction, *wide[n + 1 :])
-            slope = sum(np.sum(y.imag * 1e30 * dy.astype("f8")) for y, dy in zip(moved, dys, strict=True))
+            slope = sum(
+                np.sum(y.imag * 1e30 * dy.astype("f8")) for y, dy in zip(moved, dys, strict=True)
+            )
             terms = whole.astype("f8") * direction
             precision = 1e-5 if dtype == np.float32 else 4e-3 if dtype == np.float16 else 3e-2
-            assert abs(terms.sum() - slope) <= precision * np.abs(whole.astype("f8")).max() * np.linalg.norm(direction)
+            assert abs(terms.sum() - slope) <= precision * np.abs(
+                whole.astype("f8")
+            ).max() * np.linalg.norm(direction)
 
 
 def both_operators(ep, tp, cases):
@@ -71,14 +77,18 @@ def both_operators(ep, tp, cases):
         )  # fmt: skip
         check(
             mesh, lambda *x, o=options: (dist.bmm_reducescatter_alltoall(*x, **o),),
-            lambda *x, s=shard: (exact.bmm_reducescatter_alltoall(*x, s),), second, as_dtype(dtype, ""),
+            lambda *x, s=shard: (exact.bmm_reducescatter_alltoall(*x, s),), second,
+            as_dtype(dtype, ""),
         )  # fmt: skip
 
 
 @pytest.mark.parametrize(("ep", "tp"), MESHES)
 def test_both_operators_and_their_gradients(ep, tp):
     many = 1 if ep * tp > 4 else 3
-    cases = [("hidden", (3, 5, 3, 7), "float32", "gelu", many), ("tokens", (1, 3, 1, 5), "float32", None, many)]
+    cases = [
+        ("hidden", (3, 5, 3, 7), "float32", "gelu", many),
+        ("tokens", (1, 3, 1, 5), "float32", None, many),
+    ]
     on_ranks(ep * tp, both_operators, ep, tp, cases)
 
 
@@ -126,8 +136,13 @@ def test_eager_calls_and_refusals():
 
 
 def the_order_of_the_work():
-    mesh, specs = dist.Mesh(ep=2), [plait.spec(s, "float32") for s in ((8, 128, 256), (4, 256, 64), (4, 64))]
-    plan = plait.plan(lambda *x: dist.alltoall_allgather_bmm(*x, mesh=mesh, activation="relu")[0], *specs)
+    mesh, specs = (
+        dist.Mesh(ep=2),
+        [plait.spec(s, "float32") for s in ((8, 128, 256), (4, 256, 64), (4, 64))],
+    )
+    plan = plait.plan(
+        lambda *x: dist.alltoall_allgather_bmm(*x, mesh=mesh, activation="relu")[0], *specs
+    )
     tasks = {id(step.task): step.task for step in plan._executable.program.steps}.values()
     # Nothing else: no copy, and no pass for the bias or the activation.
     assert [task.op.name for task in tasks] == ["start", "matmul"] * 4 + ["wait", "matmul"] * 4
@@ -140,7 +155,14 @@ def test_local_rows_come_first_and_each_chunk_is_multiplied_as_it_arrives():
 @pytest.mark.parametrize("by_tokens", [False, True])
 @pytest.mark.parametrize(
     ("ep", "tp", "local", "rows", "width"),
-    [(32, 32, 16, 1, 1), (32, 32, 1, 3, 2047), (1, 32, 32, 5, 7), (32, 1, 2, 3, 65535), (3, 5, 2, 301, 999), (2, 1, 1, 999, 999)],
+    [
+        (32, 32, 16, 1, 1),
+        (32, 32, 1, 3, 2047),
+        (1, 32, 32, 5, 7),
+        (32, 1, 2, 3, 65535),
+        (3, 5, 2, 301, 999),
+        (2, 1, 1, 999, 999),
+    ],
 )
 def test_the_stages_put_every_element_where_the_formula_says(ep, tp, local, rows, width, by_tokens):
     sharding, t = Sharding(ep, tp, by_tokens, local, rows, width), tp - 1

@@ -9,7 +9,13 @@ from plait import dist
 from plait.runtime import devices
 from tests.backends.gpu.test_training import batch, network
 from tests.dist.launch import on_ranks
-from tests.support import assert_close, hasten_the_interpreter, is_interpreted, normal, with_gradients
+from tests.support import (
+    assert_close,
+    hasten_the_interpreter,
+    is_interpreted,
+    normal,
+    with_gradients,
+)
 
 
 def collectives(mesh):
@@ -42,7 +48,10 @@ def following_the_cpu(ep, tp):
         for actual, exact in zip(found, expected, strict=True):
             assert_close(actual, exact)
 
-    alone, many = network("cpu", "float64"), network("cuda", "float64", mesh=mesh, sync_batch_norm=True)
+    alone, many = (
+        network("cpu", "float64"),
+        network("cuda", "float64", mesh=mesh, sync_batch_norm=True),
+    )
     alone.model[5].keep = many.model[5].keep = 1.0
     for seed in range(2):
         x, labels = batch(seed, 7, "float64")

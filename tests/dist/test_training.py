@@ -48,9 +48,16 @@ def synchronized_steps():
         assert loss == pytest.approx(one.step(x, labels), 1e-9)
     assert_same_state(many.state_dict(), one.state_dict())
     ours, theirs = many.evaluate(*own), one.evaluate(x, labels)
-    assert (ours.loss, ours.accuracy, ours.samples) == (pytest.approx(theirs.loss, 1e-9), theirs.accuracy, 8)
+    assert (ours.loss, ours.accuracy, ours.samples) == (
+        pytest.approx(theirs.loss, 1e-9),
+        theirs.accuracy,
+        8,
+    )
     # Buckets leave while the backward pass is still under way.
-    names = [getattr(step.task.op, "title", step.name) for step in many.plan(*own)._executable.program.steps]
+    names = [
+        getattr(step.task.op, "title", step.name)
+        for step in many.plan(*own)._executable.program.steps
+    ]
     first_bucket = next(n for n, name in enumerate(names) if name.startswith("the gradients"))
     assert any("conv_backward_filter" in name for name in names[first_bucket:])
 
@@ -80,7 +87,9 @@ def test_145_samples_on_3_ranks_weigh_as_they_do_in_one_process(tmp_path):
 def overflow_and_dropout():
     mesh = dist.Mesh()
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4), nn.Dropout(keep=0.5))
-    net = plait.Network(model, loss="mse", optimizer=optim.SGD(1e-3), precision="float16", mesh=mesh)
+    net = plait.Network(
+        model, loss="mse", optimizer=optim.SGD(1e-3), precision="float16", mesh=mesh
+    )
     x = normal(mesh.world.rank, (8, 4))
     net.step(x, x * (300 if mesh.world.rank else 1))
     assert net.loss_scale < 2**16
@@ -108,7 +117,10 @@ def mixture(mesh, **options):
 
 def mixture_steps(ep, tp):
     mesh = dist.Mesh(ep=ep, tp=tp)
-    for is_lopsided, options in (False, {"capacity": 0.8, "group_size": 6}), (True, {"top_k": 1, "capacity": 4}):
+    for is_lopsided, options in (
+        (False, {"capacity": 0.8, "group_size": 6}),
+        (True, {"top_k": 1, "capacity": 4}),
+    ):
         one, many = mixture(None, **options), mixture(mesh, **options)
         for net in (one, many) if is_lopsided else ():
             net.model[1].router.bias.load(np.array([0, 0, 0, 9.0]))
@@ -176,7 +188,11 @@ def test_the_command_needs_no_change_and_resumes_on_another_number_of_ranks(tmp_
     class_folders(tmp_path / "set", 60)
     done = train(4, tmp_path, "--epochs", 3)
     assert done.stdout.splitlines()[0].startswith("validation accuracy 100.00%"), done.stderr
-    assert (done.returncode, done.stderr.count("epoch 3/3"), done.stdout.count("saved")) == (0, 1, 1)
+    assert (done.returncode, done.stderr.count("epoch 3/3"), done.stdout.count("saved")) == (
+        0,
+        1,
+        1,
+    )
     done = train(2, tmp_path, "--out", "runs/set")
     assert done.returncode != 0
     assert "it already holds a run" in done.stderr

@@ -17,11 +17,14 @@ _SPECIAL = re.compile(
     r"__(call|enter|len|iter|getitem|array|dlpack|neg|pow|r?(add|sub|mul|truediv|matmul))__"
 )
 
+# For Plait's own use. A counter's name is its key in checkpoints, so it takes no underscore.
+_INTERNAL = {"Dropout.offset", "Noise.offset", "Parameter.spec", "Value.type"}
 # Plait returns these, or they are bases of its own. Their constructors are not public.
 _RETURNED = {
     *(plait.Checkpoint, plait.Device, plait.DeviceArray, plait.Epoch, plait.Event, plait.Graph),
     *(plait.Inspection, plait.LayerSummary, plait.Metrics, plait.Plan, plait.Pretrained),
     *(plait.Spec, plait.Summary, plait.TensorStatistics, plait.Value, plait.optim.Optimizer),
+    *(plait.GraphNode, plait.GraphValue, plait.models.Description),
 }
 
 
@@ -59,7 +62,8 @@ def _members(path, cls, public):
     )
     yield f"class {path}{made}" + (f" is a {', '.join(nearest)}" if nearest else "")
     for name in sorted(_attributes(cls).difference(*map(_attributes, bases))):
-        if not name.startswith("_") or _SPECIAL.fullmatch(name):
+        is_hidden = name.startswith("_") or f"{cls.__name__}.{name}" in _INTERNAL
+        if not is_hidden or _SPECIAL.fullmatch(name):
             member = getattr(cls, name, None)
             yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"
 

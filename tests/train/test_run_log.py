@@ -67,6 +67,19 @@ def test_fit_logs_its_steps_its_validation_and_what_the_caller_adds(tmp_path):
     np.testing.assert_array_equal(pixels(shown[0]), held.images[worst, 0])
 
 
+def test_a_resumed_log_keeps_its_curves_and_its_count_of_steps(tmp_path):
+    net, x = plait.Network(nn.Linear(2, 2), loss="mse", optimizer=optim.SGD(0.1)), normal(0, (3, 2))
+    for sitting in range(3):
+        log = plait.RunLog(tmp_path, resume=True)
+        for _ in range(2):
+            log.step(net, x, x)
+        log.scalar("far", 1, step=100 + sitting)
+        log.scalar("near", 1, step=sitting)
+        log.close() if sitting else log._events.close()  # The first is killed.
+    steps = {name: opened(tmp_path).scalars[name].x.tolist() for name in ("loss", "far", "near")}
+    assert steps == {"loss": [1, 2, 3, 4, 5, 6], "far": [100, 101, 102], "near": [0, 1, 2]}
+
+
 def test_sample_predictions_cover_a_set_that_is_sorted_by_class():
     found, labels = run_log.Predictions(list("abcdefgh"), lambda x: x), np.arange(400) // 50
     for part in np.split(labels, 10):

@@ -18,11 +18,11 @@ from urllib.parse import quote
 import typer
 
 from plait.core import options
-from plait.core.errors import InvalidArgument
+from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
 from plait.core.files import write_result
 from plait.monitor import page
-from plait.monitor.reading import open_runs
+from plait.monitor.reading import is_run, open_runs
 from plait.monitor.tensorboard import write_event_files
 
 Runs = Annotated[
@@ -97,7 +97,8 @@ def monitor(
 def monitoring(folder: Path) -> Iterator[None]:
     """A process of its own, which ends when its input does, however this one ends."""
     _require_the_extra()
-    words = [sys.executable, "-m", "plait", "monitor", "--alongside", str(folder.absolute())]
+    # With -P, a random.py in the current folder cannot stand in for the standard library's.
+    words = [sys.executable, "-P", "-m", "plait", "monitor", "--alongside", str(folder.absolute())]
     child = subprocess.Popen(words, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
@@ -119,6 +120,8 @@ def report(
     """Write what the monitor shows as one HTML file that needs nothing else."""
     opened, path = open_runs(runs), out or runs[0] / "report.html"
     for run in opened:
+        if not is_run(run.folder) and any(run.folder.iterdir()):
+            raise DataError(f"{run.folder}: there is no log here; is it a run folder?")
         run.refresh()
     write_result(path, page.report(opened).encode())
     print(f"written to {path}")

@@ -73,7 +73,7 @@ def train(
     device: DeviceOption = "cpu",
     out: RunOption = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run, with the options that it had.")
+        bool, typer.Option("--resume", help="Go on with the run, as it was but for --device.")
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run.")] = False,
     save_every: Annotated[

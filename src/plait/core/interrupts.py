@@ -40,6 +40,9 @@ class Interrupts:
 @contextmanager
 def uninterrupted(*, enabled: bool = True) -> Iterator[None]:
     """A signal that comes within the block takes effect after it."""
-    with Interrupts(enabled=enabled) as interrupts:
-        yield
-    interrupts.deliver()
+    interrupts = Interrupts(enabled=enabled)
+    try:
+        with interrupts:
+            yield
+    finally:
+        interrupts.deliver()

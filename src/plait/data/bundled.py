@@ -17,6 +17,6 @@ def fashion_mnist_sample() -> Dataset:
     The data set is by Han Xiao, Kashif Rasul and Roland Vollgraf, (c) 2017 Zalando SE, under the
     MIT licence, which ships beside the images.
     """
-    data = load(Path(__file__).with_name("fashion_mnist"), validation=0)
+    data = load(Path(__file__).with_name("fashion_mnist"), hold_out=0)
     data.classes = _CLASSES
     return data

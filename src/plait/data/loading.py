@@ -31,16 +31,16 @@ def load(
     size: int | tuple[int, int] | None = None,
     channels: int | None = None,
     preprocessing: Preprocessing | None = None,
-    validation: float | None = None,
+    hold_out: float | None = None,
 ) -> Dataset:
     """Reads class folders, images with masks, or CSV, IDX, .npz or CIFAR files.
 
     The images get `size` and `channels`, by default ones that suit them; or they are prepared as a
-    trained model's `preprocessing` says. Without a validation split, the share `validation` of
+    trained model's `preprocessing` says. Without a validation split, the share `hold_out` of
     each class is held out: by default a tenth, up to 3,000 images. Every run holds out the same.
     """
     who, source = "data.load", as_path("data.load", path)
-    share = None if validation is None else options.number(who, "validation", validation, 0, 0.5)
+    share = None if hold_out is None else options.number(who, "hold_out", hold_out, 0, 0.5)
     wanted, channels = _checked_frame(who, size, channels, preprocessing)
     parts = layouts.find(source)
     if WHOLE in parts and "train" not in parts:

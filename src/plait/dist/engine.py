@@ -31,7 +31,9 @@ class Engine:
         try:
             self.mpi = require("mpi4py.MPI", "mpi")
         except RuntimeError as error:
-            raise CommError(f"MPI cannot be loaded: {' '.join(str(error).split())[:300]}") from error
+            raise CommError(
+                f"MPI cannot be loaded: {' '.join(str(error).split())[:300]}"
+            ) from error
         self.failure: str | None = None
         self._lock, self._has_work = threading.RLock(), threading.Event()
         self._pending: dict[int, list[Any]] = {}
@@ -91,7 +93,9 @@ class Engine:
                         "another, which has stalled or is not making the same call"
                     )
                 # Ranks may outnumber the processors.
-                os.sched_yield() if waited < _SPINNING else time.sleep(min(waited / 500, _LONGEST_NAP))
+                os.sched_yield() if waited < _SPINNING else time.sleep(
+                    min(waited / 500, _LONGEST_NAP)
+                )
         except KeyboardInterrupt:
             self.abandon(f"{who} was interrupted")
             raise

@@ -59,7 +59,7 @@ def _bias(who: str, x: Value, bias: Value | None, experts: int, width: int) -> l
     parameter_type(who, x, bias=bias)
     if bias.shape not in ((experts, width), (experts, 1, width)):
         raise InvalidArgument(
-            f"{who}: bias has shape {bias.shape}; it must be {experts, width} or {experts, 1, width}"
+            f"{who}: bias has shape {bias.shape}; expected {experts, width} or {experts, 1, width}"
         )
     return [views.reshape(bias, (experts, width))]
 
@@ -76,7 +76,9 @@ def _gather_and_multiply(
 ) -> Sequence[Value]:
     every, rows, width, experts, hidden, columns = sizes = _padded(x, w)
     sharding = Sharding(groups[0].size, groups[1].size, by_tokens, experts, rows, width)
-    fits = all(sizes) and every == sharding.scattered_shape[0] and hidden == sharding.gathered_shape[2]
+    fits = (
+        all(sizes) and every == sharding.scattered_shape[0] and hidden == sharding.gathered_shape[2]
+    )
     rule = f"{'(E, C / tp, H)' if by_tokens else '(E, C, H / tp)'} and (E / ep, H, M / tp)"
     _check(who, x, w, fits, rule, groups)
     op = AlltoallAllgatherBmm(*groups, sharding, activation)
@@ -125,8 +127,14 @@ def _multiply_and_scatter(
     experts, rows, depth, *matrices, hidden = sizes
     own = (rows // (ep * tp), hidden) if by_tokens else (rows // ep, hidden // tp)
     sharding = Sharding(ep, tp, by_tokens, experts, *own)
-    fits = all(sizes) and matrices == [experts, depth] and sharding.gathered_shape[1:] == (rows, hidden)
-    rule = f"(L, ep C, M / tp) and (L, M / tp, H), with {'C' if by_tokens else 'H'} a multiple of tp"
+    fits = (
+        all(sizes)
+        and matrices == [experts, depth]
+        and sharding.gathered_shape[1:] == (rows, hidden)
+    )
+    rule = (
+        f"(L, ep C, M / tp) and (L, M / tp, H), with {'C' if by_tokens else 'H'} a multiple of tp"
+    )
     _check(who, x, w, fits, rule, groups)
     op = BmmReducescatterAlltoall(*groups, sharding, bias is not None)
     return record(op, x, w, *_bias(who, x, bias, experts, sharding.width))
@@ -142,7 +150,7 @@ def bmm_reducescatter_alltoall(
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
-    """Multiplies, sums over the tensor group, adds the bias, and sends each row back to its rank."""
+    """Multiplies, sums over the tensor group, adds the bias, and returns each row to its rank."""
     who = "bmm_reducescatter_alltoall"
     groups = groups_of(who, mesh)
     agree_on(who, groups[::-1], {"x": x, "w": w, "bias": bias}, shard=shard)

@@ -18,8 +18,8 @@ TIMEOUT = 300.0
 class Mesh:
     """The groups `expert`, `tensor` and `data` that this rank is in, and `world`.
 
-    World rank = (data position * ep + expert position) * tp + tensor position. Every rank of `comm`,
-    by default the whole job, must make it. One that waits `timeout` seconds for another gives up.
+    World rank = (data position * ep + expert position) * tp + tensor position. All ranks of
+    `comm`, by default the whole job, make it. One that waits `timeout` seconds gives up.
     """
 
     world: Group
@@ -33,8 +33,8 @@ class Mesh:
         self._lock, self._timeout = threading.RLock(), _checked_timeout(timeout)
         if comm is None and engine().ranks == 1 < launcher.ranks():
             raise CommError(
-                f"Mesh: the launcher started {launcher.ranks()} ranks, but MPI finds this one alone; "
-                "use the mpiexec of the MPI that mpi4py loads, or under Slurm its --mpi= option"
+                f"Mesh: the launcher started {launcher.ranks()} ranks, but MPI finds this one "
+                "alone; use the mpiexec of the MPI that mpi4py loads, or srun's option --mpi"
             )
         self.world = world = self._copy("comm", comm, engine().mpi.COMM_WORLD)
         agree("Mesh", [world], f"ep={ep!r}, tp={tp!r}")
@@ -73,7 +73,7 @@ class Mesh:
                 shared = mpi.Group.Intersection(*(axes[n]._communicator.group for n in (a, b))).size
             if shared > 1:
                 raise InvalidArgument(
-                    f"Mesh: the {a} and {b} groups share {shared} ranks; they may share only this one"
+                    f"Mesh: the {a} and {b} groups share {shared} ranks; expected only this one"
                 )
         if (count := mesh.ep * mesh.tp * mesh.data.size) != mesh.world.size:
             raise InvalidArgument(

@@ -39,7 +39,7 @@ class MixtureOfExperts(nn.Module):
 
     The input is (N, features, ...), and each position is a token. The experts are divided over the
     mesh's expert group, and their hidden units over its tensor group. Every `group_size` tokens, by
-    default all of a rank's, may give an expert `capacity` times its even share; the rest are dropped.
+    default all of a rank's, may give an expert `capacity` times its even share. The rest give 0.
     """
 
     def __init__(
@@ -71,7 +71,9 @@ class MixtureOfExperts(nn.Module):
         self.router = nn.Linear(features, experts, dtype=dtype)
         own, units, every = _part(experts, expert), _part(hidden, tensor), slice(None)
         kind = as_float_dtype(dtype, _WHO)
-        self.weight1 = _shard(mesh, (experts, features, hidden), (own, every, units), features, kind)
+        self.weight1 = _shard(
+            mesh, (experts, features, hidden), (own, every, units), features, kind
+        )
         self.bias1 = _shard(mesh, (experts, hidden), (own, units), features, kind)
         self.weight2 = _shard(mesh, (experts, hidden, features), (own, units, every), hidden, kind)
         # It is added once the tokens are back, so every rank has it whole.
@@ -89,12 +91,18 @@ class MixtureOfExperts(nn.Module):
         if self.top_k > 1:
             gates = gates / ops.reduce(gates, "sum", axes=0)
         slots, holders = record_all(self._slots(tokens.shape[0]), choices)
-        y = ops.reshape(record(TakeRows(self.top_k), _counted(tokens), holders, slots), (experts, -1, features))
+        y = ops.reshape(
+            record(TakeRows(self.top_k), _counted(tokens), holders, slots), (experts, -1, features)
+        )
         shared: dict[str, Any] = {"mesh": self.mesh, "shard": "tokens"}
-        y, _, _ = alltoall_allgather_bmm(y, self.weight1, self.bias1, activation=self.activation, **shared)
+        y, _, _ = alltoall_allgather_bmm(
+            y, self.weight1, self.bias1, activation=self.activation, **shared
+        )
         y = bmm_reducescatter_alltoall(y, self.weight2, **shared) + self.bias2[:, None]
         y = ops.reshape(y, (-1, features))
-        answers = ops.reshape(record(TakeRows(1), _counted(y), slots, holders), (self.top_k, -1, features))
+        answers = ops.reshape(
+            record(TakeRows(1), _counted(y), slots, holders), (self.top_k, -1, features)
+        )
         mixed = cast(ops.reduce(wide(answers) * gates[..., None], "sum", axes=0), x.dtype)
         back = np.argsort(channels_last(len(x.shape))).tolist()
         return ops.transpose(ops.reshape(mixed, last.shape), back), self._balance(chances, picks)
@@ -127,11 +135,15 @@ def _part(count: int, group: Any) -> slice:
     return slice(count * group.rank // group.size, count * (group.rank + 1) // group.size)
 
 
-def _shard(mesh: Mesh | None, shape: tuple[int, ...], index: tuple[slice, ...], fan_in: int, dtype: DType) -> nn.Parameter:
+def _shard(
+    mesh: Mesh | None, shape: tuple[int, ...], index: tuple[slice, ...], fan_in: int, dtype: DType
+) -> nn.Parameter:
     """Each expert has a generator of its own, so the whole is the same on any mesh."""
     seed, bound = int(seeding.generator().integers(2**63)), 1 / math.sqrt(fan_in)
     drawn = [
-        np.random.default_rng([seed, expert]).uniform(-bound, bound, shape[1:])[index[1:]].astype(dtype)
+        np.random.default_rng([seed, expert])
+        .uniform(-bound, bound, shape[1:])[index[1:]]
+        .astype(dtype)
         for expert in range(shape[0])[index[0]]
     ]
     parameter = nn.Parameter(np.stack(drawn))
@@ -140,14 +152,16 @@ def _shard(mesh: Mesh | None, shape: tuple[int, ...], index: tuple[slice, ...], 
 
 
 def _top(chances: Value, k: int) -> tuple[Value, Value]:
-    """Each token's likeliest experts as (k, tokens); and the same one-hot, as (k, tokens, experts)."""
+    """Each token's likeliest experts as (k, tokens); and one-hot, as (k, tokens, experts)."""
     rest, choices, picks = ops.stop_gradient(chances), [], []
     experts = record(views.Positions(chances.shape[1:]))
     for _ in range(k):
         choices.append(ops.reduce_positions(rest, "max", axes=1))
         picks.append(mapped(_one_hot, rest, experts, choices[-1][:, None]))
         rest = rest - picks[-1] * 2
-    first, second = (ops.concat([part[None] for part in parts], axis=0) for parts in (choices, picks))
+    first, second = (
+        ops.concat([part[None] for part in parts], axis=0) for parts in (choices, picks)
+    )
     return first, second
 
 

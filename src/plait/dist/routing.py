@@ -22,8 +22,8 @@ from plait.graph.trace import record
 class AssignSlots(Host):
     """From each token's choices as (k, tokens): the slot of each, and the choice in each slot.
 
-    Every run of `length` tokens has `capacity` slots of each expert. First choices get theirs before
-    second ones, and earlier tokens before later ones. -1 means none.
+    Every run of `length` tokens has `capacity` slots of each expert. First choices get theirs
+    before second ones, and earlier tokens before later ones. -1 means none.
     """
 
     experts: int
@@ -32,7 +32,10 @@ class AssignSlots(Host):
     capacity: int
 
     def infer(self, choices: Value) -> Sequence[Type]:
-        return [Type((choices.size,), INT64), Type((self.experts * self.runs * self.capacity,), INT64)]
+        return [
+            Type((choices.size,), INT64),
+            Type((self.experts * self.runs * self.capacity,), INT64),
+        ]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         (choices,), (slots, holders) = inputs, outputs
@@ -46,7 +49,10 @@ class AssignSlots(Host):
 
 @dataclass(frozen=True)
 class TakeRows(Host):
-    """Row n is row `indices[n]` of x stacked `copies` times, or zeros for -1. `inverse` undoes it."""
+    """Row n is row `indices[n]` of x stacked `copies` times, or zeros for -1.
+
+    `inverse` undoes it.
+    """
 
     copies: int
 
@@ -61,4 +67,8 @@ class TakeRows(Host):
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         x, indices, inverse = node.inputs
         stacked = record(TakeRows(1), *grads, inverse, indices)
-        return [record(views.Sum((0,)), views.reshape(stacked, (self.copies, *x.shape))), None, None]
+        return [
+            record(views.Sum((0,)), views.reshape(stacked, (self.copies, *x.shape))),
+            None,
+            None,
+        ]

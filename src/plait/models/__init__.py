@@ -1,5 +1,5 @@
 """Ready-made networks."""
 
-from plait.models.registry import create, names
+from plait.models.registry import Description, create, names
 
-__all__ = ["create", "names"]
+__all__ = ["Description", "create", "names"]

@@ -13,8 +13,8 @@ from plait.monitor.reading import Run
 _ASSETS = Path(__file__).with_name("assets")
 # The page loads the first by itself, after it has shown what it can without.
 SCRIPTS = ("plotly.js", "elements.js", "charts.js", "panels.js", "app.js")
-# Plotly sets styles of its own, and makes its pictures for download from blobs.
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:; base-uri 'none'"
+# Plotly sets styles of its own.
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
 _REPORT_POINTS = 4000
 
 

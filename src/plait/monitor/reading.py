@@ -154,16 +154,17 @@ class Run:
         self.about |= {"message": ""} | {key: x for key, x in event.items() if x is not None}
         if event["state"] == "running":
             self.about |= {"began": event["time"], "first_step": event["step"]}
-            self._go_back(event["step"], is_training=event.get("epochs") is not None)
+            if event.get("epochs") is not None:
+                self._go_back(event["step"])
         else:
             self.about["ended"] = event["time"]
 
-    def _go_back(self, step: int, *, is_training: bool) -> None:
-        """What was logged after the point that a run resumes from no longer holds."""
+    def _go_back(self, step: int) -> None:
+        """What was logged after the checkpoint that `fit` resumes from no longer holds."""
         for own in self.clock, *self.scalars.values():
             own.cut(step)
         for name, own in list(self.scalars.items()):
-            if not len(own.x) or (is_training and name == "accuracy: test"):
+            if not len(own.x) or name == "accuracy: test":
                 del self.scalars[name]
         kept = {key: [x for x in own if x["step"] <= step] for key, own in self.histories.items()}
         self.histories = {key: own for key, own in kept.items() if own}
@@ -240,12 +241,12 @@ def _thinned(history: list[dict[str, Any]], event: dict[str, Any]) -> list[dict[
     return kept
 
 
+def is_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (EVENTS, LOG))
+
+
 def open_runs(paths: Iterable[Path]) -> list[Run]:
     """A folder that holds runs, and is none itself, stands for all of them."""
-
-    def is_run(folder: Path) -> bool:
-        return any(os.path.lexists(folder / name) for name in (EVENTS, LOG))
-
     folders: list[Path] = []
     for path in paths:
         try:

@@ -95,11 +95,11 @@ def application(
             )
 
     def script_route(name: str) -> Route:
-        # In one piece: between the pieces of a file, the reader below would hold the GIL.
+        # In one piece: between the pieces of a file, a busy reader would hold the GIL.
         source = page.script(name).read_bytes()
         return Route(f"/{name}", lambda _: Response(source, media_type="text/javascript"))
 
-    # A long log is read while the browser is still loading the scripts.
+    # A long log is read while the server and the browser start.
     threading.Thread(target=refresh, name="plait-reader", daemon=True).start()
     routes = [Route("/", lambda _: HTMLResponse(html)), Route("/runs.json", views)]
     return Starlette(

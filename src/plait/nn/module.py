@@ -142,9 +142,9 @@ class Module(HasParts):
         """Copies of the parameters and running statistics, with PyTorch's names and shapes."""
         return states.state_dict(walk(self))
 
-    def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads every entry or none. The error names what is missing, extra or misshapen."""
-        states.load_state_dict(walk(self), arrays)
+        states.load_state_dict(walk(self), state)
 
 
 def blended(who: str, results: Any, out: Any, blend: Blend) -> Any:

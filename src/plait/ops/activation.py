@@ -232,13 +232,12 @@ def _gelu(who: str, approximate: Any = "none") -> Unary:
 
 
 _WITH_OPTION: dict[str, Callable[..., Unary]] = {
-    "relu": _relu,
     "leaky_relu": _leaky_relu,
     "clipped_relu": _clipped_relu,
     "elu": _elu,
     "gelu": _gelu,
 }
-_PLAIN = {op.name: op for op in (Identity(), Sigmoid(), Tanh(), _SILU, _FAST_GELU)}
+_PLAIN = {op.name: op for op in (Identity(), Relu(), Sigmoid(), Tanh(), _SILU, _FAST_GELU)}
 
 
 def fused(who: str, activation: Fused) -> Unary | None:

@@ -249,9 +249,9 @@ class Network:
         """The model's state dict, and under "loss." that of the losses."""
         return states.state_dict(self._objective.parts())
 
-    def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads every entry or none."""
-        states.load_state_dict(self._objective.parts(), arrays)
+        states.load_state_dict(self._objective.parts(), state)
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""

@@ -10,8 +10,8 @@ const machineCharts = new Charts(byId("machine").lastElementChild);
 
 // "loss: validation" is the curve "validation" in the chart "loss".
 function split(name) {
-  const colon = name.indexOf(": ");
-  return colon < 0 ? [name, ""] : [name.slice(0, colon), name.slice(colon + 2)];
+  const colon = name.indexOf(":");
+  return colon < 0 ? [name, ""] : [name.slice(0, colon), name.slice(colon + 1).trim()];
 }
 
 function within(outline, span) {
@@ -151,5 +151,8 @@ async function poll() {
 byId("smoothing").oninput = byId("log").onchange = drawCurves;
 byId("unzoom").onclick = () => zoom(null);
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;
-if (embedded) loadPlotly(draw((state.runs = JSON.parse(embedded.textContent))));
-else poll().finally(loadPlotly);
+if (embedded) {
+  state.runs = JSON.parse(embedded.textContent);
+  draw();
+  loadPlotly();
+} else poll().finally(loadPlotly);

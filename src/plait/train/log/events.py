@@ -37,10 +37,12 @@ def _plain(value: Any) -> Any:
 
 
 def last_step(folder: Path) -> int:
-    """That of the newest event. Inside a text, the quotes would be escaped."""
+    """That of the last `RunLog.step`, or change of state. In a text, quotes would be escaped."""
     with suppress(OSError, ValueError), (folder / EVENTS).open("rb") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            start = content.rfind(b'"step":', 0, content.rfind(b"\n") + 1)
+            end = content.rfind(b"\n") + 1
+            mark = max(content.rfind(key, 0, end) for key in (b'"learning rate":', b'"state":'))
+            start = content.rfind(b'"step":', 0, max(mark, 0))
             if found := re.match(rb'"step": ?(\d{1,15})', content[start : start + 32]):
                 return int(found[1])
     return 0

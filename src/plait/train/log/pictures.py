@@ -10,8 +10,9 @@ from PIL import Image
 from plait.core.arrays import Array
 from plait.core.dtypes import UINT8
 
-# Class 0 is dark, and the others are told apart by the golden angle.
-_HUES = (np.arange(256) * 0.618 % 1 * 255).astype(UINT8)
+# The fractions of its multiples spread evenly, however many there are.
+GOLDEN = (5**0.5 - 1) / 2
+_HUES = (np.arange(256) * GOLDEN % 1 * 255).astype(UINT8)
 
 
 def picture(image: Array, side: int, caption: str = "", **more: Any) -> dict[str, Any]:

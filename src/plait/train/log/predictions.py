@@ -11,14 +11,13 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOATS
-from plait.train.log.pictures import coloured, picture
+from plait.train.log.pictures import GOLDEN, coloured, picture
 
 _SHOWN, _SHOWN_MAPS, _SIDE = 16, 8, 112
 # The confusion matrix has the classes that take part in the most mistakes.
 _MOST_CLASSES = 24
 # Of maps, every n-th pixel each way is counted, for about this many along a side.
 _COUNTED_SIDE = 32
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class _Sample(NamedTuple):
@@ -47,7 +46,7 @@ class Predictions:
         return self._classes[label] if 0 <= label < len(self._classes) else str(label)
 
     def add(self, x: Any, target: Array, outputs: Array) -> None:
-        """`x` is fetched only if some of it is shown."""
+        """`x` fetches the inputs, if some of them may be shown."""
         if not outputs.size or outputs.ndim < 2 or len(outputs) != len(target):
             return
         if target.dtype in FLOATS or target.shape != outputs.shape[:1] + outputs.shape[2:]:
@@ -91,7 +90,7 @@ class Predictions:
             margins = np.nan_to_num(logits.max(1) - logits[np.arange(len(labels)), labels])
         is_wrong, places = guesses != labels, self._count + np.arange(len(labels))
         # Sets are often sorted by class. These ranks pick the same samples each time, well spread.
-        ranks = places * _GOLDEN % 1, np.where(is_wrong, margins, -np.inf)
+        ranks = places * GOLDEN % 1, np.where(is_wrong, margins, -np.inf)
         wanted = [
             (kept, own[n], n)
             for kept, own in zip(self._kept.values(), ranks, strict=True)
@@ -106,15 +105,17 @@ class Predictions:
             sample = _Sample(rank, places[n], images[n].copy(), caption, bool(is_wrong[n]))
             (heapq.heappushpop if len(kept) == _SHOWN else heapq.heappush)(kept, sample)
 
+    def _shown(self, sample: _Sample) -> dict[str, Any]:
+        image = self._restore(sample.image[None])[0]
+        return picture(image, _SIDE, sample.caption, wrong=sample.is_wrong)
+
     def events(self) -> Iterator[dict[str, Any]]:
         if not self._has_classes:
             return
         galleries = dict(self._galleries)
-        for name, kept in self._kept.items() if any(self._kept.values()) else ():
-            galleries[name] = [
-                picture(self._restore(own.image[None])[0], _SIDE, own.caption, wrong=own.is_wrong)
-                for own in sorted(kept, reverse=True)
-            ]
+        if self._kept["predictions"]:
+            for name, kept in self._kept.items():
+                galleries[name] = list(map(self._shown, sorted(kept, reverse=True)))
         for name, images in galleries.items():
             yield {"kind": "images", "name": name, "images": images}
         if self._pairs:
