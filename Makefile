@@ -3,15 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bench gpu-check clean
+.PHONY: demo test test-full lint bytecode bench gpu-check clean
 
 demo: $(VENV)/core.stamp
 	$(BIN)/plait demo
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest -n 2
 
-test-full: lint
+test-full: lint bytecode
 	$(BIN)/pytest -n 2 -m "" --hypothesis-profile=full
 
 lint: $(VENV)/dev.stamp
@@ -20,7 +20,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/bench.stamp
+bench: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.scaling
@@ -28,6 +28,10 @@ bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks.photos
 	$(BIN)/python -m benchmarks.ranks fused training
 	$(BIN)/python -m benchmarks.monitor
+
+# Tests and benchmarks start many processes, and the environment may keep them from writing this.
+bytecode: | $(BIN)/pip
+	$(BIN)/python -m compileall -q src
 
 # The first line stops it where there is no GPU, on which the tests would use the interpreter.
 gpu-check: $(VENV)/dev.stamp

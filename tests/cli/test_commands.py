@@ -2,11 +2,13 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import plait
 from tests.cli.support import SAMPLE, accuracy, command
+from tests.data.files import pictures
 
 # Where Debian's dataset-fashion-mnist puts the full set.
 FULL = Path("/usr/share/datasets/fashion-mnist")
@@ -25,7 +27,8 @@ def test_the_demo_learns_and_draws(demo):
         assert len(picture.getcolors(1 << 20)) > 200
 
 
-@pytest.mark.parametrize("precision", ["float16", pytest.param("bfloat16", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_the_demo_ends_within_a_point_in_16_bits(demo, precision, tmp_path):
     assert abs(accuracy(command("demo", "--precision", precision, cwd=tmp_path)) - demo[1]) <= 1
 
@@ -89,8 +92,8 @@ def test_five_epochs_on_the_full_set(tmp_path):
 
 
 def test_devices_lists_the_processor():
-    (device,) = plait.devices()
-    listed = json.loads(command("devices", "--json").stdout)
+    device, *_ = plait.devices()
+    listed = json.loads(command("devices", "--json").stdout.splitlines()[0])
     assert (listed["name"], listed["target"], listed["threads"]) == ("cpu", device.target, 2)
     assert 0 < listed["available_bytes"] <= listed["memory_bytes"]
     assert command("devices").stdout.startswith(f"cpu  {device.description}, {device.target}")
@@ -105,3 +108,22 @@ def test_profile_lists_kernels_and_peaks_and_writes_a_trace(tmp_path, options):
     products = first + others if options else 2 * first + 3 * others
     assert sum(event["args"]["flops"] for event in events) == 2 * 16 * products
     assert re.search(r"peaks .*: \d+ GFLOP/s, [\d.]+ GB/s", done.stdout)
+
+
+def test_the_commands_run_on_a_gpu_and_their_checkpoint_on_the_cpu(tmp_path):
+    images, labels = pictures(12, 8)
+    np.savez(tmp_path / "set.npz", images=images, labels=labels)
+    words = "train", "set.npz", "--epochs", 1, "--batch-size", 12, "--out", "run"
+    done = command(*words, "--device", "cuda", cwd=tmp_path)
+    assert (done.returncode, "on cuda:0" in done.stderr) == (0, True), done.stderr
+    on_the_gpu, on_the_cpu = (
+        json.loads(command("evaluate", "run", "set.npz", "--json", *where, cwd=tmp_path).stdout)
+        for where in (["--device", "cuda"], [])
+    )
+    assert on_the_gpu["loss"] == pytest.approx(on_the_cpu["loss"], 1e-4)
+
+
+def test_a_folder_that_holds_no_run_gets_no_report(tmp_path):
+    (tmp_path / "1.jpg").touch()
+    assert "is it a run folder?" in command("report", tmp_path).stderr
+    assert not (tmp_path / "report.html").exists()

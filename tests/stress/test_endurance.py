@@ -66,6 +66,24 @@ def test_ctrl_c_leaves_a_whole_number_of_steps(options, count):
     assert int(python(code, timeout=300)) > 10
 
 
+def test_ctrl_c_at_the_end_of_a_trace_leaves_no_trace_open():
+    """The moment is too short for a timer to find, so a profiler's hook makes it."""
+    code = """
+import sys
+def stop(frame, event, _):
+    generator = getattr(frame.f_locals.get("self"), "gen", None)
+    if frame.f_code.co_name == "__exit__" and getattr(generator, "__name__", "") == "tracing":
+        raise KeyboardInterrupt
+net = network()
+try:
+    sys.setprofile(stop)
+    net.step(x, labels)
+except KeyboardInterrupt as error:
+    print(net.predict(x).shape)
+"""
+    assert python(NETWORK + code) == "(32, 3)\n"
+
+
 @pytest.mark.parametrize("steps", [100, pytest.param(3000, marks=pytest.mark.full)])
 def test_far_more_threads_than_processors_give_the_same_bits(steps):
     code = f"""

@@ -80,6 +80,17 @@ def test_a_resumed_log_keeps_its_curves_and_its_count_of_steps(tmp_path):
     assert steps == {"loss": [1, 2, 3, 4, 5, 6], "far": [100, 101, 102], "near": [0, 1, 2]}
 
 
+def test_fit_calls_and_logs_the_step_of_a_subclass(tmp_path):
+    class InPhases(plait.Network):
+        def step(self, x, target):
+            self.forward(x, target), self.backward(), self.update()
+            return 7.0
+
+    net = InPhases(model(), optimizer=optim.SGD(0.1))
+    (epoch,) = plait.fit(net, dataset(), epochs=1, batch_size=8, out=tmp_path, progress=False)
+    assert (epoch.loss, opened(tmp_path).scalars["loss"].y.tolist()) == (7, [7, 7, 7])
+
+
 def test_sample_predictions_cover_a_set_that_is_sorted_by_class():
     found, labels = run_log.Predictions(list("abcdefgh"), lambda x: x), np.arange(400) // 50
     for part in np.split(labels, 10):

@@ -9,7 +9,7 @@ import typer
 from plait.cli.train import DeviceOption
 from plait.core.errors import DataError
 from plait.core.notices import notify
-from plait.data.loading import hold_out, load_for_scoring
+from plait.data.loading import load_for_scoring, set_aside
 from plait.data.readers.parts import WHOLE
 from plait.models.registry import classifiers
 from plait.train.checkpoint import load_checkpoint
@@ -37,7 +37,7 @@ def evaluate(
         raise DataError(
             f"{data}: it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
         )
-    if name in (WHOLE, "train") and was_trained_on(checkpoint._settings, hold_out(found.train)[0]):
+    if name in (WHOLE, "train") and was_trained_on(checkpoint._settings, set_aside(found.train)[0]):
         notify(f"{data}: the model was trained on most of these images, so they flatter it")
     report = class_report(net, found.train, found.preprocessing, checkpoint.classes)
     if as_json:

@@ -1,12 +1,17 @@
-"""Putting off Ctrl-C and SIGTERM until work that must not be cut has ended."""
+"""Ctrl-C and SIGTERM: putting them off, and leaving nothing half done when they come."""
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Interrupts:
@@ -46,3 +51,13 @@ def uninterrupted(*, enabled: bool = True) -> Iterator[None]:
             yield
     finally:
         interrupts.deliver()
+
+
+def contained(function: Callable[P, T]) -> Callable[P, T]:
+    """No context variable that it sets outlives it, even if Ctrl-C cuts a `with` block's exit."""
+
+    @functools.wraps(function)
+    def run(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return contextvars.copy_context().run(function, *arguments, **keywords)
+
+    return run

@@ -16,16 +16,19 @@ class Lru(Generic[T]):
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: OrderedDict[Hashable, T] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Hashable, T]] = OrderedDict()
 
     def get(self, key: Hashable) -> T | None:
-        entry = self._entries.pop(key, None)
-        if entry is not None:
-            self._entries[key] = entry
-        return entry
+        if (found := self._entries.get(key)) is None:
+            return None
+        try:  # noqa: SIM105 - An eager call would feel `suppress`.
+            self._entries.move_to_end(found[0])  # The stored key needs no comparing.
+        except KeyError:
+            pass
+        return found[1]
 
     def put(self, key: Hashable, entry: T) -> T:
-        self._entries[key] = entry
+        self._entries[key] = key, entry
         with suppress(KeyError):
             while len(self._entries) > self._capacity:
                 self._entries.popitem(last=False)

@@ -68,7 +68,7 @@ def load(
     )
     whole, held = splits["train"], splits.get("validation")
     if held is None:
-        whole, held = hold_out(whole, share)
+        whole, held = set_aside(whole, share)
     data = Dataset(
         whole,
         validation=held,
@@ -163,7 +163,7 @@ def _labelled(
     return Split(part.images, labels)
 
 
-def hold_out(split: Split, share: float | None = None) -> tuple[Split, Split | None]:
+def set_aside(split: Split, share: float | None = None) -> tuple[Split, Split | None]:
     """A class of three or more gives at least one image."""
     share = min(_HELD_SHARE, _MOST_HELD / len(split)) if share is None else share
     kinds = np.asarray(split.labels) if split.labels.ndim == 1 else np.zeros(len(split), int)

@@ -49,8 +49,7 @@ class _Shelved(State):
         self._spec = Spec(*value.type, dense_strides(value.shape, channels_last(value.ndim)))
         self._shelf, self._offset = shelf, offset
 
-    @property
-    def address(self) -> int:
+    def _on_the_host(self) -> int:
         memory = self._shelf.memory
         assert isinstance(memory, np.ndarray)
         return address(memory) + self._offset

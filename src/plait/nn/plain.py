@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from plait.core.dtypes import FLOAT32
+from plait.core.interrupts import contained
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.nn.module import Module
@@ -27,6 +28,7 @@ class Plain(Module):
 class Pointwise(Plain):
     """One input of any shape, so its options can be checked as soon as it is made."""
 
+    @contained
     def __post_init__(self) -> None:
         with tracing() as trace:
             self.forward(trace.input(Type((), FLOAT32)))

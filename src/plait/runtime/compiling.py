@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from plait.backends.cpu import settings
 from plait.backends.gpu.device import Gpu
+from plait.core.interrupts import contained
 from plait.core.layout import Strides
 from plait.core.lru import Lru
 from plait.core.spec import Spec
@@ -16,6 +17,7 @@ from plait.runtime.on_gpu import OnGpu
 _compiled: Lru[Executable] = Lru(128)
 
 
+@contained
 def compiled(
     graph: Graph,
     inputs: Sequence[Spec],

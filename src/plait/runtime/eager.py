@@ -8,6 +8,7 @@ import numpy as np
 from plait.backends.cpu import settings
 from plait.backends.gpu.device import Gpu
 from plait.core.arrays import AnyArray, as_any_array
+from plait.core.interrupts import contained
 from plait.core.lru import Lru
 from plait.core.spec import Spec, spec_of
 from plait.graph.blend import Into, blend_factors
@@ -62,6 +63,7 @@ def run(op: Op | Recipe, sources: Sequence[Any], into: Sequence[Into]) -> Sequen
     return results
 
 
+@contained
 def _plan(
     op: Op | Recipe,
     inputs: Sequence[AnyArray],

@@ -20,6 +20,7 @@ from plait.core.arrays import (
 )
 from plait.core.device_array import DeviceArray
 from plait.core.errors import InvalidArgument
+from plait.core.interrupts import contained
 from plait.core.layout import dense_strides
 from plait.core.spec import Spec, spec_of
 from plait.graph import tree
@@ -38,6 +39,7 @@ from plait.runtime.workspace import Workspace
 class Plan:
     """A function compiled for inputs of one shape, type and layout. Made by `plait.plan`."""
 
+    @contained
     def __init__(
         self,
         function: Callable[..., Any],
@@ -155,14 +157,19 @@ class Plan:
     ) -> None:
         executable = self._executable
         states = executable.located(self._states)
+        self._note_writes()  # Now too, since Ctrl-C may come in the middle of the second time.
         try:
             if room is None:
                 self._workspace.run(self._who, executable, arrays, states, results, refresh)
             else:
                 executable.run(arrays, states, results, room, refresh)
         finally:
-            for state in self._updated:
-                state._written(on_a_gpu=executable.gpu is not None)
+            self._note_writes()
+
+    def _note_writes(self) -> None:
+        on_a_gpu = self._executable.gpu is not None
+        for state in self._updated:
+            state._written(on_a_gpu=on_a_gpu)
 
     def _outs(self, out: Any) -> list[AnyArray | None]:
         if out is None:

@@ -6,6 +6,7 @@ from typing import Any
 from plait.core.arrays import AnyArray
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
+from plait.core.interrupts import contained
 from plait.core.layout import Strides
 from plait.core.spec import spec_of
 from plait.graph import tree
@@ -76,6 +77,7 @@ def paired(who: str, results: Sequence[Any], grads: Sequence[Any]) -> list[tuple
     return list(zip(results, grads, strict=True))
 
 
+@contained
 def _eager(function: Callable[..., Any], arrays: Sequence[AnyArray]) -> tuple[Any, Pullback]:
     """Two plans from one trace. The first also returns copies of all that the second needs."""
     with tracing() as trace:

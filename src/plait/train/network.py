@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,7 @@ class Network:
         self.losses: tuple[float | None, ...] = ()
         self.outputs: Any = None
         self.gradient_norm: float | None = None
+        self._scores: list[tuple[Metrics, Plan]] | None = None
         self._objective = Objective(model, loss, loss_weights, precision, debug)
         self._objective.ranks = ranks_of(mesh, sync_batch_norm, self._objective.parts())
         self._clipping = Clipping(clip_value, clip_norm)
@@ -120,17 +122,13 @@ class Network:
         With `accumulate=n`, every n-th step updates, by the mean gradient of their samples.
         Inputs and labels are checked first, so a refused step changes nothing.
         """
-        return self._step(x, target, scored=False)[0].loss
-
-    def _step(self, x: Any, target: Any, *, scored: bool) -> tuple[Metrics, Plan]:
-        """Only if it is `scored` does the plan work out an accuracy."""
         sums = self._accumulator
         if sums.waiting and not sums.steps:
             raise InvalidArgument(
                 "step: gradients from backward are waiting; call update or discard_gradients first"
             )
         batch = self._objective.batch("step", x, target, self._settings)
-        bound = self._bind_step(batch, scored)
+        bound = self._bind_step(batch, self._scores is not None)
         with uninterrupted(enabled=self._steps_per_update > 1):
             sums.prepare(bound.note)
             loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run)
@@ -140,7 +138,21 @@ class Network:
                 sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
                 if sums.steps >= self._steps_per_update:
                     self.update()
-        return _metrics(loss, accuracy, batch), bound.plan
+        if self._scores is not None:
+            self._scores.append((_metrics(loss, accuracy, batch), bound.plan))
+        return float(loss)
+
+    def _scored_step(self, x: Any, target: Any) -> tuple[Metrics, Plan | None]:
+        """`step`, by a plan that also works out the accuracy. A subclass's own may run none."""
+        self._scores = scores = list[tuple[Metrics, Plan]]()
+        try:
+            loss = float(self.step(x, target))
+        finally:
+            self._scores = None
+        if not scores:
+            return Metrics(loss, None, len(tree.leaves(x)[0])), None
+        metrics, plan = scores[-1]
+        return replace(metrics, loss=loss), plan
 
     def forward(
         self,

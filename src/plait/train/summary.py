@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait.core.arrays import format_bytes
+from plait.core.interrupts import contained
 from plait.core.layout import Shape
 from plait.graph import trace, tree
 from plait.graph.nodes import Node, Type
@@ -84,6 +85,7 @@ def _bytes(plan: Plan) -> int:
     return plan.workspace_bytes + plan.derived_bytes + sum(s.spec.nbytes for s in plan._states)
 
 
+@contained
 def summarize(objective: Objective, predict: Plan, x: Any, step: Plan | None) -> Summary:
     rows: list[LayerSummary] = []
     counted: set[Parameter] = set()

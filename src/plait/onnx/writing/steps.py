@@ -13,6 +13,7 @@ import numpy as np
 
 from plait.core.dtypes import FLOAT32
 from plait.core.errors import InvalidArgument, Unsupported
+from plait.core.interrupts import contained
 from plait.core.layout import Shape
 from plait.graph import tree
 from plait.graph.call import Recipe
@@ -64,6 +65,7 @@ class Traced(NamedTuple):
     states: Mapping[Value, Any]
 
 
+@contained
 def _traced(
     function: Callable[..., Any], shapes: Sequence[Shape], whole: Collection[str]
 ) -> Traced:

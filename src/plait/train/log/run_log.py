@@ -122,16 +122,16 @@ class RunLog:
         start = time.perf_counter()
         with ExitStack() as stack:
             times = stack.enter_context(timing()) if looks else []
-            metrics, plan = net._step(x, target, scored=True)
+            metrics, plan = net._scored_step(x, target)
         seconds, self._step = time.perf_counter() - start, self._step + 1
         assert net.optimizer is not None
         figures = {"loss": metrics.loss, "accuracy": metrics.accuracy}
         figures["learning rate"] = net.optimizer.lr * net.optimizer.lr_factor
         figures["gradient norm"] = net.gradient_norm
-        is_warm, self._plan = id(plan) == self._plan, id(plan)
+        is_warm, self._plan = not plan or id(plan) == self._plan, id(plan) if plan else 0
         figures["samples/s"] = metrics.samples / seconds if is_warm and not looks else None
         self._scalars(figures)
-        if looks:
+        if looks and plan:
             with self._layers.spending():
                 self._add({"kind": "model", **layers_of(net, plan, times)})
                 self._add(
