@@ -129,7 +129,8 @@ class Network:
             )
         batch = self._objective.batch("step", x, target, self._settings)
         bound = self._bind_step(batch, self._scores is not None)
-        with uninterrupted(enabled=self._steps_per_update > 1):
+        # Any other step is whole when its plan has run.
+        with uninterrupted(enabled=self._steps_per_update > 1 or bool(self._objective.scale)):
             sums.prepare(bound.note)
             loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run)
             self._report(losses, norm)
