@@ -166,6 +166,12 @@ def _resample(d, x):
     return lambda x: ops.resize(x, size, mode=mode), torch.nn.Upsample(size, mode=mode), x
 
 
+def _batch_norm(x, scale, bias):
+    """PyTorch's own has a wrong gradient for some strides of a batch of one."""
+    variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+    return (x - mean) / (variance + 0.1).sqrt() * scale[:, None, None] + bias[:, None, None]
+
+
 def _normalise(d, x):
     if (kind := d.pick("batch", "batch", "softmax", "log", "lrn")) == "softmax":
         return ops.softmax, lambda x: x.softmax(1), x
@@ -181,7 +187,7 @@ def _normalise(d, x):
         return None
     return (
         lambda x, scale, bias: ops.batch_norm(x, scale, bias, eps=0.1)[0],
-        lambda x, scale, bias: functional.batch_norm(x, None, None, scale, bias, True, eps=0.1),
+        _batch_norm,
         *(x, d.given(x.shape[1]), d.given(x.shape[1])),
     )
 

@@ -18,7 +18,7 @@ from plait.core.errors import DataError
 from plait.core.extras import require
 from plait.monitor.columns import columns
 from plait.monitor.series import Series
-from plait.monitor.shapes import is_well_formed
+from plait.monitor.shapes import checked
 from plait.train.log.events import EVENTS, FORMAT
 from plait.train.run_folder import LOG
 
@@ -132,8 +132,8 @@ class Run:
             elif name in curves or len(curves) < _MOST_SERIES:
                 curves[name].extend(x, y)
 
-    def _note(self, event: dict[str, Any]) -> None:
-        if not is_well_formed(event):
+    def _note(self, found: dict[str, Any]) -> None:
+        if (event := checked(found)) is None:
             self._damaged += 1
         elif event["kind"] == "run":
             self._note_state(event)
@@ -151,10 +151,10 @@ class Run:
             times = self.clock.y[self.clock.y <= event["time"]]
             self.about.setdefault("ended", times.max(initial=self.about["began"]))
             self._earlier_seconds += self.about.pop("ended") - self.about["began"]
-        self.about |= {"message": ""} | {key: x for key, x in event.items() if x is not None}
+        self.about |= {"message": ""} | event
         if event["state"] == "running":
             self.about |= {"began": event["time"], "first_step": event["step"]}
-            if event.get("epochs") is not None:
+            if "epochs" in event:
                 self._go_back(event["step"])
         else:
             self.about["ended"] = event["time"]

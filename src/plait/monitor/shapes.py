@@ -29,6 +29,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
         ]
     },
 }
+_COMMON = {"kind": set(_SHAPES), "step": int, "time": float, "note?": str}
 
 
 def _fits(value: Any, shape: Any) -> bool:
@@ -50,7 +51,9 @@ def _fits(value: Any, shape: Any) -> bool:
     return type(value) in ((int, float) if shape is float else (shape,))
 
 
-def is_well_formed(event: dict[str, Any]) -> bool:
-    if not _fits(event, {"kind": set(_SHAPES), "step": int, "time": float, "note?": str}):
-        return False
-    return _fits(event, _SHAPES[event["kind"]])
+def checked(event: dict[str, Any]) -> dict[str, Any] | None:
+    """The fields that its kind is known to have, or None if one of them is wrong."""
+    if not (_fits(event, _COMMON) and _fits(event, shape := _SHAPES[event["kind"]])):
+        return None
+    keys = (key.rstrip("?") for key in _COMMON | shape)
+    return {key: event[key] for key in keys if event.get(key) is not None}
