@@ -152,6 +152,17 @@ def test_local_rows_come_first_and_each_chunk_is_multiplied_as_it_arrives():
     on_ranks(2, the_order_of_the_work)
 
 
+def the_work_of_a_sum_over_ranks():
+    mesh, specs = dist.Mesh(tp=2), [plait.spec(s, "float32") for s in ((2, 64, 32), (2, 32, 512))]
+    plan = plait.plan(lambda *x: dist.bmm_reducescatter_alltoall(*x, mesh=mesh), *specs)
+    tasks = {id(step.task): step.task for step in plan._executable.program.steps}.values()
+    assert [task.op.name for task in tasks] == ["matmul", "start"] * 2 + ["wait", "matmul"] * 2
+
+
+def test_shards_are_sent_without_a_copy_and_summed_as_an_epilogue():
+    on_ranks(2, the_work_of_a_sum_over_ranks)
+
+
 @pytest.mark.parametrize("by_tokens", [False, True])
 @pytest.mark.parametrize(
     ("ep", "tp", "local", "rows", "width"),

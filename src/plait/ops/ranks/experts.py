@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -185,30 +186,40 @@ class BmmReducescatterAlltoall(_Fused):
         bias, addends = others[: self.has_bias], others[self.has_bias :]
         # What stays in the expert position comes last: its product hides the others' way.
         stages = sorted(sharding.stages(), key=lambda stage: stage.shifts == range(1))
-        summing, leaving = list[Swap](), list[tuple[Transfer, list[Value]]]()
+        peers = [u for u in range(tensor.size) if u != tensor.rank]
+        summing, leaving = list[Transfer](), list[tuple[Transfer, list[Value]]]()
+
+        @functools.cache
+        def product(stage: Stage, *holders: int) -> Value:
+            boxes = [
+                sharding.gathered_box(stage, q, u)
+                for u in holders
+                for q in self.positions(stage, 1)
+            ]
+            rows = joined([_part(x, *box[:2]) for box in boxes], 1)
+            columns = _part(weight, stage.experts, range(weight.shape[1]), boxes[0][2])
+            extra = [joined([_part(addend, *box) for box in boxes], 1) for addend in addends]
+            return added([record(Matmul(), rows, columns), *extra])
+
+        def term(stage: Stage, u: int) -> Value:
+            """What this rank adds to tensor rank u's shard. Shards of rows share one product."""
+            if sharding.by_tokens:
+                return _cut(product(stage, *range(tensor.size)), 1, tensor.size)[u]
+            # A product of its own leaves a shard of columns dense, so it is sent without a copy.
+            return product(stage, u)
 
         def send_up_to(last: int) -> None:
-            for stage, swap in list(zip(stages, summing, strict=False))[len(leaving) : last + 1]:
-                y = cast(_with_bias(added(swap.wait()), bias, stage.experts), x.dtype)
+            for stage, sums in list(zip(stages, summing, strict=False))[len(leaving) : last + 1]:
+                # The own term comes after the wait, so that the sum can be its epilogue.
+                terms = list(sums.wait())
+                terms.insert(tensor.rank, term(stage, tensor.rank))
+                y = cast(_with_bias(added(terms), bias, stage.experts), x.dtype)
                 pieces = _cut(y, 1, len(stage.shifts))
                 leaving.append((self.exchange(title, stage, pieces), pieces))
 
         for n, stage in enumerate(stages):
-            holders = range(tensor.size if sharding.by_tokens else 1)
-            places = [
-                sharding.gathered_box(stage, q, u)[1]
-                for u in holders
-                for q in self.positions(stage, 1)
-            ]
-
-            def rows(source: Value, stage: Stage = stage, places: list[range] = places) -> Value:
-                return joined([_part(source, stage.experts, place) for place in places], 1)
-
-            z = record(Matmul(), rows(x), _part(weight, stage.experts))
-            shards = _cut(
-                added([z, *map(rows, addends)]), 1 if sharding.by_tokens else 2, tensor.size
-            )
-            summing.append(Swap.start(tensor, title, shards))
+            sends = [(u, term(stage, u)) for u in peers]
+            summing.append(start(tensor, title, sends, [(u, sent.type) for u, sent in sends]))
             send_up_to(n - (tensor.size > 1))
         send_up_to(len(stages))
         pieces = [
