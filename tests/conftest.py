@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -30,6 +31,8 @@ def pytest_configure(config):
     os.environ["PLAIT_CACHE_DIR"] = os.environ.get("PLAIT_TEST_CACHE_DIR", folder)
     os.environ["PLAIT_THREADS"] = "2"
     os.environ["TRITON_CACHE_DIR"] = os.environ["PLAIT_CACHE_DIR"] + "/triton"
+    # A shell's background jobs ignore Ctrl-C, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
         hasten_the_interpreter()
