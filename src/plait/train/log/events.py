@@ -23,6 +23,7 @@ from plait.train.log.machine import Machine
 
 EVENTS, FORMAT = "events.jsonl", 1
 _FLUSH_SECONDS, _FLUSHES_PER_SAMPLE = 1.0, 5
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _plain(value: Any) -> Any:
@@ -96,9 +97,7 @@ class Events:
         lines = [""] * self._is_torn
         while self._waiting:
             when, event = self._waiting.popleft()
-            lines.append(
-                json.dumps({"time": round(when, 3)} | _plain(event), separators=(",", ":"))
-            )
+            lines.append(_encode({"time": round(when, 3)} | _plain(event)))
         content = "".join(f"{line}\n" for line in lines).encode()
         try:
             while content:

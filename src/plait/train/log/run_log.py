@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.backends.steps import timing
+from plait.backends.steps import Times, timing
 from plait.core import options
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
@@ -32,7 +32,7 @@ from plait.train.network import Network
 _RESERVED = ("step", "time", "kind")
 _MOST_IMAGES, _LARGEST_SIDE = 64, 1024
 # The share of the time that each kind of closer look may take, and the least seconds between two.
-_SHARE, _PAUSE = 0.003, 2.0
+_SHARE, _PAUSE = 0.002, 2.0
 
 
 class _Allowance:
@@ -119,9 +119,9 @@ class RunLog:
         if looks:
             with self._layers.spending():
                 update = Update(net)
+        watch: AbstractContextManager[Times] = timing() if looks else nullcontext([])
         start = time.perf_counter()
-        with ExitStack() as stack:
-            times = stack.enter_context(timing()) if looks else []
+        with watch as times:
             metrics, plan = net._scored_step(x, target)
         seconds, self._step = time.perf_counter() - start, self._step + 1
         assert net.optimizer is not None
