@@ -41,7 +41,6 @@ def interrupted(work, seconds):
         pass
 
 signal.signal(signal.SIGALRM, stop)
-signal.signal(signal.SIGINT, signal.default_int_handler)
 r, net, twin = random.Random(0), network({options}), network({options})
 steps = lambda net: int(net.state_dict()["1.num_batches_tracked"])
 for n in range({count}):

@@ -43,10 +43,9 @@ def interrupt():
 
 
 @pytest.fixture(autouse=True)
-def heeding_interrupts():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+def the_handler_is_put_back():
     yield
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def outcome(folder):
