@@ -1,27 +1,37 @@
 """Training steps and single operators on a GPU, beside PyTorch with cuDNN.
 
-python -m benchmarks.gpu [steps] [operators]
+    python -m benchmarks.gpu [bfloat16_steps] [operators] [float32_steps]
 
-Both have their data on the GPU, channels-last. In float32 neither uses TF32. PyTorch runs eagerly
-with cuDNN's autotuning, and does not wait for its loss, whereas Plait's step returns it.
+Both have their data on the GPU, channels-last. In float32 neither uses TF32. PyTorch has cuDNN's
+autotuning, and does not wait for its loss, whereas Plait's step returns it.
 """
 
+import json
+import statistics
+import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 import torch
 
 import plait
-from benchmarks import torch_models
-from benchmarks.contestant import LEARNING_RATE, MOMENTUM, plait_network
+from benchmarks.gpu_contestant import channels_last, gpu, set_up_pytorch
 from benchmarks.timing import print_tables, race
 from benchmarks.workloads import SIX, WORKLOADS, Workload
 from plait import ops
+from plait.core.limits import own_processors
 from plait.graph import tree
-from plait.runtime import devices
 
 F, ATEN = torch.nn.functional, torch.ops.aten
+# The batches of the CPU's benchmark leave most of a GPU idle, so two large ones come first.
+NETWORKS = [
+    *(WORKLOADS[name]._replace(shape=(128, 3, 224, 224)) for name in ("resnet50", "resnet18")),
+    *(WORKLOADS[name] for name in (*SIX, "resnet50")),
+]
+# The GPU's memory that a pair of contestants is given.
+PAIR_BYTES = 8 << 30
 TYPES = "float32", "bfloat16"
 # The input's (N, C, side), and the filter's (outputs, side, stride, groups).
 LAYERS = {
@@ -31,14 +41,6 @@ LAYERS = {
     "depthwise 3x3": ((64, 144, 56), (144, 3, 1, 144)),
 }
 MAPS, MATRIX = (64, 96, 55, 55), 4096
-
-
-def gpu():
-    return devices.resolve("the benchmark", "cuda")
-
-
-def channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
 def compare(title: str, ours: Callable, theirs: Callable, calls: int, rounds: int) -> None:
@@ -57,35 +59,49 @@ def compare(title: str, ours: Callable, theirs: Callable, calls: int, rounds: in
     print(f"| {title} | {times} | {t['theirs'] / t['ours']:.2f} |", flush=True)
 
 
-def header(first: str) -> None:
-    print(f"| {first} | type | Plait, ms | PyTorch, ms | PyTorch / Plait |\n" + "|---" * 5 + "|")
+def asked(process: subprocess.Popen, line: object = None) -> dict[str, float]:
+    if line is not None:
+        print(line, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline() or sys.exit(f"{process.args[3:]} has failed"))
 
 
-def step_pair(workload: Workload, dtype: str) -> tuple[Callable, Callable]:
-    place, (x, target) = gpu().place, workload.batch()
-    tx, ttarget = (channels_last(torch.from_numpy(a).to(place)) for a in (x, target))
-    net, x = plait_network(workload, precision=dtype, device="cuda"), gpu().imported(tx)
-    target = target if workload.classes else x  # Labels are checked on the host.
-    model = torch_models.create(workload.model).to(place, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=MOMENTUM, fused=True)
-    loss = F.cross_entropy if workload.classes else F.mse_loss
+def race_steps(workloads: list[Workload], dtype: str, seconds: float, rounds: int) -> None:
+    """All contestants compile at once. Then they are timed in turn, while the others sleep."""
+    with ExitStack() as stack:
 
-    def theirs() -> None:
-        optimizer.zero_grad()
-        with torch.autocast(place.type, torch.bfloat16, enabled=dtype == "bfloat16"):
-            value = loss(model(tx), ttarget)
-        value.backward()
-        optimizer.step()
+        def started(library: str, workload: Workload) -> subprocess.Popen:
+            words = ["-m", "benchmarks.gpu_contestant", library, dtype, json.dumps(workload)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            return stack.enter_context(subprocess.Popen([sys.executable, *words], **pipes))
 
-    return lambda: net.step(x, target), theirs
+        pairs = [(started("pytorch", own), started("plait", own)) for own in workloads]
+        for line in "step", None:
+            for process in (process for side in zip(*pairs, strict=True) for process in side):
+                asked(process, line)
+        for workload, (theirs, ours) in zip(workloads, pairs, strict=True):
+            turns = [asked(ours, seconds) | asked(theirs, seconds) for _ in range(rounds)]
+            own, *peer = (1e3 * statistics.median(t[mode] for t in turns) for mode in turns[0])
+            times = " | ".join(f"{milliseconds:.2f}" for milliseconds in (own, *peer))
+            title = f"{workload.model} | {workload.shape[0]}"
+            print(f"| {title} | {times} | {min(peer) / own:.2f} |", flush=True)
 
 
-def steps(workloads=None, calls: int = 10, rounds: int = 5) -> None:
-    """A step of SGD with momentum."""
-    header("network")
-    for name, workload in (workloads or {name: WORKLOADS[name] for name in SIX}).items():
-        for dtype in TYPES:
-            compare(f"{name} | {dtype}", *step_pair(workload, dtype), calls, rounds)
+def steps(dtype: str, workloads=NETWORKS, seconds: float = 0.1, rounds: int = 5) -> None:
+    print("| network | batch | Plait, ms | eager | as a graph | compiled graph | best / Plait |")
+    print("|---" * 7 + "|")
+    at_once = max(min(own_processors(), gpu().memory()[0] // PAIR_BYTES), 1)
+    for first in range(0, len(workloads), at_once):
+        race_steps(workloads[first : first + at_once], dtype, seconds, rounds)
+
+
+def bfloat16_steps() -> None:
+    """A step of SGD with momentum, in mixed precision, beside PyTorch's three modes."""
+    steps("bfloat16")
+
+
+def float32_steps() -> None:
+    """The same in float32."""
+    steps("float32")
 
 
 def operator_cases(dtype: str, layers: dict, maps: tuple, matrix: int):
@@ -126,7 +142,7 @@ def operator_cases(dtype: str, layers: dict, maps: tuple, matrix: int):
 
 def operators(layers=LAYERS, maps=MAPS, matrix=MATRIX, calls: int = 20, rounds: int = 5) -> None:
     """Plans of one operator, with their launches. The two libraries' results must agree."""
-    header("operator")
+    print("| operator | type | Plait, ms | PyTorch, ms | PyTorch / Plait |\n" + "|---" * 5 + "|")
     for dtype in TYPES:
         for name, ours, theirs, tensors in operator_cases(dtype, layers, maps, matrix):
             arrays = list(map(gpu().imported, tensors))
@@ -145,7 +161,6 @@ if __name__ == "__main__":
             sys.exit("TRITON_INTERPRET is set, and the interpreter's times mean nothing")
     except plait.DeviceError as error:
         sys.exit(str(error))
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.conv.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "ieee"
+    set_up_pytorch()
     print(plait.devices()[1])
-    print_tables([steps, operators], __doc__)
+    print_tables([bfloat16_steps, operators, float32_steps], __doc__)

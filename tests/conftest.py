@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from plait.backends.cpu.jit.targets import TARGETS
 from plait.runtime import devices
-from tests.support import configured, hasten_the_interpreter
+from tests.support import configured, hasten_the_interpreter, is_interpreted
 
 # Every example compiles kernels, so examples are few and failures are not shrunk.
 _common = {
@@ -38,10 +38,16 @@ def pytest_configure(config):
         hasten_the_interpreter()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and is_interpreted():
+        pytest.skip("it needs a GPU")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    lacks_hardware = item.get_closest_marker("real_gpu") and is_interpreted()
+    if report.skipped and os.environ.get("CI") and not lacks_hardware:
         report.outcome, report.longrepr = "failed", f"a skip is a failure in CI: {report.longrepr}"
     return report
 

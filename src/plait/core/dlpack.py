@@ -13,9 +13,8 @@ from plait.core.dtypes import bfloat16
 _UNSIGNED, _BFLOAT = 1, 4
 # Where the DLTensor lies in each kind of capsule, and where its type code lies in it.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_RANK_OFFSET, _TYPE_OFFSET, _SHAPE_OFFSET = 16, 20, 24
-# CUDA's memory, ROCm's, and CUDA's managed memory.
-_GPUS = (2, 10, 13)
+_DEVICE_OFFSET, _RANK_OFFSET, _TYPE_OFFSET, _SHAPE_OFFSET = 8, 16, 20, 24
+_CUDA, _ROCM, _MANAGED = 2, 10, 13
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -32,7 +31,8 @@ class _Opened:
         self._source, self._look = source, look
 
     def __dlpack_device__(self) -> Any:
-        return self._source.__dlpack_device__()
+        kind, number = self._source.__dlpack_device__()
+        return _CUDA if kind == _MANAGED else kind, number
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
@@ -55,10 +55,15 @@ def to_numpy(source: Any) -> NDArray[Any]:
     return array.view(bfloat16()) if is_bfloat16 else array
 
 
-def forwards_only(source: Any) -> Any:
-    """The same tensor, refusing to export a negative stride, on which PyTorch ends the process."""
+def for_pytorch(source: Any) -> Any:
+    """The same tensor. It refuses to export a negative stride, on which PyTorch ends the process.
+
+    CUDA's managed memory, which PyTorch does not know, passes as the GPU's own.
+    """
 
     def check(tensor: int) -> None:
+        if (kind := ctypes.c_int32.from_address(tensor + _DEVICE_OFFSET)).value == _MANAGED:
+            kind.value = _CUDA
         rank = ctypes.c_int32.from_address(tensor + _RANK_OFFSET).value
         _, strides = (ctypes.POINTER(ctypes.c_int64) * 2).from_address(tensor + _SHAPE_OFFSET)
         if strides and min(strides[:rank], default=0) < 0:
@@ -71,5 +76,5 @@ def gpu_of(source: Any) -> int | None:
     """The number of the GPU that a tensor is on."""
     with suppress(AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         kind, number = source.__dlpack_device__()
-        return int(number) if kind in _GPUS else None
+        return int(number) if kind in (_CUDA, _ROCM, _MANAGED) else None
     return None

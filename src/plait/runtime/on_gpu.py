@@ -1,13 +1,13 @@
 """Running a compiled graph on a GPU. Results stay there if any input is there."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from plait.backends.gpu.compiler import compile_all
 from plait.backends.gpu.device import Gpu, failing
-from plait.backends.gpu.program import WORTH_A_GRAPH, Frame, Program
+from plait.backends.gpu.program import Program
+from plait.backends.gpu.segment import WORTH_A_GRAPH, Frame
 from plait.backends.steps import described
-from plait.core.arrays import CACHE_LINE, AnyArray, format_bytes
+from plait.core.arrays import CACHE_LINE, AnyArray, Array, format_bytes
 from plait.core.device_array import DeviceArray
 from plait.core.layout import is_dense, reach, round_up
 from plait.core.spec import Spec
@@ -25,9 +25,8 @@ class OnGpu(Executable):
     def __init__(self, planned: Schedule, inputs: Sequence[Spec], states: int, gpu: Gpu) -> None:
         super().__init__(planned, inputs)
         self.gpu, self.program = gpu, Program(planned, gpu.chip)
-        if not gpu.chip.is_interpreted:
-            with failing(gpu.name):
-                compile_all(self.program.launches, gpu.chip, gpu.selected)
+        with gpu.selected(), failing(gpu.name):
+            gpu.runner.prepare(self.program.launches)
         self._tables = gpu.uploaded(self.program.tables, (1,))
         self.workspace_bytes, self.derived_bytes = (
             self.program.arena_bytes,
@@ -102,13 +101,19 @@ class OnGpu(Executable):
         refresh: bool = False,
     ) -> None:
         self.check_ranges(inputs, states)
-        with self.gpu.working():
-            self.program.run(
-                frame := self._frame(inputs, states, results, workspace), refresh=refresh
-            )
+        arriving: list[tuple[Array, Callable[[], Array]]] = []
+
+        def collect() -> None:
             made = frame.arrays[len(self.inputs) :][: len(self.outputs)]
             for result, own in zip(results, made, strict=False):
-                if not isinstance(result, DeviceArray):
-                    result[...] = own.numpy()
-                elif own is not result:
-                    self.gpu.copy(own, result)
+                if isinstance(result, DeviceArray):
+                    if own is not result:
+                        self.gpu.copy(own, result)
+                elif result.size:
+                    arriving.append((result, self.gpu.download_later(own)))
+
+        with self.gpu.working():
+            frame = self._frame(inputs, states, results, workspace)
+            self.program.run(frame, collect, refresh=refresh)
+        for result, fetched in arriving:
+            result[...] = fetched()

@@ -12,6 +12,7 @@ from plait.core.spec import spec_of
 from plait.graph import trace, tree
 from plait.graph.nodes import Value
 from plait.runtime import devices
+from plait.runtime.executable import Executable
 from plait.runtime.inputs import signature, to_any_array
 from plait.runtime.plan import Plan
 from plait.runtime.workspace import Workspace
@@ -40,6 +41,13 @@ class Bound(NamedTuple):
 
     def run(self) -> Any:
         return self.plan(*self.arrays)
+
+    def run_for_the_host(self) -> Any:
+        """The results are NumPy arrays. A GPU may still be updating state when they have come."""
+        plan = self.plan
+        if plan._executable.gpu is None:
+            return self.run()
+        return plan(*self.arrays, out=Executable.results(plan._executable, plan._who, ()))
 
 
 class PlanCache:

@@ -132,7 +132,7 @@ class Network:
         # Any other step is whole when its plan has run.
         with uninterrupted(enabled=self._steps_per_update > 1 or bool(self._objective.scale)):
             sums.prepare(bound.note)
-            loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run)
+            loss, losses, accuracy, norm, _ = self._objective.attempt(bound.run_for_the_host)
             self._report(losses, norm)
             if self._steps_per_update > 1:
                 sums.waiting.update(bound.note)

@@ -1,7 +1,4 @@
-"""Compiling for a GPU that is not there. It must run in a process without TRITON_INTERPRET.
-
-Triton gets a driver that only names the target, so plans are compiled by the code that a GPU uses.
-"""
+"""Compiling for a GPU that is not there. It must run in a process without TRITON_INTERPRET."""
 
 import subprocess
 import sys
@@ -12,42 +9,28 @@ import torch
 
 from plait.backends.gpu import discovery
 from plait.backends.gpu.chips import Chip
-from plait.backends.gpu.compiler import compile_all
+from plait.backends.gpu.compiler import Variant, compile_all
 from plait.backends.gpu.device import Interpreted
 
-# Triton's name for each, and the shared memory that one program may have, from the makers' tables.
-CHIPS = {
-    "sm_80": (("cuda", 80, 32), 163 << 10),
-    "sm_89": (("cuda", 89, 32), 99 << 10),
-    "sm_90": (("cuda", 90, 32), 227 << 10),
-    "gfx942": (("hip", "gfx942", 64), 64 << 10),
-}
+# The shared memory that one program may have, from the makers' tables.
+CHIPS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 ROOT = Path(__file__).parents[3]
 
 
 def pretend(name):
     """From now on, "cuda" is that chip, and its plans can be made but not run."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    target, shared_bytes = CHIPS[name]
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget(*target),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(driver)
     gpu = Interpreted(torch)
-    gpu.chip = Chip(name, shared_bytes)
+    gpu.chip = Chip(name, CHIPS[name])
     discovery.gpu = lambda number: gpu
 
 
 def compiled(plan):
     """Each launch of the plan, with its assembly and the shared memory that it takes."""
-    gpu = plan._executable.gpu
-    for launch in plan._executable.program.launches:
-        (code,) = compile_all([launch], gpu.chip, gpu.selected)
-        assembly = code.asm["amdgcn" if gpu.chip.is_amd else "ptx"]
+    chip, launches = plan._executable.gpu.chip, plan._executable.program.launches
+    codes = compile_all(map(Variant.of, launches), chip)
+    for launch in launches:
+        code = codes[Variant.of(launch)]
+        assembly = code.asm["amdgcn" if chip.is_amd else "ptx"]
         yield SimpleNamespace(launch=launch, assembly=assembly, code=code)
 
 

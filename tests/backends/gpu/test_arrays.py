@@ -88,9 +88,9 @@ def long_chain(x):
 
 
 @pytest.mark.parametrize("layout", ["row_major", "backwards", "gaps"])
-def test_a_long_plan_is_captured_once_and_replayed_on_new_arrays(gpu, monkeypatch, layout):
-    captures, capture = [], type(gpu).captured
-    monkeypatch.setattr(type(gpu), "captured", lambda *a: captures.append(1) or capture(*a))
+def test_a_long_plan_becomes_one_graph_that_is_replayed_on_new_arrays(gpu, monkeypatch, layout):
+    graphs, make = [], gpu.runner.graph
+    monkeypatch.setattr(gpu.runner, "graph", lambda *a: graphs.append(1) or make(*a))
     xs = [laid_out(normal(seed, (4, 6)), layout) for seed in range(5)]
     plan, expected = plait.plan(long_chain, xs[0], device="cuda"), plait.plan(long_chain, xs[0])
     kept = [on_the_gpu(x) for x in xs]
@@ -98,7 +98,7 @@ def test_a_long_plan_is_captured_once_and_replayed_on_new_arrays(gpu, monkeypatc
     for x, result in zip(xs, results, strict=True):
         assert_close(result.numpy(), expected(x))
     # One with gaps is read where it lies, and each of these lies elsewhere.
-    assert len(captures) == (layout != "gaps")
+    assert len(graphs) == (layout != "gaps")
 
 
 def test_a_workspace_on_the_gpu_and_a_stream():

@@ -14,5 +14,5 @@ def test_the_operators_agree_with_pytorch(capsys):
 
 @pytest.mark.full
 def test_steps_are_compared(capsys):
-    gpu.steps({"small": Workload("small", (2, 1, 28, 28), 10)}, calls=1, rounds=1)
-    assert "| small | bfloat16 |" in capsys.readouterr().out
+    gpu.steps("bfloat16", [Workload("small", (2, 1, 28, 28), 10)], seconds=0, rounds=1)
+    assert "| small | 2 |" in capsys.readouterr().out

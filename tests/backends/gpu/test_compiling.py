@@ -23,7 +23,7 @@ def check(plan, chip):
         detail, assembly = kernel.launch.detail, kernel.assembly
         own = {match[0] for match in MATRIX.finditer(assembly)}
         assert own or not re.match("product on (b?float16|tf32)", detail), detail
-        assert kernel.code.metadata.shared <= CHIPS[chip][1], detail
+        assert kernel.code.metadata.shared <= CHIPS[chip], detail
         assert not ATOMIC.search(assembly), detail
         assert ".ftz" not in assembly, f"{detail} flushes denormals"
         found |= own

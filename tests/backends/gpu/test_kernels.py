@@ -5,7 +5,10 @@ import pytest
 
 import plait
 from plait import ops
-from plait.backends.gpu.kernels import builder, product
+from plait.backends.gpu.kernels import blocking, builder, stream
+from plait.backends.gpu.kernels.tiles import Site, load, store
+from plait.backends.gpu.runners import Bound
+from plait.graph.tensors import Tensor
 from plait.runtime import compiling, devices
 from tests.reference import windows
 from tests.support import assert_close, laid_out, normal, run, small_integers, with_gradients
@@ -61,9 +64,60 @@ def test_a_filter_gradient_is_split_and_summed_exactly(groups):
     assert "filter copy" in explained
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 64), (6, 3)])
+def test_ragged_channels_are_padded_for_the_matrix_units(inputs, outputs):
+    x, w = small_integers(0, (1, inputs, 33, 32), (outputs, inputs, 3, 3), dtype="float16")
+    explained = check_conv(x, w, 0, small_integers)
+    assert explained.count("padded copy") == 2 + (outputs == 3)
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("shape", [(2, 64, 8, 8), (3, 24, 5, 9), (1, 70, 3, 43)])
+def test_every_way_to_hold_a_tile_gives_the_same_sums(patch, is_turned, shape):
+    """The shapes fill their blocks, go on into the next tap, and do neither."""
+    tile = blocking.Tile(64, 64, 64, 4, 3, 1, is_turned, reads_early=is_turned)
+    patch(blocking, "tile_for", lambda *_: tile)
+    x, z, w = small_integers(0, shape, shape, (shape[1], shape[1], 3, 3), dtype="float16")
+    check_conv(x, w, 0, small_integers)
+
+    def function(x, w, z):
+        return ops.batch_norm_statistics(ops.conv(x, w, padding=1) + z)
+
+    found = run(function, laid_out(x, "channels_last"), w, laid_out(z, "channels_last"))
+    exact = windows.conv(x, w, **SAME, groups=1) + z
+    assert_close(found[0], exact.mean((0, 2, 3)))
+    assert_close(found[1], exact.var((0, 2, 3)))
+
+
+@pytest.mark.parametrize("layout", ["row_major", "channels_last"])
+def test_a_program_adds_up_several_tiles(patch, layout):
+    patch(stream, "_BUSY", 2)
+    (x,) = small_integers(0, (11, 5, 40, 37))
+    x, function = laid_out(x, layout), lambda x: ops.reduce(x, "sum", axes=(0, 2, 3))
+    np.testing.assert_array_equal(run(function, x), x.sum((0, 2, 3)))
+    assert "tl.range" in plait.plan(function, x)._executable.program.launches[0].kernel.source
+
+
+def test_division_by_an_argument_is_exact_up_to_the_largest_index():
+    gpu, random = devices.resolve("test", "cuda"), np.random.default_rng(0)
+    table = Tensor.dense((256,), np.dtype(np.int32))
+    for size in 1, 2, 3, 7, 56, 641, 2**16, 2**16 + 1, 2**30 + 1, 2**31 - 2**17:
+
+        def emit(k, size=size):
+            site = Site((256, 1), [k.arange(256, 0)], ())
+            store(k, site, table, load(k, site, table) // k.argument(size))
+
+        multiples = random.integers((2**31 - 1) // size, size=127, endpoint=True) * size
+        x = np.array([0, 2**31 - 1, *multiples, *np.abs(multiples - 1)], np.int32)
+        with gpu.working():
+            there = plait.to_device(x)
+            gpu.runner.launch(Bound(builder.launch(gpu.chip, emit, 1, "division"), [(there, 0)]))
+        np.testing.assert_array_equal(there.numpy(), x // size)
+
+
 def test_a_long_sum_goes_in_runs(patch):
-    patch(product, "_RUN", 32)
-    patch(product, "_RUNS", 3)
+    patch(blocking, "_RUN", 32)
+    patch(blocking, "_RUNS", 3)
     a, b = small_integers(0, (5, 300), (300, 7))
     np.testing.assert_array_equal(run(ops.matmul, a, b), a @ b)
     (launch, _) = plait.plan(ops.matmul, a, b)._executable.program.launches

@@ -9,8 +9,7 @@ import pytest
 
 import plait
 from plait import nn, optim
-from plait.backends.gpu import compiler
-from plait.runtime import profile
+from plait.runtime import devices, profile
 from tests.support import assert_close, normal
 
 
@@ -119,14 +118,15 @@ def test_a_refused_step_changes_nothing_and_an_interrupted_one_is_whole(monkeypa
         net.step(x * np.nan, labels)
     assert all(before[name].tobytes() == now.tobytes() for name, now in net.state_dict().items())
 
-    net, expected, launch, calls = network("cuda"), network("cpu"), compiler.Function.__call__, []
+    runner = devices.resolve("test", "cuda").runner
+    net, expected, launch, calls = network("cuda"), network("cpu"), runner.launch, []
 
     def interrupting(*arguments):
         calls.append(launch(*arguments))
         if len(calls) == 5:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(compiler.Function, "__call__", interrupting)
+    monkeypatch.setattr(runner, "launch", interrupting)
     with pytest.raises(KeyboardInterrupt):
         net.step(x, labels)
     expected.step(x, labels)

@@ -19,6 +19,13 @@ class Chip:
         return self.name.startswith("gfx")
 
     @property
+    def target(self) -> tuple[str, str | int, int]:
+        """As Triton names it: its back end, its architecture, and the threads of a warp."""
+        if self.is_amd:
+            return "hip", self.name, 64 if self.name.startswith("gfx9") else 32
+        return "cuda", int(self.name.removeprefix("sm_")), 32
+
+    @property
     def has_tf32(self) -> bool:
         return not self.is_amd or self.name == "gfx942"
 

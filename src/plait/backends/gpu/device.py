@@ -1,4 +1,4 @@
-"""One GPU: its memory, its streams and its graphs. PyTorch supplies them, and computes nothing.
+"""One GPU: its memory and its streams. PyTorch supplies the memory, and computes nothing.
 
 All of Plait's work on a GPU goes through one stream of its own. That waits for the caller's current
 stream before a call, and makes it wait afterwards. Under Triton's interpreter, the same code runs
@@ -7,7 +7,6 @@ on host memory and on `torch.cpu`'s streams, which do nothing.
 
 from __future__ import annotations
 
-import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +17,8 @@ import numpy as np
 import psutil
 
 from plait.backends.gpu.chips import INTERPRETER, Chip
+from plait.backends.gpu.driver import driver_of
+from plait.backends.gpu.runners import Interpreter, Native, Runner
 from plait.core import dlpack
 from plait.core.arrays import CACHE_LINE, Array, allocate, format_bytes
 from plait.core.device_array import Accelerator, DeviceArray
@@ -41,18 +42,6 @@ def failing(name: str) -> Iterator[None]:
         raise DeviceError(f"{name}: {' '.join(str(error).split())[:500] or repr(error)}") from error
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """On ROCm, the end of an old graph waits for the device, which would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Gpu(Accelerator):
     def __init__(self, torch: Any, number: int, chip: Chip) -> None:
         self.torch, self.number, self.chip, self.name = torch, number, chip, f"cuda:{number}"
@@ -60,9 +49,14 @@ class Gpu(Accelerator):
         self.streams = torch.get_device_module(self.place)
         self._lock = threading.RLock()
         with self.selected():
-            self.computing, self.transferring, self._uploading, self._capturing = (
-                self.streams.Stream() for _ in range(4)
-            )
+            self.runner, (self.computing, self.transferring, self._uploading) = self._open(3)
+
+    def _open(self, streams: int) -> tuple[Runner, list[Any]]:
+        """Kernels go to the first of the streams."""
+        driver = driver_of(self.torch, self.number)
+        handles = [driver.stream() for _ in range(streams)]
+        made = [self.streams.ExternalStream(handle, self.place) for handle in handles]
+        return Native(driver, self.chip, handles[0]), made
 
     def selected(self) -> AbstractContextManager[Any]:
         """Makes it this thread's current device."""
@@ -84,8 +78,7 @@ class Gpu(Accelerator):
                 outer.wait_stream(self.computing)
 
     def synchronize(self) -> None:
-        with self._lock:  # Not in the middle of another thread's capture.
-            self._await(self.computing)
+        self._await(self.computing)
 
     def handed_over(self, function: Callable[[], object]) -> Callable[[], None]:
         """For another thread to call as if it were this one, and to wait for the GPU's part."""
@@ -99,28 +92,21 @@ class Gpu(Accelerator):
 
         return call
 
-    def captured(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Records the launches without running them, and returns what replays them."""
-        graph = self.torch.cuda.CUDAGraph()
-        # Other threads upload and free memory meanwhile, which puts events on the computing stream.
-        with self.streams.stream(self._capturing), _without_collections():
-            graph.capture_begin(capture_error_mode="relaxed")
-            try:
-                launch()
-            finally:
-                graph.capture_end()
-        replay: Callable[[], None] = graph.replay
-        return replay
-
     def memory(self) -> tuple[int, int]:
         """The bytes that are free, or held by PyTorch for reuse; and all there are."""
         cuda, n = self.torch.cuda, self.number
         free, total = cuda.mem_get_info(n)
         return free + cuda.memory_reserved(n) - cuda.memory_allocated(n), total
 
+    def _lasting(self) -> AbstractContextManager[Any]:
+        """A tensor that is made in the caller's inference mode could not be written after it."""
+        mode: AbstractContextManager[Any] = self.torch.inference_mode(False)
+        return mode
+
     def _allocate(self, nbytes: int, what: str) -> Any:
         try:
-            return self.torch.empty(nbytes, dtype=self.torch.uint8, device=self.place)
+            with self._lasting():
+                return self.torch.empty(nbytes, dtype=self.torch.uint8, device=self.place)
         except self.torch.OutOfMemoryError:
             raise DeviceError(
                 f"{what} needs {format_bytes(nbytes)} of memory; "
@@ -129,7 +115,7 @@ class Gpu(Accelerator):
 
     def _pinned(self, nbytes: int) -> Any:
         """PyTorch reuses it only once the copies that it was given to have ended."""
-        return self.torch.empty(nbytes, dtype=self.torch.uint8, pin_memory=True)
+        return self.torch.empty(nbytes, dtype=self.torch.uint8, device="cpu", pin_memory=True)
 
     def _share(self, memory: Any, stream: Any) -> None:
         """Keeps memory of another stream from being reused while this one may still touch it."""
@@ -174,9 +160,9 @@ class Gpu(Accelerator):
             self._await(self._uploading)
         return made
 
-    def _await(self, stream: Any) -> None:
+    def _await(self, stream_or_event: Any) -> None:
         with failing(self.name):
-            stream.synchronize()
+            stream_or_event.synchronize()
 
     def download(self, source: DeviceArray) -> Array:
         if not source.nbytes:
@@ -185,6 +171,19 @@ class Gpu(Accelerator):
         with self.working(), failing(self.name):
             self.torch.from_numpy(host).copy_(memory)
         return _laid_over(host, source)
+
+    def download_later(self, source: DeviceArray) -> Callable[[], Array]:
+        """Queues the copy. The function waits for it, but not for the work that is queued later."""
+        with self.working(), failing(self.name):
+            pinned = self._pinned(len(memory := source._bytes()))
+            pinned.copy_(memory, non_blocking=True)
+            (arrived := self.streams.Event()).record()
+
+        def fetched() -> Array:
+            self._await(arrived)
+            return _laid_over(pinned.numpy(), source)
+
+        return fetched
 
     def copy(self, source: DeviceArray, into: DeviceArray) -> None:
         """Between arrays of one layout. The source may be on another GPU."""
@@ -196,20 +195,15 @@ class Gpu(Accelerator):
         if source._gpu is not self:
             self.synchronize()
 
-    def pointer(self, array: DeviceArray, offset: int, dtype: DType) -> Any:
-        """A kernel's argument: the one element that lies `offset` bytes after the array's first."""
-        start = array._origin + offset
-        return array._memory[start : start + dtype.itemsize].view(getattr(self.torch, dtype.name))
-
     def imported(self, source: Any) -> DeviceArray:
-        with self.selected():
-            tensor = self.torch.from_dlpack(dlpack.forwards_only(source))
+        with self.selected(), self._lasting():
+            tensor = self.torch.from_dlpack(dlpack.for_pytorch(source))
+            memory = tensor.new_empty(0, dtype=self.torch.uint8).set_(tensor.untyped_storage())
         dtype = as_dtype(str(tensor.dtype).removeprefix("torch."), "its type")
         if not tensor.numel():
             return self.empty(tuple(tensor.shape), dtype, tensor.stride(), "an array")
         if tensor.data_ptr() % dtype.itemsize:
             raise BufferError("it is not aligned to its element size")
-        memory = tensor.new_empty(0, dtype=self.torch.uint8).set_(tensor.untyped_storage())
         offset = tensor.storage_offset() * dtype.itemsize
         return self._over(memory)._window(offset, tuple(tensor.shape), dtype, tensor.stride())
 
@@ -247,15 +241,15 @@ class Interpreted(Gpu):
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def captured(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Like a graph, it keeps to the memory that it was captured with."""
-        return launch
+    def _open(self, streams: int) -> tuple[Runner, list[Any]]:
+        return Interpreter(self.torch), [self.streams.Stream() for _ in range(streams)]
 
     def memory(self) -> tuple[int, int]:
         return available_memory(), psutil.virtual_memory().total
 
     def _allocate(self, nbytes: int, what: str) -> Any:
-        return self.torch.from_numpy(allocate(nbytes, what))
+        with self._lasting():
+            return self.torch.from_numpy(allocate(nbytes, what))
 
     def _pinned(self, nbytes: int) -> Any:
         return self._allocate(nbytes, "a copy for the GPU")
@@ -263,5 +257,5 @@ class Interpreted(Gpu):
     def _share(self, memory: Any, stream: Any) -> None:
         pass
 
-    def _await(self, stream: Any) -> None:
+    def _await(self, stream_or_event: Any) -> None:
         pass

@@ -53,10 +53,10 @@ def _opened(number: int | None, process: int) -> Gpu:
     if triton.knobs.runtime.interpret:
         return Interpreted(torch)
     with failing(f"cuda:{number}"):
-        return Gpu(torch, number, _chip(torch, triton, number))
+        return Gpu(torch, number, _chip(torch, number))
 
 
-def _chip(torch: Any, triton: Any, number: int) -> Chip:
+def _chip(torch: Any, number: int) -> Chip:
     about = torch.cuda.get_device_properties(number)
     name = (
         about.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{about.major}{about.minor}"
@@ -65,6 +65,5 @@ def _chip(torch: Any, triton: Any, number: int) -> Chip:
         raise DeviceError(
             f"cuda:{number}: {about.name} is {name}, and Triton needs sm_80 or later; use 'cpu'"
         )
-    return Chip(
-        name, triton.runtime.driver.active.utils.get_device_properties(number)["max_shared_mem"]
-    )
+    shared = "shared_memory_per_block" if torch.version.hip else "shared_memory_per_block_optin"
+    return Chip(name, getattr(about, shared))

@@ -5,23 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from plait.backends.gpu.chips import Chip
-from plait.backends.gpu.compiler import function_of
-from plait.backends.gpu.device import Gpu, failing
-from plait.backends.gpu.kernels.builder import Launch, Pointer
+from plait.backends.gpu.device import Gpu
+from plait.backends.gpu.kernels.builder import Launch
 from plait.backends.gpu.lowering import lower
+from plait.backends.gpu.segment import WORTH_A_GRAPH, Frame, Segment
 from plait.backends.gpu.transport import Transfer
 from plait.backends.steps import Step, is_timing, run_timed
 from plait.core.device_array import DeviceArray
 from plait.core.dtypes import UINT8
 from plait.core.interrupts import uninterrupted
 from plait.core.layout import is_dense
-from plait.core.lru import Lru
 from plait.graph.kinds import Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
@@ -29,59 +27,9 @@ from plait.graph.tasks import Task
 from plait.graph.tensors import Storage, Tensor
 from plait.ops.ranks.transfer import Start, Wait
 
-# Fewer launches than this cost less than a graph's upkeep.
-WORTH_A_GRAPH = 8
-
-
-@dataclass(frozen=True)
-class Frame:
-    """The memory of one run: the plan's tensors, then its fixed work, tables and arena."""
-
-    gpu: Gpu
-    arrays: Sequence[DeviceArray]
-    places: Callable[[Storage], tuple[int, int]]
-
-    def window(self, tensor: Tensor) -> DeviceArray:
-        assert tensor.storage is not None
-        position, offset = self.places(tensor.storage)
-        offset += tensor.offset * tensor.dtype.itemsize
-        return self.arrays[position]._window(offset, tensor.shape, tensor.dtype, tensor.strides)
-
-    def argument(self, given: Pointer | int) -> object:
-        if isinstance(given, int):
-            return given
-        position, offset = self.places(given.storage)
-        return self.gpu.pointer(self.arrays[position], offset + given.offset, given.dtype)
-
-
-class Segment:
-    """Launches in a row. The second time that they meet the same memory, they become a graph."""
-
-    def __init__(self, launches: Sequence[Launch], chip: Chip) -> None:
-        self._calls = [(function_of(launch.kernel, chip), launch) for launch in launches]
-        self._replays: Lru[Callable[[], None] | bool] = Lru(4)
-
-    def launch(self, frame: Frame) -> None:
-        # The interpreter computes in NumPy, which would warn of every NaN.
-        with np.errstate(all="ignore"):
-            for function, launch in self._calls:
-                function(launch.programs, list(map(frame.argument, launch.arguments)))
-
-    def run(self, frame: Frame) -> None:
-        key = tuple([array._address for array in frame.arrays])
-        replay = self._replays.get(key) if len(self._calls) >= WORTH_A_GRAPH else None
-        # Ctrl-C must not leave some of the parameters updated and others not.
-        is_divisible = len(self._calls) > 1 and not callable(replay)
-        with uninterrupted(enabled=is_divisible), failing(frame.gpu.name):
-            if replay is None:
-                self.launch(frame)
-                self._replays.put(key, True)
-            else:
-                if not callable(replay):
-                    self._replays.put(
-                        key, replay := frame.gpu.captured(partial(self.launch, frame))
-                    )
-                replay()
+# The arena keeps a storage apart from those of this many launches before and after its life.
+# Launches that share no memory may run side by side.
+_SLACK = 4
 
 
 def _run_on_the_host(task: Task, frame: Frame, transfers: dict[Tensor, Transfer]) -> None:
@@ -106,6 +54,22 @@ def _run_on_the_host(task: Task, frame: Frame, transfers: dict[Tensor, Transfer]
             frame.gpu.upload(result, frame.window(tensor), keep_gaps=has_gaps)
 
 
+def _parts_of(steps: Sequence[Step[Launch]]) -> list[Segment | Task]:
+    parts: list[Segment | Task] = []
+    for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
+        own = list(run)
+        parts += [Segment(own)] if is_native else [step.task for step in own]
+    return parts
+
+
+def _end_of_results(steps: Sequence[Step[Launch]], results: Sequence[Tensor]) -> int:
+    """Where the steps that only update state begin, if they are worth a graph of their own."""
+    storages = {tensor.storage for tensor in results}
+    needed = (n for n, step in enumerate(steps, 1) if not step.call or storages & step.call.writes)
+    end = max(needed, default=0)
+    return end if end and len(steps) - end >= WORTH_A_GRAPH else len(steps)
+
+
 class Program:
     """Making one needs no GPU."""
 
@@ -125,36 +89,34 @@ class Program:
             )
         kept = [storage for step in self.fixed_steps for storage in step.storages()]
         self._fixed_offsets, self.fixed_bytes = place([kept])
-        self._offsets, self.arena_bytes = place(
-            (s for s in step.storages() if not s.is_fixed and s not in tables)
+        used = [
+            [s for s in step.storages() if not s.is_fixed and s not in tables]
             for step in self.steps
+        ]
+        self._offsets, self.arena_bytes = place(
+            itertools.chain(*used[max(n - _SLACK, 0) : n + _SLACK + 1]) for n in range(len(used))
         )
-        self._fixed_parts, self._parts = (
-            self._parts_of(self.fixed_steps),
-            self._parts_of(self.steps),
-        )
+        end = _end_of_results(self.steps, schedule.outputs)
+        self._fixed_parts, self._parts = _parts_of(self.fixed_steps), _parts_of(self.steps[:end])
+        self._tail = Segment(self.steps[end:]) if self.steps[end:] else None
         self._holds = schedule.holds("cuda")
-
-    def _parts_of(self, steps: Sequence[Step[Launch]]) -> list[Segment | Task]:
-        parts: list[Segment | Task] = []
-        for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
-            if is_native:
-                parts.append(Segment([step.call for step in run if step.call], self.chip))
-            else:
-                parts += [step.task for step in run]
-        return parts
 
     def frame(self, gpu: Gpu, arrays: Sequence[DeviceArray]) -> Frame:
         return Frame(gpu, arrays, self._place)
 
-    def run(self, frame: Frame, *, refresh: bool = False) -> None:
-        """`refresh` first redoes the work on state."""
+    def run(self, frame: Frame, collect: Callable[[], None], *, refresh: bool = False) -> None:
+        """`refresh` first redoes the work on state.
+
+        `collect` is called once the launches that fill the results are queued. In a training step
+        that is before the backward pass, during which the host can then prepare the next step.
+        """
         transfers: dict[Tensor, Transfer] = {}
 
         def run(part: Segment | Task) -> None:
-            part.run(frame) if isinstance(part, Segment) else _run_on_the_host(
-                part, frame, transfers
-            )
+            if isinstance(part, Segment):
+                part.run(frame)
+            else:
+                _run_on_the_host(part, frame, transfers)
 
         def to_its_end(part: Segment | Task) -> None:
             run(part)
@@ -163,13 +125,23 @@ class Program:
         with ExitStack() as held:
             for hold in self._holds:
                 held.enter_context(hold())
-            if is_timing() is None:
-                for part in self._fixed_parts + self._parts if refresh else self._parts:
-                    run(part)
+            if is_timing() is not None:
+                frame.gpu.synchronize()
+                steps = self.fixed_steps * refresh + self.steps
+                run_timed((s, partial(to_its_end, *_parts_of([s]))) for s in steps)
+                collect()
                 return
-            frame.gpu.synchronize()
-            steps = self.fixed_steps * refresh + self.steps
-            run_timed((s, partial(to_its_end, self._parts_of([s])[0])) for s in steps)
+            parts = [*self._fixed_parts * refresh, *self._parts]
+            last = parts.pop() if parts and isinstance(parts[-1], Segment) else None
+            for part in parts:
+                run(part)
+            # No state is written before the last host node.
+            with uninterrupted(enabled=self._tail is not None):
+                if last:
+                    run(last)
+                collect()
+                if self._tail:
+                    run(self._tail)
 
     def _place(self, storage: Storage) -> tuple[int, int]:
         if storage.slot is not None:

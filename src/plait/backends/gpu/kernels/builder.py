@@ -6,6 +6,7 @@ Sizes and strides are arguments, so layers that differ only in those share one k
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,9 @@ import numpy as np
 
 from plait.backends.gpu.chips import Chip
 from plait.backends.symbols import Symbol
-from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
 from plait.core.errors import Unsupported
-from plait.core.layout import Shape
+from plait.core.layout import Shape, ceil_div
 from plait.graph.tensors import Storage, Tensor
 
 Index: TypeAlias = "int | Val"
@@ -26,11 +27,21 @@ Operand: TypeAlias = "float | Val"
 # Indices below this take 32 bits, with room for a tile that hangs over the end.
 _NARROW = 2**31 - 2**16
 _MOST_PROGRAMS = 2**31 - 1
+# A loop of at most this many steps is written out, so that all its loads overlap.
+UNROLLED = 9
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+_NAME = re.compile(r"\b[inpt][0-9]+\b")
 
 
 def type_name(dtype: DType) -> str:
     return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+def _signature_name(dtype: DType) -> str:
+    if dtype == BOOL:
+        return "u1"
+    kind = "bf" if dtype.name == "bfloat16" else dtype.kind.replace("f", "fp")
+    return f"{kind}{8 * dtype.itemsize}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +72,9 @@ class Val(Symbol):
     def _binary(self, sign: str, other: Operand) -> Val:
         if sign == "/" and self.dtype == FLOAT32:  # The plain one is an approximation.
             return self._call("tl.div_rn({}, {})", other)
+        if sign in ("//", "%") and isinstance(other, Size) and self.dtype == INT32:
+            quotient = other.dividing(self)
+            return quotient if sign == "//" else self - quotient * other
         # The interpreter cannot broadcast a condition of shape ().
         left, dtype = (self.tile(), BOOL) if sign in _COMPARISONS else (self, self.dtype)
         if self.dtype in (INT32, INT64) and isinstance(other, int) and abs(other) < _NARROW:
@@ -104,6 +118,14 @@ class Val(Symbol):
     def at_most(self, other: Operand) -> Val:
         return self._call("tl.minimum({}, {})", other)
 
+    def at_least(self, other: Operand) -> Val:
+        return self._call("tl.maximum({}, {})", other)
+
+    def is_within(self, size: Index) -> Val:
+        """0 <= self < size, in one comparison."""
+        unsigned = np.dtype(f"u{self.dtype.itemsize}")
+        return self.bits(unsigned) < self.k.index(size).bits(unsigned)
+
     def tile(self) -> Val:
         return self if self.shape else self.k.value(f"{self}[None, None]", self.dtype, (1, 1))
 
@@ -118,6 +140,21 @@ class Val(Symbol):
             return self
         shape = tuple(1 if n == axis else size for n, size in enumerate(self.shape))
         return self.k.value(f"tl.{function}({self}, {axis}, keep_dims=True)", self.dtype, shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Size(Val):
+    """An integer argument, which in this launch is `number`."""
+
+    number: int
+
+    def dividing(self, x: Val) -> Val:
+        """x // self, by Granlund and Montgomery's multiplication. A GPU has no integer divider."""
+        shift = (self.number - 1).bit_length()
+        factor = ceil_div(2 ** (31 + shift), self.number) - 2**32  # As a signed number.
+        factors = (self.k.integer(n, (self, role)) for role, n in enumerate((factor, shift)))
+        x, m, s = (value.bits(UINT32) for value in (x, *factors))
+        return (x + x)._call("tl.umulhi({}, {}) >> {}", m, s).bits(INT32)
 
 
 class Variable:
@@ -145,11 +182,14 @@ class Pointer(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
+    """`types` are Triton's names for those of its parameters: pointers, then integers."""
+
     name: str
     source: str
-    integers: tuple[str, ...]
+    types: tuple[str, ...]
     warps: int
     stages: int
+    registers: int | None  # The most that a thread may have.
 
 
 @dataclass(frozen=True)
@@ -158,7 +198,9 @@ class Launch:
 
     kernel: Kernel
     programs: int
-    arguments: tuple[Pointer | int, ...]
+    pointers: tuple[Pointer, ...]
+    integers: tuple[int, ...]
+    writes: frozenset[Storage]
     tables: tuple[tuple[Storage, bytes], ...]
     detail: str
     flops: int = 0
@@ -168,33 +210,46 @@ class Launch:
         return self.programs
 
     def storages(self) -> list[Storage]:
-        return [given.storage for given in self.arguments if isinstance(given, Pointer)]
+        return list(dict.fromkeys(pointer.storage for pointer in self.pointers))
 
 
 class Builder:
     def __init__(self, chip: Chip, index_type: DType) -> None:
         self.chip, self.index_type, self.reach = chip, index_type, 0
-        self.arguments: dict[str, Pointer | int] = {}
         self.tables: list[tuple[Storage, bytes]] = []
-        self._head, self._body = list[str](), list[str]()
+        self.writes: set[Storage] = set()
+        self._pointers: dict[Pointer, str] = {}
+        self._integers: dict[str, int] = {}
+        # Each line has the name of the value that it only defines, if that is all it does.
+        self._head, self._body = list[tuple[str, str]](), list[tuple[str, str]]()
         self._known: list[dict[str, Val]] = [{}]  # What has been computed, in each open loop.
-        self._sizes: dict[Hashable, Val] = {}
+        self._sizes: dict[Hashable, Size] = {}
         self._count = 0
         self.program = self.value("tl.program_id(0)", INT32, ()).cast(index_type)
 
-    def source(self, name: str) -> str:
-        lines = "".join(f"    {line}\n" for line in (*self._head, *self._body))
-        return f"def {name}({', '.join(self.arguments)}):\n{lines}"
+    def finished(self, name: str) -> tuple[str, tuple[Pointer, ...], tuple[int, ...]]:
+        """The source and its arguments. What is unused goes, so that more kernels are equal."""
+        used, lines = set[str](), list[str]()
+        for defined, text in reversed(self._head + self._body):
+            if not defined or defined in used:
+                used.update(_NAME.findall(text))
+                lines.append(f"    {text}\n")
+        pointers = {own: pointer for pointer, own in self._pointers.items() if own in used}
+        integers = {own: number for own, number in self._integers.items() if own in used}
+        source = f"def {name}({', '.join([*pointers, *integers])}):\n{''.join(reversed(lines))}"
+        names: dict[str, str] = {}
+        source = _NAME.sub(lambda old: names.setdefault(old[0], f"{old[0][0]}{len(names)}"), source)
+        return source, tuple(pointers.values()), tuple(integers.values())
 
-    def line(self, text: str) -> None:
-        self._body.append("    " * (len(self._known) - 1) + text)
+    def line(self, text: str, defined: str = "") -> None:
+        self._body.append((defined, "    " * (len(self._known) - 1) + text))
 
     def value(self, text: str, dtype: DType, shape: Shape, *, is_pure: bool = True) -> Val:
         for scope in self._known if is_pure else ():
             if text in scope:
                 return scope[text]
         made = Val(self, dtype, shape, self._name("t"))
-        self.line(f"{made} = {text}")
+        self.line(f"{made} = {text}", made.name)
         if is_pure:
             self._known[-1][text] = made
         return made
@@ -235,22 +290,24 @@ class Builder:
 
         An `aligned` one tells the compiler whether it is a whole number of vectors.
         """
+        self.fits(number)
+        factor = next(f for f in ((8, 4, 1) if aligned else (1,)) if number % f == 0)
+        return self.integer(number, key, factor)
+
+    def integer(self, number: int, key: Hashable, factor: int = 1) -> Size:
+        """An argument that is no index, and so does not decide their type."""
         if key is None or (key, number) not in self._sizes:
-            self.fits(number)
-            factor = next(f for f in ((8, 4, 1) if aligned else (1,)) if number % f == 0)
-            name, made = self._name("n"), Val(self, self.index_type, (), self._name("t"))
-            self.arguments[name] = number // factor
+            name, made = self._name("n"), Size(self, self.index_type, (), self._name("t"), number)
+            self._integers[name] = number // factor
             text = name if self.index_type == INT32 else f"{name}.to(tl.int64)"
-            self._head.append(f"{made} = {text}" + f" * {factor}" * (factor > 1))
+            self._head.append((made.name, f"{made} = {text}" + f" * {factor}" * (factor > 1)))
             self._sizes[key, number] = made
         return self._sizes[key, number]
 
     def pointer(self, tensor: Tensor) -> str:
         assert tensor.storage is not None
         wanted = Pointer(tensor.storage, tensor.offset * tensor.dtype.itemsize, tensor.dtype)
-        name = next((name for name, given in self.arguments.items() if given == wanted), None)
-        self.arguments[name := name or self._name("p")] = wanted
-        return name
+        return self._pointers.setdefault(wanted, self._name("p"))
 
     def table(self, array: np.ndarray) -> Tensor:
         tensor = Tensor.dense(array.shape, array.dtype)
@@ -266,6 +323,8 @@ class Builder:
         if isinstance(count, int) and count == 1:
             yield 0
             return
+        if isinstance(count, int) and count <= UNROLLED:
+            unroll = count
         counter, end = self._name("i"), self.index(count)
         hint = f", loop_unroll_factor={unroll}" * (unroll > 1)
         self.line(f"for {counter} in tl.range(0, {end}{hint}):")
@@ -283,6 +342,7 @@ def launch(
     *,
     warps: int = 4,
     stages: int = 1,
+    registers: int | None = None,
 ) -> Launch:
     """Writes the kernel with 32-bit indices, and again with 64 if those turn out too narrow."""
     if programs > _MOST_PROGRAMS:
@@ -290,7 +350,10 @@ def launch(
     emit(k := Builder(chip, INT32))
     if k.reach >= _NARROW:
         emit(k := Builder(chip, INT64))
-    integers = tuple(name for name, given in k.arguments.items() if isinstance(given, int))
     name = detail.split()[0].rstrip(",") + "_kernel"
-    kernel = Kernel(name, k.source(name), integers, warps, stages)
-    return Launch(kernel, programs, tuple(k.arguments.values()), tuple(k.tables), detail)
+    source, pointers, integers = k.finished(name)
+    types = [f"*{_signature_name(pointer.dtype)}" for pointer in pointers]
+    types += [_signature_name(k.index_type)] * len(integers)
+    kernel = Kernel(name, source, tuple(types), warps, stages, registers)
+    writes, tables = frozenset(k.writes), tuple(k.tables)
+    return Launch(kernel, programs, pointers, integers, writes, tables, detail)

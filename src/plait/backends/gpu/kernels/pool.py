@@ -134,7 +134,7 @@ def channel_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
         total, (image, channel, *place) = k.variable(0, x.dtype, site.shape), site.index
         with k.loop(below + 1 + above) as step:
             other = k.index(channel + step - below)
-            there = site.moved([image, other, *place], other >= 0, other < k.size(x.shape[1]))
+            there = site.moved([image, other, *place], other.is_within(k.size(x.shape[1])))
             value = there.masked(read(k, there, x), 0.0)
             total.value = value.fma(value, total.value) if op.squares else total.value + value
         return [total.value]

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from plait.backends.gpu.kernels.builder import Builder, Index, Val
-from plait.backends.gpu.kernels.tiles import Site, evaluate, store
+from plait.backends.gpu.kernels.tiles import Site, evaluate, load, store
 from plait.backends.output import Output
 from plait.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from plait.graph.tensors import Tensor
+
+_MANTISSA = 23  # Bits in a float32.
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,19 @@ class Sink:
     def of(output: Output, parts: int) -> Sink:
         return Sink(output, output.claim(parts), parts == 1)
 
+    def fetch(self, k: Builder, site: Site) -> list[Val]:
+        """What the epilogue reads, for a kernel to put after its results.
+
+        Asked for early, it arrives while the kernel works.
+        """
+        return [load(k, site, tensor) for tensor in self.output.fragment.reads]
+
     def drain(self, k: Builder, site: Site, results: Sequence[Val], part: Index, axis: int) -> None:
         """Reductions go along `axis` of the tile, into their partial result number `part`."""
+        self.reduce(k, site, self.store(k, site, results), part, axis)
+
+    def store(self, k: Builder, site: Site, results: Sequence[Val]) -> list[Val]:
+        """Runs the formula and its stores, and returns what is to be reduced."""
         fragment = self.output.fragment
         values = evaluate(k, site, fragment, results)
         if fragment.reads and fragment.stores:
@@ -32,9 +45,11 @@ class Sink:
             k.line("tl.debug_barrier()")
         for tensor, value in zip(fragment.stores, values, strict=False):
             store(k, site, tensor, value)
-        reduced = zip(self.output.reducers, values[len(fragment.stores) :], strict=True)
+        return values[len(fragment.stores) :]
+
+    def reduce(self, k: Builder, site: Site, values: Sequence[Val], part: Index, axis: int) -> None:
         states: list[Val] = []
-        for name, x in reduced:
+        for name, x in zip(self.output.reducers, values, strict=True):
             # Most GPUs are slow in float64, and a tree of float32 sums loses little.
             is_exact = name == "product" or (name == "sum" and self.is_short) or x.dtype != FLOAT32
             states += tile_state(name, x.cast(FLOAT64) if is_exact else x, site, axis)
@@ -63,14 +78,21 @@ def tile_state(reducer: str, x: Val, site: Site, axis: int) -> Iterator[Val]:
 def _moments(x: Val, site: Site, axis: int) -> Iterator[Val]:
     """The pivot is the tile's mean. Scaled by a power of two, the squares stay within range."""
     line = replace(site, shape=tuple(n if a == axis else 1 for a, n in enumerate(site.shape)))
-    count = line.masked(x.like(1.0), 0.0).reduced("sum", axis)
-    pivot = site.masked(x * (1 / site.shape[axis]), 0.0).reduced("sum", axis)
-    pivot = pivot * (x.like(site.shape[axis]) / count)
-    steps, scale = site.masked(x - pivot, 0.0), x.like(1.0)
+    count = x.like(site.shape[axis])
+    if line.mask() is not None:
+        count = line.masked(x.like(1.0), 0.0).reduced("sum", axis)
+    x, back = site.masked(x, 0.0), x.k.const(1, FLOAT64)
     if x.dtype == FLOAT32:
-        largest = steps.magnitude().bits(INT32).reduced("max", axis).bits(FLOAT32)
-        scale = (largest > 2.0**50).where(2.0**-70, (largest < 2.0**-40).where(2.0**80, scale))
-        steps = steps * scale
-    back = scale.cast(FLOAT64).like(1.0) / scale.cast(FLOAT64)
-    yield from (count, pivot, steps.reduced("sum", axis).cast(FLOAT64) * back)
+        exponent = (x.bits(INT32) & 0xFF << _MANTISSA).reduced("max", axis)
+        exponent = exponent.at_most(253 << _MANTISSA).at_least(1 << _MANTISSA)
+        x = x * ((254 << _MANTISSA) - exponent).bits(FLOAT32)
+        back, total = exponent.bits(FLOAT32).cast(FLOAT64), x.reduced("sum", axis)
+        pivot = total * (x.like(1.0) / count)
+    else:
+        pivot = (x * (1 / site.shape[axis])).reduced("sum", axis) * (
+            x.like(site.shape[axis]) / count
+        )
+    steps = site.masked(x - pivot, 0.0)
+    yield count
+    yield from (value.cast(FLOAT64) * back for value in (pivot, steps.reduced("sum", axis)))
     yield (steps * steps).reduced("sum", axis).cast(FLOAT64) * back * back

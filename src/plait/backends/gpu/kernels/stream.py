@@ -7,25 +7,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from plait.backends.gpu.chips import Chip
-from plait.backends.gpu.kernels.builder import Builder, Launch, Val, launch
+from plait.backends.gpu.chips import PROCESSORS, Chip
+from plait.backends.gpu.kernels.builder import Builder, Index, Launch, Val, launch
 from plait.backends.gpu.kernels.sink import Sink, tile_state
 from plait.backends.gpu.kernels.tiles import Side, Site, load
 from plait.backends.output import Output
 from plait.backends.reducers import REDUCERS
 from plait.backends.symbols import unflatten
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
-from plait.core.layout import Order, moving_axes, row_major
+from plait.core.layout import Order, ceil_div, moving_axes, row_major
 from plait.graph.tasks import Reduction
 from plait.graph.tensors import Tensor
 
 # Computes the values which a stream's epilogue starts from.
 Producer: TypeAlias = Callable[[Builder, Site], Sequence[Val]]
 
-# Positions in a tile. One that is reduced is larger, so that there are few partial results.
-_TILE, _REDUCED_TILE = 1024, 4096
-# A longer sum of parts would lose accuracy in float32.
+# Positions in a tile: of plain work, of windows, and of a reduction that takes one tile at a time.
+_TILE, _WINDOWS_TILE, _REDUCED_TILE = 2048, 1024, 4096
+_WIDEST = 64
+# A longer sum would lose accuracy in float32.
 _SHORT_SUM = 16
+# With fewer programs than this, a GPU is not kept busy.
+_BUSY = 8 * PROCESSORS
 
 
 class _Tiling(NamedTuple):
@@ -50,7 +53,7 @@ def _tiling(output: Output, order: Order, volume: int) -> _Tiling:
     )
     rows = Side.of(shape, sorted(across, key=lambda a: a == turned), is_flat=turned is None)
     along = output.reduces(inner) and shape[inner] > 1
-    widest = volume if not across or along else 32 if turned is not None else 64
+    widest = volume if not across or along else 32 if turned is not None else _WIDEST
     columns = Side.of(shape, [*alike, inner] if along else [inner]).cut(1, widest, overhead=8)
     height = volume // columns.block
     # Few tile sizes make few kernels, so a short side is not cut closely.
@@ -62,29 +65,66 @@ def _tiling(output: Output, order: Order, volume: int) -> _Tiling:
 
 
 def _roomy(length: int) -> int:
-    return next(
-        size for size in (1, 16, 128, 1024, _REDUCED_TILE) if size >= min(length, _REDUCED_TILE)
-    )
+    return next((size for size in (1, 16, 128, 1024) if size >= length), 1 << 16)
+
+
+def _volume(output: Output, has_producer: bool) -> int:
+    if has_producer:
+        return _WINDOWS_TILE
+    if output.fields and set(output.reducers) != {"sum"}:
+        return _REDUCED_TILE
+    return _TILE if math.prod(output.shape) >= 4 * PROCESSORS * _TILE or output.fields else 1024
 
 
 def stream(
-    chip: Chip, output: Output, order: Order, producer: Producer | None, detail: str
+    chip: Chip,
+    output: Output,
+    order: Order,
+    producer: Producer | None,
+    detail: str,
+    volume: int | None = None,
 ) -> list[Launch]:
     if 0 in output.shape:
         return []
-    volume = _REDUCED_TILE if output.fields and not producer else _TILE
-    outer, rows, columns, reduced = _tiling(output, order, volume)
-    sides, tile = (outer, rows, columns), (rows.block, columns.block)
-    sink = Sink.of(output, (rows, columns)[reduced].blocks)
+    outer, *sides, reduced = _tiling(output, order, volume or _volume(output, bool(producer)))
+    tile, blocks = tuple(side.block for side in sides), sides[reduced].blocks
+    # A program adds up several tiles, so that there are few partial results to merge.
+    turns = math.prod(side.blocks for side in (outer, *sides)) // _BUSY
+    turns = max(min(turns, blocks, _SHORT_SUM), 1) if set(output.reducers) == {"sum"} else 1
+    parts = ceil_div(blocks, turns)
+    sink = Sink(output, output.claim(parts), blocks == 1)
 
     def emit(k: Builder) -> None:
-        numbers = unflatten(k.program, [side.count(k) for side in sides])
-        places = map(lambda side, n, axis: side.at(k, n, axis), sides, numbers, (0, 0, 1))
-        site = Site.of(tile, len(output.shape), *places)
-        sink.drain(k, site, producer(k, site) if producer else (), numbers[1 + reduced], reduced)
+        counts = [side.count(k) for side in sides]
+        counts[reduced] = counts[reduced] if turns == 1 else k.argument(parts)
+        number, *numbers = unflatten(k.program, [outer.count(k), *counts])
+        kept = outer.at(k, number), sides[1 - reduced].at(k, numbers[1 - reduced], 1 - reduced)
 
-    programs, warps = math.prod(side.blocks for side in sides), 4 + 4 * (math.prod(tile) > _TILE)
-    return [launch(chip, emit, programs, f"{detail}, tiles of {tile[0]}x{tile[1]}", warps=warps)]
+        def visit(block: Index) -> tuple[Site, list[Val]]:
+            site = Site.of(tile, len(output.shape), *kept, sides[reduced].at(k, block, reduced))
+            return site, sink.store(k, site, producer(k, site) if producer else ())
+
+        if turns == 1:
+            sink.reduce(k, *visit(numbers[reduced]), numbers[reduced], reduced)
+            return
+        formula = output.fragment.formula
+        types = [formula.steps[n].dtype for n in formula.results[len(output.fragment.stores) :]]
+        totals = [k.variable(0, FLOAT32 if t == FLOAT32 else FLOAT64, tile) for t in types]
+        first = numbers[reduced] * (most := k.argument(turns))
+        with k.loop(k.index(k.argument(blocks) - first).at_most(most)) as turn:
+            site, values = visit(first + turn)
+            for total, value in zip(totals, values, strict=True):
+                total.value += site.masked(value.cast(total.value.dtype), 0.0)
+        site = Site.of(tile, len(output.shape), *kept)
+        sink.reduce(k, site, [total.value for total in totals], numbers[reduced], reduced)
+
+    programs = outer.blocks * sides[1 - reduced].blocks * parts
+    detail = f"{detail}, tiles of {tile[0]}x{tile[1]}"
+    return [launch(chip, emit, programs, detail, warps=_warps(math.prod(tile)))]
+
+
+def _warps(volume: int) -> int:
+    return 8 if volume > 2048 else 4
 
 
 def elementwise(
@@ -106,11 +146,22 @@ def sum_of_parts(chip: Chip, output: Output, parts: Tensor, count: int) -> list[
 
     def total(k: Builder, site: Site) -> Sequence[Val]:
         found = k.variable(0, dtype, site.shape)
-        with k.loop(k.size(count), unroll=4) as part:
+        with k.loop(k.size(count), unroll=8) as part:
             found.value += load(k, replace(site, part=part), parts).cast(dtype)
         return [found.value.cast(parts.dtype)]
 
-    return stream(chip, output, row_major(len(output.shape)), total, f"sum of {count} parts")
+    volume = 1024 if math.prod(output.shape) >= 1024 * PROCESSORS or output.fields else 128
+    order = row_major(len(output.shape))
+    return stream(chip, output, order, total, f"sum of {count} parts", volume)
+
+
+def _merging_tile(count: int, results: int) -> tuple[int, int, int]:
+    """Parts, results and warps. With many parts, the threads of a program share them out."""
+    if results == 1:
+        return 256, 1, 4
+    if count <= 8:
+        return 1, 128, 4
+    return (64, 4, 4) if count <= 256 else (256, 4, 16)
 
 
 def finish(chip: Chip, reduced: Output, reduction: Reduction) -> list[Launch]:
@@ -120,21 +171,20 @@ def finish(chip: Chip, reduced: Output, reduction: Reduction) -> list[Launch]:
     count = reduced.tally.parts
     output, fields = Output(reduction.finish).joined(*reduced.kept_fields(reduction))
     rank, results = len(output.shape), math.prod(output.shape)
-    # With few results, the threads of a program share out the parts.
-    width = 1 if results == 1 else 8 if count > 8 else 128
+    height, width, warps = _merging_tile(count, results)
     columns = replace(Side.of(output.shape, range(rank), is_flat=True), block=width)
-    parts = Side((rank,), (count,), 1 if width > 8 else _TILE // 4 // width, is_flat=True)
+    parts = Side((rank,), (count,), height)
     tile, sink = (parts.block, width), Sink.of(output, 0)
 
     def emit(k: Builder) -> None:
         site, supply = Site.of(tile, rank, columns.at(k, k.program, 1)), iter(fields)
-        merged = []
+        merged, reads = [], sink.fetch(k, replace(site, shape=(1, width)))
         for name in reduction.reducers:
             own = [next(supply) for _ in REDUCERS[name].empty]
             merged += REDUCERS[name].results(_merged(k, site, name, own, parts))
-        sink.drain(k, replace(site, shape=(1, width)), merged, 0, 0)
+        sink.drain(k, replace(site, shape=(1, width)), merged + reads, 0, 0)
 
-    return [launch(chip, emit, columns.blocks, f"merge of {count} parts")]
+    return [launch(chip, emit, columns.blocks, f"merge of {count} parts", warps=warps)]
 
 
 def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: Side) -> list[Val]:
@@ -146,9 +196,9 @@ def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: 
         # All threads keep the first part's pivot. The count of 1 that holds it is taken back below.
         pivot = load(k, site, fields[1])
         state[0].value, state[1].value = pivot.like(1.0), pivot
-    with k.loop(parts.count(k)) as block:
-        index, limits = parts.at(k, block)
-        there = replace(site.moved(site.index, *limits), part=index[parts.axes[0]])
+    with k.loop(parts.count(k), unroll=4) as block:
+        index, limits, _ = parts.at(k, block)
+        there = replace(site.limited(*limits), part=index[parts.axes[0]])
         other = [
             there.masked(load(k, there, f), x) for f, x in zip(fields, reducer.empty, strict=True)
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +16,23 @@ from plait.backends.rounding import from_bfloat16, rounded_to_odd, to_bfloat16
 from plait.backends.symbols import dot, unflatten
 from plait.backends.vmath import STEPS
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, DType
-from plait.core.layout import Shape, ceil_div, reach, round_up
+from plait.core.layout import Shape, ceil_div, round_up
 from plait.graph.formula import Step
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Tensor
+
+
+class Run(NamedTuple):
+    """The position along several axes as one index, in row-major order."""
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    flat: Index
+
+    def is_walked_by(self, strides: Sequence[int]) -> bool:
+        """Whether an offset is that index times one stride, and so needs no division."""
+        pairs = zip(self.axes, self.axes[1:], self.sizes[1:], strict=False)
+        return all(strides[outer] == strides[inner] * size for outer, inner, size in pairs)
 
 
 class Place(NamedTuple):
@@ -26,6 +40,7 @@ class Place(NamedTuple):
 
     indices: Mapping[int, Index]
     limits: tuple[Val, ...] = ()
+    runs: tuple[Run, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -33,13 +48,16 @@ class Side:
     """Axes that are cut into blocks along one side of a tile.
 
     A flat side runs through all its axes. Any other stays on one line of its last axis, so the
-    compiler can see that neighbours in the tile are neighbours in memory.
+    compiler can see that neighbours in the tile are neighbours in memory. It sees that in a flat
+    side too if that `is_fixed`, which compiles its sizes in.
     """
 
     axes: tuple[int, ...]
     sizes: Shape
     block: int = 1
     is_flat: bool = False
+    is_fixed: bool = False
+    is_whole: bool = False  # Whether the kernel may count on every block being full.
 
     @staticmethod
     def of(shape: Shape, axes: Iterable[int], *, is_flat: bool = False) -> Side:
@@ -61,6 +79,10 @@ class Side:
         best = min(blocks, key=lambda b: round_up(self.length, b) * (1 + overhead / b))
         return replace(self, block=best)
 
+    def trusted(self) -> Side:
+        """Without its limit if no block needs one. Other lengths then get another kernel."""
+        return replace(self, is_whole=self.length % self.block == 0)
+
     def count(self, k: Builder) -> Index:
         return k.argument(self.blocks) if self.axes else 1
 
@@ -72,10 +94,15 @@ class Side:
         limits: tuple[Val, ...] = ()
         if self.block > 1:
             along = k.arange(self.block, axis) + along * self.block
-            limits = (along < k.argument(self.length, self, aligned=not self.is_flat),)
-        if self.is_flat:
-            index = unflatten(along, [k.size(n, (self.axes, a)) for a, n in enumerate(self.sizes)])
-        return Place(dict(zip(self.axes, [*index, along], strict=False)), limits)
+            end = k.argument(self.length, self, aligned=not self.is_flat)
+            limits = () if self.is_whole else (along < (self.length if self.is_fixed else end),)
+        if not self.is_flat:
+            return Place(dict(zip(self.axes, [*index, along], strict=False)), limits)
+        sizes = [
+            n if self.is_fixed else k.size(n, (self.axes, a)) for a, n in enumerate(self.sizes)
+        ]
+        indices = dict(zip(self.axes, unflatten(along, sizes), strict=True))
+        return Place(indices, limits, (Run(self.axes, self.sizes, along),))
 
 
 @dataclass(frozen=True)
@@ -85,21 +112,26 @@ class Site:
     shape: Shape
     index: Sequence[Index]
     limits: tuple[Val, ...]
+    runs: tuple[Run, ...] = ()
     part: Index = 0
 
     @staticmethod
     def of(shape: Shape, rank: int, *places: Place) -> Site:
         index = {axis: i for place in places for axis, i in place.indices.items()}
         limits = tuple(limit for place in places for limit in place.limits)
-        return Site(shape, [index.get(axis, 0) for axis in range(rank)], limits)
+        runs = tuple(run for place in places for run in place.runs)
+        return Site(shape, [index.get(axis, 0) for axis in range(rank)], limits, runs)
+
+    def limited(self, *limits: Val) -> Site:
+        return replace(self, limits=(*self.limits, *limits))
 
     def moved(self, index: Sequence[Index], *limits: Val) -> Site:
-        return replace(self, index=index, limits=(*self.limits, *limits))
+        return replace(self.limited(*limits), index=index, runs=())
 
     def mask(self, shape: Shape | None = None) -> Val | None:
         """Where all is inside, of what varies within `shape`."""
         shape, mask = self.shape if shape is None else shape, None
-        for limit in self.limits:
+        for limit in sorted(self.limits, key=_breadth):
             if np.broadcast_shapes(limit.shape, shape) == shape:
                 mask = limit if mask is None else mask & limit
         return mask
@@ -110,26 +142,37 @@ class Site:
         return (x if mask is None else mask.where(x, other)).broadcast(self.shape)
 
 
-def _lowest(tensor: Tensor) -> int:
-    """Pointers go to the lowest element, since AMD's buffer loads take no negative offset."""
-    return reach(tensor.shape, tensor.strides)[0] if tensor.storage else 0
+def _breadth(index: Index) -> tuple[bool, ...]:
+    """An order in which numbers come first, and then what varies along each side of a tile."""
+    return () if isinstance(index, int) else tuple(size > 1 for size in index.shape)
 
 
-def _pointer(k: Builder, tensor: Tensor) -> str:
-    return k.pointer(replace(tensor, offset=tensor.offset + _lowest(tensor)))
+@dataclass(frozen=True)
+class Shifted(Tensor):
+    """Its first position lies `shift` elements after its pointer, perhaps outside its storage."""
+
+    shift: int = 0
 
 
 def _offset(k: Builder, site: Site, tensor: Tensor) -> Val:
     index, strides = list(site.index), list(tensor.strides)
     span = sum(abs(stride) * size for stride, size in zip(strides, tensor.shape, strict=True))
+    for run in site.runs:
+        if run.is_walked_by(strides):
+            for axis in run.axes:
+                index[axis] = run.flat if axis == run.axes[-1] else 0
     if isinstance(tensor, Parts):
         assert tensor.storage is not None
         span = tensor.storage.nbytes // tensor.dtype.itemsize
         index, strides = [site.part, *index], [tensor.part_stride, *strides]
+    if isinstance(tensor, Shifted):
+        index, strides, span = [1, *index], [tensor.shift, *strides], span + abs(tensor.shift)
     k.fits(span)
     # Tensors that are laid out alike share their offsets.
     sizes = [k.size(s, (tuple(strides), n), aligned=True) for n, s in enumerate(strides)]
-    return k.index(dot(index, sizes) + k.size(-_lowest(tensor), aligned=True)).tile()
+    terms = sorted(zip(index, sizes, strict=True), key=lambda term: _breadth(term[0]))
+    sides = itertools.groupby(terms, lambda term: _breadth(term[0]))
+    return k.index(sum(dot(*zip(*side, strict=True)) for _, side in sides)).tile()
 
 
 def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
@@ -141,15 +184,17 @@ def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
     offset = offset.broadcast(site.shape) if whole else offset
     mask = site.mask(offset.shape)
     guard = "" if mask is None else f", mask={mask}, other=0"
-    text = f"tl.load({_pointer(k, tensor)} + {offset}{guard})"
+    text = f"tl.load({k.pointer(tensor)} + {offset}{guard})"
     return k.value(text, tensor.dtype, offset.shape, is_pure=False)
 
 
 def store(k: Builder, site: Site, tensor: Tensor, value: Val) -> None:
     offset, mask = _offset(k, site, tensor).broadcast(site.shape), site.mask()
     assert value.dtype == tensor.dtype
+    assert tensor.storage is not None
+    k.writes.add(tensor.storage)
     guard = "" if mask is None else f", mask={mask}"
-    k.line(f"tl.store({_pointer(k, tensor)} + {offset}, {value}{guard})")
+    k.line(f"tl.store({k.pointer(tensor)} + {offset}, {value}{guard})")
 
 
 def convert(x: Val, dtype: DType) -> Val:

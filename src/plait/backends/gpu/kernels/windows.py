@@ -19,8 +19,6 @@ from plait.core.dtypes import FLOAT32, INT32, DType
 from plait.core.layout import Shape, ceil_div, dense_strides
 from plait.ops.resample import Kind, tables
 
-_UNROLLED = 4
-
 
 class Met(NamedTuple):
     """The site on the other side; the element's place in the window, and its number there."""
@@ -33,7 +31,7 @@ class Met(NamedTuple):
 @contextmanager
 def _box(k: Builder, sizes: Sequence[int]) -> Iterator[list[Index]]:
     k.fits(volume := math.prod(sizes))
-    with k.loop(volume, unroll=volume if volume <= _UNROLLED else 1) as step:
+    with k.loop(volume) as step:
         yield unflatten(step, sizes)
 
 
@@ -59,7 +57,7 @@ class Sliding:
         for axis, position, tap in zip(self.axes, site.index[2:], taps, strict=True):
             k.fits(axis.pooled * axis.stride + axis.window + axis.after)
             index.append(i := k.index(position * axis.stride + tap - axis.before))
-            limits += [i >= 0, i < k.size(axis.size)] if axis.overhangs else []
+            limits += [i.is_within(k.size(axis.size))] if axis.overhangs else []
         return Met(site.moved(index, *limits), taps, self._number(taps))
 
     @contextmanager
@@ -77,7 +75,7 @@ class Sliding:
                 index.append(window := shifted // axis.stride - back)
                 taps.append(tap := shifted % axis.stride + back * axis.stride)
                 if not axis.is_partitioned:
-                    limits += [window >= 0, window < k.size(axis.pooled), tap < axis.window]
+                    limits += [window.is_within(k.size(axis.pooled)), tap < axis.window]
             yield Met(site.moved(index, *limits), taps, self._number(taps))
 
     def divisor(self, k: Builder, site: Site, count_padding: bool, dtype: DType) -> Val:

@@ -1,0 +1,100 @@
+"""Starting kernels: on a GPU, or in Triton's interpreter."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.backends.gpu.chips import Chip
+from plait.backends.gpu.compiler import Variant, compile_all, function_of
+from plait.backends.gpu.driver import Call, Code, Driver
+from plait.backends.gpu.kernels.builder import Launch
+from plait.core.device_array import DeviceArray
+from plait.core.lru import Lru
+
+_KERNELS = 4096
+
+
+class Bound(NamedTuple):
+    """A launch, and for each of its pointers an array and the bytes after that's first element."""
+
+    launch: Launch
+    places: Sequence[tuple[DeviceArray, int]]
+
+
+class Runner(ABC):
+    @abstractmethod
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        """Does what would otherwise hold up their first run."""
+
+    @abstractmethod
+    def launch(self, bound: Bound) -> None: ...
+
+    @abstractmethod
+    def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
+        """What launches them all. Each waits only for those that `after` lists for it."""
+
+
+class Native(Runner):
+    def __init__(self, driver: Driver, chip: Chip, stream: int) -> None:
+        self._driver, self._chip, self._stream = driver, chip, stream
+        self._codes: Lru[Code] = Lru(_KERNELS)
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        self._load(variant for variant in map(Variant.of, launches) if not self._codes.get(variant))
+
+    def _load(self, variants: Iterable[Variant]) -> list[Code]:
+        loaded = []
+        for variant, code in compile_all(variants, self._chip).items():
+            about = code.metadata
+            threads = about.num_warps * about.warp_size
+            own = self._driver.load(code.kernel, about.name, threads, about.shared)
+            loaded.append(self._codes.put(variant, own))
+        return loaded
+
+    def _call(self, bound: Bound) -> Call:
+        launch, addresses = bound.launch, [array._address + at for array, at in bound.places]
+        variant = Variant.of(launch, addresses)
+        code = self._codes.get(variant) or self._load([variant])[0]
+        return Call(code, launch.programs, [*addresses, *launch.integers])
+
+    def launch(self, bound: Bound) -> None:
+        self._driver.launch(self._call(bound), self._stream)
+
+    def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
+        return self._driver.graph(list(map(self._call, every)), after, self._stream)
+
+
+class Interpreter(Runner):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._functions: Lru[Any] = Lru(_KERNELS)
+
+    def prepare(self, launches: Iterable[Launch]) -> None:
+        pass
+
+    def launch(self, bound: Bound) -> None:
+        (launch, places), kernel, pointers = bound, bound.launch.kernel, []
+        for (array, offset), (_, _, dtype) in zip(places, launch.pointers, strict=True):
+            element = array._memory[array._origin + offset :][: dtype.itemsize]
+            pointers.append(element.view(getattr(self._torch, dtype.name)))
+        function = self._functions.get(kernel) or self._functions.put(kernel, function_of(kernel))
+        with np.errstate(all="ignore"):  # It computes in NumPy, which would warn of every NaN.
+            function[(launch.programs,)](*pointers, *launch.integers)
+
+    def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
+        """It always takes the last launch that is free to run, so that a missing wait shows."""
+        order: dict[int, Bound] = {}
+        while len(order) < len(every):
+            waiting = (n for n in reversed(range(len(every))) if n not in order)
+            free = next(n for n in waiting if all(earlier in order for earlier in after[n]))
+            order[free] = every[free]
+        return partial(self._launch_all, list(order.values()))
+
+    def _launch_all(self, every: Sequence[Bound]) -> None:
+        for bound in every:
+            self.launch(bound)
