@@ -82,6 +82,7 @@ def train(
     monitor: Annotated[bool, typer.Option("--monitor", help="Serve a live page too.")] = False,
 ) -> None:
     """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
+    mesh = dist.Mesh() if launcher.ranks() > 1 else None  # It decides which GPU "cuda" is.
     resolve("train", device)
     patterns = freeze and [part.strip() for text in freeze for part in text.split(",")]
     given = Choices(
@@ -103,7 +104,6 @@ def train(
     source = Path(os.path.abspath(data))
     name = source.name if os.path.isdir(source) else source.stem
     path = out or numbered_folder(Path("runs", name or "run"), latest=resume)
-    mesh = dist.Mesh() if launcher.ranks() > 1 else None
     group = mesh.world if mesh else ALONE
     logging.getLogger("plait").disabled = group.rank > 0
     with (

@@ -38,6 +38,7 @@ class Mesh:
             )
         self.world = world = self._copy("comm", comm, engine().mpi.COMM_WORLD)
         agree("Mesh", [world], f"ep={ep!r}, tp={tp!r}")
+        _locate(world)
         ep, tp = options.integer("Mesh", "ep", ep), options.integer("Mesh", "tp", tp)
         if world.size % (ep * tp):
             raise InvalidArgument(
@@ -68,6 +69,7 @@ class Mesh:
         axes = {name: mesh._copy(name, own, mpi.COMM_SELF) for name, own in given.items()}
         mesh.expert, mesh.tensor, mesh.data = axes.values()
         agree("Mesh", [mesh.world], ", ".join(f"{name} {own.size}" for name, own in axes.items()))
+        _locate(mesh.world)
         for a, b in ("expert", "tensor"), ("expert", "data"), ("tensor", "data"):
             with engine().calling():
                 shared = mpi.Group.Intersection(*(axes[n]._communicator.group for n in (a, b))).size
@@ -114,6 +116,23 @@ class Mesh:
         with engine().calling():
             own = world._communicator.Split(world.rank - position * stride, position)
         return MpiGroup(own, self._timeout, self._lock)
+
+
+def _locate(world: MpiGroup) -> None:
+    """Asks MPI which ranks share this host. That blocks, so the ranks must just have met."""
+    mpi, answers = engine().mpi, launcher.from_mpi
+    if engine().ranks == 1:
+        return
+    with engine().calling():
+        answers.rank = mpi.COMM_WORLD.rank
+        # The meshes of several parts of a job would each count from 0, and take the same GPUs.
+        if world._communicator.Compare(mpi.COMM_WORLD) == mpi.UNEQUAL:
+            return
+        host = world._communicator.Split_type(mpi.COMM_TYPE_SHARED, answers.rank)
+        # An MPI without shared memory finds every rank alone, and the launcher may know better.
+        if host.size > 1 or launcher.ranks_on_this_host() == 1:
+            answers.rank_on_this_host, answers.ranks_on_this_host = host.rank, host.size
+        host.Free()
 
 
 def _checked_timeout(given: Any) -> float:

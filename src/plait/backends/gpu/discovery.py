@@ -31,21 +31,26 @@ def count() -> int:
 
 
 def gpu(number: int | None) -> Gpu:
-    """Without a number, each rank on a host takes the next."""
+    """Without a number, each rank on a host takes the next of those that it can see."""
     with _opening:
+        if number is None:
+            return _own(launcher.rank_on_this_host(), os.getpid())
         return _opened(number, os.getpid())
 
 
 @functools.cache
-def _opened(number: int | None, process: int) -> Gpu:
+def _own(rank: int, process: int) -> Gpu:
+    return _opened(rank % max(count(), 1), process)
+
+
+@functools.cache
+def _opened(number: int, process: int) -> Gpu:
     (torch, triton), present = _packages(), count()
     if not present:
         remedy = "check the driver and CUDA_VISIBLE_DEVICES"
         if not (torch.version.cuda or torch.version.hip):
             remedy = f"PyTorch {torch.__version__} is for CPUs only; install its CUDA or ROCm build"
         raise DeviceError(f"cuda: no GPU was found: {remedy}, or use the device 'cpu'")
-    if number is None:
-        return _opened(launcher.rank_on_this_host() % present, process)
     if number >= present:
         raise DeviceError(
             f"cuda:{number}: there is no such GPU; this machine's end at cuda:{present - 1}"
