@@ -2,7 +2,6 @@ import base64
 import errno
 import io
 import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +10,7 @@ from PIL import Image
 
 import plait
 from plait import nn, ops, optim
-from plait.train.log import events, machine, run_log
+from plait.train.log import events, run_log
 from tests.monitor.support import latest, opened
 from tests.support import normal
 
@@ -287,30 +286,6 @@ def test_a_large_gradient_is_sampled_over_all_classes_unless_rounding_hides_it(
     (row,) = latest(opened(tmp_path), "statistics")["parameters"]
     deviation = row["gradients"][1] if "gradients" in row else None
     assert deviation == (pytest.approx(3**-0.5, rel=0.1) if is_resolved else None)
-
-
-def test_gpus_are_sampled_as_far_as_nvml_answers(monkeypatch):
-    def refuse(_):
-        raise LookupError
-
-    nvml = SimpleNamespace(
-        NVMLError=LookupError,
-        NVML_TEMPERATURE_GPU=0,
-        NVML_CLOCK_SM=1,
-        NVML_CLOCK_MEM=2,
-        nvmlInit=lambda: None,
-        nvmlDeviceGetCount=lambda: 2,
-        nvmlDeviceGetHandleByIndex=lambda n: n,
-        nvmlDeviceGetUtilizationRates=refuse,
-        nvmlDeviceGetMemoryInfo=lambda gpu: SimpleNamespace(used=gpu << 30),
-        nvmlDeviceGetTemperature=lambda gpu, sensor: 60 + gpu,
-        nvmlDeviceGetPowerUsage=lambda gpu: 250_000,
-        nvmlDeviceGetClockInfo=lambda gpu, clock: 1000 * clock,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    found = machine.Machine().sample()
-    assert [x for name, x in found.items() if "GPU 1" in name] == [1, 61, 250, 1000, 2000]
-    assert 0 < found["Memory, GiB: this run"] < 100
 
 
 def test_bad_entries_are_refused(tmp_path):

@@ -13,6 +13,7 @@ from plait.core.errors import DeviceError, Unsupported
 from plait.core.extras import require
 
 _opening = threading.Lock()
+_uuids: dict[str, str] = {}
 
 
 def _packages() -> tuple[Any, Any]:
@@ -28,6 +29,11 @@ def count() -> int:
         return 0
     torch, triton = _packages()
     return 1 if triton.knobs.runtime.interpret else int(torch.cuda.device_count())
+
+
+def uuids() -> dict[str, str]:
+    """Of every GPU that this process can see, by its name; but none until it has opened one."""
+    return _uuids.copy()
 
 
 def gpu(number: int | None) -> Gpu:
@@ -58,7 +64,10 @@ def _opened(number: int, process: int) -> Gpu:
     if triton.knobs.runtime.interpret:
         return Interpreted(torch)
     with failing(f"cuda:{number}"):
-        return Gpu(torch, number, _chip(torch, number))
+        opened = Gpu(torch, number, _chip(torch, number))
+        every = map(torch.cuda.get_device_properties, range(count()))
+        _uuids.update({f"cuda:{n}": str(about.uuid) for n, about in enumerate(every)})
+    return opened
 
 
 def _chip(torch: Any, number: int) -> Chip:

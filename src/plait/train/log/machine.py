@@ -1,4 +1,4 @@
-"""How busy the machine is. GPUs are included where NVML answers."""
+"""How busy the machine is. GPUs are included once this process uses one, where NVML answers."""
 
 import importlib
 from contextlib import suppress
@@ -6,20 +6,28 @@ from typing import Any
 
 import psutil
 
+from plait.backends.gpu import discovery
+
 _GIB = 1 << 30
 
 
 class Machine:
     def __init__(self) -> None:
-        self._process, self._gpus = psutil.Process(), list[Any]()
+        self._process, self._has_looked, self._gpus = psutil.Process(), False, dict[str, Any]()
         self._process.cpu_percent()
         psutil.cpu_percent()
+
+    def _find(self, uuids: dict[str, str]) -> None:
+        """NVML has an order of its own, and ignores CUDA_VISIBLE_DEVICES."""
+        self._has_looked = True
         with suppress(Exception):  # No package, no driver, or no permission.
             self._nvml = nvml = importlib.import_module("pynvml")
             nvml.nvmlInit()
-            self._gpus = list(
-                map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-            )
+            for device, uuid in uuids.items():
+                for kind in "GPU", "MIG":  # A whole card, or a partition of one.
+                    with suppress(nvml.NVMLError):
+                        self._gpus[device] = nvml.nvmlDeviceGetHandleByUUID(f"{kind}-{uuid}")
+                        break
 
     def sample(self) -> dict[str, float]:
         """Each name is a chart's title and, after a colon, that of its curve."""
@@ -30,24 +38,26 @@ class Machine:
             "Memory, GiB: this run": self._process.memory_info().rss / _GIB,
             "Memory, GiB: machine": (memory.total - memory.available) / _GIB,
         }
-        for number, gpu in enumerate(self._gpus):
+        if not self._has_looked and (uuids := discovery.uuids()):
+            self._find(uuids)
+        for device, gpu in self._gpus.items():
             for name, ask in _QUESTIONS.items():
                 with suppress(self._nvml.NVMLError):  # Not every card tells everything.
-                    found[name.format(number)] = float(ask(self._nvml, gpu))
+                    found[name.format(device)] = float(ask(self._nvml, gpu))
         return found
 
 
 _QUESTIONS: dict[str, Any] = {
-    "GPU use, %: GPU {}": lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
-    "GPU memory, GiB: GPU {}": lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used / _GIB,
-    "GPU temperature, °C: GPU {}": lambda nvml, gpu: nvml.nvmlDeviceGetTemperature(
+    "GPU use, %: {}": lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+    "GPU memory, GiB: {}": lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used / _GIB,
+    "GPU temperature, °C: {}": lambda nvml, gpu: nvml.nvmlDeviceGetTemperature(
         gpu, nvml.NVML_TEMPERATURE_GPU
     ),
-    "GPU power, W: GPU {}": lambda nvml, gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    "GPU clocks, MHz: GPU {} cores": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(
+    "GPU power, W: {}": lambda nvml, gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "GPU clocks, MHz: {} cores": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(
         gpu, nvml.NVML_CLOCK_SM
     ),
-    "GPU clocks, MHz: GPU {} memory": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(
+    "GPU clocks, MHz: {} memory": lambda nvml, gpu: nvml.nvmlDeviceGetClockInfo(
         gpu, nvml.NVML_CLOCK_MEM
     ),
 }
