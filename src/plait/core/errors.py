@@ -26,4 +26,4 @@ class DeviceError(Error):
 
 
 class CommError(Error):
-    """Another rank has stalled, or MPI has failed. The job cannot go on."""
+    """Another rank has stalled, or MPI or NCCL has failed. The job cannot go on."""

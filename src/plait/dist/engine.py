@@ -40,6 +40,7 @@ class Engine:
         self._abandoned: list[Any] = []
         self._tickets = itertools.count()
         with self.calling():
+            self.rank: int = self.mpi.COMM_WORLD.rank
             self.ranks: int = self.mpi.COMM_WORLD.size
         if self.ranks > 1:
             self._end_the_job_on_failure()
@@ -66,6 +67,12 @@ class Engine:
         self.abandon(message)
         raise CommError(message)
 
+    def give_up(self, who: str, timeout: float) -> NoReturn:
+        self.fail(
+            f"{who}: rank {self.rank} has waited {timeout:g} s for another, which has stalled or "
+            "is not making the same call"
+        )
+
     def abandon(self, reason: str) -> None:
         """Unfinished transfers point at memory that is about to be reused, so all polling ends."""
         with self._lock:
@@ -84,14 +91,14 @@ class Engine:
         return ticket
 
     def wait(self, who: str, ticket: int, timeout: float) -> None:
+        self.poll(who, lambda: self._is_done(ticket), timeout)
+
+    def poll(self, who: str, is_done: Callable[[], bool], timeout: float) -> None:
         began = time.monotonic()
         try:
-            while not self._is_done(ticket):
+            while not is_done():
                 if (waited := time.monotonic() - began) > timeout:
-                    self.fail(
-                        f"{who}: rank {self.mpi.COMM_WORLD.rank} has waited {timeout:g} s for "
-                        "another, which has stalled or is not making the same call"
-                    )
+                    self.give_up(who, timeout)
                 # Ranks may outnumber the processors.
                 os.sched_yield() if waited < _SPINNING else time.sleep(
                     min(waited / 500, _LONGEST_NAP)

@@ -6,14 +6,15 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.dist.engine import engine
+from plait.graph.kinds import Hold
 from plait.ops.ranks.transfer import Group, Transport
 
 # MPI counts in 32 bits.
@@ -33,13 +34,26 @@ class MpiGroup(Transport):
     def __init__(self, communicator: Any, timeout: float, lock: threading.RLock) -> None:
         self.rank, self.size = communicator.rank, communicator.size
         self._communicator, self._timeout, self._lock = communicator, timeout, lock
-        self._open: set[int] = set()
+        self._open = set()
 
     def __repr__(self) -> str:
         return f"Group(rank {self.rank} of {self.size})"
 
     def __deepcopy__(self, memo: Any) -> MpiGroup:
         return self
+
+    @property
+    def _failure(self) -> str | None:
+        return engine().failure
+
+    def _fail(self, message: str) -> NoReturn:
+        engine().fail(message)
+
+    def _give_up(self, who: str) -> NoReturn:
+        engine().give_up(who, self._timeout)
+
+    def _poll(self, who: str, is_done: Callable[[], bool]) -> None:
+        engine().poll(who, is_done, self._timeout)
 
     def _start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
         post = self._communicator.Isend if sends else self._communicator.Irecv
@@ -53,11 +67,11 @@ class MpiGroup(Transport):
         engine().wait(who, ticket, self._timeout)
         self._open.discard(ticket)
 
-    def _running(self, titles: Sequence[str]) -> Callable[[], AbstractContextManager[object]]:
-        return functools.partial(self._run, _claim("; ".join(titles)))
+    def _running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
+        return functools.partial(self._run, _claim("; ".join(titles)), confirms)
 
     @contextmanager
-    def _run(self, claim: bytes) -> Iterator[None]:
+    def _run(self, claim: bytes, confirms: bool) -> Iterator[None]:
         """Ranks plan at different times, as their caches decide. So each run compares the plans."""
         with self._alone("a plan"):
             _compare("a plan", [self], claim)
@@ -67,6 +81,8 @@ class MpiGroup(Transport):
             finally:
                 if self._open - earlier:
                     engine().abandon("a run ended in the middle of its transfers")
+            if confirms:
+                _compare("a plan", [self], _ENDED)
 
     @contextmanager
     def _alone(self, who: str) -> Iterator[None]:
@@ -89,6 +105,9 @@ def _claim(text: str) -> bytes:
     """What a rank says that it is about to do, in a message of one length."""
     encoded = text.encode(errors="replace")
     return hashlib.sha256(encoded).digest()[:_DIGEST] + encoded[:_NOTE].ljust(_NOTE)
+
+
+_ENDED = _claim("the end of a plan")
 
 
 def _compare(who: str, groups: Sequence[Group], claim: bytes, number: int = 0) -> Array:

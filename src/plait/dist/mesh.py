@@ -123,8 +123,8 @@ def _locate(world: MpiGroup) -> None:
     mpi, answers = engine().mpi, launcher.from_mpi
     if engine().ranks == 1:
         return
+    answers.rank = engine().rank
     with engine().calling():
-        answers.rank = mpi.COMM_WORLD.rank
         # The meshes of several parts of a job would each count from 0, and take the same GPUs.
         if world._communicator.Compare(mpi.COMM_WORLD) == mpi.UNEQUAL:
             return

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, NoReturn
 
 from plait.core.arrays import Array
 from plait.core.dtypes import INT64
@@ -28,6 +28,24 @@ class Transport(Group, ABC):
     """A group of several. Between two of its ranks, messages keep their order."""
 
     _timeout: float
+    _open: set[object]  # Transfers not yet waited for. A run that leaves one fails the job.
+
+    @property
+    @abstractmethod
+    def _failure(self) -> str | None:
+        """Why the job cannot go on. It is the same for all groups of this process."""
+
+    @abstractmethod
+    def _fail(self, message: str) -> NoReturn:
+        """Raises `CommError`, now and at any later use. The job ends when this process does."""
+
+    @abstractmethod
+    def _give_up(self, who: str) -> NoReturn:
+        """Fails because the timeout has passed."""
+
+    @abstractmethod
+    def _poll(self, who: str, is_done: Callable[[], bool]) -> None:
+        """Waits until it is done, or gives up."""
 
     @abstractmethod
     def _gathered(self, who: str, own: Array) -> Array:
@@ -41,12 +59,19 @@ class Transport(Group, ABC):
     def _wait(self, who: str, ticket: int) -> None: ...
 
     @abstractmethod
-    def _running(self, titles: Sequence[str]) -> Hold:
-        """What must be held by each run of a plan with these transfers."""
+    def _running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
+        """What must be held by each run of a plan with these transfers.
+
+        If it `confirms`, the run ends only when that of every other rank has succeeded.
+        """
 
     def _guard(self, starts: Sequence[Host], device: str) -> Hold:
         titles = [start.title for start in starts if isinstance(start, Start)]
-        return self._running(titles if device == "cpu" else [f"on {device}", *titles])
+        if device == "cpu":
+            return self._running(titles, confirms=False)
+        # A rank that aborts NCCL skips its copies but still signals them, so a late rank may see
+        # its transfer succeed with stale data.
+        return self._running([f"on {device}", *titles], confirms=True)
 
 
 @dataclass(frozen=True)
