@@ -5,16 +5,16 @@ from __future__ import annotations
 import io
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from plait.core.arrays import Array
-from plait.core.errors import DataError
+from plait.core.errors import DataError, DeviceError
 from plait.data.preprocessing import Preprocessing
 
 MAX_PIXELS = 80_000_000
@@ -60,29 +60,41 @@ class Header(NamedTuple):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def blaming(name: object) -> Iterator[None]:
+    """Whatever goes wrong while a file is decoded becomes an error that names the file."""
     try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise DataError(f"{name}: it has more than {MAX_PIXELS:,} pixels, the limit") from error
+    except UnidentifiedImageError as error:
+        raise DataError(f"{name}: it is not an image in {', '.join(_FORMATS)}") from error
+    except (MemoryError, DeviceError):
+        raise  # No fault of the file's.
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
+        raise DataError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def open_image(file: IO[bytes], formats: Sequence[str] = _FORMATS) -> ImageFile.ImageFile:
+    """Reads the header alone."""
+    Image.init()
+    image = Image.open(file, formats=[name for name in formats if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+    with blaming(path):
         status = path.stat()
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             raise ValueError("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a file")
-        Image.init()
-        formats = [name for name in _FORMATS if name in Image.OPEN]
         # Given a name, Pillow would map a plain TIFF, and scramble one that lies on its side.
-        with path.open("rb") as file, Image.open(file, formats=formats) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+        with path.open("rb") as file, open_image(file) as image:
             yield image
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise DataError(f"{path}: it has more than {MAX_PIXELS:,} pixels, the limit") from error
-    except UnidentifiedImageError as error:
-        raise DataError(f"{path}: it is not an image in {', '.join(_FORMATS)}") from error
-    except MemoryError:
-        raise  # No fault of the file's.
-    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
-        raise DataError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def turn_of(image: Image.Image) -> Image.Transpose | None:
     if image.format == "PNG":
         image.load()  # Its EXIF data may follow the pixels, whose faults must not be ignored.
     # Pillow turns a TIFF by itself. Damaged EXIF data does not stop a viewer.
@@ -92,7 +104,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
-    is_sideways = _turn(image) in [_TURNS[n] for n in range(5, 9)]
+    is_sideways = turn_of(image) in [_TURNS[n] for n in range(5, 9)]
     return image.size if is_sideways else (image.height, image.width)
 
 
@@ -113,10 +125,14 @@ def decode(path: Path, frame: Frame) -> tuple[Array, tuple[int, int]]:
         size = _upright_size(image)
         # A JPEG can skip most of its work. Twice the size that is needed keeps its sharpness.
         image.draft(None, (round(2 * max(frame.size) / (frame.crop or 1)),) * 2)
-        image.load()
-        shown = _as_shown(image).convert("L" if frame.channels == 1 else "RGB")
-        pixels = np.asarray(_fitted(_turned(shown, _turn(image)), frame))
+        pixels = np.asarray(_fitted(upright(image, frame.channels), frame))
     return pixels.reshape(*frame.size, frame.channels), size
+
+
+def upright(image: Image.Image, channels: int) -> Image.Image:
+    """Decodes it to the picture that a viewer shows, in grey or RGB."""
+    image.load()
+    return _turned(_as_shown(image).convert("L" if channels == 1 else "RGB"), turn_of(image))
 
 
 def _turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
@@ -168,7 +184,7 @@ def decode_mask(path: Path, frame: Frame) -> tuple[Array, tuple[tuple[int, int],
         if (found := mask.getcolors(MAX_MASK_CLASSES)) is None:
             raise ValueError(f"it has over {MAX_MASK_CLASSES} values; a mask has one per class")
         colours = colour_codes(np.array([colour for _, colour in found])).tolist()
-        fitted = _fitted(_turned(mask, _turn(image)), frame._replace(interpolation="nearest"))
+        fitted = _fitted(_turned(mask, turn_of(image)), frame._replace(interpolation="nearest"))
         return np.asarray(fitted), (_upright_size(image), colours)
 
 
