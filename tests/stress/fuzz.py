@@ -189,6 +189,13 @@ def images(good):
     return lambda r, folder: plait.data.read_image(any_file(r, folder), preprocessing)
 
 
+def jpeg_blobs(good):
+    pixels = files.pictures(1, 32)[0][0]
+    for n, options in enumerate([{}, {"progressive": True}, {"restart_marker_blocks": 1}]):
+        files.save(good / f"{n}.jpg", pixels, **options)
+    return lambda r, folder: plait.data.decode_jpeg([any_file(r, folder).read_bytes()])
+
+
 def checkpoints(good):
     """The checksum is made to fit, so that what lies behind it is reached."""
     fit = a_run(good)
@@ -279,7 +286,7 @@ def events(good):
 READERS = {
     reader.__name__: reader
     for reader in (
-        *(idx, npz, cifar, pixel_rows, file_lists, images),
+        *(idx, npz, cifar, pixel_rows, file_lists, images, jpeg_blobs),
         *(checkpoints, hub_configs, onnx_models, events),
     )
 }

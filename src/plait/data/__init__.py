@@ -3,6 +3,7 @@
 from plait.data.augmentation import Augmentation
 from plait.data.bundled import fashion_mnist_sample
 from plait.data.dataset import Dataset, Split
+from plait.data.jpeg.decoding import decode_jpeg
 from plait.data.loading import load, read_image
 from plait.data.preprocessing import Preprocessing
 
@@ -11,6 +12,7 @@ __all__ = [
     "Dataset",
     "Preprocessing",
     "Split",
+    "decode_jpeg",
     "fashion_mnist_sample",
     "load",
     "read_image",

@@ -1,0 +1,1 @@
+"""Decoding JPEG files that are in memory, on the CPU or a GPU."""
