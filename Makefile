@@ -26,6 +26,7 @@ bench: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.photos
+	$(BIN)/python -m benchmarks.jpeg
 	$(BIN)/python -m benchmarks.ranks fused training
 	$(BIN)/python -m benchmarks.monitor
 
@@ -33,11 +34,8 @@ bench: $(VENV)/bench.stamp bytecode
 bytecode: | $(BIN)/pip
 	$(BIN)/python -m compileall -q src
 
-# The first line stops it where there is no GPU, on which the tests would use the interpreter.
-gpu-check: $(VENV)/dev.stamp
-	TRITON_INTERPRET=0 $(BIN)/python -c 'import plait; plait.Stream("cuda")'
-	$(BIN)/pytest -n auto --maxprocesses 12 -k "(cuda or gpu) and not compiling"
-	$(BIN)/python -m benchmarks.gpu
+gpu-check: $(VENV)/dev.stamp bytecode
+	$(BIN)/python -m tests.gpu_check
 
 clean:
 	rm -rf $(VENV) build dist

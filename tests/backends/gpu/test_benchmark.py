@@ -1,9 +1,12 @@
-"""The GPU benchmark runs. Its times are not looked at."""
+"""The GPU's benchmark and check run. Their times are not looked at."""
+
+import re
 
 import pytest
 
 from benchmarks import gpu
 from benchmarks.workloads import Workload
+from tests import gpu_check
 
 
 def test_the_operators_agree_with_pytorch(capsys):
@@ -16,3 +19,15 @@ def test_the_operators_agree_with_pytorch(capsys):
 def test_steps_are_compared(capsys):
     gpu.steps("bfloat16", [Workload("small", (2, 1, 28, 28), 10)], seconds=0, rounds=1)
     assert "| small | 2 |" in capsys.readouterr().out
+
+
+def test_the_check_goes_on_past_failures_and_keeps_what_it_has_found(tmp_path):
+    checks = {
+        "fails": (60, ["-c", "raise SystemExit('wrong')"]),
+        "hangs": (0.1, ["-c", "import signal; signal.pause()"]),
+        "passes": (60, ["-c", f"print(open({str(tmp_path / 'summary.txt')!r}).read())"]),
+    }
+    assert not gpu_check.run(checks, tmp_path)
+    assert (tmp_path / "fails.log").read_text() == "wrong\n"
+    assert re.match("fails: FAILED.*\nhangs: STOPPED", (tmp_path / "passes.log").read_text())
+    assert gpu_check.run({"passes": checks["passes"]}, tmp_path)
