@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bytecode bench gpu-check clean
+.PHONY: demo test test-full lint bytecode bench measure gpu-check clean
 
 demo: $(VENV)/core.stamp
 	$(BIN)/plait demo
@@ -20,7 +20,11 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/bench.stamp bytecode
+# The benchmarks pin another PyTorch than the tests, so they have an environment of their own.
+bench:
+	$(MAKE) measure VENV=$(VENV)/bench
+
+measure: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.scaling

@@ -22,7 +22,7 @@ ON_THE_GPU = [*PYTEST, "(cuda or gpu) and not compiling"]
 CHECKS = {
     "training": (120, [*ON_THE_GPU, "tests/backends/gpu", "tests/train", "tests/data"]),
     "bfloat16": (240, ["-m", "benchmarks.gpu", "bfloat16_steps"]),
-    "operators": (300, [*ON_THE_GPU, "tests/ops"]),
+    "operators": (300, [*ON_THE_GPU, "tests/ops", "tests/stress/test_graphs.py"]),
     "ranks": (180, [*ON_THE_GPU, "tests/dist"]),
     "kernels": (120, ["-m", "benchmarks.gpu", "operators"]),
     "jpeg": (60, ["-m", "benchmarks.jpeg"]),

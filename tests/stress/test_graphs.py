@@ -99,3 +99,23 @@ def test_a_random_graph_matches_the_float64_oracle(seed):
 def test_so_does_one_on_a_gpu(seed, cuda):
     use, dtype = USES[seed % len(USES)]
     use(ALL + seed, dtype)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 2)) for n in range(30)]
+)
+def test_a_gpu_may_run_kernels_out_of_order_only_where_that_changes_nothing(seed, cuda):
+    """The first run is in order, and the second is a graph."""
+    graph = random_graph(2 * ALL + seed, "float32")
+
+    def both(*arrays):
+        ys, pullback = plait.vjp(graph.function, *arrays)
+        return *ys, *pullback(ys)
+
+    plan = plait.plan(both, *graph.arrays())
+    room = plait.to_device(np.empty(plan.workspace_bytes, np.uint8))
+    runs = []
+    for _ in range(2):
+        room._bytes().fill_(0xFF)
+        runs.append([y.tobytes() for y in plan(*graph.arrays(), workspace=room)])
+    assert runs[0] == runs[1]

@@ -76,16 +76,15 @@ def timing() -> Iterator[Times]:
         _times.reset(token)
 
 
-def run_timed(steps: Iterable[tuple[Step[Any], Callable[[], None]]]) -> None:
-    """Each function runs its step to the end."""
+def run_timed(steps: Iterable[tuple[Step[Any], Callable[[], float | None]]]) -> None:
+    """Each function runs its step to the end. It returns the seconds, if it has a better clock."""
     times, token = _times.get(), _times.set(None)
     assert times is not None
     try:
         with uninterrupted():
             for step, run in steps:
                 start = time.perf_counter()
-                run()
-                times.append((step, time.perf_counter() - start))
+                times.append((step, run() or time.perf_counter() - start))
     finally:
         _times.reset(token)
 

@@ -3,12 +3,14 @@
 import copy
 import os
 import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import plait
 from plait import nn, optim
+from plait.backends.steps import timing
 from plait.runtime import devices, profile
 from tests.support import assert_close, normal
 
@@ -131,6 +133,28 @@ def test_a_refused_step_changes_nothing_and_an_interrupted_one_is_whole(monkeypa
         net.step(x, labels)
     expected.step(x, labels)
     assert_close(net.state_dict()["0.weight"], expected.state_dict()["0.weight"])
+
+
+def states_after_steps(watch=nullcontext):
+    net = network("cuda")
+    with watch():
+        losses = [net.step(*batch(n)) for n in range(3)]
+    return losses, [x.tobytes() for x in net.state_dict().values()]
+
+
+def test_a_graph_gives_the_bits_of_its_kernels_run_one_by_one():
+    assert states_after_steps() == states_after_steps(timing)
+
+
+def test_a_step_fetches_its_loss_before_it_launches_the_backward_pass(monkeypatch):
+    net, gpu, order = network("cuda"), devices.resolve("test", "cuda"), []
+    launch, download = gpu.runner.launch, gpu.download_later
+    monkeypatch.setattr(gpu.runner, "launch", lambda x: order.append("launch") or launch(x))
+    monkeypatch.setattr(gpu, "download_later", lambda x: order.append("loss") or download(x))
+    x, labels = batch()
+    assert net.step(plait.to_device(x), labels) == pytest.approx(network("cpu").step(x, labels))
+    steps = net.plan(x, labels).explain().splitlines()[1:]
+    assert "conv_backward" not in " ".join(steps[: order.index("loss")])
 
 
 def test_each_kernel_can_be_timed():

@@ -56,7 +56,7 @@ class Gpu(Accelerator):
         driver = driver_of(self.torch, self.number)
         handles = [driver.stream() for _ in range(streams)]
         made = [self.streams.ExternalStream(handle, self.place) for handle in handles]
-        return Native(driver, self.chip, handles[0]), made
+        return Native(self.torch, driver, self.chip, handles[0]), made
 
     def selected(self) -> AbstractContextManager[Any]:
         """Makes it this thread's current device."""

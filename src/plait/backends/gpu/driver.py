@@ -115,30 +115,37 @@ class Driver:
         self._call("LaunchKernel", code.function, *sizes, c_void_p(stream), call.parameters, None)
 
     def graph(
-        self, calls: Sequence[Call], after: Sequence[Sequence[int]], stream: int
+        self, calls: Sequence[Call | int], after: Sequence[Sequence[int]], stream: int
     ) -> Callable[[], None]:
-        """What launches them all at once. Each call waits for those that `after` lists for it."""
+        """What launches them all at once. Each waits for those that `after` lists for it.
+
+        An integer is an event to record.
+        """
         graph, nodes = self._made("GraphCreate", 0), list[c_void_p]()
         try:
             for call, earlier in zip(calls, after, strict=True):
-                node = self._node(
-                    function=call.code.function,
-                    grid=(call.programs, 1, 1),
-                    block=(call.code.threads, 1, 1),
-                    shared_bytes=call.code.shared_bytes,
-                    parameters=call.parameters,
-                )
-                edges = (c_void_p * len(earlier))(*(nodes[n] for n in earlier)) if earlier else None
-                count = c_size_t(len(earlier))
-                nodes.append(self._made("GraphAddKernelNode", graph, edges, count, byref(node)))
+                nodes.append(self._added(graph, call, [nodes[n] for n in earlier]))
             ready = self._made("GraphInstantiateWithFlags", graph, c_ulonglong(0))
         finally:
             self._call("GraphDestroy", graph)
-        replay = partial(self._replay, ready, c_void_p(stream), [call.code for call in calls])
+        replay = partial(self._replay, ready, c_void_p(stream), calls)
         self._free_with(replay, "GraphExecDestroy", ready)
         return replay
 
-    def _replay(self, graph: c_void_p, stream: c_void_p, kept_loaded: list[Code]) -> None:
+    def _added(self, graph: c_void_p, call: Call | int, earlier: list[c_void_p]) -> c_void_p:
+        edges = (c_void_p * len(earlier))(*earlier) if earlier else None, c_size_t(len(earlier))
+        if isinstance(call, int):
+            return self._made("GraphAddEventRecordNode", graph, *edges, c_void_p(call))
+        node = self._node(
+            function=call.code.function,
+            grid=(call.programs, 1, 1),
+            block=(call.code.threads, 1, 1),
+            shared_bytes=call.code.shared_bytes,
+            parameters=call.parameters,
+        )
+        return self._made("GraphAddKernelNode", graph, *edges, byref(node))
+
+    def _replay(self, graph: c_void_p, stream: c_void_p, kept_loaded: object) -> None:
         self._call("GraphLaunch", graph, stream)
 
 

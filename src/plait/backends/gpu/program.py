@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from plait.backends.gpu.chips import Chip
-from plait.backends.gpu.device import Gpu
+from plait.backends.gpu.device import Gpu, failing
 from plait.backends.gpu.kernels.builder import Launch
 from plait.backends.gpu.lowering import lower
 from plait.backends.gpu.segment import WORTH_A_GRAPH, Frame, Segment
@@ -118,9 +118,13 @@ class Program:
             else:
                 _run_on_the_host(part, frame, transfers)
 
-        def to_its_end(part: Segment | Task) -> None:
-            run(part)
+        def to_its_end(step: Step[Launch]) -> float | None:
+            if step.call:
+                with failing(frame.gpu.name):
+                    return frame.gpu.runner.timed(frame.bound(step.call))
+            run(step.task)
             frame.gpu.synchronize()
+            return None
 
         with ExitStack() as held:
             for hold in self._holds:
@@ -128,7 +132,7 @@ class Program:
             if is_timing() is not None:
                 frame.gpu.synchronize()
                 steps = self.fixed_steps * refresh + self.steps
-                run_timed((s, partial(to_its_end, *_parts_of([s]))) for s in steps)
+                run_timed((s, partial(to_its_end, s)) for s in steps)
                 collect()
                 return
             parts = [*self._fixed_parts * refresh, *self._parts]
@@ -139,9 +143,11 @@ class Program:
             with uninterrupted(enabled=self._tail is not None):
                 if last:
                     run(last)
-                collect()
-                if self._tail:
-                    run(self._tail)
+                try:
+                    collect()
+                finally:
+                    if self._tail:
+                        run(self._tail)
 
     def _place(self, storage: Storage) -> tuple[int, int]:
         if storage.slot is not None:

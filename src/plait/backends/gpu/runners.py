@@ -38,10 +38,14 @@ class Runner(ABC):
     def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
         """What launches them all. Each waits only for those that `after` lists for it."""
 
+    @abstractmethod
+    def timed(self, bound: Bound) -> float | None:
+        """Runs it to its end. Returns the seconds by the GPU's own clock, if there is one."""
+
 
 class Native(Runner):
-    def __init__(self, driver: Driver, chip: Chip, stream: int) -> None:
-        self._driver, self._chip, self._stream = driver, chip, stream
+    def __init__(self, torch: Any, driver: Driver, chip: Chip, stream: int) -> None:
+        self._torch, self._driver, self._chip, self._stream = torch, driver, chip, stream
         self._codes: Lru[Code] = Lru(_KERNELS)
 
     def prepare(self, launches: Iterable[Launch]) -> None:
@@ -67,6 +71,16 @@ class Native(Runner):
 
     def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
         return self._driver.graph(list(map(self._call, every)), after, self._stream)
+
+    def timed(self, bound: Bound) -> float:
+        """In a graph, the GPU does not wait for the host between the events."""
+        start, end = (self._torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for event in start, end:
+            event.record()  # Only that makes it.
+        calls = [start.cuda_event, self._call(bound), end.cuda_event]
+        self._driver.graph(calls, [[], [0], [1]], self._stream)()
+        self._torch.cuda.current_stream().synchronize()
+        return float(start.elapsed_time(end)) / 1e3
 
 
 class Interpreter(Runner):
@@ -94,6 +108,9 @@ class Interpreter(Runner):
             free = next(n for n in waiting if all(earlier in order for earlier in after[n]))
             order[free] = every[free]
         return partial(self._launch_all, list(order.values()))
+
+    def timed(self, bound: Bound) -> None:
+        self.launch(bound)
 
     def _launch_all(self, every: Sequence[Bound]) -> None:
         for bound in every:
