@@ -104,6 +104,12 @@ def chosen(who: str, device: str | None, arrays: Iterable[Any] = ()) -> Gpu | No
     return _defaults[-1]
 
 
+def finish(device: str) -> None:
+    """Waits for the work that is queued there."""
+    if gpu := resolve("finish", device):
+        gpu.synchronize()
+
+
 def to_device(array: Any, device: str = "cuda") -> Any:
     """A copy in the same memory order: a `DeviceArray`, or for "cpu" a NumPy array.
 

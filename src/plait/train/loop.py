@@ -24,6 +24,7 @@ from plait.data.batches import batches, epoch_batches
 from plait.dist.group import agree, gathered
 from plait.models.registry import description_of
 from plait.optim.schedules import Schedule
+from plait.runtime import devices
 from plait.train import snapshot
 from plait.train.checkpoint import Checkpoint, Position
 from plait.train.log.events import EVENTS, Events
@@ -236,11 +237,14 @@ class Run:
             step, count = self._set_rate(at.samples), min(size, len(train) - at.samples)
             # Compiling a new batch size does not count against the speed.
             if count != size or at.samples == first:
+                devices.finish(net.device)
                 start = time.perf_counter()
                 net._bind_step(net._objective.batch("plan", x, labels), scored=True)
                 mark += time.perf_counter() - start
             loss = _finite(self._log.step(net, x, labels), f"the loss of step {step + 1}")
             at.samples, at.loss_sum = at.samples + count, at.loss_sum + loss * count
+            if at.samples == len(train):  # A GPU goes on after the loss has come.
+                devices.finish(net.device)
             rate = (at.samples - first) / (time.perf_counter() - mark)
             title = f"epoch {at.epoch + 1}/{recipe.epochs}"
             self._display.advance(title, count, rate, at.loss_sum / at.samples)

@@ -1,9 +1,12 @@
 """Training on the GPU follows the CPU, and state moves between the two."""
 
 import copy
+import itertools
+import json
 import os
 import signal
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import plait
 from plait import nn, optim
 from plait.backends.steps import timing
 from plait.runtime import devices, profile
+from plait.train.log import run_log
 from tests.support import assert_close, normal
 
 
@@ -155,6 +159,21 @@ def test_a_step_fetches_its_loss_before_it_launches_the_backward_pass(monkeypatc
     assert net.step(plait.to_device(x), labels) == pytest.approx(network("cpu").step(x, labels))
     steps = net.plan(x, labels).explain().splitlines()[1:]
     assert "conv_backward" not in " ".join(steps[: order.index("loss")])
+
+
+def test_the_logged_speed_counts_the_time_in_which_the_gpu_goes_on(tmp_path, monkeypatch):
+    net, clock = network("cuda"), itertools.count()
+    monkeypatch.setattr(run_log._Allowance, "is_due", False)
+    fake = SimpleNamespace(perf_counter=lambda: next(clock), monotonic=lambda: 0)
+    monkeypatch.setattr(run_log, "time", fake)
+    with plait.RunLog(tmp_path) as log:
+        for n in range(4):
+            log.step(net, *batch())
+            if n == 1:
+                log.evaluate(net, *batch())
+    events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    # The clock is read as each step starts and returns.
+    assert {e["step"]: e["samples/s"] for e in events if e.get("samples/s")} == {2: 3, 4: 3}
 
 
 def test_each_kernel_can_be_timed():

@@ -88,6 +88,7 @@ class RunLog:
             raise InvalidArgument("RunLog: a log can be resumed or overwritten, not both")
         self._events: Events | None = None
         self._step, self._is_open, self._plan, self._seconds = 0, True, 0, 0.0
+        self._returned: float | None = None  # When a step did that a GPU may not have finished.
         self._layers, self._predictions = _Allowance("layers"), _Allowance("predictions")
         if folder is None:
             return
@@ -123,13 +124,18 @@ class RunLog:
         start = time.perf_counter()
         with watch as times:
             metrics, plan = net._scored_step(x, target)
-        seconds, self._step = time.perf_counter() - start, self._step + 1
+        end, self._step = time.perf_counter(), self._step + 1
+        # A GPU goes on after the loss has come, so a whole step lies between two returns.
+        began = start if net.device == "cpu" else self._returned
+        seconds, self._returned = end - (began or start), None if looks else end
         assert net.optimizer is not None
         figures = {"loss": metrics.loss, "accuracy": metrics.accuracy}
         figures["learning rate"] = net.optimizer.lr * net.optimizer.lr_factor
         figures["gradient norm"] = net.gradient_norm
         is_warm, self._plan = not plan or id(plan) == self._plan, id(plan) if plan else 0
-        figures["samples/s"] = metrics.samples / seconds if is_warm and not looks else None
+        figures["samples/s"] = (
+            metrics.samples / seconds if is_warm and began and not looks else None
+        )
         self._scalars(figures)
         if looks and plan:
             with self._layers.spending():
@@ -233,6 +239,7 @@ class RunLog:
 
     def _score(self, net: Network, x: Any, target: Any, found: Predictions | None) -> Metrics:
         metrics, outputs = net._evaluate(x, target, with_outputs=True)
+        self._returned = None
         if not (self._events and found):
             return metrics
         is_last = is_channels_last(net.model)

@@ -138,7 +138,7 @@ def tile_for(product: Product, channel: int | None, unit: Unit, chip: Chip) -> T
     rows, sums = (math.prod(loops.sizes[a] for a in axes) for axes in (loops.rows, loops.sums))
     is_turned = bool(product.output.reducers) and columns >= 64
     streams = sum(t.is_streamed for t in product.output.fragment.reads)
-    if rows * columns * max(sums // 2048, 1) < PROCESSORS * 128 * 128:
+    if rows * columns * max(sums // 2048, 1) < PROCESSORS * 128 * 128 or streams > 3:
         return Tile(64, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
     if columns <= 64 or (streams > 1 and is_turned):
         return Tile(128, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
