@@ -7,11 +7,13 @@ autotuning, and does not wait for its loss, whereas Plait's step returns it.
 """
 
 import json
+import math
+import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
@@ -30,8 +32,6 @@ NETWORKS = [
     *(WORKLOADS[name]._replace(shape=(128, 3, 224, 224)) for name in ("resnet50", "resnet18")),
     *(WORKLOADS[name] for name in (*SIX, "resnet50")),
 ]
-# The GPU's memory that a pair of contestants is given.
-PAIR_BYTES = 8 << 30
 TYPES = "float32", "bfloat16"
 # The input's (N, C, side), and the filter's (outputs, side, stride, groups).
 LAYERS = {
@@ -59,39 +59,63 @@ def compare(title: str, ours: Callable, theirs: Callable, calls: int, rounds: in
     print(f"| {title} | {times} | {t['theirs'] / t['ours']:.2f} |", flush=True)
 
 
-def asked(process: subprocess.Popen, line: object = None) -> dict[str, float]:
-    if line is not None:
-        print(line, file=process.stdin, flush=True)
-    return json.loads(process.stdout.readline() or sys.exit(f"{process.args[3:]} has failed"))
+def tell(process: subprocess.Popen, line: object) -> None:
+    with suppress(BrokenPipeError):  # It has said why it failed, and its answer will be empty.
+        os.write(process.stdin.fileno(), f"{line}\n".encode())
 
 
-def race_steps(workloads: list[Workload], dtype: str, seconds: float, rounds: int) -> None:
+def asked(process: subprocess.Popen, line: object) -> dict[str, float]:
+    tell(process, line)
+    return json.loads(process.stdout.readline() or "{}")
+
+
+def race_steps(workloads: list[Workload], dtype: str, seconds: float, rounds: int) -> bool:
     """All contestants compile at once. Then they are timed in turn, while the others sleep."""
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
     with ExitStack() as stack:
 
         def started(library: str, workload: Workload) -> subprocess.Popen:
             words = ["-m", "benchmarks.gpu_contestant", library, dtype, json.dumps(workload)]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment}
             return stack.enter_context(subprocess.Popen([sys.executable, *words], **pipes))
 
-        pairs = [(started("pytorch", own), started("plait", own)) for own in workloads]
-        for line in "step", None:
-            for process in (process for side in zip(*pairs, strict=True) for process in side):
-                asked(process, line)
-        for workload, (theirs, ours) in zip(workloads, pairs, strict=True):
-            turns = [asked(ours, seconds) | asked(theirs, seconds) for _ in range(rounds)]
-            own, *peer = (1e3 * statistics.median(t[mode] for t in turns) for mode in turns[0])
-            times = " | ".join(f"{milliseconds:.2f}" for milliseconds in (own, *peer))
-            title = f"{workload.model} | {workload.shape[0]}"
-            print(f"| {title} | {times} | {min(peer) / own:.2f} |", flush=True)
+        pairs = [(started("plait", own), started("pytorch", own)) for own in workloads]
+        every = [process for pair in pairs for process in pair]
+        for process in every:
+            asked(process, "try")
+        for process in every:
+            tell(process, "compile")
+        for process in every:
+            process.stdout.readline()
+        for workload, pair in zip(workloads, pairs, strict=True):
+            turns = [[asked(process, seconds) for process in pair] for _ in range(rounds)]
+            figures = row([ours | theirs for ours, theirs in turns]) if all(turns[-1]) else "failed"
+            print(f"| {workload.model} | {workload.shape[0]} | {figures} |", flush=True)
+    return not any(process.returncode for process in every)
+
+
+def row(turns: list[dict[str, float]]) -> str:
+    own, *peer = (1e3 * statistics.median(turn[mode] for turn in turns) for mode in turns[0])
+    return " | ".join(f"{figure:.2f}" for figure in (own, *peer, min(peer) / own))
+
+
+def groups(workloads: list[Workload], dtype: str) -> Iterator[list[Workload]]:
+    """As many as the processors and the GPU hold. ResNet-50 needs the most for each pixel."""
+    group, per_value = [], 600 * getattr(torch, dtype).itemsize
+    for workload in workloads:
+        needed = sum((2 << 30) + per_value * math.prod(own.shape) for own in (*group, workload))
+        if group and (needed > gpu().memory()[0] or len(group) == own_processors()):
+            yield group
+            group = []
+        group.append(workload)
+    yield group
 
 
 def steps(dtype: str, workloads=NETWORKS, seconds: float = 0.1, rounds: int = 5) -> None:
     print("| network | batch | Plait, ms | eager | as a graph | compiled graph | best / Plait |")
     print("|---" * 7 + "|")
-    at_once = max(min(own_processors(), gpu().memory()[0] // PAIR_BYTES), 1)
-    for first in range(0, len(workloads), at_once):
-        race_steps(workloads[first : first + at_once], dtype, seconds, rounds)
+    if [race_steps(own, dtype, seconds, rounds) for own in groups(workloads, dtype)].count(False):
+        sys.exit("a contestant has failed")
 
 
 def bfloat16_steps() -> None:

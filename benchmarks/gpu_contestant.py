@@ -2,8 +2,8 @@
 
 python -m benchmarks.gpu_contestant {plait,pytorch} TYPE WORKLOAD_AS_JSON
 
-The first line has it take a step, while the GPU is free for cuDNN's trials. It then compiles, and
-says when it has. Each later line gives the least seconds of a turn, and it times one in each mode.
+The first line has PyTorch take a step, while the GPU is free for cuDNN's trials. The second has it
+compile. Each later one gives the least seconds of a turn, and it times one in each mode.
 """
 
 import json
@@ -101,6 +101,7 @@ def main(library: str, dtype: str, fields: str) -> None:
     if library == "pytorch":
         seconds_of(step, 0)
     answer("{}")
+    input()
     if library == "pytorch" and not gpu().chip.is_interpreted:
         modes["graph"] = as_a_graph(pytorch_step(workload, dtype))
         modes["compile"] = as_a_graph(pytorch_step(workload, dtype, compiled=True))

@@ -21,12 +21,12 @@ ON_THE_GPU = [*PYTEST, "(cuda or gpu) and not compiling"]
 # Each has its limit in seconds, and Python's arguments.
 CHECKS = {
     "training": (120, [*ON_THE_GPU, "tests/backends/gpu", "tests/train", "tests/data"]),
-    "bfloat16": (240, ["-m", "benchmarks.gpu", "bfloat16_steps"]),
+    "bfloat16": (300, ["-m", "benchmarks.gpu", "bfloat16_steps"]),
     "operators": (300, [*ON_THE_GPU, "tests/ops", "tests/stress/test_graphs.py"]),
     "ranks": (180, [*ON_THE_GPU, "tests/dist"]),
     "kernels": (120, ["-m", "benchmarks.gpu", "operators"]),
     "jpeg": (60, ["-m", "benchmarks.jpeg"]),
-    "float32": (240, ["-m", "benchmarks.gpu", "float32_steps"]),
+    "float32": (300, ["-m", "benchmarks.gpu", "float32_steps"]),
 }
 # Seconds for pytest to report its failures after Ctrl-C.
 GRACE = 10

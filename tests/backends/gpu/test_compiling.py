@@ -1,9 +1,12 @@
 """What the interpreter cannot show: the kernels compile, use matrix instructions, and fit."""
 
 import re
+import subprocess
+import tempfile
 
 import numpy as np
 import pytest
+import triton
 
 import plait
 from benchmarks.contestant import plait_network
@@ -43,6 +46,29 @@ def networks(chip, precision, names):
 
 def test_every_kernel_of_the_six_networks_compiles_for_sm_90():
     in_a_new_process(networks, "sm_90", "bfloat16", SIX)
+
+
+def stack_bytes(code):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(code.kernel)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        )
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
+def without_spills(images):
+    pretend("sm_90")
+    workload = WORKLOADS["resnet50"]._replace(shape=(images, 3, 224, 224))
+    plan = plait_network(workload, precision="bfloat16", device="cuda").plan(*workload.batch())
+    distinct = {kernel.launch.kernel: kernel for kernel in compiled(plan)}.values()
+    assert [kernel.launch.detail for kernel in distinct if stack_bytes(kernel.code)] == []
+
+
+@pytest.mark.parametrize("images", [8, pytest.param(128, marks=pytest.mark.full)])
+def test_no_kernel_of_resnet50_spills_registers_on_sm_90(images):
+    in_a_new_process(without_spills, images)
 
 
 @pytest.mark.full

@@ -71,6 +71,13 @@ def test_ragged_channels_are_padded_for_the_matrix_units(inputs, outputs):
     assert explained.count("padded copy") == 2 + (outputs == 3)
 
 
+def test_the_padding_is_zero_beside_channels_that_are_broadcast():
+    grey = np.ones((1, 1, 33, 32), np.float16)
+    grey[0, 0, 5, 5] = np.inf
+    y = ops.conv(np.broadcast_to(grey, (1, 3, 33, 32)), np.ones((16, 3, 1, 1), np.float16))
+    np.testing.assert_array_equal(y, np.broadcast_to(3 * grey, y.shape))
+
+
 @pytest.mark.parametrize("is_turned", [False, True])
 @pytest.mark.parametrize("shape", [(2, 64, 8, 8), (3, 24, 5, 9), (1, 70, 3, 43)])
 def test_every_way_to_hold_a_tile_gives_the_same_sums(patch, is_turned, shape):

@@ -5,11 +5,13 @@ Triton only compiles. Its own launcher would need a C compiler and Python's head
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import linecache
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from plait.backends.gpu.chips import Chip
@@ -71,6 +73,19 @@ def compiled(variant: Variant, chip: Chip) -> Any:
     )
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """In Python 3.11, one inside `ast.parse` can let another thread in, and spoil the parse."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def compile_all(variants: Iterable[Variant], chip: Chip) -> dict[Variant, Any]:
     # The longest first, so that the threads end together.
     wanted = sorted(set(variants), key=lambda variant: -len(variant.kernel.source))

@@ -53,7 +53,7 @@ def _padded(chip: Chip, a: Fragment) -> tuple[Fragment, list[Launch]]:
     copy = Tensor.dense(shape, given.dtype, order)
 
     def real(k: Builder, site: Site) -> list[Val]:
-        return [load(k, site.limited(k.index(site.index[1]) < channels), given)]
+        return [load(k, site.limited(k.index(site.index[1]) < channels), given, whole=True)]
 
     copying = Output(Fragment(shape, identity(given.dtype), (), (copy,)))
     return Fragment(shape, a.formula, (copy,)), stream(chip, copying, order, real, "padded copy")

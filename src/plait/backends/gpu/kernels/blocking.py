@@ -143,7 +143,15 @@ def tile_for(product: Product, channel: int | None, unit: Unit, chip: Chip) -> T
     if columns <= 64 or (streams > 1 and is_turned):
         return Tile(128, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
     return Tile(
-        128, depth, 128, 8, chip.stages, 2 * PROCESSORS, is_turned, False, None if streams else 128
+        128,
+        depth,
+        128,
+        8,
+        chip.stages,
+        2 * PROCESSORS,
+        is_turned,
+        False,
+        None if streams or unit.result == INT32 else 128,
     )
 
 
