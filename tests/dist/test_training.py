@@ -253,3 +253,22 @@ def awkward_batches():
 
 def test_empty_ranks_class_weights_and_refusals_leave_the_one_process_result():
     on_ranks(2, awkward_batches)
+
+
+def ignoring():
+    mesh, nets = dist.Mesh(), []
+    for own in None, mesh:
+        plait.seed(0)
+        model, loss = nn.Conv(2, 3, (1,), dtype="float64"), nn.CrossEntropy(ignore_index=255)
+        nets.append(plait.Network(model, loss=loss, optimizer=optim.SGD(0.1), mesh=own))
+    (one, many), x = nets, normal(0, (3, 2, 4), dtype="float64")
+    labels = np.array([[0, 1, 2, 255], [255, 1, 255, 255], [255] * 4])
+    for first, target in (1, labels), (2, labels), (3, labels), (1, np.full_like(labels, 255)):
+        own = [np.split(array, [first])[mesh.world.rank] for array in (x, target)]
+        assert many.step(*own) == pytest.approx(one.step(x, target), 1e-9)
+        assert many.evaluate(*own).accuracy == pytest.approx(one.evaluate(x, target).accuracy)
+    assert_same_state(many.state_dict(), one.state_dict())
+
+
+def test_the_mean_is_over_the_labels_that_count_on_all_ranks():
+    on_ranks(2, ignoring)

@@ -137,6 +137,44 @@ def test_weights_smoothing_and_probabilities_match_pytorch(target, kind, seed, d
     assert_close(grad, torch.autograd.grad(exact, leaf)[0])
 
 
+@pytest.mark.parametrize("is_plain", [True, False])
+@given(seed=seeds, dtype=float_types, layout=layouts)
+def test_ignored_labels_are_left_out_as_in_pytorch(is_plain, seed, dtype, layout):
+    r = np.random.default_rng(seed)
+    shape = (r.integers(2, 9), r.integers(2, 20), *r.integers(1, 6, r.integers(3)))
+    logits, ignored = normal(seed, shape, dtype=dtype), int(r.choice([255, -100, 0]))
+    labels = r.integers(shape[1], size=(shape[0], *shape[2:]))
+    labels[r.random(labels.shape) < 0.4] = ignored
+    labels.flat[:2] = 1, ignored
+    weight = None if is_plain or r.random() < 0.3 else r.uniform(0.1, 3, shape[1])
+    options = {"ignore_index": ignored, "label_smoothing": 0 if is_plain else r.choice([0, 0.2])}
+
+    def both(*arrays):
+        pair = ops.cross_entropy, ops.cross_entropy_backward
+        return [f(*arrays, weight=weight, **options) for f in pair]
+
+    loss, grad = run(both, laid_out(logits, layout), labels)
+    leaf = torch.tensor(logits.astype(float), requires_grad=True)
+    weights = None if weight is None else torch.tensor(weight)
+    exact = torch.nn.functional.cross_entropy(leaf, torch.tensor(labels), weights, **options)
+    assert_close(loss, exact.detach())
+    assert_close(grad, torch.autograd.grad(exact, leaf)[0])
+    assert not np.moveaxis(grad, 1, -1)[labels == ignored].any()
+    assert not any(result.any() for result in run(both, logits, np.full_like(labels, ignored)))
+
+
+def test_only_the_ignored_label_may_be_out_of_range():
+    logits, labels = normal(0, (3, 2)), np.array([255, 254, 1], np.uint8)
+    for target, ignored, message in [
+        (labels, 255, "sample 1 has label 254"),
+        (labels, -1, "sample 0 has label 255"),
+        (labels, 2.5, "ignore_index is 2.5"),
+        (logits, 0, "ignore_index needs class indices"),
+    ]:
+        with pytest.raises(plait.InvalidArgument, match=message):
+            ops.cross_entropy(logits, target, ignore_index=ignored)
+
+
 def test_probabilities_have_a_gradient_too():
     logits, shares = normal(0, (3, 5, 2), (3, 5, 2), dtype="float64")
     weight = np.arange(1.0, 6)

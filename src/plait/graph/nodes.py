@@ -123,11 +123,12 @@ def _snake_case(name: str) -> str:
 
 
 class IndexLimit(NamedTuple):
-    """Every element of `value` must be at least 0 and below `limit`."""
+    """Every element of `value` must be at least 0 and below `limit`, or else `ignored`."""
 
     who: str
     value: Value
     limit: int
+    ignored: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,11 +17,13 @@ from plait.graph.views import Identity, Slice, View
 
 @dataclass(frozen=True)
 class RangeCheck:
-    """Every element of `tensor`, a window on one of the plan's inputs, must be below `count`."""
+    """Every element of `tensor`, a window on one of the plan's inputs, must be below `count`,
+    or else `ignored`."""
 
     who: str
     tensor: Tensor
     count: int
+    ignored: int | None
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _range_checks(graph: Graph, known: dict[Value, Tensor]) -> tuple[RangeCheck,
                 known[result] = source
                 if isinstance(node.op, View) or node.inputs[0] in copied:
                     copied.add(result)
-        for who, value, count in node.op.index_limits(node):
+        for who, value, count, ignored in node.op.index_limits(node):
             if value in known:
-                checks.append(RangeCheck(who, known[value], count))
+                checks.append(RangeCheck(who, known[value], count, ignored))
     return tuple(dict.fromkeys(checks))

@@ -2,21 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.core import options
-from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
-from plait.graph.kinds import wide
-from plait.graph.trace import record
+from plait.graph.trace import current, record
 from plait.nn.module import Module
 from plait.nn.passes import current_spread
 from plait.nn.plain import Plain
 from plait.ops.checks import Tensor
-from plait.ops.cross_entropy import OneHot, checked_smoothing
+from plait.ops.cross_entropy import Settings, fraction, quotient
 from plait.ops.loss import checked_gan, checked_huber
 from plait.ops.ranks.collectives import AllReduce
 
@@ -28,14 +25,21 @@ class Loss(Module):
 class CrossEntropy(Loss):
     """Softmax cross-entropy on class indices or probabilities, per sample or per pixel.
 
-    `weight` has a factor for each class.
+    `weight` has a factor for each class. Labels equal to `ignore_index` are neither learned nor
+    scored.
     """
 
     def __init__(
-        self, *, weight: Sequence[float] | None = None, label_smoothing: float = 0.0
+        self,
+        *,
+        weight: Sequence[float] | None = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
     ) -> None:
         who = "CrossEntropy"
-        self.label_smoothing = checked_smoothing(who, label_smoothing)
+        self.label_smoothing, self.ignore_index = Settings.checked(
+            who, label_smoothing, ignore_index
+        )
         listed = weight.tolist() if hasattr(weight, "tolist") else weight  # type: ignore[union-attr]
         if listed is not None and not isinstance(listed, tuple | list):
             raise InvalidArgument(f"{who}: weight is {weight!r}; it must be a number per class")
@@ -46,16 +50,22 @@ class CrossEntropy(Loss):
         )
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        settings: dict[str, Any] = {"weight": self.weight, "label_smoothing": self.label_smoothing}
-        loss, spread = ops.cross_entropy(logits, target, **settings), current_spread()
-        if spread is None or self.weight is None or target.dtype in FLOATS:
-            return loss
-        # The divisor is the weight of all ranks' labels. This rank's alone may even be 0.
-        shares = record(OneHot(), logits, target)
-        weights = self.weight.astype(shares.dtype).reshape(-1, *[1] * (logits.ndim - 2))
-        own = spread.counted(ops.reduce(shares * weights, "sum")) * (spread.share / target.size)
-        total = record(AllReduce(spread.group), own)
-        return ops.cross_entropy(wide(logits), shares, **settings) / total
+        who, spread = "cross_entropy", current_spread()
+        if spread is None or (self.weight is None and self.ignore_index is None):
+            return ops.cross_entropy(
+                logits,
+                target,
+                weight=self.weight,
+                label_smoothing=self.label_smoothing,
+                ignore_index=self.ignore_index,
+            )
+        settings = Settings.checked(who, self.label_smoothing, self.ignore_index)
+        given = (x for x in (logits, target, self.weight) if x is not None)
+        numerator, divisor = fraction(who, settings, *(current().value_of(x, who) for x in given))
+        if divisor is not None:
+            # It is that of all ranks' labels. This rank's alone may even be 0.
+            divisor = record(AllReduce(spread.group), spread.counted(divisor) * spread.share)
+        return quotient(settings, numerator, divisor)
 
 
 class MSE(Plain, Loss):

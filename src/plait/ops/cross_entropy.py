@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait.core import options
-from plait.core.dtypes import FLOATS, INT64, INTEGERS, DType, widened
+from plait.core.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.graph import views
 from plait.graph.call import Recipe, call
@@ -18,12 +18,29 @@ from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pull
 from plait.ops.softmax import Softmax
 
 
+class Settings(NamedTuple):
+    smoothing: float
+    ignored: int | None
+
+    @staticmethod
+    def checked(who: str, label_smoothing: Any, ignore_index: Any) -> "Settings":
+        if ignore_index is not None:
+            ignore_index = options.integer(who, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
+        return Settings(options.number(who, "label_smoothing", label_smoothing, 0, 1), ignore_index)
+
+
+@dataclass(frozen=True)
 class _OnLabels(Composite):
-    """The loss and its gradient record the same sums, which a plan with both computes once."""
+    """The loss and its gradient record the same sums, which a plan with both computes once.
+
+    A position whose label is `ignored` gives 0, and still counts in the mean.
+    """
+
+    ignored: int | None
 
     def index_limits(self, node: Node) -> Iterable[IndexLimit]:
         logits, labels = node.inputs
-        return [IndexLimit(self.name, labels, logits.shape[1])]
+        return [IndexLimit(self.name, labels, logits.shape[1], self.ignored)]
 
     def softmax_parts(self, logits: Value, labels: Value) -> tuple[list[Value], Value, Value]:
         """What `_shifted` takes; and per sample, the sum of exp and the label's shifted logit."""
@@ -45,6 +62,21 @@ def _exp_and_pick(x: Term, top: Term, position: Term, label: Term) -> Sequence[T
     return (x - top).exp(), where(position.eq(label.cast(INT64)), x - top, 0)
 
 
+def unless_ignored(x: Term, label: Term, ignored: int | None) -> Term:
+    return x if ignored is None else where(label.cast(INT64).eq(ignored), 0, x)
+
+
+def _is_counted(label: Term, ignored: int | None, dtype: DType) -> Term:
+    return unless_ignored(label.cast(dtype).like(1), label, ignored)
+
+
+def counted_share(labels: Value, ignored: int) -> Value:
+    """The share of the labels that are not ignored, in float64."""
+    counted = mapped(_is_counted, labels, constants=(ignored, FLOAT64))
+    share: Value = record(views.Sum(tuple(range(labels.ndim))), counted) / labels.size
+    return share
+
+
 def _nan_unless_valid(picked: Term, label: Term, classes: int) -> Term:
     """Labels computed inside a plan cannot be checked before it runs."""
     index = label.cast(INT64)
@@ -58,15 +90,15 @@ class CrossEntropy(_OnLabels):
 
     def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
         _, total, picked = self.softmax_parts(logits, labels)
-        losses = mapped(_sample_loss, total, picked, constants=(labels.size,))
+        losses = mapped(_sample_loss, total, picked, labels, constants=(labels.size, self.ignored))
         return [cast(sums(range(labels.ndim), losses)[0], logits.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return [record(CrossEntropyBackward(), *node.inputs) * only(grads), None]
+        return [record(CrossEntropyBackward(self.ignored), *node.inputs) * only(grads), None]
 
 
-def _sample_loss(total: Term, picked: Term, count: int) -> Term:
-    return (total.log() - picked) / count
+def _sample_loss(total: Term, picked: Term, label: Term, count: int, ignored: int | None) -> Term:
+    return unless_ignored((total.log() - picked) / count, label, ignored)
 
 
 @dataclass(frozen=True)
@@ -78,7 +110,8 @@ class CrossEntropyBackward(_OnLabels):
         terms, total, picked = self.softmax_parts(logits, labels)
         factors = record_all(Map(_gradient_factors, (labels.size,)), total, picked)
         spread = [_per_sample(cast(factor, widened(logits.dtype)), logits) for factor in factors]
-        return [cast(mapped(_logit_gradient, *terms, *spread), logits.dtype)]
+        gradient = mapped(_logit_gradient, *terms, *spread, constants=(self.ignored,))
+        return [cast(gradient, logits.dtype)]
 
 
 def _gradient_factors(total: Term, picked: Term, count: int) -> Sequence[Term]:
@@ -87,9 +120,16 @@ def _gradient_factors(total: Term, picked: Term, count: int) -> Sequence[Term]:
 
 
 def _logit_gradient(
-    x: Term, top: Term, position: Term, label: Term, scale: Term, at_label: Term
+    x: Term,
+    top: Term,
+    position: Term,
+    label: Term,
+    scale: Term,
+    at_label: Term,
+    ignored: int | None,
 ) -> Term:
-    return where(position.eq(label.cast(INT64)), at_label, (x - top).exp() * scale)
+    slope = where(position.eq(label.cast(INT64)), at_label, (x - top).exp() * scale)
+    return unless_ignored(slope, label, ignored)
 
 
 @dataclass(frozen=True)
@@ -102,7 +142,7 @@ class OneHot(_OnLabels):
         return [Type(logits.shape, widened(logits.dtype))]
 
     def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
-        constants = logits.shape[1], widened(logits.dtype)
+        constants = logits.shape[1], widened(logits.dtype), self.ignored
         return [
             mapped(_one_hot, _classes(logits), _per_sample(labels, logits), constants=constants)
         ]
@@ -111,9 +151,9 @@ class OneHot(_OnLabels):
         return [None, None]
 
 
-def _one_hot(position: Term, label: Term, classes: int, dtype: DType) -> Term:
-    one = position.cast(dtype).like(1)
-    return _nan_unless_valid(where(position.eq(label.cast(INT64)), one, 0), label, classes)
+def _one_hot(position: Term, label: Term, classes: int, dtype: DType, ignored: int | None) -> Term:
+    share = where(position.eq(label.cast(INT64)), position.cast(dtype).like(1), 0)
+    return unless_ignored(_nan_unless_valid(share, label, classes), label, ignored)
 
 
 @dataclass(frozen=True)
@@ -128,7 +168,9 @@ class Surprise(Elementwise):
         return [-only(grads) * log_p, -only(grads) * share]
 
 
-def _check(who: str, logits: Value, target: Value, weight: Value | None) -> None:
+def _check(
+    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None
+) -> None:
     float_type(who, logits=logits)
     if logits.ndim < 2 or not logits.size:
         raise InvalidArgument(
@@ -142,42 +184,73 @@ def _check(who: str, logits: Value, target: Value, weight: Value | None) -> None
             f"{who}: labels are {target.dtype} {target.shape}; they must be integer class indices "
             f"of {shape}, or probabilities of {logits.shape}"
         )
+    elif settings.ignored is not None:
+        raise InvalidArgument(
+            f"{who}: ignore_index needs class indices, and these are probabilities"
+        )
     if weight is not None:
         float_type(who, weight=weight)
         expect_shape(who, "weight", weight, logits.shape[1:2], "one value per class")
 
 
-def _forward(
-    who: str, smoothing: float, logits: Value, target: Value, weight: Value | None = None
-) -> Value:
-    _check(who, logits, target, weight)
+def fraction(
+    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
+) -> tuple[Value, Value | None]:
+    """The loss's numerator, and its divisor unless that is 1. Both are means over all positions, so
+    those of a batch's parts can be averaged."""
+    _check(who, settings, logits, target, weight)
     is_indices, dtype, classes = target.dtype not in FLOATS, widened(logits.dtype), logits.shape[1]
+    smoothing, ignored = settings
+    divisor = None if ignored is None else cast(counted_share(target, ignored), dtype)
     if is_indices and not smoothing and weight is None:
-        return record(CrossEntropy(), logits, target)
-    given = record(OneHot(), logits, target) if is_indices else cast(target, dtype)
+        x = logits if divisor is None else wide(logits)
+        return record(CrossEntropy(ignored), x, target), divisor
+    given = record(OneHot(ignored), logits, target) if is_indices else cast(target, dtype)
     shares = given * (1 - smoothing) + smoothing / classes if smoothing else given
+    if smoothing and ignored is not None:
+        shares *= _per_sample(mapped(_is_counted, target, constants=(ignored, dtype)), logits)
     total, count = views.Sum(tuple(range(logits.ndim))), logits.size // classes
-    divisor = views.full((), count, dtype)
     if weight is not None:
         spread = views.broadcast(cast(weight, dtype), logits.shape, [1])
         shares = shares * spread
-        divisor = record(total, given * spread) if is_indices else divisor
+        divisor = record(total, given * spread) / count if is_indices else None
     surprise = record(Surprise(), shares, record(Softmax("channel", "log"), wide(logits)))
-    return cast(record(total, surprise) / divisor, logits.dtype)
+    return record(total, surprise) / count, divisor
+
+
+def quotient(settings: Settings, numerator: Value, divisor: Value | None) -> Value:
+    """Where every label is ignored, it is 0."""
+    if divisor is None:
+        return numerator
+    if settings.ignored is not None:
+        divisor = record(_OneForZero(), divisor)
+    loss: Value = numerator / divisor
+    return loss
+
+
+@dataclass(frozen=True)
+class _OneForZero(Elementwise):
+    def formula(self, x: Term) -> Term:
+        return where(x.eq(0), 1, x)
+
+    def gradient(self, node: Node, grads: Gradients) -> Gradients:
+        return grads
+
+
+def _forward(
+    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
+) -> Value:
+    return cast(quotient(settings, *fraction(who, settings, logits, target, weight)), logits.dtype)
 
 
 def _backward(
-    who: str, smoothing: float, logits: Value, target: Value, weight: Value | None = None
+    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
 ) -> Value:
     def forward(x: Value) -> Value:
-        return _forward(who, smoothing, x, target, weight)
+        return _forward(who, settings, x, target, weight)
 
-    _check(who, logits, target, weight)
+    _check(who, settings, logits, target, weight)
     return pulled_back(who, forward, views.full((), 1, logits.dtype), logits)[0]
-
-
-def checked_smoothing(who: str, label_smoothing: Any) -> float:
-    return options.number(who, "label_smoothing", label_smoothing, 0, 1)
 
 
 def cross_entropy(
@@ -186,16 +259,18 @@ def cross_entropy(
     *,
     weight: Tensor = None,
     label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
     """The mean of -log softmax(logits)[label], for logits of (N, classes, ...).
 
     `target` is class indices of (N, ...), or probabilities in the shape of the logits. `weight` has
-    a factor for each class; with indices, the mean is then over the labels' weights.
+    a factor for each class; with indices, the mean is then over the labels' weights. Labels
+    equal to `ignore_index` are left out of the mean, which is 0 if no other is left.
     """
     who = "cross_entropy"
-    recipe = Recipe(who, _forward, (checked_smoothing(who, label_smoothing),))
+    recipe = Recipe(who, _forward, (Settings.checked(who, label_smoothing, ignore_index),))
     return call(recipe, logits, target, optional={"weight": weight}, out=out, blend=blend)
 
 
@@ -205,10 +280,11 @@ def cross_entropy_backward(
     *,
     weight: Tensor = None,
     label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
     """The gradient of `cross_entropy` for the logits."""
     who = "cross_entropy_backward"
-    recipe = Recipe(who, _backward, (checked_smoothing(who, label_smoothing),))
+    recipe = Recipe(who, _backward, (Settings.checked(who, label_smoothing, ignore_index),))
     return call(recipe, logits, target, optional={"weight": weight}, out=out, blend=blend)

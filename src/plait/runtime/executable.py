@@ -117,8 +117,13 @@ class Executable(ABC):
 
 
 def _check_range(check: RangeCheck, indices: Array) -> None:
-    if indices.size and (indices.min() < 0 or indices.max() >= check.count):
-        where = tuple(np.argwhere((indices < 0) | (indices >= check.count))[0].tolist())
+    if not indices.size or (indices.min() >= 0 and indices.max() < check.count):
+        return
+    wrong = (indices < 0) | (indices >= check.count)
+    if check.ignored is not None:
+        wrong &= indices != check.ignored
+    if wrong.any():
+        where = tuple(np.argwhere(wrong)[0].tolist())
         sample = f"sample {where[0]}" if where else "the sample"
         inside = f" at {where[1:]}" if where[1:] else ""
         raise InvalidArgument(

@@ -30,12 +30,12 @@ from plait.train.checkpoint import Checkpoint, Position
 from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog
-from plait.train.metrics import Metrics
+from plait.train.metrics import Metrics, pooled
 from plait.train.network import Network
 from plait.train.progress import Display
 from plait.train.recipe import SAVE_EVERY, Recipe, check_resumable, settings_of
 from plait.train.run_folder import RunFolder
-from plait.train.scoring import as_taken, class_report, pooled
+from plait.train.scoring import as_taken, class_report
 
 
 @dataclass(frozen=True)

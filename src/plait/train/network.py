@@ -31,15 +31,11 @@ from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.accumulator import Accumulator
 from plait.train.inspection import Inspection, inspect
-from plait.train.metrics import Metrics, record_accuracy
+from plait.train.metrics import Metrics, metrics_of, record_accuracy
 from plait.train.objective import Batch, Objective, loss_seed
 from plait.train.phases import Phases
 from plait.train.ranks import ranks_of, record_means
 from plait.train.summary import Summary, summarize
-
-
-def _metrics(loss: Any, accuracy: Any, batch: Batch) -> Metrics:
-    return Metrics(float(loss), None if accuracy is None else float(accuracy), batch.samples)
 
 
 class Network:
@@ -140,7 +136,8 @@ class Network:
                 if sums.steps >= self._steps_per_update:
                     self.update()
         if self._scores is not None:
-            self._scores.append((_metrics(loss, accuracy, batch), bound.plan))
+            metrics = metrics_of(self._objective, loss, accuracy, batch.samples)
+            self._scores.append((metrics, bound.plan))
         return float(loss)
 
     def _scored_step(self, x: Any, target: Any) -> tuple[Metrics, Plan | None]:
@@ -256,7 +253,7 @@ class Network:
         key = objective.version(), with_outputs
         loss, losses, accuracy, outputs, _ = batch.bind(self._plans, "evaluate", record, key).run()
         self._report(losses)
-        return _metrics(loss, accuracy, batch), outputs
+        return metrics_of(objective, loss, accuracy, batch.samples), outputs
 
     def state_dict(self) -> dict[str, Array]:
         """The model's state dict, and under "loss." that of the losses."""

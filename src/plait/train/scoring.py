@@ -20,7 +20,6 @@ from plait.data.batches import ahead
 from plait.nn.passes import is_channels_last
 from plait.runtime.devices import to_device
 from plait.train.log.predictions import Predictions
-from plait.train.metrics import Metrics
 from plait.train.network import Network
 
 _PIXELS_AT_ONCE = 800_000
@@ -48,15 +47,6 @@ def as_taken(net: Network, batches: Iterable[tuple[Array, Array]]) -> Iterator[t
     with closing(ahead(take, range(sys.maxsize), threads=1, depth=_UPLOADS_AHEAD)) as taken:
         while (batch := next(taken)) is not None:
             yield batch
-
-
-def pooled(parts: Sequence[Metrics]) -> Metrics:
-    samples = sum(part.samples for part in parts)
-    loss = sum(part.loss * part.samples for part in parts) / samples
-    if parts[0].accuracy is None:
-        return Metrics(loss, None, samples)
-    hits = math.fsum((part.accuracy or 0) * part.samples for part in parts)
-    return Metrics(loss, round(hits / samples, 12), samples)
 
 
 def class_report(

@@ -45,23 +45,27 @@ class Predictions:
     def _name(self, label: int) -> str:
         return self._classes[label] if 0 <= label < len(self._classes) else str(label)
 
-    def add(self, x: Any, target: Array, outputs: Array) -> None:
+    def add(self, x: Any, target: Array, outputs: Array, ignored: int | None = None) -> None:
         """`x` fetches the inputs, if some of them may be shown."""
         if not outputs.size or outputs.ndim < 2 or len(outputs) != len(target):
             return
+        counts = np.ones(target.shape, bool) if ignored is None else target != ignored
         if target.dtype in FLOATS or target.shape != outputs.shape[:1] + outputs.shape[2:]:
             if _is_image(outputs) and target.shape == outputs.shape and not self._galleries:
                 self._add_maps("reconstructions", x(), target, outputs, ("target", "output"))
-        elif target.min() < 0 or max(target.max(), 1) >= outputs.shape[1]:
+        elif (
+            target.min(initial=0, where=counts) < 0
+            or target.max(initial=1, where=counts) >= outputs.shape[1]
+        ):
             self._has_classes = False  # Such as one logit for two classes, or an embedding.
         elif outputs.ndim == 2:
-            self._add_labels(x, target, outputs.astype(np.float64))
+            self._add_labels(x, np.flatnonzero(counts), target, outputs.astype(np.float64))
         else:
             sparse: Any = (
                 ...,
                 *(slice(None, None, n // _COUNTED_SIDE + 1) for n in target.shape[1:]),
             )
-            self._tally(target[sparse], outputs[sparse].argmax(1))
+            self._tally(target[sparse][counts[sparse]], outputs[sparse].argmax(1)[counts[sparse]])
             if outputs.ndim == 4 and not self._galleries:
                 masks = target[:_SHOWN_MAPS], outputs[:_SHOWN_MAPS].argmax(1)
                 true, guessed = (np.stack(list(map(coloured, own))) for own in masks)
@@ -83,12 +87,16 @@ class Predictions:
             for title, own in rows
         ]
 
-    def _add_labels(self, x: Callable[[], Array], labels: Array, logits: Array) -> None:
+    def _add_labels(
+        self, x: Callable[[], Array], rows: Array, labels: Array, logits: Array
+    ) -> None:
+        """Only those `rows` of the batch count."""
+        size, labels, logits = len(labels), labels[rows], logits[rows]
         self._tally(labels, guesses := logits.argmax(1))
         with np.errstate(all="ignore"):
             sureness = np.nan_to_num(1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1))
             margins = np.nan_to_num(logits.max(1) - logits[np.arange(len(labels)), labels])
-        is_wrong, places = guesses != labels, self._count + np.arange(len(labels))
+        is_wrong, places = guesses != labels, self._count + rows
         # Sets are often sorted by class. These ranks pick the same samples each time, well spread.
         ranks = places * GOLDEN % 1, np.where(is_wrong, margins, -np.inf)
         wanted = [
@@ -97,12 +105,12 @@ class Predictions:
             for n in np.argsort(-own, kind="stable")[:_SHOWN]
             if own[n] > (kept[0].rank if len(kept) == _SHOWN else -np.inf)
         ]
-        if not wanted or not _is_image(images := x()) or len(images) != len(labels):
+        if not wanted or not _is_image(images := x()) or len(images) != size:
             return
         for kept, rank, n in wanted:
             truth = f"\nis {self._name(labels[n])}" if is_wrong[n] else ""
             caption = f"{self._name(guesses[n])} · {sureness[n]:.0%}{truth}"
-            sample = _Sample(rank, places[n], images[n].copy(), caption, bool(is_wrong[n]))
+            sample = _Sample(rank, places[n], images[rows[n]].copy(), caption, bool(is_wrong[n]))
             (heapq.heappushpop if len(kept) == _SHOWN else heapq.heappush)(kept, sample)
 
     def _shown(self, sample: _Sample) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from plait.train.log.events import EVENTS, FORMAT, Events, last_step
 from plait.train.log.layers import Update, layers_of
 from plait.train.log.pictures import picture
 from plait.train.log.predictions import Predictions
-from plait.train.metrics import Metrics, is_cross_entropy
+from plait.train.metrics import Metrics, ignored_by, is_cross_entropy
 from plait.train.network import Network
 
 _RESERVED = ("step", "time", "kind")
@@ -250,13 +250,13 @@ class RunLog:
 
         with self._predictions.spending():
             pairs = [pair for pair in net._objective.pairs(outputs, target) if pair[0] is not None]
-            _, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
+            loss, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
             if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
                 return metrics  # Only the loss knows which goes with which.
             wanted, made = tree.leaves(wanted)[0], taken(tree.leaves(y)[0], False)
             if made.ndim and len(wanted.shape):
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)
-                found.add(lambda: taken(tree.leaves(x)[0]), wanted, made)
+                found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, ignored_by(loss))
         return metrics
 
     def _validated(self, metrics: Metrics, found: Predictions | None) -> None:
