@@ -13,6 +13,7 @@ from benchmarks.contestant import LEARNING_RATE, plait_network
 from benchmarks.workloads import WORKLOADS
 from plait import ops
 from plait.backends.steps import timing
+from tests.cli.support import accuracy, command
 from tests.support import with_gradients
 
 pytestmark = pytest.mark.real_gpu
@@ -86,3 +87,13 @@ def test_a_bfloat16_step_is_as_close_to_float64_as_pytorchs_and_repeats_its_bits
         ours = np.linalg.norm((start[key] - first[key]) / LEARNING_RATE - gradient)
         theirs = np.linalg.norm(rough[key] - gradient)
         assert ours <= 2 * theirs + 0.01 * np.linalg.norm(gradient), key
+
+
+def test_the_demo_learns_and_saves_the_same_bytes_each_time(tmp_path):
+    for name in "ab":
+        done = command(
+            "demo", "--device", "cuda", "--precision", "bfloat16", "--out", tmp_path / name
+        )
+        assert accuracy(done) >= 86
+    first, second = (tmp_path / name / "last.safetensors" for name in "ab")
+    assert first.read_bytes() == second.read_bytes()
