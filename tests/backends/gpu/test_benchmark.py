@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from benchmarks import gpu
+from benchmarks import gpu, gpu_tiles
 from benchmarks.workloads import Workload
 from tests import gpu_check
 
@@ -19,6 +19,12 @@ def test_the_operators_agree_with_pytorch(capsys):
 def test_steps_are_compared(capsys):
     gpu.steps("bfloat16", [Workload("small", (2, 1, 28, 28), 10)], seconds=0, rounds=1)
     assert "| small | 2 |" in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_every_product_is_tried_with_other_tiles(capsys):
+    gpu_tiles.sweep(Workload("small", (1, 1, 28, 28), 10), "bfloat16", gpu_tiles.TILES[:1])
+    assert len(re.findall(r"product on bfloat16.* \| [\d.]+ \|", capsys.readouterr().out)) == 11
 
 
 def test_the_check_goes_on_past_failures_and_keeps_what_it_has_found(tmp_path):
