@@ -81,10 +81,8 @@ def _conv_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
         products.append(problem.product(a, b, output, GROUP if is_thin else OUTPUT, for_filter))
     if products and _is_worth_padding(products[0], mode, chip):
         a, copying = _padded(chip, a)
-        products, launches = (
-            [_with_channels(product, a) for product in products],
-            launches + copying,
-        )
+        products = [_with_channels(product, a) for product in products]
+        launches += copying
     for product in products:
         launches += product_launches(chip, product, mode, INPUT)
     return launches

@@ -60,8 +60,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     busy: int  # A long sum is split until there are about this many programs.
-    is_turned: bool = False
-    reads_early: bool = False
+    is_turned: bool = False  # Rows run across, so a thread holds much of each column's reduction.
+    reads_early: bool = False  # The epilogue's inputs are asked for before the sum.
     registers: int | None = None
 
 
@@ -99,9 +99,8 @@ def _side(loops: Contraction, axes: tuple[int, ...], channel: int | None, most: 
         return Side.of(loops.sizes, axes, is_flat=True).cut(_LEAST, most, 64)
     ordered, count = sorted(axes, key=lambda axis: axis == channel), loops.sizes[channel]
     is_flat = count < _LEAST or (count % 4 == 0 and count % most > 0)
-    side = replace(Side.of(loops.sizes, ordered, is_flat=is_flat), is_fixed=is_flat)
-    side = side if side.is_flat else replace(side, is_fixed=False)
-    return side.cut(_LEAST, most, 64).trusted()
+    side = Side.of(loops.sizes, ordered, is_flat=is_flat)
+    return replace(side, is_fixed=side.is_flat).cut(_LEAST, most, 64).trusted()
 
 
 def _cut(product: Product, channel: int | None, tile: Tile) -> Blocking:
@@ -127,7 +126,7 @@ def _depthwise(product: Product, tile: Tile) -> Blocking:
     return Blocking(tile, Side.of(loops.sizes, loops.batch), rows, sums, columns).split(1)
 
 
-def tile_for(product: Product, channel: int | None, unit: Unit, chip: Chip) -> Tile:
+def tile_for(product: Product, unit: Unit, chip: Chip) -> Tile:
     loops = product.loops
     if loops.is_depthwise:
         return Tile(16, 1, 64, 4, 1, 8 * PROCESSORS)
@@ -138,26 +137,19 @@ def tile_for(product: Product, channel: int | None, unit: Unit, chip: Chip) -> T
     rows, sums = (math.prod(loops.sizes[a] for a in axes) for axes in (loops.rows, loops.sums))
     is_turned = bool(product.output.reducers) and columns >= 64
     streams = sum(t.is_streamed for t in product.output.fragment.reads)
+    small = Tile(64, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
     if rows * columns * max(sums // 2048, 1) < PROCESSORS * 128 * 128 or streams > 3:
-        return Tile(64, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
+        return small
     if columns <= 64 or (streams > 1 and is_turned):
-        return Tile(128, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
-    return Tile(
-        128,
-        depth,
-        128,
-        8,
-        chip.stages,
-        2 * PROCESSORS,
-        is_turned,
-        False,
-        None if streams or unit.result == INT32 else 128,
-    )
+        return small._replace(rows=128)
+    # With 128 registers two programs share a processor. Inputs or a second sum would spill.
+    registers = None if streams or unit.result == INT32 else 128
+    return small._replace(rows=128, columns=128, warps=8, registers=registers)
 
 
 def blocking_of(product: Product, channel: int | None, unit: Unit, chip: Chip) -> Blocking:
     """If A has taps, `channel` is the loop axis along its channels."""
-    tile = tile_for(product, channel, unit, chip)
+    tile = tile_for(product, unit, chip)
     if product.loops.is_depthwise:
         return _depthwise(product, tile)
     edge = (tile.rows + tile.columns) * unit.dtype.itemsize * tile.stages
