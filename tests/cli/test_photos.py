@@ -41,9 +41,17 @@ def test_evaluate_scores_each_class_by_name(home, tmp_path):
     )
 
 
-def test_evaluate_says_when_it_scores_the_training_images(home):
-    assert "flatter" in command("evaluate", "runs/pets", "pets/train", cwd=home).stderr
+def test_evaluate_leaves_out_what_the_run_and_its_parent_trained_on(home, tmp_path):
+    report = json.loads(command("evaluate", "runs/pets", "pets/train", "--json", cwd=home).stdout)
+    assert report["left_out"] == 60 - report["samples"] > 40
     assert "flatter" not in command("evaluate", "runs/pets", "pets/test", cwd=home).stderr
+    class_folders(tmp_path / "more", 12, seed=3)
+    options = "--weights", home / "runs/pets", "--epochs", 1, "--out", tmp_path / "run"
+    assert command("train", tmp_path / "more", *options).returncode == 0
+    inherited = json.loads(
+        command("evaluate", tmp_path / "run", home / "pets/train", "--json").stdout
+    )
+    assert inherited["left_out"] == report["left_out"]
 
 
 def test_predict_takes_files_and_folders_and_agrees_with_the_exported_model(home, tmp_path):

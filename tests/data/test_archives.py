@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import plait
+from plait.data.framing import Wishes
 from plait.data.loading import load_for_scoring
-from tests.data.files import CLASSES, contents, expected, pictures, squares
+from plait.data.options import Options
+from tests.data.files import CLASSES, class_folders, contents, expected, pictures, squares
+from tests.data.public import Files
 
 X, Y = pictures()
 NAMES = np.array(CLASSES)
@@ -32,7 +35,7 @@ def test_each_way_to_fill_an_npz_file(tmp_path, arrays, classes):
 
 def test_splits_and_masks_in_an_npz_file(tmp_path):
     x, y = squares()
-    np.savez(tmp_path / "s.npz", x_train=x, y_train=y, x_val=x[:2], y_val=y[:2])
+    np.savez(tmp_path / "s.npz", x_train=x, y_train=y, x_val=x[:2] + 1, y_val=y[:2])
     data = plait.data.load(tmp_path, size=32)
     assert (data.classes, data.validation.images.shape) == (("0", "255"), (2, 1, 32, 32))
     np.testing.assert_array_equal(data.train.labels[:, ::2, ::2], y // 255)
@@ -98,7 +101,7 @@ def test_cifar_10(tmp_path):
         ("data_batch_2", slice(6, 12)),
         ("test_batch", slice(3)),
     ):
-        records(x[part], y[part]).tofile(folder / f"{name}.bin")
+        records(x[part] + ("test" in name), y[part]).tofile(folder / f"{name}.bin")
     (folder / "batches.meta.txt").write_text("\r\n".join(CLASSES) + "\n\n", "utf-8")
     data = plait.data.load(tmp_path, hold_out=0)
     assert (contents(data.train, data.classes), len(data.test)) == (expected(x, y), 3)
@@ -120,5 +123,48 @@ def test_scoring_prepares_the_pixels_as_training_did(tmp_path, stray):
     test[0, 0, 0] = stray
     np.savez(tmp_path / "s.npz", x_train=X / 255, y_train=Y, x_test=test, y_test=Y)
     data = plait.data.load(tmp_path)
-    _, scored = load_for_scoring(tmp_path, data.classes, data.preprocessing)
-    assert scored.preprocessing == data.preprocessing
+    wishes = Wishes(preprocessing=data.preprocessing)
+    scored = load_for_scoring(tmp_path, "classification", data.classes, wishes, Options(), {}, None)
+    assert scored.pools.preprocessing == data.preprocessing
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".csv"])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["planes", "interleaved"])
+def test_rows_of_colours_in_either_order(tmp_path, axes, suffix):
+    y, x = np.mgrid[:32, :32]
+    ramps = np.array([[200 + x - n, 20 + y + n, 90 + 0 * x] for n in range(20)], np.uint8)
+    real = (
+        plait.data.fashion_mnist_sample().train.images[:20]
+        // np.array([1, 2, 3], "u1")[:, None, None]
+    )
+    for images in ramps, real:
+        rows, labels = images.transpose(axes).reshape(20, -1), np.arange(20) % 2
+        np.savez(tmp_path / "s.npz", data=rows, labels=labels)
+        header = ",".join(["label", *(f"p{n}" for n in range(rows.shape[1]))])
+        np.savetxt(tmp_path / "s.csv", np.c_[labels, rows], "%d", ",", header=header, comments="")
+        data = plait.data.load(tmp_path / f"s{suffix}", hold_out=0)
+        np.testing.assert_array_equal(data.train.images, images)
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind"),
+    [(Y / 7, "regression"), (np.eye(3)[Y] + np.eye(3)[Y * 0] > 0, "multi-label")],
+)
+def test_tags_and_measurements_in_arrays(tmp_path, labels, kind):
+    np.savez(tmp_path / "s.npz", x=X, y=labels)
+    with pytest.raises(plait.DataError, match=f"a {kind} set"):
+        plait.data.load(tmp_path)
+
+
+def test_of_several_sources_each_can_be_picked(tmp_path):
+    files = Files(tmp_path)
+    for n, name in enumerate(["a.npz", "b.npz"]):
+        np.savez(tmp_path / name, x=X[n:], y=Y[n:], patient=np.arange(n, 12) // 2)
+    sizes = [len(files.loaded(**x).train) for x in files.refused("any of a.npz, b.npz")]
+    assert sizes == [12, 11]
+    assert (
+        len(files.loaded(labels="a.npz", group_column="patient", hold_out=0.3).validation) % 2 == 0
+    )
+    (tmp_path / "a.npz").rename(tmp_path / "train.npz")
+    class_folders(tmp_path / "photos", 6)
+    assert [len(files.loaded(**x).train) for x in files.refused("it has both")] == [6, 12]

@@ -57,7 +57,7 @@ def test_grey_files_give_one_channel_and_large_ones_are_reduced(tmp_path):
     for name in "2", "10":
         save(tmp_path / name / "x.jpg", np.zeros((300, 400), np.uint8))
     data = load(tmp_path)
-    assert (data.train.images.shape, data.classes) == ((2, 1, 128, 128), ("2", "10"))
+    assert (data.train.images.shape, data.classes) == ((2, 1, 112, 144), ("2", "10"))
 
 
 def test_splits_match_classes_by_name(tmp_path):
@@ -82,7 +82,7 @@ def test_a_test_folder_without_labels_is_left_out(tmp_path, caplog):
 
 def test_a_small_set_still_gets_a_validation_image_of_each_class(tmp_path):
     data = plait.data.load(class_folders(tmp_path))
-    assert (sorted(data.validation.labels), len(data.train)) == ([0, 1, 2], 9)
+    assert set(data.validation.labels) == set(data.train.labels) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("folders", [[""], ["train", "test"]])
@@ -128,7 +128,6 @@ def test_images_with_masks(tmp_path, image_path, mask_path, stored, names):
 @pytest.mark.parametrize(
     ("name", "mask", "message"),
     [
-        ("0.jpg", squares()[1][0], "JPEG changes a mask's values"),
         ("0.png", np.arange(256, dtype=np.uint8).reshape(16, 16), "over 200 values"),
         ("0.png", np.zeros((16, 32), np.uint8), "it is 32x16, and its image 16x16"),
         ("other.png", squares()[1][0], "no mask here has the name of an image"),

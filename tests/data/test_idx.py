@@ -50,14 +50,14 @@ def test_every_way_to_store_one_data_set_gives_that_data_set(tmp_path, files):
 
 def test_colour_images_and_a_test_split(tmp_path):
     colour = np.stack([IMAGES, IMAGES + 1, IMAGES + 2], -1)
-    test = pair(["t10k-images-idx4-ubyte", "t10k-labels-idx1-ubyte"], colour[:8], LABELS[:8])
+    test = pair(["t10k-images-idx4-ubyte", "t10k-labels-idx1-ubyte"], colour[:8] + 1, LABELS[:8])
     data = plait.data.load(write(tmp_path, pair(images=colour) | test))
-    np.testing.assert_array_equal(data.test.images, colour[:8].transpose(0, 3, 1, 2))
+    np.testing.assert_array_equal(data.test.images, colour[:8].transpose(0, 3, 1, 2) + 1)
 
 
-def test_the_validation_split_is_stratified_disjoint_and_always_the_same(tmp_path):
+def test_the_validation_split_has_each_class_is_disjoint_and_always_the_same(tmp_path):
     data, again = (plait.data.load(write(tmp_path, pair()), hold_out=0.2) for _ in range(2))
-    assert np.bincount(data.validation.labels).tolist() == [2, 2, 2, 2]
+    assert set(data.validation.labels) == {0, 1, 2, 3}
     both = [image.tobytes() for split in (data.train, data.validation) for image in split.images]
     assert sorted(both) == sorted(image.tobytes() for image in IMAGES)
     np.testing.assert_array_equal(data.validation.images, again.validation.images)

@@ -8,7 +8,8 @@ from PIL import Image
 
 import plait
 from plait.data import Preprocessing, read_image
-from plait.data.images import Frame, decode_mask
+from plait.data.pixels import masks
+from plait.data.pixels.frame import Frame
 from tests.data.files import pictures, save
 
 COLOURS = np.array([[[255, 0, 0], [0, 200, 0]], [[0, 0, 255], [250, 250, 10]]], np.uint8)
@@ -109,7 +110,7 @@ def png(side, pixels=None, bits=8):
 def test_a_mask_is_not_cut_to_the_high_bytes_of_its_colours(tmp_path):
     (tmp_path / "x.png").write_bytes(png(1, zlib.compress(bytes([0, 0, 1, 0, 2, 0, 3])), bits=16))
     with pytest.raises(plait.DataError, match="several channels of 16 bits"):
-        decode_mask(tmp_path / "x.png", Frame(3, (1, 1)))
+        masks.decode(tmp_path / "x.png", Frame((1, 1)))
 
 
 def test_unreadable_files_are_named_with_the_cause(tmp_path):

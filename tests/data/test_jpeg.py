@@ -69,7 +69,7 @@ def from_files(tmp_path):
         expected = {}
         for name, blob in blobs.items():
             (path := tmp_path / "x.jpg").write_bytes(blob)
-            size = plait.data.images.header(path).size
+            size = plait.data.pixels.pictures.size_of(path)
             plain = Preprocessing([0] * channels, [1] * channels, size=size)
             expected[name] = read_image(path, plain)[0]
         return expected

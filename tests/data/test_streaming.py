@@ -6,9 +6,11 @@ import pytest
 
 import plait
 from plait.backends.cpu.jit.cache import DiskCache
-from plait.data import Augmentation, Preprocessing, Split, image_cache, images
+from plait.data import Augmentation, Preprocessing, Split
 from plait.data.batches import epoch_batches
 from plait.data.lazy import LazyArray
+from plait.data.pixels import cache
+from plait.data.pixels.frame import Frame
 from tests.data.files import CLASSES, class_folders, contents, expected, pictures, save, squares
 from tests.support import assert_close, configured
 
@@ -16,8 +18,8 @@ from tests.support import assert_close, configured
 @pytest.fixture
 def decoded(tmp_path, monkeypatch):
     """The files that are decoded, with a cache of the test's own."""
-    seen, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda *given: seen.append(given[0]) or decode(*given))
+    seen, decode = [], Frame.decode
+    monkeypatch.setattr(Frame, "decode", lambda *x, **y: seen.append(x[1]) or decode(*x, **y))
     class_folders(tmp_path / "set")
     with configured(cache=DiskCache(tmp_path / "cache")):
         yield seen
@@ -57,7 +59,7 @@ def test_an_unwritable_cache_only_costs_time(tmp_path, decoded):
 
 
 def test_what_the_cache_has_no_room_for_is_decoded_again(tmp_path, decoded, monkeypatch):
-    monkeypatch.setattr(image_cache, "MAX_BYTES", 5 * 8 * 8 * 3)
+    monkeypatch.setattr(cache, "MAX_BYTES", 5 * 8 * 8 * 3)
     data = read_twice(tmp_path)
     assert sum(decoded.count(path) == 1 for path in set(decoded)) == 5
     save(decoded[-1], np.zeros((8, 8, 3), np.uint8))
@@ -113,6 +115,17 @@ def test_a_mask_moves_with_its_image():
     x, y = epoch(Split(images[:, None], masks // 255), Augmentation(crop=0.2, flip=True))
     np.testing.assert_array_equal(x[:, 0] > 100, y)
     assert sum(mask.tobytes() not in (masks // 255).astype(int).tobytes() for mask in y) > 5
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_shrinking_keeps_the_edges_in_view_and_the_mask_on_its_image(dtype):
+    masks = np.zeros((40, 32, 48), int)
+    masks[:, 1:4, 1:4], masks[:, -4:-1, -4:-1] = 1, 2
+    x, y = epoch(Split((masks[:, None] * 100).astype(dtype), masks), Augmentation(shrink=0.125))
+    assert all(set(np.unique(mask)) == {0, 1, 2} for mask in y)
+    assert (x.max((1, 2, 3)) > 190).all()
+    assert np.mean(np.rint(x[:, 0] / 100) == y) > 0.99
+    assert len({mask.tobytes() for mask in y}) > 20
 
 
 def test_flip_mirrors_about_half():

@@ -16,7 +16,7 @@ def text(rows, separator=",", end="\n"):
 FORMS = {
     "plain": lambda rows: text(rows).encode(),
     "BOM and CRLF": lambda rows: text(rows, end="\r\n").encode("utf-8-sig"),
-    "semicolons": lambda rows: ("sep=;\n" + text(rows, ";")).encode("cp1252"),
+    "semicolons": lambda rows: ("sep=;\n" + text(rows, ";")).encode(),
     "tabs in UTF-16": lambda rows: text(rows, "\t").encode("utf-16"),
     "blank rows": lambda rows: ("\n" + text(rows, end="\n,,\n\n")).encode(),
     "a title": lambda rows: ("My pets,,\n\n" + text(rows)).encode(),

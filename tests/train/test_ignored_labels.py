@@ -36,6 +36,20 @@ def test_validation_is_over_the_counted_pixels_however_batches_share_them(tmp_pa
     assert np.sum(confusion_in(tmp_path)["counts"]) == (labels > 0).sum()
 
 
+@pytest.mark.parametrize("loss", ["cross_entropy", ops.cross_entropy, nn.CrossEntropy()])
+def test_fit_ignores_what_the_data_set_does(loss):
+    labels = np.random.default_rng(0).choice([0, 1, 2, 255], (6, 4, 4))
+    split = plait.data.Split(normal(0, (6, 1, 4, 4)), labels)
+    data, records = plait.data.Dataset(split, validation=split, ignore_index=255), []
+    for own in loss, nn.CrossEntropy(ignore_index=255):
+        net = plait.Network(network(None).model, loss=own, optimizer=optim.SGD(0.1))
+        records += plait.fit(net, data, epochs=1, progress=False)
+    assert (records[0].loss, records[0].validation) == (records[1].loss, records[1].validation)
+    assert (data.classes, getattr(loss, "ignore_index", None)) == (("0", "1", "2"), None)
+    with pytest.raises(plait.InvalidArgument, match="the loss ignores the label 0"):
+        plait.fit(network(0), data, epochs=1)
+
+
 @pytest.mark.parametrize("shape", [(5, 1, 1, 1), (5, 1, 3, 2)])
 def test_a_label_beyond_the_classes_is_left_out_of_a_batchs_scores_and_its_log(tmp_path, shape):
     x, labels = normal(0, shape), np.arange(np.prod(shape)).reshape(5, *shape[2:]) % 3

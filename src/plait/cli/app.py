@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from plait.cli.data import data
 from plait.cli.demo import demo
 from plait.cli.devices import devices
 from plait.cli.evaluate import evaluate
@@ -14,20 +15,22 @@ from plait.cli.export import export
 from plait.cli.monitor import monitor, report
 from plait.cli.predict import predict
 from plait.cli.profile import profile
+from plait.cli.reading import Command
 from plait.cli.size import size
 from plait.cli.summary import summary
 from plait.cli.train import train
 from plait.core import launcher
 from plait.core.errors import Error
+from plait.core.notices import printable
 from plait.core.version import __version__
 from plait.dist.engine import end_the_job
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    *(demo, train, monitor, report, evaluate, predict, export),
+    *(demo, data, train, monitor, report, evaluate, predict, export),
     *(summary, size, profile, devices),
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -54,6 +57,6 @@ def main() -> None:
         # If rank 0 has an error too, it ends the job before the others repeat it.
         if rank := launcher.rank():
             time.sleep(1)
-        print(f"plait: {f'rank {rank}: ' if rank else ''}{error}", file=sys.stderr)
+        print(f"plait: {f'rank {rank}: ' if rank else ''}{printable(str(error))}", file=sys.stderr)
         end_the_job(1)
         sys.exit(1)

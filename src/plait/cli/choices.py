@@ -12,12 +12,13 @@ from plait.core import options, seeding
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
+from plait.data.options import flag as flag_of
 from plait.data.preprocessing import MAX_SIDE
 from plait.models.registry import classifiers
 from plait.train.checkpoint import Checkpoint
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-_AUGMENTATIONS: dict[str, Any] = {"crop": 0.125, "flip": True, "colour": 0.2}
+_AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, "colour": 0.2}
 # A run cannot go on with another value of these.
 _FIXED = ("model", "weights", "size", "batch_size", "seed")
 _STEPS_FROM_SCRATCH, _STEPS_TO_TUNE = 1500, 200
@@ -30,7 +31,7 @@ class Choices:
     model: Any = None
     weights: str | None = None
     freeze: list[str] | None = None
-    size: int | None = None
+    size: int | tuple[int, int] | None = None
     epochs: Any = None
     batch_size: Any = None
     lr: Any = None
@@ -42,13 +43,17 @@ class Choices:
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
-            flag = _flag(name)
+            flag = flag_of(name)
             if name in ("model", "precision"):
                 options.choice(
                     "train", flag, value, models.names() if name == "model" else PRECISIONS
                 )
-            elif name in ("epochs", "batch_size", "patience", "size"):
-                options.integer("train", flag, value, most=MAX_SIDE if name == "size" else 10**9)
+            elif name in ("epochs", "batch_size", "patience"):
+                options.integer("train", flag, value, most=10**9)
+            elif name == "size":
+                options.integer(
+                    "train", flag, max(options.integers("train", flag, value, 2)), most=MAX_SIDE
+                )
             elif name == "lr":
                 options.number("train", flag, value, least=0)
             elif name == "seed":
@@ -58,10 +63,6 @@ class Choices:
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def augmentation(text: str) -> Augmentation | None:
@@ -103,7 +104,7 @@ def completed(given: Choices, data: Dataset) -> Choices:
         ),
         batch_size=batch_size,
         lr=5e-3 if model == "small" else 1e-4 if model in ("vgg16", "alexnet") else 1e-3,
-        augment="none" if is_plain else "crop,colour",
+        augment="none" if is_plain else "shrink,colour" if channels in (1, 3) else "shrink",
         seed=0,
         precision="float32",
     )
@@ -113,10 +114,16 @@ def completed(given: Choices, data: Dataset) -> Choices:
 def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
     if not (saved := checkpoint._settings.get("command")):
         raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
-    if checkpoint.preprocessing.size == (given.size, given.size):
+    if checkpoint.preprocessing.size == (
+        given.size and options.integers("train", "--size", given.size, 2)
+    ):
         given = dataclasses.replace(given, size=None)
     for name, value in given.given().items():
         if name in _FIXED and value != saved[name]:
-            before = f"no {_flag(name)}" if saved[name] is None else f"{_flag(name)} {saved[name]}"
-            raise DataError(f"{folder}: cannot resume with {_flag(name)} {value}: it had {before}")
+            before = (
+                f"no {flag_of(name)}" if saved[name] is None else f"{flag_of(name)} {saved[name]}"
+            )
+            raise DataError(
+                f"{folder}: cannot resume with {flag_of(name)} {value}: it had {before}"
+            )
     return Choices(**{**saved, **given.given()})

@@ -6,46 +6,74 @@ from typing import Annotated, Any
 
 import typer
 
+from plait.cli.reading import Flags, with_flags
 from plait.cli.train import DeviceOption
 from plait.core.errors import DataError
+from plait.core.files import as_path
 from plait.core.notices import notify
-from plait.data.loading import load_for_scoring, set_aside
-from plait.data.readers.parts import WHOLE
+from plait.core.tables import table
+from plait.data.framing import Wishes
+from plait.data.loading import Scored, load_for_scoring
+from plait.data.options import CLASSIFICATION, SEGMENTATION
+from plait.data.readers.reading import WHOLE
 from plait.models.registry import classifiers
-from plait.train.checkpoint import load_checkpoint
+from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.network import Network
-from plait.train.recipe import was_trained_on
 from plait.train.scoring import class_report
-from plait.train.tables import table
 
 RunArgument = Annotated[Path, typer.Argument(help="A run folder, or one checkpoint file.")]
 _WIDEST_MATRIX, _CONFUSIONS = 20, 10
 
 
+@with_flags
 def evaluate(
     run: RunArgument,
     data: Annotated[Path, typer.Argument(help="A data set. Its test split is used if it has one.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    include_trained: Annotated[
+        bool, typer.Option("--include-trained", help="Also score images that the run trained on.")
+    ] = False,
     device: DeviceOption = "cpu",
+    *,
+    flags: Flags,
 ) -> None:
     """Score a run's best checkpoint, class by class."""
     checkpoint = load_checkpoint(run)
-    net, about = Network(checkpoint.model(), device=device), checkpoint.description
-    name, found = load_for_scoring(data, checkpoint.classes, checkpoint.preprocessing)
-    assert about is not None
-    if (has_masks := found.train.labels.ndim > 1) == (about.name in classifiers()):
+    net = Network(checkpoint.model(), device=device)
+    found = _to_score(as_path("evaluate", data), checkpoint, flags, include_trained)
+    if found.split is None:
         raise DataError(
-            f"{data}: it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
+            f"{data}: the model was trained on all {found.left_out:,} of these images, or on their "
+            "copies or groups, so they would flatter it; to score them, pass --include-trained"
         )
-    if name in (WHOLE, "train") and was_trained_on(checkpoint._settings, set_aside(found.train)[0]):
-        notify(f"{data}: the model was trained on most of these images, so they flatter it")
-    report = class_report(net, found.train, found.preprocessing, checkpoint.classes)
+    if found.left_out:
+        notify(
+            f"{data}: left out {found.left_out:,} images that would flatter the model: it was "
+            "trained on them, or on their copies or groups. --include-trained scores them too"
+        )
+    name, pools = found.name, found.pools
+    report = class_report(net, found.split, pools.preprocessing, pools.classes, pools.ignore_index)
     if as_json:
-        print(json.dumps(report | {"split": name, "skipped": len(found.skipped)}))
+        counts = {"skipped": found.skipped, "left_out": found.left_out}
+        print(json.dumps(report | {"split": name} | counts))
         return
     scores = f"accuracy {report['accuracy']:.2%}  loss {report['loss']:.4f}"
-    print(f"{'' if name == WHOLE else name + ' '}{scores}  on {report['samples']:,} images")
+    others = f" ({found.left_out:,} left out)" if found.left_out else ""
+    print(f"{'' if name == WHOLE else name + ' '}{scores}  on {report['samples']:,} images{others}")
     print(_class_table(report), _confusions(report), sep="\n\n", end="\n", flush=True)
+
+
+def _to_score(path: Path, checkpoint: Checkpoint, flags: Flags, include_trained: bool) -> Scored:
+    assert checkpoint.description is not None
+    how = checkpoint.preprocessing
+    crop = how.crop or False if flags.crop is None else flags.crop
+    wishes = Wishes.checked("evaluate", None, flags.channels, how, crop, flags.alpha)
+    task = CLASSIFICATION if checkpoint.description.name in classifiers() else SEGMENTATION
+    record, remembered = checkpoint._history.of_data(path, flags.options)
+    avoided = None if include_trained else record
+    return load_for_scoring(
+        path, task, checkpoint.classes, wishes, flags.options, remembered, avoided
+    )
 
 
 def _class_table(report: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ def export(
     checkpoint = load_checkpoint(run)
     model, about = checkpoint.model(), checkpoint.description
     assert about is not None
-    shape = about.channels, *about.size
+    shape = about.channels, *(checkpoint.preprocessing.size or about.size)
     onnx.save(
         model, file, shape, classes=checkpoint.classes, preprocessing=checkpoint.preprocessing
     )

@@ -20,10 +20,10 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.files import write_result
 from plait.core.notices import notify
-from plait.data import images
-from plait.data.batches import ahead
-from plait.data.loading import for_files
-from plait.data.readers.listing import images_below
+from plait.data import Preprocessing
+from plait.data.pixels import masks as mask_codes
+from plait.data.readers.inventory import Inventory
+from plait.data.workers import ahead
 from plait.models.registry import classifiers
 from plait.train.checkpoint import load_checkpoint
 from plait.train.network import Network
@@ -61,11 +61,11 @@ def predict(
         raise InvalidArgument(
             "predict: --out is for masks, and this model gives one label per image"
         )
-    frame, prepare = for_files(checkpoint.preprocessing, run)
+    prepare = checkpoint.preprocessing
     inputs, skipped = list(_inputs(files)), list[_Input]()
     masks = out and _mask_paths(out, inputs)
-    for batch in _batches(inputs, frame, skipped):
-        x = prepare(np.stack([each.pixels for each in batch]).transpose(0, 3, 1, 2))
+    for batch in _batches(inputs, prepare, skipped):
+        x = prepare(np.stack([each.pixels for each in batch]))
         for (source, _, size), chances in zip(batch, ops.softmax(net.predict(x)), strict=True):
             if not np.isfinite(chances).all():
                 raise NonFiniteError(f"{source.path}: the model gives NaN or inf for it")
@@ -87,23 +87,23 @@ def _inputs(given: Sequence[Path]) -> Iterator[_Input]:
     for path in given:
         if not os.path.isdir(path):
             yield _Input(path, Path(path.name), True)
-        elif found := list(images_below(path)):
+        elif found := [file.path for file in Inventory(path).images]:
             yield from (_Input(file, file.relative_to(path), False) for file in found)
         else:
             raise DataError(f"{path}: there are no images in this folder")
 
 
 def _batches(
-    inputs: Sequence[_Input], frame: images.Frame, skipped: list[_Input]
+    inputs: Sequence[_Input], prepare: Preprocessing, skipped: list[_Input]
 ) -> Iterator[list[_Decoded]]:
     def attempt(source: _Input) -> _Decoded | DataError:
         try:
-            return _Decoded(source, *images.decode(source.path, frame))
+            return _Decoded(source, *prepare._read(source.path))
         except DataError as error:
             return error
 
     warnings.filterwarnings("ignore", module="PIL")
-    size, batch = scoring_batch((frame.channels, *frame.size)), []
+    size, batch = scoring_batch((len(prepare.mean), *prepare._frame("predict").size)), []
     results = ahead(attempt, inputs, threads=settings.current().threads, depth=size)
     for source, result in zip(inputs, results, strict=True):
         if isinstance(result, DataError):
@@ -129,14 +129,17 @@ def _mask_paths(folder: Path, inputs: Sequence[_Input]) -> dict[_Input, Path]:
 
 def _write_mask(path: Path, chances: Array, size: tuple[int, int], classes: Sequence[str]) -> None:
     """At the image's own size, with the values or colours that the training masks had."""
-    colours = [images.colour_of(name, n) for n, name in enumerate(classes)]
+    codes = [n if (code := mask_codes.code_of(x)) is None else code for n, x in enumerate(classes)]
     best, top = np.zeros(size, np.intp), np.zeros(size, np.float32)
     for n, plane in enumerate(chances):
         image = Image.fromarray(np.ascontiguousarray(plane))
         enlarged = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
         best[enlarged > top] = n
         np.maximum(top, enlarged, out=top)
-    table, content = np.array(colours, np.uint8), io.BytesIO()
-    is_grey = (table == table[:, :1]).all()
-    Image.fromarray(table[best, 0] if is_grey else table[best]).save(content, "PNG")
+    table, content = np.array(codes), io.BytesIO()
+    if table.max() >= mask_codes.COLOUR:
+        table = mask_codes.colours(table).astype(np.uint8)
+    else:
+        table = table.astype(np.uint8 if table.min() >= 0 and table.max() < 256 else np.uint16)
+    Image.fromarray(table[best]).save(content, "PNG")
     write_result(path, content.getvalue())

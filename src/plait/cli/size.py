@@ -6,7 +6,7 @@ import typer
 
 from plait import nn
 from plait.core.errors import InvalidArgument
-from plait.train.tables import table
+from plait.core.tables import table
 
 
 def size(

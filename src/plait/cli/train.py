@@ -9,20 +9,25 @@ from typing import Annotated, Any
 
 import typer
 
-from plait import data as datasets
 from plait import dist, models, nn, optim
 from plait.cli import choices
 from plait.cli.choices import PRECISIONS, Choices
+from plait.cli.data import DataArgument
 from plait.cli.monitor import monitoring
+from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.core import launcher, seeding
 from plait.core.errors import DataError, InvalidArgument
-from plait.core.notices import listed
-from plait.data import Dataset
+from plait.core.files import as_path
+from plait.data import Dataset, loading, report
+from plait.data.framing import Wishes
+from plait.data.options import Options
+from plait.data.source import recalled
 from plait.models.registry import ends_of
 from plait.nn.parts import walk
 from plait.ops.ranks.transfer import ALONE
 from plait.runtime.devices import resolve
-from plait.train.checkpoint import load_checkpoint
+from plait.train import migration
+from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.loop import Run
 from plait.train.network import Network
 from plait.train.pretrained import load_pretrained
@@ -38,10 +43,9 @@ PRECISION_HELP = f"The activations' type: {', '.join(PRECISIONS)}."
 PrecisionOption = Annotated[str, typer.Option(help=PRECISION_HELP)]
 
 
+@with_flags
 def train(
-    data: Annotated[
-        Path, typer.Argument(help="Class folders, images with masks, or CSV, IDX, .npz or CIFAR.")
-    ],
+    data: DataArgument,
     model: Annotated[str | None, typer.Option(help=f"One of: {', '.join(models.names())}.")] = None,
     weights: Annotated[
         str | None,
@@ -57,11 +61,11 @@ def train(
     ] = None,
     epochs: Annotated[int | None, typer.Option(help="Passes over the training images.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Images in each step.")] = None,
-    size: Annotated[
-        int | None, typer.Option(metavar="PIXELS", help="The side that images are resized to.")
-    ] = None,
+    size: SizeOption = None,
     lr: Annotated[float | None, typer.Option(help="Adam's peak learning rate.")] = None,
-    augment: Annotated[str | None, typer.Option(help="none, or any of crop,flip,colour.")] = None,
+    augment: Annotated[
+        str | None, typer.Option(help="none, or any of shrink,crop,flip,colour.")
+    ] = None,
     patience: Annotated[
         int | None, typer.Option(help="Stop after this many epochs without a better score.")
     ] = None,
@@ -80,6 +84,8 @@ def train(
         float, typer.Option(metavar="SECONDS", help="Time between checkpoints within an epoch.")
     ] = SAVE_EVERY,
     monitor: Annotated[bool, typer.Option("--monitor", help="Serve a live page too.")] = False,
+    *,
+    flags: Flags,
 ) -> None:
     """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
     mesh = dist.Mesh() if launcher.ranks() > 1 else None  # It decides which GPU "cuda" is.
@@ -89,7 +95,7 @@ def train(
         model,
         weights,
         patterns or None,
-        size,
+        size_from("train", size),
         epochs,
         batch_size,
         lr,
@@ -112,18 +118,41 @@ def train(
     ):
         if saved := folder.saved:
             chosen = choices.resumed(path, saved, given)
-            dataset = datasets.load(data, preprocessing=saved.preprocessing)
+            dataset = _data_to_resume(as_path("train", data), path, saved, flags)
             train_and_test(saved.model(), dataset, chosen, folder, save_every, device, mesh)
         else:
-            train_and_test(*_new_model(data, given), folder, save_every, device, mesh)
+            train_and_test(
+                *_new_model(as_path("train", data), given, flags), folder, save_every, device, mesh
+            )
 
 
-def _new_model(path: Path, given: Choices) -> tuple[nn.Module, Dataset, Choices]:
+def _data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) -> Dataset:
+    how = saved.preprocessing
+    crop = (how.crop or 1.0) if flags.crop is True else flags.crop or None
+    if flags.alpha not in (None, how.alpha) or (flags.crop is not None and crop != how.crop):
+        raise DataError(f"{folder}: cannot resume with another --alpha or --crop than it had")
+    if isinstance(how, migration.FirstPreprocessing):
+        if found := migration.found_again(path, saved.classes, how, saved._settings, flags.options):
+            return found
+        raise DataError(
+            f"{folder}: cannot resume: {path} does not give the training images that the run had; "
+            f"to go on from its weights, pass --weights {folder} and another --out"
+        )
+    kept = recalled(saved._settings.get("reading", {}), path, flags.options)
+    options = Options.checked("train", kept | flags.options.given())
+    wishes = Wishes.checked("train", None, flags.channels, how, how.crop or False, None)
+    return loading.loaded(path, options, wishes)
+
+
+def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
     trained = None if given.weights is None else load_pretrained(given.weights, model=given.model)
     if trained:
         given.model = trained.name
     preprocessing = trained.preprocessing if trained else None
-    data = datasets.load(path, size=given.size, preprocessing=preprocessing)
+    wishes = Wishes.checked(
+        "train", given.size, flags.channels, preprocessing, flags.crop, flags.alpha
+    )
+    data = loading.loaded(path, flags.options, wishes)
     if len(data.classes) < 2:
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
     chosen = choices.completed(given, data)
@@ -174,13 +203,12 @@ def train_and_test(
     if mesh and mesh.world.rank:
         run.train()
         return net
-    held_out = f", {len(data.validation):,} more to validate" if data.validation else ""
+    data = run.data
     ranks = f", on {mesh.world.size} ranks" if mesh else ""
     ranks += f", on {net.device}" * (net.device != "cpu")
     print(
-        f"training {chosen.model} on {len(data.train):,} images of "
-        f"{'x'.join(map(str, data.train.images.shape[1:]))}{held_out}{ranks}\n"
-        f"{len(data.classes)} classes: {listed(data.classes, 10)}\n"
+        f"{report.brief(report.facts(data))}\n"
+        f"training {chosen.model}{ranks}\n"
         f"--epochs {chosen.epochs} --batch-size {chosen.batch_size} --lr {chosen.lr:g} "
         f"--augment {chosen.augment} --out {folder.path}",
         file=sys.stderr,

@@ -11,3 +11,8 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     every = list(map(str, names))
     more = f" and {len(every) - most} more" if len(every) > most else ""
     return ", ".join(every[:most]) + more
+
+
+def printable(text: str) -> str:
+    """With escapes in place of what a terminal would act on, or could not show."""
+    return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)

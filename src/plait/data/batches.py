@@ -2,41 +2,22 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from plait.core.arrays import Array
-from plait.data.augmentation import DRAWS, Augmentation, augmented
+from plait.data.augmentation import Augmentation, augmented, draws_for
 from plait.data.lazy import LazyArray
 from plait.data.preprocessing import Preprocessing
+from plait.data.workers import ahead
 from plait.ops.ranks.transfer import ALONE, Group
 
 if TYPE_CHECKING:
     from plait.data.dataset import Split
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _BATCHES_AHEAD = 2
-
-
-def ahead(
-    function: Callable[[T], R], items: Sequence[T], *, threads: int, depth: int
-) -> Generator[R, None, None]:
-    """`map`, with up to `depth` results worked out on other threads before they are asked for."""
-    pool = ThreadPoolExecutor(threads, "plait-data")
-    try:
-        pending = deque(pool.submit(function, item) for item in items[:depth])
-        for n in range(len(items)):
-            result = pending.popleft().result()
-            pending.extend(pool.submit(function, item) for item in items[n + depth : n + depth + 1])
-            yield result
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def epoch_batches(
@@ -56,7 +37,7 @@ def epoch_batches(
     """
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(split))[start:]
-    draws = augmentation and (augmentation, random.random((len(split), DRAWS), np.float32))
+    draws = augmentation and (augmentation, draws_for(len(split), random))
     return batches(split, size, preprocessing, order, draws or None, group)
 
 

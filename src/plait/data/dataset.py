@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from plait.core import options
 from plait.core.arrays import Array, as_array
 from plait.core.dtypes import INTEGERS
 from plait.core.errors import InvalidArgument
+from plait.data import report
 from plait.data.batches import batches
 from plait.data.lazy import LazyArray, Samples, taken
 from plait.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from plait.data.source import Source
 
 # Far above any real data set; it keeps a damaged label from sizing a huge model.
 MAX_LABEL = 999_999
@@ -70,10 +74,13 @@ class Dataset:
     """Images to train on and, optionally, others to validate and to test on.
 
     `classes` names the class indices; by default they are their own names. `preprocessing` is by
-    default measured on the training images. `skipped` names the files that `load` left out.
+    default measured on the training images. A label equal to `ignore_index` is neither learned nor
+    scored. `skipped` names the files that `load` could not use, and printing it tells the rest.
     """
 
     skipped: tuple[str, ...] = ()
+    _source: Source | None = None
+    _loaded: tuple[Split | None, ...] = ()
 
     def __init__(
         self,
@@ -83,6 +90,7 @@ class Dataset:
         test: Split | None = None,
         classes: Sequence[str] | None = None,
         preprocessing: Preprocessing | None = None,
+        ignore_index: int | None = None,
     ) -> None:
         splits = {"train": train, "validation": validation, "test": test}
         given = {name: s for name, s in splits.items() if s is not None or name == "train"}
@@ -96,21 +104,34 @@ class Dataset:
                 f"Dataset: preprocessing is {preprocessing!r}; expected Preprocessing"
             )
         self.train, self.validation, self.test = train, validation, test
+        if ignore_index is not None:
+            ignore_index = options.integer("Dataset", "ignore_index", ignore_index, None)
+        self.ignore_index = ignore_index
         if classes is None:
-            most = options.integer(
-                "Dataset", "the largest label", np.max(train.labels), 0, MAX_LABEL
-            )
+            labels = np.asarray(train.labels)
+            largest = labels.max(initial=0, where=labels != ignore_index)
+            most = options.integer("Dataset", "the largest label", largest, 0, MAX_LABEL)
             classes = [str(n) for n in range(most + 1)]
         self.classes = tuple(map(str, classes))
         if len(set(self.classes)) < len(self.classes):
             raise InvalidArgument(f"Dataset: a name occurs twice among the classes {self.classes}")
         for name, split in given.items():
             assert split is not None
-            _check_split(f"Dataset: {name}", split, train.images.shape[1:], len(self.classes))
+            shape, count = train.images.shape[1:], len(self.classes)
+            _check_split(f"Dataset: {name}", split, shape, count, ignore_index)
         self.preprocessing = preprocessing or Preprocessing.measure(train.images)
 
+    def _is_as_loaded(self) -> bool:
+        """Whether `load` made it, and its caller has put no other splits in."""
+        return self._loaded == (self.train, self.validation, self.test)
 
-def _check_split(who: str, split: Split, shape: tuple[int, ...], classes: int) -> None:
+    def __str__(self) -> str:
+        return report.text(report.facts(self))
+
+
+def _check_split(
+    who: str, split: Split, shape: tuple[int, ...], classes: int, ignored: int | None
+) -> None:
     """Refuses images of another shape, pixels that are not finite, and labels out of range.
 
     What stays on disk was checked when it was loaded.
@@ -118,7 +139,10 @@ def _check_split(who: str, split: Split, shape: tuple[int, ...], classes: int) -
     images, labels = split.images, split.labels
     if images.shape[1:] != shape:
         raise InvalidArgument(f"{who}: the images are {images.shape[1:]}; expected {shape}")
-    if not isinstance(labels, LazyArray) and (wrong := (labels < 0) | (labels >= classes)).any():
+    if (
+        not isinstance(labels, LazyArray)
+        and (wrong := ((labels < 0) | (labels >= classes)) & (labels != ignored)).any()
+    ):
         place = np.unravel_index(wrong.argmax(), labels.shape)
         raise InvalidArgument(
             f"{who}: sample {place[0]} has label {labels[place]}; with {classes} classes, "

@@ -1,137 +1,135 @@
-"""Giving a reader's images one size and one number of channels, and leaving out unreadable ones."""
+"""Choosing the size that a data set is read at, and how its pictures are fitted to that."""
 
 from __future__ import annotations
 
-import functools
+import math
 import statistics
 import warnings
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+from plait.core import options
+from plait.core.errors import DataError, InvalidArgument
+from plait.data import lazy
+from plait.data.pixels import bands, pictures
+from plait.data.pixels.frame import Frame
+from plait.data.preprocessing import MAX_SIDE, Preprocessing
+from plait.data.readers.reading import Part
 
-from plait.core.arrays import Array
-from plait.core.errors import DataError
-from plait.data import images, lazy
-from plait.data.image_cache import DecodedFiles
-from plait.data.images import Frame
-from plait.data.lazy import Samples
-from plait.data.preprocessing import white_of
-from plait.data.readers.parts import Part
-
-# Files of one size keep it, up to the first side. Others are made at most the second.
+# Files of one size keep it, up to the first side. Others get at most the second's square of pixels.
 _KEPT_SIDE, _USUAL_SIDE = 256, 128
-_SAMPLED_FILES = 200
+# Networks halve a side several times, so a long strip is not made thinner than this.
+_LEAST_SIDE = 32
+_SAMPLED_FILES, _SAMPLED_TIFFS = 200, 15
+# Proportions that differ by less than this factor count as the same.
+_ALIKE = 1.1
 
 
-class Framed(NamedTuple):
-    """A part whose images fit a frame. The labels are indices into `names`, if it has those.
+class Wishes(NamedTuple):
+    """The options of `load` that bear on the pixels."""
 
-    In a part that `is_numbered`, names that are numbers may just count the classes.
-    """
+    size: tuple[int, int] | None = None
+    channels: int | None = None
+    preprocessing: Preprocessing | None = None
+    crop: bool | float | None = None
+    alpha: str | None = None
 
-    origin: Path
-    images: Samples
-    labels: Samples
-    names: tuple[str, ...] | None
-    white: float | None
-    is_numbered: bool
-    skipped: list[str]
+    @staticmethod
+    def checked(who: str, size: Any, channels: Any, model: Any, crop: Any, alpha: Any) -> Wishes:
+        if model is not None:
+            if not isinstance(model, Preprocessing):
+                raise InvalidArgument(f"{who}: preprocessing is {model!r}; expected one")
+            if channels not in (None, len(model.mean)):
+                raise InvalidArgument(f"{who}: channels is {channels}, unlike the preprocessing's")
+            channels = len(model.mean)
+        if size is not None:
+            size = options.integers(who, "size", size, 2)
+        if longest := max(size or (model and model.size) or (0,)):
+            options.integer(who, "size", longest, most=MAX_SIDE)
+        if channels is not None:
+            channels = options.integer(who, "channels", channels, most=bands.MAX_BANDS)
+        if not isinstance(crop, bool | None):
+            crop = options.number(who, "crop", crop, 0.01, 1)
+        if alpha is not None:
+            options.choice(who, "alpha", alpha, bands.ALPHAS)
+        return Wishes(size, channels, model, crop, alpha)
 
 
-def has_masks(part: Part) -> bool:
-    return isinstance(part.labels, list) or part.labels.ndim > 1
-
-
-def natural_frame(part: Part, size: tuple[int, int] | None, channels: int | None) -> Frame:
+def frame_for(part: Part, wishes: Wishes) -> Frame:
     """The frame that suits the part, as far as the caller has not chosen."""
-    crop = None if has_masks(part) else 1.0
-    if not isinstance(part.images, list):
-        return Frame(channels or part.images.shape[1], size or part.images.shape[2:], crop)
+    model, size = wishes.preprocessing, wishes.size
+    crop = model.crop if model and not model._may_change and not part.has_masks else None
+    if wishes.crop is not None:
+        own = (model and model.crop) or 1.0
+        crop = own if wishes.crop is True else wishes.crop or None
+    if crop and part.has_masks and (not model or model._may_change or crop != model.crop):
+        raise InvalidArgument(
+            f"{part.origin}: it has masks, which cover the whole frame; leave out crop"
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")
-        if channels is None:
-            headers = (images.header(path, with_size=False) for path in part.images)
-            channels = 1 if all(header.is_grey for header in headers if header) else 3
-        if size is None:
-            sampled = (part.images[n] for n in lazy.spread(len(part.images), _SAMPLED_FILES))
-            size = _natural_size([header.size for header in map(images.header, sampled) if header])
-    return Frame(channels, size, crop)
+        if size is None and model and model.size:
+            is_free = model._may_change == "size" and crop is None
+            size = _proportioned(model.size, _sizes(part)) if is_free else model.size
+        elif size is None:
+            size = _natural_size(_sizes(part)) if isinstance(part.images, list) else _sizes(part)[0]
+        if model:
+            alpha = wishes.alpha or model.alpha
+            return replace(model, size=size, crop=crop, alpha=alpha)._frame(part.origin)
+        keeps_bands = wishes.channels not in (None, 1, 3)
+        if wishes.channels is None and isinstance(part.images, list):
+            keeps_bands = _have_data_bands(part.images)
+    return Frame(size, crop, alpha=wishes.alpha, keeps_bands=keeps_bands)
 
 
-def _natural_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
-    usual, count = Counter(sizes or [(1, 1)]).most_common(1)[0]
+def _sizes(part: Part) -> list[tuple[int, int]]:
+    if not isinstance(part.images, list):
+        return [(part.images.shape[2], part.images.shape[3])]
+    sampled = (part.images[n] for n in lazy.spread(len(part.images), _SAMPLED_FILES))
+    return list(filter(None, map(pictures.size_of, sampled))) or [(1, 1)]
+
+
+def _natural_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    usual, count = Counter(sizes).most_common(1)[0]
     if 2 * count > len(sizes) and max(usual) <= _KEPT_SIDE:
         return usual
-    side = min(statistics.median_low(map(min, sizes)), _USUAL_SIDE)
-    return side, side
+    return _shaped(min(statistics.median_low(map(math.prod, sizes)), _USUAL_SIDE**2), sizes)
 
 
-def framed(part: Part, frame: Frame) -> Framed:
-    if isinstance(part.images, list):
-        return _decoded(part, part.images, frame)
-    assert not isinstance(part.labels, list)
-    pixels: Samples = part.images
-    labels: Samples = part.labels
-    if not np.isfinite(part.images).all():
-        sample = np.isfinite(part.images).all((1, 2, 3)).argmin()
-        raise DataError(f"{part.origin}: sample {sample} has a NaN or infinite pixel")
-    channels, is_resized = pixels.shape[1], pixels.shape[2:] != frame.size or (frame.crop or 1) < 1
-    if channels != frame.channels and {channels, frame.channels} != {1, 3}:
-        raise DataError(f"{part.origin}: the images have {channels} channels, not {frame.channels}")
-    if is_resized or channels != frame.channels:
-        pixels = lazy.transformed(pixels, functools.partial(images.refitted, frame=frame))
-    if is_resized and has_masks(part):
-        exact = frame._replace(channels=1, interpolation="nearest")
-        labels = lazy.transformed(
-            labels, lambda masks: images.refitted(masks[:, None], exact)[:, 0].astype(np.int64)
-        )
-    names = part.names
-    if names is None and has_masks(part):
-        values = np.unique(part.labels)
-        names = tuple(map(str, values))
-        labels = lazy.transformed(labels, values.searchsorted)
-    return Framed(part.origin, pixels, labels, names, white_of(part.images), True, part.skipped)
+def _proportioned(size: tuple[int, int], sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    """As many pixels as `size` has, in the proportions of the images."""
+    is_alike = 1 / _ALIKE < _proportions(sizes) / _proportions([size]) < _ALIKE
+    return size if is_alike else _shaped(math.prod(size), sizes)
 
 
-def _decoded(part: Part, paths: list[Path], frame: Frame) -> Framed:
-    if frame.channels not in (1, 3):
-        raise DataError(f"{part.origin}: image files give 1 or 3 channels, not {frame.channels}")
-    files = DecodedFiles(paths, frame, images.decode)
-    problems = [entry.problem for entry in files.entries]
-    if isinstance(part.labels, list):
-        masks = DecodedFiles(part.labels, frame._replace(channels=3), images.decode_mask)
-        for n, (image, mask) in enumerate(zip(files.entries, masks.entries, strict=True)):
-            problems[n] = image.problem or mask.problem
-            problems[n] = problems[n] or _mismatch(part.labels[n], image.note, mask.note[0])
-    skipped = [*part.skipped, *filter(None, problems)]
-    if not len(kept := np.flatnonzero([problem is None for problem in problems])):
-        raise DataError(f"{part.origin}: none of its images can be used; for one, {problems[0]}")
-
-    def planes(rows: Array) -> Array:
-        return files.pixels_of(rows).transpose(0, 3, 1, 2)
-
-    pixels = lazy.LazyArray(planes, kept, (frame.channels, *frame.size), np.dtype(np.uint8))
-    if not isinstance(part.labels, list):
-        return Framed(part.origin, pixels, part.labels[kept], part.names, 255.0, False, skipped)
-    codes = np.unique([code for n in kept for code in masks.entries[n].note[1]])
-    if len(codes) > images.MAX_MASK_CLASSES:
-        raise DataError(
-            f"{part.origin}: the masks have {len(codes)} different values; there must be one per "
-            f"class, and at most {images.MAX_MASK_CLASSES}"
-        )
-
-    def indices(rows: Array) -> Array:
-        return codes.searchsorted(images.colour_codes(masks.pixels_of(rows)))
-
-    labels = lazy.LazyArray(indices, kept, frame.size, np.dtype(np.int64))
-    names = tuple(map(images.colour_name, codes.tolist()))
-    return Framed(part.origin, pixels, labels, names, 255.0, False, skipped)
+def _proportions(sizes: Sequence[tuple[int, int]]) -> float:
+    """The median of width over height. Half upright and half on their side make a square."""
+    return math.exp(statistics.median(math.log(max(w, 1) / max(h, 1)) for h, w in sizes))
 
 
-def _mismatch(path: Path, image: tuple[int, int], mask: tuple[int, int]) -> str | None:
-    """A mask may have another size than its image, but not other proportions."""
-    if abs(image[0] * mask[1] / (image[1] * mask[0]) - 1) < 0.02:
-        return None
-    return f"{path}: it is {mask[1]}x{mask[0]}, and its image {image[1]}x{image[0]}"
+def _shaped(pixels: int, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    side, ratio = math.sqrt(pixels), _proportions(sizes)
+    least = min(_LEAST_SIDE, side, statistics.median_low(map(min, sizes)))
+    stretch = min(max(math.sqrt(ratio), least / side), side / max(least, 1))
+    step = 8 if min(side / stretch, side * stretch) >= 2 * _LEAST_SIDE else 1
+    height, width = (
+        min(max(round(x / step) * step, 1), MAX_SIDE) for x in (side / stretch, side * stretch)
+    )
+    return height, width
+
+
+def _have_data_bands(paths: Sequence[Path]) -> bool:
+    """Whether most files are TIFFs with a band that is no colour and no transparency."""
+    sampled, found = [paths[n] for n in lazy.spread(len(paths), _SAMPLED_TIFFS)], []
+    tiffs = [path for path in sampled if path.suffix.lower() in (".tif", ".tiff")]
+    for path in tiffs if 2 * len(tiffs) > len(sampled) else ():
+        with suppress(DataError), pictures.opened(path) as file:
+            picture = pictures.read(file)
+            if picture.values.shape[2] not in (1, 3):
+                found.append(picture.has_data_bands)
+    # A band of data is dark or saturated in some files, and transparency is so in nearly all.
+    return 2 * len(found) > len(sampled) and 4 * sum(found) >= len(found)

@@ -15,12 +15,16 @@ from plait.core.layout import Shape
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LazyArray:
-    """Indexing it along its first axis reads those samples, and gives an array."""
+    """Indexing it along its first axis reads those samples, and gives an array.
+
+    For images, `hashes` has a row of `identity`'s for each sample that `read` knows.
+    """
 
     read: Callable[[Array], Array]
     rows: Array
     sample_shape: Shape
     dtype: DType
+    hashes: Array | None = None
 
     @property
     def shape(self) -> Shape:

@@ -2,175 +2,201 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import dataclasses
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from plait.core import options
+from plait.core import options as checks
 from plait.core.arrays import Array
-from plait.core.errors import DataError, InvalidArgument
+from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import listed, notify
-from plait.data import images, lazy
+from plait.data import identity, report
 from plait.data.dataset import Dataset, Split
-from plait.data.framing import Framed, framed, has_masks, natural_frame
-from plait.data.images import Frame
-from plait.data.preprocessing import MAX_SIDE, Preprocessing, rescaled, white_of
-from plait.data.readers import layouts
-from plait.data.readers.parts import WHOLE
+from plait.data.division import divided
+from plait.data.framing import Wishes
+from plait.data.options import CLASSIFICATION, NONE, SEGMENTATION, Options, UnmatchedError, refusal
+from plait.data.preprocessing import Preprocessing
+from plait.data.readers import arrays, decision
+from plait.data.readers.reading import WHOLE, Part, Reading
+from plait.data.readers.words import TEST, TRAIN, VALIDATION
+from plait.data.samples import Pools, pooled
+from plait.data.source import Source, recalled, split_of
 
-_HELD_SHARE, _MOST_HELD = 0.1, 3000
+_Path: TypeAlias = str | PathLike[str]
+_Values: TypeAlias = int | str | Sequence[int | str]
+# With more classes than these, and than this share of the samples, the labels are no classes.
+_FEW_CLASSES, _MOST_CLASSES = 8, 0.6
 
 
 def load(
-    path: str | PathLike[str],
+    path: _Path,
     *,
     size: int | tuple[int, int] | None = None,
     channels: int | None = None,
     preprocessing: Preprocessing | None = None,
     hold_out: float | None = None,
+    crop: bool | float | None = None,
+    alpha: str | None = None,
+    task: str | None = None,
+    images: _Path | None = None,
+    masks: _Path | None = None,
+    labels: _Path | None = None,
+    exclude: _Path | Sequence[_Path] | None = None,
+    splits: _Path | None = None,
+    class_level: int | None = None,
+    label_column: str | int | None = None,
+    group_column: str | int | None = None,
+    encoding: str | None = None,
+    ignore: _Values | None = None,
+    mask_values: _Values | None = None,
+    pixel_order: str | None = None,
 ) -> Dataset:
-    """Reads class folders, images with masks, or CSV, IDX, .npz or CIFAR files.
+    """Reads labelled images, in whatever layout the files have. Printing the result tells which.
 
     The images get `size` and `channels`, by default ones that suit them; or they are prepared as a
-    trained model's `preprocessing` says. Without a validation split, the share `hold_out` of
-    each class is held out: by default a tenth, up to 3,000 images. Every run holds out the same.
+    trained model's `preprocessing` says. Without a validation split, about the share `hold_out` is
+    held out: by default a tenth, up to 3,000 images.
+
+    Where the files can be read in more than one way, the error names the options that pick each.
     """
-    who, source = "data.load", as_path("data.load", path)
-    share = None if hold_out is None else options.number(who, "hold_out", hold_out, 0, 0.5)
-    wanted, channels = _checked_frame(who, size, channels, preprocessing)
-    parts = layouts.find(source)
-    if WHOLE in parts and "train" not in parts:
-        parts["train"] = parts.pop(WHOLE)
-    if "train" not in parts or WHOLE in parts:
-        raise DataError(f"{source}: there are no training images, only {listed(parts)}")
-    frame = natural_frame(parts["train"], wanted, channels)
-    if preprocessing and not has_masks(parts["train"]):
-        frame = frame._replace(crop=preprocessing.crop)
-    frame = frame._replace(interpolation=(preprocessing or frame).interpolation)
-    for split, part in parts.items():
-        _check_alike(split, part, parts["train"], wanted)
-    ready = {split: framed(part, frame) for split, part in parts.items()}
-    skipped = _report([line for part in ready.values() for line in part.skipped])
-    train = ready["train"]
-    classes = train.names or tuple(map(str, range(int(np.max(train.labels)) + 1)))
-    splits = {name: _labelled(part, classes, f"the {name} split") for name, part in ready.items()}
-    if preprocessing is None or (train.white is None and preprocessing.white):
-        preprocessing = replace(Preprocessing.measure(train.images), white=train.white)
-    preprocessing = replace(
-        rescaled(preprocessing, train.white, source),
-        size=frame.size,
-        crop=frame.crop,
-        interpolation=frame.interpolation,
-    )
-    whole, held = splits["train"], splits.get("validation")
-    if held is None:
-        whole, held = set_aside(whole, share)
-    data = Dataset(
-        whole,
-        validation=held,
-        test=splits.get("test"),
-        classes=classes,
-        preprocessing=preprocessing,
-    )
-    data.skipped = skipped
-    return data
+    who, given = "data.load", dict(locals())
+    share = None if hold_out is None else checks.number(who, "hold_out", hold_out, 0, 0.5)
+    wishes = Wishes.checked(who, size, channels, preprocessing, crop, alpha)
+    options = Options.checked(who, {f.name: given[f.name] for f in dataclasses.fields(Options)})
+    return loaded(as_path(who, path), options, wishes, share)
 
 
-def read_image(path: str | PathLike[str], preprocessing: Preprocessing) -> Array:
+def loaded(
+    path: Path,
+    options: Options,
+    wishes: Wishes,
+    share: float | None = None,
+) -> Dataset:
+    reading = read(path, options)
+    pools = pooled(training_parts(path, reading), wishes, options)
+    _check_classes(path, pools, options)
+    source = Source(
+        path, options, share, reading, pools, divided(pools.by_split, share, identity.NOTHING)
+    )
+    for line in report.notices(source):
+        notify(line)
+    return source.dataset()
+
+
+def read(path: Path, options: Options, known: Sequence[str] = ()) -> Reading:
+    reading = decision.read(path, options, known)
+    if options.splits == NONE and len(reading.parts) > 1:
+        reading.parts = {WHOLE: arrays.joined(list(reading.parts.values()))}
+    if options.ignore:
+        parts = {n: arrays.without_ignored(x, options.ignore) for n, x in reading.parts.items()}
+        reading.parts = {name: part for name, part in parts.items() if part}
+    if not reading.parts:
+        raise refusal(path, "it has no labelled images")
+    has_masks = next(iter(reading.parts.values())).has_masks
+    if options.task not in (None, own := SEGMENTATION if has_masks else CLASSIFICATION):
+        raise refusal(path, f"it is no set for {options.task}", ("to read it", {"task": own}))
+    return reading
+
+
+def training_parts(path: Path, reading: Reading) -> dict[str, Part]:
+    """With the one to train on first."""
+    parts = {TRAIN if name == WHOLE else name: part for name, part in reading.parts.items()}
+    if TRAIN not in parts or len(parts) < len(reading.parts):
+        cause = f"there are no training images, only {listed(reading.parts)}"
+        raise refusal(path, cause, ("to train on these", {"splits": NONE}))
+    return {name: parts[name] for name in (TRAIN, VALIDATION, TEST) if name in parts}
+
+
+def _check_classes(path: Path, pools: Pools, options: Options) -> None:
+    """Refuses a result that shows the signs of a wrong reading."""
+    pool = pools.by_split[TRAIN]
+    task = SEGMENTATION if pool.part.has_masks else CLASSIFICATION
+    used = (
+        pools.classes
+        if pool.part.has_masks
+        else [pools.classes[n] for n in np.unique(pool.targets.labels)]
+    )
+    if options.task == task:
+        return
+    if len(used) == 1:
+        cause = f"there is only the class {used[0]!r}; it takes two to learn from"
+    elif task == CLASSIFICATION and len(used) > max(_FEW_CLASSES, _MOST_CLASSES * len(pool.rows)):
+        cause = (
+            f"its {len(pool.rows):,} images would have {len(used):,} classes, such as "
+            f"{listed(map(repr, used[:3]))}, so those are more likely names or measurements"
+        )
+    else:
+        return
+    raise refusal(path, cause, ("to load it as it is", {"task": task}))
+
+
+def read_image(path: _Path, preprocessing: Preprocessing) -> Array:
     """An image file as a batch of one, ready for the model that `preprocessing` belongs to."""
     file = as_path("read_image", path)
     if not isinstance(preprocessing, Preprocessing):
         raise InvalidArgument(f"read_image: got {preprocessing!r}; expected Preprocessing")
-    frame, prepare = for_files(preprocessing, file)
-    return prepare(images.decode(file, frame)[0].transpose(2, 0, 1)[None])
+    return preprocessing(preprocessing._read(file)[0][None])
 
 
-def for_files(preprocessing: Preprocessing, who: object) -> tuple[Frame, Preprocessing]:
-    """How to decode files for a model, and how to prepare the pixels that this gives."""
-    frame = Frame.of(preprocessing, who)
-    if frame.channels not in (1, 3):
-        raise DataError(f"{who}: the model takes {frame.channels} channels; files give 1 or 3")
-    return frame, rescaled(preprocessing, 255.0, who)
+class Scored(NamedTuple):
+    """`split` is None if nothing is left. `left_out` counts the images that may not be scored."""
+
+    name: str
+    split: Split | None
+    pools: Pools
+    left_out: int
+    skipped: int
 
 
 def load_for_scoring(
-    path: str | PathLike[str], classes: Sequence[str], preprocessing: Preprocessing
-) -> tuple[str, Dataset]:
-    """The test split, else the validation split, else what there is: as a data set's `train`."""
-    parts = layouts.find(as_path("evaluate", path))
-    name = next(name for name in ("test", "validation", "train", WHOLE) if name in parts)
-    part = framed(parts[name], Frame.of(preprocessing, path))
-    split = _labelled(part, classes, "it", against="the model")
+    path: Path,
+    task: str,
+    classes: Sequence[str],
+    wishes: Wishes,
+    given: Options,
+    remembered: Mapping[str, Any],
+    record: Array | None,
+) -> Scored:
+    """The test split, else the validation split, else what there is.
+
+    With a `record` of hashes, it lacks those images, and what an earlier split has too.
+    """
+    options, reading = _read_as_remembered(path, given, remembered, classes)
+    if (has_masks := next(iter(reading.parts.values())).has_masks) != (task == SEGMENTATION):
+        cause = f"it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
+        raise refusal(path, cause, ("if it can be read as that was", {"task": task}))
+    name = next(name for name in (TEST, VALIDATION, TRAIN, WHOLE) if name in reading.parts)
+    parts, train = {TEST: reading.parts[name]}, reading.parts.get(TRAIN)
+    if name == TEST and VALIDATION in reading.parts and record is not None:
+        parts[VALIDATION] = reading.parts[VALIDATION]
     # As in training, the training images tell the scale of all the splits.
-    pixels = parts.get("train", parts[name]).images
-    white = part.white if isinstance(pixels, list) else white_of(pixels)
-    data = Dataset(split, classes=classes, preprocessing=rescaled(preprocessing, white, path))
-    data.skipped = _report(part.skipped)
-    return name, data
+    pools = pooled(parts, wishes, options, classes, is_scored=True, white_from=train)
+    pool, groups = pools.by_split[TEST], (train and name != TRAIN and train.groups) or ()
+    division = divided(pools.by_split, 0, identity.NOTHING if record is None else record, groups)
+    chosen = division.members.get(TEST, (pool, np.zeros(len(pool.rows), bool)))[1] | (
+        record is None
+    )
+    source = Source(path, options, 0, reading, pools, division)
+    for line in report.notices(source):
+        notify(line)
+    split = split_of(pool, chosen) if chosen.any() else None
+    return Scored(name, split, pools, int((~chosen).sum()), len(source.skipped))
 
 
-def _checked_frame(who: str, size: Any, channels: Any, preprocessing: Any) -> tuple[Any, Any]:
-    if preprocessing is not None:
-        if not isinstance(preprocessing, Preprocessing):
-            raise InvalidArgument(f"{who}: preprocessing is {preprocessing!r}; expected one")
-        if channels not in (None, len(preprocessing.mean)):
-            raise InvalidArgument(f"{who}: channels is {channels}, unlike the preprocessing's")
-        size, channels = preprocessing.size if size is None else size, len(preprocessing.mean)
-    if size is not None:
-        size = options.integers(who, "size", size, 2)
-        options.integer(who, "size", max(size), most=MAX_SIDE)
-    return size, None if channels is None else options.integer(who, "channels", channels, most=4)
-
-
-def _check_alike(name: str, part: Any, train: Any, size: object) -> None:
-    if has_masks(part) != has_masks(train):
-        raise DataError(f"{part.origin}: only one of the train and {name} splits has masks")
-    # Unlike files, arrays of two sizes are more likely two data sets than one.
-    shapes = [getattr(each.images, "shape", ())[1:] for each in (part, train)]
-    if size is None and all(shapes) and shapes[0] != shapes[1]:
-        raise DataError(f"{part.origin}: {name}: the images are {shapes[0]}; expected {shapes[1]}")
-
-
-def _report(skipped: Sequence[str]) -> tuple[str, ...]:
-    for line in skipped:
-        notify(f"skipped {line}")
-    if skipped:
-        notify(f"skipped {len(skipped):,} {'file' if len(skipped) == 1 else 'files'} in all")
-    return tuple(skipped)
-
-
-def _labelled(
-    part: Framed, classes: Sequence[str], role: str, against: str = "the train split"
-) -> Split:
-    """The part, with its classes matched by name. Numbers can also count named classes."""
-    index = {name: n for n, name in enumerate(classes)}
-    names = part.names or tuple(map(str, range(int(np.max(part.labels)) + 1)))
-    if part.is_numbered and all(map(str.isdigit, names)) and not any(map(str.isdigit, classes)):
-        index = {str(n): n for n in range(len(classes))}
-    table = np.array([index.get(name, -1) for name in names], np.int64)
-    is_lazy = isinstance(part.labels, lazy.LazyArray)
-    used = range(len(names)) if is_lazy else np.unique(part.labels)
-    if unknown := [repr(names[n]) for n in used if table[n] < 0]:
-        raise DataError(
-            f"{part.origin}: {role} has the class {listed(unknown)}, which {against} lacks; its "
-            f"classes are {listed(classes)}. Rename that class, or move it away"
-        )
-    labels = lazy.transformed(part.labels, table.take) if is_lazy else table[part.labels]
-    return Split(part.images, labels)
-
-
-def set_aside(split: Split, share: float | None = None) -> tuple[Split, Split | None]:
-    """A class of three or more gives at least one image."""
-    share = min(_HELD_SHARE, _MOST_HELD / len(split)) if share is None else share
-    kinds = np.asarray(split.labels) if split.labels.ndim == 1 else np.zeros(len(split), int)
-    shuffled = np.random.default_rng(0).permutation(len(split))
-    by_class = shuffled[np.argsort(kinds[shuffled], kind="stable")]
-    held = np.zeros(len(split), bool)
-    for members in np.split(by_class, np.flatnonzero(np.diff(kinds[by_class])) + 1):
-        least = int(share > 0 and len(members) > 2)
-        held[members[: max(int(share * len(members)), least)]] = True
-    return (split.take(~held), split.take(held)) if held.any() else (split, None)
+def _read_as_remembered(
+    path: Path, given: Options, remembered: Mapping[str, Any], classes: Sequence[str]
+) -> tuple[Options, Reading]:
+    """Other data may lack what a run's options name. Those are dropped."""
+    kept = recalled(remembered, path, given)
+    while True:
+        options = Options.checked("evaluate", kept | given.given())
+        try:
+            return options, read(path, options, classes)
+        except UnmatchedError as error:
+            if kept.pop(error.name, None) is None:
+                raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from plait import ops
 from plait.core import options
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOAT32, UINT16
-from plait.core.errors import InvalidArgument
+from plait.core.errors import DataError, InvalidArgument
 from plait.data.lazy import LazyArray, Samples, spread
+from plait.data.pixels import bands
+from plait.data.pixels.frame import BYTES, FLOATS, Frame
+from plait.data.pixels.scale import Scale, white_of_range
 from plait.graph import views
 from plait.graph.formula import Term
 from plait.graph.kinds import cast, mapped
@@ -23,6 +27,8 @@ from plait.runtime.plan_cache import PlanCache
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 MAX_SIDE = 8192
+# Floats this many times as large as white are on another scale.
+_FAR_BEYOND = 8
 _MEASURED_AT_ONCE, _MEASURED_LAZILY = 1 << 22, 1 << 25
 
 
@@ -32,7 +38,9 @@ class Preprocessing:
 
     The other fields say how an image file becomes a stored image. The middle `crop` of the largest
     box that has the proportions of `size` is resized to that; with None, the whole image is. A
-    white pixel has the value `white`, which is None if the images are not on such a scale.
+    white pixel has the value `white`, which is None if the images are not on such a scale. In files
+    it is 255 with 8 bits, `integer_white` with more, and `float_white` with floats. `alpha` is the
+    option of `load`.
     """
 
     mean: tuple[float, ...]
@@ -42,6 +50,11 @@ class Preprocessing:
     crop: float | None = 1.0
     interpolation: str = "bilinear"
     white: float | None = 255.0
+    integer_white: float = 65535.0
+    float_white: float = 1.0
+    alpha: str | None = None
+    # For weights that are to learn a new data set: "size" if they take any size, else "crop".
+    _may_change: str | None = field(default=None, repr=False, compare=False)
     _plans: PlanCache = field(default_factory=PlanCache, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -68,6 +81,10 @@ class Preprocessing:
             checked["crop"] = options.number(who, "crop", self.crop, 0.01, 1)
         if self.white is not None:
             checked["white"] = options.number(who, "white", self.white, 1e-30)
+        for name in "integer_white", "float_white":
+            checked[name] = options.number(who, name, getattr(self, name), 1e-30)
+        if self.alpha is not None:
+            options.choice(who, "alpha", self.alpha, bands.ALPHAS)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -86,8 +103,37 @@ class Preprocessing:
             tuple(mean.ravel()),
             tuple(np.where(std > 1e-30, std, 1.0)),
             size=images.shape[2:] if images.ndim == 4 else None,
+            crop=None,
             white=white,
         )
+
+    @property
+    def _scale(self) -> Scale:
+        return Scale(self.white, self.integer_white, self.float_white)
+
+    def _frame(self, who: object) -> Frame:
+        if self.size is None:
+            raise DataError(f"{who}: the model's input is not a 2-D image of a known size")
+        keeps_bands = len(self.mean) not in (1, 3)
+        return Frame(self.size, self.crop, self.interpolation, self.alpha, keeps_bands)
+
+    def _read(self, path: Path) -> tuple[Array, tuple[int, int]]:
+        """A file as a stored image of float32 (C, H, W), and its own size."""
+        pixels, note = self._frame(path).decode(path)
+        if not bands.fits(pixels.shape[2], channels := len(self.mean)):
+            raise DataError(
+                f"{path}: it has {pixels.shape[2]} bands, and the model takes {channels}"
+            )
+        if note.kind == BYTES and self.white is None:
+            rescaled(self, 255.0, path)  # It refuses.
+        is_new_kind = note.kind == FLOATS and self.white not in (None, self.float_white)
+        if is_new_kind and max(-note.low, note.high) > _FAR_BEYOND * self.float_white:
+            raise DataError(
+                f"{path}: its values run from {note.low:g} to {note.high:g}; the model learned "
+                f"from no floats, and takes them from 0 to {self.float_white:g}"
+            )
+        stored = self._scale.applied(bands.with_channels(pixels, channels), note.kind)
+        return stored.astype(FLOAT32).transpose(2, 0, 1), note.size
 
     def __call__(self, images: Samples) -> Array:
         return self._prepared(images, None)
@@ -138,11 +184,7 @@ def white_of(images: Samples) -> float | None:
         return 255.0 if images.dtype == np.uint8 else None
     if images.dtype == UINT16 and images.max() > 255:
         return 65535.0
-    low, high = float(images.min()), float(images.max())
-    # Resizing and noise overshoot a little.
-    if low > -0.25 and high < 1.5:
-        return 1.0
-    return 255.0 if high < 320 and low >= (-high / 4 if high > 100 else 0) else None
+    return white_of_range(float(images.min()), float(images.max()))
 
 
 def rescaled(preprocessing: Preprocessing, white: float | None, who: object) -> Preprocessing:
@@ -163,4 +205,4 @@ def rescaled(preprocessing: Preprocessing, white: float | None, who: object) -> 
 
 
 def as_record(preprocessing: Preprocessing) -> dict[str, Any]:
-    return {f.name: getattr(preprocessing, f.name) for f in fields(preprocessing) if f.init}
+    return {f.name: getattr(preprocessing, f.name) for f in fields(preprocessing) if f.compare}

@@ -29,18 +29,29 @@ class _Entry:
     channels: int = 3
     size: int = 224
     least_size: int = 1
+    takes_any_size: bool = True
 
 
 _MODELS = {
-    "small": _Entry(compact.small, ("0.0", "8"), classes=10, channels=1, size=28, least_size=4),
+    "small": _Entry(
+        compact.small,
+        ("0.0", "8"),
+        classes=10,
+        channels=1,
+        size=28,
+        least_size=4,
+        takes_any_size=False,
+    ),
     "resnet9": _Entry(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
     "resnet18": _Entry(resnet.resnet18),
     "resnet34": _Entry(resnet.resnet34),
     "resnet50": _Entry(resnet.resnet50),
-    "alexnet": _Entry(classic.alexnet, ("0", "22"), size=227, least_size=67),
+    "alexnet": _Entry(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
     "vgg16": _Entry(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
     "mobilenet_v2": _Entry(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
-    "autoencoder": _Entry(dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65),
+    "autoencoder": _Entry(
+        dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65, takes_any_size=False
+    ),
     "unet": _Entry(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
 }
 
@@ -66,7 +77,7 @@ def create(
         least = f"{entry.least_size}x{entry.least_size}"
         raise InvalidArgument(f"{name}: the images are {height}x{width}; it needs at least {least}")
     model = entry.build(classes, channels, (height, width))
-    setattr(model, _DESCRIPTION, Description(name, classes, channels, (height, width)))
+    describe(model, Description(name, classes, channels, (height, width)))
     return model
 
 
@@ -78,6 +89,15 @@ def classifiers() -> list[str]:
 def ends_of(name: str) -> tuple[str, str]:
     """The layers whose shapes follow the channels and the classes: the first, and the head."""
     return _MODELS[name].ends
+
+
+def takes_any_size(name: str) -> bool:
+    """Whether weights that were trained at one size work at others."""
+    return _MODELS[name].takes_any_size
+
+
+def describe(model: Module, description: Description | None) -> None:
+    setattr(model, _DESCRIPTION, description)
 
 
 def description_of(model: Module) -> Description | None:

@@ -25,12 +25,16 @@ from plait.data.preprocessing import Preprocessing, as_record
 from plait.models.registry import Description
 from plait.nn import Module
 from plait.nn.parts import matches
+from plait.train import migration
+from plait.train.history import History
+from plait.train.migration import FirstPreprocessing
 from plait.train.tensor_files import read_tensors
 
-FORMAT = 1
+FORMAT = 2
 BEST, LAST = "best.safetensors", "last.safetensors"
 KEY = "plait"
 _TRAINING = "training/"
+_RECORD = _TRAINING + "images"
 
 
 @dataclass
@@ -55,6 +59,11 @@ class Checkpoint:
     _position: Position = field(default_factory=Position, repr=False)
     _settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     _training: Mapping[str, Array] = field(default_factory=dict, repr=False)
+    _record: Array | None = field(default=None, repr=False)
+
+    @property
+    def _history(self) -> History:
+        return History(self._record, self.classes, self.preprocessing, self._settings)
 
     @property
     def epoch(self) -> int:
@@ -75,7 +84,7 @@ class Checkpoint:
             model.load_state_dict({k: v for k, v in self.state.items() if not matches(k, "loss")})
         except InvalidArgument as error:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
-        return model
+        return self._history.attach(model)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Replaces the file in one step, so a kill or a full disk leaves the old one whole."""
@@ -83,6 +92,7 @@ class Checkpoint:
 
     def _content(self) -> bytes:
         arrays = {**self.state, **{_TRAINING + name: x for name, x in self._training.items()}}
+        arrays |= {} if self._record is None else {_RECORD: self._record}
         # safetensors writes an array's memory as it lies, whatever the strides.
         arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
         about = {
@@ -90,6 +100,7 @@ class Checkpoint:
             "model": self.description and dataclasses.asdict(self.description),
             "classes": self.classes,
             "preprocessing": as_record(self.preprocessing),
+            "first_rules": isinstance(self.preprocessing, FirstPreprocessing),
             "position": dataclasses.asdict(self._position),
             "settings": self._settings,
         }
@@ -143,13 +154,16 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
         raise DataError(f"{file}: this safetensors file is not a Plait checkpoint")
     try:
         about = json.loads(metadata[KEY])
-        if about["format"] != FORMAT:
+        if about["format"] not in (1, FORMAT):
             raise _NewerFormatError(
-                f"{file}: its format is {about['format']!r}; this Plait reads format {FORMAT}, "
+                f"{file}: its format is {about['format']!r}; this Plait reads up to {FORMAT}, "
                 "so upgrade Plait"
             )
         if about.pop("checksum") != _checksum(about, arrays):
             raise DataError(f"{file}: it is damaged: its content does not match its checksum")
+        about = migration.upgraded(about) if about["format"] == 1 else about
+        if (record := arrays.pop(_RECORD, None)) is not None and record.dtype != np.uint64:
+            raise ValueError(f"its record of images is {record.dtype}")
         model, position = about["model"], Position(**about["position"])
         for name in "epoch", "samples", "best_epoch":
             options.integer("position", name, getattr(position, name), 0)
@@ -159,10 +173,13 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
             {name: x for name, x in arrays.items() if not name.startswith(_TRAINING)},
             model and Description(**{**model, "size": tuple(model["size"])}),
             tuple(map(str, about["classes"])),
-            Preprocessing(**about["preprocessing"]),
+            (FirstPreprocessing if about["first_rules"] else Preprocessing)(
+                **about["preprocessing"]
+            ),
             position,
             dict(about["settings"]),
             {n.removeprefix(_TRAINING): x for n, x in arrays.items() if n.startswith(_TRAINING)},
+            record,
         )
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{file}: its description is damaged ({error!r})") from error

@@ -11,6 +11,7 @@ from typing import Any
 from plait import ops
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
+from plait.core.tables import table
 from plait.graph import trace, tree, views
 from plait.graph.autodiff import differentiable
 from plait.graph.formula import Term, where
@@ -20,7 +21,6 @@ from plait.graph.trace import record_all
 from plait.nn.parts import matching
 from plait.runtime.plan_cache import PlanCache
 from plait.train.objective import Objective
-from plait.train.tables import table
 
 
 @dataclass(frozen=True)

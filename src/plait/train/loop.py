@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -14,23 +15,26 @@ from typing import Any
 import numpy as np
 
 from plait.core import options
+from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.files import as_path
 from plait.core.interrupts import Interrupts
 from plait.core.layout import ceil_div
 from plait.core.notices import notify
-from plait.data import Augmentation, Dataset, Split
+from plait.data import Augmentation, Dataset, Split, identity
 from plait.data.batches import batches, epoch_batches
 from plait.dist.group import agree, gathered
-from plait.models.registry import description_of
+from plait.models.registry import describe, description_of
 from plait.optim.schedules import Schedule
 from plait.runtime import devices
-from plait.train import snapshot
+from plait.train import migration, snapshot
 from plait.train.checkpoint import Checkpoint, Position
+from plait.train.history import history_of
 from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog
 from plait.train.metrics import Metrics, pooled
+from plait.train.migration import FirstPreprocessing
 from plait.train.network import Network
 from plait.train.progress import Display
 from plait.train.recipe import SAVE_EVERY, Recipe, check_resumable, settings_of
@@ -116,6 +120,9 @@ class Run:
     command: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._adopt_the_history()
+        if self.data.ignore_index is not None:
+            self.net._objective.ignore(self.data.ignore_index)
         if self.recipe.patience and not self.data.validation:
             raise InvalidArgument("fit: stopping early needs a validation split")
         self._settings = settings_of(self.net, self.data, self.recipe) | {"command": self.command}
@@ -141,6 +148,31 @@ class Run:
         )
         if done:
             self._display.line(f"resuming after {self._where()}")
+
+    def _adopt_the_history(self) -> None:
+        """What the weights have trained on before is never scored, and stays in the record."""
+        saved, model = self.folder and self.folder.saved, self.net.model
+        if saved and isinstance(saved.preprocessing, FirstPreprocessing):
+            if not isinstance(self.data.preprocessing, FirstPreprocessing):
+                about = saved.classes, saved.preprocessing, saved._settings, saved.state
+                if migration.resume_with(self.data, model, *about):
+                    describe(model, description_of(model) and saved.description)
+                    notify(
+                        "this run is from an earlier release, so the data is read as it was then"
+                    )
+            self._earlier = identity.NOTHING if saved._record is None else saved._record
+            return
+        history, source = saved._history if saved else history_of(model), self.data._source
+        self._earlier = (
+            history.record if history and history.record is not None else identity.NOTHING
+        )
+        if history and source and self.data._is_as_loaded():
+            self._earlier = history.of_data(source.path, source.options, source.share)[0]
+            self.data = source.avoiding(self._earlier, self.data)
+
+    @functools.cached_property
+    def _record(self) -> Array:
+        return identity.record_of(self.data.train.images, self._earlier)
 
     def train(self) -> list[Epoch]:
         optimizer, history = self.net.optimizer, list[Epoch]()
@@ -183,7 +215,8 @@ class Run:
     def test(self, split: Split, name: str, epoch: int) -> float:
         """The accuracy of the network as it is now, after the run. The log gets the details."""
         found = Predictions(self.data.classes, self.data.preprocessing._restored)
-        report = class_report(self.net, split, self.data.preprocessing, self.data.classes, found)
+        about = self.data.preprocessing, self.data.classes, self.data.ignore_index
+        report = class_report(self.net, split, *about, found)
         if self.folder and self._log._events:
             with suppress(DataError), closing(Events(self.folder.path)) as events:
                 step, note = {"step": self._log._step}, {"note": f"{name} split, epoch {epoch}"}
@@ -301,7 +334,7 @@ class Run:
             _finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
         self._saved_at = time.monotonic()
         about = description_of(self.net.model), self.data.classes, self.data.preprocessing
-        return Checkpoint(state, *about, self._at, self._settings, training)
+        return Checkpoint(state, *about, self._at, self._settings, training, self._record)
 
 
 def _merit(validation: Metrics | None) -> list[float]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from plait import nn
+from plait import nn, ops
 from plait.core import options
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, as_float_dtype
 from plait.core.errors import InvalidArgument
@@ -123,6 +124,21 @@ class Objective:
         self.mixed = MixedPrecision(dtype) if dtype in HALVES else None
         self.scale = LossScale() if dtype == FLOAT16 else None
         self.ranks: Ranks | None = None
+
+    def ignore(self, label: int) -> None:
+        """Makes each cross-entropy leave out this label. The caller's objects do not change."""
+        losses = [nn.CrossEntropy() if loss is ops.cross_entropy else loss for loss in self.losses]
+        for n, loss in enumerate(losses):
+            if isinstance(loss, nn.CrossEntropy) and loss.ignore_index is None:
+                losses[n] = loss = copy.copy(loss)
+                loss.ignore_index = label
+            if isinstance(loss, nn.CrossEntropy) and loss.ignore_index != label:
+                raise InvalidArgument(
+                    f"fit: the loss ignores the label {loss.ignore_index} and the data set "
+                    f"{label}; take ignore_index from the loss, and pass both values to load"
+                )
+        self.losses = tuple(losses)
+        self._losses = _Losses(self.losses if self.is_paired else self.losses[0])
 
     def batch(self, who: str, x: Any, target: Any, settings: Callable[[], object] = tuple) -> Batch:
         """With a mesh, every rank must call it, with the same `settings`."""

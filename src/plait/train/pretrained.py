@@ -22,11 +22,13 @@ from plait.core.extras import require
 from plait.core.files import as_path, read_bytes
 from plait.core.notices import listed
 from plait.data import Preprocessing
+from plait.data.preprocessing import as_record
 from plait.models import foreign
-from plait.models.registry import ends_of
+from plait.models.registry import ends_of, takes_any_size
 from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train import checkpoint
+from plait.train.history import History
 from plait.train.tensor_files import read_tensors
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
@@ -49,6 +51,7 @@ class Pretrained:
     preprocessing: Preprocessing | None
     classes: tuple[str, ...] | None
     _source: str = field(repr=False)
+    _history: History | None = field(default=None, repr=False)
 
     def model(
         self, classes: Sequence[str] | None = None, *, size: int | tuple[int, int] | None = None
@@ -72,7 +75,7 @@ class Pretrained:
         except InvalidArgument as error:
             problems = str(error).removeprefix("load_state_dict: ")
             raise DataError(f"{self._source}: it does not fit {self.name}: {problems}") from error
-        return made
+        return self._history.attach(made) if self._history else made
 
 
 def load_pretrained(source: str | PathLike[str], *, model: str | None = None) -> Pretrained:
@@ -130,7 +133,12 @@ def _from_checkpoint(source: object, saved: checkpoint.Checkpoint, name: str | N
     if (name := saved.description.name if saved.description else name) is None:
         raise _unknown(source)
     state = {key: x for key, x in saved.state.items() if not matches(key, "loss")}
-    return Pretrained(name, state, saved.preprocessing, saved.classes, str(source))
+    preprocessing = Preprocessing(**as_record(saved.preprocessing), _may_change=_freedom(name))
+    return Pretrained(name, state, preprocessing, saved.classes, str(source), saved._history)
+
+
+def _freedom(name: str) -> str:
+    return "size" if takes_any_size(name) else "crop"
 
 
 def _config(path: Path) -> dict[str, Any]:
@@ -167,6 +175,7 @@ def _from_foreign(
             crop=None if about.get("crop_mode") == "squash" else min(about["crop_pct"], 1),
             interpolation=about.get("interpolation", "bilinear"),
             white=1,
+            _may_change=_freedom(name),
         )
     except (InvalidArgument, TypeError) as error:
         raise DataError(f"{source}: its {_CONFIG} is damaged ({error})") from error

@@ -68,6 +68,7 @@ def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
         "optimiser": type(net.optimizer).__name__,
         "classes": data.classes,
         **_fingerprint(data.train),
+        "reading": data._source.remembered() if data._source else {},
         "preprocessing": as_record(data.preprocessing),
         "epochs": recipe.epochs,
         "ranks": net._world.size,
@@ -102,7 +103,9 @@ def _checksum(samples: Any) -> str:
 
 def check_resumable(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuses changes that would garble the run, and names those that alter its course."""
-    changed = [name for name in now if name != "command" and saved.get(name) != now[name]]
+    changed = [
+        name for name in now if name not in ("command", "reading") and saved.get(name) != now[name]
+    ]
     for name in changed:
         change = f"{name} {saved.get(name)}, and now {now[name]}"
         if name in _FIXED:

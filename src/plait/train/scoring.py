@@ -13,10 +13,10 @@ import numpy as np
 
 from plait import ops
 from plait.core.arrays import Array
-from plait.core.errors import NonFiniteError
+from plait.core.errors import DataError, NonFiniteError
 from plait.core.layout import channels_last
 from plait.data import Preprocessing, Split
-from plait.data.batches import ahead
+from plait.data.workers import ahead
 from plait.nn.passes import is_channels_last
 from plait.runtime.devices import to_device
 from plait.train.log.predictions import Predictions
@@ -54,6 +54,7 @@ def class_report(
     split: Split,
     preprocessing: Preprocessing,
     classes: Sequence[str],
+    ignored: int | None = None,
     found: Predictions | None = None,
 ) -> dict[str, Any]:
     """The metrics, each class's scores, and the confusion matrix: a row for each true class."""
@@ -61,11 +62,14 @@ def class_report(
     for x, labels in split.batches(scoring_batch(split.images.shape[1:]), preprocessing):
         logits = net.predict(x)
         if found:
-            found.add(partial(np.asarray, x), labels, logits)
-        loss += float(ops.cross_entropy(logits, labels)) * len(x)
-        np.add.at(confusion, (labels, logits.argmax(1)), 1)
+            found.add(partial(np.asarray, x), labels, logits, ignored)
+        counts = labels != ignored
+        loss += float(ops.cross_entropy(logits, labels, ignore_index=ignored)) * int(counts.sum())
+        np.add.at(confusion, (labels[counts], logits.argmax(1)[counts]), 1)
     if not math.isfinite(loss):
         raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
+    if not confusion.any():
+        raise DataError("evaluate: every label of these images is ignored, so there is no score")
     hits, true, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     shares = {
         "precision": (hits, guessed),
@@ -80,7 +84,7 @@ def class_report(
     }
     return {
         "accuracy": float(hits.sum() / true.sum()),
-        "loss": loss / len(split),
+        "loss": loss / int(true.sum()),
         "samples": len(split),
         "classes": list(classes),
         "per_class": per_class,

@@ -10,6 +10,7 @@ from typing import Any
 from plait.core.arrays import format_bytes
 from plait.core.interrupts import contained
 from plait.core.layout import Shape
+from plait.core.tables import table
 from plait.graph import trace, tree
 from plait.graph.nodes import Node, Type
 from plait.graph.state import State
@@ -17,7 +18,6 @@ from plait.nn import Parameter, states
 from plait.nn.parts import walk
 from plait.runtime.plan import Plan
 from plait.train.objective import Objective
-from plait.train.tables import table
 
 
 @dataclass(frozen=True)

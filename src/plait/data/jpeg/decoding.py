@@ -17,10 +17,10 @@ from plait.core import options
 from plait.core.arrays import Array, empty, strides_of
 from plait.core.dtypes import UINT8
 from plait.core.errors import InvalidArgument
-from plait.data import images
-from plait.data.batches import ahead
 from plait.data.jpeg import nvjpeg
 from plait.data.jpeg.markers import Structure, structure_of
+from plait.data.pixels import pictures
+from plait.data.workers import ahead
 from plait.runtime.devices import resolve
 
 _WHO = "decode_jpeg"
@@ -81,7 +81,7 @@ def _read_all(files: dict[int, bytes], channels: int, gpu: Gpu | None) -> Iterat
     """For each index, the image; or a job, if the GPU can decode it."""
 
     def read(index: int) -> tuple[int, Array | nvjpeg.Job]:
-        with images.blaming(name := f"{_WHO}: blobs[{index}]"):
+        with pictures.blaming(name := f"{_WHO}: blobs[{index}]"):
             structure = structure_of(files[index])
             with _opened(structure) as image:
                 if gpu and nvjpeg.suits(gpu, structure, image):
@@ -94,7 +94,7 @@ def _read_all(files: dict[int, bytes], channels: int, gpu: Gpu | None) -> Iterat
 
 def _opened(structure: Structure) -> JpegImageFile:
     try:
-        image = images.open_image(structure.for_pillow(), ["JPEG"])
+        image = pictures.open_image(structure.for_pillow(), ["JPEG"])
     except UnidentifiedImageError as error:
         raise ValueError("its header is damaged, or its samples do not have 8 bits") from error
     assert isinstance(image, JpegImageFile)
@@ -103,7 +103,7 @@ def _opened(structure: Structure) -> JpegImageFile:
 
 
 def _planes(image: JpegImageFile, channels: int, name: str) -> Array:
-    shown = images.upright(image, channels)
+    shown = pictures.shown(image, channels)
     width, height = shown.size
     planes = empty((channels, height, width), UINT8, (height * width, width, 1), name)
     for plane, band in zip(planes, shown.split(), strict=True):

@@ -14,8 +14,8 @@ from plait.core.device_array import DeviceArray
 from plait.core.dtypes import UINT8
 from plait.core.extras import require
 from plait.core.notices import notify
-from plait.data import images
 from plait.data.jpeg.markers import BASELINE, HUFFMAN_TABLES, Structure
+from plait.data.pixels import pictures
 
 _LEAST_SIDE, _MOST_SIDE = 16, 16384
 _ALL_COEFFICIENTS = bytes([0, 63, 0])
@@ -67,7 +67,7 @@ def job(structure: Structure, image: JpegImageFile) -> Job:
     """
     image.draft("L", (1, 1))
     image.load()
-    return Job(structure.without_metadata(), images.turn_of(image))
+    return Job(structure.without_metadata(), pictures.turn_of(image))
 
 
 def decode(gpu: Gpu, jobs: Sequence[Job], channels: int) -> list[DeviceArray] | None:

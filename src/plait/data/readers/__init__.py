@@ -1,1 +1,1 @@
-"""One module for each layout that data sets come in."""
+"""From files to a reading, which gives each of them a role. `decision.py` has the whole course."""

@@ -1,20 +1,24 @@
-"""The rows of a CSV file, as spreadsheets and people write them."""
+"""The rows of a table, as spreadsheets, programs and people write them."""
 
-import codecs
 import csv
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from plait.core.errors import DataError
-from plait.data.readers.parts import check_fits
+from plait.data.readers import text
 
-MAX_LINE = 1 << 24
+JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
+SUFFIXES = ".csv", ".tsv", ".tab", ".txt", ".lst", *JSON_SUFFIXES
 _DELIMITERS = "\t;,|"
 _SAMPLED_LINES = 60
+_ASIDE = re.compile(r'#\s|"?sep=.?"?\s*$')
+# Parsed JSON takes about this many times the memory of its text.
+_JSON_GROWTH = 8
 
 
 class Row(NamedTuple):
@@ -22,47 +26,22 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def rows(path: Path) -> Iterator[Row]:
+def rows(path: Path, encoding: str | None) -> Iterator[Row]:
     """The table's rows, all of one length, with any header first.
 
     Titles above it, blank rows, comments, and empty columns at its sides are left out.
     """
+    content = text.read(path, encoding)
+    if path.suffix.lower() in JSON_SUFFIXES:
+        yield from _records(path, content)
+        return
+    lines = ("" if _ASIDE.match(x) else x.rstrip("\x1a") for x in text.lines(path, content))
+    start = list(itertools.islice(lines, _SAMPLED_LINES))
+    delimiter = max(_DELIMITERS, key=lambda d: _score(start, d))
     try:
-        if not path.is_file():
-            raise DataError(f"{path}: it is not a file")
-        check_fits(path, "it is read whole", path.stat().st_size)
-        with path.open(encoding=_encoding(path), newline="") as file:
-            lines = _lines(path, file)
-            start = list(itertools.islice(lines, _SAMPLED_LINES))
-            delimiter = max(_DELIMITERS, key=lambda d: _score(start, d))
-            yield from _table(path, _cells(itertools.chain(start, lines), delimiter))
-    except OSError as error:
-        raise DataError(f"{path}: {error.strerror or error}") from error
-    except (csv.Error, UnicodeError) as error:
+        yield from _table(path, _cells(itertools.chain(start, lines), delimiter))
+    except csv.Error as error:
         raise DataError(f"{path}: it is not a readable CSV file ({error})") from error
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.peek(4)[:4]
-        if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        if start.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf")) or b"\0" in start:
-            raise DataError(f"{path}: it is an archive or a workbook, not text; save it as CSV")
-        try:
-            for _ in codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), "utf-8"):
-                pass
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
-
-
-def _lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise DataError(f"{path}: line {number} has over {MAX_LINE:,} characters, the limit")
-        is_aside = re.match(r'#\s|"?sep=.?"?\s*$', line) is not None
-        yield "" if is_aside else line.rstrip("\x1a")
 
 
 def _cells(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
@@ -113,3 +92,58 @@ def _table(path: Path, found: Iterator[Row]) -> Iterator[Row]:
 def _is_title(row: Row, width: int) -> bool:
     filled = sum(map(bool, row.cells))
     return filled == 1 < width or (len(row.cells) < width and 2 * filled <= width)
+
+
+def _records(path: Path, content: str) -> Iterator[Row]:
+    """JSON objects, as a header of their keys and a row for each."""
+    text.check_fits(path, "it is parsed whole", _JSON_GROWTH * len(content))
+    if path.suffix.lower() == ".json":
+        records = list(enumerate(_objects(path, _parsed(path, content, 1)), 1))
+    else:
+        lines = enumerate(text.lines(path, content), 1)
+        records = [(n, _parsed(path, line, n)) for n, line in lines if line.strip()]
+    if not records:
+        raise DataError(f"{path}: it is empty")
+    for line, record in records:
+        if not isinstance(record, dict):
+            raise DataError(f"{path}: entry {line} is not an object with a file and its label")
+    keys = list(dict.fromkeys(key for _, record in records[:_SAMPLED_LINES] for key in record))
+    yield Row(0, keys)
+    for line, record in records:
+        yield Row(line, [_cell(record.get(key)) for key in keys])
+
+
+def _parsed(path: Path, content: str, line: int) -> Any:
+    try:
+        return json.loads(content)
+    except json.JSONDecodeError as error:
+        place = line + error.lineno - 1
+        raise DataError(f"{path}: line {place} is not JSON ({error.msg})") from error
+    except (RecursionError, ValueError) as error:
+        raise DataError(f"{path}: it is nested too deeply, or has too long a number") from error
+
+
+def _objects(path: Path, whole: Any) -> list[Any]:
+    """From a list of objects or of files, or from an object whose keys are files or classes."""
+    if not isinstance(whole, dict):
+        entries = whole if isinstance(whole, list) else [whole]
+        return [{"file": entry} if isinstance(entry, str) else entry for entry in entries]
+    if {"images", "annotations"} <= whole.keys():
+        raise DataError(f"{path}: it has COCO's boxes or outlines, which Plait cannot read")
+    values = list(whole.values())
+    if all(isinstance(x, list) for x in values):
+        if len(values) == 1 and all(isinstance(x, dict) for x in values[0]):
+            return list(values[0])
+        if sum(map(len, values)) == len({_cell(x) for own in values for x in own}):
+            return [{"file": file, "label": key} for key, own in whole.items() for file in own]
+    return [
+        {"file": key} | (x if isinstance(x, dict) else {"label": x}) for key, x in whole.items()
+    ]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list) and not any(isinstance(x, list | dict) for x in value):
+        return "|".join(map(str, value))
+    return (
+        "" if value is None else "{...}" if isinstance(value, list | dict) else str(value).strip()
+    )

@@ -10,14 +10,20 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.files import read_bytes
-from plait.data.readers.parts import Part, check_fits
+from plait.data.options import Options
+from plait.data.readers import text
+from plait.data.readers.reading import Part
+from plait.data.readers.text import check_fits
 
 _PIXELS = 3 * 32 * 32
 _BATCH = re.compile(r"(data_batch_\d+|test_batch|train|test)(\.bin)?")
 
 
-def read(files: Sequence[Path]) -> dict[str, Part]:
-    """The splits among these files."""
+def is_batch(name: str) -> bool:
+    return _BATCH.fullmatch(name.lower()) is not None
+
+
+def read(files: Sequence[Path], options: Options) -> dict[str, Part]:
     found, pickled = defaultdict[str, list[Path]](list), list[Path]()
     for path in files:
         if match := _BATCH.fullmatch(path.name.lower()):
@@ -27,14 +33,15 @@ def read(files: Sequence[Path]) -> dict[str, Part]:
             f"{pickled[0]}: this looks like CIFAR's Python version, which is pickled and could run "
             "code; download the binary version"
         )
-    return {split: _part(paths) for split, paths in found.items()}
+    return {split: _part(paths, options.encoding) for split, paths in found.items()}
 
 
-def _part(paths: Sequence[Path]) -> Part:
+def _part(paths: Sequence[Path], encoding: str | None) -> Part:
     # CIFAR-100 has a coarse label before the fine one.
     is_hundred = "batch" not in paths[0].name.lower()
     size, most = (_PIXELS + 2, 100) if is_hundred else (_PIXELS + 1, 10)
-    names = _names(paths[0].with_name("fine_label_names.txt" if is_hundred else "batches.meta.txt"))
+    legend = paths[0].with_name("fine_label_names.txt" if is_hundred else "batches.meta.txt")
+    names = _names(legend, encoding)
     records = np.concatenate([_records(path, size, len(names or ()) or most) for path in paths])
     images = records[:, -_PIXELS:].reshape(-1, 3, 32, 32)
     return Part(paths[0].parent, images, records[:, -_PIXELS - 1].astype(np.int64), names)
@@ -52,8 +59,8 @@ def _records(path: Path, size: int, classes: int) -> Array:
     return records
 
 
-def _names(path: Path) -> tuple[str, ...] | None:
+def _names(path: Path, encoding: str | None) -> tuple[str, ...] | None:
     if not path.is_file():
         return None
-    lines = read_bytes(path).decode("utf-8-sig", "replace").splitlines()
+    lines = text.read(path, encoding).splitlines()
     return tuple(filter(None, map(str.strip, lines))) or None

@@ -11,22 +11,25 @@ import re
 import struct
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.readers.listing import files_below
-from plait.data.readers.parts import SPLITS, Part, as_images, as_labels, check_fits
+from plait.data.options import refusal
+from plait.data.readers.inventory import File, Folder
+from plait.data.readers.reading import Part
+from plait.data.readers.stored import as_images, as_labels
+from plait.data.readers.text import check_fits
+from plait.data.readers.words import SPLITS
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NAME = re.compile(
     rf"(?:.*[-_. ])?({'|'.join(SPLITS)})[-_. ](images|labels)(?:[-_. ]idx\d?)?"
     r"(?:[-_. ](?:ubyte|byte|short|int|float|double))?(?:\.gz)?"
 )
-# Downloads often unpack into a folder or two of their own.
-_DEPTH = 2
 _CHUNK = 1 << 24
 
 
@@ -70,15 +73,19 @@ def _parse(path: Path, file: io.BufferedIOBase) -> Array:
     return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
-def read_folder(folder: Path) -> dict[str, Part]:
-    """The splits whose files are in the folder, or a little below it."""
-    found: dict[tuple[str, str], dict[Path, Path]] = defaultdict(dict)
-    for path in files_below(folder, _DEPTH):
-        if match := _NAME.fullmatch(path.name.lower()):
+def role_of(name: str) -> tuple[str, str] | None:
+    """The split, and "images" or "labels", if it is named like an IDX file."""
+    match = _NAME.fullmatch(name.lower())
+    return (SPLITS[match[1]], match[2]) if match else None
+
+
+def read_all(root: Folder, every: Sequence[File]) -> dict[str, Part]:
+    found: dict[tuple[str, str], dict[str, File]] = defaultdict(dict)
+    for file in every:
+        if role := role_of(file.name):
             # An archive and what was unpacked from it are one file; the plain one sorts first.
-            plain = path.with_suffix("") if path.suffix.lower() == ".gz" else path
-            found[SPLITS[match[1]], match[2]].setdefault(plain, path)
-    files = {key: _only(folder, key, list(paths.values())) for key, paths in found.items()}
+            found[role].setdefault(re.sub(r"(?i)\.gz$", "", str(file)), file)
+    files = {key: _only(root, key, list(own.values())) for key, own in found.items()}
     for (split, kind), path in files.items():
         if (split, other := "labels" if kind == "images" else "images") not in files:
             raise DataError(f"{path}: there is no {split} {other} file to go with it")
@@ -86,13 +93,20 @@ def read_folder(folder: Path) -> dict[str, Part]:
     return {split: _part(files[split, "images"], files[split, "labels"]) for split in splits}
 
 
-def _only(folder: Path, key: tuple[str, str], paths: list[Path]) -> Path:
-    if len(paths) > 1:
-        first = read(paths[0])
-        if not all(np.array_equal(first, read(other)) for other in paths[1:]):
-            names = " and ".join(str(path.relative_to(folder)) for path in paths)
-            raise DataError(f"{folder}: {names} differ, and each could be the {' '.join(key)}")
-    return paths[0]
+def _only(root: Folder, role: tuple[str, str], files: list[File]) -> Path:
+    first = read(files[0].path) if len(files) > 1 else np.empty(0)
+    if not all(np.array_equal(first, read(other.path)) for other in files[1:]):
+        cause = f"{' and '.join(map(str, files))} differ, and each could be the {' '.join(role)}"
+        choices = [(f"for {file}", {"labels": _pattern(file)}) for file in files]
+        raise refusal(root.path, cause, *choices)
+    return files[0].path
+
+
+def _pattern(file: File) -> str:
+    """For it and the files that go with it."""
+    match = _NAME.fullmatch(file.name.lower())
+    start = file.name[: match.start(1)] if match else ""
+    return "/".join((".", *file.folder.route, f"{start}{'' if start else 't'}*"))
 
 
 def _part(images_path: Path, labels_path: Path) -> Part:

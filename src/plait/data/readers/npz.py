@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,11 @@ from numpy.lib import format as npy
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.core.notices import listed, notify
-from plait.data.readers import parts
-from plait.data.readers.parts import SPLITS, WHOLE, Part
+from plait.core.notices import listed
+from plait.data.options import NONE, Options, UnmatchedError, refusal
+from plait.data.readers import stored, words
+from plait.data.readers.reading import WHOLE, Part, Reading
+from plait.data.readers.text import check_fits, readings
 
 _ROLES = {
     **dict.fromkeys(("x", "images", "image", "imgs", "data", "inputs", "arr 0"), "images"),
@@ -20,33 +23,58 @@ _ROLES = {
 }
 
 
-def read(path: Path) -> dict[str, Part]:
-    arrays = _arrays(path)
+def read(path: Path, options: Options, reading: Reading) -> dict[str, Part]:
+    arrays = _arrays(path, options)
     names = arrays.pop((WHOLE, "names"), None)
     found = {}
     for split in dict.fromkeys(split for split, role in arrays if role == "images"):
+        images = arrays[split, "images"]
         if (split, "labels") in arrays:
-            found[split] = _part(path, arrays[split, "images"], arrays[split, "labels"], names)
-        elif split == "test":
-            notify(f"{path}: the test images have no labels, so they are left out")
+            found[split] = part = _part(path, images, arrays[split, "labels"], names, options)
+            if groups := arrays.get((split, "groups")):
+                if groups[1].size != len(part.images):
+                    raise DataError(f"{path}: {groups[0]} must have a group for each image")
+                part.groups = _texts(path, groups[1], options)
+        elif split == words.TEST:
+            reading.leave([f"{images[0]} in {path.name}"], "without a label")
         else:
-            raise DataError(f"{path}: there are no labels to go with {arrays[split, 'images'][0]}")
+            raise DataError(f"{path}: there are no labels to go with {images[0]}")
+    if options.group_column not in (None, NONE) and not any(x.groups for x in found.values()):
+        raise UnmatchedError(path, "group_column", options.group_column, "array")
     return found
 
 
-def _arrays(path: Path) -> dict[tuple[str, str], tuple[str, Array]]:
+def _roles(path: Path, names: Collection[str], options: Options) -> dict[str, str]:
+    """`label_column` and `group_column` name arrays here."""
+    roles = {name: _ROLES.get(_plain(name), "") for name in names}
+    if asked := options.label_column:
+        if not (chosen := [name for name in names if _plain(name) == _plain(asked)]):
+            raise UnmatchedError(path, "label_column", asked, f"array; it has {listed(names)}")
+        roles = {
+            n: "labels" if n in chosen else "" if x == "labels" else x for n, x in roles.items()
+        }
+    if asked := options.group_column:
+        roles |= {name: "groups" for name in names if _plain(name) == _plain(asked)}
+    return {name: role for name, role in roles.items() if role}
+
+
+def _plain(name: str) -> str:
+    return " ".join(words.without_splits(name))
+
+
+def _arrays(path: Path, options: Options) -> dict[tuple[str, str], tuple[str, Array]]:
     """Each array that has a role, with its name, by its split and role."""
     found: dict[tuple[str, str], tuple[str, Array]] = {}
     try:
         with zipfile.ZipFile(path) as archive:
             names = {member.removesuffix(".npy"): member for member in archive.namelist()}
-            for name, member in names.items():
-                role = _ROLES.get(" ".join(w for w in parts.words(name) if w not in SPLITS))
-                if role is None:
-                    continue
-                if (key := (parts.split_in(name) or WHOLE, role)) in found:
-                    raise DataError(f"{path}: {found[key][0]} and {name} could each be the {role}")
-                found[key] = name, _array(path, archive, member)
+            for name, role in _roles(path, names, options).items():
+                if (key := (words.split_in(name) or WHOLE, role)) in found:
+                    both = (found[key][0], name) if role == "labels" else ()
+                    choices = [(f"for {own}", {"label_column": own}) for own in both]
+                    cause = f"{found[key][0]} and {name} could each be the {role}"
+                    raise refusal(path, cause, *choices)
+                found[key] = name, _array(path, archive, names[name])
     except (DataError, MemoryError):
         raise
     except Exception as error:  # The archive, its compression and NumPy each have their own.
@@ -69,34 +97,43 @@ def _array(path: Path, archive: zipfile.ZipFile, member: str) -> Array:
     if dtype.kind not in "biufUS":
         kind = "pickled objects, which could run code" if dtype.hasobject else dtype
         raise DataError(f"{path}: {member} holds {kind}; save it as numbers or text")
-    parts.check_fits(path, f"{member} has shape {shape}", math.prod(shape) * dtype.itemsize)
+    check_fits(path, f"{member} has shape {shape}", math.prod(shape) * dtype.itemsize)
     with archive.open(member) as file:
         array: Array = npy.read_array(file, allow_pickle=False)
     return array.astype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("="), copy=False)
 
 
-def _texts(array: Array) -> list[str]:
-    decoded = (x.decode("utf-8", "replace") if isinstance(x, bytes) else x for x in array.flat)
-    return [parts.tidy(str(text)) for text in decoded]
+def _texts(path: Path, array: Array, options: Options) -> list[str]:
+    encoding = options.encoding or "utf-8"
+    try:
+        texts = [x.decode(encoding) if isinstance(x, bytes) else str(x) for x in array.flat]
+    except UnicodeDecodeError as error:
+        raise refusal(path, f"a name is not {encoding} text", *readings(error)) from error
+    return list(map(words.tidy, texts))
 
 
 def _part(
-    path: Path, x: tuple[str, Array], y: tuple[str, Array], names: tuple[str, Array] | None
+    path: Path,
+    x: tuple[str, Array],
+    y: tuple[str, Array],
+    names: tuple[str, Array] | None,
+    options: Options,
 ) -> Part:
     (x_name, images), (y_name, labels) = x, y
     if images.dtype.kind in "US" or not images.size:
         raise DataError(f"{path}: {x_name} is {images.dtype} {images.shape}; it must hold pixels")
-    images = (parts.unflattened if images.ndim == 2 else parts.as_images)(
-        f"{path}: {x_name}", images
-    )
-    own = None if names is None else tuple(_texts(names[1]))
+    if images.ndim == 2:
+        images = stored.unflattened(f"{path}: {x_name}", images, options.pixel_order)
+    else:
+        images = stored.as_images(f"{path}: {x_name}", images)
+    own = None if names is None else tuple(_texts(path, names[1], options))
     if labels.dtype.kind in "US":
-        part = Part.named(path, images, _texts(labels))
+        part = Part.named(path, images, _texts(path, labels, options))
         labels, own = np.asarray(part.labels).reshape(labels.shape), part.names
     elif labels.ndim == 2 and labels.shape[1] > 1 and _is_one_hot(labels):
         labels = labels.argmax(1)
-    labels = parts.as_labels(f"{path}: {y_name}", labels, images)
-    if own is not None and labels.max() >= len(own):
+    labels = stored.as_labels(f"{path}: {y_name}", labels, images)
+    if own is not None and labels.ndim == 1 and labels.max() >= len(own):
         raise DataError(
             f"{path}: {y_name} has label {labels.max()}, but {len(own)} classes are named"
         )

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,23 +10,48 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.readers import parts
+from plait.data.options import NONE, Options, UnmatchedError, refusal
+from plait.data.readers import stored
 from plait.data.readers.cells import Row
 from plait.data.readers.columns import (
     INDICES,
     LABELS,
-    SPLITS,
     UnlabelledError,
     as_label,
-    by_split,
+    called,
     class_names,
-    column,
     is_number,
+    split_column,
+    split_of,
+    titled,
 )
-from plait.data.readers.parts import Part
+from plait.data.readers.finder import is_named
+from plait.data.readers.reading import WHOLE, Part
+
+# The pixels of the smallest image, and how many other cells a row may have.
+_FEWEST, _MOST_OTHERS = 4, 3
 
 
-def read(path: Path, sample: list[Row], rest: Iterator[Row]) -> dict[str, Part]:
+def are_pixels(sample: Sequence[Row]) -> bool:
+    last, numbers = sample[-1].cells, max(sum(map(is_number, row.cells)) for row in sample[-3:])
+    if numbers < max(len(last) - _MOST_OTHERS, _FEWEST + 1) or any(map(is_named, last)):
+        return False
+    # Titles such as "cat, dog, fox" head a table of tags, or of measurements.
+    titles = {re.sub(r"\d+", "", title) for title in sample[0].cells if not is_number(title)}
+    return len(titles) <= _MOST_OTHERS + 4 and (len(last) > 16 or len(titles) <= _MOST_OTHERS)
+
+
+def _asked(
+    path: Path, header: Sequence[str], width: int, name: str, value: str | None
+) -> int | None:
+    if value in (None, NONE):
+        return None
+    if (column := called(header, width, str(value))) is None:
+        raise UnmatchedError(path, name, value, "column")
+    return column
+
+
+def read(path: Path, sample: list[Row], rest: Iterator[Row], options: Options) -> dict[str, Part]:
     first = sample[0].cells
     # A data frame without column names numbers them.
     numbers = [cell for cell in first if cell.isdigit()]
@@ -38,8 +63,11 @@ def read(path: Path, sample: list[Row], rest: Iterator[Row]) -> dict[str, Part]:
     )
     if not sample:
         raise DataError(f"{path}: it has a header and no rows")
-    label, split = column(header, (*LABELS, "y")), column(header, SPLITS)
-    others = {split, column(header, INDICES)}
+    label = _asked(path, header, len(first), "label_column", options.label_column)
+    label = titled(header, (*LABELS, "y")) if label is None else label
+    group = _asked(path, header, len(first), "group_column", options.group_column)
+    split = split_column(header, sample)
+    others = {split, group, titled(header, INDICES)}
     columns = _pixel_columns(header, label, [n for n in range(len(first)) if n not in others])
     if label is None and _is_square(len(columns)) and not _is_square(len(columns) - 1):
         raise UnlabelledError(f"{path}: it has {len(columns)} pixels in a row, and no label")
@@ -48,19 +76,26 @@ def read(path: Path, sample: list[Row], rest: Iterator[Row]) -> dict[str, Part]:
     middle = [n for n in columns if n not in ends]
     kept, pixels = [], []
     for row in itertools.chain(sample, rest):
-        kept.append(Row(row.line, [row.cells[n] for n in (*ends, split or 0)]))
+        kept.append(Row(row.line, [row.cells[n] for n in (*ends, group or 0, split or 0)]))
         pixels.append(_numbers(path, row, middle))
     values, end = np.stack(pixels), 0
     if label is None:
-        end = _labelled_end(path, kept)
+        end = _labelled_end(path, kept, ends)
         edge = np.stack([_numbers(path, row, [1 - end]) for row in kept])
         values = np.hstack([edge, values] if end else [values, edge])
-    stored = parts.unflattened(path, values)
-    names = class_names(path, kept, end)
-    return {
-        which: Part.named(path, stored[own], [names[n] for n in own])
-        for which, own in by_split(path, kept, None if split is None else -1).items()
-    }
+    images = stored.unflattened(path, values, options.pixel_order)
+    title = header[ends[end]] if header else str(ends[end] + 1)
+    names, members = class_names(path, title, kept, end, options), defaultdict(list)
+    for n, row in enumerate(kept):
+        is_whole = split is None or options.splits == NONE
+        members[
+            WHOLE if is_whole else split_of(path, header[split or 0] if header else "", row, -1)
+        ].append(n)
+    found = {}
+    for which, own in members.items():
+        found[which] = part = Part.named(path, images[own], [names[n] for n in own])
+        part.groups = None if group is None else [as_label(kept[n].cells[-2]) for n in own]
+    return found
 
 
 def _pixel_columns(header: Sequence[str], label: int | None, columns: list[int]) -> list[int]:
@@ -94,7 +129,7 @@ def _numbers(path: Path, row: Row, columns: Sequence[int]) -> Array:
     return values.astype(np.uint8) if (values == values.clip(0, 255).round()).all() else values
 
 
-def _labelled_end(path: Path, rows: Sequence[Row]) -> int:
+def _labelled_end(path: Path, rows: Sequence[Row], ends: Sequence[int]) -> int:
     """0 if the first column has the labels, and 1 if the last one has."""
 
     def classes(end: int) -> float:
@@ -107,8 +142,10 @@ def _labelled_end(path: Path, rows: Sequence[Row]) -> int:
 
     first, last = classes(0), classes(1)
     if not 2 * min(first, last) < max(first, last):
-        raise DataError(
-            f"{path}: the labels could be in the first column or the last; add a header line that "
-            "calls theirs 'label'"
+        raise refusal(
+            path,
+            "the labels could be in the first column or the last",
+            ("for the first", {"label_column": ends[0] + 1}),
+            ("for the last", {"label_column": ends[1] + 1}),
         )
     return int(last < first)

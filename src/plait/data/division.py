@@ -1,0 +1,152 @@
+"""Dividing samples between training and scoring, so that no picture or group is on both sides.
+
+Samples that are the same picture, or in the same group, form a *unit*. Each unit draws a number
+from the hashes of its members, and is held out if that is small. So a unit's side depends on
+nothing but itself, unless its class would otherwise have no sample on one side.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.data import identity
+from plait.data.readers.words import TEST, TRAIN, VALIDATION
+from plait.data.samples import Pool
+
+_HELD_SHARE, _MOST_HELD = 0.1, 3000
+# A class with this many units gets one to validate on.
+_ENOUGH_TO_HOLD = 3
+
+
+@dataclass
+class Division:
+    """`members` has, for each split, the pool that it comes from and which of its samples it has.
+
+    `unscored` says why samples of the given splits are left out. `copies` has the sets of samples
+    that are one picture, and `conflicts` those of them whose labels differ.
+    """
+
+    members: dict[str, tuple[Pool, Array]] = field(default_factory=dict)
+    unscored: list[str] = field(default_factory=list)
+    copies: list[list[str]] = field(default_factory=list)
+    conflicts: list[list[str]] = field(default_factory=list)
+    trained_before: int = 0
+    is_held_out: bool = False
+
+
+def divided(
+    pools: Mapping[str, Pool],
+    share: float | None,
+    record: Array,
+    trained_groups: Sequence[str] = (),
+) -> Division:
+    """`record` has the hashes that the model has trained on. Without a train pool, none is made."""
+    order = [name for name in (TRAIN, VALIDATION, TEST) if name in pools]
+    ends = np.cumsum([len(pools[name].rows) for name in order])
+    spans = {
+        name: slice(end - len(pools[name].rows), end) for name, end in zip(order, ends, strict=True)
+    }
+    hashes = np.concatenate([pools[name].hashes for name in order])
+    groups = [group for name in order for group in _groups(pools[name])]
+    units, found = _units(hashes[:, 0], groups), Division()
+
+    def name_of(n: int) -> str:
+        split = order[ends.searchsorted(n, "right")]
+        return pools[split].name(n - spans[split].start)
+
+    marks = np.concatenate([pools[name].targets.marks for name in order])
+    for same in _copies(hashes[:, 0]):
+        found.copies.append(list(map(name_of, same)))
+        found.conflicts += found.copies[-1:] * (len(set(marks[same].tolist())) > 1)
+    theirs = set(trained_groups) - {""}
+    is_known = identity.recorded(record, hashes) | np.array([group in theirs for group in groups])
+    was_trained = np.isin(units, units[is_known])
+    firsts = np.unique(units, return_index=True)[1][units]
+    for name, span in spans.items():
+        is_later = firsts[span] < span.start
+        for n in (span.start + np.flatnonzero(is_later)).tolist():
+            tie = "a copy of" if hashes[n, 0] == hashes[firsts[n], 0] else "in the group of"
+            found.unscored.append(f"{name_of(n)}: it is {tie} {name_of(firsts[n])}")
+        is_seen = was_trained[span] & ~is_later & (name != TRAIN)
+        found.trained_before += int(is_seen.sum())
+        if (kept := ~is_later & ~is_seen).any():
+            found.members[name] = pools[name], kept
+    if TRAIN in pools and VALIDATION not in found.members:
+        span, pool = spans[TRAIN], pools[TRAIN]
+        # What a given split has too is trained on, so that a checkpoint's record tells it.
+        is_free = ~was_trained[span] & ~np.isin(units[span], units[span.stop :])
+        draws = _draws(hashes[span, 0], groups[span], units[span])
+        kinds = (
+            np.zeros(len(draws), int) if pool.part.has_masks else np.asarray(pool.targets.labels)
+        )
+        share = min(_HELD_SHARE, _MOST_HELD / len(draws)) if share is None else share
+        if share and (held := _held(units[span], draws, kinds, is_free, share)).any():
+            found.members |= {TRAIN: (pool, ~held), VALIDATION: (pool, held)}
+            found.is_held_out = True
+    return found
+
+
+def _groups(pool: Pool) -> list[str]:
+    groups = pool.part.groups
+    return [groups[n] for n in pool.rows] if groups else [""] * len(pool.rows)
+
+
+def _units(pictures: Array, groups: Sequence[str]) -> Array:
+    """A number for each sample's unit, from 0."""
+    units = np.unique(pictures, return_inverse=True)[1]
+    if not any(groups):
+        return units
+    leaders, first = list(range(len(units))), dict[str, int]()
+
+    def leader(n: int) -> int:
+        while leaders[n] != n:
+            leaders[n] = leaders[leaders[n]]
+            n = leaders[n]
+        return n
+
+    for unit, group in zip(units.tolist(), groups, strict=True):
+        if group:
+            leaders[leader(unit)] = leader(first.setdefault(group, unit))
+    return np.unique(list(map(leader, units.tolist())), return_inverse=True)[1]
+
+
+def _copies(pictures: Array) -> list[list[int]]:
+    _, inverse, counts = np.unique(pictures, return_inverse=True, return_counts=True)
+    found = defaultdict(list)
+    for n in np.flatnonzero(counts[inverse] > 1).tolist():
+        found[inverse[n]].append(n)
+    return list(found.values())
+
+
+def _draws(pictures: Array, groups: Sequence[str], units: Array) -> Array:
+    """A unit has its members' largest, so that a new member can only move it toward training."""
+    by_group = {group: identity.of_text(group) for group in set(groups) - {""}}
+    own = [
+        by_group.get(group, picture)
+        for group, picture in zip(groups, pictures.tolist(), strict=True)
+    ]
+    largest = np.zeros(units.max() + 1)
+    np.maximum.at(largest, units, np.array(own, np.uint64) / 2.0**64)
+    drawn: Array = largest[units]
+    return drawn
+
+
+def _held(units: Array, draws: Array, kinds: Array, is_free: Array, share: float) -> Array:
+    is_held = np.zeros(units.max() + 1, bool)
+    is_held[units[is_free & (draws < share)]] = True
+    by_kind = np.lexsort((draws, kinds))
+    classes = np.split(by_kind, np.flatnonzero(np.diff(kinds[by_kind])) + 1)
+    for members in classes:
+        free, count = members[is_free[members]], len(np.unique(units[members]))
+        if count >= _ENOUGH_TO_HOLD and len(free) and not is_held[units[members]].any():
+            is_held[units[free[0]]] = True
+    for members in classes:
+        if is_held[units[members]].all():
+            is_held[units[members[-1]]] = False
+    held: Array = is_held[units]
+    return held

@@ -1,0 +1,194 @@
+"""Decoding an image file to its values, upright and at their full depth."""
+
+from __future__ import annotations
+
+import io
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageFile, UnidentifiedImageError
+
+from plait.core.arrays import Array
+from plait.core.errors import DataError, DeviceError, Unsupported
+from plait.data.pixels import tiff
+from plait.data.pixels.bands import MAX_PIXELS, Picture
+
+# Pillow knows more, but some of the others start programs or are little tested.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+# The last few cannot be read, but a user should hear that they were left out.
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .pgm .ppm .pbm .pnm .avif "  # noqa: SIM905
+    ".heic .heif .jxl .jp2 .dng .cr2 .nef .arw .dcm .svg .psd".split()
+)
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@contextmanager
+def blaming(name: object) -> Iterator[None]:
+    """Whatever goes wrong while a file is decoded becomes an error that names the file."""
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise DataError(f"{name}: it has more than {MAX_PIXELS:,} pixels, the limit") from error
+    except UnidentifiedImageError as error:
+        raise DataError(f"{name}: it is not an image in {', '.join(_FORMATS)}") from error
+    except (MemoryError, DeviceError, Unsupported):
+        raise  # No fault of the file's.
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
+        raise DataError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def open_image(file: IO[bytes], formats: Sequence[str] = _FORMATS) -> ImageFile.ImageFile:
+    """Reads the header alone."""
+    Image.init()
+    image = Image.open(file, formats=[name for name in formats if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """Given a name instead, Pillow would map a plain TIFF, and scramble one on its side."""
+    with blaming(path):
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or not status.st_size:
+            raise ValueError("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a file")
+        with path.open("rb") as file:
+            yield file
+
+
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    if image.format == "PNG":
+        image.load()  # Its EXIF data may follow the pixels, whose faults must not be ignored.
+    # Pillow turns a TIFF by itself. Damaged EXIF data does not stop a viewer.
+    with suppress(Exception):
+        return None if image.format == "TIFF" else _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    return None
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    is_sideways = turn_of(image) in [_TURNS[n] for n in range(5, 9)]
+    return image.size if is_sideways else (image.height, image.width)
+
+
+def size_of(path: Path) -> tuple[int, int] | None:
+    """None if the file cannot be opened. Finding a PNG's orientation means decoding it."""
+    with suppress(DataError), opened(path) as file:
+        return tiff.size_of(file) or upright_size(open_image(file))
+    return None
+
+
+def is_image(path: Path) -> bool:
+    with suppress(DataError), opened(path) as file:
+        return bool(tiff.size_of(file) or open_image(file))
+    return False
+
+
+def read(file: io.BufferedReader, enough: int | None = None) -> Picture:
+    """A JPEG may come smaller than it is, with at least `enough` pixels a side."""
+    file.seek(0)
+    if found := tiff.read(file):
+        return found
+    with open_image(file) as image:
+        if _is_deep_colour(image):
+            return _deep_colour(file, image)
+        size = upright_size(image)
+        if enough:
+            image.draft(None, (enough, enough))
+        image.load()
+        plain = turned(_plain(image), turn_of(image))
+        values = np.atleast_3d(np.asarray(plain))
+        if image.format == "PPM" and plain.mode == "I":
+            values = values.astype(np.uint16)
+        extra = None if plain.mode not in ("LA", "RGBA") else "alpha"
+        if extra and image.format == "TIFF":
+            extra = "marked"
+        return Picture(values.astype(values.dtype.newbyteorder("="), copy=False), size, extra)
+
+
+def _plain(image: Image.Image) -> Image.Image:
+    """In grey or RGB, with any alpha; or as it is, if it has one deep band."""
+    if image.mode[0] in "IF":
+        return image
+    if image.mode == "CMYK":
+        image = _by_profile(image)
+    is_grey = Image.getmodebase(image.mode) == "L"
+    if image.mode in ("P", "PA"):
+        palette = image.getpalette() or []
+        is_grey = palette[::3] == palette[1::3] == palette[2::3]
+    mode = "L" if is_grey else "RGB"
+    if image.has_transparency_data:
+        return image.convert("RGBA").convert(mode + "A")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _by_profile(image: Image.Image) -> Image.Image:
+    if profile := image.info.get("icc_profile"):
+        from PIL import ImageCms
+
+        with suppress(ImageCms.PyCMSError):
+            inks, screen = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+    return image
+
+
+def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
+    """Whether Pillow would keep only the high byte of each value."""
+    if not image.tile or image.mode not in ("RGB", "RGBA"):
+        return False
+    arguments: Any = image.tile[0].args
+    if image.format == "PPM":
+        return image.tile[0].codec_name == "ppm" and arguments[-1] > 255
+    return image.format == "PNG" and ";16" in str(arguments)
+
+
+def _deep_colour(file: io.BufferedReader, image: ImageFile.ImageFile) -> Picture:
+    (tile,), shape = image.tile, (image.height, image.width, -1)
+    if image.format == "PPM":
+        arguments: Any = tile.args
+        file.seek(tile.offset)
+        stored = np.frombuffer(file.read(6 * image.height * image.width), ">u2")
+        # As Pillow does for grey, the file's own maximum becomes white.
+        values = np.rint(stored.reshape(*shape[:2], 3) * (65535 / arguments[-1]))
+        return Picture(values.clip(0, 65535).astype(np.uint16), shape[:2], None)
+
+    def unpacked(how: str) -> Array:
+        file.seek(0)
+        with open_image(file) as again:
+            again.tile = [tile._replace(args=how)]
+            again.load()
+            return np.asarray(turned(again, turn_of(again)), np.uint16)
+
+    # Told that the bytes lie the other way round, Pillow gives the low ones.
+    if (layout := str(tile.args)).startswith("LA"):
+        high, low = np.moveaxis((both := unpacked("RGBA")).reshape(*both.shape[:2], 2, 2), -1, 0)
+    else:
+        high, low = unpacked(layout), unpacked(layout.replace("16B", "16L"))
+    return Picture(high << 8 | low, high.shape[:2], "alpha" if image.mode == "RGBA" else None)
+
+
+def turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
+    return image if turn is None else image.transpose(turn)
+
+
+def shown(image: Image.Image, channels: int) -> Image.Image:
+    """Decodes a file of 8 bits to the picture that a viewer shows, in grey or RGB."""
+    image.load()
+    plain = _plain(image)
+    if plain.has_transparency_data:
+        plain = Image.alpha_composite(Image.new("RGBA", plain.size, "white"), plain.convert("RGBA"))
+    return turned(plain.convert("L" if channels == 1 else "RGB"), turn_of(image))

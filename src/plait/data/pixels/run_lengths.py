@@ -1,0 +1,63 @@
+"""Masks as run lengths: pairs of a first pixel, counted from 1, and a number of pixels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import DataError
+from plait.data.pixels.frame import Frame
+
+BACKGROUND = "0"
+_RUNS = re.compile(r"[0-9]{1,12}(?: +[0-9]{1,12})++")
+_BLANK = "", "-1", "nan"
+
+
+class Runs(NamedTuple):
+    """Pixels are numbered along "rows" or down "columns". A piece is a class with (start, end)s."""
+
+    order: str
+    pieces: list[tuple[str, Array]]
+
+    @property
+    def end(self) -> int:
+        return max(int(runs.max(initial=0)) for _, runs in self.pieces)
+
+    @property
+    def names(self) -> set[str]:
+        return {BACKGROUND, *(name for name, runs in self.pieces if len(runs))}
+
+
+def are_runs(cells: Sequence[str], title: str) -> bool:
+    filled = [cell for cell in cells if cell.lower() not in _BLANK]
+    if not filled or not all(_RUNS.fullmatch(cell) for cell in filled[:20]):
+        return False
+    numbers = [list(map(int, cell.split())) for cell in filled[:20]]
+    is_rising = all(len(own) % 2 == 0 and own[::2] == sorted(own[::2]) for own in numbers)
+    is_titled = re.search("rle|encod|mask|segment|pixels", title.lower()) is not None
+    return is_rising and (
+        is_titled or (len(set(filled)) == len(filled) and max(map(len, numbers)) > 4)
+    )
+
+
+def parsed(where: str, text: str) -> Array:
+    if text.lower() in _BLANK:
+        return np.empty((0, 2), np.int64)
+    if not _RUNS.fullmatch(text) or len(numbers := np.array(text.split(), np.int64)) % 2:
+        raise DataError(f"{where}: its mask is not pairs of a first pixel and a length")
+    starts = np.maximum(numbers[::2] - 1, 0)
+    return np.stack([starts, starts + numbers[1::2]], 1)
+
+
+def drawn(runs: Runs, size: tuple[int, int], frame: Frame, labels: Mapping[str, int]) -> Array:
+    """The labels in the frame, for an image of `size`."""
+    flat = np.full(size[0] * size[1], labels[BACKGROUND], np.uint8)
+    for name, spans in runs.pieces:
+        for start, end in spans.tolist():
+            flat[start:end] = labels[name]
+    whole = flat.reshape(size) if runs.order == "rows" else flat.reshape(size[::-1]).T
+    return frame.fitted_exactly(whole)

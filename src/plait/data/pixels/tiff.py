@@ -1,0 +1,140 @@
+"""TIFF files that Pillow would not read in full: those with many bits or many bands."""
+
+from __future__ import annotations
+
+import io
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.extras import missing
+from plait.data.pixels.bands import MAX_BANDS, MAX_PIXELS, Picture
+
+_STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+_PREMULTIPLIED, _ALPHA = 1, 2
+_ORIENTATION = 274
+_MAX_VALUES = 4 * MAX_PIXELS
+
+
+@contextmanager
+def _opened(file: io.BufferedReader) -> Iterator[Any]:
+    """None for another format. The file is left at its start."""
+    if file.peek(4)[:4] not in _STARTS:
+        yield None
+        return
+    import tifffile  # Only here, since importing it takes a while.
+
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # A fault is raised, or harmless.
+    try:
+        with tifffile.TiffFile(file, name="image.tif", _multifile=False) as tiff:
+            yield tiff
+    finally:
+        file.seek(0)
+
+
+def _stack(tiff: Any) -> tuple[Any, int] | None:
+    """Pages that are the bands of one picture, and the axis of those. Other pages are frames."""
+    if (
+        not (tiff.is_shaped or tiff.is_imagej or tiff.is_ome)
+        or tiff.pages.first.samplesperpixel > 1
+    ):
+        return None
+    series = tiff.series[0]
+    if series.axes not in ("CYX", "QYX", "SYX", "YXC", "YXS", "YXQ"):
+        return None
+    if series.axes != "QYX":
+        return series, 0 if series.axes.endswith("YX") else 2
+    # An array that was saved as it is, with its bands first or last.
+    first, middle, last = series.shape
+    return (series, 2) if last < min(first, middle) else (series, 0) if first < middle else None
+
+
+def _size(tiff: Any) -> tuple[int, int]:
+    page, stack = tiff.pages.first, _stack(tiff)
+    size = (
+        np.delete(stack[0].shape, stack[1]).tolist()
+        if stack
+        else (page.imagelength, page.imagewidth)
+    )
+    height, width = map(int, size[::-1] if _orientation(page) > 4 else size)
+    return height, width
+
+
+def _orientation(page: Any) -> int:
+    value = page.tags.valueof(_ORIENTATION, 1)
+    return int(value) if value in range(1, 9) else 1
+
+
+def size_of(file: io.BufferedReader) -> tuple[int, int] | None:
+    with _opened(file) as tiff:
+        return tiff and _size(tiff)
+
+
+def read(file: io.BufferedReader) -> Picture | None:
+    """None where Pillow does as well."""
+    with _opened(file) as tiff:
+        if tiff is None:
+            return None
+        page, stack = tiff.pages.first, _stack(tiff)
+        samples, marks = page.samplesperpixel, tuple(map(int, page.extrasamples))
+        is_marked = samples in (2, 4) and marks in ((_ALPHA,), (_PREMULTIPLIED,))
+        is_plain = samples == 1 or (page.photometric == _RGB and (samples == 3 or is_marked))
+        is_shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == 1
+        if page.photometric > _RGB or (is_plain and is_shallow and not stack):
+            return None
+        size, source = _size(tiff), stack[0] if stack else page
+        if math.prod(size) > MAX_PIXELS or source.size > min(
+            _MAX_VALUES, MAX_BANDS * math.prod(size)
+        ):
+            raise ValueError(
+                f"its shape is {source.shape}; the limits are {MAX_PIXELS:,} pixels, {MAX_BANDS} "
+                f"bands and {_MAX_VALUES:,} values"
+            )
+        values = _decoded(file, page, stack)
+        extra = (
+            "marked" if is_marked else "data" if page.photometric == _RGB and samples > 3 else None
+        )
+        if page.photometric == _WHITE_IS_ZERO:
+            white = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1
+            values = values.copy()
+            values[..., : samples - is_marked] = white - values[..., : samples - is_marked]
+        return Picture(values, size, extra)
+
+
+def _decoded(file: io.BufferedReader, page: Any, stack: tuple[Any, int] | None) -> Array:
+    """Upright, as (H, W, C)."""
+    from tifffile import TIFF
+
+    has_codec = page.compression in TIFF.DECOMPRESSORS and page.predictor in TIFF.UNPREDICTORS
+    if not has_codec or page.bitspersample % 8:
+        return _by_pillow(file, page, stack)
+    if stack:
+        values = np.moveaxis(stack[0].asarray(maxworkers=1), stack[1], -1)
+    else:
+        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # Planes, rows, columns, samples.
+        values = np.concatenate(list(planes), -1)
+    if values.dtype.kind not in "uif":
+        raise ValueError(f"its values are {values.dtype}")
+    turn = _orientation(page)
+    values = values.transpose(1, 0, 2) if turn > 4 else values
+    upright: Array = values[
+        :: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1
+    ]
+    return upright
+
+
+def _by_pillow(file: io.BufferedReader, page: Any, stack: object) -> Array:
+    """Pillow has its own decoders, for one band. tifffile needs a large package for the like."""
+    from PIL import Image
+
+    if stack or page.samplesperpixel > 1 or page.dtype.str[1:] not in ("u2", "i2", "i4", "f4"):
+        raise missing("imagecodecs", "tiff")
+    file.seek(0)
+    with Image.open(file, formats=["TIFF"]) as image:
+        return np.asarray(image).astype(page.dtype.newbyteorder("="))[..., None]

@@ -1,0 +1,257 @@
+"""Taking the one reading that explains a data set's files.
+
+The files are listed once. Masks, tables, folders and names each say how they would label the
+images. Options settle what they can, and what then stays unclear is refused.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from plait.core.errors import DataError
+from plait.core.notices import listed
+from plait.data.options import (
+    CLASSIFICATION,
+    MULTILABEL,
+    NONE,
+    REGRESSION,
+    SEGMENTATION,
+    Choice,
+    Options,
+    UnmatchedError,
+    refusal,
+)
+from plait.data.readers import arrays, columns, folders, names, splits, words
+from plait.data.readers.classes import Classes
+from plait.data.readers.inventory import File
+from plait.data.readers.pairs import Proof
+from plait.data.readers.reading import WHOLE, Labelling, Part, Reading
+from plait.data.readers.survey import Survey
+
+EXPECTED = "class folders of images, images with labels or masks, or CSV, IDX, .npz or CIFAR files"
+# With masks for less than this share of its images, a set that has classes is read by those.
+_FEW_MASKS = 0.1
+
+
+def read(path: Path, options: Options, known: Collection[str] = ()) -> Reading:
+    """`known` has a trained model's classes, which tell the labels where the files do not."""
+    if options.task in (MULTILABEL, REGRESSION):
+        raise columns.untrainable(path, options.task, "the task is given")
+    if not os.path.lexists(path):
+        raise DataError(f"{path}: there is no such folder or file; expected {EXPECTED}")
+    if not os.path.isdir(path):
+        return arrays.read_file(path, options) or _from_one_table(path, options)
+    survey = Survey(path, options)
+    chosen, stored = _labelling(survey, known), arrays.candidates(survey)
+    if stored and (not chosen or _prefers_arrays(survey, chosen, stored)):
+        reading = arrays.read(survey, stored)
+        survey.account(reading, [file for own in stored for file in own.files], "beside the arrays")
+        return reading
+    if not chosen:
+        raise _unlabelled(survey)
+    return _completed(survey, chosen, path)
+
+
+def _from_one_table(path: Path, options: Options) -> Reading:
+    """Its folder may hold far more than the data set, so that is searched only if it must be."""
+    options = dataclasses.replace(options, labels=f"./{path.name}")
+    survey = Survey(path.parent, options, only=path.name, is_searched=False)
+    if not survey.tables or not survey.tables[0].images or not all(survey.tables[0].images):
+        survey = Survey(path.parent, options, only=path.name)
+    if not (chosen := _labelling(survey, ())):
+        raise next(
+            iter(survey.faults.values()), DataError(f"{path}: it lists files, and no labels")
+        )
+    return _completed(survey, chosen, path)
+
+
+def _labelling(survey: Survey, known: Collection[str]) -> Labelling | None:
+    options, masks = survey.options, survey.with_masks()
+    if options.task == SEGMENTATION or options.masks or options.mask_values:
+        if not masks and (survey.masks or not survey.arrays):
+            raise _unpaired(survey)
+        return masks
+    if options.task == CLASSIFICATION:
+        return _as_classes(survey, known)
+    classes = Classes(survey, survey.photos, known)
+    if survey.asks_for_classes or not masks:
+        return classes.read()
+    if (
+        not survey.asked_columns
+        and (found := classes.read())
+        and not found.problem
+        and not folders.is_plain(found)
+    ):
+        if len(masks.labels) < _FEW_MASKS * len(found.labels):
+            return _as_classes(survey, known)
+        if classes.is_stated or _are_classes_too(found, masks):
+            if survey.pairing.proof == Proof.NAMES and not masks.tables:
+                return found
+            raise refusal(
+                survey.root.path,
+                f"it has both {masks.layout}, and {found.layout}: {listed(found.classes, 4)}",
+                ("for the masks", {"task": SEGMENTATION}),
+                ("for the classes", {"task": CLASSIFICATION}),
+            )
+    return masks
+
+
+def _as_classes(survey: Survey, known: Collection[str]) -> Labelling | None:
+    """Files that only look like masks are samples then; and all are, if it takes those."""
+    tried = []
+    if survey.pairing.proof not in (Proof.CONTENT, Proof.SOFT_CONTENT) or survey.tables:
+        tried.append(Classes(survey, survey.photos, known).read())
+    if survey.masks and not (tried and tried[0] and len(tried[0].classes) > 1):
+        tried.insert(0, Classes(survey, survey.wanted, known).read())
+    return next(filter(None, tried), None)
+
+
+def _are_classes_too(found: Labelling, masks: Labelling) -> bool:
+    """Whether class folders hold the masks too, or most of their images have none.
+
+    Folders with numbers in their names are cases or patients.
+    """
+    if found.option != {"labels": folders.FOLDERS} or any(
+        re.search(r"\d", x) for x in found.classes
+    ):
+        return False
+    image, mask = next(iter(masks.labels.items()))
+    shared = set(image.folder.line()) & set(getattr(mask, "folder", image.folder).line())
+    is_inside = found.labels.get(image) in [folder.name for folder in shared]
+    return is_inside or 2 * len(masks.labels) < len(found.labels)
+
+
+def _prefers_arrays(survey: Survey, chosen: Labelling, stored: Sequence[arrays.Source]) -> bool:
+    if survey.options.labels:
+        return any(file in survey.asked_tables for own in stored for file in own.files)
+    if not (named := [own for own in stored if own.is_named]) or survey.asks_for_classes:
+        return False
+    if chosen.problem or (chosen.task == CLASSIFICATION and folders.is_plain(chosen)):
+        return True
+    if chosen.task == SEGMENTATION and survey.options.task == SEGMENTATION:
+        return False
+    cause = f"it has both {chosen.layout}, and images in {named[0].files[0]}"
+    raise refusal(survey.root.path, cause, chosen.choice, named[0].choice)
+
+
+def _unpaired(survey: Survey) -> DataError:
+    if survey.masks:
+        mask = next(file for file in survey.inventory.images if file in survey.masks)
+        cause = f"no mask here has the name of an image; {mask.name} is one, and has none"
+        return refusal(mask.folder.path, cause, ("if these are a class", {"task": CLASSIFICATION}))
+    filled = [folder for folder in survey.root.walk() if folder.images]
+    choices: list[Choice] = [
+        (f"if they are in {own.name}", {"masks": "/".join((".", *own.route))})
+        for own in (filled if len(filled) > 1 else ())
+    ]
+    return refusal(survey.root.path, "no files look like masks that pair with its images", *choices)
+
+
+def _unlabelled(survey: Survey) -> DataError:
+    path, images = survey.root.path, survey.inventory.images
+    for file, fault in survey.faults.items():
+        if file.suffix in (".csv", ".tsv") and (not images or survey.claims_labels(file)):
+            return fault
+    if not images:
+        return DataError(f"{path}: there is no data set here; expected {EXPECTED}")
+    if survey.masks:
+        return _unpaired(survey)
+    cause = (
+        "its images have no labels; put them in a folder per class, list them with their labels in "
+        "a CSV file, or give each a mask"
+    )
+    if notes := survey.annotations():
+        cause += f". Plait cannot read labels from {listed(notes, 3)}"
+    return refusal(path, cause, *names.piece_choices(survey.photos))
+
+
+def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
+    """With each sample's split and group, and a reason for each file that is left."""
+    if chosen.problem:
+        raise chosen.problem
+    options, wanted = survey.options, set(survey.wanted)
+    ignored = options.ignore if options.ignore and chosen.task == CLASSIFICATION else ()
+    chosen.unused |= {f: "in an ignored class" for f, x in chosen.labels.items() if x in ignored}
+    chosen.labels = {
+        file: label
+        for file, label in chosen.labels.items()
+        if label not in ignored and (file in wanted or file not in survey.listed)
+    }
+    if survey.only:
+        given = survey.tables[0].splits() if survey.tables[0].has_split_column else {}
+        assigned = {file: given.get(file, WHOLE) for file in chosen.labels}
+    else:
+        assigned = splits.assigned(chosen, survey.tables, options)
+        _check_splits(survey, assigned)
+    if not assigned:
+        raise DataError(f"{origin}: the options leave none of its images")
+    groups, title, is_asked = _groups(survey, chosen)
+    members = defaultdict[str, list[File]](list)
+    for file, split in assigned.items():
+        members[split].append(file)
+    reading = Reading(chosen.layout, {}, list(chosen.skipped.values()), grouped_by=title)
+    for split, files in members.items():
+        reading.parts[split] = part = _part(origin, files, chosen)
+        # A group that was only inferred does not overrule the splits that the set gives.
+        if groups and (is_asked or split in (words.TRAIN, WHOLE)):
+            part.groups = [groups.get(file, "") for file in files]
+    masks = [label for file in assigned if isinstance(label := chosen.labels[file], File)]
+    for file, reason in chosen.unused.items():
+        reading.leave([file] * (file not in assigned and file in survey.listed), reason)
+    roles = [*assigned, *masks, *chosen.tables, *chosen.unused, *chosen.skipped]
+    survey.account(reading, roles, "without a label")
+    return reading
+
+
+def _check_splits(survey: Survey, assigned: Collection[File]) -> None:
+    if not survey.options.splits and (twins := splits.twins(assigned)):
+        raise refusal(
+            twins[0].path.parent,
+            f"of {listed(twin.name for twin in twins)}, two could be the same split",
+            ("to join them", {"splits": splits.FOLDERS}),
+            *((f"to leave out {x.name}", {"exclude": "/".join((".", *x.route))}) for x in twins),
+        )
+
+
+def _part(origin: Path, files: Sequence[File], chosen: Labelling) -> Part:
+    paths, labels = [file.path for file in files], [chosen.labels[file] for file in files]
+    if chosen.task == CLASSIFICATION:
+        return Part.named(origin, paths, labels)
+    return Part(origin, paths, [x.path for x in labels] if isinstance(labels[0], File) else labels)
+
+
+def _groups(survey: Survey, chosen: Labelling) -> tuple[dict[File, str], str | None, bool]:
+    """Each sample's group, what gives those, and whether an option asked for that."""
+    asked, files = survey.options.group_column, list(chosen.labels)
+    if asked == NONE:
+        return {}, None, False
+    found, title = dict[File, str](), None
+    for own in survey.columns:
+        if (column := own.group if asked else own.likely_group) is not None:
+            values = own.table.values(column)
+            found = {
+                f: words.folded(x) for f, x in values.items() if not columns.is_missing(x)
+            } | found
+            title = title or f"column {own.table.title(column)}"
+            chosen.tables.append(own.table.file)
+    if asked and not title:
+        if asked == "folder":
+            return {file: _own_folder(file) for file in files}, "folder", True
+        for table in (table for table in survey.tables if table.problem):
+            raise survey.faults[table.file]
+        if not asked.isdigit():
+            raise UnmatchedError(survey.root.path, "group_column", asked, survey.a_column())
+        found, title = names.by_piece(survey.root, files, "group_column", asked), f"piece {asked}"
+    return found, title, bool(asked)
+
+
+def _own_folder(file: File) -> str:
+    """The nearest that is more than a split, or one such as "images"."""
+    line = [x for x in file.folder.line() if not x.is_split]
+    own = [x.name for x in line if not words.is_made_of(x.name, words.HOLDERS | words.IMAGES)]
+    return own[-1] if own else ""

@@ -1,0 +1,117 @@
+"""Sorting image files into kinds by their paths, so that the files of one sample can be matched.
+
+In `gtFine/aachen/aachen_000012_labelIds.png`, the pieces that many files have are *marks*, and tell
+the file's kind. The others, here the number, are its *key*, and tell the sample. With n samples of
+k kinds, a mark occurs about n times and a key k times, so the root of the files' count parts them.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from plait.data import lazy
+from plait.data.pixels import masks
+from plait.data.pixels.masks import Look
+from plait.data.readers import words
+from plait.data.readers.inventory import File, Folder
+
+Pieces: TypeAlias = tuple[str, ...]
+_KNOWN = words.IMAGES | words.MASKS | words.SIDE_MASKS | set(words.SPLITS)
+_TWO_RUNS = re.compile(r"([^\W\d]+)(\d+)|(\d+)([^\W\d]+)")
+_LOOKED_AT, _LOOKED_AT_IF_BLANK = 5, 30
+
+
+@dataclass(eq=False)
+class Kind:
+    """`files` are by the keys of their names, and then by those of their folders."""
+
+    marks: frozenset[str]
+    first: File
+    files: dict[Pieces, dict[Pieces, list[File]]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        return words.letters("/".join((*self.first.folder.route, self.first.stem)))
+
+    @property
+    def every(self) -> list[File]:
+        return [file for own in self.files.values() for files in own.values() for file in files]
+
+    @functools.cached_property
+    def look(self) -> Look:
+        """By some of its files. Many masks may be blank, and photos are soon told."""
+        every, looks = self.every, Counter[Look]()
+        for n in lazy.spread(len(every), _LOOKED_AT_IF_BLANK).tolist():
+            looks[masks.look_of(every[n].path)] += 1
+            drawn, other = looks[Look.CRISP] + looks[Look.SOFT], looks[Look.OTHER]
+            if drawn + other >= _LOOKED_AT or other >= drawn + 2:
+                break
+        drawn = looks[Look.CRISP] + looks[Look.SOFT]
+        if 2 * looks[Look.OTHER] > drawn:
+            return Look.OTHER
+        return Look.SOFT if looks[Look.SOFT] else Look.CRISP if drawn else Look.BLANK
+
+
+def _chunks(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", words.folded(text))
+
+
+class _Marks:
+    """Tells the pieces that are common, by counts of the chunks between separators."""
+
+    def __init__(self, counts: Counter[str], files: int) -> None:
+        self._least, self._counts = max(files**0.5 / 2, 2), Counter(counts)
+        for chunk, count in counts.items():
+            if runs := _TWO_RUNS.fullmatch(chunk):
+                self._counts[runs[1] or runs[4]] += count
+
+    def _is_mark(self, piece: str) -> bool:
+        return piece in _KNOWN or self._counts[piece] >= self._least
+
+    def parted(self, chunks: Iterable[str]) -> tuple[Pieces, Pieces]:
+        """The marks, and the key."""
+        marks, key = [], []
+        for chunk in chunks:
+            if self._is_mark(chunk):
+                marks.append(chunk)
+            elif (runs := _TWO_RUNS.fullmatch(chunk)) and self._is_mark(runs[1] or runs[4]):
+                marks.append(runs[1] or runs[4])
+                key.append(runs[2] or runs[3])
+            else:
+                key.append(chunk)
+        return tuple(marks), tuple(key)
+
+
+def kinds_of(images: Sequence[File]) -> list[Kind]:
+    by_folder = defaultdict[Folder, list[File]](list)
+    for file in images:
+        by_folder[file.folder].append(file)
+    routes = {folder: _chunks("/".join(folder.route)) for folder in by_folder}
+    stems = {f: own for files in by_folder.values() for f, own in _stems(files).items()}
+    in_routes = Counter[str]()
+    for folder, files in by_folder.items():
+        in_routes.update(dict.fromkeys(routes[folder], len(files)))
+    # A number alone in a name always tells the sample.
+    in_stems = Counter(chunk for own in stems.values() for chunk in own if not chunk.isdigit())
+    of_routes, of_stems = _Marks(in_routes, len(images)), _Marks(in_stems, len(images))
+    found: dict[object, Kind] = {}
+    for folder, files in by_folder.items():
+        above, place = of_routes.parted(routes[folder])
+        for file in files:
+            marks, key = of_stems.parted(stems[file])
+            if (name := (above, marks, file.suffix, folder.split)) not in found:
+                found[name] = Kind(frozenset(above).difference(words.SPLITS).union(marks), file)
+            found[name].files.setdefault(key, {}).setdefault(place, []).append(file)
+    return list(found.values())
+
+
+def _stems(files: Sequence[File]) -> dict[File, list[str]]:
+    """Without the "_0000" that some tools add to every image, as the number of its channel."""
+    found = {file: _chunks(file.stem) for file in files}
+    is_numbered = len(files) > 1 and all(own[1:][-1:] == ["0000"] for own in found.values())
+    return {file: own[:-1] for file, own in found.items()} if is_numbered else found

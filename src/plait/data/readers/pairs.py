@@ -1,0 +1,261 @@
+"""Images with masks: files that pair by name, where one of each pair looks like a mask."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from plait.core.errors import DataError
+from plait.core.notices import listed
+from plait.data.options import CLASSIFICATION, SEGMENTATION, Options, refusal
+from plait.data.pixels import pictures
+from plait.data.pixels.masks import Look
+from plait.data.readers import words
+from plait.data.readers.inventory import File, Folder, pattern_for
+from plait.data.readers.kinds import Kind, kinds_of
+from plait.data.readers.reading import Labelling
+
+# A kind of mask that has less than this share of the commonest one's images is no rival to it.
+_RARE = 0.1
+
+
+class Proof(enum.IntEnum):
+    """What says that files are masks."""
+
+    NAMES = 1
+    SOFT_CONTENT = 2
+    CONTENT = 3
+    BOTH = 4
+
+
+class _Pair(NamedTuple):
+    image: File
+    mask: File
+    kinds: tuple[Kind, Kind]
+    proof: Proof
+
+
+@dataclass
+class Pairing:
+    """`masks` has the files that are masks of any kind, with or without an image."""
+
+    found: Labelling | None = None
+    masks: set[File] = field(default_factory=set)
+    proof: Proof = Proof.NAMES
+
+
+def read(
+    root: Folder, images: Sequence[File], wanted: Collection[File], asked: Collection[File],
+    options: Options,
+) -> Pairing:  # fmt: skip
+    """`wanted` may be samples. `asked` has the files that the option `masks` picks, if any."""
+    kinds = _divided(kinds_of(images), asked) if asked else kinds_of(images)
+    shared = Counter(key for kind in kinds for key in kind.files)
+    kinds = [kind for kind in kinds if any(shared[key] > 1 for key in kind.files)]
+    photos = [k for k in kinds if k.first not in asked and any(f in wanted for f in k.every)]
+    others = [kind for kind in kinds if kind.first not in asked]
+    others = [kind for kind in others if kind.words & words.MASKS or kind.look != Look.OTHER]
+    pairs = [pair for kind in others for pair in _pairs(kind, photos, is_asked=False)]
+    mask_kinds = {pair.kinds[1] for pair in pairs}
+    masks = {f for kind in mask_kinds for f in kind.every} | set(asked) | _beside_images(images)
+    if asked:
+        photos = [kind for kind in photos if kind not in mask_kinds]
+        own = (kind for kind in kinds if kind.first in asked)
+        pairs = [pair for kind in own for pair in _pairs(kind, photos, is_asked=True)]
+    pairs = _closest([x for x in pairs if x.kinds[0] not in mask_kinds and x.image in wanted])
+    if not pairs:
+        return Pairing(None, masks)
+    found = Labelling("images with masks", {"task": SEGMENTATION}, task=SEGMENTATION)
+    try:
+        pairs = _one_each(root, pairs)
+    except DataError as error:
+        found.problem = error
+    proof = Counter(pair.proof for pair in pairs).most_common(1)[0][0]
+    if proof == Proof.SOFT_CONTENT and options.task is None:
+        pattern = pattern_for([pair.mask for pair in pairs], [pair.image for pair in pairs])
+        found.problem = refusal(
+            root.path,
+            f"{pattern} may be masks with soft edges, or a class",
+            ("for masks", {"masks": pattern}),
+            ("for a class", {"task": CLASSIFICATION}),
+        )
+    _describe(found, pairs, images, masks)
+    return Pairing(found, masks, proof)
+
+
+def _divided(kinds: Sequence[Kind], asked: Collection[File]) -> list[Kind]:
+    """So that each has only files that are asked for as masks, or none."""
+    found: dict[object, Kind] = {}
+    for kind in kinds:
+        for key, places in kind.files.items():
+            for place, file in ((place, f) for place, own in places.items() for f in own):
+                own = found.setdefault((kind, file in asked), Kind(kind.marks, file))
+                own.files.setdefault(key, {}).setdefault(place, []).append(file)
+    return list(found.values())
+
+
+def _beside_images(images: Sequence[File]) -> set[File]:
+    """The files of a folder such as "masks" that lies beside one such as "images"."""
+    folders = set[Folder]()
+    for parent in {above.parent for f in {x.folder for x in images} for above in f.line()}:
+        beside = parent.filled if parent else []
+        named = [x for x in beside if words.is_made_of(x.name, words.MASKS)]
+        if named and any(words.is_made_of(x.name, words.IMAGES & words.HOLDERS) for x in beside):
+            folders.update(below for folder in named for below in folder.walk())
+    return {file for file in images if file.folder in folders}
+
+
+def _proof(photo: Kind, mask: Kind, is_asked: bool) -> Proof | None:
+    splits = {photo.first.folder.split, mask.first.folder.split} - {None}
+    if photo is mask or len(splits) > 1:
+        return None
+    theirs, own = photo.words - mask.words, mask.words - photo.words
+    if is_asked:
+        return Proof.BOTH
+    if theirs & words.MASKS:
+        return None
+    is_mask_named = bool(own & words.MASKS)
+    is_photo_named = bool(theirs & words.IMAGES) and not own & words.IMAGES
+    is_plain = is_photo_named or photo.marks <= mask.marks
+    if mask.look == Look.OTHER:
+        return Proof.NAMES if is_mask_named and is_plain else None
+    if photo.look != Look.OTHER:
+        is_told = is_photo_named and (is_mask_named or mask.look == Look.CRISP)
+        return Proof.BOTH if is_told or (is_mask_named and is_plain) else None
+    if is_mask_named or is_plain:
+        return Proof.BOTH
+    return {Look.CRISP: Proof.CONTENT, Look.SOFT: Proof.SOFT_CONTENT}.get(mask.look)
+
+
+def _pairs(mask: Kind, photos: Sequence[Kind], is_asked: bool) -> list[_Pair]:
+    """With the kinds of image that have the most marks in common with these masks."""
+
+    def closeness(photo: Kind) -> int:
+        return len(photo.marks & mask.marks)
+
+    for _, tier in itertools.groupby(sorted(photos, key=closeness, reverse=True), closeness):
+        found = []
+        for photo in tier:
+            if photo.files.keys().isdisjoint(mask.files) or not (
+                proof := _proof(photo, mask, is_asked)
+            ):
+                continue
+            own = [_Pair(a, b, (photo, mask), proof) for a, b in _namesakes(photo, mask)]
+            is_unnamed = proof in (Proof.CONTENT, Proof.SOFT_CONTENT)
+            if own and not (is_unnamed and _differ_in_size(own[0])):
+                found += own
+        if found:
+            return found
+    return []
+
+
+def _differ_in_size(pair: _Pair) -> bool:
+    return pictures.size_of(pair.image.path) != pictures.size_of(pair.mask.path)
+
+
+def _namesakes(photo: Kind, mask: Kind) -> list[tuple[File, File]]:
+    found = []
+    for key, places in mask.files.items():
+        theirs = photo.files.get(key, {})
+        for place, own in places.items():
+            # A name that only one image and one mask have pairs them, whatever their folders.
+            is_unique = key and len(places) == len(theirs) == 1
+            images = next(iter(theirs.values())) if is_unique else theirs.get(place, [])
+            if len(images) == len(own) == 1:
+                found.append((images[0], own[0]))
+            else:
+                stems = {words.folded(image.stem): image for image in images}
+                found += [
+                    (stems[x], file) for file in own if (x := words.folded(file.stem)) in stems
+                ]
+    return found
+
+
+def _closest(pairs: Sequence[_Pair]) -> list[_Pair]:
+    """Where a mask has several images, without those that have a closer mask, or are for tests."""
+    best, counts = defaultdict[File, int](int), Counter(pair.mask for pair in pairs)
+
+    def closeness(pair: _Pair) -> int:
+        return len(pair.kinds[0].marks & pair.kinds[1].marks)
+
+    for pair in pairs:
+        best[pair.image] = max(best[pair.image], closeness(pair))
+    trained = {pair.mask for pair in pairs if pair.image.folder.split == words.TRAIN}
+    return [
+        pair
+        for pair in pairs
+        if counts[pair.mask] == 1
+        or (
+            closeness(pair) == best[pair.image]
+            and (pair.mask not in trained or pair.image.folder.split == words.TRAIN)
+        )
+    ]
+
+
+def _families(pairs: Sequence[_Pair], side: int) -> list[list[_Pair]]:
+    """By what sets the images (0) or the masks (1) apart from their partners."""
+    found = defaultdict[object, list[_Pair]](list)
+    for pair in pairs:
+        own, other = pair.kinds[side], pair.kinds[1 - side]
+        marks = frozenset(x for mark in own.marks - other.marks for x in words.without_splits(mark))
+        found[marks, own.first.suffix].append(pair)
+    return sorted(found.values(), key=len, reverse=True)
+
+
+def _one_each(root: Folder, pairs: list[_Pair]) -> list[_Pair]:
+    """One mask for each image, and one image for each mask."""
+    for side, option in (1, "masks"), (0, "images"):
+        partners = Counter(pair[1 - side] for pair in pairs)
+        if max(partners.values()) == 1:
+            continue
+        families = _families(pairs, side)
+        rivals = [own for own in families if any(partners[pair[1 - side]] > 1 for pair in own)]
+        kept = [own for own in rivals if len(own) >= _RARE * len(rivals[0])]
+        if side:
+            kept = [own for own in kept if not _is_side_mask(own[0])] or kept
+        rest = [pair for own in families if own not in rivals or own in kept for pair in own]
+        if max(Counter(pair[1 - side] for pair in rest).values()) > 1:
+            files = [[pair.mask if side else pair.image for pair in own] for own in kept]
+            raise _several(root, option, files, pairs)
+        pairs = rest
+    return pairs
+
+
+def _is_side_mask(pair: _Pair) -> bool:
+    return bool((pair.kinds[1].words - pair.kinds[0].words) & words.SIDE_MASKS)
+
+
+def _several(root: Folder, option: str, kinds: list[list[File]], pairs: list[_Pair]) -> DataError:
+    every = dict.fromkeys(file for pair in pairs for file in pair[:2])
+    patterns = []
+    for files in kinds[:8]:
+        own = dict.fromkeys(files)
+        patterns.append(pattern_for(list(own), (file for file in every if file not in own)))
+    choices = [
+        (f"for {x[0]} and its like", {option: p}) for x, p in zip(kinds, patterns, strict=False)
+    ]
+    if option == "images":
+        choices.append(("if each folder is a class", {"task": CLASSIFICATION}))
+    return refusal(root.path, f"the {option} could be any of {listed(patterns)}", *choices)
+
+
+def _describe(
+    found: Labelling, pairs: Sequence[_Pair], images: Sequence[File], masks: Collection[File]
+) -> None:
+    by_image = {pair.image: pair.mask for pair in pairs}
+    found.labels = {file: by_image[file] for file in images if file in by_image}
+    found.layout = f"images with masks, such as {next(iter(found.labels))} with "
+    found.layout += str(next(iter(found.labels.values())))
+    paired = {*by_image, *by_image.values()}
+    used = {file for kind in {kind for pair in pairs for kind in pair.kinds} for file in kind.every}
+    places = {(file.folder, file in masks) for file in paired}
+    for file in (file for file in images if file not in paired):
+        if file in used or (file not in masks and (file.folder, False) in places):
+            lacks = "image" if file in masks else "mask"
+            found.skipped[file] = f"{file.path}: it has no {lacks}"
+        else:
+            found.unused[file] = "another kind of mask" if file in masks else "without a mask"

@@ -1,0 +1,98 @@
+"""What a layout makes of the files, and the reading that is taken in the end."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import DataError
+from plait.data.options import CLASSIFICATION, Choice
+from plait.data.pixels.run_lengths import Runs
+from plait.data.readers.inventory import File
+from plait.data.readers.words import in_order
+
+# The key of a source that is not divided into splits.
+WHOLE = "all"
+# Such a file is in the report, and too common for a notice.
+UNRELATED = "no table of these images"
+
+
+@dataclass
+class Labelling:
+    """One way to give image files a class, a mask's file or runs. `option` picks it.
+
+    Its `problem` is raised if it is taken. `skipped` names what it lists and cannot use, and
+    `unused` has the files that it explains otherwise, by reason.
+    """
+
+    layout: str
+    option: Mapping[str, Any]
+    labels: dict[File, Any] = field(default_factory=dict)
+    task: str = CLASSIFICATION
+    tables: list[File] = field(default_factory=list)
+    problem: DataError | None = None
+    skipped: dict[File | str, str] = field(default_factory=dict)
+    unused: dict[File, str] = field(default_factory=dict)
+
+    def joined(self, more: Labelling) -> Labelling:
+        """Takes in the labels of images that it lacks."""
+        self.labels |= {file: x for file, x in more.labels.items() if file not in self.labels}
+        self.tables, self.problem = self.tables + more.tables, self.problem or more.problem
+        self.skipped |= more.skipped
+        self.layout += f", and {more.tables[0]}" if len(self.tables) < 4 else ""
+        return self
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return in_order(self.labels.values())
+
+    @property
+    def choice(self) -> Choice:
+        return f"for {self.layout}", self.option
+
+
+@dataclass
+class Part:
+    """A split's samples. `images` is (N, C, H, W), or files. `labels` is indices, or masks.
+
+    `names` names the indices. With None, each is its own name.
+    """
+
+    origin: Path
+    images: Array | list[Path]
+    labels: Array | list[Path] | list[Runs]
+    names: tuple[str, ...] | None = None
+    groups: list[str] | None = None
+
+    @staticmethod
+    def named(origin: Path, images: Array | list[Path], labels: Sequence[str]) -> Part:
+        names = in_order(labels)
+        index = {name: n for n, name in enumerate(names)}
+        return Part(origin, images, np.array([index[name] for name in labels], np.int64), names)
+
+    @property
+    def has_masks(self) -> bool:
+        return isinstance(self.labels, list) or self.labels.ndim > 1
+
+
+@dataclass
+class Reading:
+    """`unused` has, by reason, the images and tables that have no role."""
+
+    layout: str
+    parts: dict[str, Part]
+    skipped: list[str] = field(default_factory=list)
+    unused: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    grouped_by: str | None = None
+    # For options that were given as paths from elsewhere, the same from the data set.
+    paths: dict[str, str] = field(default_factory=dict)
+
+    def leave(self, files: Iterable[object], reason: str) -> None:
+        for file in files:
+            self.unused[reason].append(str(file))

@@ -1,0 +1,115 @@
+"""What the names of files, folders and columns say."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+TRAIN, VALIDATION, TEST = "train", "validation", "test"
+SPLITS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
+    **dict.fromkeys(("t10k", "test", "testing", "eval", "evaluation"), TEST),
+}
+# These count only where two names differ in nothing else, as imagesTr and imagesTs do.
+SHORT_SPLITS = {"tr": TRAIN, "te": TEST, "ts": TEST}
+
+IMAGES = _set(
+    "image images img imgs jpegimages pngimages photo photos picture pictures pics input inputs "
+    "original originals rgb raw frame frames"
+)
+MASKS = _set(
+    "mask masks msk gt gts truth groundtruth seg segs segmentation segmentations segmentationclass "
+    "label labels annotation annotations annot anno ann trimap trimaps"
+)
+# Masks that number the objects, or are drawn for people, where another kind has the classes.
+SIDE_MASKS = _set(
+    "instance instances inst object objects panoptic color colors colour colours rgb vis viz "
+    "visualization overlay preview"
+)
+# A folder with such a name only holds things.
+HOLDERS = _set(
+    "image images img imgs jpegimages pngimages data dataset datasets set files all jpg jpeg png "
+    "tif tiff"
+)
+PIECES = _set("part parts batch fold shard chunk volume vol disk archive")
+UNLABELLED = _set("unlabeled unlabelled unsorted pred predict prediction predictions inference")
+ASIDES = UNLABELLED | _set("doc docs sample samples example examples figures assets preview meta")
+PLAIN = HOLDERS | IMAGES | MASKS | PIECES | ASIDES
+# Cameras and programs begin the names of files with these.
+DEVICES = IMAGES | _set(
+    "dsc dscn dscf dji pxl gopr mvimg pano vid p pic scan screenshot screen shot capture snapshot "
+    "whatsapp wa at am pm copy untitled download unnamed file sample id tile patch slice"
+)
+
+_GLUED = re.compile(
+    rf"(train|test|val|valid)({'|'.join(sorted({*IMAGES, *MASKS, *HOLDERS, 'val', 'list'}))})"
+)
+
+
+def tidy(name: str) -> str:
+    """macOS stores an accent apart from its letter, and other systems do not."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def folded(name: str) -> str:
+    return tidy(name).casefold()
+
+
+@functools.lru_cache(4096)
+def words(name: str) -> tuple[str, ...]:
+    """Such as train, labels and 2 for "trainLabels_2"."""
+    spaced = folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    found: list[str] = []
+    for word in re.findall(r"t10k|[^\W\d_]+|\d+", spaced):
+        found += glued.groups() if (glued := _GLUED.fullmatch(word)) else [word]
+    return tuple(found)
+
+
+def letters(name: str) -> frozenset[str]:
+    """Its words, without numbers."""
+    return frozenset(word for word in words(name) if not word.isdigit())
+
+
+def splits_in(name: str) -> set[str]:
+    return {SPLITS[word] for word in words(name) if word in SPLITS}
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name such as "mnist_train" speaks of. "trainval" is for training."""
+    found = splits_in(name)
+    return TRAIN if found == {TRAIN, VALIDATION} else found.pop() if len(found) == 1 else None
+
+
+def without_splits(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words(name) if word not in SPLITS and word not in SHORT_SPLITS)
+
+
+def is_made_of(name: str, vocabulary: Iterable[str]) -> bool:
+    """Whether it has such a word, and beside those only numbers and splits."""
+    own = letters(name).difference(SPLITS, SHORT_SPLITS)
+    return bool(own) and own <= set(vocabulary)
+
+
+def is_bare(name: str) -> bool:
+    """Whether it speaks of nothing but a split, as "train2017" and "Training Images" do."""
+    return bool(split_in(name)) and letters(name).difference(SPLITS) <= PLAIN
+
+
+def is_date(name: str) -> bool:
+    return re.fullmatch(r"(19|20)\d\d([-_. ]?\d\d){0,2}", name) is not None
+
+
+def in_order(names: Iterable[str]) -> tuple[str, ...]:
+    """Each once: numbers by value, and then the others by their code points."""
+
+    def key(name: str) -> tuple[bool, int, str]:
+        is_number = re.fullmatch(r"-?[0-9]{1,18}", name) is not None
+        return not is_number, int(name) if is_number else 0, name
+
+    return tuple(sorted(set(names), key=key))

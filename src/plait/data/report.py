@@ -1,0 +1,162 @@
+"""Telling how a data set was read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.core.notices import listed, printable
+from plait.core.tables import table
+from plait.data.options import CLASSIFICATION, SEGMENTATION
+from plait.data.readers.reading import UNRELATED
+
+if TYPE_CHECKING:
+    from plait.data.dataset import Dataset, Split
+    from plait.data.source import Source
+
+_MOST_LINES, _MOST_NAMES, _MOST_CLASSES, _BRIEF_CLASSES = 20, 3, 200, 10
+_MASKS_AT_ONCE = 64
+
+
+def facts(data: Dataset) -> dict[str, Any]:
+    """As `plait data --json` prints them."""
+    given = {"train": data.train, "validation": data.validation, "test": data.test}
+    splits, source, how = {n: x for n, x in given.items() if x}, data._source, data.preprocessing
+    found: dict[str, Any] = {
+        "layout": source.reading.layout if source else "arrays",
+        "task": SEGMENTATION if data.train.labels.ndim > 1 else CLASSIFICATION,
+        "splits": {name: len(split) for name, split in splits.items()},
+        "classes": list(data.classes),
+        "counts": {name: _counts(data, name, split) for name, split in splits.items()},
+        "shape": list(data.train.images.shape[1:]),
+        "crop": how.crop,
+        "white": how.white,
+    }
+    if source is None:
+        return found
+    division, pools = source.division, source.pools
+    sizes = sorted((x for pool in pools.by_split.values() for x in pool.sizes), key=math.prod)
+    return found | {
+        "held_out": division.is_held_out,
+        "grouped_by": source.reading.grouped_by,
+        "ignored": list(pools.ignored),
+        "sizes": {"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]},
+        "copies": division.copies,
+        "copies_with_other_labels": division.conflicts,
+        "unscored": division.unscored,
+        "unused": {reason: files for reason, files in source.reading.unused.items() if files},
+        "skipped": list(data.skipped),
+    }
+
+
+def _counts(data: Dataset, name: str, split: Split) -> dict[str, int]:
+    """The images of each class or, with masks, those that show it."""
+    members = data._source and data._source.division.members.get(name)
+    if split.labels.ndim == 1:
+        labels = np.asarray(split.labels)
+    elif members and members[0].targets.present and members[1].sum() == len(split):
+        labels = np.concatenate([members[0].targets.present[n] for n in np.flatnonzero(members[1])])
+    else:
+        batches = (
+            split.labels[n : n + _MASKS_AT_ONCE] for n in range(0, len(split), _MASKS_AT_ONCE)
+        )
+        labels = np.concatenate([np.unique(mask) for batch in batches for mask in batch])
+    counts = np.bincount(labels[labels != data.ignore_index], minlength=len(data.classes))
+    return dict(zip(data.classes, counts.tolist(), strict=False))
+
+
+def text(found: dict[str, Any]) -> str:
+    names, splits = found["classes"], found["splits"]
+    title = "images with class" if found["task"] == SEGMENTATION else "class"
+    rows = [
+        [printable(x), *(f"{found['counts'][s][x]:,}" for s in splits)]
+        for x in names[:_MOST_CLASSES]
+    ]
+    more = [f"and {len(names) - len(rows):,} more classes"] * (len(names) > len(rows))
+    counts = table([[title, *splits], *rows], left=1)
+    details = [*_left_out(found, is_whole=True), *_copies(found, is_whole=True)]
+    heading, rest = (list(map(printable, own)) for own in (_heading(found), [*more, *details]))
+    return "\n".join([*heading, "", counts, *[""] * bool(details), *rest])
+
+
+def brief(found: dict[str, Any]) -> str:
+    """What `plait train` prints. The notices of loading have told of the rest."""
+    counts = found["counts"]["train"]
+    classes = listed((f"{name} ({count:,})" for name, count in counts.items()), _BRIEF_CLASSES)
+    lines = [*_heading(found), f"{len(counts):,} classes: {classes}"]
+    extras = {
+        "copies": sum(len(own) - 1 for own in found.get("copies", ())),
+        "unused files": sum(map(len, found.get("unused", {}).values())),
+        "unreadable or unpaired files": len(found.get("skipped", ())),
+    }
+    if told := [f"{what}: {count:,}" for what, count in extras.items() if count]:
+        lines.append(f"{'; '.join(told)}. `plait data` names them")
+    return "\n".join(map(printable, lines))
+
+
+def _heading(found: dict[str, Any]) -> list[str]:
+    splits = ", ".join(
+        f"{count:,} {name}"
+        + " (held out)" * (name == "validation" and found.get("held_out", False))
+        for name, count in found["splits"].items()
+    )
+    groups = f", grouped by {found['grouped_by']}" if found.get("grouped_by") else ""
+    sizes = dict.fromkeys(f"{h}x{w}" for h, w in found.get("sizes", {}).values())
+    own = " to ".join(dict.fromkeys([*list(sizes)[:1], *list(sizes)[-1:]]))
+    view = "the whole frame" if found["crop"] is None else f"the middle {found['crop']:.0%}"
+    white = "no set range" if found["white"] is None else f"white at {found['white']:g}"
+    shape = f"{'x'.join(map(str, found['shape']))}, {view}, {white}"
+    lines = [
+        f"{found['task']}, from {found['layout']}",
+        f"images: {splits}{groups}",
+        f"size: {own}, read as {shape}" if own else f"size: {shape}",
+    ]
+    return lines + [f"ignored in the masks: {listed(x)}" for x in [found.get("ignored")] if x]
+
+
+def _some(lines: Sequence[str], start: str) -> Iterator[str]:
+    yield from (f"{start} {line}" for line in lines[:_MOST_LINES])
+    if len(lines) > _MOST_LINES:
+        yield f"{start} {len(lines) - _MOST_LINES:,} more, which `plait data --json` names"
+
+
+def _left_out(found: dict[str, Any], is_whole: bool) -> Iterator[str]:
+    for reason, files in found.get("unused", {}).items():
+        if files and (is_whole or reason not in (UNRELATED, "excluded", "not asked for")):
+            # Files of several folders are told by one of each.
+            firsts = list({file.rpartition("/")[0]: file for file in reversed(files)}.values())
+            names = listed(dict.fromkeys([*firsts[::-1], *files]), 2 * _MOST_NAMES)
+            yield f"unused {names}: {reason}, so {'they are' if files[1:] else 'it is'} left out"
+    if skipped := found.get("skipped"):
+        yield from _some(skipped, "skipped")
+        yield f"skipped {len(skipped):,} {'file' if len(skipped) == 1 else 'files'} in all"
+
+
+def _copies(found: dict[str, Any], is_whole: bool) -> Iterator[str]:
+    conflicts = found.get("copies_with_other_labels", [])
+    yield from _some(found.get("unscored", ()), "left out of the score:")
+    yield from _some(
+        [listed(own, _MOST_NAMES) for own in conflicts], "copies with different labels:"
+    )
+    if is_whole:
+        known = {own[0] for own in conflicts}
+        others = [
+            listed(own, _MOST_NAMES) for own in found.get("copies", ()) if own[0] not in known
+        ]
+        yield from _some(others, "copies:")
+
+
+def notices(source: Source) -> list[str]:
+    """What a user must hear even without asking."""
+    found = {
+        "unused": source.reading.unused,
+        "skipped": source.skipped,
+        "unscored": source.division.unscored,
+        "copies_with_other_labels": source.division.conflicts,
+    }
+    return list(
+        map(printable, [*_left_out(found, is_whole=False), *_copies(found, is_whole=False)])
+    )

@@ -1,0 +1,98 @@
+"""Where a loaded data set came from, and how it was read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.notices import notify
+from plait.data import identity, lazy
+from plait.data.dataset import Dataset, Split
+from plait.data.division import Division, divided
+from plait.data.options import NAMES, Options
+from plait.data.readers.reading import Reading
+from plait.data.readers.words import TEST, TRAIN, VALIDATION
+from plait.data.samples import Pool, Pools
+
+_BESIDE = "beside"
+
+
+@dataclass(frozen=True)
+class Source:
+    """`share` is the option `hold_out`."""
+
+    path: Path
+    options: Options
+    share: float | None
+    reading: Reading
+    pools: Pools
+    division: Division
+
+    def dataset(self) -> Dataset:
+        splits = {name: split_of(*own) for name, own in self.division.members.items()}
+        data = Dataset(
+            splits[TRAIN],
+            validation=splits.get(VALIDATION),
+            test=splits.get(TEST),
+            classes=self.pools.classes,
+            preprocessing=self.pools.preprocessing,
+            ignore_index=self.pools.ignore_index,
+        )
+        data.skipped, data._source = self.skipped, self
+        data._loaded = data.train, data.validation, data.test
+        return data
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        return *self.reading.skipped, *self.pools.skipped
+
+    def avoiding(self, record: Array, data: Dataset) -> Dataset:
+        """The data set, divided again so that none of the record's images is scored."""
+        scored = [split.images for split in (data.validation, data.test) if split]
+        if not any(identity.recorded(record, identity.of_images(x)).any() for x in scored):
+            return data
+        division = divided(self.pools.by_split, self.share, record)
+        if count := division.trained_before:
+            notify(f"{count:,} images are left out of the score: the weights have trained on them")
+        again = replace(self, division=division).dataset()
+        again.classes, again.preprocessing = data.classes, data.preprocessing
+        return again
+
+    def remembered(self) -> dict[str, Any]:
+        """The options for a run to keep, with the values that were found to be ignored.
+
+        Paths are relative to the data set. One that leads out of it holds only for its namesakes.
+        """
+        kept = self.options.given() | self.reading.paths
+        if self.pools.ignored:
+            kept.setdefault("ignore", self.pools.ignored)
+        return kept | ({_BESIDE: _name(self.path)} if any(map(_is_outside, kept.values())) else {})
+
+
+def recalled(remembered: Mapping[str, Any], path: Path, given: Options) -> dict[str, Any]:
+    """Those of a run's options that hold for this data set, and that are not given anew."""
+    is_same = remembered.get(_BESIDE) == _name(path)
+    return {
+        name: value
+        for name, value in remembered.items()
+        if name in NAMES and name not in given.given() and (is_same or not _is_outside(value))
+    }
+
+
+def _is_outside(value: object) -> bool:
+    return isinstance(value, str) and value.startswith("../")
+
+
+def _name(path: Path) -> str:
+    return Path(os.path.abspath(path)).name
+
+
+def split_of(pool: Pool, chosen: Array) -> Split:
+    own = pool.images, pool.targets.labels
+    return Split(*(own if chosen.all() else (lazy.taken(x, np.flatnonzero(chosen)) for x in own)))

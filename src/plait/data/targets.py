@@ -1,0 +1,205 @@
+"""The labels of a reading's parts, as indices into one list of classes."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.errors import DataError
+from plait.core.notices import listed
+from plait.data.lazy import LazyArray, Samples
+from plait.data.options import NONE, Choice, Options, refusal
+from plait.data.pixels import legend, masks, run_lengths
+from plait.data.pixels.cache import DecodedFiles
+from plait.data.pixels.frame import Frame
+from plait.data.pixels.legend import IGNORED, Legend
+from plait.data.pixels.masks import MAX_CLASSES, MaskNote
+from plait.data.pixels.run_lengths import Runs
+from plait.data.readers.reading import Part
+from plait.data.readers.words import in_order
+
+# A mask may have another size than its image, but its proportions must be within this share.
+_PROPORTIONS = 0.02
+
+
+class Targets(NamedTuple):
+    """`marks` are equal where labels or masks are. For masks, `present` has the labels in each."""
+
+    labels: Samples
+    marks: Array
+    present: list[Array] | None = None
+
+
+class Masks:
+    """Those of one part: files, an array, or runs."""
+
+    def __init__(self, part: Part, frame: Frame) -> None:
+        self._part, self._frame, self._sizes = part, frame, dict[int, tuple[int, int]]()
+        self.runs: list[Runs] = []
+        self.notes: list[MaskNote] = []
+        stored: Any = part.labels
+        if not isinstance(stored, list):
+            self.notes = [masks.surveyed(mask.astype(np.int32)) for mask in stored]
+        elif isinstance(stored[0], Path):
+            self._files = DecodedFiles(
+                stored, frame, functools.partial(masks.decode, frame=frame), MaskNote
+            )
+            self.notes = self._files.notes
+        else:
+            self.runs = stored
+
+    def problem(self, row: int, size: tuple[int, int]) -> str | None:
+        """Why the mask of an image file of this size cannot be used."""
+        height, width = self._sizes[row] = size[0], size[1]
+        if self.runs:
+            is_fit = self.runs[row].end <= height * width
+            return (
+                None if is_fit else f"{self._part.images[row]}: its mask runs past its last pixel"
+            )
+        if problem := self._files.entries[row].problem:
+            return problem
+        own = self.notes[row].size
+        if abs(height * own[1] / (width * own[0]) - 1) < _PROPORTIONS:
+            return None
+        return f"{self._part.labels[row]}: it is {own[1]}x{own[0]}, and its image {width}x{height}"
+
+    def by_legend(self, rows: Array, meaning: Legend, table: Array) -> Targets:
+        def read(some: list[int]) -> list[Array]:
+            if isinstance(self._part.labels, list):
+                stored = [pixels[..., 0] for pixels in self._files.pixels_of(some)]
+            else:
+                stored = [self._frame.fitted_exactly(self._part.labels[n]) for n in some]
+            return [
+                table[meaning.labels(x, self.notes[n])] for n, x in zip(some, stored, strict=True)
+            ]
+
+        present = [table[meaning.present_in(self.notes[n])] for n in rows]
+        return Targets(
+            self._lazily(read, rows), np.array([self.notes[n].checksum for n in rows]), present
+        )
+
+    def by_runs(self, rows: Array, labels: Mapping[str, int]) -> Targets:
+        def read(some: list[int]) -> list[Array]:
+            return [
+                run_lengths.drawn(self.runs[n], self._sizes[n], self._frame, labels) for n in some
+            ]
+
+        own = [self.runs[n] for n in rows]
+        marks = [zlib.crc32(b"".join(spans.tobytes() for _, spans in runs.pieces)) for runs in own]
+        present = [np.array([labels[name] for name in runs.names]) for runs in own]
+        return Targets(self._lazily(read, rows), np.array(marks), present)
+
+    def _lazily(self, read: Callable[[list[int]], list[Array]], rows: Array) -> LazyArray:
+        def stacked(some: Array) -> Array:
+            return np.array(read(some.tolist()), np.int64).reshape(len(some), *self._frame.size)
+
+        return LazyArray(stacked, rows, self._frame.size, np.dtype(np.int64))
+
+
+def targets_of(
+    parts: Mapping[str, Part],
+    kept: Mapping[str, Array],
+    own_masks: Mapping[str, Masks],
+    options: Options,
+    known: Sequence[str],
+) -> tuple[dict[str, Targets], tuple[str, ...], tuple[str, ...], int | None]:
+    """For the `kept` rows of each part; and the classes, the ignored values, and their label."""
+    first = next(iter(parts))
+    if not own_masks:
+        classes = tuple(known) or _names(parts[first])
+        found = {}
+        for name, part in parts.items():
+            labels = np.asarray(part.labels)[kept[name]]
+            labels = _table(part, name, _names(part), np.unique(labels), classes, bool(known))[
+                labels
+            ]
+            found[name] = Targets(labels, labels)
+        return found, classes, (), None
+    if own_masks[first].runs:
+        return _from_runs(parts, kept, own_masks, options, known)
+    notes = {name: [own_masks[name].notes[n] for n in kept[name]] for name in parts}
+    every, origin = [note for own in notes.values() for note in own], parts[first].origin
+    meaning = legend.decided(origin, every, options, known)
+    used = {name: _present(meaning, own) for name, own in notes.items()}
+    names = _given_names(parts[first], meaning)
+    classes = tuple(known) or parts[first].names or tuple(names[n] for n in used[first])
+    index, found = max(IGNORED, len(classes)), {}
+    for name, part in parts.items():
+        table = np.full(IGNORED + 1, index)
+        table[: len(names)] = _table(part, name, names, used[name], classes, bool(known))
+        table[table < 0] = index
+        found[name] = own_masks[name].by_legend(kept[name], meaning, table)
+    ignored = tuple(map(masks.name_of, meaning.ignored))
+    return found, classes, ignored, index if meaning.leaves_some_out else None
+
+
+def _present(meaning: Legend, notes: Sequence[MaskNote]) -> Array:
+    labels = np.unique(np.concatenate([meaning.present_in(note) for note in notes]))
+    return np.setdiff1d(labels, [IGNORED])
+
+
+def _names(part: Part) -> tuple[str, ...]:
+    return part.names or tuple(map(str, range(int(np.asarray(part.labels).max()) + 1)))
+
+
+def _given_names(part: Part, meaning: Legend) -> tuple[str, ...]:
+    if not part.names:
+        return meaning.names
+    if wrong := [code for code in meaning.codes if not 0 <= code < len(part.names)]:
+        cause = f"a mask has the label {wrong[0]}, but {len(part.names)} classes are named"
+        raise refusal(part.origin, cause, ("to leave out such pixels", {"ignore": wrong}))
+    return tuple(part.names[code] for code in meaning.codes)
+
+
+def _table(
+    part: Part,
+    split: str,
+    names: Sequence[str],
+    used: Array,
+    classes: Sequence[str],
+    is_model: bool,
+) -> Array:
+    """Each name's index among the classes. In arrays, numbers can also count named classes."""
+    index = {name: n for n, name in enumerate(classes)}
+    is_numbered = not isinstance(part.images, list) and all(map(str.isdigit, names))
+    if is_numbered and not any(map(str.isdigit, classes)):
+        index = {str(n): n for n in range(len(classes))}
+    table = np.array([index.get(name, -1) for name in names], np.int64)
+    if unknown := [names[n] for n in used if table[n] < 0]:
+        role, other = ("it", "the model") if is_model else (f"the {split} split", "the train split")
+        cause = (
+            f"{role} has the class {listed(map(repr, unknown))}, which {other} lacks; its classes "
+            f"are {listed(classes)}"
+        )
+        choices: list[Choice] = [("to leave that out", {"ignore": unknown})] * (len(unknown) < 9)
+        choices += [("to join the splits", {"splits": NONE})] * (not is_model)
+        raise refusal(part.origin, cause, *choices)
+    return table
+
+
+def _from_runs(
+    parts: Mapping[str, Part],
+    kept: Mapping[str, Array],
+    own_masks: Mapping[str, Masks],
+    options: Options,
+    known: Sequence[str],
+) -> tuple[dict[str, Targets], tuple[str, ...], tuple[str, ...], int | None]:
+    used = {s: in_order(x for n in kept[s] for x in own_masks[s].runs[n].names) for s in parts}
+    ignored = tuple(x for x in options.ignore or () if any(x in own for own in used.values()))
+    used = {split: tuple(x for x in own if x not in ignored) for split, own in used.items()}
+    classes, found = tuple(known) or next(iter(used.values())), {}
+    for split, part in parts.items():
+        if len(classes) > MAX_CLASSES:
+            raise DataError(f"{part.origin}: its masks have over {MAX_CLASSES} classes, the limit")
+        table = _table(part, split, used[split], np.arange(len(used[split])), classes, bool(known))
+        labels = dict(zip(used[split], table.tolist(), strict=True)) | dict.fromkeys(
+            ignored, IGNORED
+        )
+        found[split] = own_masks[split].by_runs(kept[split], labels)
+    return found, classes, ignored, IGNORED if ignored else None

@@ -1,0 +1,192 @@
+"""Runs in checkpoint format 1, which keep the rules that they were started with.
+
+Those rules cut deep files to 8 bits one by one, had no value to ignore, read no lists of splits,
+and held out images by their places. Such a checkpoint has no record of its images either, only a
+fingerprint of the training split, by which the split is found again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from plait import nn
+from plait.core.arrays import Array
+from plait.core.errors import DataError, InvalidArgument
+from plait.data import Dataset, Preprocessing, identity, loading
+from plait.data.division import Division
+from plait.data.framing import Wishes
+from plait.data.options import CLASSIFICATION, NONE, SEGMENTATION, Options
+from plait.data.pixels import masks, pictures
+from plait.data.pixels.frame import Frame, Note
+from plait.data.preprocessing import as_record
+from plait.data.readers.words import TRAIN, VALIDATION
+from plait.data.samples import Pool, pooled
+from plait.data.source import Source
+from plait.nn.parts import walk
+from plait.train.recipe import was_trained_on
+
+# Format 1 read a table only if it was CSV, and took class folders where it was in doubt.
+_LAYOUTS: Sequence[dict[str, Any]] = (
+    {},
+    {"exclude": ("*.txt",)},
+    {"splits": "folders"},
+    {"labels": "folders", "splits": "folders"},
+    {"class_level": 1},
+)
+
+
+@dataclass(frozen=True)
+class _Frame(Frame):
+    channels: int = 3
+
+    def decode(self, path: Path, *, with_hashes: bool = False) -> tuple[Array, Note]:
+        with pictures.opened(path) as file:
+            own = identity.shortened(hashlib.file_digest(file, "sha256"))
+            image = pictures.open_image(file)
+            size = pictures.upright_size(image)
+            image.draft(None, (round(2 * max(self.size) / (self.crop or 1)),) * 2)
+            if image.mode[0] in "IF":
+                shallow = _in_8_bits(image).convert("L" if self.channels == 1 else "RGB")
+                shown = pictures.turned(shallow, pictures.turn_of(image))
+            else:
+                shown = pictures.shown(image, self.channels)
+            return np.atleast_3d(np.asarray(self.resized(shown))), Note(size, hashes=(own, own))
+
+    def fitted_exactly(self, values: Array) -> Array:
+        if len(masks.distinct(values)) > masks.MAX_CLASSES:
+            raise InvalidArgument(f"a mask has over {masks.MAX_CLASSES} values")
+        return super().fitted_exactly(values)
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    values = np.asarray(image, np.float32)
+    low, high = values.min(), values.max()
+    is_open = image.mode == "I" and image.format == "TIFF"
+    tops = [1, 255] if image.mode == "F" else [255, 65535] if is_open else [65535]
+    if not (low >= 0 and high <= tops[-1]):
+        raise ValueError(f"its pixels run from {low} to {high}; expected 0 to {tops[-1]}")
+    factor = 255 / next(top for top in tops if high <= top)
+    return Image.fromarray(np.rint(values * factor).astype(np.uint8))
+
+
+class FirstPreprocessing(Preprocessing):
+    """It decodes files as its model has always had them."""
+
+    def _frame(self, who: object) -> Frame:
+        return _Frame(**vars(super()._frame(who)), channels=len(self.mean))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Preprocessing) and as_record(self) == as_record(other)
+
+    __hash__ = Preprocessing.__hash__
+
+
+def upgraded(about: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's description, as format 2 has it."""
+    settings = dict(about["settings"])
+    if "preprocessing" in settings:
+        usual = as_record(Preprocessing((0,), (1,)))
+        settings["preprocessing"] = usual | settings["preprocessing"]
+    if settings.get("augmentation"):
+        settings["augmentation"] = {**settings["augmentation"], "shrink": 0.0}
+    return about | {"settings": settings, "first_rules": True}
+
+
+def found_again(
+    path: Path,
+    classes: Sequence[str],
+    preprocessing: Preprocessing,
+    settings: Mapping[str, Any],
+    given: Options,
+    share: float | None = None,
+) -> Dataset | None:
+    """The data set as the run had it. None if these are not its files."""
+    count = settings.get("training images", [0])[0]
+    wishes = Wishes(preprocessing=preprocessing, channels=len(preprocessing.mean))
+    # A program may have given the classes other names.
+    for known, options in itertools.product((classes, ()), _guesses(given)):
+        with suppress(DataError, InvalidArgument):
+            reading = loading.read(path, options, known)
+            parts = loading.training_parts(path, reading)
+            # Decoding takes long. At most half was held out, and few files were unreadable.
+            if count <= len(parts[TRAIN].images) <= 3 * count:
+                pools = pooled(parts, wishes, options, known)
+                division = _divided(pools.by_split, share)
+                data = Source(path, options, share, reading, pools, division).dataset()
+                if was_trained_on(settings, data.train) and len(data.classes) == len(classes):
+                    data.classes = tuple(classes)
+                    return data
+    return None
+
+
+def _guesses(given: Options) -> Iterator[Options]:
+    fixed = {"ignore": (NONE,), "group_column": NONE, "pixel_order": "interleaved"}
+    for layout, encoding in itertools.product(_LAYOUTS, (None, "cp1252")):
+        for task in SEGMENTATION, CLASSIFICATION:
+            own = {"encoding": encoding, "task": task, "mask_values": None}
+            yield dataclasses.replace(given, **fixed | layout | own)
+
+
+def _divided(pools: Mapping[str, Pool], share: float | None) -> Division:
+    """A tenth of each class, up to 3,000 images, by one fixed shuffle."""
+    found = Division({name: (pool, np.ones(len(pool.rows), bool)) for name, pool in pools.items()})
+    if VALIDATION in pools:
+        return found
+    pool, count = pools[TRAIN], len(pools[TRAIN].rows)
+    share = min(0.1, 3000 / count) if share is None else share
+    kinds = np.zeros(count, int) if pool.part.has_masks else np.asarray(pool.targets.labels)
+    shuffled = np.random.default_rng(0).permutation(count)
+    by_class, held = shuffled[np.argsort(kinds[shuffled], kind="stable")], np.zeros(count, bool)
+    for members in np.split(by_class, np.flatnonzero(np.diff(kinds[by_class])) + 1):
+        least = int(share > 0 and len(members) > 2)
+        held[members[: max(int(share * len(members)), least)]] = True
+    if held.any():
+        found.members |= {TRAIN: (pool, ~held), VALIDATION: (pool, held)}
+        found.is_held_out = True
+    return found
+
+
+def resume_with(
+    data: Dataset,
+    model: nn.Module,
+    classes: Sequence[str],
+    preprocessing: Preprocessing,
+    settings: Mapping[str, Any],
+    state: Mapping[str, Array],
+) -> bool:
+    """Makes `data` what the run had, and gives a model that was sized for `data` the run's shapes.
+
+    Both change in place, since the program that resumes goes on to use them. False if only the
+    preprocessing was to change.
+    """
+    source, before = data._source, (len(data.classes), data.train.images.shape[1:])
+    old = source and found_again(
+        source.path, classes, preprocessing, settings, source.options, source.share
+    )
+    if not old:
+        if (data.preprocessing.mean, data.preprocessing.std) == (
+            preprocessing.mean,
+            preprocessing.std,
+        ):
+            data.preprocessing = preprocessing
+        return False
+    vars(data).update(vars(old))
+    if before != (len(data.classes), data.train.images.shape[1:]):
+        for name, layer in [("", model), *walk(model)]:
+            for key in ("weight", "bias") if isinstance(layer, nn.Conv | nn.Linear) else ():
+                own, saved = getattr(layer, key), state.get(f"{name}.{key}".lstrip("."))
+                if own is not None and saved is not None and own.shape != saved.shape:
+                    order = np.argsort(np.negative(own.spec.strides), kind="stable").tolist()
+                    setattr(layer, key, made := nn.Parameter(saved, order=order))
+                    made.frozen = own.frozen
+    return True
