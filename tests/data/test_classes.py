@@ -404,7 +404,8 @@ def test_folders_past_the_limit_of_depth_are_refused(files):
 @pytest.mark.parametrize(
     "options",
     [{"task": "boxes"}, {"encoding": "klingon"}, {"encoding": "zlib"}, {"alpha": True}, {"crop": 2},
-     {"masks": 1.5}, {"ignore": [None]}, {"class_level": 0}, {"task": "classification", "masks": "m"}],
+     {"masks": 1.5}, {"ignore": [None]}, {"class_level": 0},
+     {"task": "classification", "masks": "m"}],
 )  # fmt: skip
 def test_bad_options_are_refused(files, options):
     with pytest.raises(plait.InvalidArgument, match=next(iter(options))):
