@@ -1,8 +1,9 @@
-"""Training from image files: what streaming costs, and what fine-tuning gains.
+"""Training from image files: what loading and streaming cost, and what fine-tuning gains.
 
-python -m benchmarks.photos [streaming] [fine_tuning]
+python -m benchmarks.photos [loading] [streaming] [fine_tuning]
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,43 @@ def write_folders(folder: Path, split: Split, suffix: str, side: int = 28, mode:
         (folder / str(label)).mkdir(parents=True, exist_ok=True)
         picture = Image.fromarray(image[0]).resize((side, side)).convert(mode)
         picture.save(folder / str(label) / f"{n}{suffix}")
+
+
+def write_layout(folder: Path, layout: str, count: int) -> None:
+    """`count` PNG files of 8x8. The classes have the same file names, which is the harder case."""
+    random, rows = np.random.default_rng(0), ["file,label"]
+    for n in range(count):
+        pixels = random.integers(0, 256, (8, 8, 3), np.uint8)
+        name = (
+            f"{chr(97 + n % 20)}/{n // 20}.png" if layout == "class folders" else f"images/{n}.png"
+        )
+        if layout == "masks" and n % 2:
+            name, pixels = f"masks/{n - 1}_mask.png", pixels[:, :1, 0].repeat(8, 1) // 128
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name)
+        rows.append(f"{n},{n % 20}")
+    if layout == "a table":
+        (folder / "labels.csv").write_text("\n".join(rows))
+
+
+def loading() -> None:
+    """`plait.data.load` in a new process, with an empty cache and then with a full one."""
+    code = "import time, plait; t = time.time(); plait.data.load('set'); print(time.time() - t)"
+    print("| layout | cache | 10,000 files, s | 100,000 files, s | ratio |\n|---|---|---|---|---|")
+    for layout in "class folders", "a table", "masks":
+        seconds = {"empty": [], "full": []}
+        for count in 10_000, 100_000:
+            with tempfile.TemporaryDirectory() as folder:
+                write_layout(Path(folder, "set"), layout, count)
+                runs = []
+                for cache in [n // 2 for n in range(6)]:
+                    settings = os.environ | {"PLAIT_CACHE_DIR": f"{folder}/{cache}"}
+                    words = [sys.executable, "-c", code]
+                    runs.append(float(subprocess.check_output(words, cwd=folder, env=settings)))
+                seconds["empty"].append(np.median(runs[::2]))
+                seconds["full"].append(np.median(runs[1::2]))
+        for cache, (few, many) in seconds.items():
+            print(f"| {layout} | {cache} | {few:.2f} | {many:.1f} | {many / few:.1f} |", flush=True)
 
 
 def epoch_ratio(name: str, folder: Path, size: int, batch_size: int) -> str:
@@ -74,4 +112,4 @@ def fine_tuning() -> None:
 
 
 if __name__ == "__main__":
-    print_tables([streaming, fine_tuning], __doc__)
+    print_tables([loading, streaming, fine_tuning], __doc__)

@@ -377,6 +377,19 @@ def test_other_encodings_are_shown_and_never_guessed(files, encoding, names):
     files.check(encoding=encoding)
 
 
+def test_odd_rows_among_one_hot_columns(files):
+    for n, pet in each():
+        files.image(f"p{n}.png", pet if n else None)
+    rows = [f"p{n}," + ",".join(str(int(pet == x)) for x in PETS) for n, pet in each()]
+    files.text("x.csv", "photo no.,cat,dog,fox", "gone,1,0,0", *rows[1:], "total,4,4,4")
+    assert len(files.check().skipped) == 2
+    files.text("x.csv", "image,cat,dog,fox", "p0,0,0,0", *rows[1:])
+    files.check(**files.refused("line 2 has no label")[0])
+    files.text("x.csv", "image,cat,dog,fox", "p0,n/a,0,1", *rows[1:])
+    with pytest.raises(plait.DataError, match="line 2 has 'n/a' in column cat"):
+        files.loaded()
+
+
 def test_a_class_can_be_ignored_and_a_row_without_a_label_left_out(files):
     for n, pet in each():
         files.image(f"p{n}.png", pet if n and pet != "fox" else None)

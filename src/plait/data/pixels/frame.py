@@ -88,9 +88,9 @@ class Frame:
 
     def refitted(self, images: Array, channels: int) -> Array:
         """Images of (N, C, H, W) in memory, as they would come from files."""
-        planes = images.astype(np.uint8 if images.dtype == np.uint8 else np.float32, copy=False)
+        planes: Array = images if images.dtype == np.uint8 else images.astype(np.float32)
         if (images.shape[1], channels) == (3, 1):
-            grey = np.tensordot(planes, bands.LUMINANCE, (1, 0))[:, None]
+            grey: Array = np.tensordot(planes, bands.LUMINANCE, (1, 0))[:, None]
             planes = np.rint(grey).astype(np.uint8) if images.dtype == np.uint8 else grey
         fitted = np.empty((len(images), *self.size, channels), planes.dtype)
         for source, image in zip(planes.transpose(0, 2, 3, 1), fitted, strict=True):

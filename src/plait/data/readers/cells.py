@@ -16,7 +16,7 @@ JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
 SUFFIXES = ".csv", ".tsv", ".tab", ".txt", ".lst", *JSON_SUFFIXES
 _DELIMITERS = "\t;,|"
 _SAMPLED_LINES = 60
-_ASIDE = re.compile(r'#\s|"?sep=.?"?\s*$')
+_ASIDE = re.compile(r'#\s|```|"?sep=.?"?\s*$')
 # Parsed JSON takes about this many times the memory of its text.
 _JSON_GROWTH = 8
 
@@ -97,7 +97,7 @@ def _is_title(row: Row, width: int) -> bool:
 def _records(path: Path, content: str) -> Iterator[Row]:
     """JSON objects, as a header of their keys and a row for each."""
     text.check_fits(path, "it is parsed whole", _JSON_GROWTH * len(content))
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json" or content.lstrip().startswith("["):
         records = list(enumerate(_objects(path, _parsed(path, content, 1)), 1))
     else:
         lines = enumerate(text.lines(path, content), 1)

@@ -63,7 +63,8 @@ def is_missing(label: str) -> bool:
 
 def as_label(text: str) -> str:
     """A spreadsheet may write the class 3 as 3.0 or 3,00, and NumPy as 3.000e+00."""
-    if not text.isdigit() and is_number(text) and (n := float(text.replace(",", "."))).is_integer():
+    is_plain = text.isascii() and text.isdigit()
+    if not is_plain and is_number(text) and (n := float(text.replace(",", "."))).is_integer():
         return str(int(n))
     return words.tidy(text)
 

@@ -155,7 +155,8 @@ def _unpaired(survey: Survey) -> DataError:
 def _unlabelled(survey: Survey) -> DataError:
     path, images = survey.root.path, survey.inventory.images
     for file, fault in survey.faults.items():
-        if file.suffix in (".csv", ".tsv") and (not images or survey.claims_labels(file)):
+        is_claimed = survey.claims_labels(file) or file.stem.lower() == "metadata"
+        if (file.suffix != ".txt" and is_claimed) or (file.suffix == ".csv" and not images):
             return fault
     if not images:
         return DataError(f"{path}: there is no data set here; expected {EXPECTED}")
@@ -165,6 +166,8 @@ def _unlabelled(survey: Survey) -> DataError:
         "its images have no labels; put them in a folder per class, list them with their labels in "
         "a CSV file, or give each a mask"
     )
+    if survey.tables:
+        cause += f". No column of {listed((x.file for x in survey.tables), 3)} has any"
     if notes := survey.annotations():
         cause += f". Plait cannot read labels from {listed(notes, 3)}"
     return refusal(path, cause, *names.piece_choices(survey.photos))

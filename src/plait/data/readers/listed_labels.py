@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
@@ -17,6 +18,7 @@ from plait.data.readers.inventory import File
 from plait.data.readers.reading import Labelling
 from plait.data.readers.tables import SAMPLED_ROWS, Table, found_once
 
+_NEARLY_ALL = 0.9
 _BOXES = {"bbox", "box", "xmin", "xmax", "ymin", "ymax", "x", "y", "w", "h", "min", "max", "roi"}
 # Titles made of these words tell about a file, and are not its label.
 _ASIDES = {
@@ -27,13 +29,19 @@ _ASIDES = {
 }
 
 
+def _is_yes_or_no(cell: str) -> bool:
+    return not cell or as_label(cell).lower() in YES_OR_NO
+
+
 class Columns:
     """Sorts a table's columns by what they may be. `used` is the one that `classes` has read."""
 
     def __init__(self, table: Table, options: Options) -> None:
         self.table, self._options = table, options
         self.used: int | None = None
-        header, rows = table.header, table.rows
+        # Rows that name no file, such as one of totals, say nothing of the columns.
+        header, rows = table.header, [row for _, row in table.listed()] or table.rows
+        self._rows = rows
         width = len(rows[0].cells) if rows else 0
 
         def called(name: str | None) -> int | None:
@@ -57,26 +65,29 @@ class Columns:
         self.flags = [n for n in self.candidates if header and self._is_flag(n)]
 
     def _cells(self, column: int) -> list[str]:
-        return [row.cells[column] for row in self.table.rows]
+        return [row.cells[column] for row in self._rows]
 
     def _is_index(self, column: int) -> bool:
         if self.table.header and columns.plain(self.table.header[column]) not in columns.INDICES:
             return False
-        cells = self._cells(column)
+        cells = [row.cells[column] for row in self.table.rows]
         is_counting = cells in ([str(n + first) for n in range(len(cells))] for first in (0, 1))
         if self.table.header:
             return is_counting or len(set(cells)) >= len(set(self._cells(self.table.column)))
         return is_counting and column < self.table.column
 
     def _is_flag(self, column: int) -> bool:
-        return all(as_label(x).lower() in YES_OR_NO or not x for x in set(self._cells(column)))
+        cells = self._cells(column)
+        return sum(map(_is_yes_or_no, cells)) >= _NEARLY_ALL * len(cells)
 
     def _ticked(self, row: Row) -> list[int]:
         return [n for n in self.flags if YES_OR_NO.get(as_label(row.cells[n]).lower())]
 
-    @property
+    @functools.cached_property
     def is_one_hot(self) -> bool:
-        return len(self.flags) > 1 and all(len(self._ticked(row)) == 1 for row in self.table.rows)
+        """A few rows may lack their tick."""
+        ticks = [len(self._ticked(row)) for row in self._rows if len(self.flags) > 1]
+        return max(ticks, default=0) == 1 and sum(ticks) >= _NEARLY_ALL * len(ticks)
 
     @property
     def is_sure(self) -> bool:
@@ -180,10 +191,10 @@ class Columns:
     def _from_flags(self) -> dict[int, str]:
         table = self.table
         if self.is_one_hot:
-            return {row.line: words.tidy(table.header[self._ticked(row)[0]]) for row in table.rows}
+            return dict(map(self._one_hot, self._rows))
         titles = list(map(table.title, self.candidates))
         if 2 * len(self.flags) > len(self.candidates):
-            row = next(row for row in table.rows if len(self._ticked(row)) != 1)
+            row = next(row for row in self._rows if len(self._ticked(row)) != 1)
             what = (
                 f"line {row.line} has {len(self._ticked(row))} of the tags "
                 f"{listed(map(table.title, self.flags))}"
@@ -194,6 +205,16 @@ class Columns:
             raise columns.untrainable(table.file.path, task, f"its columns are {listed(titles)}")
         cause = f"the labels could be in any of {listed(titles)}"
         raise refusal(table.file.path, cause, *self.choices(self.rivals() or self.candidates))
+
+    def _one_hot(self, row: Row) -> tuple[int, str]:
+        table, ticked = self.table, self._ticked(row)
+        if odd := [n for n in self.flags if not _is_yes_or_no(row.cells[n])]:
+            cause = f"has {row.cells[odd[0]]!r} in column {table.title(odd[0])}; expected 0 or 1"
+            raise DataError(f"{table.file.path}: line {row.line} {cause}")
+        if not ticked and "" not in (self._options.ignore or ()):
+            cause = f"line {row.line} has no label: no column is ticked"
+            raise refusal(table.file.path, cause, ("to leave out such rows", {"ignore": ""}))
+        return row.line, words.tidy(table.header[ticked[0]]) if ticked else ""
 
     def _by_image(self, names: Mapping[int, str]) -> dict[File, str]:
         table, lines = self.table, defaultdict[File, dict[str, int]](dict)

@@ -66,10 +66,9 @@ def read(
 ) -> Table:
     if len(sample[0].cells) == 1 and (spaced := _spaced(sample, find)) is not None:
         sample, rest = spaced.rows(sample), iter(spaced.rows(list(rest)))
-    column, header = _file_column(file, sample, find), list[str]()
-    while sample and not _may_name_a_file(sample[0].cells[column], find):
-        header = sample.pop(0).cells
-    rows = [*sample, *rest]
+    column = _file_column(file, sample, find)
+    start = _header_place(sample, column, find)
+    header, rows = sample[start].cells if start >= 0 else [], [*sample[start + 1 :], *rest]
     table = Table(file, len(rows), header, rows, column)
     if options.splits != NONE:
         table.split_column = columns.split_column(header, rows, column)
@@ -91,8 +90,21 @@ def found_once(
     return found[0] if found else None
 
 
-def _may_name_a_file(cell: str, find: Finder) -> bool:
-    return is_named(cell) or cell.isdigit() or bool(find.namesakes(cell))
+def _header_place(sample: Sequence[Row], column: int, find: Finder) -> int:
+    """-1 without one. Other rows that come before the first file may name files that are missing."""
+
+    def names_no_file(n: int) -> bool:
+        cell = sample[n].cells[column]
+        return not (is_named(cell) or cell.isdigit() or find.namesakes(cell))
+
+    def is_unique(n: int) -> bool:
+        pairs = (zip(sample[n].cells, row.cells, strict=True) for row in sample[n + 1 :])
+        return not any(title == cell != "" for own in pairs for title, cell in own)
+
+    leading = list(itertools.takewhile(names_no_file, range(len(sample))))
+    titles = {n: set(words.words(sample[n].cells[column])) for n in leading}
+    titled = [n for n in leading if titles[n] and titles[n] <= {*_FILE_WORDS, "id"}]
+    return titled[0] if titled else next(filter(is_unique, leading), -1)
 
 
 def _assumed_split(table: Table, find: Finder) -> str | None:
