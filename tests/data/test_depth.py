@@ -209,7 +209,7 @@ def test_files_that_no_model_can_use_are_skipped(tmp_path):
     images[1][0], images[4] = np.nan, ramp(5, 9, "f4")
     skipped = plait.data.load(written(tmp_path, by_tifffile(), images)).skipped
     assert [line.split(": ")[1] for line in skipped] == [
-        "it has NaN or infinite pixels",
+        "it has pixels without a value, such as NaN",
         "it has 5 bands, not 1",
     ]
 

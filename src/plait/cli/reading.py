@@ -25,6 +25,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "exclude": (list[str], "PATTERN", "Files to leave out."),
     "splits": (str, "PATTERN", "A list of a split, to use with its fellows; or folders, or none."),
     "class_level": (int, "N", "The classes are the folders at this depth, splits not counted."),
+    "file_column": (str, "COLUMN", "The column with the files, by its title or number."),
     "label_column": (str, "COLUMN", "The column with the labels, by its title or number."),
     "group_column": (str, "COLUMN", "Keep the rows of one value on one side; or folder, or none."),
     "encoding": (str, "NAME", "That of text files which are not UTF-8, such as cp1252."),

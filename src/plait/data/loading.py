@@ -19,9 +19,17 @@ from plait.data import identity, report
 from plait.data.dataset import Dataset, Split
 from plait.data.division import divided
 from plait.data.framing import Wishes
-from plait.data.options import CLASSIFICATION, NONE, SEGMENTATION, Options, UnmatchedError, refusal
+from plait.data.options import (
+    CLASSIFICATION,
+    NONE,
+    REGRESSION,
+    SEGMENTATION,
+    Options,
+    UnmatchedError,
+    refusal,
+)
 from plait.data.preprocessing import Preprocessing
-from plait.data.readers import arrays, decision
+from plait.data.readers import arrays, decision, values
 from plait.data.readers.reading import WHOLE, Part, Reading
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pools, pooled
@@ -29,8 +37,8 @@ from plait.data.source import Source, recalled, split_of
 
 _Path: TypeAlias = str | PathLike[str]
 _Values: TypeAlias = int | str | Sequence[int | str]
-# With more classes than these, and than this share of the samples, the labels are no classes.
-_FEW_CLASSES, _MOST_CLASSES = 8, 0.6
+# With more classes than these, of which over this share have one image, the labels are no classes.
+_FEW_CLASSES, _MOST_SINGLE = 8, 0.6
 
 
 def load(
@@ -49,6 +57,7 @@ def load(
     exclude: _Path | Sequence[_Path] | None = None,
     splits: _Path | None = None,
     class_level: int | None = None,
+    file_column: str | int | None = None,
     label_column: str | int | None = None,
     group_column: str | int | None = None,
     encoding: str | None = None,
@@ -123,16 +132,29 @@ def _check_classes(path: Path, pools: Pools, options: Options) -> None:
     )
     if options.task == task:
         return
+    is_numbers = task == CLASSIFICATION and pool.part.names is None
     if len(used) == 1:
         cause = f"there is only the class {used[0]!r}; it takes two to learn from"
-    elif task == CLASSIFICATION and len(used) > max(_FEW_CLASSES, _MOST_CLASSES * len(pool.rows)):
+    elif task == CLASSIFICATION and _are_mostly_single(np.asarray(pool.targets.labels)):
         cause = (
             f"its {len(pool.rows):,} images would have {len(used):,} classes, such as "
             f"{listed(map(repr, used[:3]))}, so those are more likely names or measurements"
         )
+    elif (
+        is_numbers
+        and values.task_of([pools.classes[n] for n in np.asarray(pool.targets.labels)], "")
+        == REGRESSION
+    ):
+        what = f"its labels are measurements, such as {listed(used[:3])}"
+        raise values.untrainable(path, REGRESSION, what, values.AS_CLASSES)
     else:
         return
     raise refusal(path, cause, ("to load it as it is", {"task": task}))
+
+
+def _are_mostly_single(labels: Array) -> bool:
+    counts = np.unique(labels, return_counts=True)[1]
+    return len(counts) > _FEW_CLASSES and bool(np.mean(counts == 1) > _MOST_SINGLE)
 
 
 def read_image(path: _Path, preprocessing: Preprocessing) -> Array:

@@ -38,6 +38,7 @@ class Options:
     exclude: tuple[str, ...] | None = None
     splits: str | None = None
     class_level: int | None = None
+    file_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
     encoding: str | None = None

@@ -67,7 +67,7 @@ def pooled(
     """
     first, model = next(iter(parts.values())), wishes.preprocessing
     frame, skipped = frame_for(first, wishes), list[str]()
-    masks = {name: Masks(part, frame) for name, part in parts.items() if part.has_masks}
+    masks = {name: Masks(part, frame, options) for name, part in parts.items() if part.has_masks}
     for name, part in parts.items():
         _check_alike(name, part, first, wishes)
     if isinstance(first.images, list):
@@ -139,7 +139,8 @@ def _from_files(
         problems = _problems(part.images, files, channels, masks.get(name))
         if not len(rows := np.flatnonzero([problem is None for problem in problems])):
             cause = f"none of its images can be used; for one, {problems[0]}"
-            raise refusal(part.origin, cause, *_band_choices(files, channels))
+            choices = _band_choices(files, channels) or (masks[name].choices() if masks else [])
+            raise refusal(part.origin, cause, *choices)
         skipped += filter(None, problems)
         notes = [files.notes[n] for n in rows]
         found = found or _scale(notes, wishes.preprocessing, kept_scale)

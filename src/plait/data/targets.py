@@ -14,8 +14,8 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import listed
 from plait.data.lazy import LazyArray, Samples
-from plait.data.options import NONE, Choice, Options, refusal
-from plait.data.pixels import legend, masks, run_lengths
+from plait.data.options import NONE, SEGMENTATION, Choice, Options, refusal
+from plait.data.pixels import legend, looks, masks, run_lengths
 from plait.data.pixels.cache import DecodedFiles
 from plait.data.pixels.frame import Frame
 from plait.data.pixels.legend import IGNORED, Legend
@@ -23,9 +23,6 @@ from plait.data.pixels.masks import MAX_CLASSES, MaskNote
 from plait.data.pixels.run_lengths import Runs
 from plait.data.readers.reading import Part
 from plait.data.readers.words import in_order
-
-# A mask may have another size than its image, but its proportions must be within this share.
-_PROPORTIONS = 0.02
 
 
 class Targets(NamedTuple):
@@ -39,7 +36,8 @@ class Targets(NamedTuple):
 class Masks:
     """Those of one part: files, an array, or runs."""
 
-    def __init__(self, part: Part, frame: Frame) -> None:
+    def __init__(self, part: Part, frame: Frame, options: Options) -> None:
+        self._takes_squares = options.task == SEGMENTATION
         self._part, self._frame, self._sizes = part, frame, dict[int, tuple[int, int]]()
         self.runs: list[Runs] = []
         self.notes: list[MaskNote] = []
@@ -65,9 +63,15 @@ class Masks:
         if problem := self._files.entries[row].problem:
             return problem
         own = self.notes[row].size
-        if abs(height * own[1] / (width * own[0]) - 1) < _PROPORTIONS:
+        if looks.is_alike(size, own) or (self._takes_squares and own[0] == own[1]):
             return None
         return f"{self._part.labels[row]}: it is {own[1]}x{own[0]}, and its image {width}x{height}"
+
+    def choices(self) -> list[Choice]:
+        """For when none can be used."""
+        are_squares = any(note and note.size[0] == note.size[1] for note in self.notes)
+        choice: Choice = "if the masks were stretched to squares", {"task": SEGMENTATION}
+        return [choice] * (are_squares and not self._takes_squares)
 
     def by_legend(self, rows: Array, meaning: Legend, table: Array) -> Targets:
         def read(some: list[int]) -> list[Array]:
@@ -165,11 +169,13 @@ def _table(
     classes: Sequence[str],
     is_model: bool,
 ) -> Array:
-    """Each name's index among the classes. In arrays, numbers can also count named classes."""
+    """Each name's index among the classes, in any case. In arrays, numbers may count those."""
     index = {name: n for n, name in enumerate(classes)}
     is_numbered = not isinstance(part.images, list) and all(map(str.isdigit, names))
     if is_numbered and not any(map(str.isdigit, classes)):
         index = {str(n): n for n in range(len(classes))}
+    if len(loose := {name.casefold(): n for name, n in index.items()}) == len(index):
+        index = {name: loose[name.casefold()] for name in names if name.casefold() in loose}
     table = np.array([index.get(name, -1) for name in names], np.int64)
     if unknown := [names[n] for n in used if table[n] < 0]:
         role, other = ("it", "the model") if is_model else (f"the {split} split", "the train split")

@@ -29,8 +29,8 @@ class Picture(NamedTuple):
     def has_data_bands(self) -> bool:
         if self.extra != "marked":
             return self.extra == "data" or (not self.extra and self.values.shape[2] not in (1, 3))
-        band = self.values[..., -1]
-        return bool(np.mean((band == 0) | (band == _opaque(band))) < _SHARE_AT_THE_ENDS)
+        clear, opaque = (np.mean(self.values[..., -1] == x) for x in (0, _opaque(self.values)))
+        return not opaque or bool(clear + opaque < _SHARE_AT_THE_ENDS)
 
 
 def _opaque(values: Array) -> int:

@@ -16,6 +16,8 @@ from plait.data.pixels import bands, pictures
 
 # The kinds of value that a file has. Each kind has its own white.
 BYTES, INTEGERS, FLOATS = "bytes", "integers", "floats"
+# Programs for maps mark a pixel without data by a value beyond this.
+_NO_DATA = 1e30
 
 
 class Note(NamedTuple):
@@ -106,6 +108,6 @@ def _note(values: Array, size: tuple[int, int]) -> Note:
     if values.dtype == np.uint8:
         return Note(size)
     low, high = float(values.min()), float(values.max())
-    if not max(-low, high) <= float(np.finfo(np.float32).max):
-        raise ValueError("it has NaN or infinite pixels")
+    if not max(-low, high) < _NO_DATA:
+        raise ValueError("it has pixels without a value, such as NaN")
     return Note(size, FLOATS if values.dtype.kind == "f" else INTEGERS, low, high)

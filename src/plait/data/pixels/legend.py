@@ -11,15 +11,15 @@ from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.core.notices import listed
 from plait.data.options import NONE, Choice, Options, refusal
-from plait.data.pixels import masks
-from plait.data.pixels.masks import COLOUR, MAX_CLASSES, NOISE, MaskNote, code_of, name_of
+from plait.data.pixels import blurring, masks
+from plait.data.pixels.masks import COLOUR, MAX_CLASSES, NEAR, MaskNote, code_of, name_of
 
 # The label of a pixel that is neither learned nor scored.
 IGNORED = 255
 _VOID = 255
 # Values up to this are taken for the numbers of classes, even if many numbers are missing.
-_SMALL = 40
-_FEW_SHADES, _MANY_SHADES = 3, 16
+# A lone grey above the second may be a dark colour.
+_SMALL, _SMALL_ALONE = 40, 16
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Legend:
         if note.palette and not self.by_index:
             codes = np.zeros(256, np.int64)
             codes[[index for index, _ in note.palette]] = [code for _, code in note.palette]
-        table = self._of_codes(codes)
+        table = self._of_codes(codes, note)
         labels: Array = table[stored if stored.dtype == np.uint8 else present.searchsorted(stored)]
         return labels
 
@@ -57,18 +57,20 @@ class Legend:
         """The labels that a mask has."""
         codes = _values(note, self.by_index)
         return np.unique(
-            self._of_codes(np.array([*note.solid, *note.ends] if self.snaps else codes))
+            self._of_codes(np.array([*note.solid, *note.ends] if self.snaps else codes), note)
         )
 
-    def _of_codes(self, codes: Array) -> Array:
+    def _of_codes(self, codes: Array, note: MaskNote) -> Array:
         known = np.array(self.codes)
+        if self.snaps and self.codes == (0, 255) and note.values == [0, 1] and not note.is_lossy:
+            return codes.clip(0, 1)  # The other way to save two classes.
         if not self.snaps:
             places = known.searchsorted(codes).clip(0, len(known) - 1)
             return np.where(known[places] == codes, places, IGNORED)
         distances = masks.distance(codes, np.array([*self.codes, *self.ignored]))
         nearest = distances.argmin(1)
         # Between two of several classes, a blurred pixel could be taken for a third.
-        is_unclear = (distances.min(1) > NOISE // 2) & (len(known) > 2)
+        is_unclear = (distances.min(1) > NEAR) & (len(known) > 2)
         return np.where(is_unclear | (nearest >= len(known)), IGNORED, nearest)
 
 
@@ -83,7 +85,10 @@ def decided(
     palette = {pair[0]: pair[1] for note in notes for pair in note.palette or ()}
     if any(palette[index] != code for note in notes for index, code in note.palette or ()):
         palette = {}  # Each file has its own order of colours.
-    by_index = len(set(palette.values())) < len(palette)
+    plain = {code for note in notes if not note.palette for code in note.values or ()}
+    # A palette may be a dummy, or only colour the numbers that other files have as they are.
+    is_coloured = bool(plain - set(palette.values())) and plain <= palette.keys()
+    by_index = len(set(palette.values())) < len(palette) or is_coloured
     values = {code for note in notes for code in _values(note, by_index)}
     ignored = _asked(options.ignore, "ignore", {} if by_index else palette, values)
     if options.mask_values:
@@ -92,21 +97,24 @@ def decided(
     theirs = {code for name in known if (code := code_of(name)) is not None}
     is_exact = all(not note.is_lossy and note.values for note in notes)
     is_settled = by_index or (is_exact and values <= theirs | ignored)
-    if not is_settled and (two := _blurred(origin, notes, values - ignored, is_exact, options)):
+    if not is_settled and (
+        two := blurring.two_levels(origin, notes, values - ignored, is_exact, options)
+    ):
         if len(theirs) == 2:
             own = np.array(sorted(theirs))
             two = (
                 tuple(own.tolist())
-                if masks.distance(np.array(two), own).min(1).max() <= NOISE
+                if masks.distance(np.array(two), own).min(1).max() <= 2 * NEAR
                 else two
             )
         return Legend(two, tuple(sorted(ignored)), snaps=True)
     if options.ignore is None:
-        indices = {code: code if by_index else index for index, code in palette.items()}
-        ignored = _inferred(origin, notes, values, {} if by_index else indices, by_index) - theirs
+        is_grey = all(code < COLOUR for code in palette.values())
+        indices = {} if by_index or is_grey else {code: n for n, code in palette.items()}
+        ignored = _inferred(origin, notes, values, indices, by_index) - theirs
     codes = values - ignored
     if len(codes) > MAX_CLASSES:
-        raise _too_many(origin, f"{len(codes)} different", notes)
+        raise blurring.too_many(origin, str(len(codes)), notes)
     if not codes:
         raise refusal(
             origin, "every pixel of the masks is ignored", ("to use them", {"ignore": NONE})
@@ -129,63 +137,6 @@ def _asked(
     return found
 
 
-def _blurred(
-    origin: object, notes: Sequence[MaskNote], values: set[int], is_exact: bool, options: Options
-) -> tuple[int, ...] | None:
-    """The two classes of masks that have soft edges or noise. None if the values are exact."""
-    solid = {code for note in notes for code in note.solid}
-    drawn = [note for note in notes if any(note.shades)]
-    shades = np.sum([note.shades for note in notes], 0).tolist()
-    darkest = min(notes, key=lambda note: masks.colours(np.array(note.ends[0])).max()).ends[0]
-    thin = np.array(sorted(values - solid), np.int64)
-    shaded = int((masks.distance(thin, np.array([darkest])) > NOISE).sum())
-    if is_exact and (shaded < _FEW_SHADES or not drawn):
-        return None
-    ends = masks.levels(np.array([code for note in drawn or notes for code in note.ends]))
-    plateaus = masks.levels(np.array([*ends * len(solid), *ends, *solid]))
-    is_filled = shaded > _MANY_SHADES or not is_exact or bool(solid.intersection(ends) - {darkest})
-    if len(plateaus) == 2 and is_filled and masks.has_two_levels(tuple(shades)):
-        return tuple(sorted(map(_pure, plateaus)))
-    if not is_exact and len(values) == 1 and all(note.values for note in notes):
-        return (_pure(ends[0]),)
-    # The numbers of classes lie close together, and blurred colours far apart.
-    is_spread = (
-        len(thin) > max(2 * len(solid), _MANY_SHADES) and 1 < len(plateaus) >= len(solid) / 2
-    )
-    is_mostly_solid = 2 * sum(bool(note.solid) for note in drawn) > len(drawn)
-    if is_exact and (not (is_spread and is_mostly_solid) or options.task):
-        return None
-    if any(note.is_lossy for note in notes):
-        cause = "JPEG changes a mask's values, and these have no two clear levels; save them as PNG"
-        raise refusal(origin, cause, _snapping(plateaus))
-    if not is_exact:
-        raise _too_many(origin, f"over {MAX_CLASSES}", notes)
-    cause = (
-        f"the masks have {len(values)} values, most of them only at edges, as after smooth resizing"
-    )
-    raise refusal(
-        origin, cause, _snapping(plateaus), ("for a class of each", {"task": "segmentation"})
-    )
-
-
-def _pure(code: int) -> int:
-    """JPEG may shift black and white a little."""
-    own = masks.colours(np.array(code))
-    return 0 if own.max() < 8 else 255 if 247 < own.min() <= own.max() < 256 else code
-
-
-def _snapping(codes: Sequence[int]) -> Choice:
-    names = [name_of(code) for code in sorted({*map(_pure, codes[:16])})]
-    names = names if len(names) > 1 else ["0", "255"]
-    return "to give each pixel the nearest of these classes", {"mask_values": names}
-
-
-def _too_many(origin: object, count: str, notes: Sequence[MaskNote]) -> Exception:
-    cause = f"the masks have {count} values; there must be one per class, and at most {MAX_CLASSES}"
-    usual = masks.levels(np.array([code for note in notes for code in (*note.solid, *note.ends)]))
-    return refusal(origin, cause, _snapping(usual))
-
-
 def _inferred(
     origin: object,
     notes: Sequence[MaskNote],
@@ -197,7 +148,8 @@ def _inferred(
     numbers = {code: indices.get(code, code) for code in values}
     odd = {code for code, n in numbers.items() if n == _VOID or n < 0}
     small = sorted(n for code, n in numbers.items() if code not in odd)
-    if not odd or len(small) < 2 or small[-1] >= min(max(_SMALL, 2 * len(small)), COLOUR):
+    limit = max(_SMALL if len(small) > 2 else _SMALL_ALONE, 2 * len(small))
+    if not odd or len(small) < 2 or small[-1] >= limit:
         return set()
     marks = {code for code, n in numbers.items() if n > 0 and code not in odd}
     together = (set(_values(note, by_index)) for note in notes)
@@ -205,6 +157,6 @@ def _inferred(
         return odd
     choices: list[Choice] = [("if 255 marks pixels to leave out", {"ignore": _VOID})]
     choices += [("if it is a class of its own", {"ignore": NONE})]
-    choices += [("if it means 1", {"mask_values": [0, 1]})] * (small == [0, 1])
+    choices += [("if it means 1", {"mask_values": [0, 255]})] * (small == [0, 1])
     cause = f"some masks have the value 255 and others {listed(small[1:])}, but none has both"
     raise refusal(origin, cause, *choices)

@@ -5,11 +5,10 @@ A value's *code* is the grey or the whole number itself, and for a colour `COLOU
 
 from __future__ import annotations
 
-import enum
 import io
 import re
 import zlib
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,24 +16,22 @@ import numpy as np
 from PIL import Image
 
 from plait.core.arrays import Array
-from plait.core.errors import DataError
 from plait.data.pixels import pictures, tiff
 from plait.data.pixels.frame import Frame
 
 MAX_CLASSES = 200
 COLOUR = 1 << 24
-# Colours that differ by up to this in each channel may be one colour with JPEG's noise.
-NOISE = 48
-_FLAT_IN_JPEG, _LEAST_FLAT = 24, 6
-_FEW_VALUES, _FLAT_SHARE = 32, 0.5
-_LOOKED_AT_SIDE = 256
+# In a JPEG, a flat place varies by at most this, and levels this near each other are one.
+_FLAT_IN_JPEG, NEAR = 10, 20
+_LEAST_FLAT = 6
 
 
 class MaskNote(NamedTuple):
     """`values` is None if there are too many. `solid` has those that fill 3x3 pixels somewhere.
 
     `ends` has the commonest dark code and the commonest bright one, and `shades` counts the pixels
-    near the one, between them, and near the other. `palette` pairs indices with codes.
+    near the one, between them, and near the other. `thin` counts the pixels that have no solid
+    value, and of those the ones on a slope. `palette` pairs indices with codes.
     """
 
     size: tuple[int, int]
@@ -43,28 +40,22 @@ class MaskNote(NamedTuple):
     solid: list[int]
     ends: tuple[int, int]
     shades: tuple[int, int, int]
+    thin: tuple[int, int]
     is_lossy: bool
     palette: list[tuple[int, int]] | None = None
-
-
-class Look(enum.Enum):
-    BLANK = enum.auto()
-    CRISP = enum.auto()
-    SOFT = enum.auto()
-    OTHER = enum.auto()
 
 
 def decode(path: Path, frame: Frame) -> tuple[Array, MaskNote]:
     """Codes as (H, W, 1); or indices, if the note has a palette."""
     with pictures.opened(path) as file:
-        stored, table, is_lossy = _read(file)
+        stored, table, is_lossy = read(file)
         note = surveyed(stored if table is None else table[stored], is_lossy)
         if table is not None:
             note = note._replace(palette=[(n, int(table[n])) for n in distinct(stored).tolist()])
         return frame.fitted_exactly(stored)[..., None], note
 
 
-def _read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Array | None, bool]:
+def read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Array | None, bool]:
     """Its codes; or its indices, with the code of each. And whether its format blurs them."""
     is_lossy = False
     if not (picture := tiff.read(file)):
@@ -85,15 +76,13 @@ def _read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Ar
 
 
 def _codes(values: Array) -> Array:
-    """From (H, W, C). What is transparent is black, unless only that tells the pixels apart."""
+    """From (H, W, C). What is transparent is black, and what is drawn in black on it white."""
     if values.shape[2] in (2, 4) and values.dtype == np.uint8:
-        colours, alpha = values[..., :-1], values[..., -1:]
-        is_cut_out = not colours.any() and alpha.min() < 255 and values.shape[0] > 1
-        values = (
-            alpha
-            if is_cut_out
-            else ((colours * alpha.astype(np.uint16) + 127) // 255).astype(np.uint8)
-        )
+        values, alpha = values[..., :-1], values[..., -1:]
+        if 0 < alpha.max() and alpha.min() < 255:  # noqa: SIM300
+            is_ink = ~values.any(2, keepdims=True) & (len(values) > 1 and not alpha.all())
+            shown = np.where(is_ink, np.uint16(255), values) * alpha.astype(np.uint16)
+            values = ((shown + 127) // 255).astype(np.uint8)
     first: Array = values[..., 0]
     if values.shape[2] > 1 and not (values == first[..., None]).all():
         if values.dtype != np.uint8 or values.shape[2] != 3:
@@ -104,6 +93,10 @@ def _codes(values: Array) -> Array:
         return np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)
     if first.dtype == np.uint8:
         return first
+    if first.dtype.kind == "f" and (first != first.round()).any():
+        first = np.rint(first * 255) if first.min() >= 0 and first.max() <= 1 else first
+    elif first.max() == 65535 and (distinct(first) > 255).sum() > _LEAST_FLAT:
+        first = np.rint(first / 257)  # Soft edges, in 16 bits.
     if not (np.abs(first) < COLOUR).all() or (first != first.round()).any():
         raise ValueError("a mask's values must be whole numbers")
     return np.where(first == 65535, 255, first).astype(np.int32)
@@ -127,11 +120,12 @@ def distance(codes: Array, others: Array) -> Array:
     return found
 
 
-def _brightness(codes: Array) -> Array:
+def _lightness(codes: Array) -> Array:
+    """For colours, the channel that varies most."""
     if codes.max() < COLOUR:
         return codes
-    brightest = np.maximum(np.maximum(codes >> 16 & 255, codes >> 8 & 255), codes & 255)
-    return np.where(codes < COLOUR, codes, brightest)
+    shift = 8 * (2 - int(np.ptp(colours(distinct(codes)), axis=0).argmax()))
+    return np.where(codes < COLOUR, codes, codes >> shift & 255)
 
 
 def _around(values: Array, combine: np.ufunc) -> Array:
@@ -148,67 +142,51 @@ def _commonest(codes: Array) -> int:
 
 def surveyed(codes: Array, is_lossy: bool = False) -> MaskNote:
     """For (H, W)."""
-    values, light = distinct(codes), _brightness(codes)
-    compared = light if is_lossy else codes
-    spread = _around(compared, np.maximum) - _around(compared, np.minimum)
-    flat = codes[1:-1, 1:-1][spread <= _FLAT_IN_JPEG * is_lossy]
+    values, light, inner = distinct(codes), _lightness(codes), codes[1:-1, 1:-1]
+    least, most = _around(light, np.minimum), _around(light, np.maximum)
+    if is_lossy:
+        solid = levels(inner[most - least <= _FLAT_IN_JPEG], max(_LEAST_FLAT, codes.size // 500))
+    else:
+        is_flat = (
+            least == most
+            if light is codes
+            else _around(codes, np.minimum) == _around(codes, np.maximum)
+        )
+        solid = distinct(inner[is_flat])[: MAX_CLASSES + 2].tolist()
+    is_thin = ~np.isin(inner, solid) if len(solid) < len(values) else np.zeros(inner.shape, bool)
+    on_slopes = is_thin & (least < light[1:-1, 1:-1]) & (light[1:-1, 1:-1] < most)
     low, high = int(light.min()), int(light.max())
     dark, bright = light <= low + (high - low) // 4, light >= high - (high - low) // 4
-    counts = np.count_nonzero(dark), np.count_nonzero(bright)
+    counts = int(dark.sum()), int((~dark & ~bright).sum()), int(bright.sum())
     return MaskNote(
         (codes.shape[0], codes.shape[1]),
         zlib.crc32(codes.astype(np.int32).tobytes()),
         values.tolist() if len(values) <= MAX_CLASSES + 1 else None,
-        levels(flat, _LEAST_FLAT) if is_lossy else distinct(flat)[: MAX_CLASSES + 2].tolist(),
+        solid,
         (_commonest(codes[dark]), _commonest(codes[bright])),
-        (int(counts[0]), codes.size - int(sum(counts)), int(counts[1]))
-        if high - low > NOISE
-        else (0, 0, 0),
+        counts if high - low > NEAR * is_lossy else (0, 0, 0),
+        (int(is_thin.sum()), int(on_slopes.sum())),
         is_lossy,
     )
 
 
-def levels(codes: Array, least: int = 1) -> list[int]:
+def levels(codes: Array, least: int = 1, near: int = NEAR) -> list[int]:
     """The commonest of each cluster of codes that has `least` members, commonest first."""
     values, counts = np.unique(codes, return_counts=True)
     found = list[int]()
-    while len(values) and len(found) <= MAX_CLASSES:
-        near = distance(values, values[counts.argmax()][None])[:, 0] <= NOISE
-        found += [int(values[counts.argmax()])] * bool(counts[near].sum() >= least)
-        if counts.max() == 1 and not counts[near].sum() >= least:
+    for _ in range(MAX_CLASSES + 1):
+        if not len(values):
             break
-        values, counts = values[~near], counts[~near]
+        members = distance(values, values[counts.argmax()][None])[:, 0] <= near
+        found += [int(values[counts.argmax()])] * bool(counts[members].sum() >= least)
+        values, counts = values[~members], counts[~members]
     return found
 
 
-def has_two_levels(shades: tuple[int, int, int]) -> bool:
+def has_two_levels(shades: Sequence[int], edges: float = 1.5) -> bool:
     """Whether what lies between the dark pixels and the bright ones is just their edges."""
     dark, between, bright = shades
-    return 0 < bright and between <= min(1.5 * min(dark, bright), 0.3 * sum(shades))  # noqa: SIM300
-
-
-def look_of(path: Path) -> Look:
-    """Whether a file looks like a mask: few values, or two with noise or soft edges."""
-    with suppress(DataError), pictures.opened(path) as file:
-        stored, table, is_lossy = _read(file, _LOOKED_AT_SIDE)
-        codes = stored if table is None else table[stored]
-        # A photo's first rows have many values already.
-        if len(distinct(codes[:: len(codes) // 16 + 1])) > 16 * MAX_CLASSES:
-            return Look.OTHER
-        note = surveyed(codes, is_lossy)
-        count, flat = (
-            len(note.values or range(MAX_CLASSES + 1)),
-            np.mean(codes[1:] == codes[:-1]) if len(codes) > 1 else 0,
-        )
-        if count == 1 or (is_lossy and not any(note.shades) and max(note.ends) < NOISE):
-            return Look.BLANK
-        is_solid = count <= MAX_CLASSES and flat > _FLAT_SHARE and 2 * len(note.solid) > count
-        is_few = count <= min(_FEW_VALUES, codes.size**0.5 / 2)
-        if not is_lossy and (is_few or is_solid):
-            return Look.CRISP
-        if has_two_levels(note.shades) and (is_lossy or flat > _FLAT_SHARE):
-            return Look.SOFT
-    return Look.OTHER
+    return bright > 0 and between <= min(edges * min(dark, bright), 0.3 * sum(shades))
 
 
 def name_of(code: int) -> str:

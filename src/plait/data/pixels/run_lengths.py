@@ -32,16 +32,23 @@ class Runs(NamedTuple):
         return {BACKGROUND, *(name for name, runs in self.pieces if len(runs))}
 
 
+def _some(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if cell.lower() not in _BLANK][:20]
+
+
+def are_rising(cells: Sequence[str]) -> bool:
+    starts = [list(map(int, cell.split()[::2])) for cell in _some(cells)]
+    return all(own == sorted(own) for own in starts)
+
+
 def are_runs(cells: Sequence[str], title: str) -> bool:
-    filled = [cell for cell in cells if cell.lower() not in _BLANK]
-    if not filled or not all(_RUNS.fullmatch(cell) for cell in filled[:20]):
+    if not (some := _some(cells)) or not all(
+        _RUNS.fullmatch(x) and len(x.split()) % 2 == 0 for x in some
+    ):
         return False
-    numbers = [list(map(int, cell.split())) for cell in filled[:20]]
-    is_rising = all(len(own) % 2 == 0 and own[::2] == sorted(own[::2]) for own in numbers)
+    is_long = len(set(some)) == len(some) and max(len(cell.split()) for cell in some) > 4
     is_titled = re.search("rle|encod|mask|segment|pixels", title.lower()) is not None
-    return is_rising and (
-        is_titled or (len(set(filled)) == len(filled) and max(map(len, numbers)) > 4)
-    )
+    return is_titled or (is_long and are_rising(some))
 
 
 def parsed(where: str, text: str) -> Array:

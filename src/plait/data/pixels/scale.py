@@ -66,7 +66,10 @@ def measured(notes: Sequence[Note], model: Scale | None) -> Scale:
     if model and model.white == model.float_white != 1 and FLOATS in whites:
         whites[FLOATS] = model.white
     if None in whites.values():
-        return Scale(None)
+        # Files of 8 bits among them must stay readable, and no value is scaled.
+        return Scale(255.0, 255.0, 255.0) if any(x.kind == BYTES for x in notes) else Scale(None)
+    if len(whites) > 1 and whites[FLOATS] != 1:
+        whites = dict.fromkeys(whites, max(filter(None, whites.values())))
     usual = model or Scale()
     floats = whites.get(FLOATS) or usual.float_white
     # Floats that count, as integers do, are the same data in another type.

@@ -38,29 +38,31 @@ def _opened(file: io.BufferedReader) -> Iterator[Any]:
         file.seek(0)
 
 
-def _stack(tiff: Any) -> tuple[Any, int] | None:
-    """Pages that are the bands of one picture, and the axis of those. Other pages are frames."""
-    if (
-        not (tiff.is_shaped or tiff.is_imagej or tiff.is_ome)
-        or tiff.pages.first.samplesperpixel > 1
-    ):
+def _stack(tiff: Any) -> tuple[Any, tuple[int, int, int]] | None:
+    """Pages that are the bands of a picture, with the axes of its rows, columns and bands.
+
+    Other pages are frames.
+    """
+    is_described = tiff.is_shaped or tiff.is_imagej or tiff.is_ome
+    if not is_described or tiff.pages.first.samplesperpixel > 1:
         return None
     series = tiff.series[0]
-    if series.axes not in ("CYX", "QYX", "SYX", "YXC", "YXS", "YXQ"):
+    if "C" in series.axes:
+        rows, columns, bands = map(series.axes.index, "YXC")
+        return series, (rows, columns, bands)
+    axes = [n for n, length in enumerate(series.shape) if length > 1]
+    if len(axes) != 3 or series.axes[axes[0]] not in "QS":
         return None
-    if series.axes != "QYX":
-        return series, 0 if series.axes.endswith("YX") else 2
-    # An array that was saved as it is, with its bands first or last.
-    first, middle, last = series.shape
-    return (series, 2) if last < min(first, middle) else (series, 0) if first < middle else None
+    # An array that was saved as it is, with its bands first or last. Pictures tend to be square.
+    (a, b, c), (first, middle, last) = axes, (series.shape[n] for n in axes)
+    is_last = first == middle != last or (middle != last and last < first)
+    return series, (a, b, c) if is_last else (b, c, a)
 
 
 def _size(tiff: Any) -> tuple[int, int]:
     page, stack = tiff.pages.first, _stack(tiff)
     size = (
-        np.delete(stack[0].shape, stack[1]).tolist()
-        if stack
-        else (page.imagelength, page.imagewidth)
+        [stack[0].shape[n] for n in stack[1][:2]] if stack else [page.imagelength, page.imagewidth]
     )
     height, width = map(int, size[::-1] if _orientation(page) > 4 else size)
     return height, width
@@ -84,9 +86,13 @@ def read(file: io.BufferedReader) -> Picture | None:
         page, stack = tiff.pages.first, _stack(tiff)
         samples, marks = page.samplesperpixel, tuple(map(int, page.extrasamples))
         is_marked = samples in (2, 4) and marks in ((_ALPHA,), (_PREMULTIPLIED,))
-        is_plain = samples == 1 or (page.photometric == _RGB and (samples == 3 or is_marked))
+        is_plain = samples == 1 or (
+            page.photometric == _RGB and marks in ((), (_ALPHA,)) and samples == 3 + len(marks)
+        )
         is_shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == 1
-        if page.photometric > _RGB or (is_plain and is_shallow and not stack):
+        if page.photometric > _RGB or (
+            is_plain and is_shallow and not stack and not tiff.is_bigtiff
+        ):
             return None
         size, source = _size(tiff), stack[0] if stack else page
         if math.prod(size) > MAX_PIXELS or source.size > min(
@@ -101,13 +107,13 @@ def read(file: io.BufferedReader) -> Picture | None:
             "marked" if is_marked else "data" if page.photometric == _RGB and samples > 3 else None
         )
         if page.photometric == _WHITE_IS_ZERO:
-            white = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1
+            white = {"f": 1, "i": -1}.get(values.dtype.kind, 2**page.bitspersample - 1)
             values = values.copy()
             values[..., : samples - is_marked] = white - values[..., : samples - is_marked]
         return Picture(values, size, extra)
 
 
-def _decoded(file: io.BufferedReader, page: Any, stack: tuple[Any, int] | None) -> Array:
+def _decoded(file: io.BufferedReader, page: Any, stack: Any) -> Array:
     """Upright, as (H, W, C)."""
     from tifffile import TIFF
 
@@ -115,7 +121,8 @@ def _decoded(file: io.BufferedReader, page: Any, stack: tuple[Any, int] | None) 
     if not has_codec or page.bitspersample % 8:
         return _by_pillow(file, page, stack)
     if stack:
-        values = np.moveaxis(stack[0].asarray(maxworkers=1), stack[1], -1)
+        values = np.moveaxis(stack[0].asarray(maxworkers=1), stack[1], (-3, -2, -1))
+        values = values[(0,) * (values.ndim - 3)]
     else:
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # Planes, rows, columns, samples.
         values = np.concatenate(list(planes), -1)
@@ -130,11 +137,17 @@ def _decoded(file: io.BufferedReader, page: Any, stack: tuple[Any, int] | None) 
 
 
 def _by_pillow(file: io.BufferedReader, page: Any, stack: object) -> Array:
-    """Pillow has its own decoders, for one band. tifffile needs a large package for the like."""
+    """Pillow has its own decoders, for the usual bands. tifffile needs a large package for the like."""
     from PIL import Image
 
-    if stack or page.samplesperpixel > 1 or page.dtype.str[1:] not in ("u2", "i2", "i4", "f4"):
+    is_deep = page.samplesperpixel == 1 and page.dtype.str[1:] in ("u2", "i2", "i4", "f4")
+    is_shallow = (
+        page.dtype == np.uint8
+        and page.photometric != _WHITE_IS_ZERO
+        and (page.samplesperpixel in (1, 3) or page.extrasamples == (_ALPHA,))
+    )
+    if stack or not (is_deep or is_shallow):
         raise missing("imagecodecs", "tiff")
     file.seek(0)
     with Image.open(file, formats=["TIFF"]) as image:
-        return np.asarray(image).astype(page.dtype.newbyteorder("="))[..., None]
+        return np.atleast_3d(image).astype(page.dtype.newbyteorder("="))

@@ -144,9 +144,9 @@ def without_ignored(part: Part, ignored: Sequence[str]) -> Part | None:
     names = np.array(part.names or range(part.labels.max() + 1), str)
     if (kept := ~np.isin(names, ignored)[part.labels]).all():
         return part
-    groups = part.groups and np.array(part.groups)[kept].tolist()
-    some = Part.named(part.origin, part.images[kept], names[part.labels[kept]].tolist())
-    some.groups = groups
+    some = part.taken(kept)
+    named = Part.named(part.origin, some.images, names[np.asarray(some.labels)].tolist())
+    some.labels, some.names = named.labels, named.names
     return some if kept.any() else None
 
 

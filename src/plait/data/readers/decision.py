@@ -26,7 +26,7 @@ from plait.data.options import (
     UnmatchedError,
     refusal,
 )
-from plait.data.readers import arrays, columns, folders, names, splits, words
+from plait.data.readers import arrays, folders, names, splits, values, words
 from plait.data.readers.classes import Classes
 from plait.data.readers.inventory import File
 from plait.data.readers.pairs import Proof
@@ -41,7 +41,7 @@ _FEW_MASKS = 0.1
 def read(path: Path, options: Options, known: Collection[str] = ()) -> Reading:
     """`known` has a trained model's classes, which tell the labels where the files do not."""
     if options.task in (MULTILABEL, REGRESSION):
-        raise columns.untrainable(path, options.task, "the task is given")
+        raise values.untrainable(path, options.task, "the task is given")
     if not os.path.lexists(path):
         raise DataError(f"{path}: there is no such folder or file; expected {EXPECTED}")
     if not os.path.isdir(path):
@@ -82,7 +82,7 @@ def _labelling(survey: Survey, known: Collection[str]) -> Labelling | None:
     if survey.asks_for_classes or not masks:
         return classes.read()
     if (
-        not survey.asked_columns
+        not survey.asked_roles
         and (found := classes.read())
         and not found.problem
         and not folders.is_plain(found)
@@ -104,7 +104,7 @@ def _labelling(survey: Survey, known: Collection[str]) -> Labelling | None:
 def _as_classes(survey: Survey, known: Collection[str]) -> Labelling | None:
     """Files that only look like masks are samples then; and all are, if it takes those."""
     tried = []
-    if survey.pairing.proof not in (Proof.CONTENT, Proof.SOFT_CONTENT) or survey.tables:
+    if survey.pairing.proof not in (Proof.CONTENT, Proof.DOUBT) or survey.tables:
         tried.append(Classes(survey, survey.photos, known).read())
     if survey.masks and not (tried and tried[0] and len(tried[0].classes) > 1):
         tried.insert(0, Classes(survey, survey.wanted, known).read())
@@ -143,7 +143,9 @@ def _unpaired(survey: Survey) -> DataError:
     if survey.masks:
         mask = next(file for file in survey.inventory.images if file in survey.masks)
         cause = f"no mask here has the name of an image; {mask.name} is one, and has none"
-        return refusal(mask.folder.path, cause, ("if these are a class", {"task": CLASSIFICATION}))
+        choice: Choice = "if these are no masks, but a class", {"task": CLASSIFICATION}
+        is_class = not survey.options.masks and mask.folder.parent is survey.root
+        return refusal(mask.folder.path, cause, *[choice] * is_class)
     filled = [folder for folder in survey.root.walk() if folder.images]
     choices: list[Choice] = [
         (f"if they are in {own.name}", {"masks": "/".join((".", *own.route))})
@@ -170,7 +172,9 @@ def _unlabelled(survey: Survey) -> DataError:
         cause += f". No column of {listed((x.file for x in survey.tables), 3)} has any"
     if notes := survey.annotations():
         cause += f". Plait cannot read labels from {listed(notes, 3)}"
-    return refusal(path, cause, *names.piece_choices(survey.photos))
+    taken = [(own, n) for own in survey.roles for n in (own.likely_group, own.table.split_column)]
+    choices = [choice for own, n in taken if n is not None for choice in own.choices([n])]
+    return refusal(path, cause, *choices, *names.piece_choices(survey.photos))
 
 
 def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
@@ -190,18 +194,17 @@ def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
         assigned = {file: given.get(file, WHOLE) for file in chosen.labels}
     else:
         assigned = splits.assigned(chosen, survey.tables, options)
-        _check_splits(survey, assigned)
+        _check_splits(survey, chosen, assigned)
     if not assigned:
         raise DataError(f"{origin}: the options leave none of its images")
-    groups, title, is_asked = _groups(survey, chosen)
+    groups, title = _groups(survey, chosen)
     members = defaultdict[str, list[File]](list)
     for file, split in assigned.items():
         members[split].append(file)
     reading = Reading(chosen.layout, {}, list(chosen.skipped.values()), grouped_by=title)
     for split, files in members.items():
         reading.parts[split] = part = _part(origin, files, chosen)
-        # A group that was only inferred does not overrule the splits that the set gives.
-        if groups and (is_asked or split in (words.TRAIN, WHOLE)):
+        if groups:
             part.groups = [groups.get(file, "") for file in files]
     masks = [label for file in assigned if isinstance(label := chosen.labels[file], File)]
     for file, reason in chosen.unused.items():
@@ -211,8 +214,10 @@ def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
     return reading
 
 
-def _check_splits(survey: Survey, assigned: Collection[File]) -> None:
-    if not survey.options.splits and (twins := splits.twins(assigned)):
+def _check_splits(survey: Survey, chosen: Labelling, assigned: Collection[File]) -> None:
+    if not survey.options.splits and (
+        twins := splits.twins({f: chosen.labels[f] for f in assigned})
+    ):
         raise refusal(
             twins[0].path.parent,
             f"of {listed(twin.name for twin in twins)}, two could be the same split",
@@ -228,29 +233,29 @@ def _part(origin: Path, files: Sequence[File], chosen: Labelling) -> Part:
     return Part(origin, paths, [x.path for x in labels] if isinstance(labels[0], File) else labels)
 
 
-def _groups(survey: Survey, chosen: Labelling) -> tuple[dict[File, str], str | None, bool]:
-    """Each sample's group, what gives those, and whether an option asked for that."""
+def _groups(survey: Survey, chosen: Labelling) -> tuple[dict[File, str], str | None]:
+    """Each sample's group, and what gives those."""
     asked, files = survey.options.group_column, list(chosen.labels)
     if asked == NONE:
-        return {}, None, False
+        return {}, None
     found, title = dict[File, str](), None
-    for own in survey.columns:
+    for own in survey.roles:
         if (column := own.group if asked else own.likely_group) is not None:
-            values = own.table.values(column)
+            cells = own.table.values(column)
             found = {
-                f: words.folded(x) for f, x in values.items() if not columns.is_missing(x)
+                f: words.folded(x) for f, x in cells.items() if not values.is_missing(x)
             } | found
             title = title or f"column {own.table.title(column)}"
             chosen.tables.append(own.table.file)
     if asked and not title:
         if asked == "folder":
-            return {file: _own_folder(file) for file in files}, "folder", True
+            return {file: _own_folder(file) for file in files}, "folder"
         for table in (table for table in survey.tables if table.problem):
             raise survey.faults[table.file]
         if not asked.isdigit():
             raise UnmatchedError(survey.root.path, "group_column", asked, survey.a_column())
         found, title = names.by_piece(survey.root, files, "group_column", asked), f"piece {asked}"
-    return found, title, bool(asked)
+    return found, title
 
 
 def _own_folder(file: File) -> str:

@@ -23,8 +23,8 @@ def is_named(cell: str) -> bool:
 class Finder:
     """Finds a file by its path from the table, or else by the end of its path.
 
-    Case, the way accents are stored, and a missing extension do not matter. Of several namesakes,
-    those that are `unwanted`, such as masks, come last.
+    Case, the way accents are stored, the extension and leading zeros do not matter. Of several
+    namesakes, those that are `unwanted`, such as masks, come last.
     """
 
     def __init__(self, root: Folder, images: Sequence[File], unwanted: Collection[File]) -> None:
@@ -47,8 +47,41 @@ class Finder:
                 found[f"{above[file.folder]}/{name}"].append(file)
         return found
 
+    @functools.cached_property
+    def _by_number(self) -> dict[str, str]:
+        """A spreadsheet drops the zeros that a name begins with."""
+        stems = (file.stem for file in self._images if file.stem.startswith("0"))
+        return {stem.lstrip("0") or "0": stem for stem in stems if stem.isdigit()}
+
+    @functools.cached_property
+    def _by_folder(self) -> dict[str, list[Folder]]:
+        found = defaultdict(list)
+        for folder in self._root.walk():
+            if folder.count and not folder.is_split:
+                found[folded(folder.name)].append(folder)
+        return found
+
+    def in_folder(self, text: str) -> list[File]:
+        """The images below the folders that end in this path, but for the unwanted ones."""
+        steps = folded(text).replace("\\", "/").strip("/").split("/")
+        named = self._by_folder.get(steps[-1], []) if steps[-1] else []
+        if len(named) > 1 and len(steps) > 1:
+            named = [x for x in named if list(map(folded, x.route[-2:])) == steps[-2:]]
+        every = (file for folder in named for below in folder.walk() for file in below.images)
+        return [file for file in every if file not in self._unwanted]
+
+    def _as_here(self, name: str) -> str:
+        """The name; or failing that, what it may have become in a conversion."""
+        if name in self._by_name:
+            return name
+        stem = name.rpartition(".")[0] if is_named(name) else name
+        stem = stem if stem in self._by_name else self._by_number.get(stem, stem)
+        return stem if any(x not in self._unwanted for x in self._by_name.get(stem, ())) else name
+
     def namesakes(self, text: str) -> list[File]:
-        return self._by_name.get(folded(text).replace("\\", "/").rpartition("/")[2], [])
+        return self._by_name.get(
+            self._as_here(folded(text).replace("\\", "/").rpartition("/")[2]), []
+        )
 
     def find(
         self, text: str, home: Folder, split: str | None = None, beside: Sequence[str] = ()
@@ -60,6 +93,7 @@ class Finder:
         if exact := self._exact(text, home):
             return [exact]
         *steps, name = folded(text).split("/")
+        name = self._as_here(name)
         # Folders that are not here at all are where the set lay when the list was made.
         if kept := list(itertools.takewhile(self._names.__contains__, reversed(steps))):
             found = [

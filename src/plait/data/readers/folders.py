@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
@@ -17,8 +18,11 @@ from plait.data.readers.words import TRAIN, is_date, is_made_of
 FOLDERS = "folders"
 # The names down to a folder, but for those of splits.
 Route: TypeAlias = tuple[str, ...]
-_WRAPPED_SHARE, _FEW_STRAYS = 0.9, 2
-_AS_THEY_ARE: Choice = "to take them as classes", {"task": CLASSIFICATION}
+# Unlike "all" or "disk", these are no class even beside classes.
+_SURE_HOLDERS = {"images", "imgs", "jpegimages", "data", "dataset"}
+_CLASS_WORDS = {"class", "label", "grade", "stage", "level", "type", "category"}
+_WRAPPED_SHARE, _FEW_STRAYS, _FEW_CLASSES = 0.9, 2, 10
+AS_CLASSES: Choice = "to take them as classes", {"task": CLASSIFICATION}
 
 
 def read(
@@ -26,7 +30,8 @@ def read(
 ) -> Labelling:
     """`known` has a trained model's classes. The result has no labels if there are no classes."""
     counts = Counter(file.folder for file in images)
-    routes = {folder: tuple(x.name for x in folder.line() if not x.is_split) for folder in counts}
+    has_splits = len({folder.split for folder in counts} - {None}) > 1
+    routes = {folder: _route(folder, has_splits) for folder in counts}
     by_split = defaultdict[str | None, Counter[Route]](Counter)
     for folder, count in counts.items():
         by_split[folder.split][routes[folder]] += count
@@ -38,12 +43,13 @@ def read(
     named = {x for route in routes.values() for x in route}.intersection(known)
     if known and not classes <= set(known) and len(named) > 1:
         classes, main = named, {}
-    names = {}
+    names, wrappers = {}, {name for route in main for name in route[: level - 1]} - classes
     for folder, route in routes.items():
         if main and folder.split == order[0]:
             names[folder] = main.get(route)
         else:
             own = levels[folder.split][0].get(route)
+            own = None if own in wrappers else own
             is_class = bool(folder.split) and own in classes
             names[folder] = own if is_class else next((x for x in route if x in classes), own)
     found = Labelling("class folders", {"labels": FOLDERS})
@@ -51,6 +57,33 @@ def read(
     if main and options.labels != FOLDERS and not options.class_level:
         found.problem = _doubt(root, main, level, by_split[order[0]], options.task)
     return found
+
+
+def _route(folder: Folder, has_splits: bool) -> Route:
+    """A name may tell both the split and the class, as train_cats and train/cats_train do."""
+    found = []
+    for own in folder.line():
+        beside = (
+            [x for x in own.parent.filled if words.split_in(x.name) == own.split]
+            if own.parent and own.split and words.split_in(own.name)
+            else []
+        )
+        rests = {_rest(x.name) for x in beside}
+        if (
+            has_splits
+            and own in beside
+            and len(rests) > 1
+            and all(_kinds([x]) and not x.isdigit() and x for x in rests)
+        ):
+            found.append(_rest(own.name))
+        elif not own.is_split:
+            found.append(own.name)
+    return tuple(found)
+
+
+def _rest(name: str) -> str:
+    pattern = "|".join(sorted(words.SPLITS, key=len, reverse=True))
+    return re.sub(rf"(?i)^({pattern})[-_ .]*|[-_ .]+({pattern})$", "", name)
 
 
 def is_plain(found: Labelling) -> bool:
@@ -65,6 +98,10 @@ def _level(counts: Counter[Route], asked: int | None) -> tuple[dict[Route, str],
     while not asked and (inner := _unwrapped(routes, depth, counts)):
         routes, depth = inner, depth + 1
     found = {route: route[depth] for route in routes if len(route) > depth}
+    # A folder with the same classes in it is a copy or a sample of the set.
+    below = _below(routes, depth)
+    copies = [name for name, own in below.items() if len(own) > 1 and own <= below.keys() - {name}]
+    found = {route: name for route, name in found.items() if asked or name not in copies}
     # A lone folder such as "images" is no class.
     if not asked and len(names := set(found.values())) == 1 and is_made_of(min(names), words.PLAIN):
         return {}, depth + 1
@@ -98,7 +135,8 @@ def _unwrapped(routes: Sequence[Route], depth: int, counts: Counter[Route]) -> l
     elif holders and not any(below[name] for name in _kinds(rest)):
         strays = sum(sizes[name] for name in _kinds(rest))
         has_several = len({x for name in holders for x in below[name]}) > 1
-        is_most = has_several and sum(sizes[name] for name in holders) > strays
+        is_named = all(words.letters(name) & _SURE_HOLDERS for name in holders)
+        is_most = has_several and is_named and sum(sizes[name] for name in holders) > strays
         wrappers = holders if is_most or not strays else []
     else:
         deep = [name for name in deep if not is_made_of(name, words.ASIDES)]
@@ -115,34 +153,54 @@ def _doubt(
     if task == CLASSIFICATION:
         return None
     below = _below(names, level - 1)
-    classes, inner = listed(below), Counter(x for own in below.values() for x in _kinds(own))
-    deep = [name for name, own in below.items() if len(_kinds(own)) > 1]
-    shared = [name for name, count in inner.items() if 2 * count > len(below) > 1]
-    # Numbered folders in a class that has a name are its cases or videos.
-    if not any(map(_has_digits, below)):
-        shared = [name for name in shared if not _has_digits(name)]
-    is_index = all(len(x) == 1 and own and {y[0] for y in own} == {x} for x, own in below.items())
-    sizes = Counter[str]()
-    for route, name in names.items():
-        sizes[name] += counts[route]
-    is_wrapper = len(deep) == 1 < len(below) and (
-        2 * sizes[deep[0]] > sizes.total() and sum(map(bool, below.values())) == 1
-    )
-    if len(shared) > 1 or (is_index and len(below) > 1) or is_wrapper:
+    if inner := _inner_classes(below, names, counts):
+        is_split = any(map(words.is_bare, below))
         return refusal(
             root.path,
-            f"the classes could be {classes}, or the folders in those, {listed(inner)}",
+            f"the classes could be {listed(below)}, or the folders in those, {listed(inner)}",
             ("for the first", {"class_level": level}),
-            ("for the second", {"class_level": level + 1}),
+            ("for the second", {"splits": FOLDERS} if is_split else {"class_level": level + 1}),
         )
+    classes = listed(below)
     if len(below) > 1 and all(_is_piece(name) for name in below):
         cause = f"its images have no labels: {classes} are named like parts of a set, not classes"
-        return refusal(root.path, cause, _AS_THEY_ARE)
+        return refusal(root.path, cause, AS_CLASSES)
+    if len(below) > 1 and (holders := [x for x in below if is_made_of(x, words.SURE_IMAGES)]):
+        cause = (
+            f"{holders[0]} is named like no class, and the others have no masks for it: {classes}"
+        )
+        return refusal(root.path, cause, AS_CLASSES)
     odd = [name for name in below if _is_odd(name)]
     if odd and len(below) > len(odd) + 1:
         cause = f"{listed(odd)} may be a class, or images that have no labels"
-        return refusal(root.path, cause, _AS_THEY_ARE, ("to leave those out", {"exclude": odd}))
+        return refusal(root.path, cause, AS_CLASSES, ("to leave those out", {"exclude": odd}))
     return None
+
+
+def _inner_classes(
+    below: dict[str, set[str]], names: dict[Route, str], counts: Counter[Route]
+) -> list[str]:
+    """The folders one level down, if those could be the classes just as well."""
+    is_numbered, every = any(map(_has_digits, below)), {x for own in below.values() for x in own}
+
+    def is_class(name: str) -> bool:
+        """Numbered folders in a class that has a name are its cases or videos."""
+        is_counted = name.isdigit() and "0" in every and len(every) <= _FEW_CLASSES
+        return is_numbered or not _has_digits(name) or is_counted or is_made_of(name, _CLASS_WORDS)
+
+    kinds = {name: set(filter(is_class, _kinds(own))) for name, own in below.items()}
+    inner, sizes = Counter(x for own in kinds.values() for x in own), Counter[str]()
+    for route, name in names.items():
+        sizes[name] += counts[route]
+    deep = [name for name, own in below.items() if own]
+    is_shared = sum(2 * count > len(below) for count in inner.values()) > 1
+    is_for_cases = is_numbered and all(kinds.values()) and 2 * len(inner) <= inner.total()
+    is_index = all(len(x) == 1 and {y[0] for y in own} == {x} for x, own in below.items())
+    is_wrapper = len(deep) == 1 and (
+        4 * sizes[deep[0]] > 3 * sizes.total() or words.is_bare(deep[0])
+    )
+    is_likely = is_shared or is_for_cases or is_index or is_wrapper
+    return sorted(inner) if is_likely and len(below) > 1 < len(inner) else []
 
 
 def _has_digits(name: str) -> bool:
@@ -150,10 +208,10 @@ def _has_digits(name: str) -> bool:
 
 
 def _is_piece(name: str) -> bool:
-    """Such as "images_2" or "masks". A machine's "part 2" may well be a class."""
+    """Such as "images_2" or "masks". "part 2" and "label 2" may well be classes."""
     own = words.letters(name)
-    is_machine_part = own == {"part"}
-    return is_made_of(name, words.HOLDERS | words.PIECES | words.MASKS) and not is_machine_part
+    is_class = own in ({"part"}, {"label"})
+    return is_made_of(name, words.HOLDERS | words.PIECES | words.MASKS) and not is_class
 
 
 def _is_odd(name: str) -> bool:

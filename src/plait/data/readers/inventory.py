@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import os
 import re
 from collections import Counter
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from plait.core.errors import DataError
 from plait.data.pixels import pictures
-from plait.data.readers.words import folded, tidy, words
+from plait.data.readers.words import folded, tidy, without_splits, words
 
 MAX_DEPTH = 32
 _STRAYS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
@@ -161,11 +162,17 @@ def matching(files: Sequence[File], pattern: str) -> list[File]:
     is_anchored, text = text.startswith("./"), text.removeprefix("./")
     paths = [f"/{folded(str(file))}/" for file in files]
     start = "/" if is_anchored else "*/"
-    whole = re.compile(fnmatch.translate(f"{start}{text.replace('[', '[[]')}/*")).match
+    whole = re.compile(
+        fnmatch.translate(f"{start}{text if '*' in text else glob.escape(text)}/*")
+    ).match
     found = [file for file, path in zip(files, paths, strict=True) if whole(path)]
     if found or is_anchored or "*" in text or not (wanted := " ".join(words(pattern))):
         return found
-    return [file for file in files if f" {wanted} " in f" {' '.join(words(str(file)))} "]
+    return [
+        file
+        for file in files
+        if any(f" {wanted} " in f" {' '.join(own(str(file)))} " for own in (words, without_splits))
+    ]
 
 
 def pattern_for(wanted: Sequence[File], unwanted: Iterable[File]) -> str:
@@ -178,8 +185,10 @@ def pattern_for(wanted: Sequence[File], unwanted: Iterable[File]) -> str:
         *(tail[1:] for tail in tails),
         *(first.stem[:cut] for cut in cuts),
         first.stem,
+        *re.split(r"[\W_]+", first.stem),
         *("/".join(route[-n:]) for n in range(2, len(route) + 1)),
         *(f"*{tail}.*" for tail in tails),
+        *(f"*[0-9]{tail}.*" for tail in tails),
         f"*{first.suffix}",
         *(f"*{name}" for name in words("/".join(route))),
         "/".join((".", *route)),

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from plait.data import lazy
-from plait.data.pixels import masks
-from plait.data.pixels.masks import Look
+from plait.data.pixels.looks import Look, look_of
 from plait.data.readers import words
 from plait.data.readers.inventory import File, Folder
 
 Pieces: TypeAlias = tuple[str, ...]
 _KNOWN = words.IMAGES | words.MASKS | words.SIDE_MASKS | set(words.SPLITS)
 _TWO_RUNS = re.compile(r"([^\W\d]+)(\d+)|(\d+)([^\W\d]+)")
+_GLUED_ENDING = re.compile(r"(?<=\d)(mask|seg|gt|label)\b")
 _LOOKED_AT, _LOOKED_AT_IF_BLANK = 5, 30
 
 
@@ -47,18 +47,17 @@ class Kind:
         """By some of its files. Many masks may be blank, and photos are soon told."""
         every, looks = self.every, Counter[Look]()
         for n in lazy.spread(len(every), _LOOKED_AT_IF_BLANK).tolist():
-            looks[masks.look_of(every[n].path)] += 1
-            drawn, other = looks[Look.CRISP] + looks[Look.SOFT], looks[Look.OTHER]
-            if drawn + other >= _LOOKED_AT or other >= drawn + 2:
+            looks[look_of(every[n].path)] += 1
+            told = looks.total() - looks[Look.BLANK]
+            if told >= _LOOKED_AT or 2 * looks[Look.OTHER] >= told + 2:
                 break
-        drawn = looks[Look.CRISP] + looks[Look.SOFT]
-        if 2 * looks[Look.OTHER] > drawn:
+        if 3 * looks[Look.OTHER] > looks.total() - looks[Look.BLANK]:
             return Look.OTHER
-        return Look.SOFT if looks[Look.SOFT] else Look.CRISP if drawn else Look.BLANK
+        return next((x for x in (Look.SOFT, Look.CRISP, Look.GRAINY) if looks[x]), Look.BLANK)
 
 
 def _chunks(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", words.folded(text))
+    return re.findall(r"[^\W_]+", _GLUED_ENDING.sub(r"_\1", words.folded(text)))
 
 
 class _Marks:
@@ -84,7 +83,7 @@ class _Marks:
                 key.append(runs[2] or runs[3])
             else:
                 key.append(chunk)
-        return tuple(marks), tuple(key)
+        return tuple(marks), tuple(piece.lstrip("0") for piece in key)
 
 
 def kinds_of(images: Sequence[File]) -> list[Kind]:
@@ -111,7 +110,9 @@ def kinds_of(images: Sequence[File]) -> list[Kind]:
 
 
 def _stems(files: Sequence[File]) -> dict[File, list[str]]:
-    """Without the "_0000" that some tools add to every image, as the number of its channel."""
+    """Without the "_0000" that nnU-Net adds to each in imagesTr, as the number of its channel."""
     found = {file: _chunks(file.stem) for file in files}
-    is_numbered = len(files) > 1 and all(own[1:][-1:] == ["0000"] for own in found.values())
+    is_numbered = words.folded(files[0].folder.name) in ("imagestr", "imagests") and all(
+        own[1:][-1:] == ["0000"] for own in found.values()
+    )
     return {file: own[:-1] for file, own in found.items()} if is_numbered else found

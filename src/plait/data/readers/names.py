@@ -45,16 +45,18 @@ def read(root: Folder, images: Sequence[File], options: Options) -> Labelling:
 
 def _without_common_words(labels: dict[File, str]) -> dict[File, str]:
     """Such as the "img" of "img_cat". A name that is only such words is no class."""
-    plain = {*words.DEVICES, *words.SPLITS}
-    names = {}
-    for label in set(labels.values()):
-        pieces = re.split(r"([\W_]+)", label)
-        while pieces and pieces[0].casefold() in plain:
-            del pieces[:2]
-        while pieces and pieces[-1].casefold() in {*plain, ""}:
-            del pieces[-2:]
-        names[label] = "".join(pieces)
-    return {file: names[label] for file, label in labels.items() if names[label]}
+    pieces = {label: re.split(r"([\W_]+)", label.strip("-_. ()")) for label in set(labels.values())}
+    splits = {split for label in pieces if (split := words.split_in(label))}
+    plain = words.DEVICES.union(words.SPLITS if len(splits) > 1 else ())
+    pieces = {label: own for label, own in pieces.items() if not words.letters(label) <= plain}
+    for end, cut in (0, slice(2)), (-1, slice(-2, None)):
+        while pieces and all(
+            len(own) > 1 and own[end].casefold() in plain for own in pieces.values()
+        ):
+            for own in pieces.values():
+                del own[cut]
+    names = {label: "".join(own) for label, own in pieces.items()}
+    return {file: names[label] for file, label in labels.items() if label in names}
 
 
 def by_piece(root: Folder, images: Sequence[File], option: str, number: str) -> dict[File, str]:

@@ -12,7 +12,8 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import listed
 from plait.data.options import NONE, Options, UnmatchedError, refusal
-from plait.data.readers import stored, words
+from plait.data.readers import columns, stored, words
+from plait.data.readers.cells import Row
 from plait.data.readers.reading import WHOLE, Part, Reading
 from plait.data.readers.text import check_fits, readings
 
@@ -20,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("x", "images", "image", "imgs", "data", "inputs", "arr 0"), "images"),
     **dict.fromkeys(("y", "labels", "label", "targets", "target", "masks", "arr 1"), "labels"),
     **dict.fromkeys(("classes", "class names", "label names", "target names"), "names"),
+    **dict.fromkeys(("split", "splits"), "splits"),
 }
 
 
@@ -39,9 +41,18 @@ def read(path: Path, options: Options, reading: Reading) -> dict[str, Part]:
             reading.leave([f"{images[0]} in {path.name}"], "without a label")
         else:
             raise DataError(f"{path}: there are no labels to go with {images[0]}")
+    if list(found) == [WHOLE] and (WHOLE, "splits") in arrays and options.splits != NONE:
+        found = _divided(path, found[WHOLE], _texts(path, arrays[WHOLE, "splits"][1], options))
     if options.group_column not in (None, NONE) and not any(x.groups for x in found.values()):
         raise UnmatchedError(path, "group_column", options.group_column, "array")
     return found
+
+
+def _divided(path: Path, whole: Part, cells: list[str]) -> dict[str, Part]:
+    if len(cells) != len(whole.images):
+        raise DataError(f"{path}: its array of splits must have one for each image")
+    given = np.array(columns.splits_of(path, "", [Row(n, [x]) for n, x in enumerate(cells, 1)], 0))
+    return {str(split): whole.taken(given == split) for split in np.unique(given)}
 
 
 def _roles(path: Path, names: Collection[str], options: Options) -> dict[str, str]:
@@ -127,6 +138,9 @@ def _part(
     else:
         images = stored.as_images(f"{path}: {x_name}", images)
     own = None if names is None else tuple(_texts(path, names[1], options))
+    is_signed = labels.ndim == 1 and labels.dtype.kind in "if" and set(np.unique(labels)) == {-1, 1}
+    if is_signed:
+        labels = labels.astype(int).astype(str)
     if labels.dtype.kind in "US":
         part = Part.named(path, images, _texts(path, labels, options))
         labels, own = np.asarray(part.labels).reshape(labels.shape), part.names

@@ -11,23 +11,27 @@ from typing import NamedTuple
 
 from plait.core.errors import DataError
 from plait.core.notices import listed
+from plait.data import lazy
 from plait.data.options import CLASSIFICATION, SEGMENTATION, Options, refusal
-from plait.data.pixels import pictures
-from plait.data.pixels.masks import Look
+from plait.data.pixels import looks
+from plait.data.pixels.looks import Look
 from plait.data.readers import words
 from plait.data.readers.inventory import File, Folder, pattern_for
-from plait.data.readers.kinds import Kind, kinds_of
+from plait.data.readers.kinds import Kind, Pieces, kinds_of
 from plait.data.readers.reading import Labelling
 
 # A kind of mask that has less than this share of the commonest one's images is no rival to it.
-_RARE = 0.1
+_RARE, _COMPARED = 0.1, 6
+# Where more kinds than these have the same names, and none is named as masks, they are classes.
+_MOST_UNNAMED_KINDS = 3
+_CLASS_WORDS = {"class", "classes", "semantic", "label", "labels"}
 
 
 class Proof(enum.IntEnum):
-    """What says that files are masks."""
+    """What says that files are masks. In `DOUBT`, their content does, but weakly."""
 
     NAMES = 1
-    SOFT_CONTENT = 2
+    DOUBT = 2
     CONTENT = 3
     BOTH = 4
 
@@ -58,9 +62,10 @@ def read(
     kinds = [kind for kind in kinds if any(shared[key] > 1 for key in kind.files)]
     photos = [k for k in kinds if k.first not in asked and any(f in wanted for f in k.every)]
     others = [kind for kind in kinds if kind.first not in asked]
-    others = [kind for kind in others if kind.words & words.MASKS or kind.look != Look.OTHER]
+    others = [kind for kind in others if _may_be_masks(kind, kinds, shared)]
     pairs = [pair for kind in others for pair in _pairs(kind, photos, is_asked=False)]
     mask_kinds = {pair.kinds[1] for pair in pairs}
+    pairs = [x for x in pairs if not (x.kinds[1].words - x.kinds[0].words) & words.GUESSES]
     masks = {f for kind in mask_kinds for f in kind.every} | set(asked) | _beside_images(images)
     if asked:
         photos = [kind for kind in photos if kind not in mask_kinds]
@@ -75,16 +80,26 @@ def read(
     except DataError as error:
         found.problem = error
     proof = Counter(pair.proof for pair in pairs).most_common(1)[0][0]
-    if proof == Proof.SOFT_CONTENT and options.task is None:
+    if proof == Proof.DOUBT and options.task is None:
         pattern = pattern_for([pair.mask for pair in pairs], [pair.image for pair in pairs])
         found.problem = refusal(
             root.path,
-            f"{pattern} may be masks with soft edges, or a class",
+            f"{pattern} may be masks, or a class",
             ("for masks", {"masks": pattern}),
             ("for a class", {"task": CLASSIFICATION}),
         )
     _describe(found, pairs, images, masks)
     return Pairing(found, masks, proof)
+
+
+def _may_be_masks(kind: Kind, kinds: Sequence[Kind], shared: Counter[Pieces]) -> bool:
+    if kind.words & words.MASKS:
+        return True
+    is_crowded = shared[next(iter(kind.files))] > _MOST_UNNAMED_KINDS
+    has_images = any(
+        own.words - kind.words & words.IMAGES or own.marks < kind.marks for own in kinds
+    )
+    return (has_images or not is_crowded) and kind.look != Look.OTHER
 
 
 def _divided(kinds: Sequence[Kind], asked: Collection[File]) -> list[Kind]:
@@ -99,36 +114,60 @@ def _divided(kinds: Sequence[Kind], asked: Collection[File]) -> list[Kind]:
 
 
 def _beside_images(images: Sequence[File]) -> set[File]:
-    """The files of a folder such as "masks" that lies beside one such as "images"."""
+    """The files of a folder such as "masks", if it lies beside "images" or its files look so."""
+
+    def is_drawn(folder: Folder) -> bool:
+        first = next(file for below in folder.walk() for file in below.images)
+        return looks.look_of(first.path) != Look.OTHER
+
     folders = set[Folder]()
     for parent in {above.parent for f in {x.folder for x in images} for above in f.line()}:
         beside = parent.filled if parent else []
-        named = [x for x in beside if words.is_made_of(x.name, words.MASKS)]
-        if named and any(words.is_made_of(x.name, words.IMAGES & words.HOLDERS) for x in beside):
+        named = [
+            x
+            for x in beside
+            if words.is_made_of(x.name, words.MASKS) and words.letters(x.name) != {"label"}
+        ]
+        rest = [
+            x for x in beside if x not in named and not words.letters(x.name) & {"no", "without"}
+        ]
+        if named and any(words.letters(x.name) & words.SURE_IMAGES for x in rest):
             folders.update(below for folder in named for below in folder.walk())
+        elif named and len(rest) == 1 and not is_drawn(rest[0]):
+            folders.update(below for folder in filter(is_drawn, named) for below in folder.walk())
     return {file for file in images if file.folder in folders}
 
 
-def _proof(photo: Kind, mask: Kind, is_asked: bool) -> Proof | None:
-    splits = {photo.first.folder.split, mask.first.folder.split} - {None}
-    if photo is mask or len(splits) > 1:
-        return None
+def _proof(photo: Kind, mask: Kind, namesakes: Sequence[tuple[File, File]]) -> Proof | None:
     theirs, own = photo.words - mask.words, mask.words - photo.words
-    if is_asked:
-        return Proof.BOTH
-    if theirs & words.MASKS:
-        return None
     is_mask_named = bool(own & words.MASKS)
     is_photo_named = bool(theirs & words.IMAGES) and not own & words.IMAGES
-    is_plain = is_photo_named or photo.marks <= mask.marks
+    is_mask_too = theirs & words.MASKS and not (is_photo_named and photo.look == Look.OTHER)
+    is_view = (
+        theirs & words.SIDE_MASKS
+        and mask.marks < photo.marks
+        and (photo.look != Look.OTHER or mask.words & words.MASKS)
+    )
+    if is_mask_too or is_view:
+        return None
+    is_beside = photo.first.folder is mask.first.folder or photo.first.folder.is_split
+    is_plain = photo.marks <= mask.marks
     if mask.look == Look.OTHER:
-        return Proof.NAMES if is_mask_named and is_plain else None
-    if photo.look != Look.OTHER:
-        is_told = is_photo_named and (is_mask_named or mask.look == Look.CRISP)
+        return (
+            Proof.NAMES if is_mask_named and (is_photo_named or (is_plain and is_beside)) else None
+        )
+    if photo.look not in (Look.OTHER, Look.GRAINY) or photo.look == mask.look:
+        is_told = is_photo_named and (is_mask_named or mask.look in (Look.CRISP, Look.GRAINY))
         return Proof.BOTH if is_told or (is_mask_named and is_plain) else None
-    if is_mask_named or is_plain:
+    if is_mask_named or (is_plain and is_beside) or theirs & words.SURE_IMAGES:
         return Proof.BOTH
-    return {Look.CRISP: Proof.CONTENT, Look.SOFT: Proof.SOFT_CONTENT}.get(mask.look)
+    if mask.look == Look.BLANK:
+        return None
+    some = [namesakes[n] for n in lazy.spread(len(namesakes), _COMPARED).tolist()]
+    fit = looks.fit_of([(image.path, own.path) for image, own in some])
+    is_clear = mask.look != Look.SOFT or is_photo_named or is_plain
+    is_sure = fit == looks.Fit.FOLLOWS or (fit == looks.Fit.UNKNOWN and is_clear)
+    return None if fit == looks.Fit.MISSHAPEN else Proof.CONTENT if is_sure else Proof.DOUBT
 
 
 def _pairs(mask: Kind, photos: Sequence[Kind], is_asked: bool) -> list[_Pair]:
@@ -140,21 +179,14 @@ def _pairs(mask: Kind, photos: Sequence[Kind], is_asked: bool) -> list[_Pair]:
     for _, tier in itertools.groupby(sorted(photos, key=closeness, reverse=True), closeness):
         found = []
         for photo in tier:
-            if photo.files.keys().isdisjoint(mask.files) or not (
-                proof := _proof(photo, mask, is_asked)
-            ):
+            splits = {photo.first.folder.split, mask.first.folder.split} - {None}
+            if photo is mask or len(splits) > 1 or not (own := _namesakes(photo, mask)):
                 continue
-            own = [_Pair(a, b, (photo, mask), proof) for a, b in _namesakes(photo, mask)]
-            is_unnamed = proof in (Proof.CONTENT, Proof.SOFT_CONTENT)
-            if own and not (is_unnamed and _differ_in_size(own[0])):
-                found += own
+            if proof := Proof.BOTH if is_asked else _proof(photo, mask, own):
+                found += [_Pair(a, b, (photo, mask), proof) for a, b in own]
         if found:
             return found
     return []
-
-
-def _differ_in_size(pair: _Pair) -> bool:
-    return pictures.size_of(pair.image.path) != pictures.size_of(pair.mask.path)
 
 
 def _namesakes(photo: Kind, mask: Kind) -> list[tuple[File, File]]:
@@ -216,7 +248,7 @@ def _one_each(root: Folder, pairs: list[_Pair]) -> list[_Pair]:
         rivals = [own for own in families if any(partners[pair[1 - side]] > 1 for pair in own)]
         kept = [own for own in rivals if len(own) >= _RARE * len(rivals[0])]
         if side:
-            kept = [own for own in kept if not _is_side_mask(own[0])] or kept
+            kept = [own for own in kept if not any(_serves(own[0], x[0]) for x in kept)]
         rest = [pair for own in families if own not in rivals or own in kept for pair in own]
         if max(Counter(pair[1 - side] for pair in rest).values()) > 1:
             files = [[pair.mask if side else pair.image for pair in own] for own in kept]
@@ -225,8 +257,11 @@ def _one_each(root: Folder, pairs: list[_Pair]) -> list[_Pair]:
     return pairs
 
 
-def _is_side_mask(pair: _Pair) -> bool:
-    return bool((pair.kinds[1].words - pair.kinds[0].words) & words.SIDE_MASKS)
+def _serves(side: _Pair, main: _Pair) -> bool:
+    """Whether one kind of mask only numbers the other's objects, or draws it for people."""
+    own, theirs = (pair.kinds[1].words - pair.kinds[0].words for pair in (side, main))
+    is_kin = bool(own & theirs or theirs & _CLASS_WORDS)
+    return is_kin and bool((own - theirs) & words.SIDE_MASKS) and not theirs & words.SIDE_MASKS
 
 
 def _several(root: Folder, option: str, kinds: list[list[File]], pairs: list[_Pair]) -> DataError:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,22 +17,39 @@ from plait.data.readers.columns import (
     INDICES,
     LABELS,
     UnlabelledError,
-    as_label,
     called,
-    class_names,
-    is_number,
     split_column,
-    split_of,
+    splits_of,
     titled,
 )
 from plait.data.readers.finder import is_named
 from plait.data.readers.reading import WHOLE, Part
+from plait.data.readers.values import as_label, class_names, is_number
 
 # The pixels of the smallest image, and how many other cells a row may have.
 _FEWEST, _MOST_OTHERS = 4, 3
 
 
+def _packed_column(sample: Sequence[Row]) -> int | None:
+    """One whose cells each have all the pixels, divided by spaces."""
+    for n, cell in enumerate(sample[-1].cells):
+        counts = {len(row.cells[n].split()) for row in sample[1:]}
+        is_alike = len(counts) == 1 and min(counts) > _FEWEST and _is_square(min(counts))
+        if is_alike and len(sample[0].cells) > 1 and all(map(is_number, cell.split())):
+            return n
+    return None
+
+
+def _unpacked(rows: Iterable[Row], column: int, count: int) -> Iterator[Row]:
+    for line, cells in rows:
+        own = cells[column].split()
+        own = own if len(own) > 1 else [f"pixel{n}" for n in range(count)]
+        yield Row(line, [*cells[:column], *(own + [""] * count)[:count], *cells[column + 1 :]])
+
+
 def are_pixels(sample: Sequence[Row]) -> bool:
+    if _packed_column(sample) is not None and not any(map(is_named, sample[-1].cells)):
+        return True
     last, numbers = sample[-1].cells, max(sum(map(is_number, row.cells)) for row in sample[-3:])
     if numbers < max(len(last) - _MOST_OTHERS, _FEWEST + 1) or any(map(is_named, last)):
         return False
@@ -52,6 +69,9 @@ def _asked(
 
 
 def read(path: Path, sample: list[Row], rest: Iterator[Row], options: Options) -> dict[str, Part]:
+    if (packed := _packed_column(sample)) is not None:
+        count = len(sample[-1].cells[packed].split())
+        sample, rest = list(_unpacked(sample, packed, count)), _unpacked(rest, packed, count)
     first = sample[0].cells
     # A data frame without column names numbers them.
     numbers = [cell for cell in first if cell.isdigit()]
@@ -66,7 +86,7 @@ def read(path: Path, sample: list[Row], rest: Iterator[Row], options: Options) -
     label = _asked(path, header, len(first), "label_column", options.label_column)
     label = titled(header, (*LABELS, "y")) if label is None else label
     group = _asked(path, header, len(first), "group_column", options.group_column)
-    split = split_column(header, sample)
+    split = split_column(header, sample, [label])
     others = {split, group, titled(header, INDICES)}
     columns = _pixel_columns(header, label, [n for n in range(len(first)) if n not in others])
     if label is None and _is_square(len(columns)) and not _is_square(len(columns) - 1):
@@ -86,11 +106,11 @@ def read(path: Path, sample: list[Row], rest: Iterator[Row], options: Options) -
     images = stored.unflattened(path, values, options.pixel_order)
     title = header[ends[end]] if header else str(ends[end] + 1)
     names, members = class_names(path, title, kept, end, options), defaultdict(list)
-    for n, row in enumerate(kept):
-        is_whole = split is None or options.splits == NONE
-        members[
-            WHOLE if is_whole else split_of(path, header[split or 0] if header else "", row, -1)
-        ].append(n)
+    given = [WHOLE] * len(kept)
+    if split is not None and options.splits != NONE:
+        given = splits_of(path, header[split] if header else "", kept, -1)
+    for n, which in enumerate(given):
+        members[which].append(n)
     found = {}
     for which, own in members.items():
         found[which] = part = Part.named(path, images[own], [names[n] for n in own])

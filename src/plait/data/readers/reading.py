@@ -76,6 +76,12 @@ class Part:
         index = {name: n for n, name in enumerate(names)}
         return Part(origin, images, np.array([index[name] for name in labels], np.int64), names)
 
+    def taken(self, chosen: Array) -> Part:
+        """The samples that a mask picks, for arrays."""
+        images, labels = (np.asarray(own)[chosen] for own in (self.images, self.labels))
+        groups = self.groups and np.array(self.groups)[chosen].tolist()
+        return Part(self.origin, images, labels, self.names, groups)
+
     @property
     def has_masks(self) -> bool:
         return isinstance(self.labels, list) or self.labels.ndim > 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from plait.core.notices import listed
 from plait.data.options import NONE, Options, UnmatchedError, refusal, spelled
@@ -25,7 +25,14 @@ def mark(folder: Folder, options: Options) -> None:
         own |= {b: split for b in folder.filled if (split := split_in(b.name)) and is_bare(b.name)}
     for below in folder.folders:
         below.split, below.is_split = own.get(below, folder.split), below in own
-        mark(below, options)
+        # Beside the splits, a folder with splits of its own is a copy or a sample of the set.
+        is_aside = TRAIN in own.values() and below not in own and not folder.split
+        if (
+            not is_aside
+            or is_made_of(below.name, words.PLAIN - words.ASIDES)
+            or words.letters(below.name) & words.MASKS
+        ):
+            mark(below, options)
 
 
 def _split_folders(folder: Folder) -> dict[Folder, str]:
@@ -48,20 +55,26 @@ def _split_folders(folder: Folder) -> dict[Folder, str]:
     if len(set(sure.values())) > 1:
         return named | sure
     if folder.split:  # Such as train/train, which may also be the only class that is left.
+        sure |= {below: named[below] for below in named if below.name == folder.name}
         return {b: s for b, s in sure.items() if s == folder.split and not others}
     if not others and len(named) == len(sure):
         return sure
-    holds_classes = any(sum(not words.is_date(x.name) for x in b.filled) > 1 for b in sure)
-    is_vehicle = TRAIN in sure.values() and len(others) > 1
-    return sure if holds_classes and not is_vehicle else {}
+    inner = {x.name for below in sure for x in below.filled if not words.is_date(x.name)}
+    if inner and inner <= {below.name for below in others}:
+        return sure
+    # If the others are built as it is, it is one more class.
+    is_class = any(below.filled for below in others) or (TRAIN in sure.values() and len(others) > 1)
+    return sure if len(inner) > 1 and not is_class else {}
 
 
-def twins(files: Collection[File]) -> list[Folder]:
+def twins(labels: Mapping[File, object]) -> list[Folder]:
     """Folders side by side that are one split by different names, such as test and test_noisy."""
     found = defaultdict[tuple[Folder | None, str | None], dict[frozenset[str], Folder]](dict)
-    for folder in dict.fromkeys(file.folder for file in files):
+    for folder, label in {file.folder: label for file, label in labels.items()}.items():
         for above in filter(lambda above: above.is_split, folder.line()):
-            found[above.parent, above.split][words.letters(above.name)] = above
+            # One such as train_cats is a class.
+            if not isinstance(label, str) or words.words(label) != without_splits(above.name):
+                found[above.parent, above.split][words.letters(above.name)] = above
     return next((list(own.values()) for own in found.values() if len(own) > 1), [])
 
 
@@ -81,10 +94,21 @@ def assigned(chosen: Labelling, tables: Sequence[Table], options: Options) -> di
         # Where there is a list for training, nothing else is trained on.
         closed = {TRAIN} & set(own.values())
         found = {f: own.get(f, None if split in closed else split) for f, split in found.items()}
+    if not any(found.values()) and chosen.option.get("labels") != "names":
+        found = _from_names(found)
     given = set(found.values()) - {None}
     rest = WHOLE if not given else None if TRAIN in given else TRAIN
     chosen.unused |= {f: "in none of the splits" for f in found if not (found[f] or rest)}
     return {file: own_split for file, split in found.items() if (own_split := split or rest)}
+
+
+def _from_names(files: dict[File, str | None]) -> dict[File, str | None]:
+    """Such as train_1.jpg and test_1.jpg, if every name is so."""
+    if all(split_in(file.stem) for file in files):
+        found = {file: split_in(file.stem) for file in files}
+        if {TRAIN} < set(found.values()):
+            return found
+    return files
 
 
 def _from_lists(chosen: Labelling, tables: Sequence[Table], options: Options) -> dict[File, str]:
@@ -94,6 +118,12 @@ def _from_lists(chosen: Labelling, tables: Sequence[Table], options: Options) ->
         families = [own for own in families if any(table.file in wanted for table in own)]
         if not families:
             raise UnmatchedError(chosen.layout, "splits", options.splits, "list of a split")
+    listings = [{f for t in own for f, _ in t.listed() if f in chosen.labels} for own in families]
+    # Each class may have lists of its own.
+    if sum(map(len, listings)) == len(set().union(*listings)):
+        families = [
+            [t for own, files in zip(families, listings, strict=True) if files for t in own]
+        ]
     fits = []
     for family in families:
         every = _merged(family, chosen)

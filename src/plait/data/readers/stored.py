@@ -11,7 +11,7 @@ from plait.core.errors import DataError
 from plait.data import lazy
 from plait.data.dataset import MAX_LABEL
 from plait.data.options import MULTILABEL, REGRESSION, refusal
-from plait.data.readers.columns import untrainable
+from plait.data.readers.values import untrainable
 
 _SAMPLED_ROWS = 64
 # Read as planes, pictures must be this much smoother to be taken so; or to raise the question.

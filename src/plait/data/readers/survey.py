@@ -9,15 +9,26 @@ from pathlib import Path
 from plait.core.errors import DataError
 from plait.core.notices import listed
 from plait.data.options import Options, UnmatchedError
-from plait.data.readers import cells, cifar, idx, pairs, pixel_rows, splits, tables, words
+from plait.data.readers import (
+    cells,
+    cifar,
+    idx,
+    listed_labels,
+    pairs,
+    pixel_rows,
+    splits,
+    tables,
+    words,
+)
 from plait.data.readers.finder import Finder
 from plait.data.readers.folders import FOLDERS
 from plait.data.readers.inventory import File, Inventory, matching
-from plait.data.readers.listed_labels import Columns
 from plait.data.readers.names import NAMES
 from plait.data.readers.reading import UNRELATED, Labelling, Reading
+from plait.data.readers.roles import Roles
 
-_UNREAD = ".xlsx", ".xls", ".ods", ".mat", ".parquet", ".xml", ".h5", ".pkl", ".npy"
+_WORKBOOKS = ".xlsx", ".xls", ".ods", ".parquet"
+_UNREAD = *_WORKBOOKS, ".mat", ".xml", ".h5", ".pkl", ".npy"
 
 
 class Survey:
@@ -59,7 +70,7 @@ class Survey:
         self.faults: dict[File, DataError] = {}
         self._sidecars: list[File] = []
         self._sort_others()
-        self.columns = [Columns(table, options) for table in self.tables]
+        self.roles = [Roles(table, options) for table in self.tables]
 
     def _picked(self, name: str, pattern: str | None, files: Sequence[File]) -> dict[File, None]:
         """`files` grows if the pattern is a path to something outside."""
@@ -67,7 +78,7 @@ class Survey:
             return {}
         found = matching(files, pattern)
         for path in self.root.path / pattern, Path(os.path.expanduser(pattern)):
-            if not found and os.path.lexists(path):
+            if not found and pattern != "." and os.path.lexists(path):
                 found = matching(files, own := self.inventory.include(path))
                 self._paths |= {name: own} if name != "exclude" else {}
         if not found:
@@ -83,8 +94,10 @@ class Survey:
                 self.arrays.append(file)
             elif file.stem in stems and not is_asked:
                 self._sidecars.append(file)
-            elif "submission" in words.words(file.stem) and not is_asked:
-                self.faults[file] = DataError(f"{file.path}: it is a sample of a submission")
+            elif words.letters(file.stem) & words.GUESSES and not is_asked:
+                self.faults[file] = DataError(
+                    f"{file.path}: it has guesses, by its name, and not labels"
+                )
             elif file.suffix in cells.SUFFIXES or (is_asked and file.suffix not in _UNREAD):
                 self._read_table(file)
 
@@ -107,9 +120,9 @@ class Survey:
         return bool(words.split_in(file.stem) or words.letters(file.stem) & {"label", "labels"})
 
     @property
-    def asked_columns(self) -> list[Columns]:
+    def asked_roles(self) -> list[Roles]:
         """The tables that the options name, by their paths or by a column."""
-        found = self.columns
+        found = self.roles
         if self.asked_tables:
             found = [own for own in found if own.table.file in self.asked_tables]
         if self.options.label_column and self.options.labels != NAMES:
@@ -118,7 +131,7 @@ class Survey:
 
     @property
     def asks_for_classes(self) -> bool:
-        options, asked = self.options, self.asked_columns
+        options, asked = self.options, self.asked_roles
         if any(own.asked in own.masks + own.runs for own in asked):
             return False
         is_plain = bool(asked) and not any(own.masks or own.runs for own in asked)
@@ -128,11 +141,11 @@ class Survey:
     def with_masks(self) -> Labelling | None:
         """The masks that tables list or, failing those, that pair with the images by name."""
         found = None
-        for own in self.asked_columns or self.columns if not self.options.masks else ():
-            if more := own.with_masks(self.find):
+        for own in self.asked_roles or self.roles if not self.options.masks else ():
+            if more := listed_labels.masks(own, self.find):
                 found = found.joined(more) if found else more
         by_name = self.pairing.found if self.options.masks or not self.only else None
-        if found and by_name and not self.asked_columns:
+        if found and by_name and not self.asked_roles:
             is_runs = not all(isinstance(mask, File) for mask in found.labels.values())
             return by_name if is_runs or 2 * len(found.labels) < len(by_name.labels) else found
         return found or by_name
@@ -172,4 +185,9 @@ class Survey:
                     [file], cause if problem else "a table that the reading does not need"
                 )
             else:
-                reading.leave([file], "other arrays" if file in self.arrays else UNRELATED)
+                own = (
+                    "in a format that Plait does not read"
+                    if file.suffix in _WORKBOOKS
+                    else UNRELATED
+                )
+                reading.leave([file], "other arrays" if file in self.arrays else own)

@@ -14,10 +14,24 @@ from plait.data.readers import cells, columns, words
 from plait.data.readers.cells import Row
 from plait.data.readers.finder import Finder, is_named
 from plait.data.readers.inventory import File, pattern_for
+from plait.data.readers.spaced import spacing_of
+from plait.data.readers.values import as_label
 
 SAMPLED_ROWS = 40
 _GLANCE = 1 << 16
-_FILE_WORDS = {"file", "filename", "fname", "image", "img", "path", "filepath", "photo", "name"}
+_FILE_WORDS = {
+    "file",
+    "filename",
+    "fname",
+    "image",
+    "img",
+    "path",
+    "filepath",
+    "photo",
+    "name",
+    "picture",
+    "pic",
+}
 
 
 @dataclass(eq=False)
@@ -48,35 +62,65 @@ class Table:
         return ((file, row) for file, row in zip(self.images, self.rows, strict=True) if file)
 
     def values(self, column: int) -> dict[File, str]:
-        return {file: columns.as_label(row.cells[column]) for file, row in self.listed()}
+        return {file: as_label(row.cells[column]) for file, row in self.listed()}
 
     def splits(self) -> dict[File, str]:
         if self.split_column is None:
             split = words.split_in(self.file.stem)
             return {file: split for file, _ in self.listed() if split}
-        title = self.title(self.split_column)
-        return {
-            file: columns.split_of(self.file.path, title, row, self.split_column)
-            for file, row in self.listed()
-        }
+        files, rows = [file for file, _ in self.listed()], [row for _, row in self.listed()]
+        own = columns.splits_of(
+            self.file.path, self.title(self.split_column), rows, self.split_column
+        )
+        return dict(zip(files, own, strict=True))
 
 
 def read(
     file: File, sample: list[Row], rest: Iterator[Row], find: Finder, options: Options
 ) -> Table:
-    if len(sample[0].cells) == 1 and (spaced := _spaced(sample, find)) is not None:
-        sample, rest = spaced.rows(sample), iter(spaced.rows(list(rest)))
-    column = _file_column(file, sample, find)
+    if len(sample[0].cells) == 1 and (spacing := spacing_of(sample, find)) is not None:
+        sample, rest = spacing.first_rows(sample), iter(spacing.rows(list(rest)))
+    if (column := _file_column(file, sample, find, options)) is None:
+        return _of_folders(file, sample, rest, find, options)
     start = _header_place(sample, column, find)
     header, rows = sample[start].cells if start >= 0 else [], [*sample[start + 1 :], *rest]
-    table = Table(file, len(rows), header, rows, column)
-    if options.splits != NONE:
-        table.split_column = columns.split_column(header, rows, column)
+    table = _with_splits(Table(file, len(rows), header, rows, column), options)
     split = words.split_in(file.stem) or file.folder.split or _assumed_split(table, find)
     for row in rows:
-        own = split if table.split_column is None else words.split_in(row.cells[table.split_column])
-        table.images.append(found_once(table, row, column, find, own))
+        own = None if table.split_column is None else words.split_in(row.cells[table.split_column])
+        table.images.append(found_once(table, row, column, find, own or split))
     return table
+
+
+def _with_splits(table: Table, options: Options) -> Table:
+    if options.splits != NONE and table.rows:
+        width, asked = len(table.rows[0].cells), options.label_column
+        taken = table.column, columns.called(table.header, width, asked) if asked else None
+        table.split_column = columns.split_column(table.header, table.rows, taken)
+    return table
+
+
+def _of_folders(
+    file: File, sample: list[Row], rest: Iterator[Row], find: Finder, options: Options
+) -> Table:
+    """A table whose rows are for folders, such as one for each patient: with a row for each image.
+
+    One that just gives each folder a name of its own is no such table.
+    """
+    every = list(zip(*(row.cells for row in sample), strict=True))
+    hits = [sum(map(bool, map(find.in_folder, set(own)))) for own in every]
+    if 2 * max(hits) > len(sample) and (len(every) > 1 or words.split_in(file.stem)):
+        column, rows = hits.index(max(hits)), [*sample, *rest]
+        header = [] if find.in_folder(rows[0].cells[column]) else rows.pop(0).cells
+        others = [{row.cells[n] for row in rows} for n in range(len(every)) if n != column]
+        label = columns.titled(header, columns.LABELS)
+        is_said = label is not None or not header or options.label_column or options.group_column
+        if not others or (is_said and any(1 < len(own) < len(rows) for own in others)):
+            pairs = [(image, row) for row in rows for image in find.in_folder(row.cells[column])]
+            table = Table(file, len(pairs), header, [row for _, row in pairs], column)
+            table.images = [image for image, _ in pairs]
+            return _with_splits(table, options)
+    raise UnrelatedError(f"{file.path}: no column names image files, and no row is pixels")
 
 
 def found_once(
@@ -91,7 +135,7 @@ def found_once(
 
 
 def _header_place(sample: Sequence[Row], column: int, find: Finder) -> int:
-    """-1 without one. Other rows that come before the first file may name files that are missing."""
+    """-1 without one. Other rows before the first file may name files that are missing."""
 
     def names_no_file(n: int) -> bool:
         cell = sample[n].cells[column]
@@ -120,65 +164,31 @@ class UnrelatedError(DataError):
     """The table lists no images."""
 
 
-def _file_column(file: File, sample: Sequence[Row], find: Finder) -> int:
+def _file_column(file: File, sample: Sequence[Row], find: Finder, options: Options) -> int | None:
     # Numbers in other columns can be the stems of files too. Labels repeat, so they count less.
-    hits = [
-        sum(is_named(cell) or bool(find.namesakes(cell)) / 2 for cell in set(column))
-        for column in zip(*(row.cells for row in sample), strict=True)
-    ]
-    if not max(hits):
-        raise UnrelatedError(f"{file.path}: no column names image files, and no row is pixels")
+    every, first = list(zip(*(row.cells for row in sample), strict=True)), sample[0].cells
+    hits = [sum(is_named(x) or bool(find.namesakes(x)) / 2 for x in set(own)) for own in every]
+    if (name := options.file_column) and (
+        asked := columns.called(first, len(first), name)
+    ) is not None:
+        return asked
+    by_folders = max(sum(map(bool, map(find.in_folder, set(own)))) for own in every)
+    if 4 * max(hits) <= by_folders:
+        return None
     likely = [n for n, count in enumerate(hits) if count > 0.6 * max(hits)]
-    titles = {n: words.letters(sample[0].cells[n]) for n in likely}
+    titles = {n: words.letters(first[n]) for n in likely}
     likely = [n for n in likely if not titles[n] & {*words.MASKS, "class"}] or likely
-    for wanted in _FILE_WORDS, {"id"}:
-        likely = [n for n in likely if titles[n] & wanted] or likely
+    likely = [n for n in likely if titles[n] & _FILE_WORDS] or likely
+    # A column that counts the rows may be the files' numbers, or only seem so.
+    is_plain = [n for n in likely if "id" not in titles[n] and words.words(first[n])]
+    if all(len(set(every[n])) < len(sample) for n in is_plain):
+        likely = [n for n in likely if "id" in titles[n]] or likely
     if len(likely) > 1 and not is_named(sample[-1].cells[likely[0]]):
-        raise DataError(
-            f"{file.path}: the files could be in column {likely[0] + 1} or {likely[1] + 1}; call "
-            "theirs 'file' in a header line"
+        cause = f"the files could be in column {likely[0] + 1} or {likely[1] + 1}"
+        raise refusal(
+            file.path, cause, *((f"for column {n + 1}", {"file_column": n + 1}) for n in likely)
         )
     return likely[0]
-
-
-@dataclass
-class _Spaced:
-    """Divides lines at spaces. The last of `width` cells takes what is left."""
-
-    has_spaces_in_names: bool
-    width: int = -1
-
-    def cells(self, line: str) -> list[str]:
-        pieces = line.split()
-        ends = (n + 1 for n, piece in enumerate(pieces) if is_named(piece))
-        first = next(ends, 1) if self.has_spaces_in_names else 1
-        pieces[:first] = [" ".join(pieces[:first])]
-        if self.width > 0:
-            pieces += [""] * (self.width - len(pieces))
-            pieces[self.width - 1 :] = [" ".join(pieces[self.width - 1 :]).strip()]
-        return pieces
-
-    def rows(self, rows: Sequence[Row]) -> list[Row]:
-        return [Row(line, self.cells(text)) for line, (text,) in rows if text[0] != "#"]
-
-
-def _spaced(sample: Sequence[Row], find: Finder) -> _Spaced | None:
-    """How to divide lines such as "cat/1.jpg 0", unless each is the name of a file as it is."""
-    lines = [row.cells[0] for row in sample if row.cells[0][0] != "#"]
-
-    def naming(how: _Spaced) -> list[list[str]]:
-        return [own for own in map(how.cells, lines) if any(map(find.namesakes, own[:2]))]
-
-    how = max(_Spaced(False), _Spaced(True), key=lambda how: len(naming(how)))
-    widths = set(map(len, naming(how)))
-    whole = sum(bool(find.namesakes(line)) for line in lines)
-    is_numbered = all(re.fullmatch(r"\d+ \S+/\S+", line) for line in lines)
-    if not widths or (whole >= len(naming(how)) and not is_numbered):
-        return None
-    # Words after a name are one label, which may well have spaces. Numbers are columns.
-    is_numbers = all(map(columns.is_number, naming(how)[-1][2:]))
-    how.width = max(widths) if len(widths) == 1 and is_numbers else min(max(widths), 2)
-    return how
 
 
 def start_of(file: File, encoding: str | None) -> tuple[list[Row], Iterator[Row]]:

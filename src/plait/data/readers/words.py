@@ -14,15 +14,19 @@ TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
-    **dict.fromkeys(("t10k", "test", "testing", "eval", "evaluation"), TEST),
+    **dict.fromkeys(("t10k", "test", "testing"), TEST),
 }
 # These count only where two names differ in nothing else, as imagesTr and imagesTs do.
-SHORT_SPLITS = {"tr": TRAIN, "te": TEST, "ts": TEST}
+SHORT_SPLITS = {"tr": TRAIN, "te": TEST, "ts": TEST, "eval": TEST}
+# These count only in a name that says nothing else.
+_WEAK_SPLITS = _set("eval evaluation holdout")
 
 IMAGES = _set(
     "image images img imgs jpegimages pngimages photo photos picture pictures pics input inputs "
-    "original originals rgb raw frame frames"
+    "original originals rgb raw frame frames scan scans slices tiles patches"
 )
+# Unlike "photo" or "raw", these are hardly the name of a class.
+SURE_IMAGES = _set("images img imgs jpegimages pngimages input inputs rgb")
 MASKS = _set(
     "mask masks msk gt gts truth groundtruth seg segs segmentation segmentations segmentationclass "
     "label labels annotation annotations annot anno ann trimap trimaps"
@@ -38,7 +42,8 @@ HOLDERS = _set(
     "tif tiff"
 )
 PIECES = _set("part parts batch fold shard chunk volume vol disk archive")
-UNLABELLED = _set("unlabeled unlabelled unsorted pred predict prediction predictions inference")
+GUESSES = _set("pred preds predict predicted prediction predictions submission submissions")
+UNLABELLED = GUESSES | _set("unlabeled unlabelled unsorted inference")
 ASIDES = UNLABELLED | _set("doc docs sample samples example examples figures assets preview meta")
 PLAIN = HOLDERS | IMAGES | MASKS | PIECES | ASIDES
 # Cameras and programs begin the names of files with these.
@@ -77,6 +82,9 @@ def letters(name: str) -> frozenset[str]:
 
 
 def splits_in(name: str) -> set[str]:
+    own = letters(name)
+    if own & _WEAK_SPLITS and own - _WEAK_SPLITS <= PLAIN:
+        return {TEST}
     return {SPLITS[word] for word in words(name) if word in SPLITS}
 
 
@@ -87,7 +95,9 @@ def split_in(name: str) -> str | None:
 
 
 def without_splits(name: str) -> tuple[str, ...]:
-    return tuple(word for word in words(name) if word not in SPLITS and word not in SHORT_SPLITS)
+    return tuple(
+        word for word in words(name) if word not in {*SPLITS, *SHORT_SPLITS, *_WEAK_SPLITS}
+    )
 
 
 def is_made_of(name: str, vocabulary: Iterable[str]) -> bool:
@@ -98,7 +108,9 @@ def is_made_of(name: str, vocabulary: Iterable[str]) -> bool:
 
 def is_bare(name: str) -> bool:
     """Whether it speaks of nothing but a split, as "train2017" and "Training Images" do."""
-    return bool(split_in(name)) and letters(name).difference(SPLITS) <= PLAIN
+    return bool(split_in(name)) and all(
+        word in PLAIN or len(word) == 1 for word in letters(name).difference(SPLITS, _WEAK_SPLITS)
+    )
 
 
 def is_date(name: str) -> bool:

@@ -1,0 +1,151 @@
+"""Telling classes from what else a column of labels may hold: gaps, slips, tags or measurements."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from plait.core.errors import DataError
+from plait.core.notices import listed
+from plait.data.options import CLASSIFICATION, MULTILABEL, REGRESSION, Choice, Options, refusal
+from plait.data.readers import words
+from plait.data.readers.cells import Row
+
+YES_OR_NO = {
+    **dict.fromkeys(("1", "true", "yes"), True),
+    **dict.fromkeys(("0", "-1", "false", "no"), False),
+}
+_NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
+_WITH_UNIT = re.compile(rf"({_NUMBER}) ?(%|°\w?|[^\W\d]{{1,3}})")
+_CLASS_WORDS = {"label", "labels", "class", "category", "id", "code", "type", "kind"}
+_MEASURES = {
+    *("age", "boneage", "count", "score", "price", "weight", "height", "length", "size", "area"),
+    *("angle", "depth", "mass", "value", "amount", "percent", "year", "number", "num", "total"),
+}
+# More numbers than these, that do not just count, are measurements: under such a title, or any.
+_FEW_MEASURES, _FEW_CLASSES = 5, 10
+_NO_VALUE = re.compile(r"NaN|nan|NULL|#?N/A|n/a|#[A-Z/0]+[!?]|")
+AS_CLASSES: Choice = "for a class of each value", {"task": CLASSIFICATION}
+
+
+def is_number(text: str) -> bool:
+    return re.fullmatch(_NUMBER, text) is not None
+
+
+def is_missing(label: str) -> bool:
+    return _NO_VALUE.fullmatch(label) is not None
+
+
+def is_yes_or_no(cell: str) -> bool:
+    return not cell or as_label(cell).lower() in YES_OR_NO
+
+
+def as_label(text: str) -> str:
+    """A spreadsheet may write the class 3 as 3.0 or 3,00, and NumPy as 3.000e+00."""
+    is_plain = text.isascii() and text.isdigit()
+    if not is_plain and is_number(text) and (n := float(text.replace(",", "."))).is_integer():
+        return str(int(n))
+    return words.tidy(text)
+
+
+def are_classes(labels: Collection[str], title: str) -> bool:
+    """Whether they are a few values that recur."""
+    return 1 < len(set(labels)) <= 0.6 * len(labels) and task_of(labels, title) == CLASSIFICATION
+
+
+def task_of(labels: Collection[str], title: str) -> str:
+    distinct = {as_label(label) for label in set(labels) if not is_missing(label)}
+    measures = list(filter(None, map(_WITH_UNIT.fullmatch, distinct)))
+    if len(measures) == len(distinct) > _FEW_MEASURES and len({x[2] for x in measures}) == 1:
+        return REGRESSION
+    if distinct and all(map(is_number, distinct)):
+        return REGRESSION if _are_measured(distinct, len(labels), title) else CLASSIFICATION
+    return MULTILABEL if tags_in(distinct, title) else CLASSIFICATION
+
+
+def _are_measured(distinct: Collection[str], rows: int, title: str) -> bool:
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in distinct):
+        return True
+    own, numbers = words.letters(title), set(map(int, distinct))
+    is_most, is_many = 2 * len(numbers) > rows > 5, len(numbers) > _FEW_CLASSES
+    is_counting = min(numbers) <= 1 and max(numbers) - min(numbers) < 2 * len(numbers)
+    if own & _MEASURES and not own & _CLASS_WORDS:
+        return is_most or is_many or (len(numbers) > _FEW_MEASURES and not is_counting)
+    return not is_counting and (is_most or (is_many and not own & _CLASS_WORDS))
+
+
+def tags_in(distinct: Collection[str], title: str) -> list[str]:
+    """The tags, if the labels combine some. "sea lion" and "tench, Tinca tinca" do not."""
+    is_listed = any(label.startswith(("[", "(")) for label in distinct)
+    is_plural = words.words(title)[-1:] in [("tags",), ("genres",), ("attributes",)]
+    for marks in "|;+", ",", " ":
+        split = (re.split(f"[{marks}]", label.strip("[]()")) for label in distinct)
+        sets = [frozenset(filter(None, (tag.strip(" '\"") for tag in own))) for own in split]
+        counts = Counter(tag for own in sets for tag in own)
+        if not (several := [own for own in sets if len(own) > 1]):
+            continue
+        recurring = sum(any(counts[tag] > 1 for tag in own) for own in several)
+        is_marked = recurring > len(several) / 2 or (marks != "," and "|" in "".join(distinct))
+        is_told = is_listed or is_plural or all(map(str.isdigit, counts))
+        if is_told or (is_marked and marks != " ") or _combine_freely(sets, counts):
+            return sorted(counts)
+    return []
+
+
+def _combine_freely(sets: Sequence[frozenset[str]], counts: Collection[str]) -> bool:
+    """Names of classes may share a word. Tags also come alone, or in any order and number."""
+    distinct, several = set(sets), [own for own in sets if len(own) > 1]
+    alone = {tag for own in sets if len(own) == 1 for tag in own}
+    longer = sum(any(own - {tag} in distinct for tag in own) for own in several if len(own) > 2)
+    return (
+        len(distinct) < len(sets)
+        or (len(sets) > len(counts) and len(set(map(len, sets))) > 2)
+        or 4 * sum(own <= alone for own in several) > len(several)
+        or (longer > 1 and 4 * longer > len(several))
+    )
+
+
+def untrainable(origin: object, task: str, what: str, *choices: Choice) -> DataError:
+    kind = "multi-label" if task == MULTILABEL else task
+    cause = f'{what}, so this is a {kind} set (task="{task}"), which Plait cannot train yet'
+    return refusal(origin, cause, *choices)
+
+
+def class_names(
+    path: Path, title: str, rows: Sequence[Row], column: int, options: Options
+) -> list[str]:
+    """Each row's. A gap, a slip of the pen, a set of tags or a measurement is not a class."""
+    names = [as_label(row.cells[column]) for row in rows]
+    kept = [
+        (row.line, x) for row, x in zip(rows, names, strict=True) if x not in (options.ignore or ())
+    ]
+    distinct = {name: line for line, name in reversed(kept)}
+    in_turn = sorted(distinct, key=distinct.__getitem__)
+    for name in filter(is_missing, in_turn):
+        cause = f"line {distinct[name]} has no label" + f", only {name!r}" * bool(name)
+        raise refusal(path, cause, ("to leave out such rows", {"ignore": name}))
+    if options.task == CLASSIFICATION:
+        return names
+    texts = [(line, name) for line, name in kept if not is_number(name)]
+    if len(kept) > 9 and len(texts) == 1:
+        cause = f"line {texts[0][0]} has the label {texts[0][1]!r}, and all others numbers"
+        raise refusal(path, cause, ("to leave it out", {"ignore": texts[0][1]}), AS_CLASSES)
+    if (task := task_of([name for _, name in kept], title)) != CLASSIFICATION:
+        what = (
+            f"combines the tags {listed(tags_in(distinct, title))}"
+            if task == MULTILABEL
+            else f"has measurements, such as {listed(in_turn[:3])}"
+        )
+        raise untrainable(path, task, f"column {title} {what}", AS_CLASSES)
+    spelling = dict[str, str]()
+    for name in in_turn:
+        # Single letters may well be classes in both cases.
+        bare = unicodedata.normalize("NFKC", name).strip(". \0")
+        if (first := spelling.setdefault(bare.casefold() if len(bare) > 1 else bare, name)) != name:
+            cause = (
+                f"line {distinct[name]} has the label {name!r} and an earlier one {first!r}; spell "
+                "each class one way"
+            )
+            raise refusal(path, cause, AS_CLASSES)
+    return names
