@@ -64,6 +64,10 @@ def test_a_table_of_dim_deep_images_trains_and_the_run_remembers_how(tmp_path):
     )
     assert accuracy(command("train", "set", "--resume", "--epochs", 9, cwd=tmp_path)) == 100
     assert printed("predict", "runs/set", "set/part_0/IMG_1.tif", cwd=tmp_path)["label"] == "猫"
+    assert (
+        "grouped by column who"
+        in command("data", "set", *flags[2:], "--weights", "runs/set", cwd=tmp_path).stdout
+    )
     # Other data need not have what the options named.
     for n, name in enumerate("狗猫"):
         save(tmp_path / f"other/{name}/1.png", (65 + 35 * ((x if n else y) // 2 % 2)).astype("u2"))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import plait
+from plait.data import scoring
 from plait.data.framing import Wishes
-from plait.data.loading import load_for_scoring
 from plait.data.options import Options
 from tests.data.files import CLASSES, class_folders, contents, expected, pictures, squares
 from tests.data.public import Files
@@ -124,7 +124,9 @@ def test_scoring_prepares_the_pixels_as_training_did(tmp_path, stray):
     np.savez(tmp_path / "s.npz", x_train=X / 255, y_train=Y, x_test=test, y_test=Y)
     data = plait.data.load(tmp_path)
     wishes = Wishes(preprocessing=data.preprocessing)
-    scored = load_for_scoring(tmp_path, "classification", data.classes, wishes, Options(), {}, None)
+    scored = scoring.load(
+        tmp_path, scoring.Model("classification", data.classes, wishes, None), Options(), {}
+    )
     assert scored.pools.preprocessing == data.preprocessing
 
 

@@ -56,6 +56,9 @@ def test_classes_in_folders_and_names(files, pattern):
         "{split}/{pet}/images/{n}.png",
         "{pet}/{split}/{n}.png",
         "{split}/{pet}_{n}.png",
+        "{split}_{pet}/{n}.png",
+        "{split}/{pet}_{split}/{n}.png",
+        "a. {split} set/{pet}/{n}.png",
     ],
 )
 def test_splits_in_folders(files, pattern):
@@ -78,6 +81,99 @@ def test_split_lists(files, line):
         files.text(f"food/meta/{name}.txt", *rows)
     files.text("food/meta/labels.txt", *PETS)
     files.check()
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"),
+    [
+        ("phase", ["train", "val", "holdout"]),
+        ("partition", ["0", "1", "2"]),
+        ("is_valid", ["False", "True"]),
+        ("is_training_image", ["1", None, "0"]),
+    ],
+)
+def test_splits_in_a_column(files, title, cells):
+    rows = [
+        (n, pet, k)
+        for n, pet in each(18)
+        for k in [max(n // 3 - 3, 0)]
+        if cells[k : k + 1] not in ([], [None])
+    ]
+    for n, pet, k in rows:
+        files.image(f"{n:04}.png", pet, list(SPLITS.values())[k])
+    # A spreadsheet has dropped the zeros, and the files were converted since.
+    files.text("x.csv", f"file,label,{title}", *(f"{n}.jpg,{pet},{cells[k]}" for n, pet, k in rows))
+    files.check()
+
+
+def test_each_class_may_have_its_own_lists(files):
+    for n, pet in each():
+        files.image(f"{pet}/p{n}.png", pet, "train" if n < 9 else "test")
+    for pet in PETS:
+        own = [f"p{n}.png" for n, x in each() if x == pet]
+        files.text(f"lists/{pet}_train.txt", *own[:3])
+        files.text(f"lists/{pet}_test.txt", *own[3:])
+    files.check()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "copy"), [("{}/{}/{}.png", "sample/"), ("set/{1}/{0}{2}.png", "set/")]
+)
+def test_a_copy_of_the_set_inside_it_is_no_class(files, pattern, copy):
+    for split, (n, pet) in ((split, own) for split in ("train", "test") for own in each(6)):
+        name = pattern.format(split, pet, f"_{n}")
+        files.image(name, pet, split)
+        files.image(copy + name)
+    files.check()
+
+
+@pytest.mark.parametrize("classes", [("valid", "invalid"), ("ALL", "AML"), ("control", "test")])
+def test_classes_named_like_splits_or_wrappers_with_folders_in_them(files, classes):
+    for n in range(12):
+        files.image(f"{classes[n % 2]}/camera{n // 4}/{n}.png", classes[n % 2])
+    files.check()
+
+
+def test_a_table_with_a_row_for_each_folder(files):
+    for n in range(18):
+        files.image(f"patient{n // 3}/{n % 3}.png", PETS[n // 3 % 3])
+    files.text("labels.csv", "patient,label", *(f"patient{n},{pet}" for n, pet in each(6)))
+    files.check()
+
+
+@pytest.mark.parametrize("header", ["y,source", "size,camera", "species,label_source"])
+def test_no_column_is_passed_over_for_its_title(files, header):
+    for n, pet in each():
+        files.image(f"p{n}.png", pet)
+    files.text("labels.csv", f"file,{header}", *(f"p{n},{pet},{'ab'[n % 2]}" for n, pet in each()))
+    files.check(**files.refused("could be in any of")[0])
+
+
+def test_other_columns_of_a_test_table_are_not_its_labels(files):
+    for n in range(12):
+        files.image(f"train/a{n}.png", str(n % 2))
+        files.image(f"test/b{n}.png")
+    files.text("train.csv", "image,site,target", *(f"a{n},{n // 6},{n % 2}" for n in range(12)))
+    files.text("test.csv", "image,site", *(f"b{n},{n // 6}" for n in range(12)))
+    files.text("my_predictions.csv", "image,target", *(f"b{n},{n % 2}" for n in range(12)))
+    files.check()
+
+
+def test_two_columns_that_could_name_the_files(files):
+    for n, pet in each():
+        files.image(f"{11 - n}.png", pet)
+    files.text("labels.csv", "id,shot,label", *(f"{n},{11 - n},{pet}" for n, pet in each()))
+    files.check(**files.refused("could be in column 1 or 2")[1])
+
+
+def test_attributes_divided_by_spaces_below_a_count(files):
+    for n in range(12):
+        files.image(f"faces/{n}.png", str(n % 2 * 2 - 1))
+    rows = [f"{n}.png {n % 2 * 2 - 1:2} {n // 6 * 2 - 1:2}  1" for n in range(12)]
+    files.text("list_attr.txt", 12, "Smiling Male Young", *rows)
+    with pytest.raises(plait.DataError, match="multi-label"):
+        files.loaded()
+    files.check(label_column="Smiling")
 
 
 def test_a_list_for_validation_alone_and_an_image_in_two_lists(files):
@@ -303,6 +399,10 @@ def test_one_class_and_a_class_for_each_image_are_signs(files):
         ),
         ("Finding Labels", ["No Finding", "Mass", "Mass|Edema", "Edema|Nodule"], "multi-label"),
         ("tags", ["a b", "a c", "a b c", "b c d", "d", "a b c d"], "multi-label"),
+        ("tags", ["haze primary", "clear primary water", "cloudy"], "multi-label"),
+        ("kind", ["cat;dog", "cat;fox", "dog;fox"], "multi-label"),
+        ("kind", ["1 2", "2 4 5", "3"], "multi-label"),
+        ("weight", [f"{n}.5 kg" for n in range(8)], "regression"),
         ("hat,smile", ["1,-1", "1,1", "-1,-1"], "multi-label"),
         ("target", ["0.5", "1.25", "3", "2,75".join('""')], "regression"),
         ("age", [str(20 + 2 * n) for n in range(12)], "regression"),

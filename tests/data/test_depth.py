@@ -110,6 +110,11 @@ def test_one_scale_serves_all_floats(tmp_path):
     assert assert_read(written(tmp_path, by_pillow(), images), images).preprocessing.white == 1
 
 
+def test_counts_are_on_one_scale_as_integers_and_as_floats(tmp_path):
+    images = [ramp(1, (900, 4000)[n % 2], ("u2", "f4")[n % 2], n) for n in range(4)]
+    assert_read(written(tmp_path, by_pillow(), images), images)
+
+
 def test_signed_values_stay_as_they_are(tmp_path):
     images = [ramp(1, 3000, "i2", seed) - 1000 for seed in range(4)]
     assert assert_read(written(tmp_path, by_tifffile(), images), images).preprocessing.white is None
@@ -190,6 +195,8 @@ def test_transparency_in_16_bits(tmp_path, bands):
 
 def test_an_infrared_band_is_never_blended(tmp_path):
     images = np.array([np.full((16, 16, 4), (20, 40, 90, x), np.uint8) for x in (0, 10, 11, 255)])
+    assert_read(written(tmp_path, by_pillow(), images), images)
+    images[:, 1:, :, 3], images[:, 0, :, 3] = 0, 9  # Such as water, which is dark in infrared.
     assert_read(written(tmp_path, by_pillow(), images), images)
     assert_read(tmp_path, images[..., :3], alpha="drop")
     assert plait.data.load(tmp_path, alpha="blend").train.images[:].min() > 19

@@ -9,8 +9,8 @@ from PIL import Image
 
 import plait
 from plait import nn, optim
+from plait.data import scoring
 from plait.data.framing import Wishes
-from plait.data.loading import load_for_scoring
 from plait.data.options import Options
 from tests.data.files import save
 from tests.data.public import Files, photo
@@ -85,6 +85,37 @@ def test_a_group_in_two_given_splits_is_left_out_of_the_score(tmp_path):
     assert len(files.loaded(group_column="who").test) == 3
 
 
+def test_patients_do_not_cross_given_splits_or_come_back_in_other_data(tmp_path):
+    files = Files(tmp_path / "set")
+    for n in range(24):
+        files.image(f"{n}.png")
+    for name, own in ("train", range(14)), ("test", range(14, 24)):
+        files.text(f"{name}.csv", "file,label,patient_id", *(f"{n},{n % 2},P{n // 4}" for n in own))
+    data = files.loaded()
+    assert len(data.test) == 8
+    assert len(files.loaded(group_column="none").test) == 10
+    model = scoring.Model(
+        "classification", "01", Wishes(preprocessing=data.preprocessing), data._record()
+    )
+    assert scoring.load(files.root / "test.csv", model, Options(), {}).left_out == 2
+
+
+def test_a_history_goes_with_the_weights_into_splits_of_ones_own(caplog):
+    whole = plait.data.Split(np.array([photo(str(n), 4).T for n in range(12)]), np.arange(12) % 3)
+    net = plait.Network(nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), optimizer=optim.SGD(0.1))
+    fresh = net.state_dict()
+
+    def validated(train, validation):
+        data = plait.data.Dataset(whole.take(train), validation=whole.take(validation))
+        return plait.fit(net, data, epochs=1, batch_size=1, progress=False)[0].validation.samples
+
+    assert validated(slice(6), slice(6, 12)) == 6
+    assert validated(slice(9, 12), slice(4, 9)) == 3
+    assert "has 3 images in place of 5" in caplog.text
+    net.load_state_dict(fresh)
+    assert validated(slice(6, 12), slice(6)) == 6
+
+
 def changed(folder, r):
     """Adds, renames, copies and moves some files."""
     for _ in range(r.randint(1, 6)):
@@ -131,12 +162,13 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
         changed(folder, r)
         saved = plait.load_checkpoint(run)
         wishes = Wishes(preprocessing=saved.preprocessing)
-        found = load_for_scoring(
-            folder, "classification", "abc", wishes, Options(), {}, saved._record
-        )
+        about = scoring.Model("classification", "abc", wishes, saved._record)
+        found = scoring.load(folder, about, Options(), {})
         for own in *scored, pictures_in(found.split):
             assert not own & trained
             compared += len(own)
         scored.clear()
-        saved._history.attach(model)
+        if generation % 2:  # Otherwise the model itself remembers.
+            model = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
+            model.load_state_dict(saved.state)
     assert compared > 6

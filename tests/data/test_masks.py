@@ -18,6 +18,10 @@ def files(tmp_path):
     ("image", "mask"),
     [
         ("scans/{n}.png", "lesions/{n}.png"),
+        ("Aufnahmen/{n}.png", "Befunde/{n}.png"),
+        ("images_for_segmentation/{n}.png", "masks/{n:03}.png"),
+        ("im/case{n}.png", "gt/case{n}seg.png"),
+        ("images/t{n}_0000.png", "masks/t{n}_0000_mask.png"),
         ("Original/{n}.tif", "Ground Truth/{n}.tif"),
         ("PNGImages/Ped{n:05}.png", "PedMasks/Ped{n:05}_mask.png"),
         ("701_StillsRaw_full/seq_{n}.png", "LabeledApproved_full/seq_{n}_L.png"),
@@ -64,6 +68,7 @@ def test_masks_pair_with_their_images_by_name(files, image, mask, count):
         ("Task1-2_{split}_Input/I_{n}.png", "Task1_{split}_GroundTruth/I_{n}_segmentation.png"),
         ("DUTS-{short}/DUTS-{short}-Image/{n}.png", "DUTS-{short}/DUTS-{short}-Mask/{n}.png"),
         ("{split}/{split}{n}.png", "masks/{split}{n}.png"),
+        ("{split}A_{n}.bmp", "{split}A_{n}_anno.bmp"),
     ],
 )
 def test_masks_in_splits(files, image, mask):
@@ -88,6 +93,40 @@ def test_two_kinds_of_mask(files):
     assert "mask/00_training_mask.gif" in str(files.check(masks="1st_manual"))
     with pytest.raises(plait.DataError, match="matches no file"):
         files.loaded(masks="2nd_manual")
+
+
+def test_a_picture_of_the_masks_is_neither_mask_nor_image(files):
+    for n in range(12):
+        files.pair(f"{n}_json/img.png", f"{n}_json/label.png")
+        files.image(f"{n}_json/label_viz.png")
+    files.check()
+
+
+def test_masks_of_objects_are_set_aside_only_for_masks_of_classes(files):
+    for n in range(12):
+        files.pair(f"images/{n}.png", f"object_masks/{n}.png")
+        files.mask(f"fov/{n}.png")
+    files.check(**files.refused("fov, object_masks")[1])
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_with_no_name_to_go_by_masks_must_follow_their_images(files, follows):
+    y, x = np.mgrid[:SIDE, :SIDE]
+    for n in range(12):
+        save(files.root / f"b/{n}.png", mask := blob(str(n)))
+        save(files.root / f"a/{n}.png", (5 * x + 3 * y + n + mask // 4 * follows).astype("u1"))
+    if not follows:
+        assert files.refused("may be masks, or a class")[0] == {"masks": "b"}
+    assert files.loaded(**{} if follows else {"masks": "b"}).classes == ("0", "255")
+
+
+def test_lists_may_name_folders(files):
+    for video, n in ((video, n) for video in ("bear", "car", "elk") for n in range(4)):
+        split = "validation" if video == "elk" else "train"
+        files.pair(f"JPEGImages/{video}/{n}.png", f"Annotations/{video}/{n}.png", split)
+    files.text("ImageSets/train.txt", "bear", "car")
+    files.text("ImageSets/val.txt", "elk")
+    files.check()
 
 
 def test_two_raters_beside_each_image(files):
@@ -164,13 +203,25 @@ def test_masks_and_lists_of_classes_can_be_either(files):
 
 
 @pytest.mark.parametrize(
-    "classes", [("cat", "dog"), ("mask", "no_mask"), ("mask", "face"), ("real", "fake")]
+    "classes",
+    [
+        ("cat", "dog"),
+        ("mask", "no_mask"),
+        ("mask", "face"),
+        ("real", "fake"),
+    ],
 )
 @pytest.mark.parametrize("drawn", [False, True])
 def test_classes_with_the_same_names_are_not_masks(files, classes, drawn):
     for name in (f"{c}/{n}.png" for c in classes for n in range(6)):
         save(files.root / name, blob(name) if drawn else photo(name))
     assert files.loaded().classes == tuple(sorted(classes))
+
+
+def test_a_class_whose_name_ends_in_mask(files):
+    for c, n in ((c, n) for c in ("face", "face_mask") for n in range(6)):
+        files.image(f"{c}/{n}.jpg", c)
+    files.check()
 
 
 def test_real_pictures_on_black_are_not_masks(files):
@@ -279,6 +330,7 @@ def written(files, masks, suffix=".png", **options):
         ((0, 7, 26, 255), "0 7 26"),
         ((0, 255), "0 255"),
         ((1, 255), "1 255"),
+        ((0, 29, 255), "0 29 255"),
         ((0, 128, 255), "0 128 255"),
         ((0, 64, 128, 192, 255), "0 64 128 192 255"),
     ],
@@ -355,6 +407,22 @@ def test_several_blurred_classes_need_their_values(files, suffix):
     assert np.mean((labels != wanted) & (labels != 255)) < 0.01
 
 
+def test_soft_masks_in_other_colours_and_beside_masks_of_0_and_1(files):
+    soft = [
+        np.asarray(Image.fromarray(x).resize((48, 48), Image.Resampling.BILINEAR))
+        for x in discs(96)
+    ]
+    for masks in (
+        [np.dstack([x * 0 + 255, ~x, ~x]) for x in soft],
+        [(x * (38 / 255)).round().astype("u1") for x in soft],
+        [x.astype("u2") * 257 for x in soft],
+        [*soft[:4], *discs(48, (1,))[4:]],
+    ):
+        data = written(files, masks).loaded()
+        assert len(data.classes) == 2
+        assert np.mean(data.train.labels[:] == np.array(discs(48, (1,)))) > 0.98
+
+
 def test_numbers_of_classes_in_a_jpeg_are_refused(files):
     written(files, discs(32, (1, 2)), ".jpg")
     with pytest.raises(plait.DataError, match="JPEG changes"):
@@ -365,6 +433,8 @@ def test_many_thin_classes_stay_classes(files):
     masks = np.zeros((6, 32, 32), np.uint8)
     masks[:, 3:28:5] = np.arange(50, 251, 50)[:, None]
     assert len(written(files, masks).loaded().classes) == 6
+    masks[:, 20:, 20:] = 255
+    assert len(written(files, masks).loaded().classes) == 7
     masks = np.random.default_rng(0).integers(0, 150, (6, 32, 32), np.uint8)
     masks[:, 0] = 255
     assert len(written(files, masks).loaded().classes) == 150

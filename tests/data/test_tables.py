@@ -99,6 +99,13 @@ def test_pixel_rows_in_other_arrangements(tmp_path):
     assert loaded(tmp_path, pixel_rows(IMAGES)) == expected(IMAGES, LABELS, "012")
 
 
+def test_pixels_in_one_cell(tmp_path):
+    rows = [[label, " ".join(map(str, pixels)), "Training"] for label, *pixels in pixel_rows()]
+    assert loaded(tmp_path, [["emotion", "pixels", "Usage"], *rows]) == expected(
+        GREY, LABELS, "012"
+    )
+
+
 def test_a_competitions_folder(tmp_path, caplog):
     (tmp_path / "test.csv").write_text(text([row[1:] for row in [PIXEL_HEADER, *pixel_rows()]]))
     (tmp_path / "sample_submission.csv").write_text("ImageId,Label\n1,0\n")

@@ -52,6 +52,16 @@ def test_the_same_program_resumes_with_fit(home, case):
     assert data.classes == plait.load_checkpoint("fit").classes
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_its_preprocessing_gives_its_own_splits(home):
+    own = plait.data.load("set", preprocessing=plait.load_checkpoint("fit").preprocessing)
+    data = plait.data.Dataset(
+        own.train, validation=own.validation, classes=own.classes, preprocessing=own.preprocessing
+    )
+    old.fit(data, "fit")
+    assert_ends_as(home, "fit")
+
+
 @pytest.mark.parametrize("case", ["jpeg_folders"])
 def test_its_weights_bring_their_images_and_not_their_framing(home):
     old.command("train", "set", "--weights", "command", "--epochs", 1, "--out", "next")

@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,9 +14,11 @@ from plait.cli.picture import is_sheet, write_samples
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
-from plait.data import loading, report
+from plait.data import Dataset, loading, report
 from plait.data.framing import Wishes
-from plait.train.pretrained import load_pretrained
+from plait.data.options import NONE, UnmatchedError
+from plait.train.history import avoiding, history_of
+from plait.train.pretrained import Pretrained, load_pretrained
 
 DataArgument = Annotated[
     Path, typer.Argument(help="A folder of images with their labels or masks; or a table, or .npz.")
@@ -41,12 +45,25 @@ def data(
         raise InvalidArgument(f"data: --out is {out}; its name must end in .png")
     if out and os.path.lexists(out) and not overwrite and not is_sheet(out):
         raise DataError(f"{out}: it exists already; choose another name, or pass --overwrite")
-    model = load_pretrained(weights).preprocessing if weights else None
-    wishes = Wishes.checked(
-        "data", size_from("data", size), flags.channels, model, flags.crop, flags.alpha
-    )
+    trained = load_pretrained(weights) if weights else None
     logging.getLogger("plait").disabled = True  # The report has all that loading would tell.
-    found = loading.loaded(as_path("data", data), flags.options, wishes)
+    found = loaded_for("data", as_path("data", data), size_from("data", size), flags, trained)
+    if trained and (history := history_of(trained.state)):
+        found = avoiding(found, [history])[0]
     print(json.dumps(report.facts(found)) if as_json else found)
     if out:
         write_samples(out, found)
+
+
+def loaded_for(
+    who: str, path: Path, size: Any, flags: Flags, trained: Pretrained | None
+) -> Dataset:
+    """A run that is trained on keeps its groups, where this data has that column too."""
+    model, options = trained.preprocessing if trained else None, flags.options
+    wishes = Wishes.checked(who, size, flags.channels, model, flags.crop, flags.alpha)
+    history = history_of(trained.state) if trained else None
+    column = history.options.get("group_column") if history else None
+    if column and column != NONE and not options.group_column:
+        with suppress(UnmatchedError):
+            return loading.loaded(path, replace(options, group_column=str(column)), wishes)
+    return loading.loaded(path, options, wishes)

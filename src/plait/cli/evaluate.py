@@ -12,10 +12,12 @@ from plait.core.errors import DataError
 from plait.core.files import as_path
 from plait.core.notices import notify
 from plait.core.tables import table
+from plait.data import scoring
 from plait.data.framing import Wishes
-from plait.data.loading import Scored, load_for_scoring
 from plait.data.options import CLASSIFICATION, SEGMENTATION
 from plait.data.readers.reading import WHOLE
+from plait.data.readers.words import TRAIN
+from plait.data.scoring import Scored
 from plait.models.registry import classifiers
 from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.network import Network
@@ -54,12 +56,13 @@ def evaluate(
     name, pools = found.name, found.pools
     report = class_report(net, found.split, pools.preprocessing, pools.classes, pools.ignore_index)
     if as_json:
-        counts = {"skipped": found.skipped, "left_out": found.left_out}
+        counts = {"skipped": len(found.source.skipped), "left_out": found.left_out}
         print(json.dumps(report | {"split": name} | counts))
         return
     scores = f"accuracy {report['accuracy']:.2%}  loss {report['loss']:.4f}"
     others = f" ({found.left_out:,} left out)" if found.left_out else ""
-    print(f"{'' if name == WHOLE else name + ' '}{scores}  on {report['samples']:,} images{others}")
+    is_rest = name == WHOLE or (name == TRAIN and found.left_out)
+    print(f"{'' if is_rest else name + ' '}{scores}  on {report['samples']:,} images{others}")
     print(_class_table(report), _confusions(report), sep="\n\n", end="\n", flush=True)
 
 
@@ -69,11 +72,11 @@ def _to_score(path: Path, checkpoint: Checkpoint, flags: Flags, include_trained:
     crop = how.crop or False if flags.crop is None else flags.crop
     wishes = Wishes.checked("evaluate", None, flags.channels, how, crop, flags.alpha)
     task = CLASSIFICATION if checkpoint.description.name in classifiers() else SEGMENTATION
-    record, remembered = checkpoint._history.of_data(path, flags.options)
-    avoided = None if include_trained else record
-    return load_for_scoring(
-        path, task, checkpoint.classes, wishes, flags.options, remembered, avoided
+    history = checkpoint._history.of_data(path, flags.options)
+    model = scoring.Model(
+        task, checkpoint.classes, wishes, None if include_trained else history.record
     )
+    return scoring.load(path, model, flags.options, history.options)
 
 
 def _class_table(report: dict[str, Any]) -> str:

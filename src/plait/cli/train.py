@@ -12,7 +12,7 @@ import typer
 from plait import dist, models, nn, optim
 from plait.cli import choices
 from plait.cli.choices import PRECISIONS, Choices
-from plait.cli.data import DataArgument
+from plait.cli.data import DataArgument, loaded_for
 from plait.cli.monitor import monitoring
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.core import launcher, seeding
@@ -132,7 +132,9 @@ def _data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) -
     if flags.alpha not in (None, how.alpha) or (flags.crop is not None and crop != how.crop):
         raise DataError(f"{folder}: cannot resume with another --alpha or --crop than it had")
     if isinstance(how, migration.FirstPreprocessing):
-        if found := migration.found_again(path, saved.classes, how, saved._settings, flags.options):
+        if flags.options.given().keys() & {"ignore", "mask_values", "group_column"}:
+            raise DataError(f"{folder}: cannot resume with other labels or groups than it had")
+        if found := how._own_data(path, flags.options, None):
             return found
         raise DataError(
             f"{folder}: cannot resume: {path} does not give the training images that the run had; "
@@ -148,11 +150,7 @@ def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dat
     trained = None if given.weights is None else load_pretrained(given.weights, model=given.model)
     if trained:
         given.model = trained.name
-    preprocessing = trained.preprocessing if trained else None
-    wishes = Wishes.checked(
-        "train", given.size, flags.channels, preprocessing, flags.crop, flags.alpha
-    )
-    data = loading.loaded(path, flags.options, wishes)
+    data = loaded_for("train", path, given.size, flags, trained)
     if len(data.classes) < 2:
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
     chosen = choices.completed(given, data)

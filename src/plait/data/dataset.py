@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from plait.core import options
 from plait.core.arrays import Array, as_array
 from plait.core.dtypes import INTEGERS
 from plait.core.errors import InvalidArgument
-from plait.data import report
+from plait.data import identity, report
 from plait.data.batches import batches
 from plait.data.lazy import LazyArray, Samples, taken
 from plait.data.preprocessing import Preprocessing
@@ -57,6 +59,10 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @functools.cached_property
+    def _hashes(self) -> Array:
+        return identity.of_images(self.images)
 
     def take(self, indices: Any) -> Split:
         """The samples that a slice, a list of indices or a mask picks."""
@@ -124,6 +130,20 @@ class Dataset:
     def _is_as_loaded(self) -> bool:
         """Whether `load` made it, and its caller has put no other splits in."""
         return self._loaded == (self.train, self.validation, self.test)
+
+    def _record(self) -> Array:
+        """The hashes of the training images, and of their groups."""
+        groups = self._source.trained_groups if self._source and self._is_as_loaded() else ()
+        return identity.record_of(self.train._hashes, groups)
+
+    def _without(self, record: Array) -> Dataset:
+        """A copy that scores none of the record's images."""
+        made = copy.copy(self)
+        for name in "validation", "test":
+            split = getattr(self, name)
+            if split and len(record) and (known := identity.recorded(record, split._hashes)).any():
+                setattr(made, name, None if known.all() else split.take(~known))
+        return made
 
     def __str__(self) -> str:
         return report.text(report.facts(self))

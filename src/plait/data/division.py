@@ -35,24 +35,18 @@ class Division:
     unscored: list[str] = field(default_factory=list)
     copies: list[list[str]] = field(default_factory=list)
     conflicts: list[list[str]] = field(default_factory=list)
-    trained_before: int = 0
     is_held_out: bool = False
 
 
-def divided(
-    pools: Mapping[str, Pool],
-    share: float | None,
-    record: Array,
-    trained_groups: Sequence[str] = (),
-) -> Division:
-    """`record` has the hashes that the model has trained on. Without a train pool, none is made."""
+def divided(pools: Mapping[str, Pool], share: float | None, record: Array) -> Division:
+    """`record` has the hashes that the model has trained on. Only a train pool is divided."""
     order = [name for name in (TRAIN, VALIDATION, TEST) if name in pools]
     ends = np.cumsum([len(pools[name].rows) for name in order])
     spans = {
         name: slice(end - len(pools[name].rows), end) for name, end in zip(order, ends, strict=True)
     }
     hashes = np.concatenate([pools[name].hashes for name in order])
-    groups = [group for name in order for group in _groups(pools[name])]
+    groups = [group for name in order for group in pools[name].groups]
     units, found = _units(hashes[:, 0], groups), Division()
 
     def name_of(n: int) -> str:
@@ -63,8 +57,10 @@ def divided(
     for same in _copies(hashes[:, 0]):
         found.copies.append(list(map(name_of, same)))
         found.conflicts += found.copies[-1:] * (len(set(marks[same].tolist())) > 1)
-    theirs = set(trained_groups) - {""}
-    is_known = identity.recorded(record, hashes) | np.array([group in theirs for group in groups])
+    by_group = {group: identity.of_text(group) for group in set(groups) - {""}}
+    pairs = zip(groups, hashes[:, 0].tolist(), strict=True)
+    keys = np.array([by_group.get(group, picture) for group, picture in pairs], np.uint64)
+    is_known = identity.recorded(record, np.column_stack([hashes, keys]))
     was_trained = np.isin(units, units[is_known])
     firsts = np.unique(units, return_index=True)[1][units]
     for name, span in spans.items():
@@ -73,14 +69,13 @@ def divided(
             tie = "a copy of" if hashes[n, 0] == hashes[firsts[n], 0] else "in the group of"
             found.unscored.append(f"{name_of(n)}: it is {tie} {name_of(firsts[n])}")
         is_seen = was_trained[span] & ~is_later & (name != TRAIN)
-        found.trained_before += int(is_seen.sum())
         if (kept := ~is_later & ~is_seen).any():
             found.members[name] = pools[name], kept
     if TRAIN in pools and VALIDATION not in found.members:
         span, pool = spans[TRAIN], pools[TRAIN]
         # What a given split has too is trained on, so that a checkpoint's record tells it.
         is_free = ~was_trained[span] & ~np.isin(units[span], units[span.stop :])
-        draws = _draws(hashes[span, 0], groups[span], units[span])
+        draws = _draws(keys[span], units[span])
         kinds = (
             np.zeros(len(draws), int) if pool.part.has_masks else np.asarray(pool.targets.labels)
         )
@@ -89,11 +84,6 @@ def divided(
             found.members |= {TRAIN: (pool, ~held), VALIDATION: (pool, held)}
             found.is_held_out = True
     return found
-
-
-def _groups(pool: Pool) -> list[str]:
-    groups = pool.part.groups
-    return [groups[n] for n in pool.rows] if groups else [""] * len(pool.rows)
 
 
 def _units(pictures: Array, groups: Sequence[str]) -> Array:
@@ -123,15 +113,10 @@ def _copies(pictures: Array) -> list[list[int]]:
     return list(found.values())
 
 
-def _draws(pictures: Array, groups: Sequence[str], units: Array) -> Array:
+def _draws(keys: Array, units: Array) -> Array:
     """A unit has its members' largest, so that a new member can only move it toward training."""
-    by_group = {group: identity.of_text(group) for group in set(groups) - {""}}
-    own = [
-        by_group.get(group, picture)
-        for group, picture in zip(groups, pictures.tolist(), strict=True)
-    ]
     largest = np.zeros(units.max() + 1)
-    np.maximum.at(largest, units, np.array(own, np.uint64) / 2.0**64)
+    np.maximum.at(largest, units, keys / 2.0**64)
     drawn: Array = largest[units]
     return drawn
 

@@ -7,6 +7,7 @@ which holds even if a later decoder rounds in another way. An array has only the
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,10 @@ def of_images(images: Samples) -> Array:
 
 
 def recorded(record: Array, hashes: Array) -> Array:
-    """Which images are in a record, which is a sorted array of hashes of both kinds."""
+    """Which images are in a record, which is a sorted array of hashes of any kind."""
     return np.asarray(np.isin(hashes, record).any(1))
 
 
-def record_of(images: Samples, earlier: Array = NOTHING) -> Array:
-    return np.union1d(of_images(images), earlier)
+def record_of(hashes: Array, groups: Iterable[str] = ()) -> Array:
+    of_groups = np.array([of_text(group) for group in set(groups) if group], np.uint64)
+    return np.union1d(hashes, of_groups)

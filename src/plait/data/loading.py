@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import listed, notify
 from plait.data import identity, report
-from plait.data.dataset import Dataset, Split
+from plait.data.dataset import Dataset
 from plait.data.division import divided
 from plait.data.framing import Wishes
 from plait.data.options import (
@@ -25,7 +25,6 @@ from plait.data.options import (
     REGRESSION,
     SEGMENTATION,
     Options,
-    UnmatchedError,
     refusal,
 )
 from plait.data.preprocessing import Preprocessing
@@ -33,7 +32,7 @@ from plait.data.readers import arrays, decision, values
 from plait.data.readers.reading import WHOLE, Part, Reading
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pools, pooled
-from plait.data.source import Source, recalled, split_of
+from plait.data.source import Source
 
 _Path: TypeAlias = str | PathLike[str]
 _Values: TypeAlias = int | str | Sequence[int | str]
@@ -77,7 +76,10 @@ def load(
     share = None if hold_out is None else checks.number(who, "hold_out", hold_out, 0, 0.5)
     wishes = Wishes.checked(who, size, channels, preprocessing, crop, alpha)
     options = Options.checked(who, {f.name: given[f.name] for f in dataclasses.fields(Options)})
-    return loaded(as_path(who, path), options, wishes, share)
+    source = as_path(who, path)
+    is_plain = (size, crop, alpha) == (None, None, None)
+    own = preprocessing._own_data(source, options, share) if preprocessing and is_plain else None
+    return own or loaded(source, options, wishes, share)
 
 
 def loaded(
@@ -163,62 +165,3 @@ def read_image(path: _Path, preprocessing: Preprocessing) -> Array:
     if not isinstance(preprocessing, Preprocessing):
         raise InvalidArgument(f"read_image: got {preprocessing!r}; expected Preprocessing")
     return preprocessing(preprocessing._read(file)[0][None])
-
-
-class Scored(NamedTuple):
-    """`split` is None if nothing is left. `left_out` counts the images that may not be scored."""
-
-    name: str
-    split: Split | None
-    pools: Pools
-    left_out: int
-    skipped: int
-
-
-def load_for_scoring(
-    path: Path,
-    task: str,
-    classes: Sequence[str],
-    wishes: Wishes,
-    given: Options,
-    remembered: Mapping[str, Any],
-    record: Array | None,
-) -> Scored:
-    """The test split, else the validation split, else what there is.
-
-    With a `record` of hashes, it lacks those images, and what an earlier split has too.
-    """
-    options, reading = _read_as_remembered(path, given, remembered, classes)
-    if (has_masks := next(iter(reading.parts.values())).has_masks) != (task == SEGMENTATION):
-        cause = f"it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
-        raise refusal(path, cause, ("if it can be read as that was", {"task": task}))
-    name = next(name for name in (TEST, VALIDATION, TRAIN, WHOLE) if name in reading.parts)
-    parts, train = {TEST: reading.parts[name]}, reading.parts.get(TRAIN)
-    if name == TEST and VALIDATION in reading.parts and record is not None:
-        parts[VALIDATION] = reading.parts[VALIDATION]
-    # As in training, the training images tell the scale of all the splits.
-    pools = pooled(parts, wishes, options, classes, is_scored=True, white_from=train)
-    pool, groups = pools.by_split[TEST], (train and name != TRAIN and train.groups) or ()
-    division = divided(pools.by_split, 0, identity.NOTHING if record is None else record, groups)
-    chosen = division.members.get(TEST, (pool, np.zeros(len(pool.rows), bool)))[1] | (
-        record is None
-    )
-    source = Source(path, options, 0, reading, pools, division)
-    for line in report.notices(source):
-        notify(line)
-    split = split_of(pool, chosen) if chosen.any() else None
-    return Scored(name, split, pools, int((~chosen).sum()), len(source.skipped))
-
-
-def _read_as_remembered(
-    path: Path, given: Options, remembered: Mapping[str, Any], classes: Sequence[str]
-) -> tuple[Options, Reading]:
-    """Other data may lack what a run's options name. Those are dropped."""
-    kept = recalled(remembered, path, given)
-    while True:
-        options = Options.checked("evaluate", kept | given.given())
-        try:
-            return options, read(path, options, classes)
-        except UnmatchedError as error:
-            if kept.pop(error.name, None) is None:
-                raise

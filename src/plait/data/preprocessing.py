@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,6 +24,10 @@ from plait.graph.kinds import cast, mapped
 from plait.graph.nodes import Value
 from plait.graph.trace import record
 from plait.runtime.plan_cache import PlanCache
+
+if TYPE_CHECKING:
+    from plait.data.dataset import Dataset
+    from plait.data.options import Options
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 MAX_SIDE = 8192
@@ -110,6 +114,10 @@ class Preprocessing:
     @property
     def _scale(self) -> Scale:
         return Scale(self.white, self.integer_white, self.float_white)
+
+    def _own_data(self, path: Path, given: Options, share: float | None) -> Dataset | None:
+        """For a run whose rules of reading were others, its data set as it had it."""
+        return None
 
     def _frame(self, who: object) -> Frame:
         if self.size is None:

@@ -36,6 +36,11 @@ class Pool:
     sizes: list[tuple[int, int]]
     targets: Targets = field(init=False)
 
+    @property
+    def groups(self) -> list[str]:
+        own = self.part.groups
+        return [own[n] for n in self.rows] if own else [""] * len(self.rows)
+
     def name(self, n: int) -> str:
         images = self.part.images
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from plait.core.arrays import Array
-from plait.core.notices import notify
-from plait.data import identity, lazy
+from plait.data import lazy
 from plait.data.dataset import Dataset, Split
 from plait.data.division import Division, divided
 from plait.data.options import NAMES, Options
@@ -54,15 +54,14 @@ class Source:
 
     def avoiding(self, record: Array, data: Dataset) -> Dataset:
         """The data set, divided again so that none of the record's images is scored."""
-        scored = [split.images for split in (data.validation, data.test) if split]
-        if not any(identity.recorded(record, identity.of_images(x)).any() for x in scored):
-            return data
-        division = divided(self.pools.by_split, self.share, record)
-        if count := division.trained_before:
-            notify(f"{count:,} images are left out of the score: the weights have trained on them")
-        again = replace(self, division=division).dataset()
+        again = replace(self, division=divided(self.pools.by_split, self.share, record)).dataset()
         again.classes, again.preprocessing = data.classes, data.preprocessing
         return again
+
+    @property
+    def trained_groups(self) -> list[str]:
+        pool, chosen = self.division.members[TRAIN]
+        return list(itertools.compress(pool.groups, chosen))
 
     def remembered(self) -> dict[str, Any]:
         """The options for a run to keep, with the values that were found to be ignored.

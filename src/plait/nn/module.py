@@ -15,7 +15,7 @@ from plait.graph.autodiff import backpropagate
 from plait.graph.blend import Into, blend_factors
 from plait.graph.views import Identity, full
 from plait.nn import passes, states
-from plait.nn.parts import PLANS, HasParts, Parameter, matching, version, walk
+from plait.nn.parts import PLANS, HasParts, Parameter, matching, pass_history, version, walk
 from plait.ops.checks import Blend, Tensor, type_of
 from plait.runtime.inputs import writable_spec
 from plait.runtime.plan import check_arity
@@ -145,6 +145,7 @@ class Module(HasParts):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads every entry or none. The error names what is missing, extra or misshapen."""
         states.load_state_dict(walk(self), state)
+        pass_history(state, self)
 
 
 def blended(who: str, results: Any, out: Any, blend: Blend) -> Any:

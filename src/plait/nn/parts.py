@@ -26,6 +26,8 @@ from plait.graph.state import State
 
 # The attribute that holds a module's plans. It is no part of the model.
 PLANS = "_plait_plans"
+# The one that tells what its weights were trained on. A state dict may have it too.
+HISTORY = "_plait_history"
 _SETTINGS = (bool, int, float, str, type(None), np.generic)
 
 
@@ -112,7 +114,7 @@ def _visit(
             found.append((f"{prefix}{key}", part))
             continue
         # A part may refer back to a module above it, or be a value that `forward` left behind.
-        if key == PLANS or id(part) in above or isinstance(part, Value):
+        if key in (PLANS, HISTORY) or id(part) in above or isinstance(part, Value):
             continue
         name = f"{prefix}{key}"
         if isinstance(part, list | tuple):
@@ -125,6 +127,16 @@ def _visit(
                 _visit(name + ".", part._parts().items(), (*above, id(part)), found)
             elif isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part):
                 _visit(name + ".", _attributes(part).items(), (*above, id(part)), found)
+
+
+def pass_history(state: object, model: object) -> None:
+    """For when the model has taken all its weights from this state dict."""
+    for _, part in walk(model):
+        if isinstance(part, HasParts):
+            getattr(part, "__dict__", {}).pop(HISTORY, None)
+    vars(model).pop(HISTORY, None)
+    if history := getattr(state, HISTORY, None):
+        vars(model)[HISTORY] = history
 
 
 def version(model: object) -> Hashable:

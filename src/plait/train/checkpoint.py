@@ -7,6 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -26,7 +27,7 @@ from plait.models.registry import Description
 from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train import migration
-from plait.train.history import History
+from plait.train.history import History, State
 from plait.train.migration import FirstPreprocessing
 from plait.train.tensor_files import read_tensors
 
@@ -63,7 +64,11 @@ class Checkpoint:
 
     @property
     def _history(self) -> History:
-        return History(self._record, self.classes, self.preprocessing, self._settings)
+        first = self.preprocessing if isinstance(self.preprocessing, FirstPreprocessing) else None
+        return History(self._record, self._settings.get("reading", {}), first)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "state", State(self.state, self._history))
 
     @property
     def epoch(self) -> int:
@@ -81,10 +86,11 @@ class Checkpoint:
             with seeding.drawing_from(np.random.default_rng(0)):
                 model = models.create(**dataclasses.asdict(self.description))
             # The loss may have had parameters of its own.
-            model.load_state_dict({k: v for k, v in self.state.items() if not matches(k, "loss")})
+            own = {name: x for name, x in self.state.items() if not matches(name, "loss")}
+            model.load_state_dict(State(own, self._history))
         except InvalidArgument as error:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
-        return self._history.attach(model)
+        return model
 
     def save(self, path: str | PathLike[str]) -> None:
         """Replaces the file in one step, so a kill or a full disk leaves the old one whole."""
@@ -122,6 +128,10 @@ def load_checkpoint(path: str | PathLike[str]) -> Checkpoint:
         return parsed(file, *read_tensors(file))
     if (found := first_whole(file, (BEST, LAST))) is None:
         raise DataError(f"{file}: there is no {BEST} or {LAST} here; is it a run folder?")
+    if found._record is None:  # A run of format 1 may have gone on since its best epoch.
+        with suppress(DataError):
+            last = parsed(file / LAST, *read_tensors(file / LAST))
+            found = dataclasses.replace(found, _record=last._record, _settings=last._settings)
     return found
 
 
@@ -173,9 +183,7 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
             {name: x for name, x in arrays.items() if not name.startswith(_TRAINING)},
             model and Description(**{**model, "size": tuple(model["size"])}),
             tuple(map(str, about["classes"])),
-            (FirstPreprocessing if about["first_rules"] else Preprocessing)(
-                **about["preprocessing"]
-            ),
+            migration.preprocessing_of(about),
             position,
             dict(about["settings"]),
             {n.removeprefix(_TRAINING): x for n, x in arrays.items() if n.startswith(_TRAINING)},

@@ -1,54 +1,98 @@
-"""The images that a model's weights have been trained on, which must never be scored."""
+"""The images that a model's weights have been trained on, which must never be scored.
+
+A model has a history from a checkpoint or from `fit`. It goes with the weights: loading a state
+dict replaces it by that state's, which has one only if it came from a checkpoint.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from plait.core.arrays import Array
 from plait.core.notices import notify
-from plait.data import Preprocessing, identity
+from plait.data import Dataset, identity
 from plait.data.options import Options
 from plait.nn import Module
-from plait.nn.parts import walk
-from plait.train import migration
-
-_ATTRIBUTE = "_plait_history"
+from plait.nn.parts import HISTORY, walk
+from plait.train.migration import FirstPreprocessing
 
 
 class History:
-    """That of one checkpoint. `record` has the images' hashes, sorted, unless it is of format 1."""
+    """`record` has the hashes of the images and of their groups, sorted. `options` read them.
+
+    A checkpoint of format 1 has neither, but the preprocessing `first`, which may find them.
+    """
 
     def __init__(
         self,
         record: Array | None,
-        classes: Sequence[str],
-        preprocessing: Preprocessing,
-        settings: Mapping[str, Any],
+        options: Mapping[str, Any],
+        first: FirstPreprocessing | None = None,
     ) -> None:
-        self.record, self._about = record, (classes, preprocessing, settings)
+        self.record, self.options, self._first = record, options, first
 
-    def of_data(
-        self, path: Path, options: Options, share: float | None = None
-    ) -> tuple[Array, Mapping[str, Any]]:
-        """The record to score the data set at `path` by, and the options that the run read with."""
+    def __deepcopy__(self, _: object) -> History:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, (self.record, self.options)  # A preprocessing has plans, which stay here.
+
+    def of_data(self, path: Path, given: Options) -> History:
+        """With a record, for scoring the data set at `path`."""
         if self.record is not None:
-            return self.record, self._about[2].get("reading", {})
-        if (found := migration.found_again(path, *self._about, options, share)) and found._source:
-            return identity.record_of(found.train.images), found._source.remembered()
+            return self
+        found = self._first._own_data(path, given, None) if self._first else None
+        if found and found._source:
+            return History(found._record(), found._source.remembered())
         notify(
             "this run is from an earlier release, and has no record of its images. This is not its "
-            "data set, so any of them that are here too cannot be left out of the score"
+            "data set as it was, so any of them that are here cannot be left out of the score"
         )
-        return identity.NOTHING, {}
-
-    def attach(self, model: Module) -> Module:
-        setattr(model, _ATTRIBUTE, self)
-        return model
+        return History(identity.NOTHING, {})
 
 
-def history_of(model: Module) -> History | None:
-    """None unless the model, or a part of it, came from a checkpoint."""
+class State(dict[str, Array]):
+    """A state dict with the history of its weights."""
+
+    def __init__(self, arrays: Mapping[str, Array], history: History | None = None) -> None:
+        super().__init__(arrays)
+        setattr(self, HISTORY, history)
+
+
+def history_of(owner: object) -> History | None:
+    """For a model or a state dict."""
+    found: History | None = getattr(owner, HISTORY, None)
+    return found
+
+
+def histories_in(model: Module) -> list[History]:
+    """Its own, and those of its parts."""
     modules = (part for _, part in [("", model), *walk(model)] if isinstance(part, Module))
-    return next((found for part in modules if (found := vars(part).get(_ATTRIBUTE))), None)
+    return list(filter(None, map(history_of, modules)))
+
+
+def avoiding(data: Dataset, histories: list[History]) -> tuple[Dataset, Array]:
+    """The data set without these histories' images among those that it scores, and their record."""
+    source, record = data._source, identity.NOTHING
+    for history in histories:
+        own = history.of_data(source.path, source.options) if source else history
+        record = record if own.record is None else np.union1d(record, own.record)
+    if not len(record):
+        return data, record
+    if source and data._is_as_loaded():
+        again = source.avoiding(record, data)
+    else:
+        # Whoever scores their own training images means to.
+        again = data._without(np.setdiff1d(record, data._record()))
+    for name in "validation", "test":
+        before, after = (len(getattr(own, name) or ()) for own in (data, again))
+        if after < before:
+            notify(
+                f"the {name} split has {after:,} images in place of {before:,}: the weights have "
+                "trained on the others, or on their copies or groups"
+            )
+    return again, record

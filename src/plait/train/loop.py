@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from plait.core import options
-from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.files import as_path
 from plait.core.interrupts import Interrupts
@@ -25,11 +23,12 @@ from plait.data import Augmentation, Dataset, Split, identity
 from plait.data.batches import batches, epoch_batches
 from plait.dist.group import agree, gathered
 from plait.models.registry import describe, description_of
+from plait.nn.parts import pass_history
 from plait.optim.schedules import Schedule
 from plait.runtime import devices
 from plait.train import migration, snapshot
 from plait.train.checkpoint import Checkpoint, Position
-from plait.train.history import history_of
+from plait.train.history import History, State, avoiding, histories_in
 from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog
@@ -129,7 +128,8 @@ class Run:
         self._at, self._saved_at = Position(), time.monotonic()
         self._interrupts = Interrupts(enabled=self.folder is not None)
         if self.folder and (saved := self.folder.saved):
-            check_resumable(self.folder.path, saved._settings, self._settings)
+            hint = migration.HINT * isinstance(saved.preprocessing, FirstPreprocessing)
+            check_resumable(self.folder.path, saved._settings, self._settings, hint)
             self.net.load_state_dict(snapshot.divided(self.net, saved.state))
             try:
                 snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
@@ -151,33 +151,23 @@ class Run:
 
     def _adopt_the_history(self) -> None:
         """What the weights have trained on before is never scored, and stays in the record."""
-        saved, model = self.folder and self.folder.saved, self.net.model
+        saved, model = self.folder.saved if self.folder else None, self.net.model
         if saved and isinstance(saved.preprocessing, FirstPreprocessing):
-            if not isinstance(self.data.preprocessing, FirstPreprocessing):
-                about = saved.classes, saved.preprocessing, saved._settings, saved.state
-                if migration.resume_with(self.data, model, *about):
-                    describe(model, description_of(model) and saved.description)
-                    notify(
-                        "this run is from an earlier release, so the data is read as it was then"
-                    )
-            self._earlier = identity.NOTHING if saved._record is None else saved._record
-            return
-        history, source = saved._history if saved else history_of(model), self.data._source
-        self._earlier = (
-            history.record if history and history.record is not None else identity.NOTHING
-        )
-        if history and source and self.data._is_as_loaded():
-            self._earlier = history.of_data(source.path, source.options, source.share)[0]
-            self.data = source.avoiding(self._earlier, self.data)
-
-    @functools.cached_property
-    def _record(self) -> Array:
-        return identity.record_of(self.data.train.images, self._earlier)
+            if migration.resume_with(self.data, model, saved.preprocessing, saved.state):
+                describe(model, description_of(model) and saved.description)
+                notify("this run is from an earlier release, so its data is read as it was then")
+            earlier = identity.NOTHING if saved._record is None else saved._record
+        else:
+            self.data, earlier = avoiding(
+                self.data, [saved._history] if saved else histories_in(model)
+            )
+        self._record = np.union1d(earlier, self.data._record())
 
     def train(self) -> list[Epoch]:
         optimizer, history = self.net.optimizer, list[Epoch]()
         assert optimizer is not None
         factor = optimizer.lr_factor
+        pass_history(State({}, History(self._record, self._settings["reading"])), self.net.model)
         try:
             with self._interrupts, self._display.live(), self._open_log() as self._log:
                 while self._at.epoch < self.recipe.epochs and not self._has_stalled():

@@ -35,6 +35,10 @@ from plait.data.source import Source
 from plait.nn.parts import walk
 from plait.train.recipe import was_trained_on
 
+HINT = (
+    ". It is from an earlier release, whose splits you get from plait.data.load(path, "
+    "preprocessing=plait.load_checkpoint(run).preprocessing)"
+)
 # Format 1 read a table only if it was CSV, and took class folders where it was in doubt.
 _LAYOUTS: Sequence[dict[str, Any]] = (
     {},
@@ -42,7 +46,11 @@ _LAYOUTS: Sequence[dict[str, Any]] = (
     {"splits": "folders"},
     {"labels": "folders", "splits": "folders"},
     {"class_level": 1},
+    {"splits": NONE},
+    {"exclude": ("eval*",)},
 )
+# The share that was held out is not stored.
+_SHARES = *(n / 100 for n in range(51)), 1 / 3, 1 / 6, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,9 @@ class _Frame(Frame):
 
     def decode(self, path: Path, *, with_hashes: bool = False) -> tuple[Array, Note]:
         with pictures.opened(path) as file:
-            own = identity.shortened(hashlib.file_digest(file, "sha256"))
+            pixels = own = identity.shortened(hashlib.file_digest(file, "sha256"))
+            with suppress(Exception):  # Pillow may read what the decoders of today refuse.
+                pixels = identity.of_picture(pictures.read(file).values) if with_hashes else own
             image = pictures.open_image(file)
             size = pictures.upright_size(image)
             image.draft(None, (round(2 * max(self.size) / (self.crop or 1)),) * 2)
@@ -60,7 +70,7 @@ class _Frame(Frame):
                 shown = pictures.turned(shallow, pictures.turn_of(image))
             else:
                 shown = pictures.shown(image, self.channels)
-            return np.atleast_3d(np.asarray(self.resized(shown))), Note(size, hashes=(own, own))
+            return np.atleast_3d(np.asarray(self.resized(shown))), Note(size, hashes=(pixels, own))
 
     def fitted_exactly(self, values: Array) -> Array:
         if len(masks.distinct(values)) > masks.MAX_CLASSES:
@@ -80,7 +90,12 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 class FirstPreprocessing(Preprocessing):
-    """It decodes files as its model has always had them."""
+    """It decodes files as its model has always had them. `_run` has its classes and settings."""
+
+    _run: tuple[Sequence[str], Mapping[str, Any]] | None = None
+
+    def _own_data(self, path: Path, given: Options, share: float | None) -> Dataset | None:
+        return _found_again(path, self, *self._run, given, share) if self._run else None
 
     def _frame(self, who: object) -> Frame:
         return _Frame(**vars(super()._frame(who)), channels=len(self.mean))
@@ -89,6 +104,14 @@ class FirstPreprocessing(Preprocessing):
         return isinstance(other, Preprocessing) and as_record(self) == as_record(other)
 
     __hash__ = Preprocessing.__hash__
+
+
+def preprocessing_of(about: Mapping[str, Any]) -> Preprocessing:
+    if not about["first_rules"]:
+        return Preprocessing(**about["preprocessing"])
+    made = FirstPreprocessing(**about["preprocessing"])
+    object.__setattr__(made, "_run", (tuple(map(str, about["classes"])), dict(about["settings"])))
+    return made
 
 
 def upgraded(about: dict[str, Any]) -> dict[str, Any]:
@@ -102,13 +125,13 @@ def upgraded(about: dict[str, Any]) -> dict[str, Any]:
     return about | {"settings": settings, "first_rules": True}
 
 
-def found_again(
+def _found_again(
     path: Path,
-    classes: Sequence[str],
     preprocessing: Preprocessing,
+    classes: Sequence[str],
     settings: Mapping[str, Any],
     given: Options,
-    share: float | None = None,
+    share: float | None,
 ) -> Dataset | None:
     """The data set as the run had it. None if these are not its files."""
     count = settings.get("training images", [0])[0]
@@ -119,13 +142,16 @@ def found_again(
             reading = loading.read(path, options, known)
             parts = loading.training_parts(path, reading)
             # Decoding takes long. At most half was held out, and few files were unreadable.
-            if count <= len(parts[TRAIN].images) <= 3 * count:
-                pools = pooled(parts, wishes, options, known)
-                division = _divided(pools.by_split, share)
-                data = Source(path, options, share, reading, pools, division).dataset()
-                if was_trained_on(settings, data.train) and len(data.classes) == len(classes):
-                    data.classes = tuple(classes)
-                    return data
+            if not count <= len(parts[TRAIN].images) <= 3 * count:
+                continue
+            pools = pooled(parts, wishes, options, known)
+            for own in dict.fromkeys([share, None, *_SHARES]):
+                division = _divided(pools.by_split, own)
+                if division.members[TRAIN][1].sum() == count and len(pools.classes) == len(classes):
+                    data = Source(path, options, own, reading, pools, division).dataset()
+                    if was_trained_on(settings, data.train):
+                        data.classes, data.preprocessing = tuple(classes), preprocessing
+                        return data
     return None
 
 
@@ -157,21 +183,21 @@ def _divided(pools: Mapping[str, Pool], share: float | None) -> Division:
 
 
 def resume_with(
-    data: Dataset,
-    model: nn.Module,
-    classes: Sequence[str],
-    preprocessing: Preprocessing,
-    settings: Mapping[str, Any],
-    state: Mapping[str, Array],
+    data: Dataset, model: nn.Module, preprocessing: Preprocessing, state: Mapping[str, Array]
 ) -> bool:
     """Makes `data` what the run had, and gives a model that was sized for `data` the run's shapes.
 
-    Both change in place, since the program that resumes goes on to use them. False if only the
+    Both change in place, since the program that resumes goes on to use them. False if at most the
     preprocessing was to change.
     """
     source, before = data._source, (len(data.classes), data.train.images.shape[1:])
-    old = source and found_again(
-        source.path, classes, preprocessing, settings, source.options, source.share
+    if data.preprocessing is preprocessing:
+        return False
+    is_loaded = source is not None and data._is_as_loaded()
+    old = (
+        preprocessing._own_data(source.path, source.options, source.share)
+        if source and is_loaded
+        else None
     )
     if not old:
         if (data.preprocessing.mean, data.preprocessing.std) == (

@@ -21,6 +21,7 @@ from plait.graph import trace, tree
 from plait.graph.kinds import cast
 from plait.graph.nodes import Value
 from plait.nn import Module, Parameter, states
+from plait.nn.parts import pass_history
 from plait.nn.passes import device_of
 from plait.ops.checks import Blend
 from plait.ops.ranks.transfer import ALONE, Group
@@ -262,6 +263,7 @@ class Network:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads every entry or none."""
         states.load_state_dict(self._objective.parts(), state)
+        pass_history(state, self.model)
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""

@@ -28,7 +28,7 @@ from plait.models.registry import ends_of, takes_any_size
 from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train import checkpoint
-from plait.train.history import History
+from plait.train.history import State, history_of
 from plait.train.tensor_files import read_tensors
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
@@ -51,7 +51,6 @@ class Pretrained:
     preprocessing: Preprocessing | None
     classes: tuple[str, ...] | None
     _source: str = field(repr=False)
-    _history: History | None = field(default=None, repr=False)
 
     def model(
         self, classes: Sequence[str] | None = None, *, size: int | tuple[int, int] | None = None
@@ -71,11 +70,11 @@ class Pretrained:
         if classes and tuple(classes) != self.classes:
             state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
         try:
-            made.load_state_dict(state)
+            made.load_state_dict(State(state, history_of(self.state)))
         except InvalidArgument as error:
             problems = str(error).removeprefix("load_state_dict: ")
             raise DataError(f"{self._source}: it does not fit {self.name}: {problems}") from error
-        return self._history.attach(made) if self._history else made
+        return made
 
 
 def load_pretrained(source: str | PathLike[str], *, model: str | None = None) -> Pretrained:
@@ -134,7 +133,7 @@ def _from_checkpoint(source: object, saved: checkpoint.Checkpoint, name: str | N
         raise _unknown(source)
     state = {key: x for key, x in saved.state.items() if not matches(key, "loss")}
     preprocessing = Preprocessing(**as_record(saved.preprocessing), _may_change=_freedom(name))
-    return Pretrained(name, state, preprocessing, saved.classes, str(source), saved._history)
+    return Pretrained(name, State(state, saved._history), preprocessing, saved.classes, str(source))
 
 
 def _freedom(name: str) -> str:

@@ -101,7 +101,9 @@ def _checksum(samples: Any) -> str:
     return f"checksum {zlib.crc32(np.asarray(samples).tobytes()):08x}"
 
 
-def check_resumable(folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def check_resumable(
+    folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], hint: str
+) -> None:
     """Refuses changes that would garble the run, and names those that alter its course."""
     changed = [
         name for name in now if name not in ("command", "reading") and saved.get(name) != now[name]
@@ -109,5 +111,7 @@ def check_resumable(folder: Path, saved: Mapping[str, Any], now: Mapping[str, An
     for name in changed:
         change = f"{name} {saved.get(name)}, and now {now[name]}"
         if name in _FIXED:
-            raise DataError(f"{folder}: cannot resume: the run had {change}")
+            raise DataError(
+                f"{folder}: cannot resume: the run had {change}{hint * ('training' in name)}"
+            )
         notify(f"{folder}: the run had {change}")

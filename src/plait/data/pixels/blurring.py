@@ -22,7 +22,7 @@ _EDGES = 4
 def two_levels(
     origin: object, notes: Sequence[MaskNote], values: set[int], is_exact: bool, options: Options
 ) -> tuple[int, ...] | None:
-    """The classes of masks that have soft edges or noise. None if the values are as they were meant.
+    """The classes of masks that have soft edges or noise. None if the values are as meant.
 
     More than two blurred classes are refused, since some of them may have gone unnoticed.
     """

@@ -137,7 +137,7 @@ def _decoded(file: io.BufferedReader, page: Any, stack: Any) -> Array:
 
 
 def _by_pillow(file: io.BufferedReader, page: Any, stack: object) -> Array:
-    """Pillow has its own decoders, for the usual bands. tifffile needs a large package for the like."""
+    """Pillow has decoders for the usual bands. tifffile needs a large package for the like."""
     from PIL import Image
 
     is_deep = page.samplesperpixel == 1 and page.dtype.str[1:] in ("u2", "i2", "i4", "f4")
@@ -150,4 +150,4 @@ def _by_pillow(file: io.BufferedReader, page: Any, stack: object) -> Array:
         raise missing("imagecodecs", "tiff")
     file.seek(0)
     with Image.open(file, formats=["TIFF"]) as image:
-        return np.atleast_3d(image).astype(page.dtype.newbyteorder("="))
+        return np.atleast_3d(np.asarray(image)).astype(page.dtype.newbyteorder("="))

@@ -55,7 +55,7 @@ def read(
     found = Labelling("class folders", {"labels": FOLDERS})
     found.labels = {file: name for file in images if (name := names[file.folder])}
     if main and options.labels != FOLDERS and not options.class_level:
-        found.problem = _doubt(root, main, level, by_split[order[0]], options.task)
+        found.problem = _doubt(root, main, level, by_split[order[0]], options)
     return found
 
 
@@ -147,10 +147,10 @@ def _unwrapped(routes: Sequence[Route], depth: int, counts: Counter[Route]) -> l
 
 
 def _doubt(
-    root: Folder, names: dict[Route, str], level: int, counts: Counter[Route], task: str | None
+    root: Folder, names: dict[Route, str], level: int, counts: Counter[Route], options: Options
 ) -> DataError | None:
     """A sign that these folders are not the classes."""
-    if task == CLASSIFICATION:
+    if options.task == CLASSIFICATION:
         return None
     below = _below(names, level - 1)
     if inner := _inner_classes(below, names, counts):
@@ -170,7 +170,7 @@ def _doubt(
             f"{holders[0]} is named like no class, and the others have no masks for it: {classes}"
         )
         return refusal(root.path, cause, AS_CLASSES)
-    odd = [name for name in below if _is_odd(name)]
+    odd = [name for name in below if _is_odd(name) and name not in (options.ignore or ())]
     if odd and len(below) > len(odd) + 1:
         cause = f"{listed(odd)} may be a class, or images that have no labels"
         return refusal(root.path, cause, AS_CLASSES, ("to leave those out", {"exclude": odd}))

@@ -24,6 +24,7 @@ from plait.data.readers.reading import Labelling
 _RARE, _COMPARED = 0.1, 6
 # Where more kinds than these have the same names, and none is named as masks, they are classes.
 _MOST_UNNAMED_KINDS = 3
+_MAYBE_CLASSES = {"photo", "picture", "original", "raw", "frame", "scan"}
 _CLASS_WORDS = {"class", "classes", "semantic", "label", "labels"}
 
 
@@ -159,7 +160,8 @@ def _proof(photo: Kind, mask: Kind, namesakes: Sequence[tuple[File, File]]) -> P
     if photo.look not in (Look.OTHER, Look.GRAINY) or photo.look == mask.look:
         is_told = is_photo_named and (is_mask_named or mask.look in (Look.CRISP, Look.GRAINY))
         return Proof.BOTH if is_told or (is_mask_named and is_plain) else None
-    if is_mask_named or (is_plain and is_beside) or theirs & words.SURE_IMAGES:
+    is_hinted = bool(own & words.DRAWINGS or (theirs & words.IMAGES) - _MAYBE_CLASSES)
+    if is_mask_named or (is_plain and is_beside) or is_hinted:
         return Proof.BOTH
     if mask.look == Look.BLANK:
         return None
@@ -212,7 +214,7 @@ def _closest(pairs: Sequence[_Pair]) -> list[_Pair]:
     best, counts = defaultdict[File, int](int), Counter(pair.mask for pair in pairs)
 
     def closeness(pair: _Pair) -> int:
-        return len(pair.kinds[0].marks & pair.kinds[1].marks)
+        return len(pair.kinds[0].marks & pair.kinds[1].marks) + (pair.image.stem == pair.mask.stem)
 
     for pair in pairs:
         best[pair.image] = max(best[pair.image], closeness(pair))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from plait.core.errors import DataError
 from plait.core.notices import listed
-from plait.data.options import Options, UnmatchedError
+from plait.data.options import NONE, Options, UnmatchedError
 from plait.data.readers import (
     cells,
     cifar,
@@ -56,6 +56,7 @@ class Survey:
         self._excluded = {
             file: None
             for pattern in options.exclude or ()
+            if pattern != NONE
             for file in self._picked("exclude", pattern, [*files.images, *files.others])
         }
         files.remove(self._excluded)

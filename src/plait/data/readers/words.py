@@ -29,7 +29,11 @@ IMAGES = _set(
 SURE_IMAGES = _set("images img imgs jpegimages pngimages input inputs rgb")
 MASKS = _set(
     "mask masks msk gt gts truth groundtruth seg segs segmentation segmentations segmentationclass "
-    "label labels annotation annotations annot anno ann trimap trimaps"
+    "semantic semantics label labels annotation annotations annot anno ann trimap trimaps"
+)
+# These tell of masks where the files look so too.
+DRAWINGS = _set(
+    "outline outlines contour contours lesion lesions manual target targets roi regions"
 )
 # Masks that number the objects, or are drawn for people, where another kind has the classes.
 SIDE_MASKS = _set(
