@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Legend:
     ignored: tuple[int, ...] = ()
     snaps: bool = False
     by_index: bool = False
+    _present: dict[object, Array] = field(default_factory=dict)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,10 +56,10 @@ class Legend:
 
     def present_in(self, note: MaskNote) -> Array:
         """The labels that a mask has."""
-        codes = _values(note, self.by_index)
-        return np.unique(
-            self._of_codes(np.array([*note.solid, *note.ends] if self.snaps else codes), note)
-        )
+        codes = (*note.solid, *note.ends) if self.snaps else tuple(_values(note, self.by_index))
+        if (key := (codes, note.values == [0, 1], note.is_lossy)) not in self._present:
+            self._present[key] = np.unique(self._of_codes(np.array(codes), note))
+        return self._present[key]
 
     def _of_codes(self, codes: Array, note: MaskNote) -> Array:
         known = np.array(self.codes)

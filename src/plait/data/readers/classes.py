@@ -52,13 +52,15 @@ class Classes:
         if not folders.is_plain(by_folders):
             return by_folders
         if by_names.labels and not set(by_folders.classes) & set(self._known):
-            return self._checked(by_names)
+            return self._checked(by_names, "files' names")
         if tables and (len(by_folders.classes) < 2 or any(own.telling for own in tables)):
             return self._from_tables(tables)
         is_lone = len(by_folders.classes) == 1 and not self._known and not self._options.task
         if is_lone and (pieces := names.piece_choices(self._images)):
             cause = f"its only class would be the folder {by_folders.classes[0]!r}"
             by_folders.problem = refusal(self._survey.root.path, cause, *pieces, folders.AS_CLASSES)
+        elif len(by_folders.classes) > 1 and not by_folders.problem:
+            return self._checked(by_folders, "folders")
         return self._extended(by_folders) if by_folders.labels else None
 
     def _claims(self, own: Roles) -> bool:
@@ -78,17 +80,17 @@ class Classes:
         file = next(iter(survey.asked_tables))
         raise survey.faults.get(file, DataError(f"{file.path}: it is no table of files and labels"))
 
-    def _checked(self, by_names: Labelling) -> Labelling:
-        """Names are the weakest sign of classes, so anything else that may have labels counts."""
+    def _checked(self, weak: Labelling, what: str) -> Labelling:
+        """These are a weak sign of classes, so anything else that may have labels counts."""
         survey = self._survey
         claims = [f for f in survey.faults if survey.claims_labels(f) and f.suffix != ".txt"]
         if (others := claims + survey.annotations()) and self._options.task != CLASSIFICATION:
             cause = (
-                f"the files' names give the classes {listed(by_names.classes, 4)}, but the labels "
+                f"the {what} give the classes {listed(weak.classes, 4)}, but the labels "
                 f"could be in {listed(others, 3)}, from which Plait reads none"
             )
-            by_names.problem = refusal(survey.root.path, cause, by_names.choice)
-        return self._extended(by_names)
+            weak.problem = refusal(survey.root.path, cause, weak.choice)
+        return self._extended(weak)
 
     def _beside_folders(self, found: Labelling) -> Labelling:
         """Tables that list the images may agree with the folders, overrule them or rival them."""
@@ -167,12 +169,13 @@ class Classes:
         `model` is the table and the column that the labels so far came from.
         """
         meanings = {name.lstrip("0") or "0": name for name in found.classes if name.isdecimal()}
+        classes = set(found.classes)
         late = list(filter(_is_late, self._tables))
         for own in self._tables if late and not model else ():
             for more in own.agreeing(found.labels).values() if own.is_sure else ():
                 meanings |= more
         for own in dict.fromkeys([*kin, *late]):
-            table, classes = own.table, found.classes
+            table = own.table
             if found.problem or table.file in found.tables:
                 continue
             if table.problem:
@@ -188,6 +191,7 @@ class Classes:
                     f: x if x in classes else meanings.get(x, x) for f, x in pairs
                 }
                 found.joined(more_labels)
+                classes.update(more_labels.labels.values())
         return found
 
     def _continuation(
@@ -249,7 +253,7 @@ def _is_late(own: Roles) -> bool:
     return _split_of(own) in (words.VALIDATION, words.TEST)
 
 
-def _is_placeholder(own: Roles, more: Labelling, classes: Sequence[str]) -> bool:
+def _is_placeholder(own: Roles, more: Labelling, classes: Collection[str]) -> bool:
     is_blank = len(more.classes) == 1 < len(classes) and len(more.labels) > 2 * len(classes)
     return is_blank and _split_of(own) == words.TEST and not more.problem
 

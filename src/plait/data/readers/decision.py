@@ -18,16 +18,15 @@ from plait.core.notices import listed
 from plait.data.options import (
     CLASSIFICATION,
     MULTILABEL,
-    NONE,
     REGRESSION,
     SEGMENTATION,
     Choice,
     Options,
-    UnmatchedError,
     refusal,
 )
-from plait.data.readers import arrays, folders, names, splits, values, words
+from plait.data.readers import arrays, folders, names, splits, values
 from plait.data.readers.classes import Classes
+from plait.data.readers.groups import groups_of
 from plait.data.readers.inventory import File
 from plait.data.readers.pairs import Proof
 from plait.data.readers.reading import WHOLE, Labelling, Part, Reading
@@ -81,12 +80,8 @@ def _labelling(survey: Survey, known: Collection[str]) -> Labelling | None:
     classes = Classes(survey, survey.photos, known)
     if survey.asks_for_classes or not masks:
         return classes.read()
-    if (
-        not survey.asked_roles
-        and (found := classes.read())
-        and not found.problem
-        and not folders.is_plain(found)
-    ):
+    found = None if survey.asked_roles else classes.read()
+    if found and not found.problem and not folders.is_plain(found):
         if len(masks.labels) < _FEW_MASKS * len(found.labels):
             return _as_classes(survey, known)
         if classes.is_stated or _are_classes_too(found, masks):
@@ -116,14 +111,13 @@ def _are_classes_too(found: Labelling, masks: Labelling) -> bool:
 
     Folders with numbers in their names are cases or patients.
     """
-    if found.option != {"labels": folders.FOLDERS} or any(
-        re.search(r"\d", x) for x in found.classes
-    ):
+    if found.option != {"labels": folders.FOLDERS}:
         return False
     image, mask = next(iter(masks.labels.items()))
     shared = set(image.folder.line()) & set(getattr(mask, "folder", image.folder).line())
     is_inside = found.labels.get(image) in [folder.name for folder in shared]
-    return is_inside or 2 * len(masks.labels) < len(found.labels)
+    is_numbered = any(re.search(r"\d", name) for name in found.classes)
+    return (is_inside and not is_numbered) or 2 * len(masks.labels) < len(found.labels)
 
 
 def _prefers_arrays(survey: Survey, chosen: Labelling, stored: Sequence[arrays.Source]) -> bool:
@@ -197,7 +191,7 @@ def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
         _check_splits(survey, chosen, assigned)
     if not assigned:
         raise DataError(f"{origin}: the options leave none of its images")
-    groups, title = _groups(survey, chosen)
+    groups, title = groups_of(survey, chosen)
     members = defaultdict[str, list[File]](list)
     for file, split in assigned.items():
         members[split].append(file)
@@ -231,35 +225,3 @@ def _part(origin: Path, files: Sequence[File], chosen: Labelling) -> Part:
     if chosen.task == CLASSIFICATION:
         return Part.named(origin, paths, labels)
     return Part(origin, paths, [x.path for x in labels] if isinstance(labels[0], File) else labels)
-
-
-def _groups(survey: Survey, chosen: Labelling) -> tuple[dict[File, str], str | None]:
-    """Each sample's group, and what gives those."""
-    asked, files = survey.options.group_column, list(chosen.labels)
-    if asked == NONE:
-        return {}, None
-    found, title = dict[File, str](), None
-    for own in survey.roles:
-        if (column := own.group if asked else own.likely_group) is not None:
-            cells = own.table.values(column)
-            found = {
-                f: words.folded(x) for f, x in cells.items() if not values.is_missing(x)
-            } | found
-            title = title or f"column {own.table.title(column)}"
-            chosen.tables.append(own.table.file)
-    if asked and not title:
-        if asked == "folder":
-            return {file: _own_folder(file) for file in files}, "folder"
-        for table in (table for table in survey.tables if table.problem):
-            raise survey.faults[table.file]
-        if not asked.isdigit():
-            raise UnmatchedError(survey.root.path, "group_column", asked, survey.a_column())
-        found, title = names.by_piece(survey.root, files, "group_column", asked), f"piece {asked}"
-    return found, title
-
-
-def _own_folder(file: File) -> str:
-    """The nearest that is more than a split, or one such as "images"."""
-    line = [x for x in file.folder.line() if not x.is_split]
-    own = [x.name for x in line if not words.is_made_of(x.name, words.HOLDERS | words.IMAGES)]
-    return own[-1] if own else ""

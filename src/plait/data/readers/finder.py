@@ -61,6 +61,10 @@ class Finder:
                 found[folded(folder.name)].append(folder)
         return found
 
+    def is_folder(self, text: str) -> bool:
+        name = folded(text).replace("\\", "/").rstrip("/").rpartition("/")[2]
+        return bool(name) and name in self._by_folder
+
     def in_folder(self, text: str) -> list[File]:
         """The images below the folders that end in this path, but for the unwanted ones."""
         steps = folded(text).replace("\\", "/").strip("/").split("/")

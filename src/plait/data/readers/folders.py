@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from plait.core.errors import DataError
@@ -31,7 +31,8 @@ def read(
     """`known` has a trained model's classes. The result has no labels if there are no classes."""
     counts = Counter(file.folder for file in images)
     has_splits = len({folder.split for folder in counts} - {None}) > 1
-    routes = {folder: _route(folder, has_splits) for folder in counts}
+    every = dict(_routes(root, (), has_splits))
+    routes = {folder: every.get(folder, folder.route) for folder in counts}
     by_split = defaultdict[str | None, Counter[Route]](Counter)
     for folder, count in counts.items():
         by_split[folder.split][routes[folder]] += count
@@ -59,26 +60,27 @@ def read(
     return found
 
 
-def _route(folder: Folder, has_splits: bool) -> Route:
-    """A name may tell both the split and the class, as train_cats and train/cats_train do."""
-    found = []
-    for own in folder.line():
-        beside = (
-            [x for x in own.parent.filled if words.split_in(x.name) == own.split]
-            if own.parent and own.split and words.split_in(own.name)
-            else []
-        )
-        rests = {_rest(x.name) for x in beside}
-        if (
-            has_splits
-            and own in beside
-            and len(rests) > 1
-            and all(_kinds([x]) and not x.isdigit() and x for x in rests)
-        ):
-            found.append(_rest(own.name))
-        elif not own.is_split:
-            found.append(own.name)
-    return tuple(found)
+def _routes(folder: Folder, above: Route, has_splits: bool) -> Iterator[tuple[Folder, Route]]:
+    yield folder, above
+    both = _split_and_class(folder) if has_splits else {}
+    for below in folder.folders:
+        name = both.get(below, None if below.is_split else below.name)
+        yield from _routes(below, above if name is None else (*above, name), has_splits)
+
+
+def _split_and_class(parent: Folder) -> dict[Folder, str]:
+    """The classes of folders whose names tell both, as train_cats and train/cats_train do."""
+    by_split = defaultdict[str, dict[Folder, str]](dict)
+    for below in parent.filled:
+        if below.split and words.split_in(below.name) == below.split:
+            by_split[below.split][below] = _rest(below.name)
+    return {
+        below: name
+        for own in by_split.values()
+        if len(set(own.values())) > 1
+        and all(x and not x.isdigit() and _kinds([x]) for x in own.values())
+        for below, name in own.items()
+    }
 
 
 def _rest(name: str) -> str:
@@ -100,7 +102,9 @@ def _level(counts: Counter[Route], asked: int | None) -> tuple[dict[Route, str],
     found = {route: route[depth] for route in routes if len(route) > depth}
     # A folder with the same classes in it is a copy or a sample of the set.
     below = _below(routes, depth)
-    copies = [name for name, own in below.items() if len(own) > 1 and own <= below.keys() - {name}]
+    copies = {
+        x for x, own in below.items() if len(own) > 1 and x not in own and own <= below.keys()
+    }
     found = {route: name for route, name in found.items() if asked or name not in copies}
     # A lone folder such as "images" is no class.
     if not asked and len(names := set(found.values())) == 1 and is_made_of(min(names), words.PLAIN):
@@ -126,23 +130,25 @@ def _unwrapped(routes: Sequence[Route], depth: int, counts: Counter[Route]) -> l
     below, sizes = _below(routes, depth), Counter[str | None]()
     for route in routes:
         sizes[route[depth] if len(route) > depth else None] += counts[route]
-    deep = [name for name, own in below.items() if own]
-    holders = [name for name in deep if is_made_of(name, words.HOLDERS | words.PIECES)]
+    deep = {name for name, own in below.items() if own}
+    holders = {name for name in deep if is_made_of(name, words.HOLDERS | words.PIECES)}
     rest = [name for name in below if name not in holders]
     if len(below) == 1:
         inner = sum(counts[route] for route in routes if len(route) > depth + 1)
-        wrappers = deep if 2 * inner >= sizes[next(iter(below))] else []
+        wrappers = deep if 2 * inner >= sizes[next(iter(below))] else set()
     elif holders and not any(below[name] for name in _kinds(rest)):
         strays = sum(sizes[name] for name in _kinds(rest))
         has_several = len({x for name in holders for x in below[name]}) > 1
         is_named = all(words.letters(name) & _SURE_HOLDERS for name in holders)
         is_most = has_several and is_named and sum(sizes[name] for name in holders) > strays
-        wrappers = holders if is_most or not strays else []
+        wrappers = holders if is_most or not strays else set()
     else:
-        deep = [name for name in deep if not is_made_of(name, words.ASIDES)]
+        deep = {name for name in deep if not is_made_of(name, words.ASIDES)}
         strays = sum(sizes[name] for name in below if name not in deep and _kinds([name]))
-        is_most = len(deep) == 1 and sizes[deep[0]] > _WRAPPED_SHARE * (sizes[deep[0]] + strays)
-        wrappers = deep if is_most and strays <= _FEW_STRAYS and len(below[deep[0]]) > 1 else []
+        is_most = len(deep) == 1 and sizes[min(deep)] > _WRAPPED_SHARE * (sizes[min(deep)] + strays)
+        wrappers = (
+            deep if is_most and strays <= _FEW_STRAYS and len(below[min(deep)]) > 1 else set()
+        )
     return [route for route in routes if len(route) > depth and route[depth] in wrappers]
 
 

@@ -20,6 +20,7 @@ _STRAYS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "t
 _RUN_FILES = {"log.jsonl", "last.safetensors", "best.safetensors", "events.jsonl"}
 # Links can lead to one folder by very many ways.
 _MOST_VISITS = 8
+_TRIED_ON = 997
 
 
 @dataclass(eq=False, slots=True)
@@ -177,7 +178,8 @@ def matching(files: Sequence[File], pattern: str) -> list[File]:
 
 def pattern_for(wanted: Sequence[File], unwanted: Iterable[File]) -> str:
     """A short pattern that picks these files, and none of the others."""
-    first, every = wanted[0], [*wanted, *unwanted]
+    wanted, others = (own[:: len(own) // _TRIED_ON + 1] for own in (wanted, list(unwanted)))
+    first, every = wanted[0], [*wanted, *others]
     route, cuts = first.folder.route, [cut.start() for cut in re.finditer(r"[\W_]", first.stem)]
     tails = [first.stem[cut:] for cut in reversed(cuts)]
     guesses = [

@@ -24,6 +24,8 @@ _KNOWN = words.IMAGES | words.MASKS | words.SIDE_MASKS | set(words.SPLITS)
 _TWO_RUNS = re.compile(r"([^\W\d]+)(\d+)|(\d+)([^\W\d]+)")
 _GLUED_ENDING = re.compile(r"(?<=\d)(mask|seg|gt|label)\b")
 _LOOKED_AT, _LOOKED_AT_IF_BLANK = 5, 30
+# Kinds are compared in pairs, so there are at most this many times the root of the files' count.
+_MOST_KINDS = 6
 
 
 @dataclass(eq=False)
@@ -63,8 +65,8 @@ def _chunks(text: str) -> list[str]:
 class _Marks:
     """Tells the pieces that are common, by counts of the chunks between separators."""
 
-    def __init__(self, counts: Counter[str], files: int) -> None:
-        self._least, self._counts = max(files**0.5 / 2, 2), Counter(counts)
+    def __init__(self, counts: Counter[str], least: float) -> None:
+        self._least, self._counts = least, Counter(counts)
         for chunk, count in counts.items():
             if runs := _TWO_RUNS.fullmatch(chunk):
                 self._counts[runs[1] or runs[4]] += count
@@ -97,16 +99,21 @@ def kinds_of(images: Sequence[File]) -> list[Kind]:
         in_routes.update(dict.fromkeys(routes[folder], len(files)))
     # A number alone in a name always tells the sample.
     in_stems = Counter(chunk for own in stems.values() for chunk in own if not chunk.isdigit())
-    of_routes, of_stems = _Marks(in_routes, len(images)), _Marks(in_stems, len(images))
-    found: dict[object, Kind] = {}
-    for folder, files in by_folder.items():
-        above, place = of_routes.parted(routes[folder])
-        for file in files:
-            marks, key = of_stems.parted(stems[file])
-            if (name := (above, marks, file.suffix, folder.split)) not in found:
-                found[name] = Kind(frozenset(above).difference(words.SPLITS).union(marks), file)
-            found[name].files.setdefault(key, {}).setdefault(place, []).append(file)
-    return list(found.values())
+    least = max(len(images) ** 0.5 / 2, 2)
+    while True:
+        of_routes, of_stems = _Marks(in_routes, least), _Marks(in_stems, least)
+        found: dict[object, Kind] = {}
+        for folder, files in by_folder.items():
+            above, place = of_routes.parted(routes[folder])
+            for file in files:
+                marks, key = of_stems.parted(stems[file])
+                if (name := (above, marks, file.suffix, folder.split)) not in found:
+                    found[name] = Kind(frozenset(above).difference(words.SPLITS).union(marks), file)
+                found[name].files.setdefault(key, {}).setdefault(place, []).append(file)
+        # Names that combine common words would make a kind of each file.
+        if len(found) <= _MOST_KINDS * len(images) ** 0.5 or least > len(images):
+            return list(found.values())
+        least *= 4
 
 
 def _stems(files: Sequence[File]) -> dict[File, list[str]]:

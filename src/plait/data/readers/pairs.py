@@ -21,7 +21,8 @@ from plait.data.readers.kinds import Kind, Pieces, kinds_of
 from plait.data.readers.reading import Labelling
 
 # A kind of mask that has less than this share of the commonest one's images is no rival to it.
-_RARE, _COMPARED = 0.1, 6
+_RARE = 0.1
+_COMPARED = 6
 # Where more kinds than these have the same names, and none is named as masks, they are classes.
 _MOST_UNNAMED_KINDS = 3
 _MAYBE_CLASSES = {"photo", "picture", "original", "raw", "frame", "scan"}

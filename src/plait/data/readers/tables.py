@@ -108,10 +108,10 @@ def _of_folders(
     One that just gives each folder a name of its own is no such table.
     """
     every = list(zip(*(row.cells for row in sample), strict=True))
-    hits = [sum(map(bool, map(find.in_folder, set(own)))) for own in every]
+    hits = [sum(map(find.is_folder, set(own))) for own in every]
     if 2 * max(hits) > len(sample) and (len(every) > 1 or words.split_in(file.stem)):
         column, rows = hits.index(max(hits)), [*sample, *rest]
-        header = [] if find.in_folder(rows[0].cells[column]) else rows.pop(0).cells
+        header = [] if find.is_folder(rows[0].cells[column]) else rows.pop(0).cells
         others = [{row.cells[n] for row in rows} for n in range(len(every)) if n != column]
         label = columns.titled(header, columns.LABELS)
         is_said = label is not None or not header or options.label_column or options.group_column
@@ -172,7 +172,7 @@ def _file_column(file: File, sample: Sequence[Row], find: Finder, options: Optio
         asked := columns.called(first, len(first), name)
     ) is not None:
         return asked
-    by_folders = max(sum(map(bool, map(find.in_folder, set(own)))) for own in every)
+    by_folders = max(sum(map(find.is_folder, set(own))) for own in every)
     if 4 * max(hits) <= by_folders:
         return None
     likely = [n for n, count in enumerate(hits) if count > 0.6 * max(hits)]
