@@ -158,6 +158,13 @@ def test_tags_and_measurements_in_arrays(tmp_path, labels, kind):
         plait.data.load(tmp_path)
 
 
+def test_rows_of_noise_do_not_tell_their_order(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (12, 3, 8, 8), np.uint8)
+    np.savez(tmp_path / "s.npz", x=images.reshape(12, -1), y=Y)
+    data = Files(tmp_path).loaded(**Files(tmp_path).refused("order of the colours")[1])
+    np.testing.assert_array_equal(data.train.images, images)
+
+
 def test_of_several_sources_each_can_be_picked(tmp_path):
     files = Files(tmp_path)
     for n, name in enumerate(["a.npz", "b.npz"]):

@@ -159,6 +159,23 @@ def test_other_columns_of_a_test_table_are_not_its_labels(files):
     files.check()
 
 
+@pytest.mark.parametrize(
+    "line", ['{"file_name": null}', "{}", '{"0.png": null}', pytest.param("[" * 10**5, id="deep")]
+)
+def test_json_without_labels_is_refused(files, line):
+    files.image("0.png")
+    files.text("metadata.jsonl", line)
+    with pytest.raises(plait.DataError):
+        files.loaded()
+
+
+def test_folds_are_no_labels(files):
+    for n in range(12):
+        files.image(f"p{n}.png")
+    files.text("folds.csv", "file,fold", *(f"p{n}.png,{n % 3}" for n in range(12)))
+    assert files.refused("have no labels") == [{"label_column": "fold"}]
+
+
 def test_two_columns_that_could_name_the_files(files):
     for n, pet in each():
         files.image(f"{11 - n}.png", pet)
@@ -264,17 +281,20 @@ def test_a_piece_of_the_names_is_a_class_only_when_asked(files):
     files.check(labels="names", label_column=2)
 
 
-def test_validation_labels_in_a_text_file_beside_class_folders(files, caplog):
+@pytest.mark.parametrize(("above", "inner"), [("", "images"), ("", "bilder"), ("cat", "x")])
+def test_validation_labels_in_a_text_file_beside_class_folders(files, caplog, above, inner):
+    files.root /= above
     for n, pet in each(18):
-        files.image(f"train/{pet}/images/{pet}_{n}.png", pet)
+        files.image(f"train/{pet}/{inner}/{pet}_{n}.png", pet)
     for pet in PETS:
         rows = (f"{pet}_{n}.png\t{n % 2}\t0\t9\t9" for n, own in each(18) if own == pet)
         files.text(f"train/{pet}/{pet}_boxes.txt", *rows)
     for n, pet in each(6):
-        files.image(f"val/images/val_{n}.png", pet, "validation")
+        files.image(f"val/{inner}/val_{n}.png", pet, "validation")
         files.image(f"test/images/test_{n}.png")
     files.text("val/val_annotations.txt", *(f"val_{n}.png\t{x}\t0\t0\t9\t9" for n, x in each(6)))
     files.text("words.txt", *(f"{pet}\ta {pet}, or the like" for pet in PETS))
+    files.root = files.root.parent if above else files.root
     files.check()
     assert "test/images/test_0.png" in caplog.text
 
@@ -401,6 +421,9 @@ def test_one_class_and_a_class_for_each_image_are_signs(files):
         ("tags", ["a b", "a c", "a b c", "b c d", "d", "a b c d"], "multi-label"),
         ("tags", ["haze primary", "clear primary water", "cloudy"], "multi-label"),
         ("kind", ["cat;dog", "cat;fox", "dog;fox"], "multi-label"),
+        ("kind", ["猫", "狗", "猫、狗"], "multi-label"),
+        ("kind", ["spot", "wilt", "spot & wilt"], "multi-label"),
+        ("kind", ["spot mould", "spot wilt", "mould wilt"], "multi-label"),
         ("kind", ["1 2", "2 4 5", "3"], "multi-label"),
         ("weight", [f"{n}.5 kg" for n in range(8)], "regression"),
         ("hat,smile", ["1,-1", "1,1", "-1,-1"], "multi-label"),
@@ -427,6 +450,7 @@ def test_tags_and_measurements_are_never_classes(files, header, cells, kind):
         ["hot dog", "not hot dog"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
         ["10", "40", "2705"],
+        ["T-shirt/top", "R&D", "1/2"],
         ["apple scab", "apple rust", "corn scab", "corn rust"],
     ],
 )

@@ -120,6 +120,30 @@ def test_with_no_name_to_go_by_masks_must_follow_their_images(files, follows):
     assert files.loaded(**{} if follows else {"masks": "b"}).classes == ("0", "255")
 
 
+def test_lists_of_images_with_their_masks(files):
+    for n in range(8):
+        files.pair(f"images/p{n}.png", f"masks/p{n}.png", "train" if n < 5 else "validation")
+    for name, own in ("train", range(5)), ("val", range(5, 8)):
+        files.text(f"{name}.txt", *(f"images/p{n}.png masks/p{n}.png" for n in own))
+    files.check()
+
+
+def test_several_kinds_of_mask_with_no_name_to_go_by(files):
+    for n in range(12):
+        files.pair(f"fundus/case{n}.png", f"disc/case{n}.png")
+        files.mask(f"cup/case{n}.png")
+        files.mask(f"vessel/case{n}.png")
+    files.check(**files.refused("any of cup, disc, vessel")[1])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_two_classes_of_black_and_white_noise_are_no_masks(files, seed):
+    random = np.random.default_rng(seed)
+    for name in (f"{c}/{n}.png" for c in "01" for n in range(8)):
+        save(files.root / name, random.integers(0, 2, (SIDE, SIDE), np.uint8) * 255)
+    assert files.loaded().classes == ("0", "1")
+
+
 def test_lists_may_name_folders(files):
     for video, n in ((video, n) for video in ("bear", "car", "elk") for n in range(4)):
         split = "validation" if video == "elk" else "train"

@@ -22,6 +22,7 @@ import numpy as np
 import onnx
 import psutil
 import safetensors.numpy
+import tifffile
 
 import plait
 from plait import nn
@@ -189,6 +190,46 @@ def images(good):
     return lambda r, folder: plait.data.read_image(any_file(r, folder), preprocessing)
 
 
+def deep_images(good):
+    bands = np.random.default_rng(0).integers(0, 1024, (8, 8, 5), np.uint16)
+    tifffile.imwrite(good / "a.tif", bands, photometric="minisblack", planarconfig="contig")
+    tifffile.imwrite(good / "b.tif", bands.T.astype("f4"), imagej=True, compression="zlib")
+    tifffile.imwrite(good / "c.tif", bands, compression="lzw")
+    preprocessing = plait.data.Preprocessing([0] * 5, [1] * 5, size=(4, 4))
+    return lambda r, folder: plait.data.read_image(any_file(r, folder), preprocessing)
+
+
+def masks(good):
+    for n, (image, mask) in enumerate(zip(*files.squares(5), strict=True)):
+        files.save(good / f"images/{n}.png", image)
+        files.save(good / f"drawn/{n}.{['png', 'gif', 'jpg', 'tif', 'bmp'][n]}", mask)
+
+    def attempt(r, folder):
+        any_file(r, folder / "drawn")
+        plait.data.load(folder).train.labels[:]
+
+    return attempt
+
+
+def other_tables(good):
+    paths = sorted(files.class_folders(good / "images", 6).rglob("*.png"))
+    records = [{"file_name": path.name, "label": path.parent.name} for path in paths]
+    (good / "metadata.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (good / "val.txt").write_text(
+        "".join(f"{path.stem} {n}\n" for n, path in enumerate(paths[::2]))
+    )
+    (good / "runs.csv").write_text("image,rle\n" + "".join(f"{x.name},1 3 9 2\n" for x in paths))
+
+    def attempt(r, folder):
+        name = any_file(r, folder, r.choice(["*.jsonl", "*.txt", "*.csv"])).name
+        options = {"pixel_order": "rows"} if name == "runs.csv" else {"exclude": "runs.csv"}
+        plait.data.load(
+            folder, labels=name if name == "runs.csv" else None, **options
+        ).train.labels[:]
+
+    return attempt
+
+
 def jpeg_blobs(good):
     pixels = files.pictures(1, 32)[0][0]
     for n, options in enumerate([{}, {"progressive": True}, {"restart_marker_blocks": 1}]):
@@ -286,7 +327,8 @@ def events(good):
 READERS = {
     reader.__name__: reader
     for reader in (
-        *(idx, npz, cifar, pixel_rows, file_lists, images, jpeg_blobs),
+        *(idx, npz, cifar, pixel_rows, file_lists, other_tables),
+        *(images, deep_images, masks, jpeg_blobs),
         *(checkpoints, hub_configs, onnx_models, events),
     )
 }

@@ -28,13 +28,15 @@ class Division:
     """`members` has, for each split, the pool that it comes from and which of its samples it has.
 
     `unscored` says why samples of the given splits are left out. `copies` has the sets of samples
-    that are one picture, and `conflicts` those of them whose labels differ.
+    that are one picture, and `conflicts` those of them whose labels differ. `trained_on` counts
+    those of the given splits that are left out because the record has them.
     """
 
     members: dict[str, tuple[Pool, Array]] = field(default_factory=dict)
     unscored: list[str] = field(default_factory=list)
     copies: list[list[str]] = field(default_factory=list)
     conflicts: list[list[str]] = field(default_factory=list)
+    trained_on: int = 0
     is_held_out: bool = False
 
 
@@ -69,6 +71,7 @@ def divided(pools: Mapping[str, Pool], share: float | None, record: Array) -> Di
             tie = "a copy of" if hashes[n, 0] == hashes[firsts[n], 0] else "in the group of"
             found.unscored.append(f"{name_of(n)}: it is {tie} {name_of(firsts[n])}")
         is_seen = was_trained[span] & ~is_later & (name != TRAIN)
+        found.trained_on += int(is_seen.sum())
         if (kept := ~is_later & ~is_seen).any():
             found.members[name] = pools[name], kept
     if TRAIN in pools and VALIDATION not in found.members:

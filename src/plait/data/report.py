@@ -41,6 +41,7 @@ def facts(data: Dataset) -> dict[str, Any]:
     sizes = sorted((x for pool in pools.by_split.values() for x in pool.sizes), key=math.prod)
     return found | {
         "held_out": division.is_held_out,
+        "trained_on": division.trained_on,
         "grouped_by": source.reading.grouped_by,
         "ignored": list(pools.ignored),
         "sizes": {"smallest": sizes[0], "median": sizes[len(sizes) // 2], "largest": sizes[-1]},
@@ -104,6 +105,8 @@ def _heading(found: dict[str, Any]) -> list[str]:
         for name, count in found["splits"].items()
     )
     groups = f", grouped by {found['grouped_by']}" if found.get("grouped_by") else ""
+    if count := found.get("trained_on"):
+        groups += f"; {count:,} more are not scored, since the weights have trained on them"
     sizes = dict.fromkeys(f"{h}x{w}" for h, w in found.get("sizes", {}).values())
     own = " to ".join(dict.fromkeys([*list(sizes)[:1], *list(sizes)[-1:]]))
     view = "the whole frame" if found["crop"] is None else f"the middle {found['crop']:.0%}"

@@ -181,7 +181,7 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
             options.number("position", "a score", figure)
         return Checkpoint(
             {name: x for name, x in arrays.items() if not name.startswith(_TRAINING)},
-            model and Description(**{**model, "size": tuple(model["size"])}),
+            None if model is None else Description(**{**model, "size": tuple(model["size"])}),
             tuple(map(str, about["classes"])),
             migration.preprocessing_of(about),
             position,

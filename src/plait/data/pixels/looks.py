@@ -24,9 +24,13 @@ _LEAST_CORRELATION = 0.5
 
 
 class Look(enum.Enum):
-    """`CRISP` has flat regions, and `GRAINY` just few values. `SOFT` has two levels, blurred."""
+    """`BLANK` is one grey and `TINT` one colour. `SOFT` has two levels, blurred.
+
+    `CRISP` has flat regions, and `GRAINY` just few values.
+    """
 
     BLANK = enum.auto()
+    TINT = enum.auto()
     CRISP = enum.auto()
     GRAINY = enum.auto()
     SOFT = enum.auto()
@@ -60,7 +64,7 @@ def look_of(path: Path) -> Look:
     count = len(note.values or range(MAX_CLASSES + 1))
     is_flat = max((x[1:] == x[:-1]).sum() / x.size for x in (codes, codes.T)) > _FLAT_SHARE
     if count == 1:
-        return Look.BLANK
+        return Look.BLANK if codes.max() < masks.COLOUR else Look.TINT
     is_few = count <= min(_FEW_VALUES, codes.size**0.5 / 2)
     if not is_lossy and (
         is_few or (count <= MAX_CLASSES and is_flat and 2 * len(note.solid) > count)

@@ -60,6 +60,17 @@ def open_image(file: IO[bytes], formats: Sequence[str] = _FORMATS) -> ImageFile.
     return image
 
 
+class _Bounded(io.BufferedReader):
+    """A read reserves what it asks for, and a damaged header may ask for gigabytes."""
+
+    def __init__(self, raw: io.FileIO, size: int) -> None:
+        super().__init__(raw)
+        self._size = size
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size if size is None else min(size, self._size))
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
     """Given a name instead, Pillow would map a plain TIFF, and scramble one on its side."""
@@ -67,7 +78,7 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             raise ValueError("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a file")
-        with path.open("rb") as file:
+        with _Bounded(io.FileIO(path), status.st_size) as file:
             yield file
 
 

@@ -46,8 +46,8 @@ def are_runs(cells: Sequence[str], title: str) -> bool:
         _RUNS.fullmatch(x) and len(x.split()) % 2 == 0 for x in some
     ):
         return False
-    is_long = len(set(some)) == len(some) and max(len(cell.split()) for cell in some) > 4
-    is_titled = re.search("rle|encod|mask|segment|pixels", title.lower()) is not None
+    is_long = len(set(some)) == len(some) and max(len(cell.split()) for cell in some) >= 4
+    is_titled = re.search("rle|encod|mask|annot|segment|pixels", title.lower()) is not None
     return is_titled or (is_long and are_rising(some))
 
 

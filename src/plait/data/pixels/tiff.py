@@ -146,6 +146,8 @@ def _by_pillow(file: io.BufferedReader, page: Any, stack: object) -> Array:
         and page.photometric != _WHITE_IS_ZERO
         and (page.samplesperpixel in (1, 3) or page.extrasamples == (_ALPHA,))
     )
+    if not all(x == 1 or hasattr(x, "name") for x in (page.compression, page.predictor)):
+        raise ValueError("its compression is unknown")
     if stack or not (is_deep or is_shallow):
         raise missing("imagecodecs", "tiff")
     file.seek(0)

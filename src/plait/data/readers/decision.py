@@ -166,7 +166,11 @@ def _unlabelled(survey: Survey) -> DataError:
         cause += f". No column of {listed((x.file for x in survey.tables), 3)} has any"
     if notes := survey.annotations():
         cause += f". Plait cannot read labels from {listed(notes, 3)}"
-    taken = [(own, n) for own in survey.roles for n in (own.likely_group, own.table.split_column)]
+    taken = [
+        (own, n)
+        for own in survey.roles
+        for n in (*own.others, own.likely_group, own.table.split_column)
+    ]
     choices = [choice for own, n in taken if n is not None for choice in own.choices([n])]
     return refusal(path, cause, *choices, *names.piece_choices(survey.photos))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -44,20 +45,32 @@ def read(
     named = {x for route in routes.values() for x in route}.intersection(known)
     if known and not classes <= set(known) and len(named) > 1:
         classes, main = named, {}
-    names, wrappers = {}, {name for route in main for name in route[: level - 1]} - classes
+    names, wrappers = {}, {name for route in main for name in route} - classes
+    start = _shared_start(routes.values()) if main else 0
     for folder, route in routes.items():
         if main and folder.split == order[0]:
             names[folder] = main.get(route)
         else:
-            own = levels[folder.split][0].get(route)
-            own = None if own in wrappers else own
+            own, depth = levels[folder.split][0].get(route), levels[folder.split][1]
+            own = None if own in wrappers or depth <= min(start, level - 1) else own
             is_class = bool(folder.split) and own in classes
-            names[folder] = own if is_class else next((x for x in route if x in classes), own)
+            names[folder] = (
+                own
+                if is_class
+                else next((x for x in route[min(start, level - 1) :] if x in classes), own)
+            )
     found = Labelling("class folders", {"labels": FOLDERS})
     found.labels = {file: name for file in images if (name := names[file.folder])}
     if main and options.labels != FOLDERS and not options.class_level:
         found.problem = _doubt(root, main, level, by_split[order[0]], options)
+        found.problem = found.problem or _unmatched_pairs(root, found, options)
     return found
+
+
+def _shared_start(routes: Collection[Route]) -> int:
+    """How many folders wrap them all."""
+    same = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*routes, strict=False))
+    return len(list(same))
 
 
 def _routes(folder: Folder, above: Route, has_splits: bool) -> Iterator[tuple[Folder, Route]]:
@@ -171,15 +184,22 @@ def _doubt(
     if len(below) > 1 and all(_is_piece(name) for name in below):
         cause = f"its images have no labels: {classes} are named like parts of a set, not classes"
         return refusal(root.path, cause, AS_CLASSES)
-    if len(below) > 1 and (holders := [x for x in below if is_made_of(x, words.SURE_IMAGES)]):
-        cause = (
-            f"{holders[0]} is named like no class, and the others have no masks for it: {classes}"
-        )
-        return refusal(root.path, cause, AS_CLASSES)
     odd = [name for name in below if _is_odd(name) and name not in (options.ignore or ())]
     if odd and len(below) > len(odd) + 1:
         cause = f"{listed(odd)} may be a class, or images that have no labels"
         return refusal(root.path, cause, AS_CLASSES, ("to leave those out", {"exclude": odd}))
+    return None
+
+
+def _unmatched_pairs(root: Folder, found: Labelling, options: Options) -> DataError | None:
+    """Such as rgb and depth: files that pair by name with "images", and are no masks."""
+    holders = {name for name in found.classes if is_made_of(name, words.SURE_IMAGES)}
+    if holders and options.task != CLASSIFICATION:
+        own = {file.stem for file, name in found.labels.items() if name in holders}
+        others = {file.stem for file, name in found.labels.items() if name not in holders}
+        if 2 * len(own & others) > len(own):
+            cause = f"the files of {listed(found.classes)} pair by name, but none look like masks"
+            return refusal(root.path, cause, AS_CLASSES)
     return None
 
 

@@ -26,6 +26,8 @@ _GLUED_ENDING = re.compile(r"(?<=\d)(mask|seg|gt|label)\b")
 _LOOKED_AT, _LOOKED_AT_IF_BLANK = 5, 30
 # Kinds are compared in pairs, so there are at most this many times the root of the files' count.
 _MOST_KINDS = 6
+# A word with more numbers than these counts the samples, as in case7, however few there are.
+_FEW_NUMBERS = 3
 
 
 @dataclass(eq=False)
@@ -50,12 +52,14 @@ class Kind:
         every, looks = self.every, Counter[Look]()
         for n in lazy.spread(len(every), _LOOKED_AT_IF_BLANK).tolist():
             looks[look_of(every[n].path)] += 1
-            told = looks.total() - looks[Look.BLANK]
+            told = looks.total() - looks[Look.BLANK] - looks[Look.TINT]
             if told >= _LOOKED_AT or 2 * looks[Look.OTHER] >= told + 2:
                 break
-        if 3 * looks[Look.OTHER] > looks.total() - looks[Look.BLANK]:
+        if 3 * looks[Look.OTHER] > looks.total() - looks[Look.BLANK] - looks[Look.TINT]:
             return Look.OTHER
-        return next((x for x in (Look.SOFT, Look.CRISP, Look.GRAINY) if looks[x]), Look.BLANK)
+        return next(
+            (x for x in (Look.SOFT, Look.CRISP, Look.GRAINY, Look.TINT) if looks[x]), Look.BLANK
+        )
 
 
 def _chunks(text: str) -> list[str]:
@@ -67,9 +71,11 @@ class _Marks:
 
     def __init__(self, counts: Counter[str], least: float) -> None:
         self._least, self._counts = least, Counter(counts)
+        self._numbers = Counter[str]()
         for chunk, count in counts.items():
             if runs := _TWO_RUNS.fullmatch(chunk):
                 self._counts[runs[1] or runs[4]] += count
+                self._numbers[runs[1] or runs[4]] += 1
 
     def _is_mark(self, piece: str) -> bool:
         return piece in _KNOWN or self._counts[piece] >= self._least
@@ -78,9 +84,11 @@ class _Marks:
         """The marks, and the key."""
         marks, key = [], []
         for chunk in chunks:
-            if self._is_mark(chunk):
+            runs = _TWO_RUNS.fullmatch(chunk)
+            is_counted = runs and self._numbers[runs[1] or runs[4]] > _FEW_NUMBERS
+            if self._is_mark(chunk) and not is_counted:
                 marks.append(chunk)
-            elif (runs := _TWO_RUNS.fullmatch(chunk)) and self._is_mark(runs[1] or runs[4]):
+            elif runs and self._is_mark(runs[1] or runs[4]):
                 marks.append(runs[1] or runs[4])
                 key.append(runs[2] or runs[3])
             else:

@@ -1,6 +1,7 @@
 """NumPy's archives of arrays. Arrays of Python objects are refused, since they are pickled."""
 
 import math
+import sys
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
@@ -111,7 +112,14 @@ def _array(path: Path, archive: zipfile.ZipFile, member: str) -> Array:
     check_fits(path, f"{member} has shape {shape}", math.prod(shape) * dtype.itemsize)
     with archive.open(member) as file:
         array: Array = npy.read_array(file, allow_pickle=False)
-    return array.astype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("="), copy=False)
+    array = array.astype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("="), copy=False)
+    # NumPy would make broken strings of these.
+    if (
+        dtype.kind == "U"
+        and np.frombuffer(array.tobytes(), np.uint32).max(initial=0) > sys.maxunicode
+    ):
+        raise DataError(f"{path}: {member} is damaged: it has a character that does not exist")
+    return array
 
 
 def _texts(path: Path, array: Array, options: Options) -> list[str]:

@@ -23,8 +23,9 @@ from plait.data.readers.reading import Labelling
 # A kind of mask that has less than this share of the commonest one's images is no rival to it.
 _RARE = 0.1
 _COMPARED = 6
-# Where more kinds than these have the same names, and none is named as masks, they are classes.
-_MOST_UNNAMED_KINDS = 3
+# Where more kinds than these have the same names, or more that are photos, and none is named as
+# masks, they are classes.
+_MOST_UNNAMED_KINDS, _MOST_PHOTOS = 6, 2
 _MAYBE_CLASSES = {"photo", "picture", "original", "raw", "frame", "scan"}
 _CLASS_WORDS = {"class", "classes", "semantic", "label", "labels"}
 
@@ -158,16 +159,24 @@ def _proof(photo: Kind, mask: Kind, namesakes: Sequence[tuple[File, File]]) -> P
         return (
             Proof.NAMES if is_mask_named and (is_photo_named or (is_plain and is_beside)) else None
         )
-    if photo.look not in (Look.OTHER, Look.GRAINY) or photo.look == mask.look:
+    is_hinted = bool(any(map(words.is_drawing, own)) or (theirs & words.IMAGES) - _MAYBE_CLASSES)
+    if (
+        photo.look not in (Look.OTHER, Look.GRAINY, Look.TINT)
+        or photo.look == mask.look
+        or (photo.look, mask.look) == (Look.TINT, Look.BLANK)
+    ):
         is_told = is_photo_named and (is_mask_named or mask.look in (Look.CRISP, Look.GRAINY))
         return Proof.BOTH if is_told or (is_mask_named and is_plain) else None
-    is_hinted = bool(own & words.DRAWINGS or (theirs & words.IMAGES) - _MAYBE_CLASSES)
     if is_mask_named or (is_plain and is_beside) or is_hinted:
         return Proof.BOTH
-    if mask.look == Look.BLANK:
+    if mask.look in (Look.BLANK, Look.TINT):
         return None
+    if photo.look == Look.TINT:
+        return Proof.DOUBT
     some = [namesakes[n] for n in lazy.spread(len(namesakes), _COMPARED).tolist()]
     fit = looks.fit_of([(image.path, own.path) for image, own in some])
+    if photo.look == Look.GRAINY and fit != looks.Fit.FOLLOWS:
+        return None
     is_clear = mask.look != Look.SOFT or is_photo_named or is_plain
     is_sure = fit == looks.Fit.FOLLOWS or (fit == looks.Fit.UNKNOWN and is_clear)
     return None if fit == looks.Fit.MISSHAPEN else Proof.CONTENT if is_sure else Proof.DOUBT
@@ -188,7 +197,10 @@ def _pairs(mask: Kind, photos: Sequence[Kind], is_asked: bool) -> list[_Pair]:
             if proof := Proof.BOTH if is_asked else _proof(photo, mask, own):
                 found += [_Pair(a, b, (photo, mask), proof) for a, b in own]
         if found:
-            return found
+            is_unnamed = all(pair.proof in (Proof.DOUBT, Proof.CONTENT) for pair in found)
+            is_class = is_unnamed and len({x.kinds[0].marks for x in found}) > _MOST_PHOTOS
+            is_shared = len({pair.mask for pair in found}) < len(found)
+            return [] if is_class and is_shared else found
     return []
 
 

@@ -14,7 +14,7 @@ from plait.data.readers.inventory import File
 from plait.data.readers.tables import SAMPLED_ROWS, Table
 from plait.data.readers.values import YES_OR_NO, as_label, is_yes_or_no
 
-_NEARLY_ALL = 0.9
+_NEARLY_ALL, _FEW_ROWS = 0.9, 8
 # Titles made of these words tell of a file, and not of what it shows.
 _ASIDES = {
     *("bytes", "format", "url", "date", "time", "timestamp", "license", "author", "photographer"),
@@ -69,7 +69,8 @@ class Roles:
         asides = [n for n in others if self._is_made_of(n, _ASIDES)] + places * (len(places) > 1)
         self.flags = self.flags if self.is_one_hot else [n for n in self.flags if n not in asides]
         self.telling = [n for n in others if n not in asides or n in self.flags]
-        self.candidates = self.telling or others
+        self.candidates = self.telling or places
+        self.others = others
         self.titled = self._titled([n for n in others if not (self.is_one_hot and n in self.flags)])
 
     def cells(self, column: int) -> list[str]:
@@ -94,7 +95,7 @@ class Roles:
         is_counting = cells in ([str(n + first) for n in range(len(cells))] for first in (0, 1))
         if table.header:
             return is_counting or len(set(cells)) >= len(set(self.cells(table.column)))
-        return is_counting and column < table.column
+        return is_counting and (column < table.column or len(cells) > _FEW_ROWS)
 
     def _is_flag(self, column: int) -> bool:
         return sum(map(is_yes_or_no, self.cells(column))) >= _NEARLY_ALL * len(self.rows)

@@ -27,7 +27,7 @@ class Spaced:
         return pieces
 
     def rows(self, rows: Sequence[Row]) -> list[Row]:
-        return [Row(line, self.cells(text)) for line, (text,) in rows if text[0] != "#"]
+        return [Row(line, self.cells(text)) for line, (text,) in rows if text[:1] not in ("", "#")]
 
     def first_rows(self, rows: Sequence[Row]) -> list[Row]:
         """A count of the rows may come first, and a header may have no title for the files."""
@@ -41,7 +41,7 @@ class Spaced:
 
 def spacing_of(sample: Sequence[Row], find: Finder) -> Spaced | None:
     """None unless the lines name files when they are divided, and not as they are."""
-    lines = [row.cells[0] for row in sample if row.cells[0][0] != "#"]
+    lines = [row.cells[0] for row in sample if row.cells[0][:1] not in ("", "#")]
 
     def naming(how: Spaced) -> list[list[str]]:
         every = map(how.cells, lines)
@@ -49,7 +49,8 @@ def spacing_of(sample: Sequence[Row], find: Finder) -> Spaced | None:
 
     how = max(Spaced(False), Spaced(True), key=lambda how: len(naming(how)))
     widths = set(map(len, naming(how)))
-    whole = sum(bool(find.namesakes(line)) for line in lines)
+    names = [line for line in lines if not any(map(is_named, line.split()[:-1]))]
+    whole = sum(bool(find.namesakes(line)) for line in names)
     is_numbered = all(re.fullmatch(r"(\d+ )+\S+/\S+", line) for line in lines[1:] or lines)
     if not widths or (whole >= len(naming(how)) and not is_numbered):
         return None

@@ -116,7 +116,7 @@ def _from_lists(chosen: Labelling, tables: Sequence[Table], options: Options) ->
     if options.splits:
         wanted = matching([table.file for own in families for table in own], options.splits)
         families = [own for own in families if any(table.file in wanted for table in own)]
-        if not families:
+        if not families and not matching(chosen.tables, options.splits):
             raise UnmatchedError(chosen.layout, "splits", options.splits, "list of a split")
     listings = [{f for t in own for f, _ in t.listed() if f in chosen.labels} for own in families]
     # Each class may have lists of its own.

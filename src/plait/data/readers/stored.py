@@ -14,8 +14,8 @@ from plait.data.options import MULTILABEL, REGRESSION, refusal
 from plait.data.readers.values import untrainable
 
 _SAMPLED_ROWS = 64
-# Read as planes, pictures must be this much smoother to be taken so; or to raise the question.
-_CLEARLY, _SOMEWHAT = 0.6, 0.9
+# In the right order, pictures are at most this share as rough as in the other.
+_CLEARLY = 0.8
 
 
 def as_images(who: Any, images: Array) -> Array:
@@ -48,14 +48,16 @@ def unflattened(who: Any, rows: Array, order: str | None) -> Array:
     if order in ("planes", "interleaved"):
         return planes if order == "planes" else interleaved
     as_planes, as_interleaved = _roughness(planes), _roughness(interleaved)
-    if _CLEARLY * as_interleaved <= as_planes < _SOMEWHAT * as_interleaved:
-        raise refusal(
-            who,
-            "the order of the colours in a row is unclear",
-            ("for red, green and blue of each pixel in turn", {"pixel_order": "interleaved"}),
-            ("for all red, then all green, then all blue", {"pixel_order": "planes"}),
-        )
-    return planes if as_planes < _CLEARLY * as_interleaved else interleaved
+    if as_interleaved <= _CLEARLY * as_planes:
+        return interleaved
+    if as_planes <= _CLEARLY * as_interleaved:
+        return planes
+    raise refusal(
+        who,
+        "the order of the colours in a row is unclear",
+        ("for red, green and blue of each pixel in turn", {"pixel_order": "interleaved"}),
+        ("for all red, then all green, then all blue", {"pixel_order": "planes"}),
+    )
 
 
 def _roughness(images: Array) -> float:

@@ -79,7 +79,8 @@ class Survey:
             return {}
         found = matching(files, pattern)
         for path in self.root.path / pattern, Path(os.path.expanduser(pattern)):
-            if not found and pattern != "." and os.path.lexists(path):
+            is_above = Path(os.path.abspath(self.root.path)).is_relative_to(os.path.abspath(path))
+            if not found and not is_above and os.path.lexists(path):
                 found = matching(files, own := self.inventory.include(path))
                 self._paths |= {name: own} if name != "exclude" else {}
         if not found:
@@ -105,7 +106,7 @@ class Survey:
     def _read_table(self, file: File) -> None:
         try:
             sample, rest = tables.start_of(file, self.options.encoding)
-            if pixel_rows.are_pixels(sample):
+            if file.suffix not in cells.JSON_SUFFIXES and pixel_rows.are_pixels(sample):
                 self.arrays.append(file)
             else:
                 self.tables.append(tables.read(file, sample, rest, self.find, self.options))

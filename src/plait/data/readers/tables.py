@@ -78,6 +78,8 @@ class Table:
 def read(
     file: File, sample: list[Row], rest: Iterator[Row], find: Finder, options: Options
 ) -> Table:
+    if not sample[0].cells:
+        raise UnrelatedError(f"{file.path}: it has no columns")
     if len(sample[0].cells) == 1 and (spacing := spacing_of(sample, find)) is not None:
         sample, rest = spacing.first_rows(sample), iter(spacing.rows(list(rest)))
     if (column := _file_column(file, sample, find, options)) is None:

@@ -18,6 +18,7 @@ YES_OR_NO = {
 }
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _WITH_UNIT = re.compile(rf"({_NUMBER}) ?(%|°\w?|[^\W\d]{{1,3}})")
+_SURE_MARKS = "|;+\u3001\uff1b"
 _CLASS_WORDS = {"label", "labels", "class", "category", "id", "code", "type", "kind"}
 _MEASURES = {
     *("age", "boneage", "count", "score", "price", "weight", "height", "length", "size", "area"),
@@ -79,27 +80,33 @@ def tags_in(distinct: Collection[str], title: str) -> list[str]:
     """The tags, if the labels combine some. "sea lion" and "tench, Tinca tinca" do not."""
     is_listed = any(label.startswith(("[", "(")) for label in distinct)
     is_plural = words.words(title)[-1:] in [("tags",), ("genres",), ("attributes",)]
-    for marks in "|;+", ",", " ":
+    for marks in _SURE_MARKS, ",\uff0c", "/&", " ":
         split = (re.split(f"[{marks}]", label.strip("[]()")) for label in distinct)
-        sets = [frozenset(filter(None, (tag.strip(" '\"") for tag in own))) for own in split]
+        orders = [list(filter(None, (tag.strip(" '\"") for tag in own))) for own in split]
+        sets = list(map(frozenset, orders))
         counts = Counter(tag for own in sets for tag in own)
         if not (several := [own for own in sets if len(own) > 1]):
             continue
         recurring = sum(any(counts[tag] > 1 for tag in own) for own in several)
-        is_marked = recurring > len(several) / 2 or (marks != "," and "|" in "".join(distinct))
-        is_told = is_listed or is_plural or all(map(str.isdigit, counts))
-        if is_told or (is_marked and marks != " ") or _combine_freely(sets, counts):
+        is_marked = recurring > len(several) / 2 or (
+            marks == _SURE_MARKS and "|" in "".join(distinct)
+        )
+        is_told = is_listed or is_plural or (marks != "/&" and all(map(str.isdigit, counts)))
+        if is_told or (is_marked and marks not in ("/&", " ")) or _combine_freely(orders):
             return sorted(counts)
     return []
 
 
-def _combine_freely(sets: Sequence[frozenset[str]], counts: Collection[str]) -> bool:
+def _combine_freely(orders: Sequence[Sequence[str]]) -> bool:
     """Names of classes may share a word. Tags also come alone, or in any order and number."""
+    sets, counts = list(map(frozenset, orders)), Counter(tag for own in orders for tag in own)
+    places = {pair for own in orders if len(own) > 1 for pair in enumerate(own)}
     distinct, several = set(sets), [own for own in sets if len(own) > 1]
     alone = {tag for own in sets if len(own) == 1 for tag in own}
     longer = sum(any(own - {tag} in distinct for tag in own) for own in several if len(own) > 2)
     return (
         len(distinct) < len(sets)
+        or (min(counts.values()) > 1 and len(places) > len(counts))
         or (len(sets) > len(counts) and len(set(map(len, sets))) > 2)
         or 4 * sum(own <= alone for own in several) > len(several)
         or (longer > 1 and 4 * longer > len(several))

@@ -23,7 +23,8 @@ _WEAK_SPLITS = _set("eval evaluation holdout")
 
 IMAGES = _set(
     "image images img imgs jpegimages pngimages photo photos picture pictures pics input inputs "
-    "original originals rgb raw frame frames scan scans slices tiles patches"
+    "original originals rgb raw frame frames scan scans slices tiles patches "
+    "fotos bilder imagenes imagens immagini"
 )
 # Unlike "photo" or "raw", these are hardly the name of a class.
 SURE_IMAGES = _set("images img imgs jpegimages pngimages input inputs rgb")
@@ -32,7 +33,7 @@ MASKS = _set(
     "semantic semantics label labels annotation annotations annot anno ann trimap trimaps"
 )
 # These tell of masks where the files look so too.
-DRAWINGS = _set(
+_DRAWINGS = _set(
     "outline outlines contour contours lesion lesions manual target targets roi regions"
 )
 # Masks that number the objects, or are drawn for people, where another kind has the classes.
@@ -115,6 +116,11 @@ def is_bare(name: str) -> bool:
     return bool(split_in(name)) and all(
         word in PLAIN or len(word) == 1 for word in letters(name).difference(SPLITS, _WEAK_SPLITS)
     )
+
+
+def is_drawing(word: str) -> bool:
+    """Such as "outlines", or the word for masks in many languages."""
+    return word in _DRAWINGS or word.startswith(("mask", "masc", "másc", "masq", "маск"))
 
 
 def is_date(name: str) -> bool:
