@@ -33,12 +33,21 @@ class Targets(NamedTuple):
     present: list[Array] | None = None
 
 
+class Labelled(NamedTuple):
+    """`ignored` names the values of the masks that have the label `ignore_index`."""
+
+    by_split: dict[str, Targets]
+    classes: tuple[str, ...]
+    ignored: tuple[str, ...] = ()
+    ignore_index: int | None = None
+
+
 class Masks:
     """Those of one part: files, an array, or runs."""
 
     def __init__(self, part: Part, frame: Frame, options: Options) -> None:
         self._takes_squares = options.task == SEGMENTATION
-        self._part, self._frame, self._sizes = part, frame, dict[int, tuple[int, int]]()
+        self.part, self._frame, self._sizes = part, frame, dict[int, tuple[int, int]]()
         self.runs: list[Runs] = []
         self.notes: list[MaskNote] = []
         stored: Any = part.labels
@@ -57,15 +66,13 @@ class Masks:
         height, width = self._sizes[row] = size[0], size[1]
         if self.runs:
             is_fit = self.runs[row].end <= height * width
-            return (
-                None if is_fit else f"{self._part.images[row]}: its mask runs past its last pixel"
-            )
+            return None if is_fit else f"{self.part.images[row]}: its mask runs past its last pixel"
         if problem := self._files.entries[row].problem:
             return problem
         own = self.notes[row].size
         if looks.is_alike(size, own) or (self._takes_squares and own[0] == own[1]):
             return None
-        return f"{self._part.labels[row]}: it is {own[1]}x{own[0]}, and its image {width}x{height}"
+        return f"{self.part.labels[row]}: it is {own[1]}x{own[0]}, and its image {width}x{height}"
 
     def choices(self) -> list[Choice]:
         """For when none can be used."""
@@ -75,10 +82,10 @@ class Masks:
 
     def by_legend(self, rows: Array, meaning: Legend, table: Array) -> Targets:
         def read(some: list[int]) -> list[Array]:
-            if isinstance(self._part.labels, list):
+            if isinstance(self.part.labels, list):
                 stored = [pixels[..., 0] for pixels in self._files.pixels_of(some)]
             else:
-                stored = [self._frame.fitted_exactly(self._part.labels[n]) for n in some]
+                stored = [self._frame.fitted_exactly(self.part.labels[n]) for n in some]
             return [
                 table[meaning.labels(x, self.notes[n])] for n, x in zip(some, stored, strict=True)
             ]
@@ -112,8 +119,8 @@ def targets_of(
     own_masks: Mapping[str, Masks],
     options: Options,
     known: Sequence[str],
-) -> tuple[dict[str, Targets], tuple[str, ...], tuple[str, ...], int | None]:
-    """For the `kept` rows of each part; and the classes, the ignored values, and their label."""
+) -> Labelled:
+    """For the `kept` rows of each part."""
     first = next(iter(parts))
     if not own_masks:
         classes = tuple(known) or _names(parts[first])
@@ -124,9 +131,9 @@ def targets_of(
                 labels
             ]
             found[name] = Targets(labels, labels)
-        return found, classes, (), None
+        return Labelled(found, classes)
     if own_masks[first].runs:
-        return _from_runs(parts, kept, own_masks, options, known)
+        return _from_runs(kept, own_masks, options, known)
     notes = {name: [own_masks[name].notes[n] for n in kept[name]] for name in parts}
     every, origin = [note for own in notes.values() for note in own], parts[first].origin
     meaning = legend.decided(origin, every, options, known)
@@ -140,7 +147,7 @@ def targets_of(
         table[table < 0] = index
         found[name] = own_masks[name].by_legend(kept[name], meaning, table)
     ignored = tuple(map(masks.name_of, meaning.ignored))
-    return found, classes, ignored, index if meaning.leaves_some_out else None
+    return Labelled(found, classes, ignored, index if meaning.leaves_some_out else None)
 
 
 def _present(meaning: Legend, notes: Sequence[MaskNote]) -> Array:
@@ -190,22 +197,25 @@ def _table(
 
 
 def _from_runs(
-    parts: Mapping[str, Part],
     kept: Mapping[str, Array],
     own_masks: Mapping[str, Masks],
     options: Options,
     known: Sequence[str],
-) -> tuple[dict[str, Targets], tuple[str, ...], tuple[str, ...], int | None]:
-    used = {s: in_order(x for n in kept[s] for x in own_masks[s].runs[n].names) for s in parts}
+) -> Labelled:
+    used = {s: in_order(x for n in kept[s] for x in own_masks[s].runs[n].names) for s in kept}
     ignored = tuple(x for x in options.ignore or () if any(x in own for own in used.values()))
     used = {split: tuple(x for x in own if x not in ignored) for split, own in used.items()}
     classes, found = tuple(known) or next(iter(used.values())), {}
-    for split, part in parts.items():
+    for split, own in own_masks.items():
         if len(classes) > MAX_CLASSES:
-            raise DataError(f"{part.origin}: its masks have over {MAX_CLASSES} classes, the limit")
-        table = _table(part, split, used[split], np.arange(len(used[split])), classes, bool(known))
+            raise DataError(
+                f"{own.part.origin}: its masks have over {MAX_CLASSES} classes, the limit"
+            )
+        table = _table(
+            own.part, split, used[split], np.arange(len(used[split])), classes, bool(known)
+        )
         labels = dict(zip(used[split], table.tolist(), strict=True)) | dict.fromkeys(
             ignored, IGNORED
         )
-        found[split] = own_masks[split].by_runs(kept[split], labels)
-    return found, classes, ignored, IGNORED if ignored else None
+        found[split] = own.by_runs(kept[split], labels)
+    return Labelled(found, classes, ignored, IGNORED if ignored else None)

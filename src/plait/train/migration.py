@@ -39,15 +39,16 @@ HINT = (
     ". It is from an earlier release, whose splits you get from plait.data.load(path, "
     "preprocessing=plait.load_checkpoint(run).preprocessing)"
 )
-# Format 1 read a table only if it was CSV, and took class folders where it was in doubt.
+# Format 1 knew fewer names of splits and no lists, and took class folders where it was in doubt.
 _LAYOUTS: Sequence[dict[str, Any]] = (
+    {"exclude": ("eval*",)},
+    {"exclude": ("holdout*",)},
     {},
     {"exclude": ("*.txt",)},
     {"splits": "folders"},
     {"labels": "folders", "splits": "folders"},
     {"class_level": 1},
     {"splits": NONE},
-    {"exclude": ("eval*",)},
 )
 # The share that was held out is not stored.
 _SHARES = *(n / 100 for n in range(51)), 1 / 3, 1 / 6, 1 / 8

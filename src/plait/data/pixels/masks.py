@@ -76,13 +76,13 @@ def read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Arr
 
 
 def _codes(values: Array) -> Array:
-    """From (H, W, C). What is transparent is black, and what is drawn in black on it white."""
+    """From (H, W, C). What is transparent is black, unless all that is drawn is black too."""
     if values.shape[2] in (2, 4) and values.dtype == np.uint8:
         values, alpha = values[..., :-1], values[..., -1:]
-        if 0 < alpha.max() and alpha.min() < 255:  # noqa: SIM300
-            is_ink = ~values.any(2, keepdims=True) & (len(values) > 1 and not alpha.all())
-            shown = np.where(is_ink, np.uint16(255), values) * alpha.astype(np.uint16)
-            values = ((shown + 127) // 255).astype(np.uint8)
+        if alpha.any() and alpha.min() < 255:
+            blended = ((values * alpha.astype(np.uint16) + 127) // 255).astype(np.uint8)
+            # A palette's colours come as one row.
+            values = blended if blended.any() or len(values) == 1 else alpha
     first: Array = values[..., 0]
     if values.shape[2] > 1 and not (values == first[..., None]).all():
         if values.dtype != np.uint8 or values.shape[2] != 3:

@@ -45,7 +45,8 @@ class Labelling:
         self.labels |= {file: x for file, x in more.labels.items() if file not in self.labels}
         self.tables, self.problem = self.tables + more.tables, self.problem or more.problem
         self.skipped |= more.skipped
-        self.layout += f", and {more.tables[0]}" if len(self.tables) < 4 else ""
+        if len(self.tables) < 5:
+            self.layout += f", {more.tables[0]}" if len(self.tables) < 4 else " and others"
         return self
 
     @property
