@@ -43,7 +43,7 @@ def files(tmp_path):
         ("mask_data/images/{n}.png", "mask_data/annotations/trimaps/{n}.png"),
     ],
 )
-@pytest.mark.parametrize("count", [6, 48])
+@pytest.mark.parametrize("count", [6, pytest.param(48, marks=pytest.mark.full)])
 def test_masks_pair_with_their_images_by_name(files, image, mask, count):
     for n in range(count):
         a, b = n % 3, n // 3

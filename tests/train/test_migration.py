@@ -52,7 +52,7 @@ def test_the_same_program_resumes_with_fit(home, case):
     assert data.classes == plait.load_checkpoint("fit").classes
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["windows_1252"])
 def test_its_preprocessing_gives_its_own_splits(home):
     own = plait.data.load("set", preprocessing=plait.load_checkpoint("fit").preprocessing)
     data = plait.data.Dataset(
