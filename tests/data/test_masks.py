@@ -196,6 +196,8 @@ def test_masks_in_a_folder_outside(tmp_path):
         files.pair(f"{n}.png", f"../drawn/{n}.png")
     files.check(masks=tmp_path / "drawn")
     files.check(masks="../drawn")
+    with pytest.raises(plait.DataError, match="matches no file"):
+        files.loaded(masks=tmp_path)  # A folder above the set is not searched.
 
 
 @pytest.mark.parametrize(
