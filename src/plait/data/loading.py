@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -21,6 +20,7 @@ from plait.data.division import divided
 from plait.data.framing import Wishes
 from plait.data.options import (
     CLASSIFICATION,
+    NAMES,
     NONE,
     REGRESSION,
     SEGMENTATION,
@@ -75,7 +75,7 @@ def load(
     who, given = "data.load", dict(locals())
     share = None if hold_out is None else checks.number(who, "hold_out", hold_out, 0, 0.5)
     wishes = Wishes.checked(who, size, channels, preprocessing, crop, alpha)
-    options = Options.checked(who, {f.name: given[f.name] for f in dataclasses.fields(Options)})
+    options = Options.checked(who, {name: given[name] for name in NAMES})
     source = as_path(who, path)
     is_plain = (size, crop, alpha) == (None, None, None)
     own = preprocessing._own_data(source, options, share) if preprocessing and is_plain else None

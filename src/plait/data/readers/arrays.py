@@ -20,7 +20,7 @@ from plait.data.readers.reading import WHOLE, Part, Reading
 from plait.data.readers.survey import Survey
 
 
-class Source(NamedTuple):
+class Stored(NamedTuple):
     """Files that are read together. `is_named` if their names say that they are a data set."""
 
     layout: str
@@ -54,7 +54,7 @@ def read_file(path: Path, options: Options) -> Reading | None:
     return reading
 
 
-def candidates(survey: Survey) -> list[Source]:
+def candidates(survey: Survey) -> list[Stored]:
     """The sources that could be the data set. A format that serves only as one goes first."""
     options, files = survey.options, survey.arrays
     if survey.asked_tables:
@@ -67,13 +67,13 @@ def candidates(survey: Survey) -> list[Source]:
 
     if own := [file for file in files if idx.role_of(file.name)]:
         read = functools.partial(idx.read_all, survey.root, own)
-        return [Source("IDX files", own, True, filling(read))]
+        return [Stored("IDX files", own, True, filling(read))]
     batches = [file for file in files if cifar.is_batch(file.name)]
     if batches and (not survey.inventory.images or any(f.suffix == ".bin" for f in batches)):
         by_folder = [[f for f in batches if f.folder is x] for x in {f.folder: 0 for f in batches}]
         by_folder = [own for own in by_folder if own[-1].suffix or own[0].suffix] or by_folder
         return [
-            Source(
+            Stored(
                 "CIFAR batches",
                 own,
                 True,
@@ -91,12 +91,12 @@ def candidates(survey: Survey) -> list[Source]:
         groups = [named] if named else []
     rest = [file for file in files if survey.claims_labels(file)] or files
     return [
-        Source(_layout(own), own, bool(named), functools.partial(_fill, own, options))
+        Stored(_layout(own), own, bool(named), functools.partial(_fill, own, options))
         for own in groups or [[file] for file in rest]
     ]
 
 
-def read(survey: Survey, sources: Sequence[Source]) -> Reading:
+def read(survey: Survey, sources: Sequence[Stored]) -> Reading:
     if len(sources) > 1:
         cause = f"any of {listed(own.files[0] for own in sources)} could be the data set"
         raise refusal(survey.root.path, cause, *(own.choice for own in sources))

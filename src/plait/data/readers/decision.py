@@ -120,7 +120,7 @@ def _are_classes_too(found: Labelling, masks: Labelling) -> bool:
     return (is_inside and not is_numbered) or 2 * len(masks.labels) < len(found.labels)
 
 
-def _prefers_arrays(survey: Survey, chosen: Labelling, stored: Sequence[arrays.Source]) -> bool:
+def _prefers_arrays(survey: Survey, chosen: Labelling, stored: Sequence[arrays.Stored]) -> bool:
     if survey.options.labels:
         return any(file in survey.asked_tables for own in stored for file in own.files)
     if not (named := [own for own in stored if own.is_named]) or survey.asks_for_classes:
@@ -219,7 +219,7 @@ def _check_splits(survey: Survey, chosen: Labelling, assigned: Collection[File])
         raise refusal(
             twins[0].path.parent,
             f"of {listed(twin.name for twin in twins)}, two could be the same split",
-            ("to join them", {"splits": splits.FOLDERS}),
+            ("to join them", {"splits": folders.FOLDERS}),
             *((f"to leave out {x.name}", {"exclude": "/".join((".", *x.route))}) for x in twins),
         )
 

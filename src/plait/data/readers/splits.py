@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from plait.core.notices import listed
 from plait.data.options import NONE, Options, UnmatchedError, refusal, spelled
 from plait.data.readers import words
+from plait.data.readers.folders import FOLDERS
 from plait.data.readers.inventory import File, Folder, matching
+from plait.data.readers.names import NAMES
 from plait.data.readers.reading import WHOLE, Labelling
 from plait.data.readers.tables import Table
 from plait.data.readers.words import TRAIN, is_bare, is_made_of, split_in, without_splits
 
-FOLDERS = "folders"
 # Lists whose fit is within this share of the best one's could each be the one that is meant.
 _CLOSE = 0.9
 
@@ -23,10 +24,11 @@ def mark(folder: Folder, options: Options) -> None:
     own = _split_folders(folder)
     if options.splits == FOLDERS:
         own |= {b: split for b in folder.filled if (split := split_in(b.name)) and is_bare(b.name)}
+    has_train = TRAIN in own.values()
     for below in folder.folders:
         below.split, below.is_split = own.get(below, folder.split), below in own
         # Beside the splits, a folder with splits of its own is a copy or a sample of the set.
-        is_aside = TRAIN in own.values() and below not in own and not folder.split
+        is_aside = has_train and below not in own and not folder.split
         if (
             not is_aside
             or is_made_of(below.name, words.PLAIN - words.ASIDES)
@@ -46,7 +48,8 @@ def _split_folders(folder: Folder) -> dict[Folder, str]:
         if split := named.get(below) or (short[0] if rest and short else None):
             alike[rest][below] = split
     paired = {b: s for own in alike.values() if len({*own.values()}) > 1 for b, s in own.items()}
-    others = [b for b in filled if b not in named | paired and not is_made_of(b.name, words.PLAIN)]
+    spoken = named | paired
+    others = [b for b in filled if b not in spoken and not is_made_of(b.name, words.PLAIN)]
     sure = paired | {
         below: split
         for below, split in named.items()
@@ -94,7 +97,7 @@ def assigned(chosen: Labelling, tables: Sequence[Table], options: Options) -> di
         # Where there is a list for training, nothing else is trained on.
         closed = {TRAIN} & set(own.values())
         found = {f: own.get(f, None if split in closed else split) for f, split in found.items()}
-    if not any(found.values()) and chosen.option.get("labels") != "names":
+    if not any(found.values()) and chosen.option.get("labels") != NAMES:
         found = _from_names(found)
     given = set(found.values()) - {None}
     rest = WHOLE if not given else None if TRAIN in given else TRAIN
