@@ -1,9 +1,12 @@
+import io
 import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import plait
+from plait.cli.app import app
 
 SAMPLE = Path(plait.data.__file__).with_name("fashion_mnist")
 
@@ -16,3 +19,10 @@ def command(*arguments, cwd=None):
 def accuracy(done):
     assert done.returncode == 0, done.stderr
     return float(re.search(r"accuracy ([\d.]+)%", done.stdout)[1])
+
+
+def inside(*arguments):
+    """The command in this process, which saves starting one. Errors are raised."""
+    with redirect_stdout(io.StringIO()) as text:
+        app(list(map(str, arguments)), standalone_mode=False)
+    return text.getvalue()

@@ -130,3 +130,31 @@ def test_unreadable_files_are_named_with_the_cause(tmp_path):
     os.mkfifo(tmp_path / "pipe.png")
     with pytest.raises(plait.DataError, match="it is not a file"):
         pixels(tmp_path / "pipe.png", 8)
+
+
+@pytest.mark.parametrize("crop", [None, 0.8])
+@pytest.mark.parametrize("white", [255, 1])
+def test_arrays_open_files_and_pillow_images_are_framed_as_files_are(tmp_path, crop, white):
+    how = plait.data.Preprocessing((0.4,) * 3, (0.2,) * 3, size=(6, 8), crop=crop, white=white)
+    pixels, exif = pictures(1, 20)[0][0, :15], Image.Exif()
+    exif[0x0112] = 6
+    for n, own in enumerate([pixels, pixels[..., 0]]):
+        wanted = plait.data.read_image(path := save(tmp_path / f"{n}.png", own), how)
+        batch = np.atleast_3d(own).transpose(2, 0, 1)[None]
+        np.testing.assert_array_equal(how(batch), wanted)
+        np.testing.assert_array_equal(how([batch[0], batch[0, :, :9]])[:1], wanted)
+        turned = save(tmp_path / "turned.png", np.rot90(own), exif=exif)
+        with path.open("rb") as file, Image.open(turned) as image:
+            for source in file, file, image, Image.fromarray(own):
+                np.testing.assert_array_equal(plait.data.read_image(source, how), wanted)
+    with path.open() as text, pytest.raises(plait.DataError, match=r"1\.png"):
+        plait.data.read_image(text, how)
+
+
+def test_a_data_set_s_preprocessing_gives_what_it_is_trained_on():
+    how = plait.data.Preprocessing((0.4,) * 3, (0.2,) * 3, size=(224, 224), crop=0.9, white=1)
+    images, labels = pictures()
+    split = plait.data.Split(images.transpose(0, 3, 1, 2), labels)
+    data = plait.data.Dataset(split, preprocessing=how)
+    for x in data.preprocessing(split.images), next(split.batches(12, data.preprocessing))[0]:
+        np.testing.assert_allclose(x, (split.images / 255 - 0.4) / 0.2, atol=1e-5)

@@ -34,7 +34,7 @@ def synchronized_steps():
     # The ranks start from the first one's weights.
     many = plait.Network(
         convnet(mesh.world.rank), optimizer=optim.SGD(0.1, momentum=0.9), mesh=mesh,
-        sync_batch_norm=True, **options,
+        **options,
     )  # fmt: skip
     for step, first in enumerate([4] * 6 + [5, 5, 8, 4]):
         x, labels = normal(step, (8, 2, 5, 5), dtype="float64"), np.arange(step, step + 8) % 3
@@ -66,6 +66,40 @@ def test_two_ranks_with_synchronised_batch_norm_follow_one_process():
     on_ranks(2, synchronized_steps)
 
 
+def unequal_images(folder):
+    mesh = dist.Mesh()
+    rank, shapes = mesh.world.rank, [(1, 2, 3, 3), (2, 2, 5, 4)]
+    parts = [x + n for n, x in enumerate(normal(0, *shapes))]
+    weights = normal(1, *shapes)
+    plait.onnx.save(nn.BatchNorm(2), path := f"{folder}/{rank}.onnx", (2, 3, 3))
+
+    def joined(arrays):
+        return np.concatenate([np.moveaxis(x, 1, -1).reshape(-1, 2) for x in arrays])
+
+    for model in nn.BatchNorm(2), plait.onnx.load(path):
+        one, many = plait.Network(nn.BatchNorm(2)), plait.Network(model, mesh=mesh)
+        own = slice(9) if rank == 0 else slice(9, None)
+        y = many.forward(parts[rank], input_gradient=True)
+        assert_close(joined([y]), one.forward(joined(parts), input_gradient=True)[own])
+        assert_close(joined([many.backward(weights[rank])]), one.backward(joined(weights))[own])
+        for name in "running_mean", "running_var":
+            assert_close(many.state_dict()[name], one.state_dict()[name])
+
+    def exchanges(model, **options):
+        net = plait.Network(model, loss="mse", optimizer=optim.SGD(0.1), mesh=mesh, **options)
+        steps = net.plan(parts[rank], parts[rank])._executable.program.steps
+        return sum(getattr(x.task.op, "title", "").startswith("all_gather") for x in steps)
+
+    model = nn.Sequential(nn.Conv(2, 2, 1), nn.BatchNorm(2))
+    assert exchanges(model) > exchanges(model, sync_batch_norm=False) == 0
+    model.freeze("1")
+    assert exchanges(model) == 0
+
+
+def test_batch_norm_takes_the_whole_batch_of_unequal_images_and_in_imported_models(tmp_path):
+    on_ranks(2, unequal_images, str(tmp_path))
+
+
 def uneven_epochs(folder):
     mesh = dist.Mesh()
     whole = Split(normal(0, (150, 1, 4, 4)), np.arange(150) % 3)
@@ -75,7 +109,10 @@ def uneven_epochs(folder):
         model = nn.Sequential(nn.Cast("float64"), nn.Flatten(), nn.Linear(16, 3, dtype="float64"))
         net = plait.Network(model, optimizer=optim.Adam(0.05), mesh=own, accumulate=2)
         last = plait.fit(net, data, epochs=2, batch_size=16, out=out)[-1]
-        found.append(net.state_dict() | {"losses": [last.loss, last.validation.loss]})
+        found.append(
+            net.state_dict()
+            | {"losses": [last.loss, last.validation.loss, last.validation.balanced_accuracy]}
+        )
     assert_same_state(*found)
 
 

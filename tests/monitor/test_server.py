@@ -11,6 +11,12 @@ from tests.monitor.support import started, write_events
 
 
 def get(address, path, **headers):
+    """With the cookie that the address's token gives."""
+    cookie = request(address, f"/?{urlsplit(address).query}")[2]["Set-Cookie"].split(";")[0]
+    return request(address, path, Cookie=cookie, **headers)
+
+
+def request(address, path, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", urlsplit(address).port, timeout=60)
     try:
         connection.request("GET", path, headers=headers)
@@ -42,6 +48,7 @@ def test_it_is_on_loopback_and_serves_its_page_and_nothing_else(tmp_path):
         assert get(address, "/runs.json?from=x")[0] == 400
         assert get(address, "/runs.json?from=nan&to=-1")[0] == 200
         assert get(address, "/runs.json", Host="other.test")[0] == 400
+        assert get(address, "/runs.json", Host="192.0.2.1")[0] == 400
         assert get(address, "/runs.json", Host="box.test:80")[0] == 200
 
 
@@ -62,19 +69,20 @@ def test_host_names(header, on_loopback, elsewhere):
     assert is_our_name(header, ["localhost"], True) == elsewhere
 
 
-def test_any_other_address_asks_for_a_token(tmp_path):
+@pytest.mark.parametrize("host", [[], ["--host", "0.0.0.0"]])
+def test_it_always_asks_for_a_token(tmp_path, host):
     write_events(tmp_path, {"step": 1, "loss": 0.5})
-    with started("monitor", tmp_path, "--host", "0.0.0.0", "--port", 0) as (_, address):
+    with started("monitor", tmp_path, *host, "--port", 0) as (_, address):
         query = urlsplit(address).query
         for path in "/", "/runs.json", "/app.js", "/?token=", "/?token=%ff", f"/?{query}x":
-            status, text, _ = get(address, path)
+            status, text, _ = request(address, path)
             assert (status, 'name="token"' in text) == (401, True)
-        status, _, headers = get(address, f"/?{query}")
+        status, _, headers = request(address, f"/?{query}")
         assert (status, "HttpOnly" in headers["Set-Cookie"]) == (303, True)
         cookie = headers["Set-Cookie"].split(";")[0]
-        assert get(address, "/runs.json", Cookie=cookie)[0] == 200
-        assert get(address, "/runs.json", Cookie=cookie + "x")[0] == 401
-        assert get(address, "/runs.json", Cookie=cookie, Host="other.test")[0] == 400
+        assert request(address, "/runs.json", Cookie=cookie)[0] == 200
+        assert request(address, "/runs.json", Cookie=cookie + "x")[0] == 401
+        assert request(address, "/runs.json", Cookie=cookie, Host="other.test")[0] == 400
 
 
 def test_a_missing_folder_and_a_busy_port_are_named(tmp_path):

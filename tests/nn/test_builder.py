@@ -15,7 +15,6 @@ def test_its_defaults():
     assert (type(pool), pool.count_padding) == (nn.AvgPool, False)
     assert type(b.Activation()) is type(block.activation) is nn.LeakyReLU
     assert b.BatchNorm(2).mode == "spatial"
-    assert b.ReLU()(np.array([np.nan], np.float32)).tolist() == [0]
 
 
 def test_its_settings_reach_every_kind_of_layer_unless_the_layer_is_told_otherwise():
@@ -32,8 +31,8 @@ def test_its_settings_reach_every_kind_of_layer_unless_the_layer_is_told_otherwi
     for conv in convs + [block.convs[0] for block in blocks]:
         assert (conv.weight.dtype, conv.flip, conv.math) == (np.float64, True, "strict")
     for layer in b.Activation(), convs[1].activation, blocks[0].activation:
-        assert (type(layer), layer.ceiling, layer.propagate_nan) == (nn.ClippedReLU, 2, False)
-    assert (type(b.Pool(2)), b.Pool(2).propagate_nan) == (nn.MaxPool, False)
+        assert (type(layer), layer.ceiling, layer.propagate_nan) == (nn.ClippedReLU, 2, True)
+    assert (type(b.Pool(2)), b.Pool(2).propagate_nan) == (nn.MaxPool, True)
     assert b.BatchNorm((2, 3, 3)).weight.shape == (2, 3, 3)
     assert b.PReLU(3).weight.dtype == b.Linear(2, 2).weight.dtype == np.float64
     assert b.Conv(1, 2, 3, math="default").math == "default"
@@ -147,3 +146,8 @@ def test_maps_without_channels_keep_their_axes_in_nhwc():
     assert net.evaluate(x, x[..., 0]).loss == 0
     with pytest.raises(plait.InvalidArgument, match=r"its arrays are \(N, \.\.\., C\)"):
         plait.Network(b.Identity(), loss="mse").evaluate(x, x.transpose(0, 3, 1, 2))
+
+
+def test_a_nan_passes_by_default():
+    b, x = nn.Builder(activation="relu", pooling="max"), np.full((1, 1, 2, 2), np.nan, np.float32)
+    assert np.isnan(b.Sequential(b.Vanilla(1, 1, 1), b.ReLU(), b.Pool(2))(x)).all()

@@ -88,7 +88,7 @@ def test_a_model_that_does_not_fit_names_the_layer_and_both_shapes():
 def test_any_layer_blends_its_output_and_its_gradients_into_earlier_values():
     block = nn.Sequential(nn.Vanilla(2, 2, 3, padding=1), nn.BatchNorm(2))
     x, dy, earlier = normal(0, *[(3, 2, 5, 5)] * 3)
-    state, (dx, grads) = block.state_dict(), block.gradients(x, dy)
+    state, (dx, grads) = block.state_dict(), block.gradients(x, dy, training=True)
     np.testing.assert_equal(block.state_dict(), state)
     peer = torch.nn.Sequential(
         torch.nn.Conv2d(2, 2, 3, padding=1), torch.nn.LeakyReLU(), torch.nn.BatchNorm2d(2)
@@ -103,7 +103,9 @@ def test_any_layer_blends_its_output_and_its_gradients_into_earlier_values():
     assert_close(out, 2 * block(x) + 3 * earlier)
     assert_close(plait.plan(lambda x, y: block(x, out=y, blend=(2, 3)), x, x)(x, earlier), out)
     out[...] = earlier
-    block.gradients(x, dy, out=out, blend=(-1, 1), parameter_out=sums, parameter_blend=(0.5, 2))
+    block.gradients(
+        x, dy, training=True, out=out, blend=(-1, 1), parameter_out=sums, parameter_blend=(0.5, 2)
+    )
     assert_close(out, earlier - dx)
     for name, grad in grads.items():
         assert_close(sums[name], grad / 2 + 2)
@@ -154,3 +156,39 @@ def test_a_dict_of_outs_goes_by_its_keys():
     x, out = np.zeros(2, np.float32), {key: np.empty(2, np.float32) for key in "ba"}
     nn.Apply(lambda x: {"a": x + 1, "b": x + 2})(x, out=out)
     assert (out["a"][0], out["b"][0]) == (1, 2)
+
+
+@pytest.mark.parametrize("mode", [{}, {"training": True}])
+def test_gradients_are_those_of_what_the_call_computes(mode):
+    b = nn.Builder(dtype="float64", seed=0)
+    model = b.Sequential(b.Linear(3, 4), b.BatchNorm(4), b.Dropout(keep=0.5), b.Tanh())
+    x, step, dy = normal(0, (5, 3), (5, 3), (5, 4), dtype="float64")
+    before = model.state_dict()
+    slope = np.sum((model(x + 1e-6 * step, **mode) - model(x - 1e-6 * step, **mode)) * dy) / 2e-6
+    assert np.sum(model.gradients(x, dy, **mode)[0] * step) == pytest.approx(slope, 1e-6)
+    assert (model(x, **mode) == 0).any() == bool(mode)
+    np.testing.assert_equal(model.state_dict(), before)
+
+
+def test_a_part_may_run_in_another_mode_than_its_model():
+    class Teacher(nn.Module):
+        def __init__(self):
+            self.kept, self.learning = nn.BatchNorm(3), nn.BatchNorm(3)
+
+        def forward(self, x):
+            return self.kept(x, training=False) + self.learning(x)
+
+    model, x = Teacher(), normal(0, (5, 3))
+    plait.Network(model, loss="mse", optimizer=optim.SGD(0.1)).step(x, x)
+    assert [own.running_mean.value.any() for own in (model.kept, model.learning)] == [False, True]
+
+
+def test_deep_nesting_works_up_to_a_stated_limit():
+    model, x = nn.Linear(3, 3), normal(0, (2, 3))
+    for depth in range(600):
+        model = nn.Scaled(model) if depth % 50 == 0 else nn.Sequential(model)
+        if depth == 490:
+            net = plait.Network(model, loss="mse", optimizer=optim.SGD(0.1))
+            assert net.step(x, x) > net.evaluate(x, x).loss
+    with pytest.raises(plait.InvalidArgument, match="more than 500 modules"):
+        model(x)

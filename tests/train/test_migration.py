@@ -26,7 +26,8 @@ def assert_ends_as(unbroken, run):
     log = list(map(json.loads, Path(run, "log.jsonl").read_text().splitlines()))
     for ours, theirs in zip(log, unbroken[run], strict=True):
         assert ours["loss"] == pytest.approx(theirs["loss"], 1e-4)
-        assert ours["validation"] == pytest.approx(theirs["validation"], 1e-4)
+        known = {name: ours["validation"][name] for name in theirs["validation"]}
+        assert known == pytest.approx(theirs["validation"], 1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -189,3 +189,15 @@ def test_a_checkpoint_saves_arrays_of_any_strides(tmp_path):
     saved.state["turned"] = np.arange(12.0).reshape(3, 4).T[::-1]
     saved.save(tmp_path / "copy.safetensors")
     np.testing.assert_equal(plait.load_checkpoint(tmp_path / "copy.safetensors").state, saved.state)
+
+
+def test_scores_from_other_validation_data_are_never_compared(tmp_path, caplog):
+    trained(tmp_path, schedule=None)
+    wrong = Split(DATA.validation.images, (DATA.validation.labels + 1) % 3)
+    other = Dataset(DATA.train, validation=wrong)
+    backward = {"optimizer": optim.Adam(0.01, l2=1000)}
+    history = trained(tmp_path, data=other, epochs=6, schedule=None, network=backward, resume=True)
+    assert "the validation is not what it was" in caplog.text
+    best = max(history, key=lambda x: (x.validation.balanced_accuracy, -x.validation.loss))
+    assert best.validation.balanced_accuracy < 1
+    assert plait.load_checkpoint(tmp_path).epoch == best.epoch

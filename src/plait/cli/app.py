@@ -21,7 +21,6 @@ from plait.cli.summary import summary
 from plait.cli.train import train
 from plait.core import launcher
 from plait.core.errors import Error
-from plait.core.notices import printable
 from plait.core.version import __version__
 from plait.dist.engine import end_the_job
 
@@ -57,6 +56,6 @@ def main() -> None:
         # If rank 0 has an error too, it ends the job before the others repeat it.
         if rank := launcher.rank():
             time.sleep(1)
-        print(f"plait: {f'rank {rank}: ' if rank else ''}{printable(str(error))}", file=sys.stderr)
+        print(f"plait: {f'rank {rank}: ' if rank else ''}{error}", file=sys.stderr)
         end_the_job(1)
         sys.exit(1)

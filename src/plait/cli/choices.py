@@ -20,7 +20,7 @@ from plait.train.checkpoint import Checkpoint
 PRECISIONS = ("float32", "bfloat16", "float16")
 _AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, "colour": 0.2}
 # A run cannot go on with another value of these.
-_FIXED = ("model", "weights", "size", "batch_size", "seed")
+_FIXED = ("model", "weights", "size", "batch_size", "seed", "balance")
 _STEPS_FROM_SCRATCH, _STEPS_TO_TUNE = 1500, 200
 
 
@@ -40,6 +40,7 @@ class Choices:
     seed: Any = None
     precision: str | None = None
     sync_batch_norm: bool | None = None
+    balance: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -107,6 +108,8 @@ def completed(given: Choices, data: Dataset) -> Choices:
         augment="none" if is_plain else "shrink,colour" if channels in (1, 3) else "shrink",
         seed=0,
         precision="float32",
+        sync_batch_norm=True,
+        balance=True,
     )
     return dataclasses.replace(usual, **given.given())
 
@@ -120,10 +123,12 @@ def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
         given = dataclasses.replace(given, size=None)
     for name, value in given.given().items():
         if name in _FIXED and value != saved[name]:
-            before = (
-                f"no {flag_of(name)}" if saved[name] is None else f"{flag_of(name)} {saved[name]}"
-            )
-            raise DataError(
-                f"{folder}: cannot resume with {flag_of(name)} {value}: it had {before}"
-            )
+            now, before = _spelled(name, value), _spelled(name, saved[name])
+            raise DataError(f"{folder}: cannot resume with {now}: it had {before}")
     return Choices(**{**saved, **given.given()})
+
+
+def _spelled(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return flag_of(name if value else f"no_{name}")
+    return f"no {flag_of(name)}" if value is None else f"{flag_of(name)} {value}"

@@ -1,8 +1,6 @@
 """`plait data`."""
 
 import json
-import logging
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.cli.picture import is_sheet, write_samples
-from plait.cli.reading import Flags, SizeOption, size_from, with_flags
-from plait.core.errors import DataError, InvalidArgument
+from plait.cli.picture import write_samples
+from plait.cli.reading import Flags, OverwriteOption, SizeOption, size_from, with_flags
+from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
+from plait.core.notices import muted
+from plait.core.outputs import Output
 from plait.data import Dataset, loading, report
 from plait.data.framing import Wishes
 from plait.data.options import NONE, UnmatchedError
@@ -32,7 +32,7 @@ def data(
     out: Annotated[
         Path | None, typer.Option(metavar="SHEET.png", help="Draw samples as a model gets them.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    overwrite: OverwriteOption = False,
     size: SizeOption = None,
     weights: Annotated[
         str | None, typer.Option(metavar="FILE_OR_HUB_ID", help="Read it as for fine-tuning these.")
@@ -43,16 +43,15 @@ def data(
     """Show how a data set is read, without training."""
     if out and out.suffix.lower() != ".png":
         raise InvalidArgument(f"data: --out is {out}; its name must end in .png")
-    if out and os.path.lexists(out) and not overwrite and not is_sheet(out):
-        raise DataError(f"{out}: it exists already; choose another name, or pass --overwrite")
+    sheet = out and Output(out, "data", overwrite=overwrite)
     trained = load_pretrained(weights) if weights else None
-    logging.getLogger("plait").disabled = True  # The report has all that loading would tell.
-    found = loaded_for("data", as_path("data", data), size_from("data", size), flags, trained)
-    if trained and (history := history_of(trained.state)):
-        found = avoiding(found, [history])[0]
+    with muted():  # The report has all that loading would tell.
+        found = loaded_for("data", as_path("data", data), size_from("data", size), flags, trained)
+        if trained and (history := history_of(trained.state)):
+            found = avoiding(found, [history])[0]
     print(json.dumps(report.facts(found)) if as_json else found)
-    if out:
-        write_samples(out, found)
+    if sheet:
+        write_samples(sheet, found)
 
 
 def loaded_for(

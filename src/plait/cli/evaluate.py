@@ -1,6 +1,7 @@
 """`plait evaluate`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,7 @@ import typer
 
 from plait.cli.reading import Flags, with_flags
 from plait.cli.train import DeviceOption
+from plait.cli.verdict import verdict
 from plait.core.errors import DataError
 from plait.core.files import as_path
 from plait.core.notices import notify
@@ -21,10 +23,11 @@ from plait.data.scoring import Scored
 from plait.models.registry import classifiers
 from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.network import Network
-from plait.train.scoring import class_report
+from plait.train.scoring import Evaluation, evaluated
+from plait.train.tally import Scores
 
 RunArgument = Annotated[Path, typer.Argument(help="A run folder, or one checkpoint file.")]
-_WIDEST_MATRIX, _CONFUSIONS = 20, 10
+_WIDEST_MATRIX, _CONFUSIONS, _MOST_CLASSES = 20, 10, 1000
 
 
 @with_flags
@@ -54,16 +57,17 @@ def evaluate(
             "trained on them, or on their copies or groups. --include-trained scores them too"
         )
     name, pools = found.name, found.pools
-    report = class_report(net, found.split, pools.preprocessing, pools.classes, pools.ignore_index)
+    about = pools.preprocessing, pools.classes, pools.ignore_index, checkpoint.shift
+    result = evaluated(net, found.split, *about)
     if as_json:
         counts = {"skipped": len(found.source.skipped), "left_out": found.left_out}
-        print(json.dumps(report | {"split": name} | counts))
+        print(json.dumps(_report(result) | {"split": name} | counts))
         return
-    scores = f"accuracy {report['accuracy']:.2%}  loss {report['loss']:.4f}"
     others = f" ({found.left_out:,} left out)" if found.left_out else ""
     is_rest = name == WHOLE or (name == TRAIN and found.left_out)
-    print(f"{'' if is_rest else name + ' '}{scores}  on {report['samples']:,} images{others}")
-    print(_class_table(report), _confusions(report), sep="\n\n", end="\n", flush=True)
+    where = f" loss {result.loss:.4f}  on {result.samples:,} images{others}"
+    parts = verdict(result.scores, "" if is_rest else name, where), _class_table(result.scores)
+    print(*parts, _confusions(result), sep="\n\n", flush=True)
 
 
 def _to_score(path: Path, checkpoint: Checkpoint, flags: Flags, include_trained: bool) -> Scored:
@@ -79,22 +83,63 @@ def _to_score(path: Path, checkpoint: Checkpoint, flags: Flags, include_trained:
     return scoring.load(path, model, flags.options, history.options)
 
 
-def _class_table(report: dict[str, Any]) -> str:
-    rows = [["class", *next(iter(report["per_class"].values()))]]
-    for name, own in report["per_class"].items():
+def _by_class(scores: Scores) -> dict[str, dict[str, Any]]:
+    kinds = ("precision", "recall", "f1", "iou")[: 3 + scores.of_masks]
+    columns = [
+        [None if math.isnan(x) else x for x in getattr(scores, kind).tolist()] for kind in kinds
+    ]
+    rows = zip(scores.classes, scores.support, *columns, strict=True)
+    return {
+        name: dict(zip(kinds, shares, strict=True)) | {"support": int(support)}
+        for name, support, *shares in rows
+    }
+
+
+def _matrix(result: Evaluation) -> list[list[int]]:
+    """A row for each true class."""
+    every, pairs = range(len(result.scores.classes)), result.tally.pairs
+    return [[pairs[true, guess] for guess in every] for true in every]
+
+
+def _report(result: Evaluation) -> dict[str, Any]:
+    scores, classes = result.scores, result.scores.classes
+    background = None if scores.background is None else classes[scores.background]
+    return {
+        "accuracy": scores.accuracy,
+        "balanced_accuracy": scores.balanced_accuracy,
+        **({"mean_iou": scores.figure, "background": background} if scores.of_masks else {}),
+        "loss": result.loss,
+        "samples": result.samples,
+        "classes": list(classes),
+        "per_class": _by_class(scores),
+        "confusion": _matrix(result) if len(classes) <= _MOST_CLASSES else None,
+        "confusions": [
+            {"true": classes[true], "predicted": classes[guess], "count": count}
+            for (true, guess), count in sorted(result.tally.pairs.items())
+        ],
+    }
+
+
+def _class_table(scores: Scores) -> str:
+    """Of very many classes, the weakest."""
+    entries = list(_by_class(scores).items())
+    rows = [["class", *entries[0][1]]]
+    if is_cut := len(entries) > _MOST_CLASSES:
+        entries = [entries[n] for n in scores.recall.argsort(kind="stable")[:_WIDEST_MATRIX]]
+    for name, own in entries:
         *shares, support = own.values()
         rows.append([name, *("-" if x is None else f"{x:.1%}" for x in shares), f"{support:,}"])
-    return "\n" + table(rows, left=1)
+    note = f"\nThese are the weakest of {len(scores.classes):,} classes; --json has all."
+    return table(rows, left=1) + note * is_cut
 
 
-def _confusions(report: dict[str, Any]) -> str:
+def _confusions(result: Evaluation) -> str:
     """The matrix or, if that would not fit a screen, its largest mistakes."""
-    classes, matrix = report["classes"], report["confusion"]
-    if len(classes) <= _WIDEST_MATRIX:
+    if len(classes := result.scores.classes) <= _WIDEST_MATRIX:
         letters = [f"({chr(ord('a') + n)})" for n in range(len(classes))]
-        named = zip(letters, classes, matrix, strict=True)
+        named = zip(letters, classes, _matrix(result), strict=True)
         rows = [[f"{letter} {name}", *map(str, row)] for letter, name, row in named]
         return table([["true \\ predicted", *letters], *rows], left=1)
-    cells = [(-n, a, b) for a, row in enumerate(matrix) for b, n in enumerate(row) if n and a != b]
+    cells = [(-n, a, b) for (a, b), n in result.tally.pairs.items() if a != b]
     rows = [[classes[a], classes[b], str(-n)] for n, a, b in sorted(cells)[:_CONFUSIONS]]
     return table([["true", "taken for", "times"], *rows], left=2)

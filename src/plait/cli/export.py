@@ -5,27 +5,38 @@ from typing import Annotated
 
 import typer
 
-from plait import onnx
 from plait.cli.evaluate import RunArgument
+from plait.cli.reading import OverwriteOption
+from plait.core import outputs
 from plait.core.errors import InvalidArgument
+from plait.core.extras import require
+from plait.core.notices import printable
+from plait.core.outputs import Output
 from plait.train.checkpoint import load_checkpoint
 
 
 def export(
-    run: RunArgument, file: Annotated[Path, typer.Argument(help="The .onnx file to write.")]
+    run: RunArgument,
+    file: Annotated[Path, typer.Argument(help="The .onnx file to write.")],
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Write a run's best checkpoint as ONNX, with its class names and preprocessing."""
     if file.suffix.lower() != ".onnx":
         raise InvalidArgument(f"export: the file is {file}; its name must end in .onnx")
+    require("onnx", "onnx")
+    from plait.onnx.writing.model import serialized
+
+    output = Output(file, "export", overwrite=overwrite)
     checkpoint = load_checkpoint(run)
     model, about = checkpoint.model(), checkpoint.description
     assert about is not None
     shape = about.channels, *(checkpoint.preprocessing.size or about.size)
-    onnx.save(
-        model, file, shape, classes=checkpoint.classes, preprocessing=checkpoint.preprocessing
-    )
+    notes = {} if checkpoint.shift is None else {"shift": checkpoint.shift.tolist()}
+    content = serialized(model, shape, checkpoint.classes, checkpoint.preprocessing, notes)
+    output.write(content, outputs.onnx)
     white = checkpoint.preprocessing.white
     pixels = f"pixels from 0 to {white:g}" if white else "pixels as the training data had them"
     print(
-        f"wrote {file}: it takes float32 Nx{'x'.join(map(str, shape))} {pixels}, and gives logits"
+        f"wrote {printable(file)}: it takes float32 Nx{'x'.join(map(str, shape))} {pixels}, "
+        "and gives logits"
     )

@@ -17,10 +17,13 @@ from urllib.parse import quote
 
 import typer
 
+from plait.cli.reading import OverwriteOption
 from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
 from plait.core.files import write_result
+from plait.core.notices import printable
+from plait.core.outputs import Output
 from plait.monitor import page
 from plait.monitor.reading import is_run, open_runs
 from plait.monitor.tensorboard import write_event_files
@@ -53,7 +56,7 @@ def _listen(host: str, port: int | None) -> socket.socket:
 
 def monitor(
     runs: Runs,
-    host: Annotated[str, typer.Option(help="Any but loopback asks for a token.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int | None, typer.Option(help="By default the first free from 8765.")] = None,
     allow_host: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Another name to answer to.")
@@ -68,16 +71,16 @@ def monitor(
         options.integer("monitor", "--port", port, 0, 65535)
     opened, listener = open_runs(runs), _listen(host, port)
     address, port = listener.getsockname()[:2]
-    bound, token = ipaddress.ip_address(address), os.environ.get("PLAIT_MONITOR_TOKEN") or None
-    token = token or (None if bound.is_loopback else secrets.token_urlsafe(18))
-    app = application(opened, token=token, names=[host, *(allow_host or ())])
+    bound = ipaddress.ip_address(address)
+    token = os.environ.get("PLAIT_MONITOR_TOKEN") or secrets.token_urlsafe(18)
+    names = [host, *(allow_host or ())]
+    app = application(opened, token, names=names, is_public=not bound.is_loopback)
     server = uvicorn.Server(
         uvicorn.Config(app, log_level="error", lifespan="off", proxy_headers=False)
     )
     shown = socket.gethostname() if bound.is_unspecified else f"[{host}]" if ":" in host else host
-    query = f"?token={quote(token)}" if token else ""
     print(
-        f"monitor at http://{shown}:{port}/{query}",
+        f"monitor at http://{shown}:{port}/?token={quote(token)}",
         file=sys.stderr if alongside else None,
         flush=True,
     )
@@ -116,14 +119,16 @@ def report(
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also write event files into RUN/tensorboard.")
     ] = False,
+    overwrite: OverwriteOption = False,
 ) -> None:
     """Write what the monitor shows as one HTML file that needs nothing else."""
     opened, path = open_runs(runs), out or runs[0] / "report.html"
+    file = Output(path, "report", overwrite=overwrite or page.is_report(path))
     for run in opened:
         if not is_run(run.folder) and any(run.folder.iterdir()):
             raise DataError(f"{run.folder}: there is no log here; is it a run folder?")
         run.refresh()
-    write_result(path, page.report(opened).encode())
-    print(f"written to {path}")
+    write_result(file.path, page.report(opened).encode())
+    print(f"written to {printable(path)}")
     for run in opened if tensorboard else ():
-        print(f"event files in {write_event_files(run)}")
+        print(f"event files in {printable(write_event_files(run))}")

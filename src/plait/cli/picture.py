@@ -2,26 +2,21 @@
 
 import io
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont
 
 from plait.core.arrays import Array
-from plait.core.errors import DataError
-from plait.core.files import write_result
 from plait.core.layout import ceil_div
 from plait.core.notices import printable
+from plait.core.outputs import Output, png
 from plait.data import Dataset, Split, lazy
-from plait.data.pixels import pictures
 from plait.train.log.pictures import coloured
 
 _GAP, _LINE = 12, 15
 _RIGHT, _WRONG, _PLAIN, _QUIET = "#1a7f37", "#cf222e", "#1f2328", "#57606a"
 _SAMPLES, _SAMPLE_SIDE, _SAMPLE_COLUMNS = 48, 128, 8
-_MAKER = "plait sheet"
 
 
 class _Cell(NamedTuple):
@@ -32,7 +27,7 @@ class _Cell(NamedTuple):
     is_framed: bool = False
 
 
-def _write(path: Path, cells: Sequence[_Cell], side: int, columns: int) -> None:
+def _write(file: Output, cells: Sequence[_Cell], side: int, columns: int) -> None:
     shape = cells[0].pixels.shape[1:]
     height, width = (max(round(side * own / max(shape)), 1) for own in shape)
     step = side + _GAP, height + max(2, *(len(cell.lines) for cell in cells)) * _LINE + _GAP
@@ -51,20 +46,11 @@ def _write(path: Path, cells: Sequence[_Cell], side: int, columns: int) -> None:
             while draw.textlength(shown, font) > side + _GAP / 2:
                 shown = shown[:-1]
             draw.text((x, y + height + 3 + row * _LINE), shown, colour, font)
-    notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", _MAKER)
-    sheet.save(content := io.BytesIO(), "PNG", pnginfo=notes)
-    write_result(path, content.getvalue())
+    sheet.save(content := io.BytesIO(), "PNG")
+    file.write(content.getvalue(), png)
 
 
-def is_sheet(path: Path) -> bool:
-    """Whether it is one of these, and so can be made again."""
-    with suppress(DataError), pictures.opened(path) as file:
-        return pictures.open_image(file).info.get("Software") == _MAKER
-    return False
-
-
-def write_predictions(path: Path, split: Split, guesses: Array, classes: Sequence[str]) -> None:
+def write_predictions(file: Output, split: Split, guesses: Array, classes: Sequence[str]) -> None:
     """A wrong guess is framed in red, with the true class under it."""
     cells = [
         _Cell(image, [(classes[guess], _RIGHT)])
@@ -72,10 +58,10 @@ def write_predictions(path: Path, split: Split, guesses: Array, classes: Sequenc
         else _Cell(image, [(classes[guess], _WRONG), (f"is {classes[label]}", _QUIET)], True)
         for image, label, guess in zip(split.images[:], split.labels[:], guesses, strict=True)
     ]
-    _write(path, cells, side=84, columns=10)
+    _write(file, cells, side=84, columns=10)
 
 
-def write_samples(path: Path, data: Dataset) -> None:
+def write_samples(file: Output, data: Dataset) -> None:
     """Training images of each class in turn; or with their masks, white where ignored."""
     train = data.train
     if has_masks := train.labels.ndim > 1:
@@ -99,7 +85,7 @@ def write_samples(path: Path, data: Dataset) -> None:
             (data.classes[n], "#" + bytes(coloured(np.array([[n]])).ravel()).hex()) for n in present
         ]
         cells += [_Cell(image, []), _Cell(mask, key[:3] + [("...", _QUIET)] * (len(key) > 3))]
-    _write(path, cells, _SAMPLE_SIDE, _SAMPLE_COLUMNS)
+    _write(file, cells, _SAMPLE_SIDE, _SAMPLE_COLUMNS)
 
 
 def _of_each_class(labels: Array) -> Array:

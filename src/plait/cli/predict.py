@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -15,17 +15,20 @@ from PIL import Image
 from plait import ops
 from plait.backends.cpu import settings
 from plait.cli.evaluate import RunArgument
+from plait.cli.reading import OverwriteOption
 from plait.cli.train import DeviceOption
+from plait.core import outputs
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
-from plait.core.files import write_result
-from plait.core.notices import notify
+from plait.core.notices import notify, printable
+from plait.core.outputs import Output
 from plait.data import Preprocessing
 from plait.data.pixels import masks as mask_codes
 from plait.data.readers.inventory import Inventory
 from plait.data.workers import ahead
 from plait.models.registry import classifiers
 from plait.train.checkpoint import load_checkpoint
+from plait.train.decision import mask_of
 from plait.train.network import Network
 from plait.train.scoring import scoring_batch
 
@@ -51,6 +54,7 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Where a segmenter writes its masks.")
     ] = None,
+    overwrite: OverwriteOption = False,
     device: DeviceOption = "cpu",
 ) -> None:
     """Label images with a run's best checkpoint."""
@@ -63,20 +67,22 @@ def predict(
         )
     prepare = checkpoint.preprocessing
     inputs, skipped = list(_inputs(files)), list[_Input]()
-    masks = out and _mask_paths(out, inputs)
+    masks, shift = out and _mask_files(out, inputs, overwrite), checkpoint.shift
     for batch in _batches(inputs, prepare, skipped):
-        x = prepare(np.stack([each.pixels for each in batch]))
-        for (source, _, size), chances in zip(batch, ops.softmax(net.predict(x)), strict=True):
+        logits = net.predict(prepare(np.stack([each.pixels for each in batch])))
+        every = ops.softmax(logits if shift is None else ops.subtract(logits, shift))
+        for (source, _, size), own, chances in zip(batch, logits, every, strict=True):
             if not np.isfinite(chances).all():
                 raise NonFiniteError(f"{source.path}: the model gives NaN or inf for it")
-            extra = {}
-            if masks:
-                _write_mask(masks[source], chances, size, classes)
-                extra["mask"] = str(masks[source])
             shares = chances.reshape(len(classes), -1).mean(1).tolist()
-            label, by_class = classes[np.argmax(shares)], dict(zip(classes, shares, strict=True))
-            record = {"file": str(source.path), "label": label, "probabilities": by_class} | extra
-            print(json.dumps(record) if as_json else f"{source.path}\t{label}\t{max(shares):.1%}")
+            best = int(np.argmax(own if own.ndim == 1 else shares))
+            record: dict[str, Any] = {"file": str(source.path), "label": classes[best]}
+            record |= {"probabilities": dict(zip(classes, shares, strict=True))} if as_json else {}
+            if masks:
+                masks[source].write(_as_png(mask_of(chances, size), classes), outputs.png)
+                record["mask"] = str(masks[source].path)
+            cells = *map(printable, (source.path, classes[best])), f"{shares[best]:.1%}"
+            print(json.dumps(record) if as_json else "\t".join(cells))
     if skipped:
         notify(f"skipped {len(skipped):,} of {len(inputs):,} files")
     if len(skipped) == len(inputs) or any(source.is_named for source in skipped):
@@ -116,30 +122,26 @@ def _batches(
             batch = []
 
 
-def _mask_paths(folder: Path, inputs: Sequence[_Input]) -> dict[_Input, Path]:
+def _mask_files(folder: Path, inputs: Sequence[_Input], overwrite: bool) -> dict[_Input, Output]:
     sources: dict[Path, _Input] = {}
     for source in inputs:
         path = folder / source.name.with_suffix(".png")
-        if os.path.lexists(path):
-            raise DataError(f"{path}: it exists already; choose another folder for the masks")
         if (other := sources.setdefault(path, source)) is not source:
             raise DataError(f"{path}: it would be the mask of {other.path} and of {source.path}")
-    return {source: path for path, source in sources.items()}
+    read = {os.path.realpath(source.path) for source in inputs}
+    return {
+        source: Output(path, "predict", overwrite=overwrite, inputs=read)
+        for path, source in sources.items()
+    }
 
 
-def _write_mask(path: Path, chances: Array, size: tuple[int, int], classes: Sequence[str]) -> None:
-    """At the image's own size, with the values or colours that the training masks had."""
+def _as_png(labels: Array, classes: Sequence[str]) -> bytes:
+    """With the values or colours that the training masks had."""
     codes = [n if (code := mask_codes.code_of(x)) is None else code for n, x in enumerate(classes)]
-    best, top = np.zeros(size, np.intp), np.zeros(size, np.float32)
-    for n, plane in enumerate(chances):
-        image = Image.fromarray(np.ascontiguousarray(plane))
-        enlarged = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR))
-        best[enlarged > top] = n
-        np.maximum(top, enlarged, out=top)
     table, content = np.array(codes), io.BytesIO()
     if table.max() >= mask_codes.COLOUR:
         table = mask_codes.colours(table).astype(np.uint8)
     else:
         table = table.astype(np.uint8 if table.min() >= 0 and table.max() < 256 else np.uint16)
-    Image.fromarray(table[best]).save(content, "PNG")
-    write_result(path, content.getvalue())
+    Image.fromarray(table[labels]).save(content, "PNG")
+    return content.getvalue()

@@ -10,11 +10,12 @@ import typer
 
 from plait import models, ops, optim
 from plait.backends.cpu import peaks, settings
+from plait.cli.reading import OverwriteOption
 from plait.cli.summary import blank_batch
 from plait.cli.train import DeviceOption
 from plait.core import options
 from plait.core.arrays import format_bytes
-from plait.core.errors import DataError
+from plait.core.outputs import Output, json_object
 from plait.runtime import profile as timing
 from plait.runtime.plan import plan
 from plait.train.network import Network
@@ -29,11 +30,13 @@ def profile(
     inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
     repeats: Annotated[int, typer.Option(help="Runs to take the median of.")] = 5,
     trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
+    overwrite: OverwriteOption = False,
     device: DeviceOption = "cpu",
 ) -> None:
     """Time each kernel of an SGD step on random images, beside this machine's peaks."""
     options.integer("profile", "--batch-size", batch_size)
     options.integer("profile", "--repeats", repeats)
+    file = trace and Output(trace, "profile", overwrite=overwrite)
     network = models.create(model, size=size)
     x, labels = blank_batch(network, batch_size)
     inputs = [ops.random_normal(x.shape, seed=0)]
@@ -48,8 +51,8 @@ def profile(
     _print(timings, planned.workspace_bytes)
     if planned.device == "cpu":
         _print_peaks()
-    if trace:
-        _write_trace(trace, timings)
+    if file:
+        _write_trace(file, timings)
 
 
 def _print(timings: Sequence[timing.Timing], workspace_bytes: int) -> None:
@@ -78,14 +81,11 @@ def _print_peaks() -> None:
     )
 
 
-def _write_trace(path: Path, timings: Sequence[timing.Timing]) -> None:
+def _write_trace(file: Output, timings: Sequence[timing.Timing]) -> None:
     starts = itertools.accumulate((t.seconds for t in timings), initial=0.0)
     events = [
         {"name": t.name, "ph": "X", "pid": 0, "tid": 0, "ts": 1e6 * start, "dur": 1e6 * t.seconds}
         | {"args": {"items": t.items, "flops": t.flops, "bytes": t.nbytes}}
         for t, start in zip(timings, starts, strict=False)
     ]
-    try:
-        path.write_text(json.dumps({"traceEvents": events}))
-    except OSError as error:
-        raise DataError(f"{path}: cannot write it: {error.strerror or error}") from error
+    file.write(json.dumps({"traceEvents": events}).encode(), json_object)

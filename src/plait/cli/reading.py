@@ -10,11 +10,15 @@ import typer
 from typer.core import TyperCommand
 
 from plait.core.errors import InvalidArgument
+from plait.core.notices import printable
 from plait.data.options import PIXEL_ORDERS, TASKS, Options
 from plait.data.pixels.bands import ALPHAS
 
 SizeOption = Annotated[
     str | None, typer.Option(metavar="SIDE|HxW", help="The size that images are resized to.")
+]
+OverwriteOption = Annotated[
+    bool, typer.Option("--overwrite", help="Also replace a file that this command did not make.")
 ]
 # Each flag's type, what its value is, and its help.
 _FLAGS: dict[str, tuple[Any, str, str]] = {
@@ -100,4 +104,9 @@ class Command(TyperCommand):
             return args[n] == "--crop" and not re.fullmatch(r"[0-9.]+|none", following)
 
         filled = [f"--crop={_BARE_CROP}" if is_bare(n) else word for n, word in enumerate(args)]
-        return super().parse_args(ctx, filled)
+        try:
+            return super().parse_args(ctx, filled)
+        except Exception as error:  # It may repeat names of files that the shell has filled in.
+            if isinstance(message := getattr(error, "message", None), str):
+                vars(error)["message"] = printable(message)
+            raise

@@ -14,6 +14,7 @@ from plait.core.arrays import Array, empty
 from plait.core.dtypes import FLOAT32, INT64
 from plait.core.errors import InvalidArgument
 from plait.core.layout import dense_strides
+from plait.core.notices import printable
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.models.registry import description_of
@@ -43,7 +44,7 @@ def summary(
     else:
         raise InvalidArgument("summary: a checkpoint has its own --size and --classes")
     x, labels = blank_batch(made, batch_size)
-    print(f"{model} on {'x'.join(map(str, x.shape))}\n", flush=True)
+    print(f"{printable(model)} on {'x'.join(map(str, x.shape))}\n", flush=True)
     print(Network(made, optimizer=optim.Adam(), precision=precision).summary(x, labels))
 
 

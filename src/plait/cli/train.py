@@ -1,12 +1,12 @@
 """`plait train`."""
 
-import logging
 import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from plait import dist, models, nn, optim
@@ -15,28 +15,32 @@ from plait.cli.choices import PRECISIONS, Choices
 from plait.cli.data import DataArgument, loaded_for
 from plait.cli.monitor import monitoring
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
+from plait.cli.resuming import data_to_resume, run_to_resume
+from plait.cli.verdict import verdict
 from plait.core import launcher, seeding
 from plait.core.errors import DataError, InvalidArgument
-from plait.core.files import as_path
-from plait.data import Dataset, loading, report
-from plait.data.framing import Wishes
-from plait.data.options import Options
-from plait.data.source import recalled
+from plait.core.files import as_path, numbered
+from plait.core.notices import muted, printable
+from plait.data import Dataset, report
+from plait.dist.group import gathered
 from plait.models.registry import ends_of
 from plait.nn.parts import walk
 from plait.ops.ranks.transfer import ALONE
 from plait.runtime.devices import resolve
-from plait.train import migration
-from plait.train.checkpoint import Checkpoint, load_checkpoint
+from plait.train.checkpoint import load_checkpoint
+from plait.train.decision import Shift
 from plait.train.loop import Run
 from plait.train.network import Network
 from plait.train.pretrained import load_pretrained
 from plait.train.recipe import SAVE_EVERY, Recipe
-from plait.train.run_folder import RunFolder, numbered_folder
+from plait.train.run_folder import RunFolder
 
 RunOption = Annotated[
     Path | None,
     typer.Option("--out", metavar="RUN", help="The run folder. By default a new one under runs/."),
+]
+ReplaceOption = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the run, once the new one has finished.")
 ]
 DeviceOption = Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")]
 PRECISION_HELP = f"The activations' type: {', '.join(PRECISIONS)}."
@@ -71,15 +75,19 @@ def train(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes every random choice. Default 0.")] = None,
     precision: Annotated[str | None, typer.Option(help=PRECISION_HELP)] = None,
+    balance: Annotated[
+        bool | None,
+        typer.Option(help="Name rare classes as readily as common ones. On by default."),
+    ] = None,
     sync_batch_norm: Annotated[
-        bool, typer.Option("--sync-batch-norm", help="Under MPI, normalise by the whole batch.")
-    ] = False,
+        bool | None, typer.Option(help="Under MPI, normalise by the whole batch. On by default.")
+    ] = None,
     device: DeviceOption = "cpu",
     out: RunOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run, as it was but for --device.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run.")] = False,
+    overwrite: ReplaceOption = False,
     save_every: Annotated[
         float, typer.Option(metavar="SECONDS", help="Time between checkpoints within an epoch.")
     ] = SAVE_EVERY,
@@ -103,47 +111,31 @@ def train(
         patience,
         seed,
         precision,
-        sync_batch_norm or None,
+        sync_batch_norm,
+        balance,
     )
     if overwrite and out is None:
         raise InvalidArgument("train: --overwrite needs --out, the run to replace")
     source = Path(os.path.abspath(data))
     name = source.name if os.path.isdir(source) else source.stem
-    path = out or numbered_folder(Path("runs", name or "run"), latest=resume)
-    group = mesh.world if mesh else ALONE
-    logging.getLogger("plait").disabled = group.rank > 0
+    group, stem = mesh.world if mesh else ALONE, Path("runs", name or "run")
+    path = out or (
+        run_to_resume(stem, as_path("train", data), given, flags) if resume else numbered(stem)
+    )
+    gathered("choosing the folder", group, 0)  # None may make it while another still looks.
     with (
+        muted(when=group.rank > 0),
         RunFolder(path, resume=resume, overwrite=overwrite, group=group) as folder,
         monitoring(path) if monitor and not group.rank else nullcontext(),
     ):
         if saved := folder.saved:
             chosen = choices.resumed(path, saved, given)
-            dataset = _data_to_resume(as_path("train", data), path, saved, flags)
+            dataset = data_to_resume(as_path("train", data), path, saved, flags)
             train_and_test(saved.model(), dataset, chosen, folder, save_every, device, mesh)
         else:
             train_and_test(
                 *_new_model(as_path("train", data), given, flags), folder, save_every, device, mesh
             )
-
-
-def _data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) -> Dataset:
-    how = saved.preprocessing
-    crop = (how.crop or 1.0) if flags.crop is True else flags.crop or None
-    if flags.alpha not in (None, how.alpha) or (flags.crop is not None and crop != how.crop):
-        raise DataError(f"{folder}: cannot resume with another --alpha or --crop than it had")
-    if isinstance(how, migration.FirstPreprocessing):
-        if flags.options.given().keys() & {"ignore", "mask_values", "group_column"}:
-            raise DataError(f"{folder}: cannot resume with other labels or groups than it had")
-        if found := how._own_data(path, flags.options, None):
-            return found
-        raise DataError(
-            f"{folder}: cannot resume: {path} does not give the training images that the run had; "
-            f"to go on from its weights, pass --weights {folder} and another --out"
-        )
-    kept = recalled(saved._settings.get("reading", {}), path, flags.options)
-    options = Options.checked("train", kept | flags.options.given())
-    wishes = Wishes.checked("train", None, flags.channels, how, how.crop or False, None)
-    return loading.loaded(path, options, wishes)
 
 
 def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
@@ -186,7 +178,7 @@ def train_and_test(
         precision=chosen.precision,
         device=device,
         mesh=mesh,
-        sync_batch_norm=bool(chosen.sync_batch_norm),
+        sync_batch_norm=chosen.sync_batch_norm,
     )
     recipe = Recipe(
         chosen.epochs,
@@ -198,6 +190,9 @@ def train_and_test(
         save_every,
     )
     run = Run(net, data, recipe, folder, command=vars(chosen))
+    if chosen.balance and data.train.labels.ndim == 1:
+        bias, labels = f"{ends_of(chosen.model)[1]}.bias", np.asarray(run.data.train.labels)
+        run.shift = Shift.balancing(bias, labels, len(data.classes))
     if mesh and mesh.world.rank:
         run.train()
         return net
@@ -208,15 +203,15 @@ def train_and_test(
         f"{report.brief(report.facts(data))}\n"
         f"training {chosen.model}{ranks}\n"
         f"--epochs {chosen.epochs} --batch-size {chosen.batch_size} --lr {chosen.lr:g} "
-        f"--augment {chosen.augment} --out {folder.path}",
+        f"--augment {chosen.augment} --out {printable(folder.path)}",
         file=sys.stderr,
     )
     run.train()
     best = load_checkpoint(folder.path)
-    net.load_state_dict(best.state)
+    net = Network(best.model(), device=device)  # In float32, as the other commands run it.
     name, split = ("test", data.test) if data.test else ("validation", data.validation)
     if split:
-        accuracy = run.test(split, name, best.epoch)
-        print(f"{name} accuracy {accuracy:.2%} on {len(split):,} images (epoch {best.epoch})")
-    print(f"saved to {folder.path}")
+        scores = run.test(net, split, name, best.epoch)
+        print(verdict(scores, name, f"on {len(split):,} images (epoch {best.epoch})"))
+    print(f"saved to {printable(folder.path)}")
     return net

@@ -1,8 +1,14 @@
 """The errors that Plait raises. Each names the operator or file, the value and the rule."""
 
+from plait.core.notices import printable
+
 
 class Error(Exception):
     """Base class of every error that Plait raises on purpose."""
+
+    def __str__(self) -> str:
+        """Names of files and classes reach the terminal in a traceback too."""
+        return printable(super().__str__())
 
 
 class InvalidArgument(Error, ValueError):

@@ -39,6 +39,8 @@ def _sync_folder(folder: Path) -> None:
 def write_result(path: Path, content: bytes) -> None:
     """Writes a file that a user asked for."""
     try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is a folder" if path.is_dir() else "it is a device or a pipe")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content, durable=True)
     except (OSError, ValueError) as error:
@@ -62,3 +64,12 @@ def as_path(who: str, path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
         raise InvalidArgument(f"{who}: {path!r} is not a path")
     return Path(os.path.expanduser(path))  # Path.expanduser raises on "~name".
+
+
+def numbered(stem: Path, is_free: Callable[[Path], bool] = lambda _: False) -> Path:
+    """The first of `stem`, `stem-2` and so on that does not exist, or `is_free`."""
+    path, number = stem, 1
+    while os.path.lexists(path) and not is_free(path):
+        number += 1
+        path = stem.with_name(f"{stem.name}-{number}")
+    return path

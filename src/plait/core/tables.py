@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from plait.core.notices import printable
+
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:
     """The first `left` columns are aligned to the left, and the others to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

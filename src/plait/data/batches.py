@@ -41,6 +41,12 @@ def epoch_batches(
     return batches(split, size, preprocessing, order, draws or None, group)
 
 
+def own_parts(order: Array, size: int, group: Group = ALONE) -> list[Array]:
+    """The samples that this rank takes of each batch."""
+    whole = (order[start : start + size] for start in range(0, len(order), size))
+    return [np.array_split(batch, group.size)[group.rank] for batch in whole]
+
+
 def batches(
     split: Split,
     size: int,
@@ -51,18 +57,15 @@ def batches(
 ) -> Iterator[tuple[Array, Array]]:
     """This rank's part of each batch, which may be empty."""
 
-    def fetch(start: int) -> tuple[Array, Array, Array | None]:
-        chosen = np.array_split(order[start : start + size], group.size)[group.rank]
+    def fetch(chosen: Array) -> tuple[Array, Array, Array | None]:
         images, labels = split.images[chosen], split.labels[chosen]
         if changes is None:
             return images, labels, None
         return augmented(changes[0], changes[1][chosen], images, labels)
 
-    starts = range(0, len(order), size)
+    parts = own_parts(order, size, group)
     is_slow = changes is not None or isinstance(split.images, LazyArray)
-    fetched = (
-        ahead(fetch, starts, threads=1, depth=_BATCHES_AHEAD) if is_slow else map(fetch, starts)
-    )
+    fetched = ahead(fetch, parts, threads=1, depth=_BATCHES_AHEAD) if is_slow else map(fetch, parts)
     # The kernel runs here: on the other thread it would only wait for the step's threads.
     for images, labels, tints in fetched:
         yield preprocessing._prepared(images, tints), labels

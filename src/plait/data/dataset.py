@@ -64,6 +64,13 @@ class Split:
     def _hashes(self) -> Array:
         return identity.of_images(self.images)
 
+    def _unframed(self, n: int) -> Array | None:
+        """A sample's mask at its own size, if `labels` may have it at another."""
+        own = self.labels
+        return (
+            own.unframed(int(own.rows[n])) if isinstance(own, LazyArray) and own.unframed else None
+        )
+
     def take(self, indices: Any) -> Split:
         """The samples that a slice, a list of indices or a mask picks."""
         return Split(taken(self.images, indices), taken(self.labels, indices))
@@ -125,7 +132,9 @@ class Dataset:
             assert split is not None
             shape, count = train.images.shape[1:], len(self.classes)
             _check_split(f"Dataset: {name}", split, shape, count, ignore_index)
-        self.preprocessing = preprocessing or Preprocessing.measure(train.images)
+        self.preprocessing = (preprocessing or Preprocessing.measure(train.images))._suited_to(
+            train.images
+        )
 
     def _is_as_loaded(self) -> bool:
         """Whether `load` made it, and its caller has put no other splits in."""

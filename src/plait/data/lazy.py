@@ -17,7 +17,8 @@ from plait.core.layout import Shape
 class LazyArray:
     """Indexing it along its first axis reads those samples, and gives an array.
 
-    For images, `hashes` has a row of `identity`'s for each sample that `read` knows.
+    For images, `hashes` has a row of `identity`'s for each sample that `read` knows. For masks,
+    `unframed` gives one of them at its own size, or None if `read` does that.
     """
 
     read: Callable[[Array], Array]
@@ -25,6 +26,7 @@ class LazyArray:
     sample_shape: Shape
     dtype: DType
     hashes: Array | None = None
+    unframed: Callable[[int], Array | None] | None = None
 
     @property
     def shape(self) -> Shape:

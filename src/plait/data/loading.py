@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+from PIL import Image
 
 from plait.core import options as checks
 from plait.core.arrays import Array
@@ -27,6 +28,7 @@ from plait.data.options import (
     Options,
     refusal,
 )
+from plait.data.pixels import pictures
 from plait.data.preprocessing import Preprocessing
 from plait.data.readers import arrays, decision, values
 from plait.data.readers.reading import WHOLE, Part, Reading
@@ -159,9 +161,14 @@ def _are_mostly_single(labels: Array) -> bool:
     return len(counts) > _FEW_CLASSES and bool(np.mean(counts == 1) > _MOST_SINGLE)
 
 
-def read_image(path: _Path, preprocessing: Preprocessing) -> Array:
-    """An image file as a batch of one, ready for the model that `preprocessing` belongs to."""
-    file = as_path("read_image", path)
+def read_image(path: _Path | IO[bytes] | Image.Image, preprocessing: Preprocessing) -> Array:
+    """An image as a batch of one, ready for the model that `preprocessing` belongs to.
+
+    It takes a path, a file that is open for reading bytes, or an image of Pillow's.
+    """
+    source: Any = path
+    is_open = isinstance(source, Image.Image) or hasattr(source, "read")
+    file = pictures.in_memory(source, "read_image") if is_open else as_path("read_image", path)
     if not isinstance(preprocessing, Preprocessing):
         raise InvalidArgument(f"read_image: got {preprocessing!r}; expected Preprocessing")
     return preprocessing(preprocessing._read(file)[0][None])

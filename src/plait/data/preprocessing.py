@@ -11,18 +11,20 @@ import numpy as np
 
 from plait import ops
 from plait.core import options
-from plait.core.arrays import Array
+from plait.core.arrays import AnyArray, Array, as_array
 from plait.core.dtypes import FLOAT32, UINT16
 from plait.core.errors import DataError, InvalidArgument
 from plait.data.lazy import LazyArray, Samples, spread
 from plait.data.pixels import bands
 from plait.data.pixels.frame import BYTES, FLOATS, Frame
+from plait.data.pixels.pictures import File
 from plait.data.pixels.scale import Scale, white_of_range
 from plait.graph import views
 from plait.graph.formula import Term
 from plait.graph.kinds import cast, mapped
 from plait.graph.nodes import Value
 from plait.graph.trace import record
+from plait.runtime.inputs import to_any_array
 from plait.runtime.plan_cache import PlanCache
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ _MEASURED_AT_ONCE, _MEASURED_LAZILY = 1 << 22, 1 << 25
 @dataclass(frozen=True)
 class Preprocessing:
     """Calling it turns stored images into a network's input: float32 (x - mean) / std, per channel.
+
+    Images of another size are first framed, as files are.
 
     The other fields say how an image file becomes a stored image. The middle `crop` of the largest
     box that has the proportions of `size` is resized to that; with None, the whole image is. A
@@ -125,7 +129,7 @@ class Preprocessing:
         keeps_bands = len(self.mean) not in (1, 3)
         return Frame(self.size, self.crop, self.interpolation, self.alpha, keeps_bands)
 
-    def _read(self, path: Path) -> tuple[Array, tuple[int, int]]:
+    def _read(self, path: File) -> tuple[Array, tuple[int, int]]:
         """A file as a stored image of float32 (C, H, W), and its own size."""
         pixels, note = self._frame(path).decode(path)
         if not bands.fits(pixels.shape[2], channels := len(self.mean)):
@@ -143,12 +147,44 @@ class Preprocessing:
         stored = self._scale.applied(bands.with_channels(pixels, channels), note.kind)
         return stored.astype(FLOAT32).transpose(2, 0, 1), note.size
 
-    def __call__(self, images: Samples) -> Array:
-        return self._prepared(images, None)
+    def __call__(self, images: Samples | list[Array]) -> Array:
+        """For (N, C, H, W), or a list of (C, H, W). What has the right size counts as framed."""
+        if isinstance(images, list) and images:
+            return np.concatenate([self(as_array(x, "preprocessing")[None]) for x in images])
+        given = to_any_array(
+            images[:] if isinstance(images, LazyArray) else images, "preprocessing"
+        )
+        if self.size and given.ndim == 4 and given.shape[1:] != (len(self.mean), *self.size):
+            given = self._framed(as_array(given, "preprocessing"))
+        if self._takes_for_bytes(given):
+            given = self._scale.applied(as_array(given, "preprocessing"), BYTES)
+        return self._prepared(given, None)
 
-    def _prepared(self, images: Samples, tints: Array | None) -> Array:
+    def _framed(self, images: Array) -> Array:
+        own, channels = images.shape[1], len(self.mean)
+        if not math.prod(images.shape[1:]) or not (own == channels or {own, channels} == {1, 3}):
+            raise InvalidArgument(
+                f"preprocessing: the images have shape {images.shape}; it must be "
+                f"(N, {channels}, H, W)"
+            )
+        return self._frame("preprocessing").refitted(images, channels)
+
+    def _takes_for_bytes(self, images: Any) -> bool:
+        """Whether these images have their white at 255, and it has not."""
+        if self.white in (None, 255) or images.dtype != np.uint8:
+            return False
+        some = images[spread(len(images), 16)] if isinstance(images, LazyArray) else images
+        return self.white != 1 or bool(as_array(some, "preprocessing").max(initial=0) > 1)
+
+    def _suited_to(self, images: Samples) -> Preprocessing:
+        """One that makes files into images like these, which are trained on as they are."""
+        found = rescaled(self, 255.0, "Dataset") if self._takes_for_bytes(images) else self
+        if self.size and images.ndim == 4 and images.shape[2:] != self.size:
+            return replace(found, size=(images.shape[2], images.shape[3]), crop=None)
+        return found
+
+    def _prepared(self, images: AnyArray, tints: Array | None) -> Array:
         """`tints` has each image's factors for brightness, saturation and contrast."""
-        images = images[:] if isinstance(images, LazyArray) else images
         prepared: Array = self._plans.run("preprocessing", self._record, (images, tints))
         return prepared
 

@@ -72,10 +72,7 @@ def _counts(data: Dataset, name: str, split: Split) -> dict[str, int]:
 def text(found: dict[str, Any]) -> str:
     names, splits = found["classes"], found["splits"]
     title = "images with class" if found["task"] == SEGMENTATION else "class"
-    rows = [
-        [printable(x), *(f"{found['counts'][s][x]:,}" for s in splits)]
-        for x in names[:_MOST_CLASSES]
-    ]
+    rows = [[x, *(f"{found['counts'][s][x]:,}" for s in splits)] for x in names[:_MOST_CLASSES]]
     more = [f"and {len(names) - len(rows):,} more classes"] * (len(names) > len(rows))
     counts = table([[title, *splits], *rows], left=1)
     details = [*_left_out(found, is_whole=True), *_copies(found, is_whole=True)]

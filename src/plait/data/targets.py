@@ -81,36 +81,52 @@ class Masks:
         return [choice] * (are_squares and not self._takes_squares)
 
     def by_legend(self, rows: Array, meaning: Legend, table: Array) -> Targets:
+        stored: Any = self.part.labels
+
         def read(some: list[int]) -> list[Array]:
-            if isinstance(self.part.labels, list):
-                stored = [pixels[..., 0] for pixels in self._files.pixels_of(some)]
+            if isinstance(stored, list):
+                codes = [pixels[..., 0] for pixels in self._files.pixels_of(some)]
             else:
-                stored = [self._frame.fitted_exactly(self.part.labels[n]) for n in some]
+                codes = [self._frame.fitted_exactly(stored[n]) for n in some]
             return [
-                table[meaning.labels(x, self.notes[n])] for n, x in zip(some, stored, strict=True)
+                table[meaning.labels(x, self.notes[n])] for n, x in zip(some, codes, strict=True)
             ]
+
+        def unframed(n: int) -> Array | None:
+            if tuple(self.notes[n].size) == self._frame.size:
+                return None
+            codes = masks.whole(stored[n]) if isinstance(stored, list) else stored[n]
+            codes = codes if codes.dtype == np.uint8 else codes.astype(np.int32)
+            labels: Array = table.astype(np.int32)[meaning.labels(codes, self.notes[n])]
+            return labels
 
         present = [table[meaning.present_in(self.notes[n])] for n in rows]
-        return Targets(
-            self._lazily(read, rows), np.array([self.notes[n].checksum for n in rows]), present
-        )
+        marks = np.array([self.notes[n].checksum for n in rows])
+        return Targets(self._lazily(read, unframed, rows), marks, present)
 
     def by_runs(self, rows: Array, labels: Mapping[str, int]) -> Targets:
+        def unframed(n: int) -> Array:
+            return run_lengths.drawn(self.runs[n], self._sizes[n], labels)
+
         def read(some: list[int]) -> list[Array]:
-            return [
-                run_lengths.drawn(self.runs[n], self._sizes[n], self._frame, labels) for n in some
-            ]
+            return [self._frame.fitted_exactly(unframed(n)) for n in some]
 
         own = [self.runs[n] for n in rows]
         marks = [zlib.crc32(b"".join(spans.tobytes() for _, spans in runs.pieces)) for runs in own]
         present = [np.array([labels[name] for name in runs.names]) for runs in own]
-        return Targets(self._lazily(read, rows), np.array(marks), present)
+        return Targets(self._lazily(read, unframed, rows), np.array(marks), present)
 
-    def _lazily(self, read: Callable[[list[int]], list[Array]], rows: Array) -> LazyArray:
+    def _lazily(
+        self,
+        read: Callable[[list[int]], list[Array]],
+        unframed: Callable[[int], Array | None],
+        rows: Array,
+    ) -> LazyArray:
         def stacked(some: Array) -> Array:
             return np.array(read(some.tolist()), np.int64).reshape(len(some), *self._frame.size)
 
-        return LazyArray(stacked, rows, self._frame.size, np.dtype(np.int64))
+        own = unframed if self._frame.crop is None else None  # Only format 1 has cropped masks.
+        return LazyArray(stacked, rows, self._frame.size, np.dtype(np.int64), unframed=own)
 
 
 def targets_of(

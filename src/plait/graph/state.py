@@ -1,5 +1,6 @@
 """Tensors that outlive a run: parameters, moments, running statistics."""
 
+from contextvars import ContextVar
 from typing import Any
 
 from plait.core import arrays, options
@@ -10,6 +11,9 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, dense_strides
 from plait.core.spec import Spec
 from plait.graph.syntax import Syntax
+
+# While a model is followed, it collects the states whose contents Python has looked at.
+looked_at: ContextVar[list["State"] | None] = ContextVar("looked_at", default=None)
 
 
 class State(Syntax):
@@ -80,6 +84,8 @@ class State(Syntax):
     @property
     def value(self) -> Array:
         """A read-only view of the current contents."""
+        if (noted := looked_at.get()) is not None:
+            noted.append(self)
         self._catch_up()
         view = self._buffer.view()
         view.flags.writeable = False

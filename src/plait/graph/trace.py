@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from plait.core import options
-from plait.core.arrays import as_array, strides_of
+from plait.core.arrays import Array, as_array, strides_of
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.graph.nodes import Graph, Node, Op, Type, Value
@@ -19,6 +21,28 @@ if TYPE_CHECKING:
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active = _active.get
+
+
+class Copy(NamedTuple):
+    """A plain array that an operator got, the state that has its copy, and who made the call."""
+
+    array: Array
+    state: State
+    code: CodeType
+    offset: int
+
+
+class Reads(Protocol):
+    """What a traced function has read from outside its arguments."""
+
+    def is_current(self) -> bool:
+        """Whether another trace would record the same nodes."""
+
+    def refresh(self) -> None:
+        """Brings the copies of arrays up to date."""
+
+    def cause(self) -> str | None:
+        """The name of something that has changed."""
 
 
 class Trace:
@@ -39,6 +63,8 @@ class Trace:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.captured: dict[State, Value] = {}
+        self.copies: list[Copy] | None = None  # They are noted while a model is followed.
+        self.followed: list[Reads] = []
         self.label = ""
         self.forward: Node | None = None
         self.layer: str | None = None
@@ -60,6 +86,8 @@ class Trace:
         if not isinstance(source, State):
             array = as_array(source, who)
             source = State(array, order=order_of(strides_of(array)))
+            if self.copies is not None:
+                self.copies.append(Copy(array, source, *_caller()))
         if source not in self.captured:
             self.captured[source] = Value(source.shape, source.dtype, self)
         return self._replaced.get(source, self.captured[source])
@@ -143,6 +171,16 @@ class Trace:
         updates = tuple((self.captured[state], new) for state, new in self._replaced.items())
         inputs = (*self.inputs, *self.captured.values())
         return Graph(inputs, tuple(self.nodes), tuple(outputs), updates).pruned()
+
+
+def _caller() -> tuple[CodeType, int]:
+    """The innermost code outside the operators, and its instruction."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+        ("plait.graph.", "plait.ops")
+    ):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
 
 
 @contextmanager

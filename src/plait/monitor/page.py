@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from plait.core.extras import missing
@@ -55,3 +56,13 @@ def report(runs: Sequence[Run]) -> str:
         f'<script type="text/plain" id="plotly">{sources[0]}</script>\n'
         + "".join(f"<script>{source}</script>\n" for source in sources[1:]),
     )
+
+
+def is_report(path: Path) -> bool:
+    """By the policy and the title in its head."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(1024)
+            return POLICY.encode() in head and b"<title>Plait</title>" in head
+    return False

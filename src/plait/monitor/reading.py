@@ -29,6 +29,8 @@ _SILENCE = 30.0
 _KEPT = 16
 _MOST_SERIES = 500
 
+_SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "mean_iou": "mean IoU"}
+
 
 class Run:
     def __init__(self, folder: Path, name: str) -> None:
@@ -164,7 +166,7 @@ class Run:
         for own in self.clock, *self.scalars.values():
             own.cut(step)
         for name, own in list(self.scalars.items()):
-            if not len(own.x) or name == "accuracy: test":
+            if not len(own.x) or name in (f"{score}: test" for score in _SCORES.values()):
                 del self.scalars[name]
         kept = {key: [x for x in own if x["step"] <= step] for key, own in self.histories.items()}
         self.histories = {key: own for key, own in kept.items() if own}
@@ -218,7 +220,8 @@ class Run:
 def _from_epoch(record: Any) -> Any:
     with suppress(AttributeError, KeyError, TypeError):
         scores = record["validation"] or {}
-        named = {f"{key}: validation": scores.get(key) for key in ("loss", "accuracy")}
+        names = {"loss": "loss", **_SCORES}
+        named = {f"{name}: validation": scores.get(key) for key, name in names.items()}
         own = {
             "step": record["epoch"],
             "loss": record["loss"],

@@ -52,12 +52,12 @@ def _is_same(given: str, secret: str) -> bool:
 
 
 def application(
-    runs: Sequence[Run], *, token: str | None = None, names: Sequence[str] = ()
+    runs: Sequence[Run], token: str, *, names: Sequence[str] = (), is_public: bool = False
 ) -> Starlette:
-    """With a `token`, it also answers to any address and to this machine's name."""
+    """If it `is_public`, it also answers to any address and to this machine's name."""
     lock, html = threading.Lock(), page.live_page()
     names = ["localhost", *(name.lower() for name in names)]
-    names += [socket.gethostname().lower()] if token else []
+    names += [socket.gethostname().lower()] if is_public else []
     # Cookies do not tell ports apart.
     cookie, session = f"plait-{secrets.token_hex(4)}", secrets.token_hex(32)
 
@@ -68,12 +68,12 @@ def application(
 
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
         response: Response
-        if not is_our_name(request.headers.get("host", ""), names, bool(token)):
+        if not is_our_name(request.headers.get("host", ""), names, is_public):
             response = PlainTextResponse("This host name is not known here; see --allow-host.", 400)
-        elif token and _is_same(request.query_params.get("token", ""), token):
+        elif _is_same(request.query_params.get("token", ""), token):
             response = RedirectResponse(".", 303)
             response.set_cookie(cookie, session, httponly=True, samesite="lax")
-        elif token and not _is_same(request.cookies.get(cookie, ""), session):
+        elif not _is_same(request.cookies.get(cookie, ""), session):
             response = HTMLResponse(page.document("token.html"), 401)
         else:
             response = await answer(request)

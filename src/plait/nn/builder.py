@@ -57,7 +57,7 @@ class Builder:
     pooling: str = "average"
     activation: Any = "leaky_relu"
     batch_norm: str = "spatial"
-    propagate_nan: bool = False
+    propagate_nan: bool = True
     device: str = "cpu"
     seed: int | None = None
     _generator: np.random.Generator | None = field(default=None, init=False, repr=False)

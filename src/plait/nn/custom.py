@@ -21,6 +21,8 @@ class NumpyLayer(Module):
     gradient of each array, or None for one that has none.
     """
 
+    _untraced = "forward", "backward", "inference"
+
     def shape(self, *specs: Any) -> Any:
         """The result's shape or `plait.Spec`, or a tuple of them. By default the first input's."""
         return specs[0]
@@ -58,6 +60,9 @@ class NumpyLayer(Module):
         has_backward = type(self).backward is not NumpyLayer.backward
         check_arity(f"{who}.forward, with its parameters", self.forward, *arrays)
         backward = self._noting(self.backward) if has_backward else None
+        if backward and not self.training and type(self).inference is not NumpyLayer.inference:
+            # `backward` goes with `forward`, and would give a wrong gradient of anything else.
+            backward, who = None, f"{who}.inference (for the gradient, pass training=True)"
         return custom_op(self.shape, self._noting(forward), backward, name=who)(*arrays, **options)
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from plait import ops
 from plait.core.arrays import Array, as_any_array
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument, Unsupported
+from plait.core.options import flag
 from plait.graph import trace, tree
 from plait.graph.autodiff import backpropagate
 from plait.graph.blend import Into, blend_factors
@@ -26,7 +29,7 @@ from plait.runtime.vjp import paired
 class Module(HasParts):
     """Subclass it and write `forward`. Its attributes, lists and dicts are searched for parts.
 
-    `forward` is traced, not run: once for each kind of input, and again if an attribute changes.
+    `forward` is traced, not run: once for each kind of input, and again if what it reads changes.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -38,21 +41,36 @@ class Module(HasParts):
         now = passes.current_pass()
         return now is not None and now.training
 
-    def __call__(self, *inputs: Any, out: Any = None, blend: Blend = None, **options: Any) -> Any:
+    def __call__(
+        self,
+        *inputs: Any,
+        training: bool | None = None,
+        out: Any = None,
+        blend: Blend = None,
+        **options: Any,
+    ) -> Any:
         """Runs inference on arrays. Inside a traced function, records `forward`.
 
-        `out` and `blend` work as they do for operators.
+        With `training=True` it is a training pass in which no state changes. Inside another
+        module, the mode is by default that one's. `out` and `blend` work as they do for operators.
         """
-        who = type(self).__name__
+        who, now = type(self).__name__, passes.current_pass()
+        if training is not None:
+            training = flag(who, "training", training)
         if not trace.active():
             if options:
                 raise InvalidArgument(f"{who}: pass inputs by position")
-            y = self._plans().run(who, self, inputs, version(self))
-        elif passes.current_pass():
-            record = functools.partial(self._record, **options)
-            y = passes.watched(passes.path_of(self), self, inputs, record)
+            record = functools.partial(self, training=True) if training else self
+            y = self._plans().run(who, record, inputs, (version(self), bool(training)))
+        elif now is None:
+            with trace.current().rehearsing() if training else nullcontext():
+                y = self._as_model(inputs, options, training=bool(training))
         else:
-            y = self._as_model(inputs, options, training=False)
+            if training is not None and "training" in inspect.signature(self.forward).parameters:
+                options, training = options | {"training": training}, None
+            with passes.in_mode(training):
+                record = functools.partial(self._record, **options)
+                y = passes.watched(passes.path_of(self), self, inputs, record)
         return blended(who, y, out, blend)
 
     def _record(self, *inputs: Any, **options: Any) -> Any:
@@ -78,6 +96,7 @@ class Module(HasParts):
         x: Any,
         dy: Any,
         *,
+        training: bool | None = None,
         out: Any = None,
         parameter_out: Mapping[str, Tensor] | None = None,
         blend: Blend = None,
@@ -85,14 +104,16 @@ class Module(HasParts):
     ) -> tuple[Any, dict[str, Tensor]]:
         """The gradients of x and of each parameter that is not frozen, given that of the output.
 
-        They are those of a training pass, but no state changes. `out` and `blend` go with x's, and
-        `parameter_out` and `parameter_blend` with the parameters'.
+        They are those of what calling it computes, with the same `training`. No state changes.
+        `out` and `blend` go with x's, and `parameter_out` and `parameter_blend` with the others.
         """
         who = f"{type(self).__name__}.gradients"
+        mode = self.training if training is None else flag(who, "training", training)
+        record = functools.partial(self._record_gradients, mode)
         if trace.active():
-            dx, found = self._record_gradients(x, dy)
+            dx, found = record(x, dy)
         else:
-            dx, found = self._plans().run(who, self._record_gradients, (x, dy), version(self))
+            dx, found = self._plans().run(who, record, (x, dy), (version(self), mode))
         if parameter_out is not None:
             if not isinstance(parameter_out, Mapping) or set(parameter_out) != set(found):
                 raise InvalidArgument(f"{who}: parameter_out must be a dict of {', '.join(found)}")
@@ -100,13 +121,13 @@ class Module(HasParts):
         check_places(who, list(found.values()), parameter_out, parameter_blend)
         return blended(who, dx, out, blend), blended(who, found, parameter_out, parameter_blend)
 
-    def _record_gradients(self, x: Any, dy: Any) -> tuple[Any, dict[str, Tensor]]:
+    def _record_gradients(self, training: bool, x: Any, dy: Any) -> tuple[Any, dict[str, Tensor]]:
         who, now = f"{type(self).__name__}.gradients", trace.current()
         trained = {name: p for name, p in self.parameters().items() if not p.frozen}
         x, own = tree.mapped(lambda part: trace.record(Identity(), part), (x, trained))
         start = len(now.nodes)
         with now.rehearsing(), now.replacing({trained[name]: own[name] for name in own}):
-            y = self._as_model(tree.several(x), {}, training=True)
+            y = self._as_model(tree.several(x), {}, training=training)
         seeds = paired(who, tree.leaves(y), [now.value_of(g, who) for g in tree.leaves(dy)])
         sources = [value for value in tree.leaves((x, own)) if value.dtype in FLOATS]
         found = dict(zip(sources, backpropagate(now.nodes[start:], seeds, sources), strict=True))

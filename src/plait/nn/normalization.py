@@ -12,12 +12,15 @@ from plait.core import options
 from plait.core.dtypes import FLOAT64, as_float_dtype, widened
 from plait.graph import trace
 from plait.graph.kinds import cast
+from plait.graph.nodes import Value
 from plait.graph.state import State
+from plait.graph.views import full
 from plait.nn.module import Module
 from plait.nn.parts import Counter, Parameter, checked_shape
 from plait.nn.passes import current_spread
 from plait.nn.plain import Plain
 from plait.ops.batch_norm import checked_options
+from plait.ops.batch_norm_parts import updated_by_count
 from plait.ops.checks import Tensor
 from plait.ops.ranks.batch import SynchronizedBatchNorm
 
@@ -67,18 +70,42 @@ class BatchNorm(Module):
                 factor = (
                     ops.maximum(share, self.momentum) if self._forgets_its_start else self.momentum
                 )
-            count = math.prod(x.shape) // math.prod(self.weight.shape)
-            if (spread := current_spread()) and spread.syncs_batch_norm:
-                op = SynchronizedBatchNorm(
-                    *checked_options("BatchNorm", self.eps, self.mode), spread
+            if is_spread_over_ranks():
+                return over_the_ranks(
+                    x, self.weight, self.bias, running, factor, self.eps, self.mode
                 )
-                y, *found = trace.record_all(op, x, self.weight, self.bias)
-                batch = ops.Statistics(*(cast(value, self.weight.dtype) for value in found))
-                count = spread.whole(count)
+            count = math.prod(x.shape) // math.prod(self.weight.shape)
             updated = ops.running_statistics(running, batch, count, momentum=factor)
             for state, value in zip(running, updated, strict=True):
                 trace.current().assign(state, value)
         return y
+
+
+def is_spread_over_ranks() -> bool:
+    """Whether a batch norm that learns must take in the other ranks' samples."""
+    spread = current_spread()
+    return spread is not None and spread.syncs_batch_norm and spread.group.size > 1
+
+
+def over_the_ranks(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running: ops.Statistics,
+    factor: float | Value,
+    eps: float,
+    mode: str,
+) -> Value:
+    """Normalises by the whole batch, and moves the running statistics by `factor` toward its."""
+    who, now = "BatchNorm", trace.current()
+    op = SynchronizedBatchNorm(*checked_options(who, eps, mode), now.spread)
+    y, *found, count = trace.record_all(op, x, scale, bias)
+    batch = ops.Statistics(*(cast(value, scale.dtype) for value in found))
+    before = ops.Statistics(*(now.value_of(state, who) for state in running))
+    share = factor if isinstance(factor, Value) else full((), factor, FLOAT64)
+    for state, value in zip(running, updated_by_count(before, batch, count, share), strict=True):
+        now.assign(state, value)
+    return y
 
 
 @dataclass(eq=False)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import functools
 import math
+import sys
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,9 @@ PLANS = "_plait_plans"
 # The one that tells what its weights were trained on. A state dict may have it too.
 HISTORY = "_plait_history"
 _SETTINGS = (bool, int, float, str, type(None), np.generic)
+MAX_DEPTH = 500
+# Tracing takes up to this many of Python's frames for each level, beyond the usual limit.
+_FRAMES_PER_LEVEL, _USUAL_FRAMES, _SHALLOW = 12, 1000, 16
 
 
 class Shard(NamedTuple):
@@ -73,6 +77,8 @@ def _next(count: Term) -> Term:
 
 
 class HasParts:
+    _untraced: ClassVar[tuple[str, ...]] = ()  # The methods that run at every step.
+
     def _parts(self) -> Mapping[str, Any]:
         """The attributes, under the names that their parameters' names start with."""
         return _attributes(self)
@@ -109,6 +115,8 @@ def _visit(
     above: tuple[int, ...],
     found: list[tuple[str, Any]],
 ) -> None:
+    if len(above) > _SHALLOW:
+        _make_room(len(above), prefix)
     for key, part in parts:
         if isinstance(part, _SETTINGS):
             found.append((f"{prefix}{key}", part))
@@ -129,6 +137,16 @@ def _visit(
                 _visit(name + ".", _attributes(part).items(), (*above, id(part)), found)
 
 
+def _make_room(depth: int, prefix: str) -> None:
+    if depth > MAX_DEPTH:
+        raise InvalidArgument(
+            f"the model: its part {prefix[:40]}... lies inside more than {MAX_DEPTH} modules, "
+            "lists and dicts, which is the limit"
+        )
+    if (needed := _USUAL_FRAMES + _FRAMES_PER_LEVEL * depth) > sys.getrecursionlimit():
+        sys.setrecursionlimit(needed)
+
+
 def pass_history(state: object, model: object) -> None:
     """For when the model has taken all its weights from this state dict."""
     for _, part in walk(model):
@@ -139,10 +157,17 @@ def pass_history(state: object, model: object) -> None:
         vars(model)[HISTORY] = history
 
 
-def version(model: object) -> Hashable:
-    """Changes when a part is added, removed, replaced or frozen, or a setting changes."""
+def version(model: object) -> tuple[tuple[str, Hashable], ...]:
+    """Changes when a part is added, removed, replaced or frozen, or a setting changes.
+
+    Arrays are left to `following`, since another of the same type may need no other plan.
+    """
     parts = [("", model), *walk(model)]
-    return tuple([(name, x if isinstance(x, _SETTINGS) else _Same(x)) for name, x in parts])
+    return tuple([(name, x if isinstance(x, _SETTINGS) else _part_key(x)) for name, x in parts])
+
+
+def _part_key(part: object) -> Hashable:
+    return (part.shape, part.dtype) if type(part) is np.ndarray else _Same(part)
 
 
 class _Same:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import channels_last
 from plait.graph import trace, tree, views
 from plait.graph.nodes import Value
+from plait.nn.following.followed import following
 from plait.nn.parts import walk
 from plait.ops.ranks.batch import Spread
 
@@ -37,10 +38,26 @@ def current_pass() -> Pass | None:
 @contextmanager
 def passing(model: object, *, training: bool, watcher: Watcher | None = None) -> Iterator[None]:
     """Modules that are called in this block are parts of `model`."""
-    paths = {id(part): name for name, part in reversed(walk(model))}
-    token = _pass.set(Pass(training, paths, watcher))
+    now, parts, is_outermost = trace.current(), walk(model), _pass.get() is None
+    token = _pass.set(Pass(training, {id(x): name for name, x in reversed(parts)}, watcher))
     try:
+        with following(model, now) if now.is_for_a_cache and is_outermost else nullcontext():
+            yield
+    finally:
+        _pass.reset(token)
+
+
+@contextmanager
+def in_mode(training: bool | None) -> Iterator[None]:
+    """For a part of the current pass. Inside inference, a training part changes no state."""
+    now = _pass.get()
+    if now is None or training is None or training == now.training:
         yield
+        return
+    token = _pass.set(now._replace(training=training))
+    try:
+        with trace.current().rehearsing():
+            yield
     finally:
         _pass.reset(token)
 

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any
 
 from plait.core.extras import require
-from plait.core.files import as_path
+from plait.core.files import as_path, write_result
 from plait.data import Preprocessing
 from plait.nn import Module
 
@@ -36,6 +36,6 @@ def save(
     file takes stored pixels and standardises them itself.
     """
     require("onnx", "onnx")
-    from plait.onnx.writing.model import write
+    from plait.onnx.writing.model import serialized
 
-    write(model, as_path("onnx.save", path), shape, classes, preprocessing)
+    write_result(as_path("onnx.save", path), serialized(model, shape, classes, preprocessing, {}))

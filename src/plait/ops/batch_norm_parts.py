@@ -9,7 +9,7 @@ from plait.core import options
 from plait.core.dtypes import FLOAT64, widened
 from plait.core.errors import InvalidArgument
 from plait.graph.call import Recipe, call, call_all, places
-from plait.graph.formula import Term
+from plait.graph.formula import Term, where
 from plait.graph.kinds import cast, mapped
 from plait.graph.nodes import Value
 from plait.graph.trace import record_all
@@ -55,22 +55,17 @@ def _merge(who: str, shares: Sequence[float], *flat: Value) -> Sequence[Value]:
     return [cast(value, flat[0].dtype) for value in merged(parts)]
 
 
-def merged(parts: Sequence[tuple[float, Value, Value]]) -> tuple[Value, Value]:
-    """From each part's share of the samples, and its mean and variance in float64."""
+def merged(parts: Sequence[tuple[float | Value, Value, Value]]) -> tuple[Value, Value]:
+    """From each part's share of the values, and its mean and variance in float64."""
 
     def weighted(terms: Sequence[Value]) -> Value:
-        first, *rest = (
-            mapped(_times, x, constants=part[:1]) for x, part in zip(terms, parts, strict=True)
-        )
-        return sum(rest, first)
+        first, *rest = (x * share for x, (share, _, _) in zip(terms, parts, strict=True))
+        total: Value = sum(rest, first)
+        return total
 
     # Measured from the first mean, so that equal means merge exactly.
     mean = parts[0][1] + weighted([m - parts[0][1] for _, m, _ in parts])
     return mean, weighted([v + (m - mean) * (m - mean) for _, m, v in parts])
-
-
-def _times(x: Term, factor: float) -> Term:
-    return x * factor
 
 
 def merge_statistics(
@@ -104,6 +99,22 @@ def _update(who: str, count: int, *flat: Value) -> Sequence[Value]:
             _mixed, variance, batch_variance, factor, constants=(count / (count - 1),)
         )
     return cast(mean, flat[0].dtype), cast(variance, flat[0].dtype)
+
+
+def _mixed_by_count(running: Term, batch: Term, factor: Term, count: Term) -> Term:
+    return where(
+        count > 1, running * (1 - factor) + batch * (factor * (count / (count - 1))), running
+    )
+
+
+def updated_by_count(
+    running: Statistics, batch: Statistics, count: Value, factor: Value
+) -> Statistics:
+    """`running_statistics` on values, for a count that is known only when the plan runs."""
+    mean, variance, batch_mean, batch_variance = _alike("batch_norm", [*running, *batch])
+    mean = mapped(_mixed, mean, batch_mean, factor, constants=(1.0,))
+    variance = mapped(_mixed_by_count, variance, batch_variance, factor, count)
+    return Statistics(cast(mean, running.mean.dtype), cast(variance, running.mean.dtype))
 
 
 def running_statistics(

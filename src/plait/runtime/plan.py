@@ -61,7 +61,7 @@ class Plan:
         self._executable = compiled(
             self._graph, inputs, strides, gpu, len(self._states), derives=True
         )
-        self._updated, self._note = trace.updated, trace.note
+        self._updated, self._note, self._followed = trace.updated, trace.note, trace.followed
         # What is computed from state alone, and the state's versions that it was computed from.
         self._derived: AnyArray | None = None
         self._versions: list[object] | None = None

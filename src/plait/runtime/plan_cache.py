@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from plait.backends.cpu import settings
 from plait.core.arrays import AnyArray
 from plait.core.lru import Lru
+from plait.core.notices import notify
 from plait.core.spec import spec_of
 from plait.graph import trace, tree
 from plait.graph.nodes import Value
+from plait.graph.trace import Reads
 from plait.runtime import devices
 from plait.runtime.executable import Executable
 from plait.runtime.inputs import signature, to_any_array
 from plait.runtime.plan import Plan
 from plait.runtime.workspace import Workspace
+
+# A variable may switch between a few values, such as for training and for validation.
+_PLANS_PER_KEY, _RETRACES_TO_TELL = 3, 3
 
 
 class Bound(NamedTuple):
@@ -58,7 +64,9 @@ class PlanCache:
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
-        self._plans: Lru[Plan] = Lru(32)
+        self._plans: Lru[list[Plan]] = Lru(32)
+        self._latest: dict[str, list[Reads]] = {}
+        self._causes = Counter[str]()
         self._workspace = Workspace()
 
     def bind(
@@ -76,15 +84,32 @@ class PlanCache:
         arrays = [to_any_array(source, who) for source in sources]
         gpu = devices.chosen(who, self.device, arrays)
         key = who, structure, signature(arrays), version, gpu or settings.current()
-        if (plan := self._plans.get(key)) is None:
+        known = self._plans.get(key) or []
+        for plan in known:
+            if all(reads.is_current() for reads in plan._followed):
+                for reads in plan._followed:
+                    reads.refresh()
+                return Bound(plan, arrays)
 
-            def flat(*values: Value) -> Any:
-                trace.current().is_for_a_cache = True
-                return function(*tree.rebuilt(structure, values))
+        def flat(*values: Value) -> Any:
+            trace.current().is_for_a_cache = True
+            return function(*tree.rebuilt(structure, values))
 
-            specs = list(map(spec_of, arrays))
-            plan = self._plans.put(key, Plan(flat, specs, gpu, who=who, workspace=self._workspace))
+        self._note_the_cause(who)
+        plan = Plan(flat, list(map(spec_of, arrays)), gpu, who=who, workspace=self._workspace)
+        self._plans.put(key, [plan, *known][:_PLANS_PER_KEY])
+        self._latest[who] = plan._followed
         return Bound(plan, arrays)
+
+    def _note_the_cause(self, who: str) -> None:
+        for cause in filter(None, (reads.cause() for reads in self._latest.get(who, ()))):
+            self._causes[cause] += 1
+            if self._causes[cause] == _RETRACES_TO_TELL:
+                notify(
+                    f"{who}: {cause} keeps changing, and each change has the model traced again, "
+                    "which is slow. Pass it as an input, or keep it in an array that goes straight "
+                    "to an operator"
+                )
 
     def run(
         self,

@@ -27,6 +27,7 @@ from plait.models.registry import Description
 from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train import migration
+from plait.train.decision import Shift
 from plait.train.history import History, State
 from plait.train.migration import FirstPreprocessing
 from plait.train.tensor_files import read_tensors
@@ -74,6 +75,23 @@ class Checkpoint:
     def epoch(self) -> int:
         """The number of whole epochs that it has been trained for."""
         return self._position.epoch
+
+    @property
+    def shift(self) -> Array | None:
+        """What `plait train` has added to each class's logit, in the last layer's bias.
+
+        Subtract it before a softmax, for probabilities that are true to the data's shares.
+        """
+        found = Shift.stored_in(self._training)
+        return found.values if found else None
+
+    @property
+    def _trained_state(self) -> State:
+        """Without the shift."""
+        found = Shift.stored_in(self._training)
+        return State(
+            found.removed(self.state, self._training) if found else self.state, self._history
+        )
 
     def model(self) -> Module:
         """The model with its trained state, if it came from `plait.models.create`."""

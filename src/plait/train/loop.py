@@ -9,36 +9,41 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plait.core import options
+from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.files import as_path
 from plait.core.interrupts import Interrupts
 from plait.core.layout import ceil_div
 from plait.core.notices import notify
 from plait.data import Augmentation, Dataset, Split, identity
-from plait.data.batches import batches, epoch_batches
+from plait.data.batches import epoch_batches
 from plait.dist.group import agree, gathered
 from plait.models.registry import describe, description_of
 from plait.nn.parts import pass_history
 from plait.optim.schedules import Schedule
 from plait.runtime import devices
 from plait.train import migration, snapshot
-from plait.train.checkpoint import Checkpoint, Position
+from plait.train.checkpoint import BEST, Checkpoint, Position, load_checkpoint
+from plait.train.decision import Shift
 from plait.train.history import History, State, avoiding, histories_in
 from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
-from plait.train.log.run_log import RunLog
-from plait.train.metrics import Metrics, pooled
+from plait.train.log.run_log import RunLog, figures_of
+from plait.train.metrics import Metrics
 from plait.train.migration import FirstPreprocessing
 from plait.train.network import Network
 from plait.train.progress import Display
 from plait.train.recipe import SAVE_EVERY, Recipe, check_resumable, settings_of
 from plait.train.run_folder import RunFolder
-from plait.train.scoring import as_taken, class_report
+from plait.train.scoring import as_taken, evaluated
+from plait.train.tally import Scores
+from plait.train.validation import merit, validated, with_scores
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,10 @@ class Epoch:
         scores = ""
         if self.validation:
             scores = f"  validation loss {self.validation.loss:.4f}"
-            if self.validation.accuracy is not None:
-                scores += f"  accuracy {self.validation.accuracy:.2%}"
+            if (own := self.validation).mean_iou is not None:
+                scores += f"  mean IoU {own.mean_iou:.2%}"
+            elif own.balanced_accuracy is not None:
+                scores += f"  accuracy {own.accuracy:.2%}  balanced {own.balanced_accuracy:.2%}"
         return f"loss {self.loss:.4f}{scores}  {self.samples_per_second:,.0f} samples/s"
 
 
@@ -108,7 +115,8 @@ class _InterruptedError(BaseException):
 
 @dataclass
 class Run:
-    """`command` has the options of `plait train`, for the checkpoints to keep."""
+    """`command` has the options of `plait train`, for the checkpoints to keep. A resumed run keeps
+    the `shift` that it had."""
 
     net: Network
     data: Dataset
@@ -117,6 +125,7 @@ class Run:
     progress: bool = True
     after_epoch: Callable[[Epoch, RunLog], object] | None = None
     command: Mapping[str, Any] = field(default_factory=dict)
+    shift: Shift | None = None
 
     def __post_init__(self) -> None:
         self._adopt_the_history()
@@ -124,21 +133,14 @@ class Run:
             self.net._objective.ignore(self.data.ignore_index)
         if self.recipe.patience and not self.data.validation:
             raise InvalidArgument("fit: stopping early needs a validation split")
+        saved, self._world = self.folder.saved if self.folder else None, self.net._world
+        if saved and (ranks := self.net._objective.ranks):
+            ranks.go_on_from(saved._settings)
         self._settings = settings_of(self.net, self.data, self.recipe) | {"command": self.command}
         self._at, self._saved_at = Position(), time.monotonic()
         self._interrupts = Interrupts(enabled=self.folder is not None)
-        if self.folder and (saved := self.folder.saved):
-            hint = migration.HINT * isinstance(saved.preprocessing, FirstPreprocessing)
-            check_resumable(self.folder.path, saved._settings, self._settings, hint)
-            self.net.load_state_dict(snapshot.divided(self.net, saved.state))
-            try:
-                snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
-            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-                raise DataError(
-                    f"{self.folder.path}: its training state does not fit this network ({error})"
-                ) from error
-            self._at = dataclasses.replace(saved._position)
-        self._world = self.net._world
+        if self.folder and saved:
+            self._resume(self.folder.path, saved)
         for name, value in {"position": self._at, **self._settings}.items():
             agree("fit", [self._world], f"with the {name} {value}")
         size = len(self.data.train)
@@ -148,6 +150,54 @@ class Run:
         )
         if done:
             self._display.line(f"resuming after {self._where()}")
+
+    def _resume(self, path: Path, saved: Checkpoint) -> None:
+        hint = migration.HINT * isinstance(saved.preprocessing, FirstPreprocessing)
+        check_resumable(path, saved._settings, self._settings, hint)
+        self._at, self.shift = (
+            dataclasses.replace(saved._position),
+            Shift.stored_in(saved._training),
+        )
+        self.net.load_state_dict(snapshot.divided(self.net, saved._trained_state))
+        agree(
+            "fit", [self._world], f"from the position {self._at}, and {self.recipe.epochs} epochs"
+        )
+        if self._at.epoch < self.recipe.epochs and self.data.validation and self._at.best_epoch:
+            try:
+                self._score_the_best_again(path)
+            finally:
+                self.net.load_state_dict(snapshot.divided(self.net, saved._trained_state))
+        try:
+            snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise DataError(
+                f"{path}: its training state does not fit this network ({error})"
+            ) from error
+
+    def _score_the_best_again(self, path: Path) -> None:
+        """The validation data or the loss may have changed, and with them what a score means."""
+        at = self._at
+        try:
+            best = load_checkpoint(path / BEST)
+        except DataError as error:
+            notify(f"{error}; the best epoch will be one of those to come")
+            at.best_epoch, at.best_merit = at.epoch, ()
+            return
+        self.net.load_state_dict(snapshot.divided(self.net, best._trained_state))
+        now = merit(validated(self.net, self.data, self.recipe.batch_size, self._shifted_by))
+        if best.epoch == at.best_epoch and at.best_merit and abs(now[0] - at.best_merit[0]) > 1e-4:
+            notify(
+                f"{path}: the validation is not what it was; epoch {best.epoch}, the best so far, "
+                f"now scores {now[0]:.2%}"
+            )
+        at.best_epoch, at.best_merit = best.epoch, now
+
+    @property
+    def _shifted_by(self) -> Array | None:
+        return self.shift.values if self.shift else None
+
+    def _predictions(self) -> Predictions:
+        return Predictions(self.data.classes, self.data.preprocessing._restored, self._shifted_by)
 
     def _adopt_the_history(self) -> None:
         """What the weights have trained on before is never scored, and stays in the record."""
@@ -174,6 +224,8 @@ class Run:
                     history.append(self._epoch())
                     if self.after_epoch:
                         self.after_epoch(history[-1], self._log)
+            if self.folder:
+                self.folder.finish()
         except _InterruptedError:
             pass
         finally:
@@ -202,19 +254,20 @@ class Run:
                 notify(f"{error}; this run will have no {EVENTS}")
         return log
 
-    def test(self, split: Split, name: str, epoch: int) -> float:
-        """The accuracy of the network as it is now, after the run. The log gets the details."""
-        found = Predictions(self.data.classes, self.data.preprocessing._restored)
-        about = self.data.preprocessing, self.data.classes, self.data.ignore_index
-        report = class_report(self.net, split, *about, found)
+    def test(self, best: Network, split: Split, name: str, epoch: int) -> Scores:
+        """Scores the saved model, after the run. The log gets the details."""
+        data, found = self.data, self._predictions()
+        about = data.preprocessing, data.classes, data.ignore_index, self._shifted_by
+        scores, _, loss, samples = evaluated(best, split, *about, found)
         if self.folder and self._log._events:
             with suppress(DataError), closing(Events(self.folder.path)) as events:
                 step, note = {"step": self._log._step}, {"note": f"{name} split, epoch {epoch}"}
                 for event in found.events():
                     events.add(step | event | note)
                 if name == "test":
-                    events.add(step | {"accuracy: test": report["accuracy"]})
-        return float(report["accuracy"])
+                    metrics = with_scores(Metrics(loss, None, samples), scores)
+                    events.add(step | figures_of(metrics, name))
+        return scores
 
     def _where(self) -> str:
         more = f" and {self._at.samples:,} samples" if self._at.samples else ""
@@ -232,9 +285,9 @@ class Run:
             self._set_rate(at.samples - 1)
             self.net.update()  # An epoch's last few steps do not wait for the next one's.
         record = Epoch(at.epoch + 1, at.loss_sum / at.samples, rate, self._validate())
-        merit = _merit(record.validation)
-        is_best = not merit or merit > list(at.best_merit)
-        best = (record.epoch, merit) if is_best else (at.best_epoch, at.best_merit)
+        own = merit(record.validation)
+        is_best = not own or own > list(at.best_merit)
+        best = (record.epoch, own) if is_best else (at.best_epoch, at.best_merit)
         self._at = Position(record.epoch, 0, 0.0, *best)
         if self.folder:
             self.folder.save(self._checkpoint(), dataclasses.asdict(record), is_best)
@@ -285,20 +338,16 @@ class Run:
     def _validate(self) -> Metrics | None:
         if not self.data.validation:
             return None
-        parts, split, size = [], self.data.validation, self.recipe.batch_size
-        own = batches(
-            split, size, self.data.preprocessing, np.arange(len(split)), group=self._world
-        )
         is_last = self._at.epoch + 1 == self.recipe.epochs
-        is_shown = is_last or self._log._predictions.is_due
-        found = (
-            Predictions(self.data.classes, self.data.preprocessing._restored) if is_shown else None
-        )
-        for x, labels in as_taken(self.net, own):
-            parts.append(self._log._score(self.net, x, labels, found))
-            _finite(parts[-1].loss, "the validation loss")
+        found = self._predictions() if is_last or self._log._predictions.is_due else None
+
+        def watch(metrics: Metrics, x: Any, labels: Array, outputs: Any) -> None:
+            self._log._show(self.net, x, labels, outputs, found)
+            _finite(metrics.loss, "the validation loss")
             self._save_if_due()
-        self._log._validated(metrics := pooled(parts), found)
+
+        metrics = validated(self.net, self.data, self.recipe.batch_size, self._shifted_by, watch)
+        self._log._validated(metrics, found)
         return metrics
 
     def _save_if_due(self) -> None:
@@ -322,14 +371,11 @@ class Run:
         )
         for name, array in (state | training).items():
             _finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
+        if self.shift:
+            self.shift.store(state, training)
         self._saved_at = time.monotonic()
         about = description_of(self.net.model), self.data.classes, self.data.preprocessing
         return Checkpoint(state, *about, self._at, self._settings, training, self._record)
-
-
-def _merit(validation: Metrics | None) -> list[float]:
-    """Higher is better: by accuracy, and then by loss."""
-    return [] if validation is None else [validation.accuracy or 0.0, -validation.loss]
 
 
 def _finite(figure: float, name: str) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from plait import nn, ops
@@ -11,16 +11,23 @@ from plait.graph.formula import Term, where
 from plait.graph.kinds import mapped
 from plait.graph.nodes import Value
 from plait.ops.cross_entropy import counted_share, unless_ignored
+from plait.train.logits import CROSS_ENTROPY, expecting_logits
 from plait.train.objective import Objective, Traced
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """The mean loss, and the share of labels that the model ranks first if it classifies."""
+    """The mean loss, and the share of labels that the model ranks first if it classifies.
+
+    The last two need a whole split, so only an epoch of `fit` has them.
+    """
 
     loss: float
     accuracy: float | None
     samples: int
+    _: KW_ONLY
+    balanced_accuracy: float | None = None
+    mean_iou: float | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ def ignored_by(loss: object) -> int | None:
 
 
 def is_cross_entropy(loss: object) -> bool:
-    return isinstance(loss, nn.CrossEntropy) or loss is ops.cross_entropy
+    return expecting_logits(loss) == CROSS_ENTROPY
 
 
 def record_accuracy(objective: Objective, traced: Traced) -> Any:

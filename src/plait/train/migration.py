@@ -33,6 +33,7 @@ from plait.data.readers.words import TRAIN, VALIDATION
 from plait.data.samples import Pool, pooled
 from plait.data.source import Source
 from plait.nn.parts import walk
+from plait.train.ranks import BATCH_NORM, BY_BATCH, BY_RANK
 from plait.train.recipe import was_trained_on
 
 HINT = (
@@ -58,7 +59,7 @@ _SHARES = *(n / 100 for n in range(51)), 1 / 3, 1 / 6, 1 / 8
 class _Frame(Frame):
     channels: int = 3
 
-    def decode(self, path: Path, *, with_hashes: bool = False) -> tuple[Array, Note]:
+    def decode(self, path: pictures.File, *, with_hashes: bool = False) -> tuple[Array, Note]:
         with pictures.opened(path) as file:
             pixels = own = identity.shortened(hashlib.file_digest(file, "sha256"))
             with suppress(Exception):  # Pillow may read what the decoders of today refuse.
@@ -123,6 +124,17 @@ def upgraded(about: dict[str, Any]) -> dict[str, Any]:
         settings["preprocessing"] = usual | settings["preprocessing"]
     if settings.get("augmentation"):
         settings["augmentation"] = {**settings["augmentation"], "shrink": 0.0}
+    # Batch norm was each rank's own, unless it was asked to be that of the whole batch.
+    is_whole = settings.get("ranks", 1) == 1 or dict(settings.get("command") or {}).get(
+        "sync_batch_norm"
+    )
+    if is_whole or settings.get("command"):  # What a program asked for is not known.
+        settings[BATCH_NORM] = BY_BATCH if is_whole else BY_RANK
+    if command := settings.get("command"):
+        settings["command"] = command | {"sync_batch_norm": bool(is_whole), "balance": False}
+    # A preprocessing could name a size that the training images did not have.
+    if about["preprocessing"]["size"] and len(size := settings.get("training images", [])[2:]) == 2:
+        about = about | {"preprocessing": about["preprocessing"] | {"size": size}}
     return about | {"settings": settings, "first_rules": True}
 
 

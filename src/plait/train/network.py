@@ -47,6 +47,7 @@ class Network:
     may be None, goes with tuples of outputs and targets. Several inputs go in a tuple too.
 
     With a `mesh`, every rank makes the same calls on its part of each batch, which may be empty.
+    Batch norm then uses the whole batch, unless `sync_batch_norm` is False.
     `device` is by default that of the Builder that made the model, or else "cpu".
 
     After a call, `losses` has the value of each loss, `outputs` those of the latest `forward`, and
@@ -67,7 +68,7 @@ class Network:
         debug: bool | None = None,
         device: str | None = None,
         mesh: Mesh | None = None,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool | None = None,
     ) -> None:
         if not isinstance(model, Module):
             raise InvalidArgument(f"Network: model is {type(model).__name__}; expected nn.Module")

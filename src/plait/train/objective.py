@@ -6,6 +6,8 @@ import copy
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from plait import nn, ops
 from plait.core import options
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, as_float_dtype
@@ -30,6 +32,7 @@ from plait.train.finite import (
     record_debug_gate,
     record_overflow_gate,
 )
+from plait.train.logits import BINARY, CROSS_ENTROPY, Logits, expecting_logits, unfit_target
 from plait.train.ranks import Ranks, shard_of, with_stand_in
 
 _LOSSES = {
@@ -41,7 +44,10 @@ _LOSSES = {
 
 
 class Traced(NamedTuple):
-    """One pass. `outputs` are in the caller's axis order; `inner` and `targets` are (N, C, ...)."""
+    """One pass. `outputs` are in the caller's axis order; `inner` and `targets` are (N, C, ...).
+
+    Where a cross-entropy takes one of `inner`, that is logits.
+    """
 
     outputs: Any
     inner: Any
@@ -57,6 +63,7 @@ class Batch(NamedTuple):
     target: Any
     samples: int
     spread: Spread | None
+    refusal: str | None = None
 
     def bind(
         self, plans: PlanCache, who: str, record: Callable[..., Any], key: Hashable, *others: Any
@@ -67,15 +74,22 @@ class Batch(NamedTuple):
 
         inputs, is_fit = (self.x, self.target, *others), False
         if self.spread is None:
-            return plans.bind(who, record, inputs, (key, None))
+            return self._unless_refused(who, plans.bind(who, record, inputs, (key, None)))
         try:
             (bound := plans.bind(who, spread_out, inputs, (key, self.spread))).check()
+            self._unless_refused(who, bound)
             is_fit = True
         finally:
             # A rank that refused by itself would be a call ahead of the others from then on.
             fit = gathered(who, self.spread.group, is_fit, "planned")
         if not all(fit):
             raise InvalidArgument(f"{who}: rank {fit.index(0)} has refused its part of the batch")
+        return bound
+
+    def _unless_refused(self, who: str, bound: Bound) -> Bound:
+        """After planning, since a wrong shape is the better thing to be told."""
+        if self.refusal:
+            raise InvalidArgument(f"{who}: {self.refusal}")
         return bound
 
 
@@ -106,6 +120,7 @@ class Objective:
         self.model, self.debug = model, debug
         self.is_paired = isinstance(loss, tuple | list)
         given = loss if self.is_paired else [loss]
+        self._named = loss if isinstance(loss, str) and loss in (CROSS_ENTROPY, BINARY) else None
         self.losses = tuple(None if each is None else _checked_loss(each) for each in given)
         self._losses = _Losses(self.losses if self.is_paired else self.losses[0])
         weights = [1.0] * len(given) if weights is None else weights
@@ -145,15 +160,26 @@ class Objective:
         arrays, _ = tree.flattened(x)
         shape = to_any_array(arrays[0], "Network").shape if arrays else ()
         samples = shape[0] if shape else 1
+        refusal = None if who == "plan" else self._refusal(target)
         if self.ranks is None:
-            return Batch(x, target, samples, None)
+            return Batch(x, target, samples, None, refusal)
         frozen = [n for n, parameter in enumerate(self.parameters().values()) if parameter.frozen]
         shared = [settings(), self.mixed, self.weights, f"frozen {frozen}"]
-        if self.ranks.syncs_batch_norm or self.is_sharded:
+        if self.is_sharded:
             shared.insert(0, f"samples of {[to_any_array(x, who).shape[1:] for x in arrays]}")
         spread = self.ranks.spread(who, samples, ", ".join(map(str, shared)))
         x, target = with_stand_in((x, target))
-        return Batch(x, target, sum(spread.counts), spread)
+        return Batch(x, target, sum(spread.counts), spread, refusal)
+
+    def _refusal(self, target: Any) -> str | None:
+        """A loss that was merely named may not have been meant. On a GPU, a look would stall it."""
+        if self._named is None or target is None or isinstance(target, tuple):
+            return None
+        array = to_any_array(target, "Network")
+        if not isinstance(array, np.ndarray) or array.dtype not in FLOATS or array.ndim < 2:
+            return None
+        is_last = array.ndim > 2 and passes.is_channels_last(self.model)
+        return unfit_target(self._named, array, -1 if is_last else 1)
 
     def own_batch(self, who: str, x: Any, target: Any) -> Batch:
         """Unless the model itself spans ranks, this one needs no other."""
@@ -212,8 +238,18 @@ class Objective:
         if not with_loss:
             return Traced(outputs, inner, None, None, ())
         target = _maps_to_front(target, inner, inputs) if is_last else target
-        with passes.passing(self._losses, training=training), passes.explaining_axes(is_last):
-            losses = self._record_losses(inner, target)
+        logits = Logits(now.nodes)
+        with (
+            passes.passing(self._losses, training=training),
+            now.converting(logits),
+            passes.explaining_axes(is_last),
+        ):
+            losses = self._record_losses(inner, target, logits)
+        scored = [
+            logits.of(y, CROSS_ENTROPY) if expecting_logits(loss) == CROSS_ENTROPY else y
+            for loss, y, _ in self.pairs(inner, target)
+        ]
+        inner = tuple(scored) if self.is_paired else scored[0]
         terms = [(y, w) for y, w in zip(losses, self.weights, strict=True) if y is not None]
         if not terms:
             raise InvalidArgument("Network: it has no loss; use forward(x) and backward(dy)")
@@ -242,7 +278,7 @@ class Objective:
                 )
         return list(zip(self.losses, outputs, target, strict=True))
 
-    def _record_losses(self, outputs: Any, target: Any) -> tuple[Value | None, ...]:
+    def _record_losses(self, outputs: Any, target: Any, logits: Logits) -> tuple[Value | None, ...]:
         found: list[Value | None] = []
         for n, (loss, y, wanted) in enumerate(self.pairs(outputs, target)):
             if loss is None:
@@ -255,6 +291,8 @@ class Objective:
                     f"{tree.mapped(lambda x: x.shape, y)}; give a tuple of losses, one for each"
                 )
             check_arity(f"Network: {name}", loss, y, wanted)
+            if (kind := expecting_logits(loss)) and isinstance(y, Value):
+                y = logits.of(y, kind)
             if self.debug:
                 y = probed(y, "", f"the backward pass of {name} is the first to give")
             with passes.naming(f"loss.{n}" if self.is_paired else "", loss):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from plait.core.notices import printable
+
 
 class Display:
     """Writes to standard error. Where that is not a terminal, only the lines appear."""
@@ -36,4 +38,4 @@ class Display:
         self._bar.update(self._task, description=title, advance=samples, figures=figures)
 
     def line(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._console.print(printable(text), soft_wrap=True)

@@ -29,6 +29,8 @@ from plait.ops.ranks.transfer import Group
 from plait.runtime.inputs import to_any_array
 
 _BUCKET_BYTES = 4 << 20
+# A setting of a run, and its two values.
+BATCH_NORM, BY_BATCH, BY_RANK = "batch norm", "over the whole batch", "over each rank's share"
 
 
 def shard_of(part: object) -> Shard | None:
@@ -50,10 +52,18 @@ class Ranks:
         states = {name: part for name, part in parts if isinstance(part, State)}
         listed = f"sync_batch_norm={sync_batch_norm!r}, state {states}"
         agree("Network", [self.world], listed)
-        self.syncs_batch_norm = options.flag("Network", "sync_batch_norm", sync_batch_norm)
+        self._is_chosen = sync_batch_norm is not None
+        self.syncs_batch_norm = not self._is_chosen or options.flag(
+            "Network", "sync_batch_norm", sync_batch_norm
+        )
         for state in dict.fromkeys(states.values()):
             flat = np.ascontiguousarray(state.value).reshape(-1)
             state.load(dist.broadcast(flat, group=self._sharers(state)).reshape(state.shape))
+
+    def go_on_from(self, settings: Mapping[str, Any]) -> None:
+        """Unless the caller has chosen, a resumed run keeps the batch norm that it had."""
+        if not self._is_chosen:
+            self.syncs_batch_norm = settings.get(BATCH_NORM) == BY_BATCH
 
     def _sharers(self, part: object) -> Group:
         """The ranks that have the same values of it."""

@@ -21,6 +21,7 @@ from plait.data.lazy import spread
 from plait.data.preprocessing import as_record
 from plait.optim.schedules import Schedule, check_schedule
 from plait.train.network import Network
+from plait.train.ranks import BATCH_NORM, BY_BATCH, BY_RANK
 
 SAVE_EVERY = 300.0
 # With another value of one of these, the saved position or state would mean something else.
@@ -61,7 +62,7 @@ class Recipe:
 def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
     """What decides a run's course, as JSON holds it. Large things are there as checksums."""
     assert net.optimizer is not None
-    parameters = net._objective.parameters()
+    parameters, ranks = net._objective.parameters(), net._objective.ranks
     settings = {
         "batch size": recipe.batch_size,
         "seed": recipe.seed,
@@ -72,6 +73,7 @@ def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
         "preprocessing": as_record(data.preprocessing),
         "epochs": recipe.epochs,
         "ranks": net._world.size,
+        BATCH_NORM: BY_RANK if ranks and not ranks.syncs_batch_norm else BY_BATCH,
         "optimiser settings": net.optimizer._settings(),
         "schedule": recipe.schedule and [float(recipe.schedule(n / 5)) for n in range(5)],
         "augmentation": recipe.augmentation and dataclasses.asdict(recipe.augmentation),
@@ -105,6 +107,7 @@ def check_resumable(
     folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], hint: str
 ) -> None:
     """Refuses changes that would garble the run, and names those that alter its course."""
+    saved = {BATCH_NORM: now[BATCH_NORM], **saved}
     changed = [
         name for name in now if name not in ("command", "reading") and saved.get(name) != now[name]
     ]

@@ -12,12 +12,15 @@ from typing import Any
 
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import write_result
+from plait.core.notices import listed, notify
 from plait.dist.group import gathered
 from plait.ops.ranks.transfer import ALONE, Group
+from plait.train import aside
 from plait.train.checkpoint import BEST, LAST, Checkpoint, first_whole
 from plait.train.log.events import EVENTS
 
 LOG = "log.jsonl"
+_FIRST_LINE = b'{"epoch": 1, "loss": '
 _OLD_EVENTS = f".{EVENTS}.overwritten"
 
 
@@ -25,6 +28,7 @@ class RunFolder:
     """Holds a folder for one process. The hold is a lock on the log, so a kill releases it.
 
     `saved` is the checkpoint to resume from, if any. Until the first save, nothing is changed.
+    An overwritten run is then set aside until `finish`.
     Of a group of ranks, the first holds and writes it.
     """
 
@@ -67,9 +71,11 @@ class RunFolder:
         try:
             if self._resume:
                 self.saved = first_whole(self.path, (LAST, BEST))
-                first, ended, _ = os.pread(self._log, 1 << 16, 0).partition(b"\n")
-                if not self.saved and ended and not _epoch_of(first):
-                    raise DataError(f"{self.path}: its {LOG} is not a run's; choose another folder")
+                if not self.saved and not self._is_unbegun():
+                    raise DataError(
+                        f"{self.path}: there is no checkpoint to resume, and its {LOG} or {EVENTS} "
+                        "would be lost; overwrite it, or choose another folder"
+                    )
             elif (self._holds_a_run() or self._holds_a_log()) and not self._overwrite:
                 raise DataError(
                     f"{self.path}: it already holds a run; resume it, overwrite it, or choose "
@@ -79,6 +85,17 @@ class RunFolder:
             self.__exit__()
             raise
         return True
+
+    def _is_unbegun(self) -> bool:
+        """Whether it has at most what a run leaves that is killed before its first checkpoint."""
+        first, _, rest = os.pread(self._log, 1 << 16, 0).partition(b"\n")
+        is_ours = first[: len(_FIRST_LINE)] == _FIRST_LINE[: len(first)] and not rest
+        return is_ours and not self._holds_a_log()
+
+    def finish(self) -> None:
+        """The run is complete, so those that it overwrote can go."""
+        if not self._group.rank:
+            aside.discard(aside.kept_in(self.path))
 
     def __exit__(self, *_: object) -> None:
         """A run that saved nothing leaves at most its events, which may show what went wrong."""
@@ -92,6 +109,8 @@ class RunFolder:
                 for folder in self._made:
                     folder.rmdir()
         os.close(self._log)
+        if self._is_tidy and (kept := aside.kept_in(self.path)):
+            notify(f"the overwritten run is kept in {listed(kept)} until this one has finished")
 
     def for_events(self) -> Path | None:
         """Where this rank logs. The events of an overwritten run go with its checkpoints."""
@@ -140,10 +159,9 @@ class RunFolder:
             return
         for path in self.path.glob(".*.safetensors.*.partial"):
             path.unlink(missing_ok=True)
-        if self._overwrite:
-            write_result(self.path / LAST, content)  # If this fails, the old run is still whole.
-            (self.path / BEST).unlink(missing_ok=True)
-        (self.path / _OLD_EVENTS).unlink(missing_ok=True)
+        aside.keep_for_good(self.path)
+        if self._overwrite and (self._holds_a_run() or os.path.lexists(self.path / _OLD_EVENTS)):
+            self._set_aside(content)
         kept = 0
         for line in os.pread(self._log, os.fstat(self._log).st_size, 0).splitlines(keepends=True):
             if not (self.saved and line.endswith(b"\n")) or _epoch_of(line) > self.saved.epoch:
@@ -151,6 +169,15 @@ class RunFolder:
             kept += len(line)
         os.ftruncate(self._log, kept)
         self._is_tidy = True
+
+    def _set_aside(self, content: bytes) -> None:
+        """If the new checkpoint cannot be written, the old run has not been touched."""
+        write_result(new := self.path / f".{LAST}.new.partial", content)
+        moved = {name: self.path / name for name in (BEST, LAST)}
+        moved[EVENTS] = self.path / _OLD_EVENTS
+        log = os.pread(self._log, os.fstat(self._log).st_size, 0)  # Its file holds the lock.
+        aside.set_aside(self.path, moved, {LOG: log})
+        new.replace(self.path / LAST)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -166,12 +193,3 @@ def _epoch_of(line: bytes) -> int:
     with suppress(KeyError, TypeError, ValueError):
         return int(json.loads(line)["epoch"])
     return 0
-
-
-def numbered_folder(stem: Path, *, latest: bool = False) -> Path:
-    """The first of `stem`, `stem-2` and so on that does not exist; or the one before it."""
-    before, path, number = stem, stem, 1
-    while os.path.lexists(path):
-        number += 1
-        before, path = path, stem.with_name(f"{stem.name}-{number}")
-    return before if latest else path

@@ -7,20 +7,24 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait import ops
+from plait.backends.cpu import settings
 from plait.core.arrays import Array
 from plait.core.errors import DataError, NonFiniteError
 from plait.core.layout import channels_last
 from plait.data import Preprocessing, Split
+from plait.data.batches import own_parts
 from plait.data.workers import ahead
 from plait.nn.passes import is_channels_last
 from plait.runtime.devices import to_device
+from plait.train.decision import mask_of
 from plait.train.log.predictions import Predictions
 from plait.train.network import Network
+from plait.train.tally import Scores, Tally
 
 _PIXELS_AT_ONCE = 800_000
 _UPLOADS_AHEAD = 2
@@ -49,44 +53,58 @@ def as_taken(net: Network, batches: Iterable[tuple[Array, Array]]) -> Iterator[t
             yield batch
 
 
-def class_report(
+def count(
+    tally: Tally, split: Split, samples: Array, labels: Array, logits: Array, ignored: int | None
+) -> None:
+    """Adds these samples of the split. Each mask is compared at its own size."""
+    if labels.ndim == 1:
+        tally.add(labels, logits.argmax(1), ignored)
+        return
+    chances, threads = ops.softmax(logits), settings.current().threads
+
+    def compared(n: int) -> Tally:
+        if (whole := split._unframed(samples[n])) is None:
+            (own := Tally()).add(labels[n], logits[n].argmax(0), ignored)
+        else:
+            (own := Tally()).add(whole, mask_of(chances[n], whole.shape), ignored)
+        return own
+
+    for own in ahead(compared, range(len(samples)), threads=threads, depth=threads):
+        tally.pairs.update(own.pairs)
+
+
+class Evaluation(NamedTuple):
+    scores: Scores
+    tally: Tally
+    loss: float
+    samples: int
+
+
+def evaluated(
     net: Network,
     split: Split,
     preprocessing: Preprocessing,
     classes: Sequence[str],
     ignored: int | None = None,
+    shift: Array | None = None,
     found: Predictions | None = None,
-) -> dict[str, Any]:
-    """The metrics, each class's scores, and the confusion matrix: a row for each true class."""
-    confusion, loss = np.zeros((len(classes), len(classes)), np.int64), 0.0
-    for x, labels in split.batches(scoring_batch(split.images.shape[1:]), preprocessing):
+) -> Evaluation:
+    """For a network whose logits have the `shift` in them. The loss is taken without it."""
+    tally, loss, counted = Tally(), 0.0, 0
+    size = scoring_batch(split.images.shape[1:])
+    parts = own_parts(np.arange(len(split)), size)
+    for samples, (x, labels) in zip(parts, split.batches(size, preprocessing), strict=True):
         logits = net.predict(x)
+        unshifted = logits if shift is None else ops.subtract(logits, shift)
         if found:
-            found.add(partial(np.asarray, x), labels, logits, ignored)
-        counts = labels != ignored
-        loss += float(ops.cross_entropy(logits, labels, ignore_index=ignored)) * int(counts.sum())
-        np.add.at(confusion, (labels[counts], logits.argmax(1)[counts]), 1)
-    if not math.isfinite(loss):
-        raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
-    if not confusion.any():
+            found.add(partial(np.asarray, x), labels, unshifted, ignored)
+        own = int(np.count_nonzero(labels != ignored))
+        loss += float(ops.cross_entropy(unshifted, labels, ignore_index=ignored)) * own
+        if not math.isfinite(loss):
+            raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
+        count(tally, split, samples, labels, logits, ignored)
+        counted += own
+    if not tally.pairs:
         raise DataError("evaluate: every label of these images is ignored, so there is no score")
-    hits, true, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-    shares = {
-        "precision": (hits, guessed),
-        "recall": (hits, true),
-        "f1": (2 * hits, true + guessed),
-        **({"iou": (hits, true + guessed - hits)} if split.labels.ndim > 1 else {}),
-    }
-    per_class = {
-        name: {key: float(a[n] / b[n]) if b[n] else None for key, (a, b) in shares.items()}
-        | {"support": int(true[n])}
-        for n, name in enumerate(classes)
-    }
-    return {
-        "accuracy": float(hits.sum() / true.sum()),
-        "loss": loss / int(true.sum()),
-        "samples": len(split),
-        "classes": list(classes),
-        "per_class": per_class,
-        "confusion": confusion.tolist(),
-    }
+    scores = Scores(tally.totals(len(classes)), classes, of_masks=split.labels.ndim > 1)
+    return Evaluation(scores, tally, loss / (counted or 1), len(split))

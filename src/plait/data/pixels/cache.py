@@ -7,7 +7,6 @@ then that text's length and checksum. Whatever a pack lacks is decoded again whe
 from __future__ import annotations
 
 import hashlib
-import inspect
 import itertools
 import json
 import math
@@ -28,9 +27,9 @@ import numpy as np
 import PIL
 
 from plait.backends.cpu import settings
+from plait.core import sources
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data import identity
 from plait.data.pixels.frame import Frame
 from plait.data.workers import ahead
 
@@ -78,10 +77,8 @@ class DecodedFiles(Generic[N]):
         return math.prod(self._frame.size) * entry.channels * np.dtype(entry.dtype).itemsize
 
     def _key(self, kind: str) -> str:
-        digest = hashlib.sha256(repr((PIL.__version__, self._frame, kind)).encode())
-        others = identity.__file__, inspect.getfile(type(self._frame))
-        for source in [*sorted(Path(__file__).parent.glob("*.py")), *map(Path, others)]:
-            digest.update(source.read_bytes())
+        about = sources.digest(), PIL.__version__, self._frame, kind
+        digest = hashlib.sha256(repr(about).encode())
         digest.update(os.fsencode(Path.cwd()) * any(not path.is_absolute() for path in self._paths))
         for path in self._paths:
             digest.update(os.fsencode(path) + b"\0")

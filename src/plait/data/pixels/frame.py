@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +39,7 @@ class Frame:
     alpha: str | None = None
     keeps_bands: bool = False
 
-    def decode(self, path: Path, *, with_hashes: bool = False) -> tuple[Array, Note]:
+    def decode(self, path: pictures.File, *, with_hashes: bool = False) -> tuple[Array, Note]:
         """The pixels as (H, W, C) of uint8, uint16 or float32, in the file's bands and scale."""
         with pictures.opened(path) as file:
             # A JPEG can skip most of its work. Twice the size that is needed keeps its sharpness.

@@ -55,6 +55,12 @@ def decode(path: Path, frame: Frame) -> tuple[Array, MaskNote]:
         return frame.fitted_exactly(stored)[..., None], note
 
 
+def whole(path: Path) -> Array:
+    """What `decode` gives, but as (H, W) in the file's own size."""
+    with pictures.opened(path) as file:
+        return read(file)[0]
+
+
 def read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Array | None, bool]:
     """Its codes; or its indices, with the code of each. And whether its format blurs them."""
     is_lossy = False

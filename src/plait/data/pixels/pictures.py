@@ -6,8 +6,9 @@ import io
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
@@ -63,7 +64,7 @@ def open_image(file: IO[bytes], formats: Sequence[str] = _FORMATS) -> ImageFile.
 class _Bounded(io.BufferedReader):
     """A read reserves what it asks for, and a damaged header may ask for gigabytes."""
 
-    def __init__(self, raw: io.FileIO, size: int) -> None:
+    def __init__(self, raw: Any, size: int) -> None:
         super().__init__(raw)
         self._size = size
 
@@ -71,14 +72,55 @@ class _Bounded(io.BufferedReader):
         return super().read(size if size is None else min(size, self._size))
 
 
+@dataclass(frozen=True)
+class InMemory:
+    """A file's content, and what to call it."""
+
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+File: TypeAlias = Path | InMemory
+
+
+def in_memory(source: Image.Image | IO[bytes], unnamed: str) -> InMemory:
+    """An open file, from its start; or a file that has an image's pixels, upright."""
+    name = str(getattr(source, "filename", "") or getattr(source, "name", "") or unnamed)
+    with blaming(name):
+        if not isinstance(source, Image.Image):
+            if getattr(source, "seekable", bool)():
+                source.seek(0)
+            if not isinstance(content := source.read(), bytes):
+                raise ValueError('it is open for text; open it with "rb"')
+            return InMemory(name, content)
+        if source.width * source.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        source.load()
+        plain, file = turned(_plain(source), turn_of(source)), io.BytesIO()
+        # A new image has none of the notes that would turn it again.
+        bare = Image.fromarray(np.asarray(plain))
+        is_tiff = bare.mode in ("I", "F") or source.format == "TIFF"
+        bare.save(file, "TIFF" if is_tiff else "PNG", compress_level=0)
+        return InMemory(name, file.getvalue())
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[io.BufferedReader]:
+def opened(path: File) -> Iterator[io.BufferedReader]:
     """Given a name instead, Pillow would map a plain TIFF, and scramble one on its side."""
     with blaming(path):
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or not status.st_size:
-            raise ValueError("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a file")
-        with _Bounded(io.FileIO(path), status.st_size) as file:
+        if isinstance(path, InMemory):
+            size = len(path.content)
+        elif stat.S_ISREG((status := path.stat()).st_mode):
+            size = status.st_size
+        else:
+            raise ValueError("it is not a file")
+        if not size:
+            raise ValueError("it is empty")
+        raw = io.FileIO(path) if isinstance(path, Path) else io.BytesIO(path.content)
+        with _Bounded(raw, size) as file:
             yield file
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.pixels.frame import Frame
 
 BACKGROUND = "0"
 _RUNS = re.compile(r"[0-9]{1,12}(?: +[0-9]{1,12})++")
@@ -60,11 +59,10 @@ def parsed(where: str, text: str) -> Array:
     return np.stack([starts, starts + numbers[1::2]], 1)
 
 
-def drawn(runs: Runs, size: tuple[int, int], frame: Frame, labels: Mapping[str, int]) -> Array:
-    """The labels in the frame, for an image of `size`."""
+def drawn(runs: Runs, size: tuple[int, int], labels: Mapping[str, int]) -> Array:
+    """The labels of an image of `size`."""
     flat = np.full(size[0] * size[1], labels[BACKGROUND], np.uint8)
     for name, spans in runs.pieces:
         for start, end in spans.tolist():
             flat[start:end] = labels[name]
-    whole = flat.reshape(size) if runs.order == "rows" else flat.reshape(size[::-1]).T
-    return frame.fitted_exactly(whole)
+    return flat.reshape(size) if runs.order == "rows" else flat.reshape(size[::-1]).T

@@ -2,7 +2,8 @@
 // The page's state. A live page asks the server for it; a report has it inside.
 
 const POLL_MS = 1000;
-const FIRST = ["loss", "accuracy", "learning rate", "samples/s"];
+const SHARES = ["mean IoU", "balanced accuracy", "accuracy"];
+const FIRST = ["loss", ...SHARES, "learning rate", "samples/s"];
 const embedded = byId("data");
 const state = { runs: [], chosen: 0, hidden: new Set(), span: null, shownDetails: "", shownNames: "", steps: new Map() };
 const scalarCharts = new Charts(byId("scalars"), zoom);
@@ -27,11 +28,11 @@ function drawCurves() {
   const shown = state.runs.map((run, n) => ({ run, n })).filter(({ n }) => !state.hidden.has(n));
   const groups = new Map(FIRST.map((title) => [title, []]));
   for (const { run, n } of shown) {
-    // The one score on the test split is among the figures at the top.
-    const named = run.scalars.filter(([name]) => name !== "accuracy: test").map(([name, outline]) => [...split(name), outline]);
+    // The scores on the test split are among the figures at the top.
+    const named = run.scalars.filter(([name]) => !SHARES.some((share) => name === `${share}: test`)).map(([name, outline]) => [...split(name), outline]);
     for (const [title, part, outline] of named.sort((a, b) => a[1].localeCompare(b[1]))) {
       const curves = groups.get(title) ?? [];
-      const own = part || (FIRST.slice(0, 2).includes(title) ? "training" : "");
+      const own = part || (["loss", "accuracy"].includes(title) ? "training" : "");
       const place = [...new Set([...curves.map((curve) => curve.own), own])].indexOf(own);
       const dash = ["solid", "dot", "dash", "dashdot"][place % 4];
       const style = state.runs.length > 1
@@ -45,9 +46,9 @@ function drawCurves() {
   byId("unzoom").disabled = !state.span;
   const unit = [...new Set(shown.map(({ run }) => run.progress.unit))].join(" or ");
   scalarCharts.draw(groups, (title) => ({
-    unit, span: state.span, share: title === "accuracy", tall: FIRST.slice(0, 2).includes(title), fromZero: title === "samples/s",
+    unit, span: state.span, share: SHARES.includes(title), tall: title === "loss" || title === SHARES.find((share) => groups.has(share)), fromZero: title === "samples/s",
     smoothing: title === "learning rate" ? 0 : +byId("smoothing").value,
-    log: byId("log").checked && !["accuracy", "samples/s"].includes(title),
+    log: byId("log").checked && ![...SHARES, "samples/s"].includes(title),
   }));
 }
 

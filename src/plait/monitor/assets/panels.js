@@ -11,14 +11,18 @@ function progressCard({ name, progress, scalars }) {
   const tile = (label, value, rest) =>
     el("div", {}, el("span.quiet", {}, label), el(`b.${/NaN|∞/.test(value) ? "bad" : ""}`, {}, value, rest && el("small", {}, rest)));
   const logged = (name, label, format) => last.has(name) && tile(label, format(last.get(name)));
+  // For masks, the share of right pixels would flatter a model that finds nothing.
+  const scores = (split, label) =>
+    (last.has(`mean IoU: ${split}`) ? ["mean IoU"] : ["accuracy", "balanced accuracy"])
+      .map((name) => logged(`${name}: ${split}`, `${label} ${name}`, percent));
   const tiles = [
     steps && epochs
       ? tile("Epoch", count(Math.ceil((step * epochs) / steps)), ` of ${count(epochs)}`)
       : tile(unit === "epoch" ? "Epoch" : "Step", count(step), steps && ` of ${count(steps)}`),
     logged("loss", "Training loss", figure),
     logged("loss: validation", "Validation loss", figure),
-    logged("accuracy: validation", "Validation accuracy", percent),
-    logged("accuracy: test", "Test accuracy", percent),
+    ...scores("validation", "Validation"),
+    ...scores("test", "Test"),
     logged("samples/s", "Samples/s", figure),
     seconds > 0 && tile("Time taken", duration(seconds)),
     left !== undefined && tile("Time left", duration(left)),

@@ -12,6 +12,7 @@ from plait.core.layout import ceil_div
 from plait.graph.state import State
 from plait.graph.trace import current
 from plait.nn import Parameter
+from plait.nn.normalization import is_spread_over_ranks, over_the_ranks
 from plait.onnx.reading.table import Site, reads
 from plait.ops.checks import Tensor
 
@@ -134,6 +135,8 @@ def batch_norm(
     )
     if stats is not None:
         return y
+    if learns and is_spread_over_ranks():
+        return over_the_ranks(x, scale, bias, running, 1 - momentum, epsilon, "spatial")
     count = math.prod(x.shape) // x.shape[1]
     # ONNX's own update takes the variance with divisor n.
     kept = batch.variance * (1 if training_mode else count / max(count - 1, 1))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from onnx import helper, numpy_helper
 from plait.core import options
 from plait.core.dtypes import FLOAT32, FLOATS
 from plait.core.errors import InvalidArgument, Unsupported
-from plait.core.files import write_result
 from plait.core.layout import Shape
 from plait.core.version import __version__
 from plait.data import Preprocessing
@@ -31,7 +29,10 @@ _IR_VERSION = 8
 _MOST_BYTES = 2**31 - 2**24
 
 
-def write(model: Any, path: Path, shape: Any, classes: Any, preprocessing: Any) -> None:
+def serialized(
+    model: Any, shape: Any, classes: Any, preprocessing: Any, notes: dict[str, Any]
+) -> bytes:
+    """`notes` go into the metadata, as JSON."""
     if not isinstance(model, Module):
         raise InvalidArgument(f"{_WHO}: model is {type(model).__name__}; expected nn.Module")
     if isinstance(classes, str) or not isinstance(classes, Sequence | None):
@@ -52,8 +53,12 @@ def write(model: Any, path: Path, shape: Any, classes: Any, preprocessing: Any) 
         producer_name="plait",
         producer_version=__version__,
     )
-    helper.set_model_props(proto, _metadata(classes, preprocessing))
-    write_result(path, proto.SerializeToString())
+    helper.set_model_props(
+        proto,
+        {key: json.dumps(x) for key, x in (_metadata(classes, preprocessing) | notes).items()},
+    )
+    content: bytes = proto.SerializeToString()
+    return content
 
 
 def _standardizing(model: Module, samples: Sequence[Shape], preprocessing: Any) -> Any:
@@ -73,13 +78,13 @@ def _standardizing(model: Module, samples: Sequence[Shape], preprocessing: Any) 
     return lambda x: model((x - mean) * scale)
 
 
-def _metadata(classes: Sequence[str] | None, preprocessing: Preprocessing | None) -> dict[str, str]:
+def _metadata(classes: Sequence[str] | None, preprocessing: Preprocessing | None) -> dict[str, Any]:
     """The mean and deviation are left out: they are in the graph, and must not be applied twice."""
     found: dict[str, Any] = {} if classes is None else {"classes": list(map(str, classes))}
     if preprocessing:
         kept = "size", "crop", "interpolation", "white"
         found["preprocessing"] = {name: getattr(preprocessing, name) for name in kept}
-    return {key: json.dumps(value) for key, value in found.items()}
+    return found
 
 
 def _numbered(stem: str, count: int) -> list[str]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from plait.core.dtypes import FLOAT64
+from plait.graph import views
 from plait.graph.formula import Term
-from plait.graph.kinds import Elementwise, cast
+from plait.graph.kinds import Elementwise, added, cast
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record, record_all
 from plait.ops.batch_norm_parts import merged
@@ -57,37 +59,50 @@ class Spread(NamedTuple):
         return rows * sum(self.counts) // max(self.counts[self.group.rank], 1)
 
 
-def _stacked(parts: Sequence[Value]) -> Value:
-    return joined([part[None] for part in parts], 0)
-
-
 @dataclass(frozen=True)
 class SynchronizedBatchNorm(Normalization):
-    """Gives the result, and the whole batch's mean and variance, which have no gradient."""
+    """Gives the result; and without gradients the whole batch's mean and variance, and the number
+    of values behind each. That travels with the statistics, since ranks' images may differ in size.
+    """
 
     batch: Spread
-    saved_state = ("mean", "variance")
+    saved_state = ("mean", "variance", "count")
 
     def infer(self, x: Value, scale: Value, bias: Value) -> Sequence[Type]:
-        return [x.type, *BatchStatistics(self.eps, self.per_activation).infer(x)]
+        statistics = BatchStatistics(self.eps, self.per_activation).infer(x)
+        return [x.type, *statistics, Type((), FLOAT64)]
 
     def expand(self, x: Value, scale: Value, bias: Value) -> Sequence[Value]:
         own = record_all(BatchStatistics(self.eps, self.per_activation), x)
-        every = record(AllGather(self.batch.group, 0), _stacked(own)[None])
-        samples = sum(self.batch.counts)
-        parts = [
-            (n / samples, every[r, 0], every[r, 1]) for r, n in enumerate(self.batch.counts) if n
+        size, shape = own[0].size, own[0].shape
+        sent = [
+            *(views.reshape(part, (size,)) for part in own),
+            views.full((1,), x.size // size, FLOAT64),
         ]
-        statistics = merged(parts)
+        every = record(AllGather(self.batch.group, 0), joined(sent, 0)[None])
+        rows = [every[rank] for rank, samples in enumerate(self.batch.counts) if samples]
+        count = added([row[-1] for row in rows])
+        statistics = merged(
+            [
+                (
+                    row[-1] / count,
+                    views.reshape(row[:size], shape),
+                    views.reshape(row[size:-1], shape),
+                )
+                for row in rows
+            ]
+        )
         y = record(Normalize(self.eps, self.per_activation), x, scale, bias, *statistics)
-        return [y, *statistics]
+        return [y, *statistics, count]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         """Those of scale and bias are this rank's part, like any other parameter's."""
-        (x, scale, _), (_, *statistics), dy = node.inputs, node.outputs, grads[0]
-        settings = self.eps, self.per_activation
+        (x, scale, _), (_, *statistics, count), dy = node.inputs, node.outputs, grads[0]
+        settings, samples = (self.eps, self.per_activation), self.batch.whole(x.shape[0])
         own = record_all(StatisticsGradient(*settings), x, dy, *statistics)
-        sums = record(AllReduce(self.batch.group), self.batch.counted(_stacked(own)))
-        op = DataGradient(*settings, self.batch.whole(x.shape[0]))
-        dx = record(op, x, dy, scale, *statistics, sums[0], sums[1])
+        sent = self.batch.counted(joined([part[None] for part in own], 0))
+        # The data gradient divides by the count that samples like this rank's would have.
+        assumed = x.size // x.shape[0] // scale.size * samples
+        sums = record(AllReduce(self.batch.group), sent) * (assumed / count)
+        dx = record(DataGradient(*settings, samples), x, dy, scale, *statistics, sums[0], sums[1])
         return [self.batch.counted(dx), *(cast(part, scale.dtype) for part in own)]

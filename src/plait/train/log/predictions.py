@@ -12,6 +12,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOATS
 from plait.train.log.pictures import GOLDEN, coloured, picture
+from plait.train.tally import Tally
 
 _SHOWN, _SHOWN_MAPS, _SIDE = 16, 8, 112
 # The confusion matrix has the classes that take part in the most mistakes.
@@ -33,11 +34,16 @@ def _is_image(x: Array) -> bool:
 
 
 class Predictions:
-    """Takes batches of (N, C, ...). `restore` turns an input into what people should see."""
+    """Takes batches of (N, C, ...). `restore` turns an input into what people should see.
 
-    def __init__(self, classes: Sequence[str], restore: Callable[[Array], Array]) -> None:
-        self._classes, self._restore = classes, restore
-        self._pairs: Counter[tuple[int, int]] = Counter()
+    A `shift` is added to the logits to choose a label, and changes no probability.
+    """
+
+    def __init__(
+        self, classes: Sequence[str], restore: Callable[[Array], Array], shift: Array | None = None
+    ) -> None:
+        self._classes, self._restore, self._tally = classes, restore, Tally()
+        self._shift = 0 if shift is None else shift
         self._galleries: dict[str, list[dict[str, Any]]] = {}
         self._kept: dict[str, list[_Sample]] = {"predictions": [], "worst mistakes": []}  # Heaps.
         self._count, self._has_classes = 0, True
@@ -65,17 +71,12 @@ class Predictions:
                 ...,
                 *(slice(None, None, n // _COUNTED_SIDE + 1) for n in target.shape[1:]),
             )
-            self._tally(target[sparse][counts[sparse]], outputs[sparse].argmax(1)[counts[sparse]])
+            self._tally.add(target[sparse], outputs[sparse].argmax(1), ignored)
             if outputs.ndim == 4 and not self._galleries:
                 masks = target[:_SHOWN_MAPS], outputs[:_SHOWN_MAPS].argmax(1)
                 true, guessed = (np.stack(list(map(coloured, own))) for own in masks)
                 self._add_maps("predictions", x(), true, guessed, ("true", "predicted"))
         self._count += len(target)
-
-    def _tally(self, labels: Array, guesses: Array) -> None:
-        keys, counts = np.unique(labels.astype(np.int64) << 32 | guesses, return_counts=True)
-        pairs = (divmod(key, 1 << 32) for key in keys.tolist())
-        self._pairs.update(dict(zip(pairs, counts.tolist(), strict=True)))
 
     def _add_maps(self, name: str, x: Array, a: Array, b: Array, titles: Sequence[str]) -> None:
         rows = list(zip(titles, (a, b), strict=True))
@@ -92,10 +93,11 @@ class Predictions:
     ) -> None:
         """Only those `rows` of the batch count."""
         size, labels, logits = len(labels), labels[rows], logits[rows]
-        self._tally(labels, guesses := logits.argmax(1))
+        shifted, each = logits + self._shift, np.arange(len(labels))
+        self._tally.add(labels, guesses := shifted.argmax(1))
         with np.errstate(all="ignore"):
-            sureness = np.nan_to_num(1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1))
-            margins = np.nan_to_num(logits.max(1) - logits[np.arange(len(labels)), labels])
+            sureness = np.nan_to_num(1 / np.exp(logits - logits[each, guesses, None]).sum(1))
+            margins = np.nan_to_num(shifted.max(1) - shifted[each, labels])
         is_wrong, places = guesses != labels, self._count + rows
         # Sets are often sorted by class. These ranks pick the same samples each time, well spread.
         ranks = places * GOLDEN % 1, np.where(is_wrong, margins, -np.inf)
@@ -126,17 +128,17 @@ class Predictions:
                 galleries[name] = list(map(self._shown, sorted(kept, reverse=True)))
         for name, images in galleries.items():
             yield {"kind": "images", "name": name, "images": images}
-        if self._pairs:
+        if pairs := self._tally.pairs:
             mistakes: Counter[int] = Counter()
             totals: Counter[int] = Counter()
-            for (true, guess), count in self._pairs.items():
+            for (true, guess), count in pairs.items():
                 mistakes.update(dict.fromkeys((true, guess), count * (true != guess)))
                 totals[true] += count
             shown = sorted(label for label, _ in mistakes.most_common(_MOST_CLASSES))
             yield {
                 "kind": "confusion",
                 "classes": list(map(self._name, shown)),
-                "counts": [[self._pairs[true, guess] for guess in shown] for true in shown],
+                "counts": [[pairs[true, guess] for guess in shown] for true in shown],
                 "totals": [totals[true] for true in shown],
                 "left_out": len(mistakes) - len(shown),
             }

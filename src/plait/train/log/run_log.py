@@ -22,6 +22,7 @@ from plait.core.notices import notify
 from plait.graph import tree
 from plait.nn.passes import is_channels_last
 from plait.runtime.inputs import to_array
+from plait.train import aside
 from plait.train.log.events import EVENTS, FORMAT, Events, last_step
 from plait.train.log.layers import Update, layers_of
 from plait.train.log.pictures import picture
@@ -33,6 +34,17 @@ _RESERVED = ("step", "time", "kind")
 _MOST_IMAGES, _LARGEST_SIDE = 64, 1024
 # The share of the time that each kind of closer look may take, and the least seconds between two.
 _SHARE, _PAUSE = 0.002, 2.0
+
+
+def figures_of(metrics: Metrics, split: str) -> dict[str, float | None]:
+    """By the names of their curves."""
+    balanced = metrics.balanced_accuracy if metrics.mean_iou is None else None
+    own = {
+        "accuracy": metrics.accuracy,
+        "balanced accuracy": balanced,
+        "mean IoU": metrics.mean_iou,
+    }
+    return {f"{name}: {split}": figure for name, figure in own.items() if figure is not None}
 
 
 class _Allowance:
@@ -87,6 +99,7 @@ class RunLog:
         ):
             raise InvalidArgument("RunLog: a log can be resumed or overwritten, not both")
         self._events: Events | None = None
+        self._replaced: list[Path] = []
         self._step, self._is_open, self._plan, self._seconds = 0, True, 0, 0.0
         self._returned: float | None = None  # When a step did that a GPU may not have finished.
         self._layers, self._predictions = _Allowance("layers"), _Allowance("predictions")
@@ -98,8 +111,8 @@ class RunLog:
                 f"{path}: it already holds a log; resume it, overwrite it, or choose another folder"
             )
         with suppress(OSError):  # Opening it says what is wrong.
-            if overwrite:
-                (path / EVENTS).unlink()
+            if overwrite and os.path.lexists(path / EVENTS):
+                self._replaced = [aside.set_aside(path, {EVENTS: path / EVENTS}, {})]
         self._begin(path, last_step(path) if resume else 0, steps=total)
 
     def _begin(self, folder: Path, step: int, **about: Any) -> None:
@@ -153,7 +166,8 @@ class RunLog:
         """`net.evaluate`, logged as validation, with predictions or reconstructions."""
         self._check("evaluate", net)
         found = Predictions(list(map(str, classes)), lambda images: images)
-        metrics = self._score(net, x, target, found)
+        metrics, outputs = net._evaluate(x, target, with_outputs=True)
+        self._show(net, x, target, outputs, found)
         self._validated(metrics, found)
         return metrics
 
@@ -233,15 +247,17 @@ class RunLog:
     def _end(self, state: str, **details: Any) -> None:
         if self._is_open:
             self._add({"kind": "run", "state": state, **details})
+            aside.discard(self._replaced if state == "finished" else ())
         self._is_open = False
         if self._events:
             self._events.close()
 
-    def _score(self, net: Network, x: Any, target: Any, found: Predictions | None) -> Metrics:
-        metrics, outputs = net._evaluate(x, target, with_outputs=True)
+    def _show(
+        self, net: Network, x: Any, target: Any, outputs: Any, found: Predictions | None
+    ) -> None:
         self._returned = None
         if not (self._events and found):
-            return metrics
+            return
         is_last = is_channels_last(net.model)
 
         def taken(array: Any, has_channels: bool = True) -> Array:
@@ -252,15 +268,14 @@ class RunLog:
             pairs = [pair for pair in net._objective.pairs(outputs, target) if pair[0] is not None]
             loss, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
             if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
-                return metrics  # Only the loss knows which goes with which.
+                return  # Only the loss knows which goes with which.
             wanted, made = tree.leaves(wanted)[0], taken(tree.leaves(y)[0], False)
             if made.ndim and len(wanted.shape):
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)
                 found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, ignored_by(loss))
-        return metrics
 
     def _validated(self, metrics: Metrics, found: Predictions | None) -> None:
-        self._scalars({"loss: validation": metrics.loss, "accuracy: validation": metrics.accuracy})
+        self._scalars({"loss: validation": metrics.loss} | figures_of(metrics, "validation"))
         if found:
             with self._predictions.spending():
                 for event in found.events():

@@ -7,7 +7,6 @@ import os
 import struct
 import threading
 import weakref
-from pathlib import Path
 from typing import Any
 
 import llvmlite
@@ -16,9 +15,11 @@ import llvmlite.binding as llvm
 from plait.backends.cpu.jit.builder import ENTRY_POINT, Builder, Kernel
 from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
 from plait.backends.cpu.jit.targets import Machine
+from plait.core import sources
 from plait.core.errors import Unsupported
 from plait.core.lru import Lru
 
+_LLVM = llvmlite.__version__, llvm.llvm_version_info
 _ELF_SYMTAB = 2
 _LOADED_KERNELS = 512
 # A linker never frees its record of an unloaded library, so it is retired after this many.
@@ -49,7 +50,7 @@ class Native:
 
 def load(kernel: Kernel, machine: Machine, cache: DiskCache) -> Native:
     """The kernel's code: from memory, else from disk, else newly compiled."""
-    description = f"{_generator_version()} {machine!r} {kernel!r}"
+    description = f"{sources.digest()} {_LLVM} {machine!r} {kernel!r}"
     key = hashlib.sha256(description.encode()).hexdigest()
     with _lock:
         if native := _loaded.get(key):
@@ -142,14 +143,3 @@ def _linker(generation: int) -> Any:
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-@functools.cache
-def _generator_version() -> str:
-    """A digest of everything that turns a kernel's description into code."""
-    package = Path(__file__).parents[3]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for pattern in "backends/*.py", "backends/cpu/**/*.py", "core/*.py":
-        for source in sorted(package.glob(pattern)):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()

@@ -1,0 +1,74 @@
+"""The files that commands write. Each has a seal, so that a command can tell its own from a user's.
+
+A seal names the command, and has a hash of all the bytes before it. So a file that someone has
+worked on since, such as a corrected mask, counts as theirs.
+"""
+
+import hashlib
+import os
+import struct
+import zlib
+from collections.abc import Callable, Container
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from plait.core.errors import DataError
+from plait.core.files import read_bytes, write_result
+
+# Puts a text near the end of a file's content, where the format's readers pass over it.
+Format: TypeAlias = Callable[[bytes, bytes], bytes]
+
+_DIGITS, _MOST_AFTER = 16, 16
+_PNG_END = 12
+
+
+def png(content: bytes, text: bytes) -> bytes:
+    chunk = b"tEXtSoftware\0" + text
+    length, checksum = struct.pack(">I", len(chunk) - 4), struct.pack(">I", zlib.crc32(chunk))
+    return content[:-_PNG_END] + length + chunk + checksum + content[-_PNG_END:]
+
+
+def json_object(content: bytes, text: bytes) -> bytes:
+    return content[:-1] + b', "made_by": "%s"}' % text
+
+
+def onnx(content: bytes, text: bytes) -> bytes:
+    """In protobuf, a field may follow a whole message. The 6th of a model is its `doc_string`."""
+    return content + bytes([6 << 3 | 2, len(text)]) + text
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest()[:_DIGITS].encode()
+
+
+class Output:
+    """A file for `command` to write. Making this refuses one that must not be replaced.
+
+    `inputs` has the real paths of the files that the command reads.
+    """
+
+    def __init__(
+        self, path: Path, command: str, *, overwrite: bool, inputs: Container[str] = ()
+    ) -> None:
+        self.path, self._name = path, f"plait {command} ".encode()
+        if overwrite or not os.path.lexists(path):
+            return
+        if os.path.realpath(path) in inputs:
+            raise DataError(f"{path}: it is an input too; write elsewhere, or pass --overwrite")
+        if not self._is_sealed():
+            raise DataError(
+                f"{path}: it exists already, and is not as plait {command} made it; write "
+                "elsewhere, or pass --overwrite"
+            )
+
+    def _is_sealed(self) -> bool:
+        with suppress(DataError):
+            content = read_bytes(self.path)
+            start = content.rfind(self._name, -(len(self._name) + _DIGITS + _MOST_AFTER))
+            return start > 0 and content.startswith(self._name + _hash(content[:start]), start)
+        return False
+
+    def write(self, content: bytes, kind: Format) -> None:
+        draft = kind(content, blank := self._name + b"0" * _DIGITS)
+        write_result(self.path, kind(content, self._name + _hash(draft[: draft.rindex(blank)])))

@@ -1,0 +1,117 @@
+"""Giving logits to the losses that expect them, when a model ends in a softmax or a sigmoid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from plait import nn, ops
+from plait.core.arrays import Array
+from plait.core.errors import InvalidArgument
+from plait.graph import trace, views
+from plait.graph.kinds import Cast
+from plait.graph.nodes import Node, Value
+from plait.ops.activation import Sigmoid
+from plait.ops.dropout import Dropout
+from plait.ops.pieces import Split
+from plait.ops.pool import Pooling
+from plait.ops.reduce import Accumulation
+from plait.ops.resample import Resample
+from plait.ops.softmax import Softmax
+
+CROSS_ENTROPY, BINARY = "cross_entropy", "binary_cross_entropy"
+_APPLIES = {CROSS_ENTROPY: "softmax", BINARY: "sigmoid"}
+_MOVING = views.View, views.Identity, views.Assemble, Split, Cast
+# What these make of probabilities is still no logits.
+_MIXING = Resample, Pooling, Accumulation, Dropout
+_ROUNDING = 0.02
+
+
+def expecting_logits(loss: object) -> str | None:
+    """The operator that a built-in loss comes down to, if that takes logits."""
+    if isinstance(loss, nn.CrossEntropy) or loss is ops.cross_entropy:
+        return CROSS_ENTROPY
+    is_gan = isinstance(loss, nn.GANLoss) and loss.kind == "non_saturating"
+    return BINARY if is_gan or isinstance(loss, nn.BinaryCrossEntropy) else None
+
+
+class _Ending(NamedTuple):
+    name: str
+    logits: Value | None
+
+
+class Logits:
+    """Knows the nodes that a model has recorded. It is the converter while losses are traced."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._by_the_model = set(nodes)
+
+    def __call__(self, name: str, inputs: Sequence[Value]) -> Sequence[Value]:
+        return [self.of(inputs[0], name), *inputs[1:]] if name in _APPLIES else inputs
+
+    def of(self, y: Value, loss: str) -> Value:
+        if loss == CROSS_ENTROPY and y.shape[1:2] == (1,):
+            raise InvalidArgument(
+                f"Network: the output is {y.shape}, and the cross-entropy of one class is always "
+                f"0; for yes or no pass loss='{BINARY}', and for numbers 'mse' or 'huber'"
+            )
+        makers = {value: node for node in trace.current().nodes for value in node.outputs}
+        if (ending := self._ending(y, makers)) is None:
+            return y
+        if ending.name != _APPLIES[loss]:
+            other = next(name for name, own in _APPLIES.items() if own == ending.name)
+            raise InvalidArgument(
+                f"Network: the model ends in a {ending.name}, and {loss} would put a "
+                f"{_APPLIES[loss]} on top; remove that layer, or pass loss='{other}'"
+            )
+        if ending.logits is None:
+            raise InvalidArgument(
+                f"Network: the model pools, resizes or drops what its {ending.name} gives, and "
+                f"{loss} would apply a second one; remove that layer, or make it the last"
+            )
+        return ending.logits
+
+    def _ending(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
+        if (node := makers.get(y)) is None:
+            return None
+        op, place = node.op, node.outputs.index(y)
+        if node in self._by_the_model and isinstance(op, Sigmoid):
+            return _Ending("sigmoid", node.inputs[0])
+        if node in self._by_the_model and isinstance(op, Softmax) and op.algorithm != "log":
+            # Its logarithm serves as logits whatever the axis, and however it is reshaped later.
+            return _Ending("softmax", trace.record(Softmax(op.mode, "log"), *node.inputs))
+        if not isinstance(op, _MOVING + _MIXING):
+            return None
+        endings = []
+        for source in node.inputs if isinstance(op, views.Assemble) else node.inputs[:1]:
+            if (found := self._ending(source, makers)) is None:
+                return None
+            endings.append(found)
+        logits = [ending.logits for ending in endings if ending.logits is not None]
+        if (
+            isinstance(op, _MIXING)
+            or len(logits) < len(endings)
+            or len({x.name for x in endings}) > 1
+        ):
+            return _Ending(endings[0].name, None)
+        return _Ending(endings[0].name, trace.record_all(op, *logits)[place])
+
+
+def unfit_target(loss: str, target: Array, axis: int) -> str | None:
+    """Why float targets are not what the loss of this name takes. `axis` has the classes."""
+    low, high = float(target.min(initial=0)), float(target.max(initial=0))
+    if low < -_ROUNDING or high > 1 + _ROUNDING:
+        return (
+            f"the targets run from {low:g} to {high:g}, and {loss} takes probabilities; "
+            "for numbers pass loss='mse' or 'huber'"
+        )
+    if loss == CROSS_ENTROPY:
+        sums = target.sum(axis, np.float32)
+        if (odd := sums[(sums != 0) & (abs(sums - 1) > _ROUNDING)]).size:
+            return (
+                f"a sample's targets add up to {odd[0]:g}, and {loss} takes probabilities; for "
+                f"tags pass loss='{BINARY}', and for numbers 'mse' or 'huber'"
+            )
+    return None
