@@ -33,6 +33,7 @@ measure: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.jpeg
 	$(BIN)/python -m benchmarks.ranks fused training
 	$(BIN)/python -m benchmarks.monitor
+	$(BIN)/python -m benchmarks.defaults
 
 # Tests and benchmarks start many processes, and the environment may keep them from writing this.
 bytecode: | $(BIN)/pip

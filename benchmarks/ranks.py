@@ -1,8 +1,8 @@
 """Two ranks of one thread each: the fused operators, and data-parallel training.
 
-python -m benchmarks.ranks [fused] [overlap] [training]
+python -m benchmarks.ranks [fused] [overlap] [training] [batch_norm]
 
-`overlap` makes two network namespaces, so it needs root, `ip` and `tc`.
+`overlap` and `batch_norm` make two network namespaces, so they need root, `ip` and `tc`.
 """
 
 import os
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,13 @@ from plait.dist.group import gathered
 LOCAL, ROWS, HIDDEN, INNER = 4, 512, 1024, 1024
 # Bytes on the link for each byte of data.
 _WITH_HEADERS = 1.03
+_SLOW_LINK = 400_000_000
+_OVER_TCP = {
+    "MPIR_CVAR_NOLOCAL": "1",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "link0",
+}
 
 
 def together(mesh: dist.Mesh, calls: dict[str, Callable[[], object]], rounds: int = 25) -> dict:
@@ -186,6 +194,22 @@ def training_on_ranks() -> None:
         print(f"| {rates} | {t['apart'] / t['together']:.0%} |")
 
 
+def batch_norm_on_ranks(link: str) -> None:
+    mesh = dist.Mesh()
+    for name in "resnet9", "resnet18":
+        batch, calls = WORKLOADS[name].batch(), {}
+        for is_whole in False, True:
+            optimizer = plait.optim.SGD(0.01, momentum=0.9)
+            net = plait.Network(
+                plait.models.create(name), optimizer=optimizer, mesh=mesh, sync_batch_norm=is_whole
+            )
+            calls[is_whole] = partial(net.step, *batch)
+        own, whole = together(mesh, calls).values()
+        if not mesh.world.rank:
+            times = f"{1e3 * own:.0f} | {1e3 * whole:.0f} | {whole / own - 1:.0%}"
+            print(f"| {name} | {len(batch[0])} | {link} | {times} |", flush=True)
+
+
 def launch(call: str, prefixes: tuple[list[str], ...] = ([], []), **environment: str) -> None:
     code = f"import benchmarks.ranks as module; module.{call}"
     first, second = (["-n", "1", *prefix, sys.executable, "-c", code] for prefix in prefixes)
@@ -236,8 +260,17 @@ def overlap() -> None:
         flush=True,
     )
     with two_hosts() as prefixes:
-        network = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
-        launch("overlap_on_ranks()", prefixes, FI_TCP_IFACE="link0", **network)
+        launch("overlap_on_ranks()", prefixes, **_OVER_TCP)
+
+
+def batch_norm() -> None:
+    """A step with batch norm over the whole batch, beside one with each rank's own."""
+    print("| network | samples per rank | link | by rank, ms | whole batch, ms | cost |")
+    print("|---" * 6 + "|", flush=True)
+    launch("batch_norm_on_ranks('shared memory')")
+    with two_hosts() as prefixes:
+        limit(_SLOW_LINK)
+        launch(f"batch_norm_on_ranks('{_SLOW_LINK / 1e6:.0f} Mbit/s')", prefixes, **_OVER_TCP)
 
 
 def training() -> None:
@@ -247,4 +280,4 @@ def training() -> None:
 
 
 if __name__ == "__main__":
-    print_tables([fused, training, overlap], __doc__)
+    print_tables([fused, training, overlap, batch_norm], __doc__)

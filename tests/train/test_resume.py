@@ -201,3 +201,11 @@ def test_scores_from_other_validation_data_are_never_compared(tmp_path, caplog):
     best = max(history, key=lambda x: (x.validation.balanced_accuracy, -x.validation.loss))
     assert best.validation.balanced_accuracy < 1
     assert plait.load_checkpoint(tmp_path).epoch == best.epoch
+
+
+def test_a_checkpoint_does_not_rebuild_a_model_whose_layers_were_swapped(tmp_path):
+    model = plait.models.create("small", classes=3, channels=3, size=8)
+    model.layers[1] = nn.AvgPool(2)
+    plait.fit(plait.Network(model, optimizer=optim.SGD(0.1)), DATA, epochs=1, out=tmp_path)
+    with pytest.raises(plait.DataError, match="make it in Python"):
+        plait.load_checkpoint(tmp_path).model()

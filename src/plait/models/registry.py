@@ -1,12 +1,15 @@
 """Networks by name."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from plait.core import options
 from plait.core.errors import InvalidArgument
 from plait.models import classic, compact, dense, resnet
-from plait.nn import Module
+from plait.nn import Identity, Module
+from plait.nn.noise import Random
+from plait.nn.parts import walk
 
 _DESCRIPTION = "_plait_description"
 
@@ -96,10 +99,21 @@ def takes_any_size(name: str) -> bool:
     return _MODELS[name].takes_any_size
 
 
+def _layers(model: Module) -> int:
+    """A checksum of their names and kinds. Those that do nothing in inference are left out."""
+    layers = (
+        (name, x) for name, x in walk(model) if callable(x) and not isinstance(x, Random | Identity)
+    )
+    kinds = (f"{name} {getattr(x, '__qualname__', type(x).__qualname__)}" for name, x in layers)
+    return zlib.crc32(" ".join(sorted(kinds)).encode())
+
+
 def describe(model: Module, description: Description | None) -> None:
-    setattr(model, _DESCRIPTION, description)
+    setattr(model, _DESCRIPTION, description and (description, _layers(model)))
 
 
 def description_of(model: Module) -> Description | None:
-    """None unless `create` made the model."""
-    return getattr(model, _DESCRIPTION, None)
+    """None unless `create` made the model, and would make the same kinds of layer again."""
+    description: Description | None
+    description, layers = getattr(model, _DESCRIPTION, None) or (None, 0)
+    return description if description and layers == _layers(model) else None

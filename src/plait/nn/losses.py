@@ -8,14 +8,11 @@ import numpy as np
 from plait import ops
 from plait.core import options
 from plait.core.errors import InvalidArgument
-from plait.graph.trace import current, record
 from plait.nn.module import Module
-from plait.nn.passes import current_spread
 from plait.nn.plain import Plain
 from plait.ops.checks import Tensor
-from plait.ops.cross_entropy import Settings, fraction, quotient
+from plait.ops.cross_entropy import Settings
 from plait.ops.loss import checked_gan, checked_huber
-from plait.ops.ranks.collectives import AllReduce
 
 
 class Loss(Module):
@@ -50,22 +47,13 @@ class CrossEntropy(Loss):
         )
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        who, spread = "cross_entropy", current_spread()
-        if spread is None or (self.weight is None and self.ignore_index is None):
-            return ops.cross_entropy(
-                logits,
-                target,
-                weight=self.weight,
-                label_smoothing=self.label_smoothing,
-                ignore_index=self.ignore_index,
-            )
-        settings = Settings.checked(who, self.label_smoothing, self.ignore_index)
-        given = (x for x in (logits, target, self.weight) if x is not None)
-        numerator, divisor = fraction(who, settings, *(current().value_of(x, who) for x in given))
-        if divisor is not None:
-            # It is that of all ranks' labels. This rank's alone may even be 0.
-            divisor = record(AllReduce(spread.group), spread.counted(divisor) * spread.share)
-        return quotient(settings, numerator, divisor)
+        return ops.cross_entropy(
+            logits,
+            target,
+            weight=self.weight,
+            label_smoothing=self.label_smoothing,
+            ignore_index=self.ignore_index,
+        )
 
 
 class MSE(Plain, Loss):

@@ -13,8 +13,9 @@ from plait.graph.call import Recipe, call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Composite, Elementwise, Map, Reduce, cast, mapped, sums, wide
 from plait.graph.nodes import Gradients, IndexLimit, Node, Type, Value
-from plait.graph.trace import record, record_all
+from plait.graph.trace import current, record, record_all
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pulled_back
+from plait.ops.ranks.collectives import AllReduce
 from plait.ops.softmax import Softmax
 
 
@@ -193,7 +194,7 @@ def _check(
         expect_shape(who, "weight", weight, logits.shape[1:2], "one value per class")
 
 
-def fraction(
+def _fraction(
     who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
 ) -> tuple[Value, Value | None]:
     """The loss's numerator, and its divisor unless that is 1. Both are means over all positions, so
@@ -218,7 +219,7 @@ def fraction(
     return record(total, surprise) / count, divisor
 
 
-def quotient(settings: Settings, numerator: Value, divisor: Value | None) -> Value:
+def _quotient(settings: Settings, numerator: Value, divisor: Value | None) -> Value:
     """Where every label is ignored, it is 0."""
     if divisor is None:
         return numerator
@@ -240,7 +241,11 @@ class _OneForZero(Elementwise):
 def _forward(
     who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
 ) -> Value:
-    return cast(quotient(settings, *fraction(who, settings, logits, target, weight)), logits.dtype)
+    numerator, divisor = _fraction(who, settings, logits, target, weight)
+    if divisor is not None and (spread := current().spread):
+        # It is that of all ranks' labels. This rank's alone may even be 0.
+        divisor = record(AllReduce(spread.group), spread.counted(divisor) * spread.share)
+    return cast(_quotient(settings, numerator, divisor), logits.dtype)
 
 
 def _backward(

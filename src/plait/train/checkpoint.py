@@ -97,8 +97,8 @@ class Checkpoint:
         """The model with its trained state, if it came from `plait.models.create`."""
         if self.description is None:
             raise DataError(
-                "checkpoint: the model is not one of plait.models; make it in Python and call "
-                "model.load_state_dict(plait.load_checkpoint(path).state)"
+                "checkpoint: the model is not one of plait.models, or has other layers; make it in "
+                "Python and call model.load_state_dict(plait.load_checkpoint(path).state)"
             )
         try:
             with seeding.drawing_from(np.random.default_rng(0)):

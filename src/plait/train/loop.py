@@ -347,7 +347,7 @@ class Run:
             self._save_if_due()
 
         metrics = validated(self.net, self.data, self.recipe.batch_size, self._shifted_by, watch)
-        self._log._validated(metrics, found)
+        self._log._validated(metrics, found, self._world.size)
         return metrics
 
     def _save_if_due(self) -> None:

@@ -44,8 +44,9 @@ def networks(chip, precision, names):
             assert "on ieee" not in plan.explain()
 
 
-def test_every_kernel_of_the_six_networks_compiles_for_sm_90():
-    in_a_new_process(networks, "sm_90", "bfloat16", SIX)
+@pytest.mark.parametrize("names", [["small"], pytest.param(SIX, marks=pytest.mark.full)])
+def test_every_kernel_of_the_networks_compiles_for_sm_90(names):
+    in_a_new_process(networks, "sm_90", "bfloat16", names)
 
 
 def stack_bytes(code):

@@ -168,7 +168,7 @@ class RunLog:
         found = Predictions(list(map(str, classes)), lambda images: images)
         metrics, outputs = net._evaluate(x, target, with_outputs=True)
         self._show(net, x, target, outputs, found)
-        self._validated(metrics, found)
+        self._validated(metrics, found, net._world.size)
         return metrics
 
     def scalar(self, name: str, value: Any, *, step: int | None = None) -> None:
@@ -274,10 +274,13 @@ class RunLog:
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)
                 found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, ignored_by(loss))
 
-    def _validated(self, metrics: Metrics, found: Predictions | None) -> None:
+    def _validated(self, metrics: Metrics, found: Predictions | None, ranks: int) -> None:
         self._scalars({"loss: validation": metrics.loss} | figures_of(metrics, "validation"))
+        note = (
+            {"note": f"step {self._step:,}, the share of one rank in {ranks}"} if ranks > 1 else {}
+        )
         if found:
             with self._predictions.spending():
                 for event in found.events():
-                    self._add(event)
+                    self._add(event | note)
             self._predictions.settle()
