@@ -91,7 +91,7 @@ def disagreements():
         lambda: plait.Network(nn.Linear(2, 3 + is_odd), mesh=mesh),
         lambda: network(optimizer=optim.SGD(0.1 + is_odd)).step(x, x),
         lambda: network(clip_norm=1 if is_odd else None).step(x, x),
-        lambda: network(sync_batch_norm=True).evaluate(*[x[:, : 3 - is_odd]] * 2),
+        lambda: network(sync_batch_norm=not is_odd),
     ]):  # fmt: skip
         with pytest.raises(plait.InvalidArgument, match=r"disagree: rank 0 .* rank 3") as error:
             call()

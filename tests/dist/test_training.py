@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 import subprocess
@@ -292,11 +293,12 @@ def test_empty_ranks_class_weights_and_refusals_leave_the_one_process_result():
     on_ranks(2, awkward_batches)
 
 
-def ignoring():
+def ignoring(is_wrapped):
     mesh, nets = dist.Mesh(), []
     for own in None, mesh:
         plait.seed(0)
         model, loss = nn.Conv(2, 3, (1,), dtype="float64"), nn.CrossEntropy(ignore_index=255)
+        loss = functools.partial(ops.cross_entropy, ignore_index=255) if is_wrapped else loss
         nets.append(plait.Network(model, loss=loss, optimizer=optim.SGD(0.1), mesh=own))
     (one, many), x = nets, normal(0, (3, 2, 4), dtype="float64")
     labels = np.array([[0, 1, 2, 255], [255, 1, 255, 255], [255] * 4])
@@ -307,5 +309,6 @@ def ignoring():
     assert_same_state(many.state_dict(), one.state_dict())
 
 
-def test_the_mean_is_over_the_labels_that_count_on_all_ranks():
-    on_ranks(2, ignoring)
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_mean_is_over_the_labels_that_count_on_all_ranks(is_wrapped):
+    on_ranks(2, ignoring, is_wrapped)
