@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_dtypes import finfo
 
 from plait import ops
 from plait.core.dtypes import INT64
@@ -22,6 +23,8 @@ _MOST_TAPS = 256
 
 
 class _Axis(NamedTuple):
+    """Negative padding cuts the input."""
+
     size: int
     kernel: int
     stride: int
@@ -46,6 +49,12 @@ class _Axis(NamedTuple):
         """The padding, with what a last window in ceil mode hangs over."""
         needed = (self.windows - 1) * self.stride + self.reach - self.size - self.padding[0]
         return self.padding[0], max(needed, 0)
+
+    def same(self, is_upper: bool) -> "_Axis":
+        """With the padding that gives a window for each stride. onnxruntime halves toward 0."""
+        total = (ceil_div(self.size, self.stride) - 1) * self.stride + self.reach - self.size
+        before = math.trunc((total + (not is_upper)) / 2)
+        return self._replace(padding=(before, max(total - before, 0)), ceil_mode=False)
 
     def taps(self) -> Iterator[slice]:
         """For each place in the window, its elements in the filled axis."""
@@ -75,15 +84,19 @@ def _axes(
     ceil: int,
 ) -> list[_Axis]:
     options = geometry(x.shape[2:], kernel, strides, dilations, pads, auto)
+    if min(pads or [0]) < 0:
+        raise InvalidArgument(f"pads is {pads}; none may be negative")
     rows = zip(x.shape[2:], kernel, *options, strict=True)
-    axes = [_Axis(*row, ceil_mode=bool(ceil) and auto == "NOTSET") for row in rows]
+    axes = [_Axis(*row, ceil_mode=bool(ceil)) for row in rows]
+    if auto.startswith("SAME"):
+        axes = [axis.same(auto == "SAME_UPPER") for axis in axes]
     if any(min(a.kernel, a.stride, a.dilation) < 1 or a.windows < 1 for a in axes):
         raise InvalidArgument(f"the window {list(kernel)} does not fit the input {x.shape}")
     return axes
 
 
 def _native_options(axes: Sequence[_Axis]) -> dict[str, Any] | None:
-    if any(axis.dilation > 1 or max(axis.padding) >= axis.kernel for axis in axes):
+    if any(a.dilation > 1 or a.padding[0] < 0 or max(a.padding) >= a.kernel for a in axes):
         return None
     _, window, stride, _, padding, ceil_mode = zip(*axes, strict=True)
     return {"window": window, "stride": stride, "padding": padding, "ceil_mode": ceil_mode[0]}
@@ -94,9 +107,15 @@ def _check_taps(count: int) -> None:
         raise InvalidArgument(f"with these options a window has at most {_MOST_TAPS} elements")
 
 
+def _cuts_and_pads(axes: Sequence[_Axis]) -> tuple[list[slice], list[tuple[int, int]]]:
+    cuts = [slice(max(-axis.padding[0], 0), None) for axis in axes]
+    return cuts, [(max(axis.filled[0], 0), axis.filled[1]) for axis in axes]
+
+
 def _combined(x: Tensor, axes: Sequence[_Axis], join: Callable[..., Any], fill: float) -> Tensor:
     _check_taps(max(axis.kernel for axis in axes))
-    x = ops.pad(x, [axis.filled for axis in axes], value=fill)
+    cuts, padding = _cuts_and_pads(axes)
+    x = ops.pad(x[:, :, *cuts], padding, value=fill)
     for n, axis in enumerate(axes, 2):
         x = functools.reduce(join, [along(x, n, tap) for tap in axis.taps()])
     return x
@@ -116,17 +135,23 @@ def max_pool(
     strides: Ints = None,
 ) -> Any:
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    options = _native_options(axes)
-    y = ops.max_pool(x, **options) if options else _combined(x, axes, ops.maximum, -math.inf)
+    if options := _native_options(axes):
+        y = ops.max_pool(x, **options)
+    else:
+        _check_taps(max(kernel_shape))
+        # onnxruntime gives a window of nothing but padding the lowest number.
+        has_empty = not all(all(axis.members(with_padding=False)) for axis in axes)
+        lowest = float(finfo(x.dtype).min)  # type: ignore[no-untyped-call]
+        y = _combined(x, axes, ops.maximum, lowest if has_empty else -math.inf)
     return (y, _winners(x, y, axes, storage_order)) if site.outputs > 1 else y
 
 
 def _winners(x: Tensor, y: Tensor, axes: Sequence[_Axis], is_column_major: int) -> Tensor:
     """Where in x each window's first maximum is."""
     _check_taps(math.prod(axis.kernel for axis in axes))
-    volume, padding = math.prod(x.shape[2:]), [axis.filled for axis in axes]
+    volume, (cuts, padding) = math.prod(x.shape[2:]), _cuts_and_pads(axes)
     inner = np.arange(volume).reshape(x.shape[2:], order="F" if is_column_major else "C")
-    places, padded = np.pad(inner, padding), ops.pad(x, padding, value=math.nan)
+    places, padded = np.pad(inner[*cuts], padding), ops.pad(x[:, :, *cuts], padding, value=math.nan)
     found: Tensor = np.zeros((), INT64)
     for tap in reversed(list(itertools.product(*(axis.taps() for axis in axes)))):
         found = mapped(_winner, padded[:, :, *tap], y, places[tap], found)

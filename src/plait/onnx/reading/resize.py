@@ -14,9 +14,11 @@ from plait.onnx.reading.table import Site, axis_of, reads
 from plait.ops.checks import Tensor
 from plait.ops.resample import LONGEST_AXIS, Mix, Resample
 
+# A position this near to halfway is a tie, as in onnxruntime.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[float], int]] = {
-    "round_prefer_floor": lambda x: math.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: math.floor(x + 0.5),
+    "round_prefer_floor": lambda x: math.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: math.floor(x + 0.5 + _TIE),
     "floor": math.floor,
     "ceil": math.ceil,
 }
@@ -32,21 +34,28 @@ class _Axis(NamedTuple):
     scale: float
     region: tuple[float, float] = (0, 1)
 
-    def source(self, coordinates: str, n: int) -> float:
-        """Where in the input the result's position n lies."""
-        exact = self.scale * self.old
-        if coordinates in ("align_corners", "tf_crop_and_resize"):
-            start, end = self.region
-            alone = 0.5 * (coordinates != "align_corners")
-            share = n * (self.old - 1) / (self.new - 1) if self.new > 1 else alone * (self.old - 1)
-            return share * (end - start) + start * (self.old - 1)
-        centred = (n + 0.5) / self.scale - 0.5
-        return {
-            "asymmetric": n / self.scale,
-            "tf_half_pixel_for_nn": centred + 0.5,
-            "pytorch_half_pixel": centred if self.new > 1 else 0,
-            "half_pixel_symmetric": centred + self.old / 2 * (1 - self.new / exact),
-        }.get(coordinates, centred)
+    def sources(self, coordinates: str, number: Any) -> list[float]:
+        """Where in the input each position of the result lies, worked out in the type `number`."""
+        n, half = np.arange(self.new, dtype=number), number(0.5)
+        old, new, scale, start, end = map(number, (self.old, self.new, self.scale, *self.region))
+        last, steps = number(self.old - 1), number(max(self.new - 1, 1))
+        match coordinates:
+            case "tf_crop_and_resize" if self.new == 1:
+                found = n + half * (start + end) * last
+            case "tf_crop_and_resize" | "align_corners":
+                found = start * last + n * (end - start) * last / steps
+            case "pytorch_half_pixel" if self.new == 1:
+                found = n
+            case "asymmetric":
+                found = n / scale
+            case "tf_half_pixel_for_nn":
+                found = (n + half) / scale
+            case "half_pixel_symmetric":
+                offset = old * half * (number(1) - new / (scale * old))
+                found = (offset + (n + half).astype(float) / scale - half).astype(number)
+            case _:
+                found = (n + half) / scale - half
+        return list(map(float, found))
 
 
 def _nearest(rounding: str, axis: _Axis, source: float) -> Mix:
@@ -69,7 +78,7 @@ def _changed_axes(
     shape: Any, chosen: list[int], region: Any, scales: Any, sizes: Any, policy: str
 ) -> dict[int, _Axis]:
     old = [shape[axis] for axis in chosen]
-    if sizes is None or not sizes.size:
+    if sizes is None:
         factors = scales.tolist()
         # A float32 scale such as 0.6 is a little off, and the product in float32 takes that back.
         new = [int(np.float32(n) * np.float32(f)) for n, f in zip(old, factors, strict=True)]
@@ -118,15 +127,22 @@ def resize(
         scales, coordinates = roi, "asymmetric"
     is_crop = coordinates == "tf_crop_and_resize"
     chosen = [axis_of(axis, rank) for axis in axes or range(rank)]
+    sizes = sizes if sizes is not None and sizes.size else None
+    # A scale of 0.6 is stored a little off. Arithmetic in float32 picks onnxruntime's pixels.
+    is_rough = is_crop or (mode == "nearest" and sizes is None)
     changed = _changed_axes(
         x.shape, chosen, roi if is_crop else None, scales, sizes, keep_aspect_ratio_policy
     )
+    # A scale such as 1.1 may leave a length as it is. In these cases onnxruntime then copies.
+    resized = {n: axis for n, axis in changed.items() if axis.new != axis.old}
+    if not is_crop and (not resized or (antialias and mode == "linear")):
+        changed = resized
     tables = {}
     for n, axis in changed.items():
         rounding = nearest_mode if site.opset >= 11 else "floor" if axis.scale >= 1 else "ceil"
         mix = functools.partial(_nearest, rounding)
         mix = mix if mode == "nearest" else functools.partial(_linear, antialias, exclude_outside)
-        sources = [axis.source(coordinates, position) for position in range(axis.new)]
+        sources = axis.sources(coordinates, np.float32 if is_rough else np.float64)
         tables[n] = tuple(
             Mix(0, ()) if is_crop and not 0 <= at <= axis.old - 1 else mix(axis, at)
             for at in sources
