@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,27 +17,22 @@ from plait.core import options
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
-from plait.core.files import as_path, read_bytes
-from plait.core.notices import listed
+from plait.core.files import as_path
+from plait.core.notices import listed, notify
 from plait.data import Preprocessing
 from plait.data.preprocessing import as_record
 from plait.models import foreign
 from plait.models.registry import ends_of, takes_any_size
 from plait.nn import Module
 from plait.nn.parts import matches
-from plait.train import checkpoint
+from plait.train import checkpoint, timm_config
 from plait.train.history import State, history_of
 from plait.train.tensor_files import read_tensors
+from plait.train.timm_config import CONFIG, read_config
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_WEIGHTS = "model.safetensors"
 _HUB_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)")
 _FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx")
-# What torchvision's classifiers expect.
-_IMAGENET: dict[str, Any] = {
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
-    "crop_pct": 0.875,
-}
 
 
 @dataclass(frozen=True)
@@ -60,12 +53,9 @@ class Pretrained:
             raise InvalidArgument(f"model: classes is {classes!r}; it must be a list of names")
         if size is None and self.preprocessing:
             size = self.preprocessing.size
-        state, (first, head) = dict(self.state), ends_of(self.name)
-        filters, biases = (
-            state.get(name, np.empty(1)) for name in (f"{first}.weight", f"{head}.bias")
-        )
-        channels = filters.shape[1] if filters.ndim > 1 else None
-        count = len(classes) if classes else biases.size
+        state, head = dict(self.state), ends_of(self.name)[1]
+        channels, count = _ends(self.name, state)
+        count = len(classes) if classes else count or 1
         made = models.create(self.name, classes=count, channels=channels, size=size)
         if classes and tuple(classes) != self.classes:
             state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
@@ -97,7 +87,7 @@ def load_pretrained(source: str | PathLike[str], *, model: str | None = None) ->
         if checkpoint.KEY in metadata:
             found = _from_checkpoint(source, checkpoint.parsed(path, arrays, metadata), model)
         else:
-            found = _from_foreign(source, arrays, _config(path.with_name(_CONFIG)), model)
+            found = _from_foreign(source, arrays, read_config(path.with_name(CONFIG)), model)
     if model not in (None, found.name):
         raise DataError(f"{source}: these are weights of {found.name}, not of {model}")
     return found
@@ -107,11 +97,7 @@ def _download(repository: str) -> Path:
     hub = require("huggingface_hub", "hub")
     try:
         weights = Path(hub.hf_hub_download(repository, _WEIGHTS))
-        try:
-            hub.hf_hub_download(repository, _CONFIG, revision=weights.parent.name)
-        except hub.errors.EntryNotFoundError as error:
-            if isinstance(error, hub.errors.LocalEntryNotFoundError):
-                raise
+        _download_config(hub, repository, weights.parent.name)
     except Exception as error:  # The client passes on those of its HTTP library.
         cause = " ".join(str(error).split())[:200]
         raise DataError(
@@ -119,6 +105,21 @@ def _download(repository: str) -> Path:
             f"Hugging Face: {cause}"
         ) from error
     return weights
+
+
+def _download_config(hub: Any, repository: str, revision: str) -> None:
+    """The cache has the file, or a note that the repository lacks it, or knows nothing yet."""
+    if hub.try_to_load_from_cache(repository, CONFIG, revision=revision) is not None:
+        return
+    try:
+        hub.hf_hub_download(repository, CONFIG, revision=revision)
+    except hub.errors.EntryNotFoundError as error:
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+            notify(
+                f"{repository}: its {CONFIG} is not in the cache, and Hugging Face cannot be asked "
+                "whether it has one. The usual network and ImageNet's preprocessing are assumed; "
+                "load it once online to be sure"
+            )
 
 
 def _unknown(source: object) -> DataError:
@@ -140,42 +141,26 @@ def _freedom(name: str) -> str:
     return "size" if takes_any_size(name) else "crop"
 
 
-def _config(path: Path) -> dict[str, Any]:
-    """timm's description of a model, flattened. Any other file of that name says nothing."""
-    if not os.path.lexists(path):
-        return {}
-    try:
-        config = json.loads(read_bytes(path))
-        is_timm = isinstance(config, dict) and "architecture" in config
-        return dict(config) | dict(config.get("pretrained_cfg", {})) if is_timm else {}
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DataError(f"{path}: it is damaged ({error})") from error
-
-
 def _from_foreign(
     source: object, arrays: Mapping[str, Array], config: Mapping[str, Any], given: str | None
 ) -> Pretrained:
     state = foreign.with_our_names(arrays)
-    if config and (architecture := str(config["architecture"])) not in foreign.TIMM_NAMES:
-        raise DataError(
-            f"{source}: it is timm's {architecture}; Plait has {listed(foreign.TIMM_NAMES)}"
-        )
+    timm_config.check_architecture(source, config)
     if (name := (known := foreign.recognized(state)) or given) is None:
         raise _unknown(source)
-    found = Pretrained(name, state, None, None, str(source))
     if not known:
-        return found
-    about = _IMAGENET | dict(config)
-    try:
-        preprocessing = Preprocessing(
-            about["mean"],
-            about["std"],
-            size=about.get("input_size", (3, 224, 224))[1:],
-            crop=None if about.get("crop_mode") == "squash" else min(about["crop_pct"], 1),
-            interpolation=about.get("interpolation", "bilinear"),
-            white=1,
-            _may_change=_freedom(name),
-        )
-    except (InvalidArgument, TypeError) as error:
-        raise DataError(f"{source}: its {_CONFIG} is damaged ({error})") from error
-    return dataclasses.replace(found, preprocessing=preprocessing)
+        return Pretrained(name, state, None, None, str(source))
+    channels, count = _ends(name, state)
+    preprocessing = timm_config.preprocessing_of(
+        source, config, channels or 3, count, _freedom(name)
+    )
+    return Pretrained(
+        name, state, preprocessing, timm_config.classes_of(config, count), str(source)
+    )
+
+
+def _ends(name: str, state: Mapping[str, Array]) -> tuple[int | None, int]:
+    """The channels that the weights take, and their classes: 0 without a last layer."""
+    first, head = ends_of(name)
+    filters, biases = (state.get(key, np.empty(0)) for key in (f"{first}.weight", f"{head}.bias"))
+    return filters.shape[1] if filters.ndim > 1 else None, biases.size
