@@ -27,6 +27,8 @@ class State(Syntax):
     _copy: DeviceArray | None = None
     _copied: object = None  # The version that the copy holds.
     _is_behind = False  # Whether only the copy holds it.
+    # For one that was split off another: that one, or the constant, which older state dicts have.
+    _former: "State | Array | None" = None
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         source = arrays.as_array(initial, type(self).__name__)

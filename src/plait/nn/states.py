@@ -39,11 +39,26 @@ def state_dict(parts: Parts) -> dict[str, Array]:
     return {name: np.array(state.value, order="C") for name, state in _stored(parts).items()}
 
 
+def _inherited(states: Mapping[str, State], given: Mapping[str, Array]) -> dict[str, Array]:
+    """The entries for states that were split off another, if none of its copies has its own."""
+    entries = {states[name]: array for name, array in given.items()}
+    split = {id(state._former) for state in entries}
+    found = {}
+    for name, state in states.items():
+        source: State | Array | None = state
+        while isinstance(source, State) and source not in entries:
+            source = None if id(source._former) in split else source._former
+        if source is not None and source is not state:
+            found[name] = entries[source] if isinstance(source, State) else source
+    return found
+
+
 def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     who, states = "load_state_dict", _stored(parts)
     if not isinstance(arrays, Mapping):
         raise InvalidArgument(f"{who}: got {type(arrays).__name__}; expected a mapping")
     given = {name: to_array(arrays[name], f"{who}: {name}") for name in states if name in arrays}
+    given |= _inherited(states, given)
     problems = [f"{name!r} is not in the model" for name in arrays if name not in states]
     for name, state in states.items():
         if name not in given:

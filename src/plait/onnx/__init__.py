@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+from plait.core.errors import InvalidArgument
 from plait.core.extras import require
 from plait.core.files import as_path, write_result
 from plait.data import Preprocessing
@@ -14,12 +15,23 @@ from plait.nn import Module
 __all__ = ["load", "save"]
 
 
-def load(path: str | PathLike[str]) -> Module:
-    """The model as a module: `model(*arrays)` runs inference, and a `plait.Network` trains it."""
+def load(path: str | PathLike[str], *, tied: bool | Collection[str] | None = None) -> Module:
+    """The model as a module: `model(*arrays)` runs inference, and a `plait.Network` trains it.
+
+    An initializer that several layers use may be one weight, or several that were equal. Before it
+    is trained, `tied` must say which: True ties all such, False none, and a list those it names.
+    """
+    is_names = isinstance(tied, Collection) and not isinstance(tied, str | Mapping)
+    if not isinstance(tied, bool | None) and not (
+        is_names and all(isinstance(n, str) for n in tied)
+    ):
+        raise InvalidArgument(
+            f"onnx.load: tied is {tied!r}; it must be True, False or a list of initializers' names"
+        )
     require("onnx", "onnx")
     from plait.onnx.reading.model import read
 
-    return read(as_path("onnx.load", path))
+    return read(as_path("onnx.load", path), tied)
 
 
 def save(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +13,23 @@ import onnx.inliner
 
 from plait.core.errors import DataError, Error, InvalidArgument, Unsupported
 from plait.core.notices import listed
-from plait.graph import trace, tree
+from plait.graph import trace
 from plait.nn import Module, passes
 from plait.nn.module import blended
 from plait.nn.noise import Random
 from plait.nn.parts import version
-from plait.onnx.reading.constants import folded
-from plait.onnx.reading.program import Program, Step, analysed
-from plait.onnx.reading.table import READERS, Site
+from plait.onnx.reading.program import Program, analysed
+from plait.onnx.reading.run import Run
+from plait.onnx.reading.scopes import every
+from plait.onnx.reading.sizes import results_for
+from plait.onnx.reading.weights import Tied
+from plait.onnx.ties import Undecided
 from plait.ops.checks import Blend, Tensor
 
 _LARGEST_FILE = 2**31
 
 
-def read(path: Path) -> Module:
+def read(path: Path, tied: Tied) -> Module:
     if not os.path.isfile(path):
         raise DataError(f"{path}: there is no such file")
     try:
@@ -39,8 +41,7 @@ def read(path: Path) -> Module:
             model = onnx.inliner.inline_local_functions(model)
         if not model.graph.output:
             raise ValueError("it has no graph with outputs")
-        program = analysed(path, model)
-        _check_order(program)
+        program = analysed(path, model, tied)
     except (Error, MemoryError):
         raise
     except Exception as error:  # Protobuf, onnx and NumPy each have their own.
@@ -58,23 +59,13 @@ def _load_external_data(path: Path, model: onnx.ModelProto) -> None:
         ) from error
 
 
-def _check_order(program: Program) -> None:
-    known = {"", *program.constants, *program.states, *(value.name for value in program.inputs)}
-    for step in program.steps:
-        if missing := set(step.node.input) - known:
-            raise ValueError(f"nothing before {step.title} makes {listed(missing)}")
-        known.update(step.node.output)
-    if missing := set(program.outputs) - known:
-        raise ValueError(f"nothing makes the output {listed(missing)}")
-
-
 class OnnxModel(Module):
     """Its parameters and running statistics have the names of the file's initializers."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        dropping = (step.node.output[0] for step in program.steps if step.node.op_type == "Dropout")
-        self._layers = {name: Random() for name in dropping}
+        nodes = every(step.node for step in program.steps)
+        self._layers = {node.output[0]: Random() for node in nodes if node.op_type == "Dropout"}
 
     def _parts(self) -> Mapping[str, Any]:
         own = {name: x for name, x in vars(self).items() if name not in ("_program", "_layers")}
@@ -119,61 +110,22 @@ class OnnxModel(Module):
         return dict(zip(names, inputs, strict=True))
 
     def _results(self, inputs: Mapping[str, Any]) -> list[Any]:
-        program = self._program
-        for declared in program.inputs:
-            _check_input(declared, inputs[declared.name])
-        known: dict[str, Any] = {**program.constants, **program.states, **inputs}
-        return self._followed(program.steps, known, program.outputs)
+        if self.training:
+            self._check_ties()
+        return results_for(Run(self._program, self.training, self._layers), inputs)
 
-    def _followed(
-        self, steps: Sequence[Step], known: dict[str, Any], outputs: list[str]
-    ) -> list[Any]:
-        needed = {*outputs, *(name for step in steps for name in step.node.input)}
-        now = trace.current()
-        for step in steps:
-            path = ".".join(filter(None, [now.layer, step.node.name or step.node.output[0]]))
-            with _naming(step), now.in_layer(path):
-                results = self._run(step, known)
-            known |= zip(step.node.output, results, strict=False)
-            for name in needed.intersection(filter(None, step.node.output)):
-                if known.get(name) is None:
-                    raise Unsupported(f"{step.title}: Plait does not give its output {name!r}")
-        return [known[name] for name in outputs]
-
-    def _run(self, step: Step, known: dict[str, Any]) -> Sequence[Any]:
-        node, opset = step.node, self._program.opset
-        if step.attributes is None:
-            return folded(node, opset, {name: known[name] for name in node.input if name})
-        if step.branches:
-            steps, outputs = step.branches[not known[node.input[0]].item()]
-            return self._followed(steps, dict(known), outputs)
-        function = READERS[node.op_type].function
-        site = Site(opset, len(node.output), self.training, self._layers.get(node.output[0]))
-        inputs = [known[name] if name else None for name in node.input]
-        return tree.several(function(site, *inputs, **step.attributes))
+    def _check_ties(self) -> None:
+        # A pass takes up the parameters that it will differentiate before it calls the model.
+        wanted = trace.current().captured
+        states = (p for p in self._program.states.values() if isinstance(p, Undecided))
+        if names := list({p.initializer: None for p in states if not p.frozen and p in wanted}):
+            raise InvalidArgument(
+                f"OnnxModel: several layers share {listed(map(repr, names))}, either on purpose or "
+                "because the exporter stored equal arrays once. To train, say which in onnx.load: "
+                "tied=True keeps them shared, tied=False gives each layer a copy, and "
+                f"tied={names[:1]} keeps only those named. Or freeze them"
+            )
 
 
 def _as_value(y: Any) -> Any:
     return trace.current().value_of(y, "OnnxModel: an output")
-
-
-def _check_input(declared: onnx.ValueInfoProto, given: Any) -> None:
-    """Sizes may differ from the declared ones, as far as the graph allows."""
-    kind = declared.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) if kind.elem_type else given.dtype
-    sizes = [str(size.dim_param or size.dim_value or "?") for size in kind.shape.dim]
-    if given.dtype != dtype or (kind.HasField("shape") and len(sizes) != len(given.shape)):
-        raise InvalidArgument(
-            f"OnnxModel: the input {declared.name!r} is {given.dtype} {given.shape}; the model "
-            f"takes {dtype} ({', '.join(sizes)})"
-        )
-
-
-@contextmanager
-def _naming(step: Step) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{step.title}: {error}") from error
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
-        raise InvalidArgument(f"{step.title}: its inputs and attributes do not fit ({e})") from e

@@ -24,7 +24,7 @@ def _value(x: Tensor) -> Value:
     return current().value_of(x, "onnx")
 
 
-def _either(given: Any, attribute: Any) -> list[int] | None:
+def either(given: Any, attribute: Any) -> list[int] | None:
     """Later opsets take as an input what earlier ones took as an attribute."""
     found = attribute if given is None else given
     return None if found is None else integers(found)
@@ -81,13 +81,13 @@ def depth_to_space(site: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 @reads("Squeeze", static=[1])
 def squeeze(site: Site, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = {axis_of(axis, len(x.shape)) for axis in _either(listed, axes) or ones}
+    dropped = {axis_of(axis, len(x.shape)) for axis in either(listed, axes) or ones}
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @reads("Unsqueeze", static=[1])
 def unsqueeze(site: Site, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
-    new, sizes = _either(listed, axes) or [], list(x.shape)
+    new, sizes = either(listed, axes) or [], list(x.shape)
     for axis in sorted(axis_of(axis, len(x.shape) + len(new)) for axis in new):
         sizes.insert(axis, 1)
     return ops.reshape(x, sizes)
@@ -116,7 +116,7 @@ def split(
     length = x.shape[axis_of(axis, len(x.shape))]
     each = ceil_div(length, site.outputs)
     even = [max(min(each, length - n * each), 0) for n in range(site.outputs)]
-    return ops.split(x, _either(listed, split) or even, axis=axis)
+    return ops.split(x, either(listed, split) or even, axis=axis)
 
 
 @reads("Slice", static=[1, 2, 3, 4])
@@ -169,7 +169,7 @@ def pad(
     pads: Any = None,
     value: float = 0.0,
 ) -> Tensor:
-    amounts, x = _either(listed, pads) or [], _value(x)
+    amounts, x = either(listed, pads) or [], _value(x)
     chosen = range(x.ndim) if axes is None else [axis_of(axis, x.ndim) for axis in axes]
     value = value if fill is None else fill.item()
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):

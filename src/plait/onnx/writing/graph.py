@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from plait.core.errors import Unsupported
 from plait.graph.nodes import Value
+from plait.onnx.ties import MOVES
 from plait.onnx.writing.steps import BATCHES, depends_on_the_batch
 
 
@@ -40,6 +42,16 @@ class Writer:
             name += "_"
         self.nodes.append(helper.make_node(operator, given, [name], name, **attributes))
         return name
+
+    def reused(self, weights: Iterable[str]) -> list[str]:
+        """The weights that have several uses."""
+        sources, counts = {name: name for name in weights}, Counter[str]()
+        for node in self.nodes:
+            if node.op_type in MOVES and node.input[0] in sources:
+                sources[node.output[0]] = sources[node.input[0]]
+            else:
+                counts.update(sources[name] for name in node.input if name in sources)
+        return [name for name, count in counts.items() if count > 1]
 
     def multiples(self, value: Value) -> list[int]:
         """For each axis, how many times the batch size it is; 0 if its size is fixed."""

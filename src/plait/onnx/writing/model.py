@@ -20,6 +20,7 @@ from plait.graph.state import State
 from plait.nn import Module
 from plait.nn.parts import walk
 from plait.nn.passes import is_channels_last
+from plait.onnx.ties import TIED, Undecided
 from plait.onnx.writing.graph import Writer
 from plait.onnx.writing.operators import OPSET, WHOLE_RECIPES, written
 from plait.onnx.writing.steps import Traced, twins
@@ -46,17 +47,16 @@ def serialized(
     if sum(state.spec.nbytes for state in names) > _MOST_BYTES:
         raise Unsupported(f"{_WHO}: the weights are over 2 GiB, the limit of one ONNX file")
     function = model if preprocessing is None else _standardizing(model, samples, preprocessing)
+    graph, tied = _graph(*twins(function, samples, WHOLE_RECIPES), names)
     proto = helper.make_model(
-        _graph(*twins(function, samples, WHOLE_RECIPES), names),
+        graph,
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="plait",
         producer_version=__version__,
     )
-    helper.set_model_props(
-        proto,
-        {key: json.dumps(x) for key, x in (_metadata(classes, preprocessing) | notes).items()},
-    )
+    about = _metadata(classes, preprocessing) | notes
+    helper.set_model_props(proto, {key: json.dumps(x) for key, x in about.items()} | tied)
     content: bytes = proto.SerializeToString()
     return content
 
@@ -91,7 +91,10 @@ def _numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{n}" for n in range(count)]
 
 
-def _graph(traced: Traced, twin: Traced, names: dict[State, str]) -> onnx.GraphProto:
+def _graph(
+    traced: Traced, twin: Traced, names: dict[State, str]
+) -> tuple[onnx.GraphProto, dict[str, str]]:
+    """The graph, and the metadata that names its tied weights."""
     ours, theirs = (
         [*t.inputs, *t.states, *(y for step in t.steps for y in step.outputs)]
         for t in (traced, twin)
@@ -113,10 +116,12 @@ def _graph(traced: Traced, twin: Traced, names: dict[State, str]) -> onnx.GraphP
         w.names |= zip(step.outputs, written(w, step, other), strict=False)
     for name, value in zip(outputs, traced.outputs, strict=True):
         w.nodes.append(helper.make_node("Identity", [w.name_of(value)], [name], name))
-    return helper.make_graph(
+    tied = w.reused(name for state, name in names.items() if not isinstance(state, Undecided))
+    graph = helper.make_graph(
         w.nodes,
         "plait",
         list(map(w.declared, inputs, traced.inputs)),
         list(map(w.declared, outputs, traced.outputs)),
         weights,
     )
+    return graph, {TIED: json.dumps(tied)} if tied else {}

@@ -1,0 +1,233 @@
+"""For each operator, how it runs on another batch size than its graph was written for.
+
+A rule takes the batch, a `Call` and the node's inputs, of which at least one is `Samples`. It
+refuses a node that works along the samples' axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait import ops
+from plait.graph import trace
+from plait.graph.nodes import Type
+from plait.onnx.reading import shapes
+from plait.onnx.reading.program import Step
+from plait.onnx.reading.run import as_written
+from plait.onnx.reading.samples import Batch, Samples, mixing
+from plait.onnx.reading.table import Site, axis_of, integers
+from plait.ops.checks import Tensor
+
+
+class Call(NamedTuple):
+    step: Step
+    site: Site
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.step.attributes or {}
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Any]:
+        return as_written(self.step, self.site, list(inputs))
+
+    def listed(self, given: Any, name: str) -> list[int]:
+        return shapes.either(given, self.attributes.get(name)) or []
+
+
+def batched(batch: Batch, step: Step, site: Site, inputs: list[Any]) -> Sequence[Any]:
+    operator, call = step.node.op_type, Call(step, site)
+    if any(isinstance(x, Samples) for x in inputs):
+        return RULES[operator](batch, call, *inputs)
+    results = call(*inputs)
+    if operator == "Expand":
+        batch.expanded.append((results[0], inputs[0].shape))
+    return results
+
+
+def _each(x: Samples, results: Sequence[Any]) -> list[Any]:
+    return [None if y is None else x.like(y) for y in results]
+
+
+def _elementwise(batch: Batch, call: Call, *inputs: Any) -> Sequence[Any]:
+    real, x = batch.aligned(inputs)
+    return _each(x, call(*real))
+
+
+def _layer(batch: Batch, call: Call, x: Any, *weights: Any) -> Sequence[Any]:
+    if any(isinstance(w, Samples) for w in weights) or x.axis or x.is_hidden:
+        raise mixing()
+    y, *others = call(x.tensor, *weights)
+    return x.like(y), *(_each(x, others) if call.step.node.op_type == "MaxPool" else others)
+
+
+def _matmul(batch: Batch, call: Call, a: Any, b: Any) -> Sequence[Any]:
+    ranks = len(a.shape), len(b.shape)
+    if not isinstance(b, Samples) and ranks[1] <= 2:
+        a.spared([-1])
+        return _each(a, call(a.tensor, b))
+    if min(ranks) < 2:
+        raise mixing()
+    x, summed = (a, -1) if isinstance(a, Samples) else (b, -2)
+    x = x.with_rank(max(ranks))
+    x.spared([summed])
+    if x.axis < len(x.tensor.shape) - 2:  # The samples are among the matrices.
+        return _elementwise(batch, call, a, b)
+    if isinstance(a, Samples) and isinstance(b, Samples):
+        raise mixing()
+    return _each(x, call(x.tensor, b) if summed == -1 else call(a, x.tensor))
+
+
+def _gemm(batch: Batch, call: Call, a: Any, b: Any, c: Any = None) -> Sequence[Any]:
+    if isinstance(a, Samples) == isinstance(b, Samples):
+        raise mixing()
+    side = int(isinstance(b, Samples))
+    x, is_turned = (a, b)[side], bool(call.attributes.get(("transA", "transB")[side]))
+    x.spared([-1 if side == is_turned else -2])
+    # This factor has its samples where the result will, so the bias can be fitted to it.
+    result = x.like(ops.transpose(x.tensor) if is_turned else x.tensor, side)
+    (_, bias), _ = batch.aligned([result, c])
+    return _each(result, call(*((a, x.tensor) if side else (x.tensor, b)), bias))
+
+
+def _softmax(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
+    is_old = call.site.opset < 13
+    (first,) = x.spared([call.attributes.get("axis", 1 if is_old else -1)])
+    if is_old and first < x.axis:
+        raise mixing()
+    return _each(x, call(x.tensor))
+
+
+def _reduce(batch: Batch, call: Call, x: Samples, listed: Any = None) -> Sequence[Any]:
+    axes = x.spared(call.listed(listed, "axes"))
+    if not axes and not call.attributes.get("noop_with_empty_axes"):
+        raise mixing()
+    gone = 0 if call.attributes.get("keepdims", 1) else len({n for n in axes if n < x.axis})
+    return [x.like(call(x.tensor, listed)[0], x.axis - gone)]
+
+
+def _shape(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
+    batch.is_measured = True
+    return call(x)
+
+
+def _reshape(batch: Batch, call: Call, x: Samples, *others: Any) -> Sequence[Any]:
+    with trace.tracing() as scratch:
+        (y,) = call(scratch.input(Type(x.shape, x.tensor.dtype)), *others)
+    return [batch.reshaped(x, y.shape, hides=x.is_hidden or call.step.node.op_type == "Squeeze")]
+
+
+def _unsqueeze(batch: Batch, call: Call, x: Samples, listed: Any = None) -> Sequence[Any]:
+    if x.is_hidden:
+        return _reshape(batch, call, x, listed)
+    (y,) = call(x.tensor, listed)
+    new = {axis_of(axis, len(y.shape)) for axis in call.listed(listed, "axes")}
+    return [x.like(y, [axis for axis in range(len(y.shape)) if axis not in new][x.axis])]
+
+
+def _transpose(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
+    rank, hidden = len(x.shape), int(x.is_hidden)
+    given = call.attributes.get("perm", range(rank)[::-1])
+    order = [0] * hidden + [axis_of(axis, rank) + hidden for axis in given]
+    return [x.like(shapes.transpose(call.site, x.tensor, perm=order), order.index(x.axis))]
+
+
+def _expand(batch: Batch, call: Call, x: Samples, sizes: Any) -> Sequence[Any]:
+    x = x.with_rank(rank := max(len(x.shape), len(sizes)))
+    wanted = [1] * (x.is_hidden + rank - len(sizes)) + integers(sizes)
+    if wanted[x.axis] not in (1, x.size):
+        raise mixing()
+    wanted[x.axis] = 1
+    return _each(x, call(x.tensor, wanted))
+
+
+def _concat(batch: Batch, call: Call, *parts: Any) -> Sequence[Any]:
+    real, x = batch.aligned(parts)
+    x.spared([call.attributes["axis"]])
+    for n, part in enumerate(parts):
+        if not isinstance(part, Samples):
+            sizes = [1] * x.is_hidden + list(part.shape)
+            sizes[x.axis] = x.tensor.shape[x.axis]
+            real[n] = shapes.expand(call.site, real[n], sizes)
+    return _each(x, call(*real))
+
+
+def _split(batch: Batch, call: Call, x: Samples, *others: Any) -> Sequence[Any]:
+    x.spared([call.attributes.get("axis", 0)])
+    return _each(x, call(x.tensor, *others))
+
+
+def _gather(batch: Batch, call: Call, x: Samples, indices: Any) -> Sequence[Any]:
+    (axis,) = x.spared([call.attributes.get("axis", 0)])
+    return [x.like(call(x.tensor, indices)[0], x.axis + (indices.ndim - 1) * (axis < x.axis))]
+
+
+def _slice(batch: Batch, call: Call, x: Samples, *given: Any) -> Sequence[Any]:
+    starts, ends, axes, steps = map(
+        call.listed, (*given, *[None] * 4), ("starts", "ends", "axes", "")
+    )
+    rows = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
+    # A slice that takes every sample of the declared batch takes every sample of any.
+    kept = [
+        (start, end, axis, step)
+        for start, end, axis, step in rows
+        if range(x.shape[axis])[start:end:step] != range(x.shape[axis])
+    ]
+    x.spared(row[2] for row in kept)
+    return [x.like(shapes.slice_(call.site, x.tensor, *zip(*kept, strict=True))) if kept else x]
+
+
+def _pad(
+    batch: Batch, call: Call, x: Samples, listed: Any = None, fill: Any = None, axes: Any = None
+) -> Sequence[Any]:
+    chosen = range(-len(x.shape), 0) if axes is None else axes
+    amounts = np.reshape(call.listed(listed, "pads"), (2, -1))
+    x.spared(axis for axis, own in zip(chosen, amounts.T, strict=True) if own.any())
+    return _each(x, call(x.tensor, listed, fill, chosen))
+
+
+def _resize(
+    batch: Batch, call: Call, x: Samples, roi: Any = None, scales: Any = None, sizes: Any = None
+) -> Sequence[Any]:
+    if x.is_hidden:
+        raise mixing()
+    given, rank = call.attributes, len(x.shape)
+    chosen = [axis_of(axis, rank) for axis in given.get("axes") or range(rank)]
+    if x.axis in chosen:
+        n = chosen.index(x.axis)
+        if sizes is not None and sizes.size:
+            is_stretched = given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+            is_kept, sizes = is_stretched and sizes[n] == x.size, sizes.copy()
+            sizes[n] = x.tensor.shape[x.axis]
+        else:
+            is_kept = (roi if call.site.opset < 11 else scales)[n] == 1
+        is_crop = given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        if not is_kept or (is_crop and roi.reshape(2, -1)[:, n].tolist() != [0, 1]):
+            raise mixing()
+    return _each(x, call(x.tensor, roi, scales, sizes))
+
+
+_BY_RULE: dict[Callable[..., Sequence[Any]], str] = {
+    _elementwise: "Relu LeakyRelu PRelu Elu Sigmoid Tanh Gelu Clip HardSwish HardSigmoid Add Sub "
+    "Mul Div Pow Sum Mean Min Max Neg Abs Reciprocal Sqrt Exp Log Erf Identity Cast Dropout",
+    _layer: "Conv ConvTranspose BatchNormalization LRN MaxPool AveragePool GlobalMaxPool "
+    "GlobalAveragePool DepthToSpace",
+    _matmul: "MatMul",
+    _gemm: "Gemm",
+    _softmax: "Softmax LogSoftmax",
+    _reduce: "ReduceMean ReduceSum ReduceMin ReduceMax",
+    _shape: "Shape",
+    _reshape: "Reshape Flatten Squeeze",
+    _unsqueeze: "Unsqueeze",
+    _transpose: "Transpose",
+    _expand: "Expand",
+    _concat: "Concat",
+    _split: "Split",
+    _gather: "Gather",
+    _slice: "Slice",
+    _pad: "Pad",
+    _resize: "Resize Upsample",
+}
+RULES = {name: rule for rule, names in _BY_RULE.items() for name in names.split()}

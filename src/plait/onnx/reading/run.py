@@ -1,0 +1,77 @@
+"""Recording a program's steps in the current trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from plait.core.errors import Error, InvalidArgument, Unsupported
+from plait.graph import trace, tree
+from plait.onnx.reading.constants import folded
+from plait.onnx.reading.program import Program, Step
+from plait.onnx.reading.scopes import title
+from plait.onnx.reading.table import READERS, Site
+
+# Stands in for a reader's call: it gets the step, its site and its inputs.
+Caller: TypeAlias = Callable[[Step, Site, list[Any]], Sequence[Any]]
+
+
+def as_written(step: Step, site: Site, inputs: list[Any]) -> Sequence[Any]:
+    function = READERS[step.node.op_type].function
+    return tree.several(function(site, *inputs, **step.attributes or {}))
+
+
+@dataclass(frozen=True)
+class Run:
+    """`randoms` has the random layer of each Dropout node, by the name of its output."""
+
+    program: Program
+    training: bool
+    randoms: Mapping[str, Any]
+    call: Caller = as_written
+
+    def tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Everything that has a name, apart from what is in a branch that was not taken."""
+        program = self.program
+        known = {**program.constants, **program.states, **inputs}
+        self._follow(program.steps, known, [value.name for value in program.outputs])
+        return known
+
+    def _follow(self, steps: Sequence[Step], known: dict[str, Any], outputs: list[str]) -> None:
+        needed = {*outputs, *(name for step in steps for name in step.node.input)}
+        now = trace.current()
+        for step in steps:
+            path = ".".join(filter(None, [now.layer, step.node.name or step.node.output[0]]))
+            with _naming(step), now.in_layer(path):
+                results = self._results(step, known)
+            known |= zip(step.node.output, results, strict=False)
+            for name in needed.intersection(filter(None, step.node.output)):
+                if known.get(name) is None:
+                    raise Unsupported(
+                        f"{title(step.node)}: Plait does not give its output {name!r}"
+                    )
+
+    def _results(self, step: Step, known: dict[str, Any]) -> Sequence[Any]:
+        node, opset = step.node, self.program.opset
+        if step.attributes is None:
+            return folded(node, opset, {name: known[name] for name in node.input if name})
+        if step.branches:
+            steps, outputs = step.branches[not known[node.input[0]].item()]
+            self._follow(steps, known, outputs)
+            return [known[name] for name in outputs]
+        site = Site(opset, len(node.output), self.training, self.randoms.get(node.output[0]))
+        return self.call(step, site, [known[name] if name else None for name in node.input])
+
+
+@contextmanager
+def _naming(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{title(step.node)}: {error}") from error
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        raise InvalidArgument(
+            f"{title(step.node)}: its inputs and attributes do not fit ({e})"
+        ) from e

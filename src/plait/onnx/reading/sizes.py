@@ -1,0 +1,153 @@
+"""Inputs of other sizes than a file declares. Its graph may have the declared ones built in."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from plait.core.errors import Error, InvalidArgument
+from plait.core.layout import Shape
+from plait.graph import trace
+from plait.graph.nodes import Type
+from plait.onnx.reading.batching import batched
+from plait.onnx.reading.constants import MAX_ELEMENTS
+from plait.onnx.reading.run import Run
+from plait.onnx.reading.samples import Batch, Samples
+from plait.onnx.reading.scopes import every, title
+
+# Stands for a free batch size in rehearsals. Few tensors have it as another of their sizes.
+_ANY_BATCH = 23
+
+
+def results_for(run: Run, inputs: Mapping[str, Any]) -> list[Any]:
+    """Records the outputs, and refuses sizes at which their rows would not be the samples."""
+    program = run.program
+    for value in program.inputs:
+        _check_input(value, inputs[value.name])
+    data = [value for value in program.inputs if value.name not in program.static]
+    declared = {value.name: _fixed(value, inputs[value.name].shape) for value in data}
+    others = [value for value in data if declared[value.name] != inputs[value.name].shape]
+    try:
+        return _results(run, inputs, data, declared)
+    except Error as error:
+        if not others:
+            raise
+        facts = (
+            f"the input {value.name!r} is {inputs[value.name].shape}, and the file declares "
+            f"{_written(value)}"
+            for value in others
+        )
+        raise type(error)(f"OnnxModel: {'; '.join(facts)}: {error}") from error
+
+
+def _results(
+    run: Run,
+    inputs: Mapping[str, Any],
+    data: list[onnx.ValueInfoProto],
+    declared: Mapping[str, Shape],
+) -> list[Any]:
+    program, outputs = run.program, [value.name for value in run.program.outputs]
+    # Each first axis: its declared size, or None if it is free; and its given one.
+    firsts = {
+        value.name: (_fixed(value, (None,) * len(shape))[0], shape[0])
+        for value in data
+        if (shape := inputs[value.name].shape)
+    }
+    changed = (pair for pair in firsts.values() if pair[0] not in (None, pair[1]))
+    fixed, given = next(changed, next(iter(firsts.values()), (1, 1)))
+    batch = [name for name, pair in firsts.items() if pair in ((fixed, given), (None, given))]
+    count = fixed or _ANY_BATCH
+    ours, theirs = (
+        {name: (count, *shape[1:]) if name in batch else shape for name, shape in shapes.items()}
+        for shapes in ({name: inputs[name].shape for name in declared}, declared)
+    )
+    if ours != theirs:
+        _check_rows(run, inputs, ours, theirs, count)
+    if fixed in (None, given) or program.static:
+        known = run.tensors(inputs)
+        for value in program.outputs:
+            rows = known[value.name].shape[:1]
+            is_promised = rows == (1,) and _first_name(value) in map(_first_name, data)
+            if rows != (given,) and (fixed not in (None, given) or (is_promised and not fixed)):
+                raise _not_by_sample(value.name, known[value.name].shape)
+        return [known[name] for name in outputs]
+    return _with_batch(run, inputs, batch, Batch(count, given))
+
+
+def _with_batch(run: Run, inputs: Mapping[str, Any], names: list[str], batch: Batch) -> list[Any]:
+    marked = {name: Samples(inputs[name], 0, batch.declared) for name in names}
+    known = replace(run, call=functools.partial(batched, batch)).tensors({**inputs, **marked})
+    results = []
+    for value in run.program.outputs:
+        if isinstance(y := known[value.name], Samples):
+            if (y.axis, y.size) != (0, batch.declared):
+                raise _not_by_sample(value.name, y.tensor.shape)
+        elif batch.is_measured:
+            raise _not_by_sample(value.name, y.shape)
+        results.append(y.tensor if isinstance(y, Samples) else y)
+    return results
+
+
+def _not_by_sample(name: str, shape: Shape) -> InvalidArgument:
+    return InvalidArgument(f"the output {name!r} would be {shape}, and its rows not the samples")
+
+
+def _check_rows(
+    run: Run,
+    inputs: Mapping[str, Any],
+    ours: Mapping[str, Shape],
+    theirs: Mapping[str, Shape],
+    count: int,
+) -> None:
+    """What has a row for each of `count` samples at their sizes must have that at ours."""
+
+    def rehearsed(shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        with trace.tracing() as scratch:
+            own = {n: scratch.input(Type(shape, inputs[n].dtype)) for n, shape in shapes.items()}
+            return replace(run, training=False).tensors({**inputs, **own})
+
+    if any(math.prod(shape[1:]) > MAX_ELEMENTS for shape in theirs.values()):
+        return
+    try:
+        before = rehearsed(theirs)
+    except Error:
+        return  # The declared sizes do not fit the graph, so they say nothing about it.
+    after, nodes = rehearsed(ours), every(step.node for step in run.program.steps)
+    titles = {node.output[0]: title(node) for node in nodes if node.op_type == "Reshape"}
+    titles |= {value.name: f"the output {value.name!r}" for value in run.program.outputs}
+    for name in (name for name in titles if name in before and name in after):
+        if before[name].shape[:1] == (count,) != after[name].shape[:1]:
+            raise InvalidArgument(f"{titles[name]} would not have one row for each sample")
+
+
+def _fixed(declared: onnx.ValueInfoProto, free: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The declared shape, with the sizes of `free` where it has none."""
+    sizes = declared.type.tensor_type.shape.dim
+    return (
+        tuple(s.dim_value if s.dim_value > 0 else n for s, n in zip(sizes, free, strict=False))
+        or free
+    )
+
+
+def _first_name(declared: onnx.ValueInfoProto) -> object:
+    """That of its first size. Without one, something that equals nothing else."""
+    sizes = declared.type.tensor_type.shape.dim
+    return (sizes and sizes[0].dim_param) or object()
+
+
+def _written(declared: onnx.ValueInfoProto) -> str:
+    sizes = declared.type.tensor_type.shape.dim
+    return f"({', '.join(str(size.dim_param or size.dim_value or '?') for size in sizes)})"
+
+
+def _check_input(declared: onnx.ValueInfoProto, given: Any) -> None:
+    kind = declared.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type) if kind.elem_type else given.dtype
+    if given.dtype != dtype or (kind.HasField("shape") and len(kind.shape.dim) != len(given.shape)):
+        raise InvalidArgument(
+            f"OnnxModel: the input {declared.name!r} is {given.dtype} {given.shape}; the model "
+            f"takes {dtype} {_written(declared)}"
+        )

@@ -1,0 +1,92 @@
+"""Where a graph uses its initializers."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from plait.onnx.reading.constants import FOLDED
+from plait.onnx.reading.scopes import Names, branches, every
+from plait.onnx.reading.table import READERS
+from plait.onnx.ties import MOVES
+
+WEIGHT, CONSTANT = "weight", "constant"
+_STATISTICS = {("BatchNormalization", 3): "running_mean", ("BatchNormalization", 4): "running_var"}
+
+
+class Use(NamedTuple):
+    """The input `position` of `node` is the array `name`, after the nodes `moves`.
+
+    `role` is WEIGHT, CONSTANT, or the name of a statistic. The node is at `place` in `graph`.
+    """
+
+    name: str
+    role: str
+    moves: tuple[onnx.NodeProto, ...]
+    node: onnx.NodeProto
+    position: int
+    graph: onnx.GraphProto
+    place: int
+
+
+def deciding(graph: onnx.GraphProto) -> set[str]:
+    """The names whose values, not just their shapes, decide a shape."""
+    found: set[str] = set()
+    for node in reversed(list(every(graph.node))):
+        if node.op_type in FOLDED and not found.isdisjoint(node.output):
+            found.update(node.input)
+        elif reader := READERS.get(node.op_type):
+            found.update(name for n, name in enumerate(node.input) if n in reader.static)
+    return found - {""}
+
+
+def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[Use, int]]:
+    """Each use of the names in `keys`, and how many with its key and role come before it.
+
+    Only one branch of an If runs, so each counts from the same number.
+    """
+    fixed = deciding(graph)
+    sources: dict[str, tuple[str, tuple[onnx.NodeProto, ...]]] = {name: (name, ()) for name in keys}
+
+    def role(node: onnx.NodeProto, position: int) -> str:
+        reader = READERS.get(node.op_type)
+        is_folded = node.op_type in FOLDED and not fixed.isdisjoint(node.output)
+        if is_folded or not reader or position in reader.static:
+            return CONSTANT
+        return _STATISTICS.get((node.op_type, position), WEIGHT)
+
+    def visit(own: onnx.GraphProto, counts: Counter[tuple[str, str]]) -> Iterator[tuple[Use, int]]:
+        results = {value.name for value in own.output}
+        for place, node in enumerate(own.node):
+            before = counts.copy() if branches(node) else counts
+            for branch in branches(node):
+                yield from visit(branch, inner := before.copy())
+                counts |= inner
+            for position, given in enumerate(node.input):
+                if given not in sources or node.op_type == "Shape":
+                    continue
+                name, moves = sources[given]
+                if node.op_type in MOVES and not position and node.output[0] not in results:
+                    sources[node.output[0]] = name, (*moves, node)
+                    continue
+                use = Use(name, role(node, position), moves, node, position, own, place)
+                yield use, counts[keys[name], use.role]
+                counts[keys[name], use.role] += 1
+
+    return list(visit(graph, Counter()))
+
+
+def redirect(uses: Sequence[tuple[Use, str]], names: Names) -> None:
+    """Makes each use take the array that is named beside it, through moves of its own."""
+    for use, name in sorted(uses, key=lambda pair: -pair[0].place):
+        moves = []
+        for move in use.moves:
+            if move.op_type != "Identity":
+                moves.append(own := onnx.NodeProto())
+                own.CopyFrom(move)
+                own.input[0], name = name, names.fresh(f"{name}.{move.op_type}")
+                own.output[0] = name
+        use.node.input[use.position] = name
+        for move in reversed(moves):
+            use.graph.node.insert(use.place, move)
