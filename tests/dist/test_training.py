@@ -54,6 +54,11 @@ def synchronized_steps():
         theirs.accuracy,
         8,
     )
+    other = convnet(7).state_dict()
+    many.model.load_state_dict(other if mesh.world.rank else many.state_dict())
+    with pytest.raises(plait.InvalidArgument, match="the ranks have different weights"):
+        many.step(*own)
+    many.load_state_dict(other)
     # Buckets leave while the backward pass is still under way.
     names = [
         getattr(step.task.op, "title", step.name)

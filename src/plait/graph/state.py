@@ -24,6 +24,7 @@ class State(Syntax):
     """
 
     _version = object()
+    _loads = 0  # How many state dicts it has been loaded from.
     _copy: DeviceArray | None = None
     _copied: object = None  # The version that the copy holds.
     _is_behind = False  # Whether only the copy holds it.

@@ -73,3 +73,4 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
         raise InvalidArgument(f"{who}: {'; '.join(problems[:8])}{more}")
     for name, array in given.items():
         states[name].load(array)
+        states[name]._loads += 1

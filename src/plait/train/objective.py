@@ -163,11 +163,12 @@ class Objective:
         refusal = None if who == "plan" else self._refusal(target)
         if self.ranks is None:
             return Batch(x, target, samples, None, refusal)
-        frozen = [n for n, parameter in enumerate(self.parameters().values()) if parameter.frozen]
+        parts = self.parts()
+        frozen = [n for n, own in enumerate(states.parameters(parts).values()) if own.frozen]
         shared = [settings(), self.mixed, self.weights, f"frozen {frozen}"]
         if self.is_sharded:
             shared.insert(0, f"samples of {[to_any_array(x, who).shape[1:] for x in arrays]}")
-        spread = self.ranks.spread(who, samples, ", ".join(map(str, shared)))
+        spread = self.ranks.spread(who, samples, ", ".join(map(str, shared)), parts)
         x, target = with_stand_in((x, target))
         return Batch(x, target, sum(spread.counts), spread, refusal)
 

@@ -44,11 +44,16 @@ class Pretrained:
     preprocessing: Preprocessing | None
     classes: tuple[str, ...] | None
     _source: str = field(repr=False)
+    # A run's bias as it was trained, without the shift that its state has.
+    _unshifted: Mapping[str, Array] = field(default_factory=dict, repr=False)
 
     def model(
         self, classes: Sequence[str] | None = None, *, size: int | tuple[int, int] | None = None
     ) -> Module:
-        """The network with these weights. For `classes` not its own, its last layer is new."""
+        """The network with these weights. For `classes` not its own, its last layer is new.
+
+        Given any `classes`, it is ready for training, and so lacks a run's shift.
+        """
         if isinstance(classes, str) or not isinstance(classes, Sequence | None):
             raise InvalidArgument(f"model: classes is {classes!r}; it must be a list of names")
         if size is None and self.preprocessing:
@@ -57,6 +62,7 @@ class Pretrained:
         channels, count = _ends(self.name, state)
         count = len(classes) if classes else count or 1
         made = models.create(self.name, classes=count, channels=channels, size=size)
+        state |= self._unshifted if classes else {}
         if classes and tuple(classes) != self.classes:
             state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
         try:
@@ -134,7 +140,10 @@ def _from_checkpoint(source: object, saved: checkpoint.Checkpoint, name: str | N
         raise _unknown(source)
     state = {key: x for key, x in saved.state.items() if not matches(key, "loss")}
     preprocessing = Preprocessing(**as_record(saved.preprocessing), _may_change=_freedom(name))
-    return Pretrained(name, State(state, saved._history), preprocessing, saved.classes, str(source))
+    own = {key: x for key, x in saved._trained_state.items() if x is not saved.state[key]}
+    return Pretrained(
+        name, State(state, saved._history), preprocessing, saved.classes, str(source), own
+    )
 
 
 def _freedom(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,10 @@ def shard_of(part: object) -> Shard | None:
     return part._shard if isinstance(part, Parameter) else None
 
 
+def _loads_in(parts: Sequence[tuple[str, Any]]) -> int:
+    return sum(part._loads for _, part in parts if isinstance(part, State))
+
+
 def ranks_of(mesh: Any, sync_batch_norm: Any, parts: Sequence[tuple[str, Any]]) -> Ranks | None:
     for name, part in parts:
         if (shard := shard_of(part)) and shard.mesh is not mesh:
@@ -48,7 +53,7 @@ class Ranks:
     def __init__(self, mesh: Any, sync_batch_norm: Any, parts: Sequence[tuple[str, Any]]) -> None:
         if not isinstance(mesh, dist.Mesh):
             raise InvalidArgument(f"Network: mesh is {mesh!r}; expected a plait.dist.Mesh")
-        self.mesh, self.world = mesh, mesh.world
+        self.mesh, self.world, self._loads = mesh, mesh.world, _loads_in(parts)
         states = {name: part for name, part in parts if isinstance(part, State)}
         listed = f"sync_batch_norm={sync_batch_norm!r}, state {states}"
         agree("Network", [self.world], listed)
@@ -60,6 +65,17 @@ class Ranks:
             flat = np.ascontiguousarray(state.value).reshape(-1)
             state.load(dist.broadcast(flat, group=self._sharers(state)).reshape(state.shape))
 
+    def _check_the_weights(self, who: str, parts: Sequence[tuple[str, Any]]) -> None:
+        """A state dict that one rank alone has loaded would have each train a model of its own."""
+        total = 0
+        for _, part in parts:
+            if isinstance(part, State) and not shard_of(part):
+                total = zlib.crc32(part.value.tobytes(), total)
+        if len(set(gathered(who, self.world, total, "comparing the weights"))) > 1:
+            raise InvalidArgument(
+                f"{who}: the ranks have different weights; call load_state_dict on all of them"
+            )
+
     def go_on_from(self, settings: Mapping[str, Any]) -> None:
         """Unless the caller has chosen, a resumed run keeps the batch norm that it had."""
         if not self._is_chosen:
@@ -69,8 +85,15 @@ class Ranks:
         """The ranks that have the same values of it."""
         return self.mesh.data if shard_of(part) else self.world
 
-    def spread(self, who: str, samples: int, settings: object) -> Spread:
-        if not any(counts := gathered(who, self.world, samples, f"with {settings}")):
+    def spread(
+        self, who: str, samples: int, settings: object, parts: Sequence[tuple[str, Any]]
+    ) -> Spread:
+        loads = _loads_in(parts)
+        told = gathered(who, self.world, 2 * samples + (loads != self._loads), f"with {settings}")
+        if any(number % 2 for number in told):
+            self._check_the_weights(who, parts)
+        self._loads, counts = loads, tuple(number // 2 for number in told)
+        if not any(counts):
             raise InvalidArgument(f"{who}: the batch is empty on every rank")
         return Spread(self.world, counts, self.syncs_batch_norm)
 

@@ -110,7 +110,7 @@ def preprocessing_of(
     source: object, config: Mapping[str, Any], channels: int, classes: int, may_change: str
 ) -> Preprocessing:
     """It refuses a configuration that Plait cannot follow. The two counts are the weights'."""
-    about = _IMAGENET | dict(config)
+    about = _IMAGENET | ({"interpolation": "bicubic"} if config else {}) | dict(config)
     try:
         if problems := list(_problems(config, channels, classes) if config else ()):
             raise DataError(f"{source}: Plait cannot follow its {CONFIG}: {'; '.join(problems)}")
