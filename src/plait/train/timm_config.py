@@ -25,6 +25,7 @@ _IMAGENET: dict[str, Any] = {
     "crop_pct": 0.875,
     "interpolation": "bilinear",
 }
+_TIMM: dict[str, Any] = {**_IMAGENET, "interpolation": "bicubic"}
 _AVERAGES = ["avg", "fast", "fastavg", "fast_avg"]
 _FIELDS: dict[str, list[Any]] = {
     "global_pool": _AVERAGES,
@@ -110,7 +111,7 @@ def preprocessing_of(
     source: object, config: Mapping[str, Any], channels: int, classes: int, may_change: str
 ) -> Preprocessing:
     """It refuses a configuration that Plait cannot follow. The two counts are the weights'."""
-    about = _IMAGENET | ({"interpolation": "bicubic"} if config else {}) | dict(config)
+    about = (_TIMM if config else _IMAGENET) | dict(config)
     try:
         if problems := list(_problems(config, channels, classes) if config else ()):
             raise DataError(f"{source}: Plait cannot follow its {CONFIG}: {'; '.join(problems)}")
