@@ -16,9 +16,9 @@ def command(*arguments, cwd=None):
     return subprocess.run(words, capture_output=True, text=True, cwd=cwd)
 
 
-def accuracy(done):
+def accuracy(done, name="accuracy"):
     assert done.returncode == 0, done.stderr
-    return float(re.search(r"accuracy ([\d.]+)%", done.stdout)[1])
+    return float(re.search(rf"{name} ([\d.]+)%", done.stdout)[1])
 
 
 def inside(*arguments):

@@ -84,9 +84,11 @@ def test_a_segmenter_with_four_bands_and_a_void_trains_and_scores_what_counts(tm
             save(tmp_path / f"set/tiles/{split}/{n}.tif", bands)
             save(tmp_path / f"set/cover/{split}/{n}_ids.png", ids)
             voids += (ids == 255).sum() * (split == "val")
-    score = accuracy(command("train", "set", "--epochs", 10, "--lr", 0.01, cwd=tmp_path))
+    score = accuracy(
+        command("train", "set", "--epochs", 10, "--lr", 0.01, cwd=tmp_path), "mean IoU"
+    )
     report = printed("evaluate", "runs/set", "set", cwd=tmp_path)
-    assert score == pytest.approx(100 * report["accuracy"], abs=0.01)
+    assert score == pytest.approx(100 * report["mean_iou"], abs=0.01)
     assert min(own["iou"] for own in report["per_class"].values()) > 0.8
     assert (report["classes"], np.sum(report["confusion"])) == (
         ["0", "1", "2"],

@@ -111,7 +111,7 @@ def test_a_segmenter_from_pairs_to_masks(tmp_path):
         save(tmp_path / f"set/images/{n}.png", image)
         save(tmp_path / f"set/masks/{n}.png", mask)
     options = "--model", "autoencoder", "--size", 17, "--epochs", 12, "--lr", 0.003
-    assert accuracy(command("train", "set", *options, cwd=tmp_path)) > 95
+    assert accuracy(command("train", "set", *options, cwd=tmp_path), "mean IoU") > 85
     report = json.loads(command("evaluate", "runs/set", "set", "--json", cwd=tmp_path).stdout)
     assert report["per_class"]["255"]["iou"] > 0.85
     save(tmp_path / "wide.png", images[0].repeat(3, 1))

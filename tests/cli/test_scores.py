@@ -67,7 +67,7 @@ def test_the_balanced_accuracy_picks_the_best_epoch(home, run):
     assert plait.load_checkpoint(home[0] / run).epoch == 1 + merits.index(max(merits))
 
 
-def test_every_way_gives_one_label_and_the_probabilities_are_calibrated(home):
+def test_every_way_gives_one_label(home):
     folder, _, arrays = home
     lines = list(
         map(json.loads, inside("predict", folder / "on", folder / "files", "--json").splitlines())
@@ -85,13 +85,18 @@ def test_every_way_gives_one_label_and_the_probabilities_are_calibrated(home):
     ):
         assert logits.argmax(1).tolist() == labels
     assert json.loads(session.get_modelmeta().custom_metadata_map["shift"]) == saved.shift.tolist()
-    chances = np.array([line["probabilities"]["defect"] for line in lines])
-    deviations = (images.mean((1, 2, 3)) - 100) / 20
-    exact = 1 / (1 + (1 - SHARE) / SHARE * np.exp(DISTANCE * (DISTANCE / 2 - deviations)))
-    shifted = 19 * chances / (1 + 18 * chances)
-    assert np.abs(chances - exact).mean() < 0.04 < 0.2 < np.abs(shifted - exact).mean()
-    assert chances.mean() == pytest.approx(SHARE, abs=0.015)
     assert np.mean(labels) > 3 * SHARE
+
+
+def test_the_probabilities_are_calibrated(home):
+    """Beside those that Bayes' rule gives, for the model at the end of its schedule."""
+    folder, _, arrays = home
+    lines = inside("predict", folder / "on/last.safetensors", folder / "files", "--json")
+    chances = np.array([json.loads(line)["probabilities"]["defect"] for line in lines.splitlines()])
+    deviations = (arrays["x_test"][::4].mean((1, 2)) - 100) / 20
+    exact = 1 / (1 + (1 - SHARE) / SHARE * np.exp(DISTANCE * (DISTANCE / 2 - deviations)))
+    assert np.abs(chances - exact).mean() < 0.02
+    assert chances.mean() == pytest.approx(SHARE, abs=0.015)
 
 
 def test_a_corrected_run_resumes_to_the_same_bytes_and_lends_its_true_bias(home, monkeypatch):
@@ -165,7 +170,22 @@ def test_the_iou_is_summed_over_the_split_at_the_masks_own_sizes(tmp_path):
         )
         save(tmp_path / f"set/{split}/masks/{n}.png", mask)
     run, data = tmp_path / "run", tmp_path / "set"
-    said = inside("train", data, "--size", 16, "--epochs", 5, "--augment", "none", "--out", run)
+    said = inside(
+        "train",
+        data,
+        "--model",
+        "autoencoder",
+        "--size",
+        17,
+        "--epochs",
+        12,
+        "--lr",
+        0.003,
+        "--augment",
+        "none",
+        "--out",
+        run,
+    )
     for _ in "new", "again":
         inside("predict", run, data / "val/images", "--out", tmp_path / "made")
     true, made = (

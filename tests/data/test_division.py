@@ -142,7 +142,7 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
     for name, count in {"a": r.randint(5, 30), "b": r.randint(1, 4), "c": 2}.items():
         for n in range(count):
             save(folder / f"{name}/{n}.png", photo(f"{seed}{name}{n}", 4))
-    batches, epoch_batches = plait.train.loop.batches, plait.train.loop.epoch_batches
+    batches, epoch_batches = plait.train.validation.batches, plait.train.loop.epoch_batches
 
     def validating(split, *more, **options):
         scored.append(pictures_in(split))
@@ -152,7 +152,7 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
         trained.update(pictures_in(split))
         return epoch_batches(split, *more, **options)
 
-    monkeypatch.setattr(plait.train.loop, "batches", validating)
+    monkeypatch.setattr(plait.train.validation, "batches", validating)
     monkeypatch.setattr(plait.train.loop, "epoch_batches", training)
     model, compared = nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), 0
     for generation in range(6):

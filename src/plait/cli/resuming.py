@@ -44,7 +44,7 @@ def data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) ->
 
 def run_to_resume(stem: Path, path: Path, given: Choices, flags: Flags) -> Path:
     """The run beside `stem` that was trained on this data; or if none is near, a free folder."""
-    fitting, near = dict[Path, bool](), list[Path]()
+    fitting, near = dict[Path, int](), list[Path]()
     hashes: Array | None = None
     with muted():
         for folder in _runs(stem) if os.path.lexists(path) else ():
@@ -60,11 +60,9 @@ def run_to_resume(stem: Path, path: Path, given: Choices, flags: Flags) -> Path:
                     if saved._record is not None:
                         data = avoiding(data, [saved._history])[0]
                     if was_trained_on(saved._settings, data.train):
-                        fitting[folder] = _is_unfinished(
-                            saved, choices.resumed(folder, saved, given)
-                        )
+                        fitting[folder] = _aptness(folder, saved, given)
             near += [folder] * is_near
-    if len(found := [folder for folder in fitting if fitting[folder]] or list(fitting)) == 1:
+    if len(found := [x for x in fitting if fitting[x] == max(fitting.values())]) == 1:
         return found[0]
     if found:
         raise DataError(
@@ -72,7 +70,7 @@ def run_to_resume(stem: Path, path: Path, given: Choices, flags: Flags) -> Path:
         )
     if near:
         raise DataError(
-            f"{path}: no run in {stem.parent} has just these training images and options. The "
+            f"{path}: no run in {stem.parent} has just these training images. The "
             f"candidates are {listed(near, 20)}; pick one by --out, or leave out --resume"
         )
     return numbered(stem, _is_unbegun)
@@ -103,6 +101,11 @@ def _may_know(saved: Checkpoint, hashes: Array) -> bool:
     return saved._record is None or bool(identity.recorded(saved._record, hashes).mean() > 0.5)
 
 
-def _is_unfinished(saved: Checkpoint, chosen: Choices) -> bool:
+def _aptness(folder: Path, saved: Checkpoint, given: Choices) -> int:
+    """2 if it is unfinished, 1 if it is finished, and 0 if it cannot go on with these options."""
+    try:
+        chosen = choices.resumed(folder, saved, given)
+    except DataError:
+        return 0
     has_stalled = chosen.patience and saved.epoch - saved._position.best_epoch >= chosen.patience
-    return saved.epoch < chosen.epochs and not has_stalled
+    return 2 if saved.epoch < chosen.epochs and not has_stalled else 1

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ from plait.nn.parts import pass_history
 from plait.optim.schedules import Schedule
 from plait.runtime import devices
 from plait.train import migration, snapshot
-from plait.train.checkpoint import BEST, Checkpoint, Position, load_checkpoint
+from plait.train.checkpoint import Checkpoint, Position
 from plait.train.decision import Shift
 from plait.train.history import History, State, avoiding, histories_in
 from plait.train.log.events import EVENTS, Events
@@ -40,6 +39,7 @@ from plait.train.migration import FirstPreprocessing
 from plait.train.network import Network
 from plait.train.progress import Display
 from plait.train.recipe import SAVE_EVERY, Recipe, check_resumable, settings_of
+from plait.train.resuming import resumed
 from plait.train.run_folder import RunFolder
 from plait.train.scoring import as_taken, evaluated
 from plait.train.tally import Scores
@@ -140,7 +140,10 @@ class Run:
         self._at, self._saved_at = Position(), time.monotonic()
         self._interrupts = Interrupts(enabled=self.folder is not None)
         if self.folder and saved:
-            self._resume(self.folder.path, saved)
+            hint = migration.HINT * isinstance(saved.preprocessing, FirstPreprocessing)
+            check_resumable(self.folder.path, saved._settings, self._settings, hint)
+            self._at = resumed(self.net, self.data, self.recipe, self.folder.path, saved)
+            self.shift = Shift.stored_in(saved._training)
         for name, value in {"position": self._at, **self._settings}.items():
             agree("fit", [self._world], f"with the {name} {value}")
         size = len(self.data.train)
@@ -150,47 +153,6 @@ class Run:
         )
         if done:
             self._display.line(f"resuming after {self._where()}")
-
-    def _resume(self, path: Path, saved: Checkpoint) -> None:
-        hint = migration.HINT * isinstance(saved.preprocessing, FirstPreprocessing)
-        check_resumable(path, saved._settings, self._settings, hint)
-        self._at, self.shift = (
-            dataclasses.replace(saved._position),
-            Shift.stored_in(saved._training),
-        )
-        self.net.load_state_dict(snapshot.divided(self.net, saved._trained_state))
-        agree(
-            "fit", [self._world], f"from the position {self._at}, and {self.recipe.epochs} epochs"
-        )
-        if self._at.epoch < self.recipe.epochs and self.data.validation and self._at.best_epoch:
-            try:
-                self._score_the_best_again(path)
-            finally:
-                self.net.load_state_dict(snapshot.divided(self.net, saved._trained_state))
-        try:
-            snapshot.restore(self.net, snapshot.divided(self.net, saved._training))
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise DataError(
-                f"{path}: its training state does not fit this network ({error})"
-            ) from error
-
-    def _score_the_best_again(self, path: Path) -> None:
-        """The validation data or the loss may have changed, and with them what a score means."""
-        at = self._at
-        try:
-            best = load_checkpoint(path / BEST)
-        except DataError as error:
-            notify(f"{error}; the best epoch will be one of those to come")
-            at.best_epoch, at.best_merit = at.epoch, ()
-            return
-        self.net.load_state_dict(snapshot.divided(self.net, best._trained_state))
-        now = merit(validated(self.net, self.data, self.recipe.batch_size, self._shifted_by))
-        if best.epoch == at.best_epoch and at.best_merit and abs(now[0] - at.best_merit[0]) > 1e-4:
-            notify(
-                f"{path}: the validation is not what it was; epoch {best.epoch}, the best so far, "
-                f"now scores {now[0]:.2%}"
-            )
-        at.best_epoch, at.best_merit = best.epoch, now
 
     @property
     def _shifted_by(self) -> Array | None:
