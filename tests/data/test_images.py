@@ -158,3 +158,11 @@ def test_a_data_set_s_preprocessing_gives_what_it_is_trained_on():
     data = plait.data.Dataset(split, preprocessing=how)
     for x in data.preprocessing(split.images), next(split.batches(12, data.preprocessing))[0]:
         np.testing.assert_allclose(x, (split.images / 255 - 0.4) / 0.2, atol=1e-5)
+
+
+def test_arrays_on_another_scale_are_converted_or_refused():
+    how = plait.data.Preprocessing((100,), (50,), size=(2, 2))
+    pixels = np.arange(0, 200, 50, np.uint8).reshape(1, 1, 2, 2)
+    np.testing.assert_allclose(how(pixels.astype(np.uint16) * 257), how(pixels), atol=1e-5)
+    with pytest.raises(plait.InvalidArgument, match="run from 0 to 1"):
+        how(pixels / 255)

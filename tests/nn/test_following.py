@@ -1,6 +1,7 @@
 """A cached plan follows what `forward` reads from outside its arguments."""
 
 import argparse
+import configparser
 import functools
 import random
 import types
@@ -93,7 +94,15 @@ VARIABLES = [
     (TWOS + "\nheld = nn.Apply(lambda x, a: x * a.max(), a=A)", "self.held(x)", "A[:] = 3"),
     ("", "x * self.own.max()", "model.own = model.own + 1"),
     ("A = np.ones(2)", "x * len(A)", "A = np.ones(3)"),
-    ("A = torch.full((3,), 2.0)", "x * A", "A += 1"),
+    ("A = torch.full((3,), 2.0)", "x * A[:]", "A += 1"),
+    (TWOS + "\ndef f(v):\n    return v * A", "(f(x) + f(np.ones(3, 'f')) * x) / 2", "A[:] = 3"),
+    (
+        "c = configparser.ConfigParser()\nc['m'] = {'k': 2}",
+        "x * int(c['m']['k'])",
+        "c['m']['k'] = '3'",
+    ),
+    ("held = torch.nn.Linear(1, 1)\nk = 2", "x * k", "k = 3"),
+    ("c = argparse.Namespace(k='relu', step=0)\nk = 2", "getattr(ops, c.k)(x * k)", "k = 3"),
 ]
 INPUTS = [
     (TWOS, "x * A", "A[:] = k"),
@@ -104,11 +113,13 @@ INPUTS = [
     (TWOS + "\nc = {'a': A}", "x * c['a']", "A[:] = k"),
     (TWOS + "\nheld = [A]", "x * self.held[0]", "held[0] = np.full(3, k, np.float32)"),
     (TWOS + "\nheld = (lambda a: lambda x: x * a)(A)", "self.held(x)", "A[:] = k"),
+    ("A = torch.ones(3)", "x * A", "A.data = torch.full((3,), float(k))"),
+    (TWOS + "\ndef f(x):\n    a = A[:3]\n    return x * a", "f(x)", "A[:] = k"),
     ("", "x * self.table", "Model.table[:] = k"),
     ("", "x * self.own", "model.own[:] = k"),
     ("", "x * self.own", "model.own = np.full(3, k, np.float32)"),
 ]
-LIBRARIES = {"argparse": argparse, "functools": functools, "types": types, "torch": torch}
+LIBRARIES = {x.__name__: x for x in (argparse, configparser, functools, types, torch)}
 
 
 @pytest.mark.parametrize(("setup", "expression", "change"), VARIABLES)
@@ -123,7 +134,7 @@ def test_a_change_is_followed_and_nothing_else_traces_again(setup, expression, c
 
 @pytest.mark.parametrize(("setup", "expression", "change"), INPUTS)
 def test_an_array_that_goes_to_an_operator_is_an_input(setup, expression, change):
-    space = with_forward(setup, expression)
+    space = with_forward(setup, expression, torch=torch)
     for space["k"] in range(2, 6):
         exec(change, space)
         np.testing.assert_array_equal(space["model"](X), X * space["k"])
@@ -176,6 +187,30 @@ class Model(nn.Module):
     assert space["calls"] == 2
 
 
+def test_data_that_forward_does_not_read_is_not_compared():
+    space = program(
+        """
+class Data:
+    classes, images = 2, np.zeros((9, 3))
+    def __getitem__(self, n):
+        return self.images[n]
+data, args = Data(), argparse.Namespace(activation="relu", step=0)
+class Model(nn.Module):
+    def __init__(self):
+        self.layer0, self.history = nn.Identity(), np.zeros(9)
+    def forward(self, x):
+        traces.append(1)
+        return getattr(ops, args.activation)(getattr(self, f"layer{0}")(x)) * data.classes
+""",
+        argparse=argparse,
+    )
+    model = space["Model"]()
+    for space["args"].step in range(3):
+        model(X)
+        model.history[:] = space["data"].images[:] = space["args"].step + 1
+    assert len(space["traces"]) == 1
+
+
 def test_a_counter_that_forward_reads_goes_on_counting():
     space = program("""
 step = 0
@@ -210,7 +245,9 @@ def test_a_plan_keeps_its_copy():
         ("", "np.random.RandomState().rand()"),
         ("rng = np.random.default_rng(0)", "rng.random()"),
         ("held = np.random.RandomState(0)", "self.held.rand()"),
-        ("", "torch.rand(3)"),
+        ("", "torch.ones(3).normal_()"),
+        ("seed = None", "(seed and np.random.seed(seed) or np.random.rand())"),
+        ("", "(random.seed(0) or np.random.rand())"),
     ],
 )
 def test_numbers_that_would_be_drawn_once_are_refused(setup, numbers):

@@ -188,7 +188,24 @@ def test_deep_nesting_works_up_to_a_stated_limit():
     for depth in range(600):
         model = nn.Scaled(model) if depth % 50 == 0 else nn.Sequential(model)
         if depth == 490:
+            model = copy.deepcopy(model)
             net = plait.Network(model, loss="mse", optimizer=optim.SGD(0.1))
             assert net.step(x, x) > net.evaluate(x, x).loss
     with pytest.raises(plait.InvalidArgument, match="more than 500 modules"):
         model(x)
+
+
+def test_a_forward_that_takes_the_keyword_training_gets_it():
+    class Own(nn.Module):
+        def forward(self, x, **options):
+            return x * (1 + options.get("training", False))
+
+    x, own = normal(0, (2, 3)), Own()
+    for call in nn.Apply(own, training=True), lambda x: own(x, training=True):
+        np.testing.assert_array_equal(call(x), 2 * x)
+
+
+def test_two_values_for_one_tied_parameter_are_refused():
+    model = nn.Sequential(layer := nn.Linear(2, 2), layer)
+    with pytest.raises(plait.InvalidArgument, match=r"'0\.bias' and '1\.bias' differ"):
+        model.load_state_dict(model.state_dict() | {"1.bias": np.ones(2, np.float32)})

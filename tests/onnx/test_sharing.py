@@ -77,12 +77,21 @@ def test_merged_fresh_layers_train_as_pytorchs_do(tmp_path):
     assert all(parameter.frozen for parameter in ours.parameters().values())
 
 
+class InInference(nn.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x, training=False)
+
+
 @pytest.mark.parametrize("how", TWICE)
 def test_a_weight_that_may_be_tied_trains_only_when_that_is_decided(how, tmp_path):
     model = loaded(tmp_path, TWICE[how], {"w": W})
     assert_close(model(X), X @ W @ W)
     net = network(copy.deepcopy(model))
-    for train in net.step, net.forward, lambda x, _: model.gradients(x, x):
+    inner = network(InInference(model))
+    for train in net.step, net.forward, inner.step:
         with pytest.raises(plait.InvalidArgument, match=r"share 'w'.*tied=True.*tied=\['w'\]"):
             train(X, LABELS)
     apart = [X.T @ X @ W.T, (X @ W).T @ X]

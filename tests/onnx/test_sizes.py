@@ -267,3 +267,11 @@ def test_random_graphs_give_each_sample_its_row_or_are_refused(seeds, tmp_path):
         np.testing.assert_allclose(y.ravel(), np.ravel(parts), 1e-4, 1e-5, err_msg=str(steps))
         worked += 1
     assert worked > 0.25 * len(seeds)
+
+
+@pytest.mark.parametrize("batch", ["n", None])
+def test_a_built_in_one_is_refused_under_a_free_batch_size(batch, tmp_path):
+    model = plait.onnx.load(chain(tmp_path, [("Reshape", [1, -1]), ("Relu",)], (batch, *SAMPLE)))
+    assert model(normal(0, (1, *SAMPLE))).shape == (1, 32)
+    with pytest.raises(plait.InvalidArgument, match="its rows not the samples"):
+        model(normal(0, (4, *SAMPLE)))

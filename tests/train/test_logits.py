@@ -60,6 +60,18 @@ def test_an_imported_softmax_gets_no_second_one(tmp_path):
             "cross_entropy",
             "always 0.*'binary_cross_entropy'.*'mse'",
         ),
+        (
+            [lambda y: (ops.softmax(y) + ops.softmax(y * 2)) / 2],
+            LABELS,
+            "cross_entropy",
+            "a second",
+        ),
+        (
+            [lambda y: ops.maximum(1 - ops.sigmoid(y), 1e-6)],
+            TAGS,
+            "binary_cross_entropy",
+            "a second",
+        ),
         ([nn.Linear(3, 1)], TAGS[:, 0], "cross_entropy", "always 0"),
         ([nn.Linear(3, 1)], LABELS % 2, "cross_entropy", "always 0"),
         ([], TAGS, "cross_entropy", "add up to 2.*'binary_cross_entropy'"),
@@ -76,6 +88,7 @@ def test_a_pair_that_makes_no_sense_is_refused(last, target, loss, message):
 def test_probabilities_stay_where_they_are_meant():
     net = network(nn.Sigmoid(), loss="mse")
     assert net.evaluate(X, TAGS).loss == pytest.approx(np.mean((net.predict(X) - TAGS) ** 2), 1e-5)
+    assert network(lambda y: 30 * ops.sigmoid(y)).evaluate(X, LABELS).loss > 0
     soft, weighted = (
         network().evaluate(X, TAGS / 2),
         network(loss=nn.CrossEntropy()).evaluate(X, TAGS),

@@ -1,6 +1,7 @@
 """Taking paths from callers, and writing files so that a reader never sees half of one."""
 
 import os
+import reprlib
 import stat
 import uuid
 from collections.abc import Callable
@@ -62,7 +63,7 @@ def read_bytes(path: Path, check_size: Callable[[int], None] | None = None) -> b
 
 def as_path(who: str, path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise InvalidArgument(f"{who}: {path!r} is not a path")
+        raise InvalidArgument(f"{who}: {reprlib.repr(path)} is not a path")
     return Path(os.path.expanduser(path))  # Path.expanduser raises on "~name".
 
 

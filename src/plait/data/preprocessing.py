@@ -12,11 +12,11 @@ import numpy as np
 from plait import ops
 from plait.core import options
 from plait.core.arrays import AnyArray, Array, as_array
-from plait.core.dtypes import FLOAT32, UINT16
+from plait.core.dtypes import FLOAT32, UINT8, UINT16
 from plait.core.errors import DataError, InvalidArgument
 from plait.data.lazy import LazyArray, Samples, spread
 from plait.data.pixels import bands
-from plait.data.pixels.frame import BYTES, FLOATS, Frame
+from plait.data.pixels.frame import BYTES, FLOATS, INTEGERS, Frame
 from plait.data.pixels.pictures import File
 from plait.data.pixels.scale import Scale, white_of_range
 from plait.graph import views
@@ -35,6 +35,8 @@ INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 MAX_SIDE = 8192
 # Floats this many times as large as white are on another scale.
 _FAR_BEYOND = 8
+# Pixels from 0 to 1 have a smaller deviation than this, and pixels up to 255 a larger one.
+_SMALL_DEVIATION = 2
 _MEASURED_AT_ONCE, _MEASURED_LAZILY = 1 << 22, 1 << 25
 
 
@@ -156,8 +158,13 @@ class Preprocessing:
         )
         if self.size and given.ndim == 4 and given.shape[1:] != (len(self.mean), *self.size):
             given = self._framed(as_array(given, "preprocessing"))
-        if self._takes_for_bytes(given):
-            given = self._scale.applied(as_array(given, "preprocessing"), BYTES)
+        if self._is_for_larger_values(given):
+            raise InvalidArgument(
+                f"preprocessing: these pixels run from 0 to 1, and the model's white is "
+                f"{self.white:g}; multiply them by that"
+            )
+        if kind := self._kind_to_convert(given):
+            given = self._scale.applied(as_array(given, "preprocessing"), kind)
         return self._prepared(given, None)
 
     def _framed(self, images: Array) -> Array:
@@ -169,16 +176,25 @@ class Preprocessing:
             )
         return self._frame("preprocessing").refitted(images, channels)
 
-    def _takes_for_bytes(self, images: Any) -> bool:
-        """Whether these images have their white at 255, and it has not."""
-        if self.white in (None, 255) or images.dtype != np.uint8:
-            return False
-        some = images[spread(len(images), 16)] if isinstance(images, LazyArray) else images
-        return self.white != 1 or bool(as_array(some, "preprocessing").max(initial=0) > 1)
+    def _kind_to_convert(self, images: Any) -> str | None:
+        """For integers that have the white of their kind of file, where the model has another."""
+        kind = {UINT8: BYTES, UINT16: INTEGERS}.get(images.dtype)
+        if self.white is None or kind is None or self._scale.factor(kind) == 1:
+            return None
+        # Small numbers may be on the model's scale, whatever their type.
+        return kind if self._scale.factor(kind) > 1 or _largest(images) > self.white else None
+
+    def _is_for_larger_values(self, images: Any) -> bool:
+        is_large = self.white == 255 and min(self.std) > _SMALL_DEVIATION
+        return is_large and images.dtype.kind == "f" and 0 < _largest(images) <= 1
 
     def _suited_to(self, images: Samples) -> Preprocessing:
         """One that makes files into images like these, which are trained on as they are."""
-        found = rescaled(self, 255.0, "Dataset") if self._takes_for_bytes(images) else self
+        found, is_small = self, self.white == 255 and max(self.std) <= _SMALL_DEVIATION
+        if self._kind_to_convert(images) == BYTES:
+            found = rescaled(self, 255.0, "Dataset")
+        elif is_small and images.dtype.kind == "f" and _largest(images) < 1.5:
+            found = replace(self, white=1.0)  # 255 is only the default.
         if self.size and images.ndim == 4 and images.shape[2:] != self.size:
             return replace(found, size=(images.shape[2], images.shape[3]), crop=None)
         return found
@@ -210,6 +226,11 @@ class Preprocessing:
         grey = ops.reduce(cast(images, FLOAT32), "mean", axes=1, keepdims=True)
         factors = (record(by_image, tints[:, n]) for n in range(3))
         return mapped(_tinted, images, mean, scale, grey, *factors)
+
+
+def _largest(images: Any) -> float:
+    some = images[spread(len(images), 16)] if isinstance(images, LazyArray) else images
+    return float(as_array(some, "preprocessing").max(initial=0))
 
 
 def _standardize(x: Term, mean: Term, scale: Term) -> Term:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from plait.core import options
-from plait.core.arrays import Array, as_array, strides_of
-from plait.core.errors import InvalidArgument
+from plait.core.arrays import as_array, strides_of
+from plait.core.errors import Error, InvalidArgument
 from plait.core.layout import order_of
 from plait.graph.nodes import Graph, Node, Op, Type, Value
 from plait.graph.state import State
@@ -26,7 +26,7 @@ active = _active.get
 class Copy(NamedTuple):
     """A plain array that an operator got, the state that has its copy, and who made the call."""
 
-    array: Array
+    source: Any
     state: State
     code: CodeType
     offset: int
@@ -34,6 +34,9 @@ class Copy(NamedTuple):
 
 class Reads(Protocol):
     """What a traced function has read from outside its arguments."""
+
+    # The error to raise if tracing it again at once gives other nodes or other constants.
+    doubt: Error | None
 
     def is_current(self) -> bool:
         """Whether another trace would record the same nodes."""
@@ -65,6 +68,7 @@ class Trace:
         self.captured: dict[State, Value] = {}
         self.copies: list[Copy] | None = None  # They are noted while a model is followed.
         self.followed: list[Reads] = []
+        self.trained: Container[State] = ()  # The parameters that a step will update.
         self.label = ""
         self.forward: Node | None = None
         self.layer: str | None = None
@@ -84,10 +88,10 @@ class Trace:
                 raise escaped(source, who)
             return source
         if not isinstance(source, State):
-            array = as_array(source, who)
+            given, array = source, as_array(source, who)
             source = State(array, order=order_of(strides_of(array)))
             if self.copies is not None:
-                self.copies.append(Copy(array, source, *_caller()))
+                self.copies.append(Copy(given, source, *_caller()))
         if source not in self.captured:
             self.captured[source] = Value(source.shape, source.dtype, self)
         return self._replaced.get(source, self.captured[source])

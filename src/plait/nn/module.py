@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, SupportsIndex
 
 from plait import ops
 from plait.core.arrays import Array, as_any_array
@@ -52,23 +52,24 @@ class Module(HasParts):
         """Runs inference on arrays. Inside a traced function, records `forward`.
 
         With `training=True` it is a training pass in which no state changes. Inside another
-        module, the mode is by default that one's. `out` and `blend` work as they do for operators.
+        module, the mode is by default that one's, and a `forward` that takes `training` itself gets
+        it instead. `out` and `blend` work as they do for operators.
         """
         who, now = type(self).__name__, passes.current_pass()
-        if training is not None:
-            training = flag(who, "training", training)
+        mode = None if training is None else flag(who, "training", training)
         if not trace.active():
             if options:
                 raise InvalidArgument(f"{who}: pass inputs by position")
-            record = functools.partial(self, training=True) if training else self
-            y = self._plans().run(who, record, inputs, (version(self), bool(training)))
+            record = self if mode is None else functools.partial(self, training=mode)
+            y = self._plans().run(who, record, inputs, (version(self), mode))
         elif now is None:
-            with trace.current().rehearsing() if training else nullcontext():
-                y = self._as_model(inputs, options, training=bool(training))
+            own = options if mode is None else options | {"training": mode}
+            with trace.current().rehearsing() if mode else nullcontext():
+                y = self._as_model(inputs, own, training=bool(mode))
         else:
-            if training is not None and "training" in inspect.signature(self.forward).parameters:
-                options, training = options | {"training": training}, None
-            with passes.in_mode(training):
+            if mode is not None and _takes_training(self.forward):
+                options, mode = options | {"training": mode}, None
+            with passes.in_mode(mode):
                 record = functools.partial(self._record, **options)
                 y = passes.watched(passes.path_of(self), self, inputs, record)
         return blended(who, y, out, blend)
@@ -84,6 +85,10 @@ class Module(HasParts):
             inner = passes.channels_to_front(inputs)
             with passes.explaining_axes(True):
                 return passes.channels_to_back(self(*inner, **options), inner)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        walk(self)  # It makes room on Python's stack for copying a deep model.
+        return super().__reduce_ex__(protocol)
 
     def _plans(self) -> PlanCache:
         if PLANS not in vars(self):
@@ -167,6 +172,11 @@ class Module(HasParts):
         """Loads every entry or none. The error names what is missing, extra or misshapen."""
         states.load_state_dict(walk(self), state)
         pass_history(state, self)
+
+
+def _takes_training(forward: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(forward).parameters.values()
+    return any(x.name == "training" or x.kind == x.VAR_KEYWORD for x in parameters)
 
 
 def blended(who: str, results: Any, out: Any, blend: Blend) -> Any:

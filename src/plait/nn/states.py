@@ -53,6 +53,10 @@ def _inherited(states: Mapping[str, State], given: Mapping[str, Array]) -> dict[
     return found
 
 
+def _differ(a: Array, b: Array) -> bool:
+    return not ((a == b) | (a != a)).all()
+
+
 def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     who, states = "load_state_dict", _stored(parts)
     if not isinstance(arrays, Mapping):
@@ -60,6 +64,7 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     given = {name: to_array(arrays[name], f"{who}: {name}") for name in states if name in arrays}
     given |= _inherited(states, given)
     problems = [f"{name!r} is not in the model" for name in arrays if name not in states]
+    firsts: dict[State, str] = {}
     for name, state in states.items():
         if name not in given:
             problems += [] if isinstance(state, Counter) else [f"{name!r} is missing"]
@@ -68,6 +73,10 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
                 f"{name!r} is {given[name].dtype} {given[name].shape}, "
                 f"not {state.dtype} {state.shape}"
             )
+        elif (first := firsts.setdefault(state, name)) != name and _differ(
+            given[first], given[name]
+        ):
+            problems.append(f"{first!r} and {name!r} differ, and the model has them tied")
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise InvalidArgument(f"{who}: {'; '.join(problems[:8])}{more}")

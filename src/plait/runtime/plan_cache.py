@@ -56,6 +56,13 @@ class Bound(NamedTuple):
         return plan(*self.arrays, out=Executable.results(plan._executable, plan._who, ()))
 
 
+def _are_alike(a: Plan, b: Plan) -> bool:
+    if a._graph.fingerprint() != b._graph.fingerprint():
+        return False
+    pairs = zip(a._states, b._states, strict=True)
+    return all(x is y or x.value.tobytes() == y.value.tobytes() for x, y in pairs)
+
+
 class PlanCache:
     """The plans of a few functions. They share one workspace.
 
@@ -97,6 +104,10 @@ class PlanCache:
 
         self._note_the_cause(who)
         plan = Plan(flat, list(map(spec_of, arrays)), gpu, who=who, workspace=self._workspace)
+        if doubt := next(filter(None, (reads.doubt for reads in plan._followed)), None):
+            again = Plan(flat, plan.inputs, gpu, who=who, workspace=self._workspace)
+            if not _are_alike(plan, again):
+                raise doubt
         self._plans.put(key, [plan, *known][:_PLANS_PER_KEY])
         self._latest[who] = plan._followed
         return Bound(plan, arrays)
@@ -108,7 +119,7 @@ class PlanCache:
                 notify(
                     f"{who}: {cause} keeps changing, and each change has the model traced again, "
                     "which is slow. Pass it as an input, or keep it in an array that goes straight "
-                    "to an operator"
+                    "to an operator. If forward itself changes it, move that out of forward"
                 )
 
     def run(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from plait.core.errors import InvalidArgument
 from plait.graph import trace, views
 from plait.graph.kinds import Cast
 from plait.graph.nodes import Node, Value
+from plait.graph.state import State
 from plait.ops.activation import Sigmoid
 from plait.ops.dropout import Dropout
 from plait.ops.pieces import Split
@@ -26,7 +28,15 @@ _APPLIES = {CROSS_ENTROPY: "softmax", BINARY: "sigmoid"}
 _MOVING = views.View, views.Identity, views.Assemble, Split, Cast
 # What these make of probabilities is still no logits.
 _MIXING = Resample, Pooling, Accumulation, Dropout
-_ROUNDING = 0.02
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "minimum": min,
+    "maximum": max,
+}
+_ROUNDING, _DEEPEST = 0.02, 16
 
 
 def expecting_logits(loss: object) -> str | None:
@@ -58,7 +68,7 @@ class Logits:
                 f"0; for yes or no pass loss='{BINARY}', and for numbers 'mse' or 'huber'"
             )
         makers = {value: node for node in trace.current().nodes for value in node.outputs}
-        if (ending := self._ending(y, makers)) is None:
+        if (ending := self._ending(y, makers) or self._bounded(y, makers)) is None:
             return y
         if ending.name != _APPLIES[loss]:
             other = next(name for name, own in _APPLIES.items() if own == ending.name)
@@ -68,10 +78,42 @@ class Logits:
             )
         if ending.logits is None:
             raise InvalidArgument(
-                f"Network: the model pools, resizes or drops what its {ending.name} gives, and "
+                f"Network: the model averages, limits or drops what its {ending.name} gives, and "
                 f"{loss} would apply a second one; remove that layer, or make it the last"
             )
         return ending.logits
+
+    def _bounded(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
+        """For probabilities that have been averaged or clamped, and so still lie from 0 to 1."""
+        numbers = {
+            value: x
+            for x, value in trace.current().captured.items()
+            if type(x) is State and not x.shape
+        }
+        names = list[str]()
+
+        def bounds(x: Value, depth: int) -> tuple[float, ...] | None:
+            if x in numbers:
+                return (float(numbers[x]._buffer),) * 2
+            if (found := self._ending(x, makers)) is not None:
+                names.append(found.name)
+                return 0, 1
+            if (node := makers.get(x)) is None or node not in self._by_the_model or not depth:
+                return None
+            combine = _ARITHMETIC.get(node.op.name)
+            if not (combine or isinstance(node.op, views.View | views.Identity | Cast)):
+                return None
+            own = [bounds(source, depth - 1) for source in node.inputs]
+            if not (own[0] and own[-1]) or (
+                combine is operator.truediv and min(own[1] or [0]) <= 0
+            ):
+                return None
+            corners = [combine(a, b) for a in own[0] for b in own[-1]] if combine else own[0]
+            return min(corners), max(corners)
+
+        found = bounds(y, _DEEPEST)
+        is_within = found and found[0] > -_ROUNDING and found[1] < 1 + _ROUNDING
+        return _Ending(names[0], None) if is_within and names else None
 
     def _ending(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
         if (node := makers.get(y)) is None:

@@ -134,8 +134,8 @@ class Run:
         if self.recipe.patience and not self.data.validation:
             raise InvalidArgument("fit: stopping early needs a validation split")
         saved, self._world = self.folder.saved if self.folder else None, self.net._world
-        if saved and (ranks := self.net._objective.ranks):
-            ranks.go_on_from(saved._settings)
+        if ranks := self.net._objective.ranks:
+            ranks.go_on_from(saved._settings if saved else None)
         self._settings = settings_of(self.net, self.data, self.recipe) | {"command": self.command}
         self._at, self._saved_at = Position(), time.monotonic()
         self._interrupts = Interrupts(enabled=self.folder is not None)

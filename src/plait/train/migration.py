@@ -135,7 +135,9 @@ def upgraded(about: dict[str, Any]) -> dict[str, Any]:
     # A preprocessing could name a size that the training images did not have.
     if about["preprocessing"]["size"] and len(size := settings.get("training images", [])[2:]) == 2:
         about = about | {"preprocessing": about["preprocessing"] | {"size": size}}
-    return about | {"settings": settings, "first_rules": True}
+    # Its best score is a plain accuracy, which no later one is compared with.
+    position = {**about["position"], "best_merit": ()}
+    return about | {"settings": settings, "position": position, "first_rules": True}
 
 
 def _found_again(

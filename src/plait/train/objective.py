@@ -206,7 +206,9 @@ class Objective:
     def trained(self) -> dict[Parameter, Value]:
         """The parameters that are not frozen, in the current trace. Call it before `record`."""
         now = trace.current()
-        return {p: now.value_of(p, "Network") for p in self.parameters().values() if not p.frozen}
+        own = {p: now.value_of(p, "Network") for p in self.parameters().values() if not p.frozen}
+        now.trained = own
+        return own
 
     def record(
         self,

@@ -154,8 +154,8 @@ def _from_foreign(
     source: object, arrays: Mapping[str, Array], config: Mapping[str, Any], given: str | None
 ) -> Pretrained:
     state = foreign.with_our_names(arrays)
-    timm_config.check_architecture(source, config)
-    if (name := (known := foreign.recognized(state)) or given) is None:
+    timm_config.check_architecture(source, config, known := foreign.recognized(state))
+    if (name := known or given) is None:
         raise _unknown(source)
     if not known:
         return Pretrained(name, state, None, None, str(source))

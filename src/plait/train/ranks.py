@@ -15,6 +15,7 @@ from plait.core.arrays import AnyArray, Array
 from plait.core.dtypes import FLOAT64, FLOATS
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
+from plait.core.notices import notify
 from plait.dist.group import agree, gathered
 from plait.graph import trace, tree, views
 from plait.graph.kinds import added, cast, wide
@@ -76,10 +77,16 @@ class Ranks:
                 f"{who}: the ranks have different weights; call load_state_dict on all of them"
             )
 
-    def go_on_from(self, settings: Mapping[str, Any]) -> None:
+    def go_on_from(self, settings: Mapping[str, Any] | None) -> None:
         """Unless the caller has chosen, a resumed run keeps the batch norm that it had."""
-        if not self._is_chosen:
-            self.syncs_batch_norm = settings.get(BATCH_NORM) == BY_BATCH
+        if self._is_chosen:
+            return
+        self.syncs_batch_norm = settings is None or settings.get(BATCH_NORM) == BY_BATCH
+        if settings is not None and BATCH_NORM not in settings and not self.world.rank:
+            notify(
+                "this run is from an earlier release, so batch norm stays each rank's own; if the "
+                "run had sync_batch_norm=True, pass that again"
+            )
 
     def _sharers(self, part: object) -> Group:
         """The ranks that have the same values of it."""
@@ -89,6 +96,7 @@ class Ranks:
         self, who: str, samples: int, settings: object, parts: Sequence[tuple[str, Any]]
     ) -> Spread:
         loads = _loads_in(parts)
+        # One exchange carries both the count and whether this rank has loaded weights since.
         told = gathered(who, self.world, 2 * samples + (loads != self._loads), f"with {settings}")
         if any(number % 2 for number in told):
             self._check_the_weights(who, parts)

@@ -87,9 +87,15 @@ def read_config(path: Path) -> dict[str, Any]:
         config = json.loads(read_bytes(path))
         if isinstance(config, dict) and "architecture" in config:
             inner = config.get("pretrained_cfg") or {}
+            # Older files have no inner part. Where there is one, it alone tells about the images.
+            outer = {
+                n: x for n, x in config.items() if not inner or n not in (*_IMAGENET, "crop_mode")
+            }
+            outer["architecture"] = str(config["architecture"]).partition(".")[0]
             return (
-                _given(config)
+                _given(outer)
                 | _given(inner)
+                | {"architecture": outer["architecture"]}
                 | {"model_args": _given(config.get("model_args") or {})}
             )
     except (AttributeError, ValueError, RecursionError) as error:
@@ -102,9 +108,14 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def check_architecture(source: object, config: Mapping[str, Any]) -> None:
-    if config and (architecture := str(config.get("architecture"))) not in TIMM_NAMES:
+def check_architecture(source: object, config: Mapping[str, Any], found: str | None) -> None:
+    """`found` is the network that the weights' names tell."""
+    if config and (architecture := config["architecture"]) not in TIMM_NAMES:
         raise DataError(f"{source}: it is timm's {architecture}; Plait has {listed(TIMM_NAMES)}")
+    if config and found not in (None, TIMM_NAMES[architecture]):
+        raise DataError(
+            f"{source}: its {CONFIG} is for {architecture}, and its weights for {found}"
+        )
 
 
 def preprocessing_of(
@@ -144,7 +155,7 @@ def _problems(config: Mapping[str, Any], channels: int, classes: int) -> Iterato
             yield from unless(f"model_args.{name}", value, arguments.get(name, []))
     for name in (name for name in _FIELDS if name in config):
         yield from unless(name, config[name], _FIELDS[name])
-    share = config.get("crop_pct", 1)
+    share = config.get("crop_pct", _TIMM["crop_pct"])
     if config.get("crop_mode") == "squash":
         yield from unless('with crop_mode "squash", crop_pct', share, [1])
     elif share > 1:

@@ -49,7 +49,8 @@ def blaming(name: object) -> Iterator[None]:
     except (MemoryError, DeviceError, Unsupported):
         raise  # No fault of the file's.
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
-        raise DataError(f"{name}: {getattr(error, 'strerror', None) or error}") from error
+        cause = getattr(error, "strerror", None) or str(error) or "it is closed or damaged"
+        raise DataError(f"{name}: {cause}") from error
 
 
 def open_image(file: IO[bytes], formats: Sequence[str] = _FORMATS) -> ImageFile.ImageFile:

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 # The line and the column where an expression starts, and where it ends.
 Span = tuple[tuple[int, int], tuple[int, int]]
 
-GLOBAL, CELL, ATTRIBUTE, TEXT, IMPORT = "global", "cell", "attribute", "text", "import"
+GLOBAL, CELL, ATTRIBUTE, IMPORT, SELF = "global", "cell", "attribute", "import", "self"
 _KINDS = {
     "LOAD_GLOBAL": GLOBAL,
     "LOAD_NAME": GLOBAL,
@@ -32,11 +32,11 @@ _CALLS = "PRECALL", "CALL", "CALL_KW", "KW_NAMES"
 
 
 class Use(NamedTuple):
-    """One load of a name. A text counts too, since `getattr` may be given it.
+    """One load of a name, or of `self`.
 
-    `attribute`, `key` and `arguments` tell what follows it, as in `a.b`, `a["b"]` and `a(b)`.
-    The key of `getattr` is the name that it is given.
-    `taker` is the operation that gets it, once all that follows has been applied.
+    What follows it is an `attribute` as in a.b, a `key` as in a["b"], or `arguments` as in a(b).
+    An argument is the name that it ends in, a text in quotes, or None. `takers` are the operations
+    that get the value, once all that follows has been applied, also by way of a local variable.
     """
 
     name: str
@@ -44,9 +44,8 @@ class Use(NamedTuple):
     code: CodeType
     attribute: str | None = None
     key: str | None = None
-    arguments: int | None = None
-    around: Span | None = None
-    taker: Span | None = None
+    arguments: tuple[str | None, ...] | None = None
+    takers: tuple[Span | None, ...] = (None,)
     only_writes: bool = False
     only_measures: bool = False
 
@@ -64,112 +63,129 @@ def span_at(code: CodeType, offset: int) -> Span | None:
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> tuple[Use, ...]:
     """With those of the lambdas, comprehensions and functions inside it."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    spans = [_span(step.positions) for step in steps]
-    targets = {
-        span[0]
-        for step, span in zip(steps, spans, strict=True)
-        if span and step.opname.startswith("STORE_") and "FAST" not in step.opname
-    }
-    found = [
-        _use(code, steps, spans, n, targets) for n, x in enumerate(steps) if x.opname in _KINDS
-    ]
-    for constant in code.co_consts:
-        found += uses_in(constant) if isinstance(constant, CodeType) else _texts(code, constant)
-    return tuple(found)
+    inner = (uses_in(own) for own in code.co_consts if isinstance(own, CodeType))
+    return sum(inner, tuple(_Code(code).uses()))
 
 
-def _texts(code: CodeType, constant: object) -> Iterator[Use]:
-    for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
-        if isinstance(text, str) and text.isidentifier():
-            yield Use(text, TEXT, code)
+def _locals_loaded(step: dis.Instruction) -> tuple[str, ...]:
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return names if "LOAD_FAST" in step.opname else ()
 
 
-def _use(
-    code: CodeType,
-    steps: Sequence[dis.Instruction],
-    spans: Sequence[Span | None],
-    n: int,
-    targets: set[tuple[int, int]],
-) -> Use:
-    use, span = Use(steps[n].argval, _KINDS[steps[n].opname], code), spans[n]
-    if span is None or not (outer := list(_around(spans, n, span))):
-        return use._replace(only_writes=span is not None and span[0] in targets)
-    after = [m for m in outer if _continues(steps[m], spans[m], span)]
-    first, takers = (
-        outer[0],
-        [m for m in outer if m not in after and "BUILD_" not in steps[m].opname],
-    )
-    use = use._replace(around=spans[first], taker=spans[takers[0]] if takers else None)
-    if first in after and _KINDS.get(steps[first].opname) == ATTRIBUTE:
-        use = use._replace(attribute=steps[first].argval)
-    if first in after and steps[first].opname in _CALLS:
-        use = use._replace(arguments=steps[first].arg if steps[first].opname != "KW_NAMES" else 1)
-    if first in after and _is_subscript(steps[first]):
-        use = use._replace(key=_text_operand(steps, spans, n, first, 1))
-    elif use.attribute == "get" and len(after) > 1:
-        use = use._replace(key=_text_operand(steps, spans, first, after[1], 1))
-    elif use.name in ("getattr", "hasattr"):
-        use = use._replace(key=_text_operand(steps, spans, n, first, 2))
-    is_added_to = use.attribute in _ADDING and len(after) > 1 and _is_dropped(steps, after[1])
-    is_counted = (
-        not after and steps[first].opname in _CALLS and _callee(steps, spans, first) == "len"
-    )
-    return use._replace(
-        only_writes=span[0] in targets or is_added_to,
-        only_measures=use.attribute in _ABOUT_THE_TYPE or is_counted,
-    )
+class _Code:
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self._steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+        self._spans = [_span(step.positions) for step in self._steps]
+        self._targets = {
+            span[0]
+            for step, span in zip(self._steps, self._spans, strict=True)
+            if span and step.opname.startswith("STORE_") and "FAST" not in step.opname
+        }
 
+    def uses(self) -> Iterator[Use]:
+        for n, step in enumerate(self._steps):
+            if step.opname == "IMPORT_NAME":  # Its level of dots was loaded two steps before.
+                yield Use("." * self._steps[n - 2].argval + step.argval, IMPORT, self._code)
+            elif step.opname in _KINDS:
+                yield self._use(n, step.argval, _KINDS[step.opname])
+            elif SELF in _locals_loaded(step):
+                is_last = _locals_loaded(step)[-1] == SELF
+                following = self._steps[n + 1]
+                has_attribute = is_last and _KINDS.get(following.opname) == ATTRIBUTE
+                yield Use(SELF, SELF, self._code, following.argval if has_attribute else None)
 
-def _around(spans: Sequence[Span | None], n: int, inner: Span | None) -> Iterator[int]:
-    """The expressions that contain the n-th, innermost first."""
-    for m in range(n + 1, len(spans)):
+    def _use(self, n: int, name: str, kind: str) -> Use:
+        after, span = self._suffixes(n), self._spans[n]
+        chain = [self._steps[m] for m in after]
+        use = Use(name, kind, self._code, takers=self._takers(n))
+        if chain and _KINDS.get(chain[0].opname) == ATTRIBUTE:
+            use = use._replace(attribute=chain[0].argval)
+        if chain and chain[0].opname in _CALLS:
+            use = use._replace(arguments=self._operands(n, after[0]))
+        elif chain and (use.attribute is None or (use.attribute == "get" and len(after) > 1)):
+            first, whole = (after[0], after[1]) if use.attribute else (n, after[0])
+            key = (*self._operands(first, whole), None)[0] or ""
+            use = use._replace(key=key[1:-1] if key.startswith("'") and key.endswith("'") else None)
+        is_call = len(chain) > 1 and chain[-1].opname in _CALLS
+        is_added_to = (
+            is_call and chain[-2].argval in _ADDING and self._next(after[-1]).opname == "POP_TOP"
+        )
+        return use._replace(
+            only_writes=is_added_to or (span is not None and span[0] in self._targets),
+            only_measures=self._is_measured(n),
+        )
+
+    def _around(self, n: int) -> Iterator[int]:
+        """The expressions that contain the n-th, innermost first."""
+        inner = self._spans[n]
+        for m in range(n + 1, len(self._spans)):
+            own = self._spans[m]
+            if inner and own and own != inner and own[0] <= inner[0] <= inner[1] <= own[1]:
+                inner = own
+                yield m
+
+    def _suffixes(self, n: int) -> list[int]:
+        """The attributes, items and calls that are applied to the n-th, in turn."""
+        found = []
+        for m in self._around(n):
+            step, own, first = self._steps[m], self._spans[m], self._spans[n]
+            is_item = step.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]"
+            is_suffix = is_item or _KINDS.get(step.opname) == ATTRIBUTE or step.opname in _CALLS
+            if not (is_suffix and own and first and own[0] == first[0]):
+                break
+            found.append(m)
+        return found
+
+    def _next(self, n: int) -> dis.Instruction:
+        """The first step after the expression that the n-th is, or begins to call."""
+        own = self._spans[n]
+        later = zip(self._steps[n + 1 :], self._spans[n + 1 :], strict=True)
+        return next(
+            (x for x, span in later if span != own or x.opname not in _CALLS), self._steps[n]
+        )
+
+    def _takers(self, n: int, *, through_locals: bool = True) -> tuple[Span | None, ...]:
+        last = [n, *self._suffixes(n)][-1]
+        if (store := self._next(last)).opname == "STORE_FAST" and through_locals:
+            loads = [m for m, x in enumerate(self._steps) if store.argval in _locals_loaded(x)]
+            # A step that loads two variables has the span of only one.
+            if any(self._steps[m].argval != store.argval for m in loads):
+                return (None,)
+            own = (self._takers(m, through_locals=False) for m in loads if not self._is_measured(m))
+            return sum(own, ())
+        outer = (m for m in self._around(last) if "BUILD_" not in self._steps[m].opname)
+        return (next((self._spans[m] for m in outer), None),)
+
+    def _is_measured(self, n: int) -> bool:
+        """Whether only its shape, type or length is taken, or those of one of its items."""
+        for step in (self._steps[m] for m in self._suffixes(n)):
+            if _KINDS.get(step.opname) == ATTRIBUTE or step.opname in _CALLS:
+                return step.argval in _ABOUT_THE_TYPE
+        call = next(self._around(n), None)
         if (
-            inner
-            and (own := spans[m])
-            and own != inner
-            and own[0] <= inner[0] <= inner[1] <= own[1]
+            call is None
+            or self._steps[call].opname not in _CALLS
+            or not (span := self._spans[call])
         ):
-            inner = own
-            yield m
+            return False
+        earlier = zip(self._steps[:n], self._spans, strict=False)
+        return any(x.argval == "len" and own and own[0] == span[0] for x, own in earlier)
 
-
-def _text_operand(
-    steps: Sequence[dis.Instruction],
-    spans: Sequence[Span | None],
-    first: int,
-    whole: int,
-    place: int,
-) -> str | None:
-    """The operand in this place of an expression, if it is a literal text."""
-    own = [m for m in range(first, whole) if next(_around(spans, m, spans[m]), None) == whole]
-    operands = list({spans[m]: steps[m] for m in own}.values())
-    step = operands[place] if place < len(operands) else None
-    is_text = step and step.opname == "LOAD_CONST" and isinstance(step.argval, str)
-    return str(step.argval) if step and is_text else None
-
-
-def _is_subscript(step: dis.Instruction) -> bool:
-    return step.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or step.argrepr == "[]"
-
-
-def _continues(step: dis.Instruction, span: Span | None, start: Span) -> bool:
-    """Whether it is an attribute, an item or a call of what begins at `start`."""
-    is_suffix = _KINDS.get(step.opname) == ATTRIBUTE or _is_subscript(step) or step.opname in _CALLS
-    return is_suffix and span is not None and span[0] == start[0]
-
-
-def _is_dropped(steps: Sequence[dis.Instruction], call: int) -> bool:
-    rest = (step for step in steps[call:] if step.opname not in _CALLS)
-    return next(rest).opname == "POP_TOP"
-
-
-def _callee(steps: Sequence[dis.Instruction], spans: Sequence[Span | None], call: int) -> object:
-    start = spans[call]
-    loads = zip(steps[:call], spans, strict=False)
-    named = (
-        x.argval
-        for x, own in loads
-        if x.opname == "LOAD_GLOBAL" and own and start and own[0] == start[0]
-    )
-    return next(named, None)
+    def _operands(self, first: int, whole: int) -> tuple[str | None, ...]:
+        """Those after the `first` of a call or an item. A text that is added to is not closed."""
+        parts = [m for m in range(first, whole) if next(self._around(m), None) == whole]
+        ends = [m for m in {self._spans[m]: m for m in parts}.values() if m > first]
+        found: list[str | None] = []
+        for before, end in zip([first, *ends], ends, strict=False):
+            step = self._steps[end]
+            start = next(x for x in self._steps[before + 1 :] if x.opname != "PUSH_NULL")
+            text = start.argval if start.opname == "LOAD_CONST" else None
+            if isinstance(text, str) and (
+                start is step or step.opname == "BUILD_STRING" or step.argrepr == "+"
+            ):
+                found.append(f"'{text}" + "'" * (start is step))
+            else:
+                is_named = step.opname in _KINDS or step.argval == SELF
+                found.append(step.argval if is_named else None)
+        return tuple(found)

@@ -6,25 +6,30 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-import numpy as np
-
+from plait.core.arrays import format_bytes
+from plait.core.errors import Error
+from plait.core.notices import notify
 from plait.graph.state import State, looked_at
 from plait.graph.trace import Copy, Trace
 from plait.nn.following.code import span_at
-from plait.nn.following.drawing import refusing_draws
+from plait.nn.following.drawing import Draws, refusal
 from plait.nn.following.search import Search
 from plait.nn.following.watches import ArrayWatch, Watch
-from plait.nn.parts import version, walk
+from plait.nn.parts import version
+
+_SLOW_TO_COMPARE = 16 << 20
 
 
 class Followed:
     """It is made before the pass, so that what the pass itself changes counts as a change."""
 
+    doubt: Error | None = None
+
     def __init__(self, model: object, found: Search) -> None:
         self._model, self._version, self._arrays = model, version(model), [*found.arrays.values()]
         self._watches: list[Watch | ArrayWatch] = [*found.watches, *self._arrays]
         for watch in self._arrays:
-            if any(name is not None and not _only_measures(found, name) for name in watch.names):
+            if any(name is not None and not _is_only_measured(found, name) for name in watch.names):
                 watch.remember()
 
     def settle(self, found: Search, copies: list[Copy], states: list[State]) -> None:
@@ -32,15 +37,23 @@ class Followed:
         if states:
             label = f"the value of {states[0]!r}"
             self._watches.append(Watch([label], lambda: [state._version for state in states]))
-        own = {
-            watch: [copy for copy in copies if np.may_share_memory(copy.array, watch.array)]
-            for watch in self._arrays
-        }
+        own = {watch: [copy for copy in copies if watch.is_in(copy)] for watch in self._arrays}
+        has_others = sum(bool(copy.state.shape) for copy in copies) > len(
+            {id(x) for taken in own.values() for x in taken if x.state.shape}
+        )
         for watch, taken in own.items():
-            if taken and all(_is_only_handed_on(found, name, own) for name in watch.names):
+            # A helper's `v - MEAN` may have been given an array too, and made one of the others.
+            is_unclear = has_others and any(copy.code.co_name != "forward" for copy in taken)
+            if taken and not is_unclear and all(_is_handed_on(found, x, own) for x in watch.names):
                 watch.make_an_input(taken)
             elif taken:
                 watch.remember()
+            if watch.contents and len(watch.contents) > _SLOW_TO_COMPARE:
+                notify(
+                    f"forward may read {watch.label}, so its {format_bytes(len(watch.contents))} "
+                    "are compared before every step. If it never changes, set its "
+                    "flags.writeable to False"
+                )
         self._arrays = [watch for watch in self._arrays if watch.copies]
 
     def is_current(self) -> bool:
@@ -56,11 +69,11 @@ class Followed:
         return next(own, None) or next(filter(None, (x.change() for x in self._watches)), None)
 
 
-def _only_measures(found: Search, name: str) -> bool:
-    return bool(uses := found.uses[name]) and all(use.only_measures for use in uses)
+def _is_only_measured(found: Search, name: str) -> bool:
+    return bool(uses := found.names.uses[name]) and all(use.only_measures for use in uses)
 
 
-def _is_only_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, list[Copy]]) -> bool:
+def _is_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, list[Copy]]) -> bool:
     """Whether each use of this name was seen to be, by itself, an argument of an operator."""
     seen = {
         (copy.code, span_at(copy.code, copy.offset))
@@ -68,25 +81,33 @@ def _is_only_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, li
         for copy in copies
         if name in watch.names
     }
-    takers = Counter((x.code, x.taker) for x in found.uses[name] if not x.only_measures)
+    uses = (use for use in found.names.uses[name] if not use.only_measures)
+    takers = Counter((use.code, taker) for use in uses for taker in use.takers)
     return bool(takers) and all(x in seen and x[1] and n == 1 for x, n in takers.items())
 
 
 @contextmanager
 def following(model: object, now: Trace) -> Iterator[None]:
     """The block traces the model."""
-
-    def states() -> int:
-        return sum(isinstance(part, State) for _, part in walk(model))
-
-    found, before = Search.of(model), states()
-    followed, now.copies = Followed(model, found), []
+    found = Search.of(model)
+    followed, draws, now.copies = Followed(model, found), Draws(found), []
     token = looked_at.set(read := list[State]())
     try:
-        with refusing_draws(found, lambda: states() > before) if found.codes else nullcontext():
+        with draws.watching() if found.codes else nullcontext():
             yield
-        followed.settle(found, now.copies, read)
+    except (
+        Error
+    ) as error:  # Such numbers are often float64, and the error about that would mislead.
+        if draws.certain:
+            raise refusal(draws.certain) from error
+        raise
     finally:
         looked_at.reset(token)
-        now.copies = None
+        copies, now.copies = now.copies, None
+    followed.settle(found, copies, read)
+    # A pass that has changed what it reads, such as by making a layer, is traced again anyway.
+    if draws.possible and not followed.cause():
+        if draws.certain:
+            raise refusal(draws.certain)
+        followed.doubt = refusal(draws.possible)
     now.followed.append(followed)

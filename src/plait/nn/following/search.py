@@ -6,11 +6,13 @@ not those of libraries. Of an object it takes the attributes whose names occur i
 
 from __future__ import annotations
 
+import array
+import configparser
 import functools
-import inspect
+import importlib.util
+import os
 import sys
-import sysconfig
-from collections import defaultdict, deque
+from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import (
@@ -18,6 +20,7 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -26,43 +29,36 @@ from typing import Any
 
 from plait.graph.nodes import Value
 from plait.graph.state import State
-from plait.nn.following.code import GLOBAL, IMPORT, TEXT, Use, uses_in
-from plait.nn.following.watches import MISSING, PLAIN, ArrayWatch, Watch, is_array, is_same
+from plait.nn.following.code import GLOBAL, IMPORT, Use, uses_in
+from plait.nn.following.names import IMMUTABLE_TYPE, Names, Users
+from plait.nn.following.watches import PLAIN, ArrayWatch, Watch, is_array, is_same
 from plait.nn.parts import HISTORY, PLANS, HasParts, version, walk
 
-# With one of these, code can read attributes that it does not name.
-_REFLECTIONS = {"getattr", "hasattr", "attrgetter", "vars", "__dict__", "asdict", "globals"}
+_MISSING = object()
+_ALWAYS = "forward", "shape", "__getattr__", "__getattribute__"
 _UNCALLED = {"__repr__", "__del__", "__init_subclass__", "__getstate__", "__setstate__"}
 _MAKING = {"__init__", "__post_init__", "__new__"}
-_IMMUTABLE_TYPE = 1 << 8
+# Where a library's wrapper keeps the function that it wraps.
+_WRAPPED = "__wrapped__", "func", "pyfunc", "registry"
+# Others may read their items from a file when they are asked.
+_IN_MEMORY = (
+    dict, UserDict, ChainMap, MappingProxyType, type(os.environ),
+    configparser.RawConfigParser, configparser.SectionProxy,
+)  # fmt: skip
 # Marks a container's name in what it holds. What follows that name in the code is not about those.
 _ITEM = "[]"
 
 
 class Search:
-    """One round. `uses` are those of the `codes` that earlier rounds have found."""
+    """One round, which knows the `names` of the code that earlier rounds have found."""
 
-    def __init__(self, model: object, codes: Iterable[CodeType]) -> None:
-        self.codes = set(codes)
-        self.uses = defaultdict[str | None, list[Use]](list)
-        every = [use for code in self.codes for use in uses_in(code)]
-        asking = [use for use in every if use.name in _REFLECTIONS]
-        self._reflects = not all(use.key for use in asking)
-        texts = {use.key for use in asking}
-        for use in every:
-            if use.kind != TEXT or self._reflects or use.name in texts:
-                self.uses[use.name].append(use)
-        self._named = {x.name for own in self.uses.values() for x in own if not x.only_writes}
+    def __init__(self, model: object, codes: set[CodeType]) -> None:
+        self.codes, self._known, self.names = set(codes), codes, Names(codes)
         self.watches: list[Watch] = []
         self.arrays: dict[int, ArrayWatch] = {}
         self.met: dict[int, tuple[Any, str]] = {}  # Every object, with its label.
-        self._entered: set[tuple[int, object]] = set()
-        self._modules: set[int] = set()
-        parts = [model, *(part for _, part in walk(model))]
-        own = (x if isinstance(x, FunctionType) else type(x) for x in parts if callable(x))
-        self._packages = {str(x.__module__).partition(".")[0] for x in own} - {
-            "plait", "numpy", *sys.stdlib_module_names,
-        }  # fmt: skip
+        self._done: set[tuple[int, object]] = set()
+        self._users = Users([model, *(part for _, part in walk(model))])
         self._waiting = deque[tuple[Any, str, str | None]]()
         self._model(model, "")
         while self._waiting:
@@ -70,43 +66,32 @@ class Search:
 
     @staticmethod
     def of(model: object) -> Search:
-        known, found = 0, Search(model, ())
+        known, found = 0, Search(model, set())
         while len(found.codes) > known:
             known, found = len(found.codes), Search(model, found.codes)
         return found
 
-    def _is_the_users(self, space: Mapping[str, Any]) -> bool:
-        """For a module's globals. An installed package counts if a part of the model is from it."""
-        package, file = str(space.get("__name__")).partition(".")[0], str(space.get("__file__"))
-        if package == "__main__" or package in self._packages:
-            return True
-        is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib") + "/")
-        return not (is_installed or package == "plait" or package in sys.builtin_module_names)
-
-    def _is_users_class(self, kind: type) -> bool:
-        module = None if kind.__module__ == "builtins" else sys.modules.get(kind.__module__)
-        return not kind.__flags__ & _IMMUTABLE_TYPE and self._is_the_users(
-            vars(module) if module else {}
-        )
+    def _is_new(self, thing: object, way: object, label: str) -> bool:
+        self.met.setdefault(id(thing), (thing, label))
+        is_new = (id(thing), way) not in self._done
+        self._done.add((id(thing), way))
+        return is_new
 
     def _meet(self, thing: Any, label: str, name: str | None) -> None:
         """`name` is the variable or attribute that holds it.
 
         It is "" if the thing is read in another way, and None if no code is known to read it.
         """
-        if isinstance(thing, (*PLAIN, Value, State)) or thing is MISSING:
+        if isinstance(thing, (*PLAIN, Value, State)) or thing is _MISSING:
             return
         if is_array(thing):
-            self.arrays.setdefault(id(thing), ArrayWatch(label, thing)).names.append(
-                name and name.removesuffix(_ITEM)
-            )
-        elif (id(thing), name) not in self._entered:
-            self._entered.add((id(thing), name))
-            self.met.setdefault(id(thing), (thing, label))
+            watch = self.arrays.setdefault(id(thing), ArrayWatch(label, thing))
+            watch.names.append(name and name.removesuffix(_ITEM))
+        elif self._is_new(thing, name, label):
             self._waiting.append((thing, label, name))
 
     def _watch(
-        self, labels: Sequence[str], names: Sequence[str | None], read: Callable[[], Sequence[Any]]
+        self, labels: Sequence[str], names: Sequence[str | None], read: Callable[[], list[Any]]
     ) -> None:
         """One label and name may stand for all that is read."""
         self.watches.append(watch := Watch(labels, read))
@@ -115,103 +100,131 @@ class Search:
             if id(thing) in self.arrays:
                 watch.arrays[id(thing)] = self.arrays[id(thing)]
 
+    def _asked(self, label: str, name: str | None, ask: Callable[[], Any]) -> None:
+        """For what an object works out. If that is made anew each time, it cannot be compared."""
+
+        def read() -> list[Any]:
+            with suppress(Exception):
+                return [ask()]
+            return [_MISSING]
+
+        (first,), (second,) = read(), read()
+        if first is second or (isinstance(first, (*PLAIN, tuple)) and is_same(first, second)):
+            self._watch([label], [name], read)
+
     def _entries(
-        self, space: Mapping[str, Any], keys: Iterable[str], label: str, name: str | None = None
+        self, space: Any, keys: Iterable[str], label: str, name: str | None = None
     ) -> None:
         """Attributes; or with the `name` of the dict, items. `label` has {} for the key."""
-        own = [key for key in sorted(keys) if (id(space), (key, name)) not in self._entered]
-        self._entered.update((id(space), (key, name)) for key in own)
-        self.met.setdefault(id(space), (space, label))
-        if own:
-            labels = [label.replace("{}", key) for key in own]
-            missing = [MISSING] * len(own)
+        if own := [key for key in sorted(keys) if self._is_new(space, (key, name), label)]:
+            labels, missing = [label.replace("{}", key) for key in own], [_MISSING] * len(own)
             self._watch(labels, [name] if name else own, lambda: list(map(space.get, own, missing)))
 
-    def _attributes(
-        self,
-        space: Mapping[str, Any],
-        label: str,
-        more: Iterable[str] = (),
-        less: Iterable[str] = (),
-    ) -> None:
-        """Those that the code names, and any of those names that is added later."""
-        every = (key for key in space if self._reflects and isinstance(key, str) and key[:1] != "_")
-        named = self._named.union(more, every).difference(less)
+    def _attributes(self, space: Mapping[str, Any], label: str, named: set[str]) -> None:
+        """Those that are `named`, also if they are only added later."""
         self._entries(space, named.intersection(space), label + ".{}")
         absent, size = named.difference(space), len(space)
-        self.watches.append(
-            Watch([label], lambda: [len(space) == size or absent.isdisjoint(space)])
-        )
+        if self._is_new(space, "absent", label):
+            self.watches.append(
+                Watch([label], lambda: [len(space) == size or absent.isdisjoint(space)])
+            )
+
+    def _named(self, name: str | None, kind: type, space: Iterable[Any], *more: str) -> set[str]:
+        return self.names.read.union(more, self.names.reflected(name, kind, space))
 
     def _model(self, model: object, label: str) -> None:
         """Its attributes are in its `version`, but not what is inside arrays and other objects."""
         for path, module in [("", model), *walk(model)]:
-            if not isinstance(module, HasParts) or id(module) in self._modules:
-                continue
-            self._modules.add(id(module))
-            self._meet(type(module), type(module).__name__, None)
-            prefix = "".join(f"{part}." for part in (label, path) if part)
-            for key, part in () if module._untraced else module._parts().items():
-                if key not in (PLANS, HISTORY):
-                    self._part(module, key, part, f"{prefix}{key}")
+            if isinstance(module, HasParts) and self._is_new(module, HasParts, label):
+                self._class(type(module), None, is_passed_around=True)
+                prefix = "".join(f"{part}." for part in (label, path) if part)
+                parts = {} if module._untraced else module._parts()
+                is_ours = not self._users.have_class(type(module))
+                unnamed = parts if is_ours else self.names.reflected(None, type(module), parts)
+                for key in (key for key in parts if key not in (PLANS, HISTORY)):
+                    name = key if key in self.names.read else "" if key in unnamed else None
+                    self._part(module, key, parts[key], f"{prefix}{key}", name)
 
-    def _part(self, module: HasParts, key: str, part: Any, label: str) -> None:
-        leaves, name = _leaves(part), key if key in self._named else None
-        if not self._is_users_class(type(module)) or (self._reflects and is_array(part)):
-            name = name or ""
-        if any(map(is_array, leaves)):
-            is_plain = vars(module).get(key) is part
-            space = (lambda: vars(module)) if is_plain else module._parts
+    def _part(self, module: HasParts, key: str, part: Any, label: str, name: str | None) -> None:
+        if any(map(is_array, leaves := _leaves(part))):
+            space = (lambda: vars(module)) if vars(module).get(key) is part else module._parts
             self._watch([label], [name], lambda: [space().get(key)])
             return
         for leaf in leaves:
-            if name is not None or callable(leaf):
+            if name is not None or isinstance(leaf, FunctionType | MethodType | functools.partial):
                 self._meet(leaf, label, name if leaf is part else name and name + _ITEM)
 
     def _enter(self, thing: Any, label: str, name: str | None) -> None:
-        uses = [use for use in self.uses.get(name, ()) if not use.only_writes]
+        uses = self.names.reads_of(name)
         if isinstance(thing, HasParts):
-            if id(thing) not in self._modules:
-                self.watches.append(Watch([label], _comparing(functools.partial(version, thing))))
+            if (id(thing), HasParts) not in self._done:
+                then = version(thing)
+                self.watches.append(Watch([label], lambda: [version(thing) == then]))
                 self._model(thing, label)
         elif isinstance(thing, ModuleType):
-            self._module(thing, label)
+            self._module(thing, label, name, uses)
         elif isinstance(thing, type):
             is_called = not uses or any(use.arguments is not None for use in uses)
-            self._class(thing, is_called=is_called and name is not None)
-        elif isinstance(thing, FunctionType) and self._is_the_users(thing.__globals__):
+            is_made = name != "__class__" and (is_called or not issubclass(thing, HasParts))
+            self._class(thing, name, is_passed_around=is_made, is_made=is_made)
+        elif isinstance(thing, FunctionType) and self._users.have_module(thing.__globals__):
             self._function(thing)
         else:
             self._contents(thing, label, name, uses)
-            self._object(thing, label, uses)
+            self._object(thing, label, name, uses)
 
-    def _module(self, module: ModuleType, label: str) -> None:
-        if self._is_the_users(space := vars(module)):
-            self._attributes(space, label)
+    def _module(
+        self, module: ModuleType, label: str, name: str | None, uses: Sequence[Use]
+    ) -> None:
+        if self._users.have_module(space := vars(module)):
+            self._attributes(space, label, self._named(name, ModuleType, space))
             return
-        # A library's generators of random numbers, and the environment.
-        for key in self._named.intersection(space):
-            if key == "environ" or isinstance(
-                space[key], ModuleType | MethodType | BuiltinMethodType
-            ):
+        # Of a library, the settings and generators of random numbers that the code names.
+        direct = {use.attribute for use in uses if use.attribute in space}
+        self._entries(
+            space, {str(key) for key in direct if not callable(space[str(key)])}, label + ".{}"
+        )
+        for key in map(str, direct) if direct else self.names.read.intersection(space):
+            if isinstance(space[key], ModuleType | MethodType | BuiltinMethodType):
                 self._meet(space[key], f"{label}.{key}", key)
 
-    def _class(self, kind: type, *, is_called: bool) -> None:
-        unused = _UNCALLED.union(() if is_called else _MAKING, getattr(kind, "_untraced", ()))
-        for base in filter(self._is_users_class, kind.__mro__):
-            special = (n for n, x in vars(base).items() if n[:2] == "__" and inspect.isfunction(x))
-            self._attributes(vars(base), base.__name__, [*special, "forward", "shape"], unused)
+    def _class(
+        self, kind: type, name: str | None, *, is_passed_around: bool, is_made: bool = False
+    ) -> None:
+        """Special methods, such as `__getitem__`, have no name in the code that calls them."""
+        unused = _UNCALLED.union(() if is_made else _MAKING, getattr(kind, "_untraced", ()))
+        bases = (
+            kind.__mro__
+            if self._is_new(kind, (name, is_passed_around, is_made), kind.__name__)
+            else ()
+        )
+        for base in filter(self._users.have_class, bases):
+            members = vars(base).items() if is_passed_around else ()
+            special = (
+                n
+                for n, x in members
+                if n[:2] == "__" and isinstance(x, FunctionType | staticmethod)
+            )
+            named = self._named(name, kind, vars(base), *special, *_ALWAYS) - unused
+            self._attributes(vars(base), base.__name__, named)
 
     def _function(self, function: FunctionType) -> None:
         code, space, label = function.__code__, function.__globals__, function.__qualname__
         self.codes.add(code)
+        if code not in self._known:
+            return  # The next round will know how it uses its names.
         read = [use for use in uses_in(code) if not use.only_writes]
-        kinds = (GLOBAL, TEXT) if "globals" in self._named else (GLOBAL,)
-        self._entries(space, {use.name for use in read if use.kind in kinds}, "{}")
-        for name in {use.name for use in read if use.kind == IMPORT}:
-            package = space.get("__package__") or ""
-            modules = {name, name.partition(".")[0], f"{package}.{name}".strip(".")}
-            self._entries(sys.modules, modules, "{}")
+        texts = code.co_consts if any(use.name == "globals" for use in read) else ()
+        named = {use.name for use in read if use.kind == GLOBAL}
+        self._entries(space, named.union(x for x in texts if isinstance(x, str)), "{}")
+        for use in read:
+            text = ((use.arguments or [None])[0] or "").strip("'")
+            if use.name == "getenv" and text:
+                self._asked(text, "", functools.partial(os.getenv, text))
+            if use.kind == IMPORT or (use.name == "import_module" and text):
+                with suppress(ImportError, ValueError):
+                    whole = importlib.util.resolve_name(text or use.name, space.get("__package__"))
+                    self._entries(sys.modules, {whole, whole.partition(".")[0]}, "{}", "")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if names := [name for name in cells if any(use.name == name for use in read)]:
             own = [cells[name] for name in names]
@@ -220,83 +233,79 @@ class Search:
         self._watch(
             [label],
             [""],
-            lambda: (function.__code__, function.__defaults__, function.__kwdefaults__),
+            lambda: [function.__code__, function.__defaults__, function.__kwdefaults__],
         )
         if vars(function):
-            self._attributes(vars(function), label)
+            self._attributes(vars(function), label, self._named(None, FunctionType, (), *_WRAPPED))
 
     def _contents(self, thing: Any, label: str, name: str | None, uses: Sequence[Use]) -> None:
-        inner = name and name.removesuffix(_ITEM) + _ITEM
+        inner, keys = name and name.removesuffix(_ITEM) + _ITEM, {use.key for use in uses}
+        is_counted = uses and all(
+            x.only_measures and x.key is None and x.attribute is None for x in uses
+        )
         if isinstance(thing, tuple | frozenset):
             for item in thing:
                 self._meet(item, label, inner)
-        elif isinstance(thing, list | set | deque | bytearray):
-            self._watch([label], [inner], lambda: list(thing))
-        elif isinstance(thing, Mapping) and uses and all(use.key for use in uses):
-            self._entries(thing, {str(use.key) for use in uses}, label + "['{}']", inner)
-        elif isinstance(thing, dict):
-            self._watch([label], [inner], lambda: _items(thing))
+        elif isinstance(thing, Mapping) and keys and None not in keys:
+            for key in map(str, keys):
+                if isinstance(thing, dict):
+                    self._entries(thing, [key], label + "['{}']", inner)
+                else:
+                    self._asked(
+                        f"{label}[{key!r}]", inner, functools.partial(thing.__getitem__, key)
+                    )
+        elif isinstance(thing, (list, set, deque, bytearray, array.array, *_IN_MEMORY)):
+            items = functools.partial(_items, thing)
+            if is_counted and all(isinstance(x, PLAIN) for x in items()):
+                self._watch([label], [""], lambda: [len(thing)])
+            else:
+                self._watch([label], [inner], items)
 
-    def _object(self, thing: Any, label: str, uses: Sequence[Use]) -> None:
+    def _object(self, thing: Any, label: str, name: str | None, uses: Sequence[Use]) -> None:
         kind = type(thing)
         if isinstance(thing, functools.partial):
             self._meet((thing.func, thing.args, thing.keywords), label, "")
         elif isinstance(thing, MethodType | BuiltinMethodType):
             self._meet((thing.__self__, getattr(thing, "__func__", None)), label, "")
-        elif isinstance(thing, property | functools.cached_property):
-            self._meet(thing.fget if isinstance(thing, property) else thing.func, label, "")
-        elif isinstance(thing, staticmethod | classmethod):
-            self._meet(thing.__func__, label, "")
+        elif isinstance(thing, property | staticmethod | classmethod):
+            self._meet(thing.fget if isinstance(thing, property) else thing.__func__, label, "")
         if (space := vars(thing) if kind.__dictoffset__ else None) is not None:
-            self._attributes(space, label, ["__wrapped__"])
-        if is_users := self._is_users_class(kind):
-            self._meet(kind, kind.__name__, None)
+            self._attributes(space, label, self._named(name, kind, space, *_WRAPPED))
+        if self._users.have_class(kind):
+            self._class(kind, name, is_passed_around=self.names.is_passed_around(name, kind))
         # Slots; and what a library works out when asked, as its objects of settings do.
-        asked = {use.attribute for use in uses if not is_users}
-        for key in self._named.difference(space or ()):
+        asked = {use.attribute for use in uses}
+        for key in self.names.read.difference(space or ()):
             member = getattr(kind, key, None)
-            is_computed = isinstance(member, property) or (
-                member is None and hasattr(kind, "__getattr__")
-            )
             is_slot = (
-                isinstance(member, MemberDescriptorType) and not kind.__flags__ & _IMMUTABLE_TYPE
+                isinstance(member, MemberDescriptorType) and not kind.__flags__ & IMMUTABLE_TYPE
             )
-            if is_slot or (is_computed and key in asked):
-                self._asked(thing, key, f"{label}.{key}")
-
-    def _asked(self, thing: object, key: str, label: str) -> None:
-        def read() -> list[Any]:
-            with suppress(Exception):
-                return [getattr(thing, key)]
-            return [MISSING]
-
-        if is_same(*read(), *read()):  # What is made anew each time cannot be compared.
-            self._watch([label], [key], read)
+            is_theirs = member is None or (
+                isinstance(member, property) and not self._users.have_class(kind)
+            )
+            if is_slot or (key in asked and is_theirs):
+                self._asked(f"{label}.{key}", key, functools.partial(getattr, thing, key))
 
 
 def _leaves(part: object) -> list[Any]:
-    """What a module's attribute holds in lists, tuples and dicts."""
-    found, waiting, seen = [], [part], set()
+    """What a module's attribute holds in plain lists, tuples and dicts."""
+    found, seen = [], set()
+    waiting: list[Any] = [part]
     while waiting:
-        if not isinstance(own := waiting.pop(), list | tuple | dict):
+        if type(own := waiting.pop()) not in (list, tuple, dict):
             found.append(own)
-        elif id(own) not in seen:
+        if isinstance(own, list | tuple | dict) and id(own) not in seen:
             seen.add(id(own))
             waiting += own.values() if isinstance(own, dict) else own
     return found
 
 
-def _items(entries: dict[Any, Any]) -> list[Any]:
-    return [x for pair in entries.items() if not isinstance(pair[1], Value) for x in pair]
+def _items(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, Mapping) else list(container)
 
 
 def _content(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
-        return MISSING
-
-
-def _comparing(read: Callable[[], object]) -> Callable[[], list[bool]]:
-    then = read()
-    return lambda: [read() == then]
+        return _MISSING

@@ -15,34 +15,56 @@ from plait.graph.nodes import Value
 from plait.graph.trace import Copy
 
 PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice
-MISSING = object()
+_MANY, _DEEPEST = 64, 4
 
 
 def is_array(thing: object) -> bool:
     return hasattr(type(thing), "__dlpack__")
 
 
-def is_same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any, depth: int = _DEEPEST) -> bool:
+    """Whether one may stand for the other. What a list holds is compared at every call."""
     if a is b or type(a) is not type(b):
         return a is b
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(is_same, a, b))
+    if type(a) is dict:
+        a, b = list(a.items()), list(b.items())
+    if isinstance(a, tuple | list) and depth:
+        return len(a) == len(b) and all(is_same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
     return isinstance(a, PLAIN) and bool(a == b)
 
 
-def _is_left_behind(thing: object) -> bool:
+def _is_left_behind(thing: object, depth: int = _DEEPEST) -> bool:
     """Whether it is what an earlier trace stored, which a new one would only store again."""
-    if isinstance(thing, tuple | list):
-        return any(map(_is_left_behind, thing))
-    return isinstance(thing, Value)
+    if isinstance(thing, (Value, *PLAIN)) or not depth:
+        return isinstance(thing, Value)
+    held = thing if isinstance(thing, tuple | list | dict) else getattr(thing, "__dict__", ())
+    own = (
+        held.values() if isinstance(held, dict) else held if isinstance(held, tuple | list) else ()
+    )
+    return len(own) < _MANY and any(_is_left_behind(x, depth - 1) for x in own)
 
 
-def _have_equal_bits(a: Array, b: Array) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    if a.dtype.hasobject or a.itemsize not in (1, 2, 4, 8):
-        return a.tobytes() == b.tobytes()
-    return not (a.view(kind := f"u{a.itemsize}") != b.view(kind)).any()
+def _on_the_host(source: Any) -> Array:
+    """A tensor is asked each time, since it may have moved to other memory."""
+    if isinstance(source, np.ndarray):
+        return np.asarray(source)
+    with suppress(InvalidArgument):  # What an operator cannot read, no operator has got.
+        return as_array(source.detach() if hasattr(source, "detach") else source, "forward")
+    return np.empty(0)
+
+
+def _bits(source: Any) -> Any:
+    """Something that a bytearray compares itself with by memcmp."""
+    array = _on_the_host(source)
+    return array.tobytes() if array.dtype.hasobject else array.ravel("K").view(np.uint8).data
+
+
+def _may_change(source: Any) -> bool:
+    while isinstance(source, np.ndarray):
+        if source.flags.writeable or not isinstance(source.base, np.ndarray):
+            return bool(source.flags.writeable)
+        source = source.base
+    return True
 
 
 class ArrayWatch:
@@ -55,63 +77,67 @@ class ArrayWatch:
         self.label, self.source = label, source
         self.names: list[str | None] = []  # The variable or attribute of each way to it.
         self.copies: list[Copy] = []
+        self.contents: bytearray | None = None
         self._type = source.shape, source.dtype
-        self._contents: Array | None = None
+        self._copied: list[bytearray] = []
 
-    @property
-    def array(self) -> Array:
-        if isinstance(self.source, np.ndarray):
-            return np.asarray(self.source)
-        with suppress(InvalidArgument):  # What an operator cannot read, no operator has got.
-            return as_array(getattr(self.source, "detach", lambda: self.source)(), self.label)
-        return np.empty(0)
+    def is_in(self, copy: Copy) -> bool:
+        if isinstance(copy.source, np.ndarray) and isinstance(self.source, np.ndarray):
+            return np.may_share_memory(copy.source, self.source)
+        return copy.source is self.source
 
     def remember(self) -> None:
-        self._contents = self.array.copy(order="K") if self._contents is None else self._contents
+        if self.contents is None and _may_change(self.source):
+            self.contents = bytearray(_bits(self.source))
 
     def make_an_input(self, copies: list[Copy]) -> None:
-        self.copies, self._contents = copies, None
+        self.copies, self.contents = copies, None
+        self._copied = [bytearray(_bits(copy.source)) for copy in copies]
 
     def moves_to(self, other: Any) -> bool:
         """Whether another array can take its place in the same plan, and then it does."""
-        is_fit = type(other) is np.ndarray and (other.shape, other.dtype) == self._type
-        is_whole = all(copy.array is self.source for copy in self.copies)
-        if not (
-            is_fit
-            and is_whole
-            and self._contents is None
-            and len(self.names) == 1
-            and self.names[0]
-        ):
+        if type(other) is not type(self.source) or (other.shape, other.dtype) != self._type:
             return False
-        self.source, self.copies = other, [copy._replace(array=other) for copy in self.copies]
+        if len(self.names) > 1 or not self.names[0]:
+            return False
+        if not self.copies:  # It may have been made again, just as it was.
+            return np.array_equal(_on_the_host(other), _on_the_host(self.source))
+        if not all(copy.source is self.source for copy in self.copies):
+            return False
+        self.source, self.copies = other, [copy._replace(source=other) for copy in self.copies]
+        self._copied = [bytearray() for _ in self.copies]
         return True
 
     def change(self) -> str | None:
         is_kept = (self.source.shape, self.source.dtype) == self._type and (
-            self._contents is None or _have_equal_bits(self.array, self._contents)
+            self.contents is None or self.contents == _bits(self.source)
         )
         return None if is_kept else self.label
 
     def refresh(self) -> None:
-        for copy in self.copies:
-            if not _have_equal_bits(copy.array, copy.state.value):
-                copy.state.load(copy.array)
+        for copy, copied in zip(self.copies, self._copied, strict=True):
+            if copied != (bits := _bits(copy.source)):
+                copy.state.load(_on_the_host(copy.source))
+                copied[:] = bits
 
 
 class Watch:
     """`read` gives some variables, with a label for each; or a container's items, with one."""
 
-    def __init__(self, labels: Sequence[str], read: Callable[[], Sequence[Any]]) -> None:
-        self._labels, self._read, self.values = labels, read, list(read())
+    def __init__(self, labels: Sequence[str], read: Callable[[], list[Any]]) -> None:
+        self._labels, self._read, self.values = labels, read, read()
         self.arrays: dict[int, ArrayWatch] = {}  # By their ids.
+        self._is_bulk = len(self.values) > _MANY and {*map(type, self.values)} <= {int, float, str}
 
     def change(self) -> str | None:
         """The label of something that is no longer what it was."""
         now, then = self._read(), self.values
+        if self._is_bulk:
+            with suppress(Exception):  # An array or a traced value may have come in.
+                return None if now == then else self._labels[0]
         if len(now) == len(then) and all(map(operator.is_, now, then)):
             return None
-        if len(self._labels) != len(then) or len(now) != len(then):
+        if len(now) != len(then):
             now, then = ([x for x in own if not _is_left_behind(x)] for own in (now, then))
             if len(now) != len(then):
                 return self._labels[0]
@@ -120,6 +146,7 @@ class Watch:
                 continue
             if (array := self.arrays.get(id(old))) is None or not array.moves_to(new):
                 return self._labels[min(n, len(self._labels) - 1)]
-            self.arrays[id(new)] = self.arrays.pop(id(old))
-            self.values = [new if x is old else x for x in self.values]
+            if array.source is new:
+                self.arrays = {id(x.source): x for x in self.arrays.values()}
+                self.values = [new if x is old else x for x in self.values]
         return None

@@ -110,15 +110,13 @@ class OnnxModel(Module):
         return dict(zip(names, inputs, strict=True))
 
     def _results(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if self.training:
-            self._check_ties()
+        self._check_ties()
         return results_for(Run(self._program, self.training, self._layers), inputs)
 
     def _check_ties(self) -> None:
-        # A pass takes up the parameters that it will differentiate before it calls the model.
-        wanted = trace.current().captured
+        trained = trace.current().trained
         states = (p for p in self._program.states.values() if isinstance(p, Undecided))
-        if names := list({p.initializer: None for p in states if not p.frozen and p in wanted}):
+        if names := list({p.initializer: None for p in states if p in trained}):
             raise InvalidArgument(
                 f"OnnxModel: several layers share {listed(map(repr, names))}, either on purpose or "
                 "because the exporter stored equal arrays once. To train, say which in onnx.load: "

@@ -49,7 +49,7 @@ def _results(
     data: list[onnx.ValueInfoProto],
     declared: Mapping[str, Shape],
 ) -> list[Any]:
-    program, outputs = run.program, [value.name for value in run.program.outputs]
+    program = run.program
     # Each first axis: its declared size, or None if it is free; and its given one.
     firsts = {
         value.name: (_fixed(value, (None,) * len(shape))[0], shape[0])
@@ -60,21 +60,36 @@ def _results(
     fixed, given = next(changed, next(iter(firsts.values()), (1, 1)))
     batch = [name for name, pair in firsts.items() if pair in ((fixed, given), (None, given))]
     count = fixed or _ANY_BATCH
+    # The given shapes and the declared ones, at one batch size, so that only the others differ.
     ours, theirs = (
         {name: (count, *shape[1:]) if name in batch else shape for name, shape in shapes.items()}
         for shapes in ({name: inputs[name].shape for name in declared}, declared)
     )
     if ours != theirs:
         _check_rows(run, inputs, ours, theirs, count)
-    if fixed in (None, given) or program.static:
-        known = run.tensors(inputs)
-        for value in program.outputs:
-            rows = known[value.name].shape[:1]
-            is_promised = rows == (1,) and _first_name(value) in map(_first_name, data)
-            if rows != (given,) and (fixed not in (None, given) or (is_promised and not fixed)):
-                raise _not_by_sample(value.name, known[value.name].shape)
-        return [known[name] for name in outputs]
-    return _with_batch(run, inputs, batch, Batch(count, given))
+    if fixed not in (None, given) and not program.static:
+        return _with_batch(run, inputs, batch, Batch(count, given))
+    known = run.tensors(inputs)
+    for value in program.outputs if fixed != given else ():
+        shape = known[value.name].shape
+        # With a free batch size, a graph may also mean to sum up its samples.
+        is_meant = not fixed and not (shape[:1] == (1,) and _expects_rows(run, value, known, given))
+        if shape[:1] != (given,) and not is_meant:
+            raise _not_by_sample(value.name, shape)
+    return [known[value.name] for value in program.outputs]
+
+
+def _expects_rows(
+    run: Run, output: onnx.ValueInfoProto, known: Mapping[str, Any], count: int
+) -> bool:
+    """Whether the output is declared by sample, or a built-in 1 has put all samples in one row."""
+    nodes = every(step.node for step in run.program.steps)
+    rows = (
+        (known[node.input[0]].shape[:1], known[node.output[0]].shape[:1])
+        for node in nodes
+        if node.op_type in ("Reshape", "Flatten") and node.output[0] in known
+    )
+    return _first_name(output) in map(_first_name, run.program.inputs) or ((count,), (1,)) in rows
 
 
 def _with_batch(run: Run, inputs: Mapping[str, Any], names: list[str], batch: Batch) -> list[Any]:
