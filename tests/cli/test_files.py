@@ -40,6 +40,8 @@ def test_a_command_replaces_only_what_it_made():
     for name in before:
         with pytest.raises(plait.DataError, match="pass --overwrite"):
             inside("report", "run", "--out", f"run/{name}")
+    with pytest.raises(plait.DataError, match="pass --overwrite"):
+        inside("report", "run", "--out", "run/new/../best.safetensors")
     assert contents("run") == before
     plait.onnx.save(plait.load_checkpoint("run").model(), "mine.onnx", (3, 8, 8))
     Path("mine.html").write_text("<!doctype html><title>Plait</title>")
@@ -67,6 +69,7 @@ def test_a_command_replaces_only_what_it_made():
 
 def test_an_overwritten_run_survives_until_the_new_one_has_finished(monkeypatch, caplog):
     inside("train", "a/set", *QUICK, "--out", "run")
+    inside("report", "run")
     before = contents("run")
     for _ in range(2):
         interrupted(monkeypatch, "a/set", *QUICK, "--seed", 1, "--out", "run", "--overwrite")
@@ -74,8 +77,11 @@ def test_an_overwritten_run_survives_until_the_new_one_has_finished(monkeypatch,
     assert "is kept in run/overwritten" in caplog.text
     assert plait.load_checkpoint("run/overwritten").epoch > plait.load_checkpoint("run").epoch
     Path("run/overwritten-2/notes.txt").touch()
+    shutil.copytree("run/overwritten", "run/overwritten-3")
     inside("train", "a/set", "--out", "run", "--resume")
-    assert contents("run").keys() == before.keys()
+    assert contents("run").keys() == before.keys() - {"report.html"}
+    assert contents("run/overwritten-3").items() >= before.items()
+    shutil.rmtree("run/overwritten-3")
     assert list(Path("run").glob("*/*")) == [Path("run/overwritten-2/notes.txt")]
 
 

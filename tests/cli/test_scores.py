@@ -11,9 +11,10 @@ from PIL import Image
 
 import plait
 from plait.cli.verdict import verdict
-from plait.train.tally import Scores, Tally
+from plait.train.tally import Scores, Tally, background_of
 from tests.cli.support import inside
 from tests.data.files import save
+from tests.monitor.support import latest, opened
 
 SHARE, DISTANCE = 0.05, 1.5
 
@@ -118,7 +119,10 @@ def test_a_corrected_run_resumes_to_the_same_bytes_and_lends_its_true_bias(home,
 def scores_of(classes, matrix, of_masks=False):
     tally = Tally()
     tally.pairs.update({cell: n for cell, n in np.ndenumerate(matrix) if n})
-    return Scores(tally.totals(len(classes)), classes, of_masks=of_masks)
+    labels = np.repeat(range(len(classes)), np.sum(matrix, 1))
+    split = plait.data.Split(np.zeros((1, 1, len(labels))), labels[None])
+    background = background_of(split, classes) if of_masks else None
+    return Scores(tally.totals(len(classes)), classes, of_masks=of_masks, background=background)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +138,7 @@ def scores_of(classes, matrix, of_masks=False):
             "balanced accuracy 82.11%; weakest class: b, with 80.0% of its 5 found",
         ),
         ([[1, 0], [0, 1]], "balanced accuracy 100.00%"),
-        ([[3, 1], [0, 0]], "balanced accuracy 75.00%; weakest class: a"),
+        ([[3, 1], [0, 0]], "not scored, since these images have none: b"),
     ],
 )
 def test_it_says_when_a_model_is_no_better_than_guessing(matrix, last):
@@ -204,6 +208,7 @@ def test_the_iou_is_summed_over_the_split_at_the_masks_own_sizes(tmp_path):
         for x in (run / "log.jsonl").read_text().splitlines()
     ]
     assert max(log) == pytest.approx(iou) != 0
+    assert latest(opened(run), "confusion")["counts"] == report["confusion"]
 
     # Neither the true masks, nor its input, nor a mask that someone has corrected.
     Image.open(tmp_path / "made/24.png").rotate(90).save(tmp_path / "made/24.png")

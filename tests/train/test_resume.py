@@ -96,11 +96,13 @@ def test_a_damaged_checkpoint_is_named_and_the_previous_one_serves(tmp_path, dam
 
 def test_changes_that_would_garble_a_run_are_refused_and_others_are_named(tmp_path, caplog):
     trained(tmp_path)
-    before = outcome(tmp_path)
+    before, one_changed = outcome(tmp_path), DATA.train.images.copy()
+    one_changed[1] //= 2
     for change, message in [
         ({"batch_size": 4}, "batch size 8, and now 4"),
         ({"network": {"optimizer": optim.SGD(0.1)}}, "optimiser Adam, and now SGD"),
         ({"data": Dataset(Split(DATA.train.images // 2, DATA.train.labels))}, "training pixels"),
+        ({"data": Dataset(Split(one_changed, DATA.train.labels))}, "training contents"),
         ({"data": Dataset(WHOLE)}, r"training images \[35, 3, 8, 8\], and now \[44"),
     ]:
         with pytest.raises(plait.DataError, match=f"cannot resume: the run had {message}"):

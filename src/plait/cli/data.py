@@ -1,6 +1,7 @@
 """`plait data`."""
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -43,15 +44,22 @@ def data(
     """Show how a data set is read, without training."""
     if out and out.suffix.lower() != ".png":
         raise InvalidArgument(f"data: --out is {out}; its name must end in .png")
-    sheet = out and Output(out, "data", overwrite=overwrite)
     trained = load_pretrained(weights) if weights else None
     with muted():  # The report has all that loading would tell.
         found = loaded_for("data", as_path("data", data), size_from("data", size), flags, trained)
         if trained and (history := history_of(trained.state)):
             found = avoiding(found, [history])[0]
+    sheet = out and Output(out, "data", overwrite=overwrite, inputs=_named(found, out.name))
     print(json.dumps(report.facts(found)) if as_json else found)
     if sheet:
         write_samples(sheet, found)
+
+
+def _named(data: Dataset, name: str) -> set[str]:
+    """The real paths of the samples' files that have this name."""
+    parts = data._source.reading.parts.values() if data._source else ()
+    files = (x for part in parts if isinstance(part.images, list) for x in part.images)
+    return {os.path.realpath(file) for file in files if file.name == name}
 
 
 def loaded_for(

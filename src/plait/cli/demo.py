@@ -7,7 +7,7 @@ from plait.cli.choices import Choices, completed
 from plait.cli.picture import write_predictions
 from plait.cli.train import DeviceOption, PrecisionOption, ReplaceOption, RunOption, train_and_test
 from plait.core import seeding
-from plait.core.files import numbered
+from plait.core.files import as_path, numbered
 from plait.core.notices import printable
 from plait.core.outputs import Output
 from plait.data import fashion_mnist_sample
@@ -24,7 +24,10 @@ def demo(
     device: DeviceOption = "cpu",
 ) -> None:
     """Train on the bundled Fashion-MNIST images, and draw some predictions."""
-    data, path = fashion_mnist_sample(), out or numbered(Path("runs", "demo"))
+    data, path = (
+        fashion_mnist_sample(),
+        as_path("demo", out) if out else numbered(Path("runs", "demo")),
+    )
     picture = Output(path / "predictions.png", "demo", overwrite=overwrite)
     chosen = completed(Choices("small", epochs=12, batch_size=100, precision=precision), data)
     seeding.seed(chosen.seed)

@@ -24,7 +24,7 @@ from plait.models.registry import classifiers
 from plait.train.checkpoint import Checkpoint, load_checkpoint
 from plait.train.network import Network
 from plait.train.scoring import Evaluation, evaluated
-from plait.train.tally import Scores
+from plait.train.tally import Scores, background_of
 
 RunArgument = Annotated[Path, typer.Argument(help="A run folder, or one checkpoint file.")]
 _WIDEST_MATRIX, _CONFUSIONS, _MOST_CLASSES = 20, 10, 1000
@@ -58,7 +58,8 @@ def evaluate(
         )
     name, pools = found.name, found.pools
     about = pools.preprocessing, pools.classes, pools.ignore_index, checkpoint.shift
-    result = evaluated(net, found.split, *about)
+    background = checkpoint._settings.get("background", background_of(found.split, pools.classes))
+    result = evaluated(net, found.split, *about, background)
     if as_json:
         counts = {"skipped": len(found.source.skipped), "left_out": found.left_out}
         print(json.dumps(_report(result) | {"split": name} | counts))

@@ -21,7 +21,7 @@ from plait.cli.reading import OverwriteOption
 from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
-from plait.core.files import write_result
+from plait.core.files import as_path, write_result
 from plait.core.notices import printable
 from plait.core.outputs import Output
 from plait.monitor import page
@@ -123,12 +123,12 @@ def report(
 ) -> None:
     """Write what the monitor shows as one HTML file that needs nothing else."""
     opened, path = open_runs(runs), out or runs[0] / "report.html"
-    file = Output(path, "report", overwrite=overwrite or page.is_report(path))
+    file = Output(path, "report", overwrite=overwrite or page.is_report(as_path("report", path)))
     for run in opened:
         if not is_run(run.folder) and any(run.folder.iterdir()):
             raise DataError(f"{run.folder}: there is no log here; is it a run folder?")
         run.refresh()
     write_result(file.path, page.report(opened).encode())
-    print(f"written to {printable(path)}")
+    print(f"written to {printable(file.path)}")
     for run in opened if tensorboard else ():
         print(f"event files in {printable(write_event_files(run))}")

@@ -119,7 +119,7 @@ def train(
     source = Path(os.path.abspath(data))
     name = source.name if os.path.isdir(source) else source.stem
     group, stem = mesh.world if mesh else ALONE, Path("runs", name or "run")
-    path = out or (
+    path = (out and as_path("train", out)) or (
         run_to_resume(stem, as_path("train", data), given, flags) if resume else numbered(stem)
     )
     gathered("choosing the folder", group, 0)  # None may make it while another still looks.
@@ -190,7 +190,7 @@ def train_and_test(
         save_every,
     )
     run = Run(net, data, recipe, folder, command=vars(chosen))
-    if chosen.balance and data.train.labels.ndim == 1:
+    if chosen.balance and not folder.saved and data.train.labels.ndim == 1:
         bias, labels = f"{ends_of(chosen.model)[1]}.bias", np.asarray(run.data.train.labels)
         run.shift = Shift.balancing(bias, labels, len(data.classes))
     if mesh and mesh.world.rank:

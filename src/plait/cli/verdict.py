@@ -1,6 +1,6 @@
 """The lines that say how good a model is."""
 
-from plait.core.notices import printable
+from plait.core.notices import listed, printable
 from plait.train.tally import Scores
 
 
@@ -9,12 +9,9 @@ def verdict(scores: Scores, split: str, where: str) -> str:
     weakest = scores.weakest
     name, guessing = scores.classes[weakest], scores.by_guessing
     if scores.of_masks:
-        background = scores.background
-        left_out = (
-            ""
-            if background is None
-            else f"; the background, {scores.classes[background]}, is not in the mean"
-        )
+        left_out = "; no class is taken for a background"
+        if scores.background is not None:
+            left_out = f"; the background, {scores.classes[scores.background]}, is not in the mean"
         lines = [
             f"{split} mean IoU {scores.figure:.2%} {where}",
             f"weakest class: {name}, with an IoU of {scores.iou[weakest]:.1%}{left_out}",
@@ -26,6 +23,8 @@ def verdict(scores: Scores, split: str, where: str) -> str:
             f"balanced accuracy {scores.figure:.2%}; weakest class: {name}, with "
             f"{scores.recall[weakest]:.1%} of its {count:,} found",
         ]
+    if absent := scores.absent:
+        lines.append(f"not scored, since these images have none: {listed(absent)}")
     if guessing is not None:
         warning = f"no better than always guessing one class, which scores {guessing:.2%}"
         if scores.figure <= guessing + 1e-9:

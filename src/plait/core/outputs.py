@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from plait.core.errors import DataError
-from plait.core.files import read_bytes, write_result
+from plait.core.files import as_path, read_bytes, write_result
 
 # Puts a text near the end of a file's content, where the format's readers pass over it.
 Format: TypeAlias = Callable[[bytes, bytes], bytes]
@@ -51,10 +51,13 @@ class Output:
     def __init__(
         self, path: Path, command: str, *, overwrite: bool, inputs: Container[str] = ()
     ) -> None:
-        self.path, self._name = path, f"plait {command} ".encode()
-        if overwrite or not os.path.lexists(path):
+        # Writing makes the missing folders, after which "new/.." leads somewhere.
+        path = as_path(command, path)
+        self.path = Path(os.path.realpath(path.parent), path.name) if ".." in path.parts else path
+        self._name = f"plait {command} ".encode()
+        if overwrite or not os.path.lexists(self.path):
             return
-        if os.path.realpath(path) in inputs:
+        if os.path.realpath(self.path) in inputs:
             raise DataError(f"{path}: it is an input too; write elsewhere, or pass --overwrite")
         if not self._is_sealed():
             raise DataError(

@@ -102,7 +102,7 @@ class Masks:
 
         present = [table[meaning.present_in(self.notes[n])] for n in rows]
         marks = np.array([self.notes[n].checksum for n in rows])
-        return Targets(self._lazily(read, unframed, rows), marks, present)
+        return Targets(self._lazily(read, unframed, rows, marks), marks, present)
 
     def by_runs(self, rows: Array, labels: Mapping[str, int]) -> Targets:
         def unframed(n: int) -> Array:
@@ -114,19 +114,24 @@ class Masks:
         own = [self.runs[n] for n in rows]
         marks = [zlib.crc32(b"".join(spans.tobytes() for _, spans in runs.pieces)) for runs in own]
         present = [np.array([labels[name] for name in runs.names]) for runs in own]
-        return Targets(self._lazily(read, unframed, rows), np.array(marks), present)
+        return Targets(
+            self._lazily(read, unframed, rows, np.array(marks)), np.array(marks), present
+        )
 
     def _lazily(
         self,
         read: Callable[[list[int]], list[Array]],
         unframed: Callable[[int], Array | None],
         rows: Array,
+        marks: Array,
     ) -> LazyArray:
         def stacked(some: Array) -> Array:
             return np.array(read(some.tolist()), np.int64).reshape(len(some), *self._frame.size)
 
         own = unframed if self._frame.crop is None else None  # Only format 1 has cropped masks.
-        return LazyArray(stacked, rows, self._frame.size, np.dtype(np.int64), unframed=own)
+        hashes = np.zeros((rows.max() + 1, 1), np.uint64)
+        hashes[rows, 0] = marks
+        return LazyArray(stacked, rows, self._frame.size, np.dtype(np.int64), hashes, own)
 
 
 def targets_of(

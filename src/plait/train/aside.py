@@ -7,7 +7,8 @@ from pathlib import Path
 from plait.core.files import numbered
 
 _NAME = "overwritten"
-# It lists the files that were moved, so that nothing else is ever deleted.
+# It has the folder's own name, and then the files that were moved. Nothing else is ever deleted,
+# and neither is a folder that someone has renamed or copied.
 _LIST = ".set-aside"
 
 
@@ -16,7 +17,7 @@ def set_aside(folder: Path, moved: dict[str, Path], copied: dict[str, bytes]) ->
     (place := numbered(folder / _NAME)).mkdir()
     for name, content in copied.items():
         (place / name).write_bytes(content)
-    (place / _LIST).write_text("\n".join([*moved, *copied]))
+    (place / _LIST).write_text("\n".join([place.name, *moved, *copied]))
     for name, path in moved.items():
         with suppress(FileNotFoundError):
             path.replace(place / name)
@@ -24,7 +25,14 @@ def set_aside(folder: Path, moved: dict[str, Path], copied: dict[str, bytes]) ->
 
 
 def kept_in(folder: Path) -> list[Path]:
-    return sorted(file.parent for file in folder.glob(f"{_NAME}*/{_LIST}"))
+    places = (file.parent for file in folder.glob(f"{_NAME}*/{_LIST}"))
+    return sorted(place for place in places if _listed(place)[:1] == [place.name])
+
+
+def _listed(place: Path) -> list[str]:
+    with suppress(OSError, ValueError):
+        return (place / _LIST).read_text().splitlines()
+    return []
 
 
 def keep_for_good(place: Path) -> None:
@@ -35,6 +43,6 @@ def keep_for_good(place: Path) -> None:
 def discard(places: Iterable[Path]) -> None:
     for place in places:
         with suppress(OSError):
-            for name in (*(place / _LIST).read_text().splitlines(), _LIST):
+            for name in (*_listed(place)[1:], _LIST):
                 (place / Path(name).name).unlink(missing_ok=True)
             place.rmdir()

@@ -34,7 +34,7 @@ from plait.train.history import History, State, avoiding, histories_in
 from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog, figures_of
-from plait.train.metrics import Metrics
+from plait.train.metrics import Metrics, is_cross_entropy
 from plait.train.migration import FirstPreprocessing
 from plait.train.network import Network
 from plait.train.progress import Display
@@ -136,7 +136,8 @@ class Run:
         saved, self._world = self.folder.saved if self.folder else None, self.net._world
         if ranks := self.net._objective.ranks:
             ranks.go_on_from(saved._settings if saved else None)
-        self._settings = settings_of(self.net, self.data, self.recipe) | {"command": self.command}
+        self._settings = settings_of(self.net, self.data, self.recipe)
+        self._settings["command"] = self.command
         self._at, self._saved_at = Position(), time.monotonic()
         self._interrupts = Interrupts(enabled=self.folder is not None)
         if self.folder and saved:
@@ -159,7 +160,11 @@ class Run:
         return self.shift.values if self.shift else None
 
     def _predictions(self) -> Predictions:
-        return Predictions(self.data.classes, self.data.preprocessing._restored, self._shifted_by)
+        restore, is_counted = (
+            self.data.preprocessing._restored,
+            is_cross_entropy(self.net._objective.losses[0]),
+        )
+        return Predictions(self.data.classes, restore, self._shifted_by, is_counted=is_counted)
 
     def _adopt_the_history(self) -> None:
         """What the weights have trained on before is never scored, and stays in the record."""
@@ -220,7 +225,9 @@ class Run:
         """Scores the saved model, after the run. The log gets the details."""
         data, found = self.data, self._predictions()
         about = data.preprocessing, data.classes, data.ignore_index, self._shifted_by
-        scores, _, loss, samples = evaluated(best, split, *about, found)
+        scores, _, loss, samples = evaluated(
+            best, split, *about, self._settings["background"], found
+        )
         if self.folder and self._log._events:
             with suppress(DataError), closing(Events(self.folder.path)) as events:
                 step, note = {"step": self._log._step}, {"note": f"{name} split, epoch {epoch}"}
@@ -247,7 +254,7 @@ class Run:
             self._set_rate(at.samples - 1)
             self.net.update()  # An epoch's last few steps do not wait for the next one's.
         record = Epoch(at.epoch + 1, at.loss_sum / at.samples, rate, self._validate())
-        own = merit(record.validation)
+        own = merit(record.validation, self.data)
         is_best = not own or own > list(at.best_merit)
         best = (record.epoch, own) if is_best else (at.best_epoch, at.best_merit)
         self._at = Position(record.epoch, 0, 0.0, *best)
@@ -308,7 +315,14 @@ class Run:
             _finite(metrics.loss, "the validation loss")
             self._save_if_due()
 
-        metrics = validated(self.net, self.data, self.recipe.batch_size, self._shifted_by, watch)
+        metrics = validated(
+            self.net,
+            self.data,
+            self.recipe.batch_size,
+            self._shifted_by,
+            watch,
+            found.tally if found else None,
+        )
         self._log._validated(metrics, found, self._world.size)
         return metrics
 

@@ -13,22 +13,25 @@ from typing import Any
 import numpy as np
 
 from plait.core import options
+from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.notices import notify
 from plait.core.seeding import as_seed
-from plait.data import Augmentation, Dataset, Split
-from plait.data.lazy import spread
+from plait.data import Augmentation, Dataset, Split, identity
+from plait.data.lazy import LazyArray, Samples, spread
 from plait.data.preprocessing import as_record
 from plait.optim.schedules import Schedule, check_schedule
 from plait.train.network import Network
 from plait.train.ranks import BATCH_NORM, BY_BATCH, BY_RANK
+from plait.train.tally import background_of
 
 SAVE_EVERY = 300.0
 # With another value of one of these, the saved position or state would mean something else.
 _FIXED = (
     "batch size", "seed", "optimiser", "classes",
-    "training images", "training labels", "training pixels",
+    "training images", "training labels", "training pixels", "training contents",
 )  # fmt: skip
+_NEWER = BATCH_NORM, "training contents", "background"
 _SAMPLED_IMAGES = 16
 
 
@@ -71,6 +74,7 @@ def settings_of(net: Network, data: Dataset, recipe: Recipe) -> dict[str, Any]:
         **_fingerprint(data.train),
         "reading": data._source.remembered() if data._source else {},
         "preprocessing": as_record(data.preprocessing),
+        "background": background_of(data.train, data.classes),
         "epochs": recipe.epochs,
         "ranks": net._world.size,
         BATCH_NORM: BY_RANK if ranks and not ranks.syncs_batch_norm else BY_BATCH,
@@ -92,11 +96,25 @@ def _fingerprint(split: Split) -> dict[str, Any]:
         "training images": list(split.images.shape),
         "training labels": _checksum((split if split.labels.ndim == 1 else sample).labels),
         "training pixels": _checksum(sample.images),
+        "training contents": _checksum(np.append(split._hashes[:, 0], _marks(split.labels))),
     }
 
 
+def _marks(labels: Samples) -> Array:
+    """Equal for equal labels or masks."""
+    if isinstance(labels, LazyArray):
+        return identity.of_images(labels)[:, 0]
+    return np.array([zlib.crc32(labels.tobytes())], np.uint64)
+
+
 def was_trained_on(settings: Mapping[str, Any], split: Split) -> bool:
-    return all(settings.get(name) == value for name, value in _fingerprint(split).items())
+    own = _fingerprint(split)
+    return own.items() <= _completed(settings, own).items()
+
+
+def _completed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run of format 1 has not recorded counts as unchanged."""
+    return {name: now[name] for name in _NEWER if name in now} | dict(saved)
 
 
 def _checksum(samples: Any) -> str:
@@ -107,7 +125,7 @@ def check_resumable(
     folder: Path, saved: Mapping[str, Any], now: Mapping[str, Any], hint: str
 ) -> None:
     """Refuses changes that would garble the run, and names those that alter its course."""
-    saved = {BATCH_NORM: now[BATCH_NORM], **saved}
+    saved = _completed(saved, now)
     changed = [
         name for name in now if name not in ("command", "reading") and saved.get(name) != now[name]
     ]

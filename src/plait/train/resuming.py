@@ -51,7 +51,7 @@ def _score_the_best_again(
         at.best_epoch, at.best_merit = at.epoch, ()
         return
     _load(net, best)
-    now = merit(validated(net, data, recipe.batch_size, best.shift))
+    now = merit(validated(net, data, recipe.batch_size, best.shift), data)
     if best.epoch == at.best_epoch and at.best_merit and abs(now[0] - at.best_merit[0]) > _NOISE:
         notify(
             f"{path}: the validation is not what it was; epoch {best.epoch}, the best so far, "

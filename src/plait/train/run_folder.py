@@ -110,7 +110,10 @@ class RunFolder:
                     folder.rmdir()
         os.close(self._log)
         if self._is_tidy and (kept := aside.kept_in(self.path)):
-            notify(f"the overwritten run is kept in {listed(kept)} until this one has finished")
+            notify(
+                f"the overwritten run is kept in {listed(kept)} until this one has finished; to "
+                "keep it longer, rename that folder"
+            )
 
     def for_events(self) -> Path | None:
         """Where this rank logs. The events of an overwritten run go with its checkpoints."""
@@ -174,10 +177,17 @@ class RunFolder:
         """If the new checkpoint cannot be written, the old run has not been touched."""
         write_result(new := self.path / f".{LAST}.new.partial", content)
         moved = {name: self.path / name for name in (BEST, LAST)}
-        moved[EVENTS] = self.path / _OLD_EVENTS
+        moved |= {EVENTS: self.path / _OLD_EVENTS} | {x.name: x for x in self._reports()}
         log = os.pread(self._log, os.fstat(self._log).st_size, 0)  # Its file holds the lock.
         aside.set_aside(self.path, moved, {LOG: log})
         new.replace(self.path / LAST)
+
+    def _reports(self) -> Iterator[Path]:
+        """What `plait report` has made of the run."""
+        yield from self.path.glob("tensorboard/events.out.tfevents.*.plait")
+        with suppress(OSError), (report := self.path / "report.html").open("rb") as file:
+            if b"<title>Plait</title>" in file.read(1024):
+                yield report
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -87,10 +87,11 @@ def evaluated(
     classes: Sequence[str],
     ignored: int | None = None,
     shift: Array | None = None,
+    background: int | None = None,
     found: Predictions | None = None,
 ) -> Evaluation:
     """For a network whose logits have the `shift` in them. The loss is taken without it."""
-    tally, loss, counted = Tally(), 0.0, 0
+    tally, loss, counted = found.tally if found else Tally(), 0.0, 0
     size = scoring_batch(split.images.shape[1:])
     parts = own_parts(np.arange(len(split)), size)
     for samples, (x, labels) in zip(parts, split.batches(size, preprocessing), strict=True):
@@ -106,5 +107,7 @@ def evaluated(
         counted += own
     if not tally.pairs:
         raise DataError("evaluate: every label of these images is ignored, so there is no score")
-    scores = Scores(tally.totals(len(classes)), classes, of_masks=split.labels.ndim > 1)
+    scores = Scores(
+        tally.totals(len(classes)), classes, of_masks=split.labels.ndim > 1, background=background
+    )
     return Evaluation(scores, tally, loss / (counted or 1), len(split))

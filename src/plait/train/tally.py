@@ -9,11 +9,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.core.arrays import Array
+from plait.data import Split
+from plait.data.lazy import spread
 
 _FEW_CLASSES = 256
 _BACKGROUNDS, _BLACK, _WHITE = ("background", "bg"), "0", "255"
 # Masks drawn in black on white have at least this share of white.
-_MOSTLY = 0.75
+_MOSTLY, _SAMPLED_MASKS = 0.75, 64
+
+
+def background_of(split: Split, classes: Sequence[str]) -> int | None:
+    """The label of the masks' background, by its name. A sample tells if that is white."""
+    if split.labels.ndim == 1:
+        return None
+    places = {name.strip("_ ").lower(): n for n, name in enumerate(classes)}
+    white = places.get(_WHITE)
+    is_inverted = (
+        white is not None
+        and np.mean(split.labels[spread(len(split), _SAMPLED_MASKS)] == white) > _MOSTLY
+    )
+    names = *_BACKGROUNDS, _WHITE if is_inverted else _BLACK
+    return next((places[name] for name in names if name in places), None)
 
 
 class Tally:
@@ -54,7 +70,14 @@ class Scores:
     `figure` picks the best epoch: the mean IoU for masks, and otherwise the balanced accuracy.
     """
 
-    def __init__(self, totals: Array, classes: Sequence[str], *, of_masks: bool) -> None:
+    def __init__(
+        self,
+        totals: Array,
+        classes: Sequence[str],
+        *,
+        of_masks: bool,
+        background: int | None = None,
+    ) -> None:
         self.classes, self.of_masks = classes, of_masks
         hits, self.support, self._guessed = totals
         self.recall, self.precision = _shares(hits, self.support), _shares(hits, self._guessed)
@@ -62,20 +85,17 @@ class Scores:
         self.iou = _shares(hits, self.support + self._guessed - hits)
         self.accuracy = float(hits.sum() / self.support.sum())
         self.balanced_accuracy = _mean(self.recall)
-        self.background = self._background() if of_masks else None
+        is_alone = background is not None and np.isnan(np.delete(self.iou, background)).all()
+        self.background = None if is_alone else background
         self._judged = (self.iou if of_masks else self.recall).copy()
         if self.background is not None:
             self._judged[self.background] = np.nan
         self.figure = _mean(self._judged)
 
-    def _background(self) -> int | None:
-        """None if there is none, or nothing else."""
-        places = {name.strip("_ ").lower(): n for n, name in enumerate(self.classes)}
-        white = places.get(_WHITE)
-        is_inverted = white is not None and self.support[white] > _MOSTLY * self.support.sum()
-        names = *_BACKGROUNDS, _WHITE if is_inverted else _BLACK
-        found = next((places[name] for name in names if name in places), None)
-        return None if found is None or np.isnan(np.delete(self.iou, found)).all() else found
+    @property
+    def absent(self) -> list[str]:
+        """The classes that nothing here belongs to."""
+        return [name for name, count in zip(self.classes, self.support, strict=False) if not count]
 
     @property
     def weakest(self) -> int:

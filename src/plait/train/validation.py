@@ -15,7 +15,7 @@ from plait.runtime.inputs import to_array
 from plait.train.metrics import Metrics, ignored_by, is_cross_entropy, pooled
 from plait.train.network import Network
 from plait.train.scoring import as_taken, count
-from plait.train.tally import Scores, Tally
+from plait.train.tally import Scores, Tally, background_of
 
 
 def validated(
@@ -24,12 +24,13 @@ def validated(
     batch_size: int,
     shift: Array | None,
     watch: Callable[[Metrics, object, Array, object], object] | None = None,
+    tally: Tally | None = None,
 ) -> Metrics:
     """`watch` gets each batch's metrics, input, labels and outputs. Labels follow the `shift`."""
     split = data.validation
     assert split is not None
     loss, world, order = net._objective.losses[0], net._world, np.arange(len(split))
-    parts, tally, width = [], Tally(), 0
+    parts, tally, width = [], tally or Tally(), 0
     own = as_taken(net, batches(split, batch_size, data.preprocessing, order, group=world))
     for samples, (x, labels) in zip(own_parts(order, batch_size, world), own, strict=True):
         metrics, outputs = net._evaluate(x, labels, with_outputs=True)
@@ -47,7 +48,13 @@ def validated(
     if not totals.any():
         return metrics
     return with_scores(
-        metrics, Scores(totals, data.classes[:width], of_masks=split.labels.ndim > 1)
+        metrics,
+        Scores(
+            totals,
+            data.classes[:width],
+            of_masks=split.labels.ndim > 1,
+            background=background_of(data.train, data.classes[:width]),
+        ),
     )
 
 
@@ -60,9 +67,16 @@ def with_scores(metrics: Metrics, scores: Scores) -> Metrics:
     )
 
 
-def merit(validation: Metrics | None) -> list[float]:
+def merit(validation: Metrics | None, data: Dataset) -> list[float]:
     """Higher is better: by the mean IoU or the balanced accuracy, and then by the loss."""
-    if validation is None:
+    if validation is None or data.validation is None:
         return []
-    iou = validation.mean_iou
-    return [(validation.balanced_accuracy or 0.0) if iou is None else iou, -validation.loss]
+    labels, figure = data.validation.labels, validation.mean_iou
+    # On one class alone, a model that names no other would win.
+    if (
+        figure is None
+        and labels.ndim == 1
+        and len(set(labels[:].tolist()) - {data.ignore_index}) > 1
+    ):
+        figure = validation.balanced_accuracy
+    return [figure or 0.0, -validation.loss]

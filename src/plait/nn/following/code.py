@@ -145,20 +145,29 @@ class _Code:
             (x for x, span in later if span != own or x.opname not in _CALLS), self._steps[n]
         )
 
-    def _takers(self, n: int, *, through_locals: bool = True) -> tuple[Span | None, ...]:
+    def _takers(self, n: int) -> tuple[Span | None, ...]:
         last = [n, *self._suffixes(n)][-1]
-        if (store := self._next(last)).opname == "STORE_FAST" and through_locals:
+        if (store := self._next(last)).opname == "STORE_FAST":
             loads = [m for m, x in enumerate(self._steps) if store.argval in _locals_loaded(x)]
-            # A step that loads two variables has the span of only one.
-            if any(self._steps[m].argval != store.argval for m in loads):
-                return (None,)
-            own = (self._takers(m, through_locals=False) for m in loads if not self._is_measured(m))
-            return sum(own, ())
+            return tuple(self._taker_of_a_local(m) for m in loads if not self._is_measured(m))
+        return (self._taker(last),)
+
+    def _taker_of_a_local(self, n: int) -> Span | None:
+        if isinstance(self._steps[n].argval, str):
+            return self._taker([n, *self._suffixes(n)][-1])
+        # A step that loads two variables has the span of only one.
+        following = self._steps[n + 1]
+        is_arithmetic = following.opname == "BINARY_OP" and following.argrepr != "[]"
+        return self._spans[n + 1] if is_arithmetic else None
+
+    def _taker(self, last: int) -> Span | None:
         outer = (m for m in self._around(last) if "BUILD_" not in self._steps[m].opname)
-        return (next((self._spans[m] for m in outer), None),)
+        return next((self._spans[m] for m in outer), None)
 
     def _is_measured(self, n: int) -> bool:
         """Whether only its shape, type or length is taken, or those of one of its items."""
+        if isinstance(self._steps[n].argval, tuple):
+            return False
         for step in (self._steps[m] for m in self._suffixes(n)):
             if _KINDS.get(step.opname) == ATTRIBUTE or step.opname in _CALLS:
                 return step.argval in _ABOUT_THE_TYPE

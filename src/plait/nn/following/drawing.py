@@ -69,7 +69,7 @@ class Draws:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        every = self._shared | self._own
+        every, threads = self._shared | self._own, threading.enumerate()
         before = {label: _state(generator) for label, generator in every.items()}
         hooks = self._makes and not self.possible and sys.getprofile() is None
         if hooks:
@@ -81,7 +81,11 @@ class Draws:
         finally:
             if hooks:
                 sys.setprofile(None)
-            others = (x.name for x in threading.enumerate() if x is not threading.current_thread())
+            others = (
+                x.name
+                for x in (*threads, *threading.enumerate())
+                if x is not threading.current_thread()
+            )
             is_alone = all(name.startswith("plait") for name in others)
             for label in (label for label in every if _state(every[label]) != before[label]):
                 self._note(label, is_certain=is_alone or label in self._own)

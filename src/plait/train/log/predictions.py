@@ -36,13 +36,20 @@ def _is_image(x: Array) -> bool:
 class Predictions:
     """Takes batches of (N, C, ...). `restore` turns an input into what people should see.
 
-    A `shift` is added to the logits to choose a label, and changes no probability.
+    A `shift` is added to the logits to choose a label, and changes no probability. If it
+    `is_counted`, the caller fills `tally`, with masks in full.
     """
 
     def __init__(
-        self, classes: Sequence[str], restore: Callable[[Array], Array], shift: Array | None = None
+        self,
+        classes: Sequence[str],
+        restore: Callable[[Array], Array],
+        shift: Array | None = None,
+        *,
+        is_counted: bool = False,
     ) -> None:
-        self._classes, self._restore, self._tally = classes, restore, Tally()
+        self._classes, self._restore, self.tally = classes, restore, Tally()
+        self._count_in = (Tally() if is_counted else self.tally).add
         self._shift = 0 if shift is None else shift
         self._galleries: dict[str, list[dict[str, Any]]] = {}
         self._kept: dict[str, list[_Sample]] = {"predictions": [], "worst mistakes": []}  # Heaps.
@@ -71,7 +78,7 @@ class Predictions:
                 ...,
                 *(slice(None, None, n // _COUNTED_SIDE + 1) for n in target.shape[1:]),
             )
-            self._tally.add(target[sparse], outputs[sparse].argmax(1), ignored)
+            self._count_in(target[sparse], outputs[sparse].argmax(1), ignored)
             if outputs.ndim == 4 and not self._galleries:
                 masks = target[:_SHOWN_MAPS], outputs[:_SHOWN_MAPS].argmax(1)
                 true, guessed = (np.stack(list(map(coloured, own))) for own in masks)
@@ -94,7 +101,7 @@ class Predictions:
         """Only those `rows` of the batch count."""
         size, labels, logits = len(labels), labels[rows], logits[rows]
         shifted, each = logits + self._shift, np.arange(len(labels))
-        self._tally.add(labels, guesses := shifted.argmax(1))
+        self._count_in(labels, guesses := shifted.argmax(1))
         with np.errstate(all="ignore"):
             sureness = np.nan_to_num(1 / np.exp(logits - logits[each, guesses, None]).sum(1))
             margins = np.nan_to_num(shifted.max(1) - shifted[each, labels])
@@ -128,7 +135,7 @@ class Predictions:
                 galleries[name] = list(map(self._shown, sorted(kept, reverse=True)))
         for name, images in galleries.items():
             yield {"kind": "images", "name": name, "images": images}
-        if pairs := self._tally.pairs:
+        if pairs := self.tally.pairs:
             mistakes: Counter[int] = Counter()
             totals: Counter[int] = Counter()
             for (true, guess), count in pairs.items():
