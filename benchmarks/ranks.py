@@ -204,7 +204,7 @@ def batch_norm_on_ranks(link: str) -> None:
                 plait.models.create(name), optimizer=optimizer, mesh=mesh, sync_batch_norm=is_whole
             )
             calls[is_whole] = partial(net.step, *batch)
-        own, whole = together(mesh, calls).values()
+        own, whole = together(mesh, calls, rounds=9).values()
         if not mesh.world.rank:
             times = f"{1e3 * own:.0f} | {1e3 * whole:.0f} | {whole / own - 1:.0%}"
             print(f"| {name} | {len(batch[0])} | {link} | {times} |", flush=True)

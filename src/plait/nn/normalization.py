@@ -70,7 +70,7 @@ class BatchNorm(Module):
                 factor = (
                     ops.maximum(share, self.momentum) if self._forgets_its_start else self.momentum
                 )
-            if is_spread_over_ranks():
+            if is_spread_over_ranks():  # The call above has checked the arguments, and is dropped.
                 return over_the_ranks(
                     x, self.weight, self.bias, running, factor, self.eps, self.mode
                 )

@@ -94,7 +94,7 @@ class Logits:
 
         def bounds(x: Value, depth: int) -> tuple[float, ...] | None:
             if x in numbers:
-                return (float(numbers[x]._buffer),) * 2
+                return (float(numbers[x].value),) * 2
             if (found := self._ending(x, makers)) is not None:
                 names.append(found.name)
                 return 0, 1
@@ -124,7 +124,8 @@ class Logits:
         if node in self._by_the_model and isinstance(op, Softmax) and op.algorithm != "log":
             # Its logarithm serves as logits whatever the axis, and however it is reshaped later.
             return _Ending("softmax", trace.record(Softmax(op.mode, "log"), *node.inputs))
-        if not isinstance(op, _MOVING + _MIXING):
+        is_sum = isinstance(op, Accumulation) and op.kind != "mean"
+        if is_sum or not isinstance(op, _MOVING + _MIXING):
             return None
         endings = []
         for source in node.inputs if isinstance(op, views.Assemble) else node.inputs[:1]:

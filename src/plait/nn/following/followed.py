@@ -38,9 +38,8 @@ class Followed:
             label = f"the value of {states[0]!r}"
             self._watches.append(Watch([label], lambda: [state._version for state in states]))
         own = {watch: [copy for copy in copies if watch.is_in(copy)] for watch in self._arrays}
-        has_others = sum(bool(copy.state.shape) for copy in copies) > len(
-            {id(x) for taken in own.values() for x in taken if x.state.shape}
-        )
+        known = {copy.state for taken in own.values() for copy in taken}
+        has_others = any(copy.state.shape and copy.state not in known for copy in copies)
         for watch, taken in own.items():
             # A helper's `v - MEAN` may have been given an array too, and made one of the others.
             is_unclear = has_others and any(copy.code.co_name != "forward" for copy in taken)
@@ -95,9 +94,8 @@ def following(model: object, now: Trace) -> Iterator[None]:
     try:
         with draws.watching() if found.codes else nullcontext():
             yield
-    except (
-        Error
-    ) as error:  # Such numbers are often float64, and the error about that would mislead.
+    except Error as error:
+        # Drawn numbers are often float64, and the error about that would mislead.
         if draws.certain:
             raise refusal(draws.certain) from error
         raise
