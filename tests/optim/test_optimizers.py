@@ -63,7 +63,8 @@ def test_groups_schedules_and_freezing_follow_pytorch_and_compile_nothing(monkey
     ours = nn.Sequential(nn.Linear(5, 4, dtype="float64"), nn.Linear(4, 3, dtype="float64"))
     ours.load_state_dict(theirs.state_dict())
     groups = {"0": {"lr": 0.02, "betas": (0.5, 0.9)}, "*.bias": {"weight_decay": 0}}
-    net = plait.Network(ours, optimizer=optim.AdamW(0.1, weight_decay=0.5, groups=groups))
+    optimizer = optim.AdamW(0.1, weight_decay=0.5, groups=groups)
+    net = plait.Network(ours, loss=nn.CrossEntropy(), optimizer=optimizer)
     first, last = groups["0"], {"lr": 0.1}
     settings = [first, first | {"weight_decay": 0}, last, last | {"weight_decay": 0}]
     pairs = zip(theirs.parameters(), settings, strict=True)

@@ -45,7 +45,7 @@ def contents(folder):
     [
         (*TRAIN, "--overwrite"),
         ("train", "photos", "--out", "run", "--resume", "--epochs", "3"),
-        ("export", "run", "model.onnx"),
+        ("export", "run", "model.onnx", "--overwrite"),
         ("report", "run"),
     ],
     ids=["overwrite", "resume", "export", "report"],

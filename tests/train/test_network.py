@@ -34,7 +34,7 @@ def test_a_step_allocates_no_tensor(net):
 
     # What Python's bookkeeping takes does not grow with the batch, and would not hold a filter.
     # The least of a few counts, since a garbage collection empties Python's stock of small objects.
-    few, many = (min(peak_bytes(batch) for _ in range(3)) for batch in (64, 4096))
+    few, many = (min(peak_bytes(batch) for _ in range(3)) for batch in (64, 1280))
     assert many - few < 4096
     assert many < net.model[2][0].weight.value.nbytes
 

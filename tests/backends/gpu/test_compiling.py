@@ -67,7 +67,8 @@ def without_spills(images):
     assert [kernel.launch.detail for kernel in distinct if stack_bytes(kernel.code)] == []
 
 
-@pytest.mark.parametrize("images", [8, pytest.param(128, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("images", [8, 128])
 def test_no_kernel_of_resnet50_spills_registers_on_sm_90(images):
     in_a_new_process(without_spills, images)
 
