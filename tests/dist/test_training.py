@@ -317,3 +317,19 @@ def ignoring(is_wrapped):
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_the_mean_is_over_the_labels_that_count_on_all_ranks(is_wrapped):
     on_ranks(2, ignoring, is_wrapped)
+
+
+def resuming_by_rank(folder):
+    mesh, data = dist.Mesh(), Dataset(Split(normal(0, (8, 3)), np.arange(8) % 3))
+
+    def trained(out, epochs, **options):
+        net = plait.Network(nn.BatchNorm(3), optimizer=optim.SGD(0.1), mesh=mesh, **options)
+        plait.fit(net, data, epochs=epochs, out=f"{folder}/{out}", resume=True, progress=False)
+        return net.state_dict()["running_var"].tolist()
+
+    trained("cut", 1, sync_batch_norm=False)
+    assert trained("cut", 2) == trained("own", 2, sync_batch_norm=False) != trained("whole", 2)
+
+
+def test_a_resumed_run_keeps_the_batch_norm_that_it_had(tmp_path):
+    on_ranks(2, resuming_by_rank, str(tmp_path))

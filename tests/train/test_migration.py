@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import plait
+from plait.train import migration
 from tests.cli.support import command
 from tests.train import format_1_runs as old
 
@@ -71,3 +72,13 @@ def test_its_weights_bring_their_images_and_not_their_framing(home):
     shutil.copy("set/a/0.jpg", "set/a/00.jpg")
     done = command("train", "set", "--out", "command", "--resume")
     assert "does not give the training images that the run had" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flag", "is_whole"), [(1, None, True), (2, None, False), (2, True, True)]
+)
+def test_its_batch_norm_and_its_decisions_stay_as_they_were(ranks, flag, is_whole):
+    settings = {"ranks": ranks, "command": {"sync_batch_norm": flag}}
+    about = {"settings": settings, "preprocessing": {"size": None}, "position": {}}
+    command = migration.upgraded(about)["settings"]["command"]
+    assert command == {"sync_batch_norm": is_whole, "balance": False}
