@@ -43,11 +43,14 @@ def interrupted(work, seconds):
 signal.signal(signal.SIGALRM, stop)
 r, net, twin = random.Random(0), network({options}), network({options})
 steps = lambda net: int(net.state_dict()["1.num_batches_tracked"])
+window = 0.2
 for n in range({count}):
     if n == 5:  # The first few come while it plans and compiles.
         for _ in range(3):
+            start = time.perf_counter()
             net.step(x, labels)
-    interrupted(lambda: net.step(x, labels), r.uniform(1e-5, 0.2 if n < 5 else 3e-3))
+        window = 3 * (time.perf_counter() - start)  # Every part of a step, on any machine.
+    interrupted(lambda: net.step(x, labels), r.uniform(1e-5, window))
     while steps(twin) < steps(net):
         twin.step(x, labels)
     assert digest(net) == digest(twin), f"interrupt {{n}} left part of a step"
