@@ -58,7 +58,10 @@ def evaluate(
         )
     name, pools = found.name, found.pools
     about = pools.preprocessing, pools.classes, pools.ignore_index, checkpoint.shift
-    background = checkpoint._settings.get("background", background_of(found.split, pools.classes))
+    saved = checkpoint._settings  # A run of format 1 has not recorded its background.
+    background = (
+        saved["background"] if "background" in saved else background_of(found.split, pools.classes)
+    )
     result = evaluated(net, found.split, *about, background)
     if as_json:
         counts = {"skipped": len(found.source.skipped), "left_out": found.left_out}

@@ -112,11 +112,11 @@ class Masks:
             return [self._frame.fitted_exactly(unframed(n)) for n in some]
 
         own = [self.runs[n] for n in rows]
-        marks = [zlib.crc32(b"".join(spans.tobytes() for _, spans in runs.pieces)) for runs in own]
-        present = [np.array([labels[name] for name in runs.names]) for runs in own]
-        return Targets(
-            self._lazily(read, unframed, rows, np.array(marks)), np.array(marks), present
+        marks = np.array(
+            [zlib.crc32(b"".join(x.tobytes() for _, x in runs.pieces)) for runs in own]
         )
+        present = [np.array([labels[name] for name in runs.names]) for runs in own]
+        return Targets(self._lazily(read, unframed, rows, marks), marks, present)
 
     def _lazily(
         self,

@@ -13,7 +13,7 @@ from plait.train.network import Network
 from plait.train.recipe import Recipe
 from plait.train.validation import merit, validated
 
-# Another device or number of ranks moves a score by less than this.
+# A smaller change of a score is not worth a notice.
 _NOISE = 1e-4
 
 
@@ -21,12 +21,11 @@ def resumed(net: Network, data: Dataset, recipe: Recipe, path: Path, saved: Chec
     """Loads the run in the folder `path` into `net`, and returns how far it has come."""
     at = dataclasses.replace(saved._position)
     agree("fit", [net._world], f"from the position {at}, and {recipe.epochs} epochs")
-    _load(net, saved)
-    if at.best_epoch and at.epoch < recipe.epochs and data.validation:
-        try:
+    try:
+        if at.best_epoch and at.epoch < recipe.epochs and data.validation:
             _score_the_best_again(net, data, recipe, path, at)
-        finally:
-            _load(net, saved)
+    finally:
+        _load(net, saved)
     try:
         snapshot.restore(net, snapshot.divided(net, saved._training))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:

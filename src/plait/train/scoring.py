@@ -63,10 +63,11 @@ def count(
     chances, threads = ops.softmax(logits), settings.current().threads
 
     def compared(n: int) -> Tally:
-        if (whole := split._unframed(samples[n])) is None:
-            (own := Tally()).add(labels[n], logits[n].argmax(0), ignored)
+        own, whole = Tally(), split._unframed(samples[n])
+        if whole is None:
+            own.add(labels[n], logits[n].argmax(0), ignored)
         else:
-            (own := Tally()).add(whole, mask_of(chances[n], whole.shape), ignored)
+            own.add(whole, mask_of(chances[n], whole.shape), ignored)
         return own
 
     for own in ahead(compared, range(len(samples)), threads=threads, depth=threads):
