@@ -55,6 +55,16 @@ def test_the_curve_of_a_real_training_grows(tmp_path):
         until(page, lambda: not is_served(address))
 
 
+def test_a_chart_stays_when_another_one_joins_it(tmp_path):
+    run = write_events(tmp_path / "a", {"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0})
+    with started("monitor", run, "--port", 0) as (_, address), browser_page() as page:
+        page.goto(address)
+        first = page.locator('[data-chart="loss"] .js-plotly-plot').element_handle()
+        write_events(run, {"step": 3, "loss": 0.5, "accuracy": 0.5})
+        assert plot(page, "accuracy", "plot.data.at(-1).x") == [3]
+        assert first.evaluate("plot => plot.isConnected && plot.data.at(-1).x") == [1, 2, 3]
+
+
 def test_a_report_opens_from_disk_and_logged_text_stays_text(tmp_path):
     model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2))
     net, x, labels = (

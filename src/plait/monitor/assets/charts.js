@@ -108,8 +108,8 @@ class Charts {
   // `groups` maps each title to its curves.
   draw(groups, optionsOf) {
     if ([...groups.keys()].join("\n") !== [...this.charts.keys()].join("\n")) {
-      for (const chart of this.charts.values()) window.Plotly?.purge(chart.plot);
-      this.charts = new Map([...groups.keys()].map((title) => [title, new Chart(title, this.onZoom)]));
+      for (const [title, chart] of this.charts) if (!groups.has(title)) window.Plotly?.purge(chart.plot);
+      this.charts = new Map([...groups.keys()].map((title) => [title, this.charts.get(title) ?? new Chart(title, this.onZoom)]));
       for (const [title, chart] of this.charts) chart.card.classList.toggle("tall", Boolean(optionsOf(title).tall));
       this.parent.replaceChildren(...[...this.charts.values()].map((chart) => chart.card));
     }
