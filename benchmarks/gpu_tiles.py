@@ -21,7 +21,7 @@ from plait.backends.gpu.kernels import blocking
 from plait.backends.gpu.kernels.blocking import Tile
 from plait.backends.gpu.kernels.builder import Launch
 from plait.backends.gpu.lowering import lower
-from plait.backends.gpu.runners import Bound
+from plait.backends.gpu.runners import BoundLaunch
 from plait.core.layout import reach
 from plait.graph.tasks import Task
 
@@ -67,7 +67,7 @@ def microseconds(task: Task, launches: list[Launch]) -> float:
     arrays = {s: gpu().imported(torch.randn(size // 2 + 1, **noise)) for s, size in sizes.items()}
 
     def seconds(launch: Launch) -> float:
-        bound, found = Bound(launch, [(arrays[s], at) for s, at, _ in launch.pointers]), []
+        bound, found = BoundLaunch(launch, [(arrays[s], at) for s, at, _ in launch.pointers]), []
         by_the_host = timed(lambda: found.append(gpu().runner.timed(bound)))
         return found[0] or by_the_host
 

@@ -147,7 +147,7 @@ def stalling(how, folder):
     elif rank:
         before(transport._Link, "start", lambda: wait_for(folder / "0"))
     elif how == "held up":
-        before(transport.Transfer, "wait", held_up)
+        before(transport.DeviceTransfer, "wait", held_up)
     with pytest.raises(plait.CommError, match=None if rank else "rank 0 has waited 2 s"):
         plan(x)
     with pytest.raises(plait.CommError):
@@ -184,7 +184,7 @@ def leaving(folder):
     finish = transport._Link.finish
     transport._Link.finish = lambda *own: (finish(*own), (folder / "arrived").touch())
     if rank:
-        before(transport.Transfer, "wait", interrupt)
+        before(transport.DeviceTransfer, "wait", interrupt)
     with pytest.raises(KeyboardInterrupt if rank else plait.CommError):
         dist.all_reduce(x, group=mesh.world)
     with pytest.raises(plait.CommError, match="in the middle" if rank else "has waited"):

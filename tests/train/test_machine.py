@@ -8,7 +8,7 @@ import torch
 
 import plait
 from plait.backends.gpu import discovery
-from plait.train.log.machine import Machine
+from plait.train.log.machine import Gauges
 from tests.support import python
 
 
@@ -51,7 +51,7 @@ def curves(sample, chart):
 
 
 def test_gpus_are_sampled_under_plaits_names_as_far_as_nvml_answers(four_gpus):
-    machine = Machine()
+    machine = Gauges()
     assert not curves(machine.sample(), "GPU")
     discovery.gpu(2)
     found = machine.sample()
@@ -62,7 +62,7 @@ def test_gpus_are_sampled_under_plaits_names_as_far_as_nvml_answers(four_gpus):
 def test_without_nvml_the_rest_is_sampled(four_gpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     discovery.gpu(0)
-    found = Machine().sample()
+    found = Gauges().sample()
     assert not curves(found, "GPU")
     assert 0 < found["Memory, GiB: this run"] < 100
 
@@ -83,7 +83,7 @@ def test_nvml_knows_the_gpus_by_cudas_uuids():
         pytest.skip("NVML is for NVIDIA's GPUs")
     last = torch.cuda.device_count() - 1
     held = plait.to_device(np.zeros(1 << 28, np.uint8), f"cuda:{last}")
-    machine = Machine()
+    machine = Gauges()
     used = curves(machine.sample(), "GPU memory")
     assert list(used) == [f"cuda:{n}" for n in range(last + 1)]
     assert used[f"cuda:{last}"] >= held.nbytes / (1 << 30)

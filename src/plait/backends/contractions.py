@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, reindexed
 from plait.core.layout import Shape
 from plait.graph.tasks import Fragment
@@ -47,11 +47,11 @@ class Product(NamedTuple):
     loops: Contraction
     a: Fragment
     b: Fragment
-    output: Output
+    output: Outlet
 
 
 def matrix_product(
-    left: Fragment, right: Fragment, output: Output, *, turned: bool = False
+    left: Fragment, right: Fragment, output: Outlet, *, turned: bool = False
 ) -> Product:
     """With `turned`, the right matrix is A, and the columns are the result's rows."""
     sizes = (*output.shape, left.shape[-1])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from plait.backends.contractions import Contraction, Coordinate, Product
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, reindexed
 from plait.core.layout import Shape, ceil_div
 from plait.graph.tasks import Fragment, Task
@@ -66,7 +66,7 @@ class Problem:
         ]
 
     def product(
-        self, x: Fragment, b: Fragment, output: Output, column: int, for_filter: bool
+        self, x: Fragment, b: Fragment, output: Outlet, column: int, for_filter: bool
     ) -> Product:
         """`column` is OUTPUT or, for a depthwise filter, GROUP."""
         axes, rank = self.axes, len(self.axes)

@@ -32,26 +32,26 @@ class Parts(Tensor):
 
 
 @dataclass
-class _Tally:
+class _Filled:
     """How many parts of a reduction's fields the calls so far fill."""
 
     parts: int = 0
 
 
 @dataclass(frozen=True)
-class Output:
+class Outlet:
     """An epilogue on its way into calls, with the fields of its reduction if it has one."""
 
     fragment: Fragment
     reducers: tuple[str, ...] = ()
     fields: tuple[Tensor, ...] = ()
-    tally: _Tally = field(default_factory=_Tally)
+    tally: _Filled = field(default_factory=_Filled)
 
     @staticmethod
-    def of(task: Task) -> Output:
+    def of(task: Task) -> Outlet:
         epilogue = task.epilogue
         if not (reduction := task.reduction):
-            return Output(epilogue)
+            return Outlet(epilogue)
         kept, shape = other_axes(len(epilogue.shape), reduction.axes), reduction.finish.shape
         walked = leading_strides(epilogue)
         dense = dense_strides(shape, order_of(tuple(walked[axis] for axis in kept)))
@@ -63,7 +63,7 @@ class Output:
             Parts(storage, epilogue.shape, FLOAT64, strides, n * size, count * size)
             for n in range(count)
         )
-        return Output(epilogue, reduction.reducers, fields)
+        return Outlet(epilogue, reduction.reducers, fields)
 
     @property
     def shape(self) -> Shape:
@@ -76,15 +76,15 @@ class Output:
     def reduces(self, axis: int) -> bool:
         return bool(self.fields) and not self.fields[0].strides[axis]
 
-    def through(self, change: Callable[[Tensor], Tensor], shape: Shape) -> Output:
+    def through(self, change: Callable[[Tensor], Tensor], shape: Shape) -> Outlet:
         fields = tuple(map(change, self.fields))
         return replace(self, fragment=self.fragment.through(change, shape), fields=fields)
 
-    def reindexed(self, sizes: Shape, axes: Sequence[Affine]) -> Output:
+    def reindexed(self, sizes: Shape, axes: Sequence[Affine]) -> Outlet:
         shape = own_shape(sizes, axes)
         return self.through(reindexer(shape, axes), shape)
 
-    def joined(self, *others: Tensor) -> tuple[Output, list[Tensor]]:
+    def joined(self, *others: Tensor) -> tuple[Outlet, list[Tensor]]:
         """With the axes in memory order, and joined where every tensor walks them as one."""
         axes = [a for a in order_of(leading_strides(self.fragment)) if self.shape[a] != 1]
         runs = joinable_runs([*self.tensors, *others], self.shape, axes)
@@ -108,9 +108,9 @@ class Output:
         kept, shape = other_axes(len(self.shape), reduction.axes), reduction.finish.shape
         return [f.window(shape, [f.strides[axis] for axis in kept]) for f in self.fields]
 
-    def split(self, count: int, dtype: DType) -> tuple[Output, Parts]:
+    def split(self, count: int, dtype: DType) -> tuple[Outlet, Parts]:
         """Where the parts of a split sum go before they are added up and come here."""
         shape, size = self.shape, math.prod(self.shape)
         strides = dense_strides(shape, order_of(leading_strides(self.fragment)))
         parts = Parts(Storage(count * size * dtype.itemsize), shape, dtype, strides, 0, size)
-        return Output(Fragment(shape, identity(dtype), (), (parts,))), parts
+        return Outlet(Fragment(shape, identity(dtype), (), (parts,))), parts

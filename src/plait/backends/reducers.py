@@ -51,21 +51,21 @@ class Fold(Reducer):
         return [self.combine(a[0], b[0])]
 
 
-class Sum(Fold):
+class SumFold(Fold):
     empty = (0.0,)
 
     def combine(self, a: S, b: S) -> S:
         return a + b
 
 
-class Product(Fold):
+class ProductFold(Fold):
     empty = (1.0,)
 
     def combine(self, a: S, b: S) -> S:
         return a * b
 
 
-class Max(Fold):
+class MaxFold(Fold):
     empty = (-math.inf,)
 
     def combine(self, a: S, b: S) -> S:
@@ -103,8 +103,8 @@ class Moments(Reducer):
 
 
 REDUCERS: dict[str, Reducer] = {
-    "sum": Sum(),
-    "product": Product(),
-    "max": Max(),
+    "sum": SumFold(),
+    "product": ProductFold(),
+    "max": MaxFold(),
     "moments": Moments(),
 }

@@ -31,7 +31,7 @@ C = TypeVar("C", bound=KernelCall)
 
 
 @dataclass(frozen=True)
-class Step(Generic[C]):
+class ProgramStep(Generic[C]):
     """A kernel call, or with no call a host node, and the task that it belongs to."""
 
     task: Task
@@ -60,7 +60,7 @@ class Step(Generic[C]):
         return (storage for storage in used if storage is not None and storage.slot is None)
 
 
-Times: TypeAlias = list[tuple[Step[Any], float]]
+Times: TypeAlias = list[tuple[ProgramStep[Any], float]]
 _times: ContextVar[Times | None] = ContextVar("times", default=None)
 is_timing = _times.get
 
@@ -76,7 +76,7 @@ def timing() -> Iterator[Times]:
         _times.reset(token)
 
 
-def run_timed(steps: Iterable[tuple[Step[Any], Callable[[], float | None]]]) -> None:
+def run_timed(steps: Iterable[tuple[ProgramStep[Any], Callable[[], float | None]]]) -> None:
     """Each function runs its step to the end. It returns the seconds, if it has a better clock."""
     times, token = _times.get(), _times.set(None)
     assert times is not None
@@ -89,7 +89,9 @@ def run_timed(steps: Iterable[tuple[Step[Any], Callable[[], float | None]]]) -> 
         _times.reset(token)
 
 
-def described(fixed: Sequence[Step[Any]], steps: Sequence[Step[Any]]) -> Iterator[str]:
+def described(
+    fixed: Sequence[ProgramStep[Any]], steps: Sequence[ProgramStep[Any]]
+) -> Iterator[str]:
     """One numbered line for each step. The fixed ones depend on state alone."""
     every = [*((step, ", when state changes") for step in fixed), *((step, "") for step in steps)]
     for n, (step, when) in enumerate(every, 1):

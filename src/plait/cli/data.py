@@ -14,7 +14,7 @@ from plait.cli.reading import Flags, OverwriteOption, SizeOption, size_from, wit
 from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import muted
-from plait.core.outputs import Output
+from plait.core.outputs import OutputFile
 from plait.data import Dataset, loading, report
 from plait.data.framing import Wishes
 from plait.data.options import NONE, UnmatchedError
@@ -49,7 +49,7 @@ def data(
         found = loaded_for("data", as_path("data", data), size_from("data", size), flags, trained)
         if trained and (history := history_of(trained.state)):
             found = avoiding(found, [history])[0]
-    sheet = out and Output(out, "data", overwrite=overwrite, inputs=_named(found, out.name))
+    sheet = out and OutputFile(out, "data", overwrite=overwrite, inputs=_named(found, out.name))
     print(json.dumps(report.facts(found)) if as_json else found)
     if sheet:
         write_samples(sheet, found)

@@ -9,7 +9,7 @@ from plait.cli.train import DeviceOption, PrecisionOption, ReplaceOption, RunOpt
 from plait.core import seeding
 from plait.core.files import as_path, numbered
 from plait.core.notices import printable
-from plait.core.outputs import Output
+from plait.core.outputs import OutputFile
 from plait.data import fashion_mnist_sample
 from plait.train.recipe import SAVE_EVERY
 from plait.train.run_folder import RunFolder
@@ -28,7 +28,7 @@ def demo(
         fashion_mnist_sample(),
         as_path("demo", out) if out else numbered(Path("runs", "demo")),
     )
-    picture = Output(path / "predictions.png", "demo", overwrite=overwrite)
+    picture = OutputFile(path / "predictions.png", "demo", overwrite=overwrite)
     chosen = completed(Choices("small", epochs=12, batch_size=100, precision=precision), data)
     seeding.seed(chosen.seed)
     with RunFolder(path, resume=False, overwrite=overwrite) as folder:

@@ -11,7 +11,7 @@ from plait.core import outputs
 from plait.core.errors import InvalidArgument
 from plait.core.extras import require
 from plait.core.notices import printable
-from plait.core.outputs import Output
+from plait.core.outputs import OutputFile
 from plait.train.checkpoint import load_checkpoint
 
 
@@ -26,7 +26,7 @@ def export(
     require("onnx", "onnx")
     from plait.onnx.writing.model import serialized
 
-    output = Output(file, "export", overwrite=overwrite)
+    output = OutputFile(file, "export", overwrite=overwrite)
     checkpoint = load_checkpoint(run)
     model, about = checkpoint.model(), checkpoint.description
     assert about is not None

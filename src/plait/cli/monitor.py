@@ -23,7 +23,7 @@ from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
 from plait.core.files import as_path, write_result
 from plait.core.notices import printable
-from plait.core.outputs import Output
+from plait.core.outputs import OutputFile
 from plait.monitor import page
 from plait.monitor.reading import is_run, open_runs
 from plait.monitor.tensorboard import write_event_files
@@ -123,7 +123,9 @@ def report(
 ) -> None:
     """Write what the monitor shows as one HTML file that needs nothing else."""
     opened, path = open_runs(runs), out or runs[0] / "report.html"
-    file = Output(path, "report", overwrite=overwrite or page.is_report(as_path("report", path)))
+    file = OutputFile(
+        path, "report", overwrite=overwrite or page.is_report(as_path("report", path))
+    )
     for run in opened:
         if not is_run(run.folder) and any(run.folder.iterdir()):
             raise DataError(f"{run.folder}: there is no log here; is it a run folder?")

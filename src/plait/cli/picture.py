@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from plait.core.arrays import Array
 from plait.core.layout import ceil_div
 from plait.core.notices import printable
-from plait.core.outputs import Output, png
+from plait.core.outputs import OutputFile, png
 from plait.data import Dataset, Split, lazy
 from plait.train.log.pictures import coloured
 
@@ -27,7 +27,7 @@ class _Cell(NamedTuple):
     is_framed: bool = False
 
 
-def _write(file: Output, cells: Sequence[_Cell], side: int, columns: int) -> None:
+def _write(file: OutputFile, cells: Sequence[_Cell], side: int, columns: int) -> None:
     shape = cells[0].pixels.shape[1:]
     height, width = (max(round(side * own / max(shape)), 1) for own in shape)
     step = side + _GAP, height + max(2, *(len(cell.lines) for cell in cells)) * _LINE + _GAP
@@ -50,7 +50,9 @@ def _write(file: Output, cells: Sequence[_Cell], side: int, columns: int) -> Non
     file.write(content.getvalue(), png)
 
 
-def write_predictions(file: Output, split: Split, guesses: Array, classes: Sequence[str]) -> None:
+def write_predictions(
+    file: OutputFile, split: Split, guesses: Array, classes: Sequence[str]
+) -> None:
     """A wrong guess is framed in red, with the true class under it."""
     cells = [
         _Cell(image, [(classes[guess], _RIGHT)])
@@ -61,7 +63,7 @@ def write_predictions(file: Output, split: Split, guesses: Array, classes: Seque
     _write(file, cells, side=84, columns=10)
 
 
-def write_samples(file: Output, data: Dataset) -> None:
+def write_samples(file: OutputFile, data: Dataset) -> None:
     """Training images of each class in turn; or with their masks, white where ignored."""
     train = data.train
     if has_masks := train.labels.ndim > 1:

@@ -21,7 +21,7 @@ from plait.core import outputs
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.notices import notify, printable
-from plait.core.outputs import Output
+from plait.core.outputs import OutputFile
 from plait.data import Preprocessing
 from plait.data.pixels import masks as mask_codes
 from plait.data.readers.inventory import Inventory
@@ -122,7 +122,9 @@ def _batches(
             batch = []
 
 
-def _mask_files(folder: Path, inputs: Sequence[_Input], overwrite: bool) -> dict[_Input, Output]:
+def _mask_files(
+    folder: Path, inputs: Sequence[_Input], overwrite: bool
+) -> dict[_Input, OutputFile]:
     sources: dict[Path, _Input] = {}
     for source in inputs:
         path = folder / source.name.with_suffix(".png")
@@ -130,7 +132,7 @@ def _mask_files(folder: Path, inputs: Sequence[_Input], overwrite: bool) -> dict
             raise DataError(f"{path}: it would be the mask of {other.path} and of {source.path}")
     read = {os.path.realpath(source.path) for source in inputs}
     return {
-        source: Output(path, "predict", overwrite=overwrite, inputs=read)
+        source: OutputFile(path, "predict", overwrite=overwrite, inputs=read)
         for path, source in sources.items()
     }
 

@@ -15,7 +15,7 @@ from plait.cli.summary import blank_batch
 from plait.cli.train import DeviceOption
 from plait.core import options
 from plait.core.arrays import format_bytes
-from plait.core.outputs import Output, json_object
+from plait.core.outputs import OutputFile, json_object
 from plait.runtime import profile as timing
 from plait.runtime.plan import plan
 from plait.train.network import Network
@@ -36,7 +36,7 @@ def profile(
     """Time each kernel of an SGD step on random images, beside this machine's peaks."""
     options.integer("profile", "--batch-size", batch_size)
     options.integer("profile", "--repeats", repeats)
-    file = trace and Output(trace, "profile", overwrite=overwrite)
+    file = trace and OutputFile(trace, "profile", overwrite=overwrite)
     network = models.create(model, size=size)
     x, labels = blank_batch(network, batch_size)
     inputs = [ops.random_normal(x.shape, seed=0)]
@@ -81,7 +81,7 @@ def _print_peaks() -> None:
     )
 
 
-def _write_trace(file: Output, timings: Sequence[timing.Timing]) -> None:
+def _write_trace(file: OutputFile, timings: Sequence[timing.Timing]) -> None:
     starts = itertools.accumulate((t.seconds for t in timings), initial=0.0)
     events = [
         {"name": t.name, "ph": "X", "pid": 0, "tid": 0, "ts": 1e6 * start, "dur": 1e6 * t.seconds}

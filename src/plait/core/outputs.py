@@ -42,7 +42,7 @@ def _hash(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest()[:_DIGITS].encode()
 
 
-class Output:
+class OutputFile:
     """A file for `command` to write. Making this refuses one that must not be replaced.
 
     `inputs` has the real paths of the files that the command reads.

@@ -21,7 +21,7 @@ from plait.data.lazy import LazyArray, Samples, taken
 from plait.data.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
-    from plait.data.source import Source
+    from plait.data.source import Origin
 
 # Far above any real data set; it keeps a damaged label from sizing a huge model.
 MAX_LABEL = 999_999
@@ -92,7 +92,7 @@ class Dataset:
     """
 
     skipped: tuple[str, ...] = ()
-    _source: Source | None = None
+    _source: Origin | None = None
     _loaded: tuple[Split | None, ...] = ()
 
     def __init__(

@@ -34,7 +34,7 @@ from plait.data.readers import arrays, decision, values
 from plait.data.readers.reading import WHOLE, Part, Reading
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pools, pooled
-from plait.data.source import Source
+from plait.data.source import Origin
 
 _Path: TypeAlias = str | PathLike[str]
 _Values: TypeAlias = int | str | Sequence[int | str]
@@ -93,7 +93,7 @@ def loaded(
     reading = read(path, options)
     pools = pooled(training_parts(path, reading), wishes, options)
     _check_classes(path, pools, options)
-    source = Source(
+    source = Origin(
         path, options, share, reading, pools, divided(pools.by_split, share, identity.NOTHING)
     )
     for line in report.notices(source):

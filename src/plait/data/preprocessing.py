@@ -216,7 +216,7 @@ class Preprocessing:
                 f"preprocessing: the images have shape {images.shape}; it must be "
                 f"(N, {len(self.mean)}, ...)"
             )
-        by_channel, by_image = (views.Broadcast(images.shape, (axis,)) for axis in (1, 0))
+        by_channel, by_image = (views.BroadcastTo(images.shape, (axis,)) for axis in (1, 0))
         mean, scale = (
             record(by_channel, np.array(figures, FLOAT32))
             for figures in (self.mean, 1 / np.array(self.std))

@@ -15,7 +15,7 @@ from plait.data.readers.reading import UNRELATED
 
 if TYPE_CHECKING:
     from plait.data.dataset import Dataset, Split
-    from plait.data.source import Source
+    from plait.data.source import Origin
 
 _MOST_LINES, _MOST_NAMES, _MOST_CLASSES, _BRIEF_CLASSES = 20, 3, 200, 10
 _MASKS_AT_ONCE = 64
@@ -149,7 +149,7 @@ def _copies(found: dict[str, Any], is_whole: bool) -> Iterator[str]:
         yield from _some(others, "copies:")
 
 
-def notices(source: Source) -> list[str]:
+def notices(source: Origin) -> list[str]:
     """What a user must hear even without asking."""
     found = {
         "unused": source.reading.unused,

@@ -19,7 +19,7 @@ from plait.data.options import NONE, SEGMENTATION, Options, UnmatchedError, refu
 from plait.data.readers.reading import WHOLE, Reading
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pools, pooled
-from plait.data.source import Source, recalled, split_of
+from plait.data.source import Origin, recalled, split_of
 
 # These say what labels mean, and so hold for data in any layout.
 _MEANINGS = "ignore", "mask_values", "group_column"
@@ -39,7 +39,7 @@ class Scored(NamedTuple):
 
     name: str
     split: Split | None
-    source: Source
+    source: Origin
     left_out: int
 
     @property
@@ -118,7 +118,7 @@ def _scored(path: Path, model: Model, options: Options, reading: Reading, name: 
     chosen = np.full(len(pool.rows), record is None)
     if TEST in division.members:
         chosen |= division.members[TEST][1]
-    source = Source(path, options, 0, reading, pools, division)
+    source = Origin(path, options, 0, reading, pools, division)
     return Scored(
         name, split_of(pool, chosen) if chosen.any() else None, source, int((~chosen).sum())
     )

@@ -24,7 +24,7 @@ _BESIDE = "beside"
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     """`share` is the option `hold_out`."""
 
     path: Path

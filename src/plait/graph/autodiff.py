@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from plait.core.dtypes import FLOATS
 from plait.graph.kinds import cast
-from plait.graph.nodes import Graph, Node, Value
+from plait.graph.nodes import Dataflow, Node, Value
 from plait.graph.trace import current
 from plait.graph.views import StopGradient
 
@@ -67,7 +67,7 @@ def differentiable(
 
 def saved_values(backward: Sequence[Node], results: Sequence[Value]) -> list[Value]:
     """The values that the nodes of a backward pass need but do not make."""
-    needed = Graph((), tuple(backward), tuple(results)).pruned().nodes
+    needed = Dataflow((), tuple(backward), tuple(results)).pruned().nodes
     made = {value for node in needed for value in node.outputs}
     used = [*(value for node in needed for value in node.inputs), *results]
     return [value for value in dict.fromkeys(used) if value not in made]

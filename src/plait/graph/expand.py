@@ -6,7 +6,7 @@ from plait.core.dtypes import widened
 from plait.core.layout import Strides, order_of
 from plait.graph import views
 from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape, cast
-from plait.graph.nodes import Graph, Op, Value
+from plait.graph.nodes import Dataflow, Op, Value
 from plait.graph.trace import Trace, tracing
 
 
@@ -40,7 +40,7 @@ class _Expansion(Trace):
         return self._seen[key]
 
 
-def expand(graph: Graph, strides: Sequence[Strides], matrix_units: bool) -> Graph:
+def expand(graph: Dataflow, strides: Sequence[Strides], matrix_units: bool) -> Dataflow:
     with tracing(_Expansion(matrix_units)) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
         for value, own in zip(trace.inputs, strides, strict=True):
@@ -53,4 +53,4 @@ def expand(graph: Graph, strides: Sequence[Strides], matrix_units: bool) -> Grap
     assert not trace.captured, "a composite's constants belong in its formulas"
     outputs = tuple(new[value] for value in graph.outputs)
     updates = tuple((new[old], new[value]) for old, value in graph.updates)
-    return Graph(tuple(trace.inputs), tuple(trace.nodes), outputs, updates).pruned()
+    return Dataflow(tuple(trace.inputs), tuple(trace.nodes), outputs, updates).pruned()

@@ -16,7 +16,7 @@ T = TypeVar("T")
 TermLike: TypeAlias = "Term | float"
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction. `detail` is an input's position or a constant.
 
     Float constants are hexadecimal text, so that NaN equals NaN and -0.0 differs from 0.0.
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Formula:
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     results: tuple[int, ...]
 
     @property
@@ -47,7 +47,7 @@ class Formula:
         """Roughly, vector instructions per element."""
         return sum(_COSTS.get(step.op, 1) for step in self.steps)
 
-    def replay(self, perform: Callable[[Step, list[T]], T]) -> list[T]:
+    def replay(self, perform: Callable[[Instruction, list[T]], T]) -> list[T]:
         values: list[T] = []
         for step in self.steps:
             values.append(perform(step, [values[n] for n in step.operands]))
@@ -71,13 +71,13 @@ class Recorder:
     """Collects steps. A step that was taken before is not taken again."""
 
     def __init__(self) -> None:
-        self._steps: dict[Step, int] = {}
+        self._steps: dict[Instruction, int] = {}
 
-    def record(self, step: Step) -> Term:
+    def record(self, step: Instruction) -> Term:
         return Term(self, self._steps.setdefault(step, len(self._steps)), step.dtype)
 
     def input(self, position: int, dtype: DType) -> Term:
-        return self.record(Step("input", dtype, detail=position))
+        return self.record(Instruction("input", dtype, detail=position))
 
     def formula(self, results: Sequence[Term]) -> Formula:
         """The steps that `results` need."""
@@ -104,11 +104,13 @@ class Term:
             assert other.dtype == self.dtype, f"{other.dtype} meets {self.dtype}"
             return other
         detail = float(other).hex() if self.dtype.kind == "f" else int(other)
-        return self.recorder.record(Step("constant", self.dtype, detail=detail))
+        return self.recorder.record(Instruction("constant", self.dtype, detail=detail))
 
     def _apply(self, op: str, *others: TermLike, dtype: DType | None = None) -> Term:
         operands = (self.number, *(self.like(other).number for other in others))
-        return self.recorder.record(Step(op, self.dtype if dtype is None else dtype, operands))
+        return self.recorder.record(
+            Instruction(op, self.dtype if dtype is None else dtype, operands)
+        )
 
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth while a formula is recorded; use where()")
@@ -215,9 +217,9 @@ def where(condition: Term, yes: TermLike, no: TermLike) -> Term:
     assert isinstance(typed, Term)
     assert condition.dtype == BOOL
     operands = condition.number, typed.like(yes).number, typed.like(no).number
-    return typed.recorder.record(Step("where", typed.dtype, operands))
+    return typed.recorder.record(Instruction("where", typed.dtype, operands))
 
 
 def identity(dtype: DType) -> Formula:
     """The formula whose result is its first input."""
-    return Formula((Step("input", dtype),), (0,))
+    return Formula((Instruction("input", dtype),), (0,))

@@ -33,7 +33,7 @@ def fuse(graph: LaidOut, matrix_units: bool) -> list[Task]:
 
 
 @dataclass(eq=False)
-class _Group:
+class _Cluster:
     """Nodes that share one loop. `given` are the values that the loop starts from."""
 
     position: tuple[int, int]
@@ -43,7 +43,7 @@ class _Group:
     given: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     reductions: list[tuple[Reduce, Node]] = field(default_factory=list)
-    finish: _Group | None = None
+    finish: _Cluster | None = None
 
     @property
     def values(self) -> list[Value]:
@@ -57,12 +57,12 @@ class _Group:
 class _Fuser:
     def __init__(self, graph: LaidOut, matrix_units: bool) -> None:
         self._tensors, self._matrix_units = graph.tensors, matrix_units
-        self._groups: list[_Group] = []
+        self._groups: list[_Cluster] = []
         self._maker: dict[Value, Node] = {}
-        self._owner: dict[Value, _Group] = {}
+        self._owner: dict[Value, _Cluster] = {}
         self._contents: dict[Storage | None, list[Value]] = defaultdict(list)
         # For each value: the groups that read it, and as which of their anchor's inputs.
-        self._readers: dict[Value, set[tuple[_Group, int | None]]] = defaultdict(set)
+        self._readers: dict[Value, set[tuple[_Cluster, int | None]]] = defaultdict(set)
         results = (*graph.outputs, *(new for _, new in graph.updates))
         self._results = {graph.tensors[value].storage for value in results}
         self._viewed: set[Value] = set()
@@ -112,14 +112,14 @@ class _Fuser:
             self._maker[value], self._owner[value] = node, group
             self._contents[self._tensors[value].storage].append(value)
 
-    def _group(self, position: tuple[int, int], like: Value, head: Node | None = None) -> _Group:
-        return _Group(position, like.shape, order_of(self._tensors[like].strides), head)
+    def _group(self, position: tuple[int, int], like: Value, head: Node | None = None) -> _Cluster:
+        return _Cluster(position, like.shape, order_of(self._tensors[like].strides), head)
 
-    def _open(self, like: Value, head: Node | None = None) -> _Group:
+    def _open(self, like: Value, head: Node | None = None) -> _Cluster:
         self._groups.append(self._group((len(self._groups), 0), like, head))
         return self._groups[-1]
 
-    def _fits(self, node: Node, viewed: Sequence[Value], group: _Group) -> bool:
+    def _fits(self, node: Node, viewed: Sequence[Value], group: _Cluster) -> bool:
         anchor = group.head and group.head.op
         if isinstance(anchor, Host) or len(group.nodes) + len(group.reductions) >= _MAX_NODES:
             return False
@@ -135,7 +135,7 @@ class _Fuser:
 
     # Recomputing.
 
-    def _is_worth_recomputing(self, value: Value, group: _Group) -> bool:
+    def _is_worth_recomputing(self, value: Value, group: _Cluster) -> bool:
         if self._tensors[value].storage in self._results or value in self._viewed:
             return False
         readers = [reader for reader in self._readers[value] if reader[0] is not group]
@@ -169,7 +169,7 @@ class _Fuser:
                 needed.update(t.storage for fragment in task.fragments() for t in fragment.reads)
         return tasks[::-1]
 
-    def _task(self, group: _Group, needed: set[Storage | None]) -> Task | None:
+    def _task(self, group: _Cluster, needed: set[Storage | None]) -> Task | None:
         head, reduction = group.head, None
         visited: list[Node] = []
         if head and isinstance(head.op, Host):
@@ -196,7 +196,11 @@ class _Fuser:
         return Task(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
 
     def _epilogue(
-        self, group: _Group, reduced: list[Value], needed: set[Storage | None], visited: list[Node]
+        self,
+        group: _Cluster,
+        reduced: list[Value],
+        needed: set[Storage | None],
+        visited: list[Node],
     ) -> Fragment:
         stored = [value for value in group.values if self._tensors[value].storage in needed]
         formula, reads = self._record(stored, reduced, group.given, group.nodes, visited)

@@ -83,7 +83,7 @@ def _quoted(text: str) -> str:
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
-def inspected(graph: nodes.Graph, declared: int) -> Graph:
+def inspected(graph: nodes.Dataflow, declared: int) -> Graph:
     """`declared` is the number of inputs that are not state."""
     values: dict[nodes.Value, GraphValue] = {}
     seen: dict[nodes.Node, GraphNode] = {}

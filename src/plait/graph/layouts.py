@@ -17,7 +17,7 @@ from plait.core.layout import (
     row_major,
 )
 from plait.graph.kinds import Anchor, Cast, Elementwise, Host, Reduce
-from plait.graph.nodes import Graph, Node, Value
+from plait.graph.nodes import Dataflow, Node, Value
 from plait.graph.tensors import Storage, Tensor
 from plait.graph.views import Assemble, Positions, Slice, View, other_axes
 
@@ -38,7 +38,7 @@ class LaidOut:
 
 
 def choose_layouts(
-    graph: Graph, inputs: Sequence[Strides], outputs: Sequence[Strides | None]
+    graph: Dataflow, inputs: Sequence[Strides], outputs: Sequence[Strides | None]
 ) -> LaidOut:
     """An output whose strides are None is dense in whichever order suits its kernel."""
     chooser = _Chooser()

@@ -145,7 +145,7 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class Dataflow:
     """Nodes in an order that can run. Each update is an input and the value that replaces it."""
 
     inputs: tuple[Value, ...]
@@ -153,7 +153,7 @@ class Graph:
     outputs: tuple[Value, ...]
     updates: tuple[tuple[Value, Value], ...] = ()
 
-    def pruned(self) -> Graph:
+    def pruned(self) -> Dataflow:
         """Without the nodes that no output or update needs."""
         needed = {*self.outputs, *(new for _, new in self.updates)}
         kept = []
@@ -161,7 +161,7 @@ class Graph:
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 kept.append(node)
-        return Graph(self.inputs, tuple(reversed(kept)), self.outputs, self.updates)
+        return Dataflow(self.inputs, tuple(reversed(kept)), self.outputs, self.updates)
 
     def fingerprint(self) -> Hashable:
         """Equal for graphs that do the same work."""

@@ -9,10 +9,10 @@ from plait.graph.fusion import fuse
 from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.layouts import choose_layouts
 from plait.graph.memory import Uses, share_storage
-from plait.graph.nodes import Graph, Value
+from plait.graph.nodes import Dataflow, Value
 from plait.graph.tasks import Task
 from plait.graph.tensors import Tensor
-from plait.graph.views import Identity, Slice, View
+from plait.graph.views import Alias, Slice, View
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Schedule:
 
 
 def schedule(
-    graph: Graph,
+    graph: Dataflow,
     inputs: Sequence[Strides],
     outputs: Sequence[Strides | None],
     states: int = 0,
@@ -101,11 +101,11 @@ def _with_fixed_work(tasks: Sequence[Task], states: Sequence[Tensor]) -> list[Ta
     return marked
 
 
-def _range_checks(graph: Graph, known: dict[Value, Tensor]) -> tuple[RangeCheck, ...]:
+def _range_checks(graph: Dataflow, known: dict[Value, Tensor]) -> tuple[RangeCheck, ...]:
     """Indices that are inputs, or views of inputs, are checked. No kernel trusts an index."""
     checks, copied = [], set[Value]()
     for node in graph.nodes:
-        if isinstance(node.op, View | Identity) and (source := known.get(node.inputs[0])):
+        if isinstance(node.op, View | Alias) and (source := known.get(node.inputs[0])):
             result, window = node.outputs[0], None
             if isinstance(node.op, View) and node.inputs[0] not in copied:
                 window = node.op.window(source.shape, source.strides)

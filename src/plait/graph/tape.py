@@ -17,7 +17,7 @@ from plait.graph.kinds import Elementwise
 from plait.graph.nodes import Node, Value
 from plait.graph.state import State
 from plait.graph.trace import current
-from plait.graph.views import Broadcast, Identity, Positions, View
+from plait.graph.views import Alias, BroadcastTo, Positions, View
 
 
 class Shelf:
@@ -93,11 +93,11 @@ class Tape:
     def _cheap_nodes(self, needed: set[Value], at_hand: set[Value]) -> set[Node]:
         """The nodes to run again, because their inputs are there anyway. Those join `needed`."""
         for node in reversed(self._nodes):
-            if isinstance(node.op, Broadcast) and node.outputs[0] in needed:
+            if isinstance(node.op, BroadcastTo) and node.outputs[0] in needed:
                 needed.update(node.inputs)
         at_hand, cheap, repeated = at_hand | needed, [], set()
         for node in self._nodes:
-            is_light = isinstance(node.op, View | Identity | Elementwise | Positions)
+            is_light = isinstance(node.op, View | Alias | Elementwise | Positions)
             if is_light and at_hand.issuperset(node.inputs):
                 at_hand.update(node.outputs)
                 cheap.append(node)

@@ -13,7 +13,7 @@ from plait.core import options
 from plait.core.arrays import as_array, strides_of
 from plait.core.errors import Error, InvalidArgument
 from plait.core.layout import order_of
-from plait.graph.nodes import Graph, Node, Op, Type, Value
+from plait.graph.nodes import Dataflow, Node, Op, Type, Value
 from plait.graph.state import State
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active = _active.get
 
 
-class Copy(NamedTuple):
+class ArrayCopy(NamedTuple):
     """A plain array that an operator got, the state that has its copy, and who made the call."""
 
     source: Any
@@ -66,7 +66,7 @@ class Trace:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.captured: dict[State, Value] = {}
-        self.copies: list[Copy] | None = None  # They are noted while a model is followed.
+        self.copies: list[ArrayCopy] | None = None  # They are noted while a model is followed.
         self.followed: list[Reads] = []
         self.trained: Container[State] = ()  # The parameters that a step will update.
         self.label = ""
@@ -91,7 +91,7 @@ class Trace:
             given, array = source, as_array(source, who)
             source = State(array, order=order_of(strides_of(array)))
             if self.copies is not None:
-                self.copies.append(Copy(given, source, *_caller()))
+                self.copies.append(ArrayCopy(given, source, *_caller()))
         if source not in self.captured:
             self.captured[source] = Value(source.shape, source.dtype, self)
         return self._replaced.get(source, self.captured[source])
@@ -171,10 +171,10 @@ class Trace:
     def updated(self) -> tuple[State, ...]:
         return tuple(self._replaced)
 
-    def graph(self, outputs: Sequence[Value]) -> Graph:
+    def graph(self, outputs: Sequence[Value]) -> Dataflow:
         updates = tuple((self.captured[state], new) for state, new in self._replaced.items())
         inputs = (*self.inputs, *self.captured.values())
-        return Graph(inputs, tuple(self.nodes), tuple(outputs), updates).pruned()
+        return Dataflow(inputs, tuple(self.nodes), tuple(outputs), updates).pruned()
 
 
 def _caller() -> tuple[CodeType, int]:

@@ -96,7 +96,7 @@ class Assemble(Op):
 
 
 @dataclass(frozen=True)
-class Broadcast(View):
+class BroadcastTo(View):
     """Repeats a tensor to `shape`. Its axis n becomes axis `axes[n]`."""
 
     shape: Shape
@@ -131,11 +131,11 @@ class Sum(Composite):
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         shape = node.inputs[0].shape
-        return [record(Broadcast(shape, other_axes(len(shape), self.axes)), *grads)]
+        return [record(BroadcastTo(shape, other_axes(len(shape), self.axes)), *grads)]
 
 
 @dataclass(frozen=True)
-class Identity(Composite):
+class Alias(Composite):
     """A new name for a value, so that its gradient is told apart from the original's."""
 
     def infer(self, x: Value) -> Sequence[Type]:
@@ -148,12 +148,12 @@ class Identity(Composite):
         return grads
 
 
-class StopGradient(Identity):
+class StopGradient(Alias):
     """Differentiation does not look behind it."""
 
 
 @dataclass(frozen=True)
-class Named(Identity):
+class Named(Alias):
     """A value that a plan's caller can ask for. Its gradient is named `tag + ".grad"`."""
 
     tag: str
@@ -226,7 +226,7 @@ def broadcast(x: Value, shape: Shape, axes: Sequence[int] | None = None) -> Valu
     if x.shape == shape:
         return x
     placed = range(len(shape) - x.ndim, len(shape)) if axes is None else axes
-    return record(Broadcast(shape, tuple(placed)), x)
+    return record(BroadcastTo(shape, tuple(placed)), x)
 
 
 def unbroadcast(grad: Value, shape: Shape) -> Value:

@@ -25,7 +25,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Family:
     build: Callable[[int, int, tuple[int, int]], Module]
     ends: tuple[str, str] = ("conv1", "fc")
     classes: int = 1000
@@ -36,7 +36,7 @@ class _Entry:
 
 
 _MODELS = {
-    "small": _Entry(
+    "small": _Family(
         compact.small,
         ("0.0", "8"),
         classes=10,
@@ -45,17 +45,17 @@ _MODELS = {
         least_size=4,
         takes_any_size=False,
     ),
-    "resnet9": _Entry(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
-    "resnet18": _Entry(resnet.resnet18),
-    "resnet34": _Entry(resnet.resnet34),
-    "resnet50": _Entry(resnet.resnet50),
-    "alexnet": _Entry(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
-    "vgg16": _Entry(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
-    "mobilenet_v2": _Entry(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
-    "autoencoder": _Entry(
+    "resnet9": _Family(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
+    "resnet18": _Family(resnet.resnet18),
+    "resnet34": _Family(resnet.resnet34),
+    "resnet50": _Family(resnet.resnet50),
+    "alexnet": _Family(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
+    "vgg16": _Family(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
+    "mobilenet_v2": _Family(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
+    "autoencoder": _Family(
         dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65, takes_any_size=False
     ),
-    "unet": _Entry(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
+    "unet": _Family(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
 }
 
 

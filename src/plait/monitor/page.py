@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from plait.core.extras import missing
-from plait.monitor.reading import Run
+from plait.monitor.reading import WatchedRun
 
 _ASSETS = Path(__file__).with_name("assets")
 # The page loads the first by itself, after it has shown what it can without.
@@ -42,7 +42,7 @@ def live_page() -> str:
     return document(end="".join(f'<script src="{name}"></script>\n' for name in SCRIPTS[1:]))
 
 
-def report(runs: Sequence[Run]) -> str:
+def report(runs: Sequence[WatchedRun]) -> str:
     """One file that needs nothing else, and is not allowed to fetch anything."""
     data = json.dumps([run.view(_REPORT_POINTS) for run in runs], separators=(",", ":"))
     data = data.replace("<", "\\u003c")  # No logged text can end the element.

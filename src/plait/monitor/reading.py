@@ -32,7 +32,7 @@ _MOST_SERIES = 500
 _SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "mean_iou": "mean IoU"}
 
 
-class Run:
+class WatchedRun:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self._loads = folder, name, require("orjson", "monitor").loads
         # It grows whenever the details change, and a restarted monitor does not repeat one.
@@ -248,7 +248,7 @@ def is_run(folder: Path) -> bool:
     return any(os.path.lexists(folder / name) for name in (EVENTS, LOG))
 
 
-def open_runs(paths: Iterable[Path]) -> list[Run]:
+def open_runs(paths: Iterable[Path]) -> list[WatchedRun]:
     """A folder that holds runs, and is none itself, stands for all of them."""
     folders: list[Path] = []
     for path in paths:
@@ -261,6 +261,6 @@ def open_runs(paths: Iterable[Path]) -> list[Run]:
     names = [folder.name for folder in folders]
     titles = (f.name if names.count(f.name) == 1 else f"{f.parent.name}/{f.name}" for f in folders)
     return [
-        Run(f, title.encode(errors="replace").decode())
+        WatchedRun(f, title.encode(errors="replace").decode())
         for f, title in zip(folders, titles, strict=True)
     ]

@@ -25,7 +25,7 @@ from starlette.responses import (
 from starlette.routing import Route
 
 from plait.monitor import page
-from plait.monitor.reading import Run
+from plait.monitor.reading import WatchedRun
 
 _POINTS = 1000
 _HEADERS = {
@@ -52,7 +52,7 @@ def _is_same(given: str, secret: str) -> bool:
 
 
 def application(
-    runs: Sequence[Run], token: str, *, names: Sequence[str] = (), is_public: bool = False
+    runs: Sequence[WatchedRun], token: str, *, names: Sequence[str] = (), is_public: bool = False
 ) -> Starlette:
     """If it `is_public`, it also answers to any address and to this machine's name."""
     lock, html = threading.Lock(), page.live_page()

@@ -10,13 +10,13 @@ from PIL import Image
 
 from plait.core.errors import DataError
 from plait.core.extras import require
-from plait.monitor.reading import Run
+from plait.monitor.reading import WatchedRun
 
 # TensorBoard shows a thousand points of a curve by default.
 _MOST_POINTS = 20_000
 
 
-def write_event_files(run: Run) -> Path:
+def write_event_files(run: WatchedRun) -> Path:
     """They replace those of an earlier call."""
     tensorboard, folder = require("tensorboardX", "monitor"), run.folder / "tensorboard"
     try:

@@ -10,7 +10,7 @@ from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
 from plait.graph import trace, tree
 from plait.graph.nodes import Gradients, Node
-from plait.graph.views import Identity
+from plait.graph.views import Alias
 from plait.nn.module import Module
 from plait.nn.passes import path_of, watched
 from plait.ops.checks import Tensor, only
@@ -123,7 +123,7 @@ class Residual(Module):
 
 
 @dataclass(frozen=True)
-class _ScaleGradient(Identity):
+class _ScaleGradient(Alias):
     factor: float
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:

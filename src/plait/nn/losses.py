@@ -11,7 +11,7 @@ from plait.core.errors import InvalidArgument
 from plait.nn.module import Module
 from plait.nn.plain import Plain
 from plait.ops.checks import Tensor
-from plait.ops.cross_entropy import Settings
+from plait.ops.cross_entropy import LossOptions
 from plait.ops.loss import checked_gan, checked_huber
 
 
@@ -34,7 +34,7 @@ class CrossEntropy(Loss):
         ignore_index: int | None = None,
     ) -> None:
         who = "CrossEntropy"
-        self.label_smoothing, self.ignore_index = Settings.checked(
+        self.label_smoothing, self.ignore_index = LossOptions.checked(
             who, label_smoothing, ignore_index
         )
         listed = weight.tolist() if hasattr(weight, "tolist") else weight  # type: ignore[union-attr]

@@ -16,7 +16,7 @@ from plait.core.options import flag
 from plait.graph import trace, tree
 from plait.graph.autodiff import backpropagate
 from plait.graph.blend import Into, blend_factors
-from plait.graph.views import Identity, full
+from plait.graph.views import Alias, full
 from plait.nn import passes, states
 from plait.nn.parts import PLANS, HasParts, Parameter, matching, pass_history, version, walk
 from plait.ops.checks import Blend, Tensor, type_of
@@ -129,7 +129,7 @@ class Module(HasParts):
     def _record_gradients(self, training: bool, x: Any, dy: Any) -> tuple[Any, dict[str, Tensor]]:
         who, now = f"{type(self).__name__}.gradients", trace.current()
         trained = {name: p for name, p in self.parameters().items() if not p.frozen}
-        x, own = tree.mapped(lambda part: trace.record(Identity(), part), (x, trained))
+        x, own = tree.mapped(lambda part: trace.record(Alias(), part), (x, trained))
         start = len(now.nodes)
         with now.rehearsing(), now.replacing({trained[name]: own[name] for name in own}):
             y = self._as_model(tree.several(x), {}, training=training)

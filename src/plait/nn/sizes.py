@@ -44,7 +44,7 @@ def output_size(
     return sizes if any(isinstance(n, tuple | list) for n in (size, kernel)) else sizes[0]
 
 
-class _Axis(NamedTuple):
+class _Extent(NamedTuple):
     """Its fields sort the plainest first."""
 
     dilation: int
@@ -55,7 +55,7 @@ class _Axis(NamedTuple):
 
 def _axis_options(
     size: int, wanted: int, kernel: int, transposed: bool, strides: int, dilations: int
-) -> list[_Axis]:
+) -> list[_Extent]:
     found = []
     for d, s in itertools.product(
         range(1, dilations + 1 if kernel > 1 else 2), range(1, strides + 1)
@@ -71,7 +71,7 @@ def _axis_options(
             lacking = (wanted - 1) * s + reach - size
             pairs = [(0, both // 2) for both in range(lacking, lacking + s) if both % 2 == 0]
         # With more padding, some windows would hold nothing else.
-        found += [_Axis(d, s, extra, padding) for extra, padding in pairs if 0 <= padding < reach]
+        found += [_Extent(d, s, extra, padding) for extra, padding in pairs if 0 <= padding < reach]
     return sorted(found)
 
 

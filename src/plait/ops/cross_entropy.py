@@ -19,15 +19,17 @@ from plait.ops.ranks.collectives import AllReduce
 from plait.ops.softmax import Softmax
 
 
-class Settings(NamedTuple):
+class LossOptions(NamedTuple):
     smoothing: float
     ignored: int | None
 
     @staticmethod
-    def checked(who: str, label_smoothing: Any, ignore_index: Any) -> "Settings":
+    def checked(who: str, label_smoothing: Any, ignore_index: Any) -> "LossOptions":
         if ignore_index is not None:
             ignore_index = options.integer(who, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
-        return Settings(options.number(who, "label_smoothing", label_smoothing, 0, 1), ignore_index)
+        return LossOptions(
+            options.number(who, "label_smoothing", label_smoothing, 0, 1), ignore_index
+        )
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ class Surprise(Elementwise):
 
 
 def _check(
-    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None
+    who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None
 ) -> None:
     float_type(who, logits=logits)
     if logits.ndim < 2 or not logits.size:
@@ -195,7 +197,7 @@ def _check(
 
 
 def _fraction(
-    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
+    who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None = None
 ) -> tuple[Value, Value | None]:
     """The loss's numerator, and its divisor unless that is 1. Both are means over all positions, so
     those of a batch's parts can be averaged."""
@@ -219,7 +221,7 @@ def _fraction(
     return record(total, surprise) / count, divisor
 
 
-def _quotient(settings: Settings, numerator: Value, divisor: Value | None) -> Value:
+def _quotient(settings: LossOptions, numerator: Value, divisor: Value | None) -> Value:
     """Where every label is ignored, it is 0."""
     if divisor is None:
         return numerator
@@ -239,7 +241,7 @@ class _OneForZero(Elementwise):
 
 
 def _forward(
-    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
+    who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None = None
 ) -> Value:
     numerator, divisor = _fraction(who, settings, logits, target, weight)
     if divisor is not None and (spread := current().spread):
@@ -249,7 +251,7 @@ def _forward(
 
 
 def _backward(
-    who: str, settings: Settings, logits: Value, target: Value, weight: Value | None = None
+    who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None = None
 ) -> Value:
     def forward(x: Value) -> Value:
         return _forward(who, settings, x, target, weight)
@@ -275,7 +277,7 @@ def cross_entropy(
     equal to `ignore_index` are left out of the mean, which is 0 if no other is left.
     """
     who = "cross_entropy"
-    recipe = Recipe(who, _forward, (Settings.checked(who, label_smoothing, ignore_index),))
+    recipe = Recipe(who, _forward, (LossOptions.checked(who, label_smoothing, ignore_index),))
     return call(recipe, logits, target, optional={"weight": weight}, out=out, blend=blend)
 
 
@@ -291,5 +293,5 @@ def cross_entropy_backward(
 ) -> Tensor:
     """The gradient of `cross_entropy` for the logits."""
     who = "cross_entropy_backward"
-    recipe = Recipe(who, _backward, (Settings.checked(who, label_smoothing, ignore_index),))
+    recipe = Recipe(who, _backward, (LossOptions.checked(who, label_smoothing, ignore_index),))
     return call(recipe, logits, target, optional={"weight": weight}, out=out, blend=blend)

@@ -60,7 +60,7 @@ def _copies(arrays: Sequence[Array]) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class _Forward(_Numpy):
+class _NumpyForward(_Numpy):
     forward: Callable[..., Any]
     backward: Callable[..., Any] | None
 
@@ -81,13 +81,13 @@ class _Forward(_Numpy):
             if y.dtype in FLOATS
         ]
         types = tuple(x.type for x in node.inputs if x.dtype in FLOATS)
-        op = _Backward(f"{self.title}_backward", types, self.backward, self.types)
+        op = _NumpyBackward(f"{self.title}_backward", types, self.backward, self.types)
         found = iter(record_all(op, *node.outputs, *given, *node.inputs))
         return [next(found) if x.dtype in FLOATS else None for x in node.inputs]
 
 
 @dataclass(frozen=True)
-class _Backward(_Numpy):
+class _NumpyBackward(_Numpy):
     backward: Callable[..., Any]
     results: tuple[Type, ...]
 
@@ -149,7 +149,7 @@ def custom_op(
                 return operator(*(wide(now.value_of(x, who)) for x in inputs), out=out, blend=blend)
         types = _types(who, shape, [type_of(who, x) for x in inputs])
         into = places(who, out, [blend] * len(types)) if len(types) > 1 else [Into(out, blend)]
-        results = call_all(_Forward(who, types, *functions), inputs, into)
+        results = call_all(_NumpyForward(who, types, *functions), inputs, into)
         return tuple(results) if len(types) > 1 else results[0]
 
     return operator

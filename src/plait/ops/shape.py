@@ -13,7 +13,7 @@ from plait.graph.call import Recipe, call
 from plait.graph.kinds import Cast
 from plait.graph.nodes import Value
 from plait.graph.trace import record
-from plait.graph.views import Identity, Reshape, Transpose
+from plait.graph.views import Alias, Reshape, Transpose
 from plait.ops.checks import Blend, Tensor, type_of
 from plait.ops.packed import saturated
 
@@ -60,7 +60,7 @@ def _to_bytes(who: str, dtype: DType, x: Value) -> Value:
 
 
 def _to_layout(who: str, layout: str, x: Value) -> Value:
-    y = record(Identity(), x)
+    y = record(Alias(), x)
     y._order = _LAYOUTS[layout](x.ndim)
     return y
 

@@ -8,7 +8,7 @@ from plait.core.interrupts import contained
 from plait.core.layout import Strides
 from plait.core.lru import Lru
 from plait.core.spec import Spec
-from plait.graph.nodes import Graph
+from plait.graph.nodes import Dataflow
 from plait.graph.schedule import schedule
 from plait.runtime.executable import Executable
 from plait.runtime.on_cpu import OnCpu
@@ -19,7 +19,7 @@ _compiled: Lru[Executable] = Lru(128)
 
 @contained
 def compiled(
-    graph: Graph,
+    graph: Dataflow,
     inputs: Sequence[Spec],
     outputs: Sequence[Strides | None],
     gpu: Gpu | None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from plait.backends.gpu.device import Gpu, failing
 from plait.backends.gpu.program import Program
-from plait.backends.gpu.segment import WORTH_A_GRAPH, Frame
+from plait.backends.gpu.segment import WORTH_A_GRAPH, RunMemory
 from plait.backends.steps import described
 from plait.core.arrays import CACHE_LINE, AnyArray, Array, format_bytes
 from plait.core.device_array import DeviceArray
@@ -73,7 +73,7 @@ class OnGpu(Executable):
         states: Sequence[DeviceArray],
         results: Sequence[AnyArray],
         workspace: DeviceArray | None,
-    ) -> Frame:
+    ) -> RunMemory:
         gpu, specs = self.gpu, [*self.inputs, *self.outputs]
         room = self._tables if workspace is None else gpu.aligned(workspace)
 

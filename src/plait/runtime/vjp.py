@@ -11,10 +11,10 @@ from plait.core.layout import Strides
 from plait.core.spec import spec_of
 from plait.graph import tree
 from plait.graph.autodiff import backpropagate, saved_values
-from plait.graph.nodes import Graph, Type, Value
+from plait.graph.nodes import Dataflow, Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, active, tracing
-from plait.graph.views import Identity, full
+from plait.graph.views import Alias, full
 from plait.runtime import devices
 from plait.runtime.compiling import compiled
 from plait.runtime.eager import SHARED_WORKSPACE
@@ -40,7 +40,7 @@ def vjp(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Pullback]:
 def _traced(
     trace: Trace, function: Callable[..., Any], inputs: Sequence[Value]
 ) -> tuple[Any, Pullback]:
-    sources = [trace.add(Identity(), [value])[0] for value in inputs]
+    sources = [trace.add(Alias(), [value])[0] for value in inputs]
     start = len(trace.nodes)
     returned = tree.mapped(lambda x: trace.value_of(x, "vjp: a result"), function(*sources))
     nodes = trace.nodes[start:]
@@ -92,7 +92,7 @@ def _eager(function: Callable[..., Any], arrays: Sequence[AnyArray]) -> tuple[An
     strides: list[Strides | None] = [strides_like(y, specs[0] if specs else None) for y in results]
     forward = trace.graph([*results, *saved])
     made = _run(forward, [*arrays, *trace.captured], strides + [None] * len(saved))
-    backward = Graph((*saved, *seeds), tuple(later), tuple(wanted)).pruned()
+    backward = Dataflow((*saved, *seeds), tuple(later), tuple(wanted)).pruned()
     likes = [spec for spec, grad in zip(specs, gradients, strict=True) if grad is not None]
     kept = made[len(results) :]
 
@@ -106,7 +106,7 @@ def _eager(function: Callable[..., Any], arrays: Sequence[AnyArray]) -> tuple[An
 
 
 def _run(
-    graph: Graph, inputs: Sequence[AnyArray | State], strides: Sequence[Strides | None]
+    graph: Dataflow, inputs: Sequence[AnyArray | State], strides: Sequence[Strides | None]
 ) -> list[AnyArray]:
     arrays = [to_any_array(source, "vjp") for source in inputs]
     gpu = devices.chosen("vjp", None, arrays)

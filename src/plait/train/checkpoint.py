@@ -28,7 +28,7 @@ from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train import migration
 from plait.train.decision import Shift
-from plait.train.history import History, State
+from plait.train.history import History, StateDict
 from plait.train.migration import FirstPreprocessing
 from plait.train.tensor_files import read_tensors
 
@@ -69,7 +69,7 @@ class Checkpoint:
         return History(self._record, self._settings.get("reading", {}), first)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "state", State(self.state, self._history))
+        object.__setattr__(self, "state", StateDict(self.state, self._history))
 
     @property
     def epoch(self) -> int:
@@ -86,10 +86,10 @@ class Checkpoint:
         return found.values if found else None
 
     @property
-    def _trained_state(self) -> State:
+    def _trained_state(self) -> StateDict:
         """Without the shift."""
         found = Shift.stored_in(self._training)
-        return State(
+        return StateDict(
             found.removed(self.state, self._training) if found else self.state, self._history
         )
 
@@ -105,7 +105,7 @@ class Checkpoint:
                 model = models.create(**dataclasses.asdict(self.description))
             # The loss may have had parameters of its own.
             own = {name: x for name, x in self.state.items() if not matches(name, "loss")}
-            model.load_state_dict(State(own, self._history))
+            model.load_state_dict(StateDict(own, self._history))
         except InvalidArgument as error:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
         return model

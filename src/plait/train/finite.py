@@ -21,7 +21,7 @@ from plait.graph.formula import Term
 from plait.graph.kinds import Host, cast, mapped, sums, wide
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.state import State
-from plait.graph.views import Identity, full
+from plait.graph.views import Alias, full
 from plait.nn.passes import title
 from plait.ops.ranks.collectives import AllReduce
 from plait.train.ranks import Ranks
@@ -58,7 +58,7 @@ def _taint(x: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class _Probe(Identity):
+class _Probe(Alias):
     """A value to check, if it has a `message`; and likewise its gradient."""
 
     message: str

@@ -55,7 +55,7 @@ class History:
         return History(identity.NOTHING, {})
 
 
-class State(dict[str, Array]):
+class StateDict(dict[str, Array]):
     """A state dict with the history of its weights."""
 
     def __init__(self, arrays: Mapping[str, Array], history: History | None = None) -> None:

@@ -25,7 +25,7 @@ from plait.ops.softmax import Softmax
 
 CROSS_ENTROPY, BINARY = "cross_entropy", "binary_cross_entropy"
 _APPLIES = {CROSS_ENTROPY: "softmax", BINARY: "sigmoid"}
-_MOVING = views.View, views.Identity, views.Assemble, Split, Cast
+_MOVING = views.View, views.Alias, views.Assemble, Split, Cast
 # What these make of probabilities is still no logits.
 _MIXING = Resample, Pooling, Accumulation, Dropout
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
@@ -101,7 +101,7 @@ class Logits:
             if (node := makers.get(x)) is None or node not in self._by_the_model or not depth:
                 return None
             combine = _ARITHMETIC.get(node.op.name)
-            if not (combine or isinstance(node.op, views.View | views.Identity | Cast)):
+            if not (combine or isinstance(node.op, views.View | views.Alias | Cast)):
                 return None
             own = [bounds(source, depth - 1) for source in node.inputs]
             if not (own[0] and own[-1]) or (

@@ -30,7 +30,7 @@ from plait.runtime import devices
 from plait.train import migration, snapshot
 from plait.train.checkpoint import Checkpoint, Position
 from plait.train.decision import Shift
-from plait.train.history import History, State, avoiding, histories_in
+from plait.train.history import History, StateDict, avoiding, histories_in
 from plait.train.log.events import EVENTS, Events
 from plait.train.log.predictions import Predictions
 from plait.train.log.run_log import RunLog, figures_of
@@ -184,7 +184,9 @@ class Run:
         optimizer, history = self.net.optimizer, list[Epoch]()
         assert optimizer is not None
         factor = optimizer.lr_factor
-        pass_history(State({}, History(self._record, self._settings["reading"])), self.net.model)
+        pass_history(
+            StateDict({}, History(self._record, self._settings["reading"])), self.net.model
+        )
         try:
             with self._interrupts, self._display.live(), self._open_log() as self._log:
                 while self._at.epoch < self.recipe.epochs and not self._has_stalled():

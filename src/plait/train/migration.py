@@ -31,7 +31,7 @@ from plait.data.pixels.frame import Frame, Note
 from plait.data.preprocessing import as_record
 from plait.data.readers.words import TRAIN, VALIDATION
 from plait.data.samples import Pool, pooled
-from plait.data.source import Source
+from plait.data.source import Origin
 from plait.nn.parts import walk
 from plait.train.ranks import BATCH_NORM, BY_BATCH, BY_RANK
 from plait.train.recipe import was_trained_on
@@ -56,7 +56,7 @@ _SHARES = *(n / 100 for n in range(51)), 1 / 3, 1 / 6, 1 / 8
 
 
 @dataclass(frozen=True)
-class _Frame(Frame):
+class _FirstFrame(Frame):
     channels: int = 3
 
     def decode(self, path: pictures.File, *, with_hashes: bool = False) -> tuple[Array, Note]:
@@ -100,7 +100,7 @@ class FirstPreprocessing(Preprocessing):
         return _found_again(path, self, *self._run, given, share) if self._run else None
 
     def _frame(self, who: object) -> Frame:
-        return _Frame(**vars(super()._frame(who)), channels=len(self.mean))
+        return _FirstFrame(**vars(super()._frame(who)), channels=len(self.mean))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Preprocessing) and as_record(self) == as_record(other)
@@ -163,7 +163,7 @@ def _found_again(
             for own in dict.fromkeys([share, None, *_SHARES]):
                 division = _divided(pools.by_split, own)
                 if division.members[TRAIN][1].sum() == count and len(pools.classes) == len(classes):
-                    data = Source(path, options, own, reading, pools, division).dataset()
+                    data = Origin(path, options, own, reading, pools, division).dataset()
                     if was_trained_on(settings, data.train):
                         data.classes, data.preprocessing = tuple(classes), preprocessing
                         return data

@@ -167,7 +167,7 @@ class Phases:
             if x.dtype not in FLOATS:
                 return None
             grad = cast(found[x], x.dtype) if x in found else views.full(x.shape, 0, x.dtype)
-            grad = trace.record(views.Identity(), grad)
+            grad = trace.record(views.Alias(), grad)
             grad._order = order_of(specs[x].strides)
             return grad
 

@@ -26,7 +26,7 @@ from plait.models.registry import ends_of, takes_any_size
 from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train import checkpoint, timm_config
-from plait.train.history import State, history_of
+from plait.train.history import StateDict, history_of
 from plait.train.tensor_files import read_tensors
 from plait.train.timm_config import CONFIG, read_config
 
@@ -66,7 +66,7 @@ class Pretrained:
         if classes and tuple(classes) != self.classes:
             state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
         try:
-            made.load_state_dict(State(state, history_of(self.state)))
+            made.load_state_dict(StateDict(state, history_of(self.state)))
         except InvalidArgument as error:
             problems = str(error).removeprefix("load_state_dict: ")
             raise DataError(f"{self._source}: it does not fit {self.name}: {problems}") from error
@@ -142,7 +142,7 @@ def _from_checkpoint(source: object, saved: checkpoint.Checkpoint, name: str | N
     preprocessing = Preprocessing(**as_record(saved.preprocessing), _may_change=_freedom(name))
     own = {key: x for key, x in saved._trained_state.items() if x is not saved.state[key]}
     return Pretrained(
-        name, State(state, saved._history), preprocessing, saved.classes, str(source), own
+        name, StateDict(state, saved._history), preprocessing, saved.classes, str(source), own
     )
 
 

@@ -11,7 +11,7 @@ from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
 from plait.backends.cpu.jit.scheduler import Leader, Worker
 from plait.backends.cpu.jit.targets import CPUS, TARGETS, Machine
-from plait.backends.cpu.kernels.product import Product
+from plait.backends.cpu.kernels.product import ProductKernel
 from plait.core.dtypes import FLOAT32
 from tests.support import configured, normal, python
 
@@ -106,7 +106,7 @@ def test_a_step_compiles_for_each_instruction_set_and_its_core_spills_nothing(na
     }
     found = 0
     for kernel in {step.call.kernel for step in steps}:
-        if isinstance(kernel, Product):
+        if isinstance(kernel, ProductKernel):
             loops = multiplying_loops(compiler.assembly(kernel, machine), multiply[name])
             found += len(loops)
             assert [loop for loop in loops if re.search(SPILL, loop)] == []

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 import plait
-from plait.backends.gpu.driver import Call, Driver, Hip
+from plait.backends.gpu.driver import Driver, DriverCall, Hip
 
 
 class Library:
@@ -46,7 +46,7 @@ def parameters(address, *types):
 )
 def test_a_graph_holds_its_calls_and_frees_them_when_it_goes(kind, packed):
     driver = kind(library := Library(), 0)
-    call = Call(driver.load(b"code", "kernel", 128, 9000), 7, [2**47, -(2**31), 2**33])
+    call = DriverCall(driver.load(b"code", "kernel", 128, 9000), 7, [2**47, -(2**31), 2**33])
     types = ctypes.c_uint64, ctypes.c_int32, ctypes.c_int64, ctypes.c_uint64, ctypes.c_uint64
     assert parameters(call.parameters.value, *types) == [2**47, -(2**31), 2**33, 0, 0]
 
@@ -65,6 +65,6 @@ def test_a_graph_holds_its_calls_and_frees_them_when_it_goes(kind, packed):
 
 def test_a_failure_names_the_call_and_its_cause():
     driver = Driver(library := Library(), 2)
-    call, library.status = Call(driver.load(b"code", "kernel", 128, 0), 1, []), 2
+    call, library.status = DriverCall(driver.load(b"code", "kernel", 128, 0), 1, []), 2
     with pytest.raises(plait.DeviceError, match="cuda:2: cuLaunchKernel failed: out of memory"):
         driver.launch(call, 5)

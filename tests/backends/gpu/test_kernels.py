@@ -7,7 +7,7 @@ import plait
 from plait import ops
 from plait.backends.gpu.kernels import blocking, builder, stream
 from plait.backends.gpu.kernels.tiles import Site, load, store
-from plait.backends.gpu.runners import Bound
+from plait.backends.gpu.runners import BoundLaunch
 from plait.graph.tensors import Tensor
 from plait.runtime import compiling, devices
 from tests.reference import windows
@@ -118,7 +118,9 @@ def test_division_by_an_argument_is_exact_up_to_the_largest_index():
         x = np.array([0, 2**31 - 1, *multiples, *np.abs(multiples - 1)], np.int32)
         with gpu.working():
             there = plait.to_device(x)
-            gpu.runner.launch(Bound(builder.launch(gpu.chip, emit, 1, "division"), [(there, 0)]))
+            gpu.runner.launch(
+                BoundLaunch(builder.launch(gpu.chip, emit, 1, "division"), [(there, 0)])
+            )
         np.testing.assert_array_equal(there.numpy(), x // size)
 
 

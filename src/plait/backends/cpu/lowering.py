@@ -9,14 +9,14 @@ from plait.backends.cpu.kernels.lrn import lrn_calls
 from plait.backends.cpu.kernels.matmul import matmul_calls
 from plait.backends.cpu.kernels.pool import pool_calls
 from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.graph.tasks import Task
 from plait.ops.conv_passes import ConvPass
 from plait.ops.lrn import ChannelSums
 from plait.ops.matmul import Matmul
 from plait.ops.pool import OnMaps
 
-_FAMILIES: dict[type, Callable[[Task, Output, Target], list[Call]]] = {
+_FAMILIES: dict[type, Callable[[Task, Outlet, Target], list[Call]]] = {
     ConvPass: conv_calls,
     Matmul: matmul_calls,
     OnMaps: pool_calls,
@@ -25,7 +25,7 @@ _FAMILIES: dict[type, Callable[[Task, Output, Target], list[Call]]] = {
 
 
 def lower(task: Task, target: Target) -> list[Call]:
-    output = Output.of(task)
+    output = Outlet.of(task)
     if task.op is None:
         calls = elementwise_calls(output, "elementwise")
     else:

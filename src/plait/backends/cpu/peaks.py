@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.builder import Builder, Kernel
 from plait.backends.cpu.jit.pointers import Lanes
-from plait.backends.cpu.jit.scheduler import Frame
+from plait.backends.cpu.jit.scheduler import RunWords
 from plait.backends.cpu.jit.team import NativeCall, Segment
 from plait.backends.cpu.settings import Settings
 from plait.core.arrays import address, allocate
@@ -18,7 +18,7 @@ _COPIED_BYTES, _ITEM_BYTES = 128 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
-class _Multiply:
+class _MultiplyLoop:
     """Independent chains of multiply-adds on registers."""
 
     def emit(self, k: Builder) -> None:
@@ -34,7 +34,7 @@ class _Multiply:
 
 
 @dataclass(frozen=True)
-class _Copy:
+class _CopyLoop:
     """From the first half of the memory to the second."""
 
     def emit(self, k: Builder) -> None:
@@ -45,7 +45,7 @@ class _Copy:
 
 def _runner(kernel: Kernel, items: int, nbytes: int, settings: Settings) -> Callable[[], None]:
     code = compiler.load(kernel, settings.machine, settings.cache)
-    calls = [NativeCall(code, items, False, [(Frame.TENSORS, 0)])]
+    calls = [NativeCall(code, items, False, [(RunWords.TENSORS, 0)])]
     segment = Segment(
         calls, settings.cache, threads=settings.threads, flush_denormals=True, scratch_offset=0
     )
@@ -57,7 +57,7 @@ def _runner(kernel: Kernel, items: int, nbytes: int, settings: Settings) -> Call
 def multiplying(settings: Settings, items: int) -> Callable[[], None]:
     """A function that does nothing but multiply-adds, on all threads."""
     return _runner(
-        _Multiply(), items, items * _CHAINS * settings.machine.target.vector_bytes, settings
+        _MultiplyLoop(), items, items * _CHAINS * settings.machine.target.vector_bytes, settings
     )
 
 
@@ -70,5 +70,5 @@ def peak_flops(settings: Settings) -> float:
 
 def peak_bandwidth(settings: Settings) -> float:
     """Bytes read and written per second by a copy that is too large for the caches."""
-    copy = _runner(_Copy(), _COPIED_BYTES // _ITEM_BYTES, 2 * _COPIED_BYTES, settings)
+    copy = _runner(_CopyLoop(), _COPIED_BYTES // _ITEM_BYTES, 2 * _COPIED_BYTES, settings)
     return 2 * _COPIED_BYTES / min(timeit.repeat(copy, number=1, repeat=9))

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from plait.backends.cpu.jit import compiler
-from plait.backends.cpu.jit.scheduler import Frame
+from plait.backends.cpu.jit.scheduler import RunWords
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.settings import Settings
-from plait.backends.steps import Step, is_timing, run_timed
+from plait.backends.steps import ProgramStep, is_timing, run_timed
 from plait.graph.kinds import Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
@@ -26,21 +26,25 @@ from plait.graph.tensors import Storage, Tensor
 _LARGE = 1 << 19
 
 
-def _steps(schedule: Schedule, target: Target) -> tuple[list[Step[Call]], list[Step[Call]]]:
+def _steps(
+    schedule: Schedule, target: Target
+) -> tuple[list[ProgramStep[Call]], list[ProgramStep[Call]]]:
     """Those that depend on state alone, and those of every run."""
-    fixed, steps, backwards = list[Step[Call]](), list[Step[Call]](), True
+    fixed, steps, backwards = list[ProgramStep[Call]](), list[ProgramStep[Call]](), True
     for task in schedule.tasks:
         # Large tasks take turns in direction, so each starts on what the last left in cache.
         backwards ^= any(math.prod(part.shape) >= _LARGE for part in task.fragments())
         if isinstance(task.op, Host):
-            steps.append(Step(task, None))
+            steps.append(ProgramStep(task, None))
             continue
         for call in lower(task, target):
             if call.made:
                 reads = (storage for storage, _ in call.arguments if storage is not call.made)
                 call.made.is_fixed = all(storage and storage.is_fixed for storage in reads)
             is_fixed = task.is_fixed or (call.made and call.made.is_fixed)
-            (fixed if is_fixed else steps).append(Step(task, replace(call, backwards=backwards)))
+            (fixed if is_fixed else steps).append(
+                ProgramStep(task, replace(call, backwards=backwards))
+            )
     return fixed, steps
 
 
@@ -69,7 +73,7 @@ class Program:
         )
         self._guards = schedule.holds("cpu")
 
-    def _parts_of(self, steps: Sequence[Step[Call]]) -> list[Segment | _HostNode]:
+    def _parts_of(self, steps: Sequence[ProgramStep[Call]]) -> list[Segment | _HostNode]:
         """Some of the steps, ready to run."""
         parts: list[Segment | _HostNode] = []
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
@@ -106,12 +110,12 @@ class Program:
     def _locate(self, storage: Storage | None, amount: int) -> tuple[int, int]:
         """A position in the frame, and what to add to the address there."""
         if storage is None:
-            return Frame.ZERO, amount
+            return RunWords.ZERO, amount
         if storage.slot is not None:
-            return Frame.TENSORS + storage.slot, amount
+            return RunWords.TENSORS + storage.slot, amount
         if storage.is_fixed:
-            return Frame.TENSORS + self._fixed_slot, self._fixed_offsets[storage] + amount
-        return Frame.WORKSPACE, self._offsets[storage] + amount
+            return RunWords.TENSORS + self._fixed_slot, self._fixed_offsets[storage] + amount
+        return RunWords.WORKSPACE, self._offsets[storage] + amount
 
     def _bind(self, call: Call) -> NativeCall:
         code = compiler.load(call.kernel, self.settings.machine, self.settings.cache)
@@ -128,7 +132,7 @@ class _HostNode:
     def run(self, workspace: int, tensors: Sequence[int]) -> None:
         def base(tensor: Tensor) -> int:
             position, offset = self.locate(tensor.storage, 0)
-            return offset + [workspace, *tensors][position - Frame.WORKSPACE]
+            return offset + [workspace, *tensors][position - RunWords.WORKSPACE]
 
         assert isinstance(self.task.op, Host)
         self.task.op.run(

@@ -18,7 +18,7 @@ import psutil
 
 from plait.backends.gpu.chips import INTERPRETER, Chip
 from plait.backends.gpu.driver import driver_of
-from plait.backends.gpu.runners import Interpreter, Native, Runner
+from plait.backends.gpu.runners import DriverRunner, Interpreter, Runner
 from plait.core import dlpack
 from plait.core.arrays import CACHE_LINE, Array, allocate, format_bytes
 from plait.core.device_array import Accelerator, DeviceArray
@@ -56,7 +56,7 @@ class Gpu(Accelerator):
         driver = driver_of(self.torch, self.number)
         handles = [driver.stream() for _ in range(streams)]
         made = [self.streams.ExternalStream(handle, self.place) for handle in handles]
-        return Native(self.torch, driver, self.chip, handles[0]), made
+        return DriverRunner(self.torch, driver, self.chip, handles[0]), made
 
     def selected(self) -> AbstractContextManager[Any]:
         """Makes it this thread's current device."""

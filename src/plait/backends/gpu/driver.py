@@ -31,7 +31,7 @@ class Code:
         self.function, self.threads, self.shared_bytes = function, threads, shared_bytes
 
 
-class Call:
+class DriverCall:
     """Code with its arguments, which are integers and addresses."""
 
     def __init__(self, code: Code, programs: int, arguments: Sequence[int]) -> None:
@@ -109,13 +109,13 @@ class Driver:
         self._allow(code)
         return code
 
-    def launch(self, call: Call, stream: int) -> None:
+    def launch(self, call: DriverCall, stream: int) -> None:
         code = call.code
         sizes = call.programs, 1, 1, code.threads, 1, 1, code.shared_bytes
         self._call("LaunchKernel", code.function, *sizes, c_void_p(stream), call.parameters, None)
 
     def graph(
-        self, calls: Sequence[Call | int], after: Sequence[Sequence[int]], stream: int
+        self, calls: Sequence[DriverCall | int], after: Sequence[Sequence[int]], stream: int
     ) -> Callable[[], None]:
         """What launches them all at once. Each waits for those that `after` lists for it.
 
@@ -132,7 +132,7 @@ class Driver:
         self._free_with(replay, "GraphExecDestroy", ready)
         return replay
 
-    def _added(self, graph: c_void_p, call: Call | int, earlier: list[c_void_p]) -> c_void_p:
+    def _added(self, graph: c_void_p, call: DriverCall | int, earlier: list[c_void_p]) -> c_void_p:
         edges = (c_void_p * len(earlier))(*earlier) if earlier else None, c_size_t(len(earlier))
         if isinstance(call, int):
             return self._made("GraphAddEventRecordNode", graph, *edges, c_void_p(call))

@@ -12,7 +12,7 @@ from plait.backends.gpu.kernels.pool import channel_launches, pool_launches
 from plait.backends.gpu.kernels.product import product_launches
 from plait.backends.gpu.kernels.stream import elementwise, finish, stream
 from plait.backends.gpu.kernels.tiles import Site, load
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import memory_order
 from plait.core.dtypes import HALVES
 from plait.core.layout import channels_last, round_up
@@ -35,7 +35,7 @@ def _staged(chip: Chip, w: Fragment) -> tuple[Fragment, list[Launch]]:
         return w, []
     (given,) = w.reads
     copy = Tensor.dense(w.shape, given.dtype, filter_order(len(w.shape)))
-    copying = Output(Fragment(w.shape, identity(given.dtype), (given,), (copy,)))
+    copying = Outlet(Fragment(w.shape, identity(given.dtype), (given,), (copy,)))
     return replace(w, reads=(copy,)), elementwise(chip, copying, "filter copy")
 
 
@@ -55,7 +55,7 @@ def _padded(chip: Chip, a: Fragment) -> tuple[Fragment, list[Launch]]:
     def real(k: Builder, site: Site) -> list[Val]:
         return [load(k, site.limited(k.index(site.index[1]) < channels), given, whole=True)]
 
-    copying = Output(Fragment(shape, identity(given.dtype), (), (copy,)))
+    copying = Outlet(Fragment(shape, identity(given.dtype), (), (copy,)))
     return Fragment(shape, a.formula, (copy,)), stream(chip, copying, order, real, "padded copy")
 
 
@@ -68,7 +68,7 @@ def _with_channels(product: Product, a: Fragment) -> Product:
     return product._replace(loops=replace(loops, sizes=sizes, coordinates=coordinates), a=a)
 
 
-def _conv_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
+def _conv_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
     assert isinstance(task.op, ConvPass)
     (problems, a, b), launches = problems_of(task), list[Launch]()
     for_filter, mode = isinstance(task.op, ConvBackwardFilter), task.op.geometry.math
@@ -88,7 +88,7 @@ def _conv_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
     return launches
 
 
-def _matmul_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
+def _matmul_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
     left, right = task.operands
     return product_launches(chip, matrix_product(left, right, output), "default", None)
 
@@ -102,7 +102,7 @@ _FAMILIES = {
 
 
 def lower(task: Task, chip: Chip) -> list[Launch]:
-    output = Output.of(task)
+    output = Outlet.of(task)
     if task.op is None:
         launches = elementwise(chip, output)
     else:

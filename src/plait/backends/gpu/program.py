@@ -13,9 +13,9 @@ from plait.backends.gpu.chips import Chip
 from plait.backends.gpu.device import Gpu, failing
 from plait.backends.gpu.kernels.builder import Launch
 from plait.backends.gpu.lowering import lower
-from plait.backends.gpu.segment import WORTH_A_GRAPH, Frame, Segment
-from plait.backends.gpu.transport import Transfer
-from plait.backends.steps import Step, is_timing, run_timed
+from plait.backends.gpu.segment import WORTH_A_GRAPH, RunMemory, Segment
+from plait.backends.gpu.transport import DeviceTransfer
+from plait.backends.steps import ProgramStep, is_timing, run_timed
 from plait.core.device_array import DeviceArray
 from plait.core.dtypes import UINT8
 from plait.core.interrupts import uninterrupted
@@ -32,7 +32,7 @@ from plait.ops.ranks.transfer import Start, Wait
 _SLACK = 4
 
 
-def _run_on_the_host(task: Task, frame: Frame, transfers: dict[Tensor, Transfer]) -> None:
+def _run_on_the_host(task: Task, frame: RunMemory, transfers: dict[Tensor, DeviceTransfer]) -> None:
     op, stores = task.op, task.epilogue.stores
     reads = [tensor for operand in task.operands for tensor in operand.reads]
     if isinstance(op, Start):
@@ -40,7 +40,7 @@ def _run_on_the_host(task: Task, frame: Frame, transfers: dict[Tensor, Transfer]
         receives = [
             (rank, frame.window(t)) for (rank, _), t in zip(op.sources, stores, strict=False)
         ]
-        transfer = Transfer(frame.gpu, op.group, op.title, sends, receives)
+        transfer = DeviceTransfer(frame.gpu, op.group, op.title, sends, receives)
         transfers.update(dict.fromkeys(stores[len(receives) :], transfer))
     elif isinstance(op, Wait):
         for ticket in reads[op.count : op.count + op.tickets]:
@@ -54,7 +54,7 @@ def _run_on_the_host(task: Task, frame: Frame, transfers: dict[Tensor, Transfer]
             frame.gpu.upload(result, frame.window(tensor), keep_gaps=has_gaps)
 
 
-def _parts_of(steps: Sequence[Step[Launch]]) -> list[Segment | Task]:
+def _parts_of(steps: Sequence[ProgramStep[Launch]]) -> list[Segment | Task]:
     parts: list[Segment | Task] = []
     for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
         own = list(run)
@@ -62,7 +62,7 @@ def _parts_of(steps: Sequence[Step[Launch]]) -> list[Segment | Task]:
     return parts
 
 
-def _end_of_results(steps: Sequence[Step[Launch]], results: Sequence[Tensor]) -> int:
+def _end_of_results(steps: Sequence[ProgramStep[Launch]], results: Sequence[Tensor]) -> int:
     """Where the steps that only update state begin, if they are worth a graph of their own."""
     storages = {tensor.storage for tensor in results}
     needed = (n for n, step in enumerate(steps, 1) if not step.call or storages & step.call.writes)
@@ -75,10 +75,12 @@ class Program:
 
     def __init__(self, schedule: Schedule, chip: Chip) -> None:
         self.chip, self._tensors = chip, schedule.tensors
-        self.fixed_steps, self.steps = list[Step[Launch]](), list[Step[Launch]]()
+        self.fixed_steps, self.steps = list[ProgramStep[Launch]](), list[ProgramStep[Launch]]()
         for task in schedule.tasks:
             calls = [None] if isinstance(task.op, Host) else lower(task, chip)
-            (self.fixed_steps if task.is_fixed else self.steps).extend(Step(task, c) for c in calls)
+            (self.fixed_steps if task.is_fixed else self.steps).extend(
+                ProgramStep(task, c) for c in calls
+            )
         self.launches = [step.call for step in self.fixed_steps + self.steps if step.call]
         tables = dict(table for launch in self.launches for table in launch.tables)
         self._table_offsets, table_bytes = place([tables])
@@ -101,16 +103,16 @@ class Program:
         self._tail = Segment(self.steps[end:]) if self.steps[end:] else None
         self._holds = schedule.holds("cuda")
 
-    def frame(self, gpu: Gpu, arrays: Sequence[DeviceArray]) -> Frame:
-        return Frame(gpu, arrays, self._place)
+    def frame(self, gpu: Gpu, arrays: Sequence[DeviceArray]) -> RunMemory:
+        return RunMemory(gpu, arrays, self._place)
 
-    def run(self, frame: Frame, collect: Callable[[], None], *, refresh: bool = False) -> None:
+    def run(self, frame: RunMemory, collect: Callable[[], None], *, refresh: bool = False) -> None:
         """`refresh` first redoes the work on state.
 
         `collect` is called once the launches that fill the results are queued. In a training step
         that is before the backward pass, during which the host can then prepare the next step.
         """
-        transfers: dict[Tensor, Transfer] = {}
+        transfers: dict[Tensor, DeviceTransfer] = {}
 
         def run(part: Segment | Task) -> None:
             if isinstance(part, Segment):
@@ -118,7 +120,7 @@ class Program:
             else:
                 _run_on_the_host(part, frame, transfers)
 
-        def to_its_end(step: Step[Launch]) -> float | None:
+        def to_its_end(step: ProgramStep[Launch]) -> float | None:
             if step.call:
                 with failing(frame.gpu.name):
                     return frame.gpu.runner.timed(frame.bound(step.call))

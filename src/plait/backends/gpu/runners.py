@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.backends.gpu.chips import Chip
 from plait.backends.gpu.compiler import Variant, compile_all, function_of
-from plait.backends.gpu.driver import Call, Code, Driver
+from plait.backends.gpu.driver import Code, Driver, DriverCall
 from plait.backends.gpu.kernels.builder import Launch
 from plait.core.device_array import DeviceArray
 from plait.core.lru import Lru
@@ -19,7 +19,7 @@ from plait.core.lru import Lru
 _KERNELS = 4096
 
 
-class Bound(NamedTuple):
+class BoundLaunch(NamedTuple):
     """A launch, and for each of its pointers an array and the bytes after that's first element."""
 
     launch: Launch
@@ -32,18 +32,20 @@ class Runner(ABC):
         """Does what would otherwise hold up their first run."""
 
     @abstractmethod
-    def launch(self, bound: Bound) -> None: ...
+    def launch(self, bound: BoundLaunch) -> None: ...
 
     @abstractmethod
-    def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
+    def graph(
+        self, every: Sequence[BoundLaunch], after: Sequence[Sequence[int]]
+    ) -> Callable[[], None]:
         """What launches them all. Each waits only for those that `after` lists for it."""
 
     @abstractmethod
-    def timed(self, bound: Bound) -> float | None:
+    def timed(self, bound: BoundLaunch) -> float | None:
         """Runs it to its end. Returns the seconds by the GPU's own clock, if there is one."""
 
 
-class Native(Runner):
+class DriverRunner(Runner):
     def __init__(self, torch: Any, driver: Driver, chip: Chip, stream: int) -> None:
         self._torch, self._driver, self._chip, self._stream = torch, driver, chip, stream
         self._codes: Lru[Code] = Lru(_KERNELS)
@@ -60,19 +62,21 @@ class Native(Runner):
             loaded.append(self._codes.put(variant, own))
         return loaded
 
-    def _call(self, bound: Bound) -> Call:
+    def _call(self, bound: BoundLaunch) -> DriverCall:
         launch, addresses = bound.launch, [array._address + at for array, at in bound.places]
         variant = Variant.of(launch, addresses)
         code = self._codes.get(variant) or self._load([variant])[0]
-        return Call(code, launch.programs, [*addresses, *launch.integers])
+        return DriverCall(code, launch.programs, [*addresses, *launch.integers])
 
-    def launch(self, bound: Bound) -> None:
+    def launch(self, bound: BoundLaunch) -> None:
         self._driver.launch(self._call(bound), self._stream)
 
-    def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
+    def graph(
+        self, every: Sequence[BoundLaunch], after: Sequence[Sequence[int]]
+    ) -> Callable[[], None]:
         return self._driver.graph(list(map(self._call, every)), after, self._stream)
 
-    def timed(self, bound: Bound) -> float:
+    def timed(self, bound: BoundLaunch) -> float:
         """In a graph, the GPU does not wait for the host between the events."""
         start, end = (self._torch.cuda.Event(enable_timing=True) for _ in range(2))
         for event in start, end:
@@ -91,7 +95,7 @@ class Interpreter(Runner):
     def prepare(self, launches: Iterable[Launch]) -> None:
         pass
 
-    def launch(self, bound: Bound) -> None:
+    def launch(self, bound: BoundLaunch) -> None:
         (launch, places), kernel, pointers = bound, bound.launch.kernel, []
         for (array, offset), (_, _, dtype) in zip(places, launch.pointers, strict=True):
             element = array._memory[array._origin + offset :][: dtype.itemsize]
@@ -100,18 +104,20 @@ class Interpreter(Runner):
         with np.errstate(all="ignore"):  # It computes in NumPy, which would warn of every NaN.
             function[(launch.programs,)](*pointers, *launch.integers)
 
-    def graph(self, every: Sequence[Bound], after: Sequence[Sequence[int]]) -> Callable[[], None]:
+    def graph(
+        self, every: Sequence[BoundLaunch], after: Sequence[Sequence[int]]
+    ) -> Callable[[], None]:
         """It always takes the last launch that is free to run, so that a missing wait shows."""
-        order: dict[int, Bound] = {}
+        order: dict[int, BoundLaunch] = {}
         while len(order) < len(every):
             waiting = (n for n in reversed(range(len(every))) if n not in order)
             free = next(n for n in waiting if all(earlier in order for earlier in after[n]))
             order[free] = every[free]
         return partial(self._launch_all, list(order.values()))
 
-    def timed(self, bound: Bound) -> None:
+    def timed(self, bound: BoundLaunch) -> None:
         self.launch(bound)
 
-    def _launch_all(self, every: Sequence[Bound]) -> None:
+    def _launch_all(self, every: Sequence[BoundLaunch]) -> None:
         for bound in every:
             self.launch(bound)

@@ -9,8 +9,8 @@ import numpy as np
 
 from plait.backends.gpu.device import Gpu, failing
 from plait.backends.gpu.kernels.builder import Launch
-from plait.backends.gpu.runners import Bound
-from plait.backends.steps import Step
+from plait.backends.gpu.runners import BoundLaunch
+from plait.backends.steps import ProgramStep
 from plait.core.device_array import DeviceArray
 from plait.core.interrupts import uninterrupted
 from plait.core.layout import reach
@@ -23,7 +23,7 @@ WORTH_A_GRAPH = 8
 
 
 @dataclass(frozen=True)
-class Frame:
+class RunMemory:
     """The memory of one run: the plan's tensors, then its fixed work, tables and arena."""
 
     gpu: Gpu
@@ -39,8 +39,10 @@ class Frame:
         array, offset = self._at(tensor.storage, tensor.offset * tensor.dtype.itemsize)
         return array._window(offset, tensor.shape, tensor.dtype, tensor.strides)
 
-    def bound(self, launch: Launch) -> Bound:
-        return Bound(launch, [self._at(storage, offset) for storage, offset, _ in launch.pointers])
+    def bound(self, launch: Launch) -> BoundLaunch:
+        return BoundLaunch(
+            launch, [self._at(storage, offset) for storage, offset, _ in launch.pointers]
+        )
 
     def span(self, storage: Storage) -> tuple[int, int]:
         """Its lowest address, and the one after its highest."""
@@ -51,7 +53,7 @@ class Frame:
         return array._address + low * array.itemsize, array._address + high * array.itemsize
 
 
-def waits(steps: Sequence[Step[Launch]], frame: Frame) -> list[list[int]]:
+def waits(steps: Sequence[ProgramStep[Launch]], frame: RunMemory) -> list[list[int]]:
     """For each launch, the fewest earlier ones whose end frees all its memory for it.
 
     Two launches are ordered if their memory overlaps and one writes it. The exception is one task's
@@ -94,11 +96,11 @@ class Segment:
     """Launches in a row. The second time that they meet the same memory, they become a graph, in
     which those that do not depend on each other run side by side."""
 
-    def __init__(self, steps: Sequence[Step[Launch]]) -> None:
+    def __init__(self, steps: Sequence[ProgramStep[Launch]]) -> None:
         self._steps, self._launches = steps, [step.call for step in steps if step.call]
         self._replays: Lru[Callable[[], None] | bool] = Lru(4)
 
-    def run(self, frame: Frame) -> None:
+    def run(self, frame: RunMemory) -> None:
         runner, key = frame.gpu.runner, tuple([array._address for array in frame.arrays])
         replay = self._replays.get(key) if len(self._launches) >= WORTH_A_GRAPH else None
         with failing(frame.gpu.name):

@@ -170,7 +170,7 @@ class _Link:
             self._backend.shutdown()
 
 
-class Transfer:
+class DeviceTransfer:
     """Started when it is made. The arrays are dense."""
 
     def __init__(

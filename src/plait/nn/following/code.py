@@ -64,7 +64,7 @@ def span_at(code: CodeType, offset: int) -> Span | None:
 def uses_in(code: CodeType) -> tuple[Use, ...]:
     """With those of the lambdas, comprehensions and functions inside it."""
     inner = (uses_in(own) for own in code.co_consts if isinstance(own, CodeType))
-    return sum(inner, tuple(_Code(code).uses()))
+    return sum(inner, tuple(_Bytecode(code).uses()))
 
 
 def _locals_loaded(step: dis.Instruction) -> tuple[str, ...]:
@@ -72,7 +72,7 @@ def _locals_loaded(step: dis.Instruction) -> tuple[str, ...]:
     return names if "LOAD_FAST" in step.opname else ()
 
 
-class _Code:
+class _Bytecode:
     def __init__(self, code: CodeType) -> None:
         self._code = code
         self._steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]

@@ -10,7 +10,7 @@ from plait.core.arrays import format_bytes
 from plait.core.errors import Error
 from plait.core.notices import notify
 from plait.graph.state import State, looked_at
-from plait.graph.trace import Copy, Trace
+from plait.graph.trace import ArrayCopy, Trace
 from plait.nn.following.code import span_at
 from plait.nn.following.drawing import Draws, refusal
 from plait.nn.following.search import Search
@@ -32,7 +32,7 @@ class Followed:
             if any(name is not None and not _is_only_measured(found, name) for name in watch.names):
                 watch.remember()
 
-    def settle(self, found: Search, copies: list[Copy], states: list[State]) -> None:
+    def settle(self, found: Search, copies: list[ArrayCopy], states: list[State]) -> None:
         """After the pass, which gave operators these `copies`, and read these states in Python."""
         if states:
             label = f"the value of {states[0]!r}"
@@ -72,7 +72,7 @@ def _is_only_measured(found: Search, name: str) -> bool:
     return bool(uses := found.names.uses[name]) and all(use.only_measures for use in uses)
 
 
-def _is_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, list[Copy]]) -> bool:
+def _is_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, list[ArrayCopy]]) -> bool:
     """Whether each use of this name was seen to be, by itself, an argument of an operator."""
     seen = {
         (copy.code, span_at(copy.code, copy.offset))

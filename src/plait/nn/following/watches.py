@@ -12,7 +12,7 @@ import numpy as np
 from plait.core.arrays import Array, as_array
 from plait.core.errors import InvalidArgument
 from plait.graph.nodes import Value
-from plait.graph.trace import Copy
+from plait.graph.trace import ArrayCopy
 
 PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice
 _MANY, _DEEPEST = 64, 4
@@ -76,12 +76,12 @@ class ArrayWatch:
     def __init__(self, label: str, source: Any) -> None:
         self.label, self.source = label, source
         self.names: list[str | None] = []  # The variable or attribute of each way to it.
-        self.copies: list[Copy] = []
+        self.copies: list[ArrayCopy] = []
         self.contents: bytearray | None = None
         self._type = source.shape, source.dtype
         self._copied: list[bytearray] = []
 
-    def is_in(self, copy: Copy) -> bool:
+    def is_in(self, copy: ArrayCopy) -> bool:
         if isinstance(copy.source, np.ndarray) and isinstance(self.source, np.ndarray):
             return np.may_share_memory(copy.source, self.source)
         return copy.source is self.source
@@ -90,7 +90,7 @@ class ArrayWatch:
         if self.contents is None and _may_change(self.source):
             self.contents = bytearray(_bits(self.source))
 
-    def make_an_input(self, copies: list[Copy]) -> None:
+    def make_an_input(self, copies: list[ArrayCopy]) -> None:
         self.copies, self.contents = copies, None
         self._copied = [bytearray(_bits(copy.source)) for copy in copies]
 

@@ -12,7 +12,7 @@ from plait.graph import views
 from plait.graph.kinds import cast
 from plait.graph.trace import current, record
 from plait.onnx.formulas import Erf, Power
-from plait.onnx.reading.table import Site, axis_of, reads
+from plait.onnx.reading.table import NodeContext, axis_of, reads
 from plait.ops.checks import Tensor
 from plait.ops.learned import Prelu
 
@@ -41,7 +41,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 _REDUCTIONS = {"ReduceMean": "mean", "ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min"}
 
 
-def _without_site(function: Callable[..., Any], site: Site, *inputs: Tensor) -> Any:
+def _without_site(function: Callable[..., Any], site: NodeContext, *inputs: Tensor) -> Any:
     return function(*inputs)
 
 
@@ -50,33 +50,33 @@ def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
 
 
 @reads("HardSigmoid")
-def hard_sigmoid(site: Site, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+def hard_sigmoid(site: NodeContext, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return _hard_sigmoid(x, alpha, beta)
 
 
 @reads("PRelu")
-def prelu(site: Site, x: Tensor, slope: Tensor) -> Tensor:
+def prelu(site: NodeContext, x: Tensor, slope: Tensor) -> Tensor:
     return record(Prelu(), x, views.broadcast(current().value_of(slope, "PRelu"), x.shape))
 
 
 @reads("LeakyRelu")
-def leaky_relu(site: Site, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+def leaky_relu(site: NodeContext, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return ops.leaky_relu(x, slope=alpha)
 
 
 @reads("Elu")
-def elu(site: Site, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def elu(site: NodeContext, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.elu(x, coefficient=alpha)
 
 
 @reads("Gelu", approximate=("none", "tanh"))
-def gelu(site: Site, x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(site: NodeContext, x: Tensor, *, approximate: str = "none") -> Tensor:
     return ops.gelu(x, approximate=approximate)
 
 
 @reads("Clip")
 def clip(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     low: Tensor = None,
     high: Tensor = None,
@@ -93,14 +93,14 @@ def clip(
 
 
 @reads("Pow")
-def power(site: Site, x: Tensor, exponent: Tensor) -> Tensor:
+def power(site: NodeContext, x: Tensor, exponent: Tensor) -> Tensor:
     base = current().value_of(x, "Pow")
     if isinstance(exponent, np.ndarray) and exponent.shape == () and exponent in range(1, 9):
         return base ** int(exponent)
     return record(Power(), base, cast(current().value_of(exponent, "Pow"), base.dtype))
 
 
-def _softmax(algorithm: str, site: Site, x: Tensor, *, axis: int | None = None) -> Tensor:
+def _softmax(algorithm: str, site: NodeContext, x: Tensor, *, axis: int | None = None) -> Tensor:
     """Before opset 13, it is over all the axes from `axis` on."""
     is_old, shape = site.opset < 13, x.shape
     first = axis_of((1 if is_old else -1) if axis is None else axis, len(shape))
@@ -113,7 +113,7 @@ def _softmax(algorithm: str, site: Site, x: Tensor, *, axis: int | None = None) 
 
 @reads("Gemm")
 def gemm(
-    site: Site,
+    site: NodeContext,
     a: Tensor,
     b: Tensor,
     c: Tensor = None,
@@ -135,7 +135,7 @@ def gemm(
 
 def _reduce(
     kind: str,
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     listed: Any = None,
     *,

@@ -1,6 +1,6 @@
 """For each operator, how it runs on another batch size than its graph was written for.
 
-A rule takes the batch, a `Call` and the node's inputs, of which at least one is `Samples`. It
+A rule takes the batch, an `Applied` and the node's inputs, of which at least one is `Samples`. It
 refuses a node that works along the samples' axis.
 """
 
@@ -15,16 +15,16 @@ from plait import ops
 from plait.graph import trace
 from plait.graph.nodes import Type
 from plait.onnx.reading import shapes
-from plait.onnx.reading.program import Step
+from plait.onnx.reading.program import ParsedNode
 from plait.onnx.reading.run import as_written
-from plait.onnx.reading.samples import Batch, Samples, mixing
-from plait.onnx.reading.table import Site, axis_of, integers
+from plait.onnx.reading.samples import SampleAxis, Samples, mixing
+from plait.onnx.reading.table import NodeContext, axis_of, integers
 from plait.ops.checks import Tensor
 
 
-class Call(NamedTuple):
-    step: Step
-    site: Site
+class Applied(NamedTuple):
+    step: ParsedNode
+    site: NodeContext
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -37,8 +37,10 @@ class Call(NamedTuple):
         return shapes.either(given, self.attributes.get(name)) or []
 
 
-def batched(batch: Batch, step: Step, site: Site, inputs: list[Any]) -> Sequence[Any]:
-    operator, call = step.node.op_type, Call(step, site)
+def batched(
+    batch: SampleAxis, step: ParsedNode, site: NodeContext, inputs: list[Any]
+) -> Sequence[Any]:
+    operator, call = step.node.op_type, Applied(step, site)
     if any(isinstance(x, Samples) for x in inputs):
         return RULES[operator](batch, call, *inputs)
     results = call(*inputs)
@@ -51,19 +53,19 @@ def _each(x: Samples, results: Sequence[Any]) -> list[Any]:
     return [None if y is None else x.like(y) for y in results]
 
 
-def _elementwise(batch: Batch, call: Call, *inputs: Any) -> Sequence[Any]:
+def _elementwise(batch: SampleAxis, call: Applied, *inputs: Any) -> Sequence[Any]:
     real, x = batch.aligned(inputs)
     return _each(x, call(*real))
 
 
-def _layer(batch: Batch, call: Call, x: Any, *weights: Any) -> Sequence[Any]:
+def _layer(batch: SampleAxis, call: Applied, x: Any, *weights: Any) -> Sequence[Any]:
     if any(isinstance(w, Samples) for w in weights) or x.axis or x.is_hidden:
         raise mixing()
     y, *others = call(x.tensor, *weights)
     return x.like(y), *(_each(x, others) if call.step.node.op_type == "MaxPool" else others)
 
 
-def _matmul(batch: Batch, call: Call, a: Any, b: Any) -> Sequence[Any]:
+def _matmul(batch: SampleAxis, call: Applied, a: Any, b: Any) -> Sequence[Any]:
     ranks = len(a.shape), len(b.shape)
     if not isinstance(b, Samples) and ranks[1] <= 2:
         a.spared([-1])
@@ -80,7 +82,7 @@ def _matmul(batch: Batch, call: Call, a: Any, b: Any) -> Sequence[Any]:
     return _each(x, call(x.tensor, b) if summed == -1 else call(a, x.tensor))
 
 
-def _gemm(batch: Batch, call: Call, a: Any, b: Any, c: Any = None) -> Sequence[Any]:
+def _gemm(batch: SampleAxis, call: Applied, a: Any, b: Any, c: Any = None) -> Sequence[Any]:
     if isinstance(a, Samples) == isinstance(b, Samples):
         raise mixing()
     side = int(isinstance(b, Samples))
@@ -92,7 +94,7 @@ def _gemm(batch: Batch, call: Call, a: Any, b: Any, c: Any = None) -> Sequence[A
     return _each(result, call(*((a, x.tensor) if side else (x.tensor, b)), bias))
 
 
-def _softmax(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
+def _softmax(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
     is_old = call.site.opset < 13
     (first,) = x.spared([call.attributes.get("axis", 1 if is_old else -1)])
     if is_old and first < x.axis:
@@ -100,7 +102,7 @@ def _softmax(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
     return _each(x, call(x.tensor))
 
 
-def _reduce(batch: Batch, call: Call, x: Samples, listed: Any = None) -> Sequence[Any]:
+def _reduce(batch: SampleAxis, call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
     axes = x.spared(call.listed(listed, "axes"))
     if not axes and not call.attributes.get("noop_with_empty_axes"):
         raise mixing()
@@ -108,18 +110,18 @@ def _reduce(batch: Batch, call: Call, x: Samples, listed: Any = None) -> Sequenc
     return [x.like(call(x.tensor, listed)[0], x.axis - gone)]
 
 
-def _shape(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
+def _shape(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
     batch.is_measured = True
     return call(x)
 
 
-def _reshape(batch: Batch, call: Call, x: Samples, *others: Any) -> Sequence[Any]:
+def _reshape(batch: SampleAxis, call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
     with trace.tracing() as scratch:
         (y,) = call(scratch.input(Type(x.shape, x.tensor.dtype)), *others)
     return [batch.reshaped(x, y.shape, hides=x.is_hidden or call.step.node.op_type == "Squeeze")]
 
 
-def _unsqueeze(batch: Batch, call: Call, x: Samples, listed: Any = None) -> Sequence[Any]:
+def _unsqueeze(batch: SampleAxis, call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
     if x.is_hidden:
         return _reshape(batch, call, x, listed)
     (y,) = call(x.tensor, listed)
@@ -127,14 +129,14 @@ def _unsqueeze(batch: Batch, call: Call, x: Samples, listed: Any = None) -> Sequ
     return [x.like(y, [axis for axis in range(len(y.shape)) if axis not in new][x.axis])]
 
 
-def _transpose(batch: Batch, call: Call, x: Samples) -> Sequence[Any]:
+def _transpose(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
     rank, hidden = len(x.shape), int(x.is_hidden)
     given = call.attributes.get("perm", range(rank)[::-1])
     order = [0] * hidden + [axis_of(axis, rank) + hidden for axis in given]
     return [x.like(shapes.transpose(call.site, x.tensor, perm=order), order.index(x.axis))]
 
 
-def _expand(batch: Batch, call: Call, x: Samples, sizes: Any) -> Sequence[Any]:
+def _expand(batch: SampleAxis, call: Applied, x: Samples, sizes: Any) -> Sequence[Any]:
     x = x.with_rank(rank := max(len(x.shape), len(sizes)))
     wanted = [1] * (x.is_hidden + rank - len(sizes)) + integers(sizes)
     if wanted[x.axis] not in (1, x.size):
@@ -143,7 +145,7 @@ def _expand(batch: Batch, call: Call, x: Samples, sizes: Any) -> Sequence[Any]:
     return _each(x, call(x.tensor, wanted))
 
 
-def _concat(batch: Batch, call: Call, *parts: Any) -> Sequence[Any]:
+def _concat(batch: SampleAxis, call: Applied, *parts: Any) -> Sequence[Any]:
     real, x = batch.aligned(parts)
     x.spared([call.attributes["axis"]])
     for n, part in enumerate(parts):
@@ -154,17 +156,17 @@ def _concat(batch: Batch, call: Call, *parts: Any) -> Sequence[Any]:
     return _each(x, call(*real))
 
 
-def _split(batch: Batch, call: Call, x: Samples, *others: Any) -> Sequence[Any]:
+def _split(batch: SampleAxis, call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
     x.spared([call.attributes.get("axis", 0)])
     return _each(x, call(x.tensor, *others))
 
 
-def _gather(batch: Batch, call: Call, x: Samples, indices: Any) -> Sequence[Any]:
+def _gather(batch: SampleAxis, call: Applied, x: Samples, indices: Any) -> Sequence[Any]:
     (axis,) = x.spared([call.attributes.get("axis", 0)])
     return [x.like(call(x.tensor, indices)[0], x.axis + (indices.ndim - 1) * (axis < x.axis))]
 
 
-def _slice(batch: Batch, call: Call, x: Samples, *given: Any) -> Sequence[Any]:
+def _slice(batch: SampleAxis, call: Applied, x: Samples, *given: Any) -> Sequence[Any]:
     starts, ends, axes, steps = map(
         call.listed, (*given, *[None] * 4), ("starts", "ends", "axes", "")
     )
@@ -180,7 +182,12 @@ def _slice(batch: Batch, call: Call, x: Samples, *given: Any) -> Sequence[Any]:
 
 
 def _pad(
-    batch: Batch, call: Call, x: Samples, listed: Any = None, fill: Any = None, axes: Any = None
+    batch: SampleAxis,
+    call: Applied,
+    x: Samples,
+    listed: Any = None,
+    fill: Any = None,
+    axes: Any = None,
 ) -> Sequence[Any]:
     chosen = range(-len(x.shape), 0) if axes is None else axes
     amounts = np.reshape(call.listed(listed, "pads"), (2, -1))
@@ -189,7 +196,12 @@ def _pad(
 
 
 def _resize(
-    batch: Batch, call: Call, x: Samples, roi: Any = None, scales: Any = None, sizes: Any = None
+    batch: SampleAxis,
+    call: Applied,
+    x: Samples,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
 ) -> Sequence[Any]:
     if x.is_hidden:
         raise mixing()

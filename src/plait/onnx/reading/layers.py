@@ -13,7 +13,7 @@ from plait.graph.state import State
 from plait.graph.trace import current
 from plait.nn import Parameter
 from plait.nn.normalization import is_spread_over_ranks, over_the_ranks
-from plait.onnx.reading.table import Site, reads
+from plait.onnx.reading.table import NodeContext, reads
 from plait.ops.checks import Tensor
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -55,7 +55,7 @@ def _kernel(w: Tensor, stated: Ints) -> Sequence[int]:
 
 @reads("Conv", auto_pad=AUTO_PADS)
 def conv(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     w: Tensor,
     bias: Tensor = None,
@@ -74,7 +74,7 @@ def conv(
 
 @reads("ConvTranspose", auto_pad=AUTO_PADS)
 def conv_transpose(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     w: Tensor,
     bias: Tensor = None,
@@ -110,7 +110,7 @@ def conv_transpose(
 
 @reads("BatchNormalization")
 def batch_norm(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -152,14 +152,20 @@ def batch_norm(
 
 @reads("LRN")
 def lrn(
-    site: Site, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    site: NodeContext,
+    x: Tensor,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
 ) -> Tensor:
     return ops.lrn(x, size=size, alpha=alpha, beta=beta, k=bias)
 
 
 @reads("Dropout", static=[1, 2])
 def dropout(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     share: Any = None,
     always: Any = None,

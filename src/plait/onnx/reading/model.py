@@ -18,8 +18,8 @@ from plait.nn import Module, passes
 from plait.nn.module import blended
 from plait.nn.noise import Random
 from plait.nn.parts import version
-from plait.onnx.reading.program import Program, analysed
-from plait.onnx.reading.run import Run
+from plait.onnx.reading.program import ParsedGraph, analysed
+from plait.onnx.reading.run import Replay
 from plait.onnx.reading.scopes import every
 from plait.onnx.reading.sizes import results_for
 from plait.onnx.reading.weights import Tied
@@ -62,7 +62,7 @@ def _load_external_data(path: Path, model: onnx.ModelProto) -> None:
 class OnnxModel(Module):
     """Its parameters and running statistics have the names of the file's initializers."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ParsedGraph) -> None:
         self._program = program
         nodes = every(step.node for step in program.steps)
         self._layers = {node.output[0]: Random() for node in nodes if node.op_type == "Dropout"}
@@ -111,7 +111,7 @@ class OnnxModel(Module):
 
     def _results(self, inputs: Mapping[str, Any]) -> list[Any]:
         self._check_ties()
-        return results_for(Run(self._program, self.training, self._layers), inputs)
+        return results_for(Replay(self._program, self.training, self._layers), inputs)
 
     def _check_ties(self) -> None:
         trained = trace.current().trained

@@ -16,13 +16,13 @@ from plait.core.layout import ceil_div
 from plait.graph.formula import Term, where
 from plait.graph.kinds import mapped
 from plait.onnx.reading.layers import AUTO_PADS, Ints, geometry
-from plait.onnx.reading.table import Site, along, reads
+from plait.onnx.reading.table import NodeContext, along, reads
 from plait.ops.checks import Tensor
 
 _MOST_TAPS = 256
 
 
-class _Axis(NamedTuple):
+class _PooledAxis(NamedTuple):
     """Negative padding cuts the input."""
 
     size: int
@@ -50,7 +50,7 @@ class _Axis(NamedTuple):
         needed = (self.windows - 1) * self.stride + self.reach - self.size - self.padding[0]
         return self.padding[0], max(needed, 0)
 
-    def same(self, is_upper: bool) -> "_Axis":
+    def same(self, is_upper: bool) -> "_PooledAxis":
         """With the padding that gives a window for each stride. onnxruntime halves toward 0."""
         total = (ceil_div(self.size, self.stride) - 1) * self.stride + self.reach - self.size
         before = math.trunc((total + (not is_upper)) / 2)
@@ -82,12 +82,12 @@ def _axes(
     pads: Ints,
     auto: str,
     ceil: int,
-) -> list[_Axis]:
+) -> list[_PooledAxis]:
     options = geometry(x.shape[2:], kernel, strides, dilations, pads, auto)
     if min(pads or [0]) < 0:
         raise InvalidArgument(f"pads is {pads}; none may be negative")
     rows = zip(x.shape[2:], kernel, *options, strict=True)
-    axes = [_Axis(*row, ceil_mode=bool(ceil)) for row in rows]
+    axes = [_PooledAxis(*row, ceil_mode=bool(ceil)) for row in rows]
     if auto.startswith("SAME"):
         axes = [axis.same(auto == "SAME_UPPER") for axis in axes]
     if any(min(a.kernel, a.stride, a.dilation) < 1 or a.windows < 1 for a in axes):
@@ -95,7 +95,7 @@ def _axes(
     return axes
 
 
-def _native_options(axes: Sequence[_Axis]) -> dict[str, Any] | None:
+def _native_options(axes: Sequence[_PooledAxis]) -> dict[str, Any] | None:
     if any(a.dilation > 1 or a.padding[0] < 0 or max(a.padding) >= a.kernel for a in axes):
         return None
     _, window, stride, _, padding, ceil_mode = zip(*axes, strict=True)
@@ -107,12 +107,14 @@ def _check_taps(count: int) -> None:
         raise InvalidArgument(f"with these options a window has at most {_MOST_TAPS} elements")
 
 
-def _cuts_and_pads(axes: Sequence[_Axis]) -> tuple[list[slice], list[tuple[int, int]]]:
+def _cuts_and_pads(axes: Sequence[_PooledAxis]) -> tuple[list[slice], list[tuple[int, int]]]:
     cuts = [slice(max(-axis.padding[0], 0), None) for axis in axes]
     return cuts, [(max(axis.filled[0], 0), axis.filled[1]) for axis in axes]
 
 
-def _combined(x: Tensor, axes: Sequence[_Axis], join: Callable[..., Any], fill: float) -> Tensor:
+def _combined(
+    x: Tensor, axes: Sequence[_PooledAxis], join: Callable[..., Any], fill: float
+) -> Tensor:
     _check_taps(max(axis.kernel for axis in axes))
     cuts, padding = _cuts_and_pads(axes)
     x = ops.pad(x[:, :, *cuts], padding, value=fill)
@@ -123,7 +125,7 @@ def _combined(x: Tensor, axes: Sequence[_Axis], join: Callable[..., Any], fill: 
 
 @reads("MaxPool", auto_pad=AUTO_PADS)
 def max_pool(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     *,
     kernel_shape: Sequence[int],
@@ -146,7 +148,7 @@ def max_pool(
     return (y, _winners(x, y, axes, storage_order)) if site.outputs > 1 else y
 
 
-def _winners(x: Tensor, y: Tensor, axes: Sequence[_Axis], is_column_major: int) -> Tensor:
+def _winners(x: Tensor, y: Tensor, axes: Sequence[_PooledAxis], is_column_major: int) -> Tensor:
     """Where in x each window's first maximum is."""
     _check_taps(math.prod(axis.kernel for axis in axes))
     volume, (cuts, padding) = math.prod(x.shape[2:]), _cuts_and_pads(axes)
@@ -169,7 +171,7 @@ def _moved(place: Term, start: Term) -> Term:
 
 @reads("AveragePool", auto_pad=AUTO_PADS)
 def average_pool(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     *,
     kernel_shape: Sequence[int],
@@ -189,10 +191,10 @@ def average_pool(
 
 
 @reads("GlobalAveragePool")
-def global_average_pool(site: Site, x: Tensor) -> Tensor:
+def global_average_pool(site: NodeContext, x: Tensor) -> Tensor:
     return ops.global_avg_pool(x)
 
 
 @reads("GlobalMaxPool")
-def global_max_pool(site: Site, x: Tensor) -> Tensor:
+def global_max_pool(site: NodeContext, x: Tensor) -> Tensor:
     return ops.global_max_pool(x)

@@ -25,7 +25,7 @@ from plait.onnx.reading.weights import Tied, weights_of
 FIRST_OPSET = 9
 
 
-class Step(NamedTuple):
+class ParsedNode(NamedTuple):
     """`attributes` is None for a node whose inputs are all constants.
 
     An If has its `branches`, each with the names of its results: for true, and for false.
@@ -33,23 +33,23 @@ class Step(NamedTuple):
 
     node: onnx.NodeProto
     attributes: dict[str, Any] | None
-    branches: Sequence[tuple[list[Step], list[str]]] = ()
+    branches: Sequence[tuple[list[ParsedNode], list[str]]] = ()
 
 
 @dataclass(frozen=True)
-class Program:
+class ParsedGraph:
     """`static` names the inputs that decide shapes. A plan is made for each of their values."""
 
     opset: int
     inputs: list[onnx.ValueInfoProto]
     static: set[str]
-    steps: list[Step]
+    steps: list[ParsedNode]
     outputs: list[onnx.ValueInfoProto]
     constants: dict[str, Array]
     states: dict[str, State]
 
 
-def analysed(path: Path, model: onnx.ModelProto, tied: Tied) -> Program:
+def analysed(path: Path, model: onnx.ModelProto, tied: Tied) -> ParsedGraph:
     graph = model.graph
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
     if opset < FIRST_OPSET:
@@ -61,25 +61,25 @@ def analysed(path: Path, model: onnx.ModelProto, tied: Tied) -> Program:
     constants, states = weights_of(model, tied)
     static = deciding(graph) & {value.name for value in inputs}
     steps = _steps(path, graph.node, {"", *constants, *static})
-    return Program(opset, inputs, static, steps, list(graph.output), constants, states)
+    return ParsedGraph(opset, inputs, static, steps, list(graph.output), constants, states)
 
 
-def _steps(path: Path, nodes: Iterable[onnx.NodeProto], known: set[str]) -> list[Step]:
-    steps, problems = list[Step](), list[str]()
+def _steps(path: Path, nodes: Iterable[onnx.NodeProto], known: set[str]) -> list[ParsedNode]:
+    steps, problems = list[ParsedNode](), list[str]()
     for node in nodes:
         is_ours = node.domain in ("", "ai.onnx")
         if is_ours and node.op_type in FOLDED and known.issuperset(node.input):
             known.update(node.output)
-            steps.append(Step(node, None))
+            steps.append(ParsedNode(node, None))
         elif is_ours and node.op_type == "If" and node.input[0] in known:
             both = [
                 (_steps(path, own.node, known), [value.name for value in own.output])
                 for own in branches(node)
             ]
-            steps.append(Step(node, {}, both))
+            steps.append(ParsedNode(node, {}, both))
         elif is_ours and node.op_type in READERS:
             known.update(node.output if node.op_type == "Shape" else ())
-            steps.append(Step(node, {a.name: _attribute(a) for a in node.attribute}))
+            steps.append(ParsedNode(node, {a.name: _attribute(a) for a in node.attribute}))
             problems += _problems(steps[-1], known)
         else:
             name = f"{node.domain}.{node.op_type}".lstrip(".")
@@ -94,7 +94,7 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _problems(step: Step, known: set[str]) -> Iterator[str]:
+def _problems(step: ParsedNode, known: set[str]) -> Iterator[str]:
     reader, operator = READERS[step.node.op_type], step.node.op_type
     parameters = inspect.signature(reader.function).parameters.values()
     keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}

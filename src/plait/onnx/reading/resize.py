@@ -10,7 +10,7 @@ import numpy as np
 from plait import ops
 from plait.core import options
 from plait.graph.trace import record
-from plait.onnx.reading.table import Site, axis_of, reads
+from plait.onnx.reading.table import NodeContext, axis_of, reads
 from plait.ops.checks import Tensor
 from plait.ops.resample import LONGEST_AXIS, Mix, Resample
 
@@ -28,7 +28,7 @@ _COORDINATES = (
 )  # fmt: skip
 
 
-class _Axis(NamedTuple):
+class _ResizedAxis(NamedTuple):
     old: int
     new: int
     scale: float
@@ -58,12 +58,12 @@ class _Axis(NamedTuple):
         return list(map(float, found))
 
 
-def _nearest(rounding: str, axis: _Axis, source: float) -> Mix:
+def _nearest(rounding: str, axis: _ResizedAxis, source: float) -> Mix:
     # A position that should be whole, or half, must not be rounded by its error.
     return Mix(min(max(_ROUNDINGS[rounding](round(source, 9)), 0), axis.old - 1), (1.0,))
 
 
-def _linear(antialias: int, exclude_outside: int, axis: _Axis, source: float) -> Mix:
+def _linear(antialias: int, exclude_outside: int, axis: _ResizedAxis, source: float) -> Mix:
     radius = 1 / min(axis.scale, 1) if antialias else 1
     weights: dict[int, float] = {}
     for n in range(math.floor(source - radius) + 1, math.ceil(source + radius)):
@@ -76,7 +76,7 @@ def _linear(antialias: int, exclude_outside: int, axis: _Axis, source: float) ->
 
 def _changed_axes(
     shape: Any, chosen: list[int], region: Any, scales: Any, sizes: Any, policy: str
-) -> dict[int, _Axis]:
+) -> dict[int, _ResizedAxis]:
     old = [shape[axis] for axis in chosen]
     if sizes is None:
         factors = scales.tolist()
@@ -92,8 +92,8 @@ def _changed_axes(
     regions = (
         [(0, 1)] * len(old) if region is None else zip(*region.reshape(2, -1).tolist(), strict=True)
     )
-    found = dict(zip(chosen, map(_Axis, old, new, factors, regions), strict=True))
-    return {n: axis for n, axis in found.items() if axis != _Axis(axis.old, axis.old, 1)}
+    found = dict(zip(chosen, map(_ResizedAxis, old, new, factors, regions), strict=True))
+    return {n: axis for n, axis in found.items() if axis != _ResizedAxis(axis.old, axis.old, 1)}
 
 
 @reads(
@@ -106,7 +106,7 @@ def _changed_axes(
     keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
 )
 def resize(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     roi: Any = None,
     scales: Any = None,

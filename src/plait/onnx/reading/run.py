@@ -10,24 +10,24 @@ from typing import Any, TypeAlias
 from plait.core.errors import Error, InvalidArgument, Unsupported
 from plait.graph import trace, tree
 from plait.onnx.reading.constants import folded
-from plait.onnx.reading.program import Program, Step
+from plait.onnx.reading.program import ParsedGraph, ParsedNode
 from plait.onnx.reading.scopes import title
-from plait.onnx.reading.table import READERS, Site
+from plait.onnx.reading.table import READERS, NodeContext
 
 # Stands in for a reader's call: it gets the step, its site and its inputs.
-Caller: TypeAlias = Callable[[Step, Site, list[Any]], Sequence[Any]]
+Caller: TypeAlias = Callable[[ParsedNode, NodeContext, list[Any]], Sequence[Any]]
 
 
-def as_written(step: Step, site: Site, inputs: list[Any]) -> Sequence[Any]:
+def as_written(step: ParsedNode, site: NodeContext, inputs: list[Any]) -> Sequence[Any]:
     function = READERS[step.node.op_type].function
     return tree.several(function(site, *inputs, **step.attributes or {}))
 
 
 @dataclass(frozen=True)
-class Run:
+class Replay:
     """`randoms` has the random layer of each Dropout node, by the name of its output."""
 
-    program: Program
+    program: ParsedGraph
     training: bool
     randoms: Mapping[str, Any]
     call: Caller = as_written
@@ -39,7 +39,9 @@ class Run:
         self._follow(program.steps, known, [value.name for value in program.outputs])
         return known
 
-    def _follow(self, steps: Sequence[Step], known: dict[str, Any], outputs: list[str]) -> None:
+    def _follow(
+        self, steps: Sequence[ParsedNode], known: dict[str, Any], outputs: list[str]
+    ) -> None:
         needed = {*outputs, *(name for step in steps for name in step.node.input)}
         now = trace.current()
         for step in steps:
@@ -53,7 +55,7 @@ class Run:
                         f"{title(step.node)}: Plait does not give its output {name!r}"
                     )
 
-    def _results(self, step: Step, known: dict[str, Any]) -> Sequence[Any]:
+    def _results(self, step: ParsedNode, known: dict[str, Any]) -> Sequence[Any]:
         node, opset = step.node, self.program.opset
         if step.attributes is None:
             return folded(node, opset, {name: known[name] for name in node.input if name})
@@ -61,12 +63,12 @@ class Run:
             steps, outputs = step.branches[not known[node.input[0]].item()]
             self._follow(steps, known, outputs)
             return [known[name] for name in outputs]
-        site = Site(opset, len(node.output), self.training, self.randoms.get(node.output[0]))
+        site = NodeContext(opset, len(node.output), self.training, self.randoms.get(node.output[0]))
         return self.call(step, site, [known[name] if name else None for name in node.input])
 
 
 @contextmanager
-def _naming(step: Step) -> Iterator[None]:
+def _naming(step: ParsedNode) -> Iterator[None]:
     try:
         yield
     except Error as error:

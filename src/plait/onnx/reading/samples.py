@@ -66,7 +66,7 @@ class Samples:
 
 
 @dataclass
-class Batch:
+class SampleAxis:
     """The graph was written for `declared` samples, and gets `given`.
 
     `expanded` has the results of Expand that have no samples, each with the shape that it repeats.

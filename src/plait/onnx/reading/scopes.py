@@ -28,7 +28,7 @@ def title(node: onnx.NodeProto) -> str:
     return f"node {node.name or node.output[0]!r} ({node.op_type})"
 
 
-class Names:
+class UniqueNames:
     """Making it renames, in the graph, whatever has the name of something else.
 
     `former` has the name in the file of each initializer that was renamed.

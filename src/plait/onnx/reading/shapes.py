@@ -14,7 +14,7 @@ from plait.graph import views
 from plait.graph.kinds import broadcast_shape
 from plait.graph.nodes import Value
 from plait.graph.trace import current
-from plait.onnx.reading.table import Site, along, axis_of, integers, reads
+from plait.onnx.reading.table import NodeContext, along, axis_of, integers, reads
 from plait.ops.checks import Tensor
 
 _MOST_RUNS = 1024
@@ -31,12 +31,12 @@ def either(given: Any, attribute: Any) -> list[int] | None:
 
 
 @reads("Identity")
-def identity(site: Site, x: Tensor) -> Tensor:
+def identity(site: NodeContext, x: Tensor) -> Tensor:
     return x
 
 
 @reads("Cast")
-def cast(site: Site, x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
+def cast(site: NodeContext, x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     dtype = helper.tensor_dtype_to_np_dtype(to)
     if dtype.kind in "iub" and dtype != x.dtype:
         raise InvalidArgument(f"only constants can be cast to {dtype}")
@@ -44,29 +44,29 @@ def cast(site: Site, x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
 
 
 @reads("Shape")
-def shape(site: Site, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape(site: NodeContext, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return np.array(x.shape[start:end], np.int64)
 
 
 @reads("Reshape", static=[1])
-def reshape(site: Site, x: Tensor, sizes: Any, *, allowzero: int = 0) -> Tensor:
+def reshape(site: NodeContext, x: Tensor, sizes: Any, *, allowzero: int = 0) -> Tensor:
     return ops.reshape(
         x, [n if n or allowzero else x.shape[a] for a, n in enumerate(integers(sizes))]
     )
 
 
 @reads("Flatten")
-def flatten(site: Site, x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(site: NodeContext, x: Tensor, *, axis: int = 1) -> Tensor:
     return ops.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @reads("Transpose")
-def transpose(site: Site, x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(site: NodeContext, x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return ops.transpose(x, perm)
 
 
 @reads("DepthToSpace", mode=("DCR", "CRD"))
-def depth_to_space(site: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(site: NodeContext, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (count, depth, height, width), block = x.shape, (blocksize, blocksize)
     channels = depth // blocksize**2
     apart, axes = (
@@ -79,14 +79,14 @@ def depth_to_space(site: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 
 
 @reads("Squeeze", static=[1])
-def squeeze(site: Site, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
+def squeeze(site: NodeContext, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = {axis_of(axis, len(x.shape)) for axis in either(listed, axes) or ones}
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @reads("Unsqueeze", static=[1])
-def unsqueeze(site: Site, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
+def unsqueeze(site: NodeContext, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
     new, sizes = either(listed, axes) or [], list(x.shape)
     for axis in sorted(axis_of(axis, len(x.shape) + len(new)) for axis in new):
         sizes.insert(axis, 1)
@@ -94,18 +94,18 @@ def unsqueeze(site: Site, x: Tensor, listed: Any = None, *, axes: Any = None) ->
 
 
 @reads("Expand", static=[1])
-def expand(site: Site, x: Tensor, sizes: Any) -> Tensor:
+def expand(site: NodeContext, x: Tensor, sizes: Any) -> Tensor:
     return views.broadcast(_value(x), broadcast_shape("Expand", [x.shape, tuple(integers(sizes))]))
 
 
 @reads("Concat")
-def concat(site: Site, *parts: Tensor, axis: int) -> Tensor:
+def concat(site: NodeContext, *parts: Tensor, axis: int) -> Tensor:
     return ops.concat(parts, axis=axis)
 
 
 @reads("Split", static=[1])
 def split(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     listed: Any = None,
     *,
@@ -121,7 +121,12 @@ def split(
 
 @reads("Slice", static=[1, 2, 3, 4])
 def slice_(
-    site: Site, x: Tensor, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
+    site: NodeContext,
+    x: Tensor,
+    *given: Any,
+    starts: Any = None,
+    ends: Any = None,
+    axes: Any = None,
 ) -> Tensor:
     starts, ends, axes, steps = (*given, None, None)[:4] if given else (starts, ends, axes, None)
     axes = range(len(starts)) if axes is None else axes
@@ -151,7 +156,7 @@ def _taken(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
 
 
 @reads("Gather", static=[1])
-def gather(site: Site, x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
+def gather(site: NodeContext, x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, len(x.shape))
     taken = _taken(x, axis, [range(x.shape[axis])[n] for n in indices.flat])
     return ops.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
@@ -159,7 +164,7 @@ def gather(site: Site, x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
 
 @reads("Pad", static=[1, 2, 3], mode=("constant", "reflect", "edge", "wrap"))
 def pad(
-    site: Site,
+    site: NodeContext,
     x: Tensor,
     listed: Any = None,
     fill: Any = None,

@@ -14,15 +14,15 @@ from plait.graph import trace
 from plait.graph.nodes import Type
 from plait.onnx.reading.batching import batched
 from plait.onnx.reading.constants import MAX_ELEMENTS
-from plait.onnx.reading.run import Run
-from plait.onnx.reading.samples import Batch, Samples
+from plait.onnx.reading.run import Replay
+from plait.onnx.reading.samples import SampleAxis, Samples
 from plait.onnx.reading.scopes import every, title
 
 # Stands for a free batch size in rehearsals. Few tensors have it as another of their sizes.
 _ANY_BATCH = 23
 
 
-def results_for(run: Run, inputs: Mapping[str, Any]) -> list[Any]:
+def results_for(run: Replay, inputs: Mapping[str, Any]) -> list[Any]:
     """Records the outputs, and refuses sizes at which their rows would not be the samples."""
     program = run.program
     for value in program.inputs:
@@ -44,7 +44,7 @@ def results_for(run: Run, inputs: Mapping[str, Any]) -> list[Any]:
 
 
 def _results(
-    run: Run,
+    run: Replay,
     inputs: Mapping[str, Any],
     data: list[onnx.ValueInfoProto],
     declared: Mapping[str, Shape],
@@ -68,7 +68,7 @@ def _results(
     if ours != theirs:
         _check_rows(run, inputs, ours, theirs, count)
     if fixed not in (None, given) and not program.static:
-        return _with_batch(run, inputs, batch, Batch(count, given))
+        return _with_batch(run, inputs, batch, SampleAxis(count, given))
     known = run.tensors(inputs)
     for value in program.outputs if fixed != given else ():
         shape = known[value.name].shape
@@ -80,7 +80,7 @@ def _results(
 
 
 def _expects_rows(
-    run: Run, output: onnx.ValueInfoProto, known: Mapping[str, Any], count: int
+    run: Replay, output: onnx.ValueInfoProto, known: Mapping[str, Any], count: int
 ) -> bool:
     """Whether the output is declared by sample, or a built-in 1 has put all samples in one row."""
     nodes = every(step.node for step in run.program.steps)
@@ -92,7 +92,9 @@ def _expects_rows(
     return _first_name(output) in map(_first_name, run.program.inputs) or ((count,), (1,)) in rows
 
 
-def _with_batch(run: Run, inputs: Mapping[str, Any], names: list[str], batch: Batch) -> list[Any]:
+def _with_batch(
+    run: Replay, inputs: Mapping[str, Any], names: list[str], batch: SampleAxis
+) -> list[Any]:
     marked = {name: Samples(inputs[name], 0, batch.declared) for name in names}
     known = replace(run, call=functools.partial(batched, batch)).tensors({**inputs, **marked})
     results = []
@@ -111,7 +113,7 @@ def _not_by_sample(name: str, shape: Shape) -> InvalidArgument:
 
 
 def _check_rows(
-    run: Run,
+    run: Replay,
     inputs: Mapping[str, Any],
     ours: Mapping[str, Shape],
     theirs: Mapping[str, Shape],

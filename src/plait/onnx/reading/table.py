@@ -1,7 +1,7 @@
 """The table of the operators that can be read.
 
-A reader takes a `Site`, then the node's inputs, and its attributes as keywords. Its signature is
-thus the list of the attributes that are supported. A constant input is a NumPy array.
+A reader takes a `NodeContext`, then the node's inputs, and its attributes as keywords. Its
+signature is thus the list of the attributes that are supported. A constant input is a NumPy array.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +12,7 @@ from plait.core.errors import InvalidArgument
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Site(NamedTuple):
+class NodeContext(NamedTuple):
     """`outputs` counts the node's. A node that draws numbers has a `random` of its own."""
 
     opset: int

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx
 
 from plait.onnx.reading.constants import FOLDED
-from plait.onnx.reading.scopes import Names, branches, every
+from plait.onnx.reading.scopes import UniqueNames, branches, every
 from plait.onnx.reading.table import READERS
 from plait.onnx.ties import MOVES
 
@@ -15,7 +15,7 @@ WEIGHT, CONSTANT = "weight", "constant"
 _STATISTICS = {("BatchNormalization", 3): "running_mean", ("BatchNormalization", 4): "running_var"}
 
 
-class Use(NamedTuple):
+class ArrayUse(NamedTuple):
     """The input `position` of `node` is the array `name`, after the nodes `moves`.
 
     `role` is WEIGHT, CONSTANT, or the name of a statistic. The node is at `place` in `graph`.
@@ -41,7 +41,7 @@ def deciding(graph: onnx.GraphProto) -> set[str]:
     return found - {""}
 
 
-def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[Use, int]]:
+def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[ArrayUse, int]]:
     """Each use of the names in `keys`, and how many with its key and role come before it.
 
     Only one branch of an If runs, so each counts from the same number.
@@ -56,7 +56,9 @@ def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[Use, 
             return CONSTANT
         return _STATISTICS.get((node.op_type, position), WEIGHT)
 
-    def visit(own: onnx.GraphProto, counts: Counter[tuple[str, str]]) -> Iterator[tuple[Use, int]]:
+    def visit(
+        own: onnx.GraphProto, counts: Counter[tuple[str, str]]
+    ) -> Iterator[tuple[ArrayUse, int]]:
         results = {value.name for value in own.output}
         for place, node in enumerate(own.node):
             before = counts.copy() if branches(node) else counts
@@ -70,14 +72,14 @@ def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[Use, 
                 if node.op_type in MOVES and not position and node.output[0] not in results:
                     sources[node.output[0]] = name, (*moves, node)
                     continue
-                use = Use(name, role(node, position), moves, node, position, own, place)
+                use = ArrayUse(name, role(node, position), moves, node, position, own, place)
                 yield use, counts[keys[name], use.role]
                 counts[keys[name], use.role] += 1
 
     return list(visit(graph, Counter()))
 
 
-def redirect(uses: Sequence[tuple[Use, str]], names: Names) -> None:
+def redirect(uses: Sequence[tuple[ArrayUse, str]], names: UniqueNames) -> None:
     """Makes each use take the array that is named beside it, through moves of its own."""
     for use, name in sorted(uses, key=lambda pair: -pair[0].place):
         moves = []

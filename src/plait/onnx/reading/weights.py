@@ -17,9 +17,9 @@ from plait.core.errors import InvalidArgument
 from plait.core.notices import listed
 from plait.graph.state import State
 from plait.nn import Parameter
-from plait.onnx.reading.scopes import Names, every, graphs_in
+from plait.onnx.reading.scopes import UniqueNames, every, graphs_in
 from plait.onnx.reading.table import READERS
-from plait.onnx.reading.uses import CONSTANT, WEIGHT, Use, deciding, redirect, uses_in
+from plait.onnx.reading.uses import CONSTANT, WEIGHT, ArrayUse, deciding, redirect, uses_in
 from plait.onnx.ties import TIED, Undecided
 from plait.ops.conv_passes import filter_order
 
@@ -29,7 +29,7 @@ _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalizati
 _FILTERS = {("Conv", 1), ("ConvTranspose", 1), ("Gemm", 1)}
 
 
-class _Stored(NamedTuple):
+class _Initializers(NamedTuple):
     """`roots` gives each name's initializer. The `constants` are the names that are no states."""
 
     arrays: dict[str, Array]
@@ -39,10 +39,10 @@ class _Stored(NamedTuple):
 
 def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], dict[str, State]]:
     """The constants and the states. It changes the graph to use them under these names."""
-    names = Names(model.graph)
+    names = UniqueNames(model.graph)
     arrays, roots, constants = stored = _stored(model.graph)
     joined, undecided = _ties(model, stored, tied)
-    states, by_root, moved = dict[str, State](), dict[str, State](), list[tuple[Use, str]]()
+    states, by_root, moved = dict[str, State](), dict[str, State](), list[tuple[ArrayUse, str]]()
     for (name, role, n), uses in _groups(model.graph, stored, joined | undecided).items():
         root, own = roots[name], name
         state = _state(arrays[name], uses, root if root in undecided else None)
@@ -63,7 +63,7 @@ def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], di
     return {name: arrays[name] for name in constants}, in_order
 
 
-def _stored(graph: onnx.GraphProto) -> _Stored:
+def _stored(graph: onnx.GraphProto) -> _Initializers:
     """An Identity of an initializer is taken out. It is how an exporter keeps a second name."""
     arrays = {x.name: numpy_helper.to_array(x) for own in graphs_in(graph) for x in own.initializer}
     roots, places = {name: name for name in arrays}, []
@@ -79,7 +79,7 @@ def _stored(graph: onnx.GraphProto) -> _Stored:
         for name in node.input:
             operators[name].add(node.op_type)
     constants = {name for name, array in arrays.items() if _is_constant(array, operators[name])}
-    return _Stored(arrays, roots, constants | (deciding(graph) & arrays.keys()))
+    return _Initializers(arrays, roots, constants | (deciding(graph) & arrays.keys()))
 
 
 def _is_number(array: Array, operators: Iterable[str]) -> bool:
@@ -91,7 +91,7 @@ def _is_constant(array: Array, operators: set[str]) -> bool:
     return not is_trainable or _is_number(array, operators)
 
 
-def _ties(model: onnx.ModelProto, stored: _Stored, tied: Tied) -> tuple[set[str], set[str]]:
+def _ties(model: onnx.ModelProto, stored: _Initializers, tied: Tied) -> tuple[set[str], set[str]]:
     """The names that are tied, and those for which that is still open."""
     arrays, roots, constants = stored
     shared = {
@@ -116,8 +116,8 @@ def _ties(model: onnx.ModelProto, stored: _Stored, tied: Tied) -> tuple[set[str]
 
 
 def _groups(
-    graph: onnx.GraphProto, stored: _Stored, whole: set[str]
-) -> Mapping[tuple[str, str, int], list[Use]]:
+    graph: onnx.GraphProto, stored: _Initializers, whole: set[str]
+) -> Mapping[tuple[str, str, int], list[ArrayUse]]:
     """The uses that share a state, by name, role and number. `whole` weights are not split."""
     floats = {name: name for name, array in stored.arrays.items() if array.dtype in FLOATS}
     numbered, groups = uses_in(graph, floats), defaultdict(list)
@@ -131,7 +131,7 @@ def _groups(
     return groups
 
 
-def _state(array: Array, uses: Sequence[Use], undecided: str | None) -> State:
+def _state(array: Array, uses: Sequence[ArrayUse], undecided: str | None) -> State:
     inputs = {(use.node.op_type, use.position) for use in uses if not use.moves}
     if uses[0].role != WEIGHT or _is_number(array, (use.node.op_type for use in uses)):
         return State(array)

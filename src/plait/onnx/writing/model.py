@@ -23,7 +23,7 @@ from plait.nn.passes import is_channels_last
 from plait.onnx.ties import TIED, Undecided
 from plait.onnx.writing.graph import Writer
 from plait.onnx.writing.operators import OPSET, WHOLE_RECIPES, written
-from plait.onnx.writing.steps import Traced, twins
+from plait.onnx.writing.steps import TracedModel, twins
 
 _WHO = "onnx.save"
 _IR_VERSION = 8
@@ -92,7 +92,7 @@ def _numbered(stem: str, count: int) -> list[str]:
 
 
 def _graph(
-    traced: Traced, twin: Traced, names: dict[State, str]
+    traced: TracedModel, twin: TracedModel, names: dict[State, str]
 ) -> tuple[onnx.GraphProto, dict[str, str]]:
     """The graph, and the metadata that names its tied weights."""
     ours, theirs = (

@@ -16,7 +16,7 @@ from plait.graph.nodes import Value
 from plait.onnx import formulas
 from plait.onnx.writing import maps
 from plait.onnx.writing.graph import Writer
-from plait.onnx.writing.steps import Step, depends_on_the_batch
+from plait.onnx.writing.steps import Operation, depends_on_the_batch
 from plait.ops import activation, arithmetic, learned, pieces
 from plait.ops.lrn import Lrn
 from plait.ops.normalization import Normalize
@@ -206,21 +206,21 @@ def _sliced(w: Writer, x: Value, box: views.Box, twin: views.Box) -> str:
     return w.node("Slice", x, starts, stops, list(cut), steps)
 
 
-def _spread(w: Writer, op: views.Broadcast, x: Value, y: Value) -> str:
+def _spread(w: Writer, op: views.BroadcastTo, x: Value, y: Value) -> str:
     order = np.argsort(op.axes).tolist()
     source = w.name_of(x) if order == sorted(order) else w.node("Transpose", x, perm=order)
     new = list(views.other_axes(y.ndim, op.axes))
     return w.node("Expand", w.node("Unsqueeze", source, new) if new else source, w.shape(y))
 
 
-def written(w: Writer, step: Step, twin: Step) -> Sequence[str]:
+def written(w: Writer, step: Operation, twin: Operation) -> Sequence[str]:
     """The names of the step's results. Of operators with saved state, only the first."""
     op, inputs, y = step.op, step.inputs, step.outputs[0]
-    if isinstance(op, views.Identity):
+    if isinstance(op, views.Alias):
         return [w.name_of(inputs[0])]
     if isinstance(op, views.Reshape):
         return [w.node("Reshape", inputs[0], w.shape(y, may_infer=True), allowzero=int(not y.size))]
-    if isinstance(op, views.Broadcast):
+    if isinstance(op, views.BroadcastTo):
         return [_spread(w, op, inputs[0], y)]
     if isinstance(op, views.Slice):
         return [_sliced(w, inputs[0], op.box, twin.op.box)]

@@ -24,7 +24,7 @@ from plait.graph.trace import Trace, tracing
 BATCHES = 1009, 1013
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     op: Any
     inputs: Sequence[Value]
     keywords: Mapping[str, Value]
@@ -40,12 +40,12 @@ class _Recording(Trace):
 
     def __init__(self, whole: Collection[str]) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[Operation] = []
         self._whole = whole
 
     def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         outputs = super().add(op, inputs)
-        self.steps.append(Step(op, inputs, {}, outputs))
+        self.steps.append(Operation(op, inputs, {}, outputs))
         return outputs
 
     def follow(
@@ -54,13 +54,13 @@ class _Recording(Trace):
         start = len(self.steps)
         outputs = super().follow(recipe, inputs, keywords)
         if recipe.name in self._whole:
-            self.steps[start:] = [Step(recipe, inputs, keywords, outputs)]
+            self.steps[start:] = [Operation(recipe, inputs, keywords, outputs)]
         return outputs
 
 
-class Traced(NamedTuple):
+class TracedModel(NamedTuple):
     inputs: Sequence[Value]
-    steps: Sequence[Step]
+    steps: Sequence[Operation]
     outputs: Sequence[Value]
     states: Mapping[Value, Any]
 
@@ -68,7 +68,7 @@ class Traced(NamedTuple):
 @contained
 def _traced(
     function: Callable[..., Any], shapes: Sequence[Shape], whole: Collection[str]
-) -> Traced:
+) -> TracedModel:
     recording = _Recording(whole)
     with tracing(recording):
         results = function(*(recording.input(Type(shape, FLOAT32)) for shape in shapes))
@@ -79,7 +79,7 @@ def _traced(
             needed.update(step.inputs, step.keywords.values())
             kept.append(step)
     states = {value: state for state, value in recording.captured.items() if value in needed}
-    return Traced(recording.inputs, kept[::-1], outputs, states)
+    return TracedModel(recording.inputs, kept[::-1], outputs, states)
 
 
 def depends_on_the_batch(what: str) -> Unsupported:
@@ -88,7 +88,7 @@ def depends_on_the_batch(what: str) -> Unsupported:
 
 def twins(
     function: Callable[..., Any], samples: Sequence[Shape], whole: Collection[str]
-) -> tuple[Traced, Traced]:
+) -> tuple[TracedModel, TracedModel]:
     # A model that fits no batch should say so with modest shapes.
     _traced(function, [(1, *shape) for shape in samples], whole)
     try:

@@ -15,7 +15,7 @@ from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record
 from plait.ops.checks import float_type, only
 from plait.ops.pieces import concat, split
-from plait.ops.ranks.transfer import Group, Swap, start
+from plait.ops.ranks.transfer import Exchange, Group, start
 
 # Up to this many bytes in all, one round of whole tensors beats two rounds of pieces.
 _GATHERED_BYTES = 1 << 16
@@ -37,12 +37,12 @@ class Summing:
             flat, length = views.reshape(x, (x.size,)), ceil_div(x.size, group.size) * group.size
             padded = flat if length == x.size else views.embed(flat, (length,), (range(x.size),), 0)
             pieces = split(padded, group.size, axis=0)
-        self._swap = Swap.start(group, title, pieces)
+        self._swap = Exchange.start(group, title, pieces)
 
     def add(self) -> None:
         self._sum = cast(added(self._swap.wait()), self._x.dtype)
         if self._is_cut:
-            self._swap = Swap.start(self._group, self._title, [self._sum] * self._group.size)
+            self._swap = Exchange.start(self._group, self._title, [self._sum] * self._group.size)
 
     def result(self) -> Value:
         if not self._is_cut:
@@ -86,7 +86,7 @@ class _AlongAxis(_Collective):
         return [Type(tuple(shape), x.dtype)]
 
     def scattered(self, x: Value) -> list[Value]:
-        return Swap.start(
+        return Exchange.start(
             self.group, self.title(x), split(x, self.group.size, axis=self.axis)
         ).wait()
 
@@ -97,7 +97,9 @@ class AllGather(_AlongAxis):
 
     def expand(self, x: Value) -> Sequence[Value]:
         return [
-            joined(Swap.start(self.group, self.title(x), [x] * self.group.size).wait(), self.axis)
+            joined(
+                Exchange.start(self.group, self.title(x), [x] * self.group.size).wait(), self.axis
+            )
         ]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:

@@ -18,15 +18,15 @@ from plait.ops.checks import only
 from plait.ops.matmul import Matmul, transposed
 from plait.ops.ranks.collectives import joined
 from plait.ops.ranks.stages import Sharding, Stage, runs
-from plait.ops.ranks.transfer import Group, Swap, Transfer, start
+from plait.ops.ranks.transfer import Exchange, Group, Transfer, start
 
 
-class _Piece(NamedTuple):
+class _Parcel(NamedTuple):
     box: Box
     value: Value
 
 
-def _assembled(shape: Sequence[int], pieces: Sequence[_Piece]) -> Value:
+def _assembled(shape: Sequence[int], pieces: Sequence[_Parcel]) -> Value:
     boxes, values = zip(*pieces, strict=True)
     return record(Assemble(tuple(shape), boxes), *values)
 
@@ -82,12 +82,12 @@ class AlltoallAllgatherBmm(_Fused):
     def expand(self, x: Value, weight: Value, *bias: Value) -> Sequence[Value]:
         sharding, title, tensor = self.sharding, self.title(x, weight), self.tensor
         stages = sharding.stages()
-        gathered, results, before = list[_Piece](), list[_Piece](), list[_Piece]()
+        gathered, results, before = list[_Parcel](), list[_Parcel](), list[_Parcel]()
         sent = [
             [_part(x, *sharding.scattered_box(stage, p)) for p in self.positions(stage, 1)]
             for stage in stages
         ]
-        arriving, spreading = list[Transfer](), list[Swap]()
+        arriving, spreading = list[Transfer](), list[Exchange]()
 
         def send_up_to(last: int) -> None:
             for n in range(len(arriving), min(last + 1, len(stages))):
@@ -102,9 +102,9 @@ class AlltoallAllgatherBmm(_Fused):
                     else arriving[n].arrived()
                 )
                 own = joined(come or sent[n], 1)
-                spreading.append(Swap.start(tensor, title, [own] * tensor.size))
+                spreading.append(Exchange.start(tensor, title, [own] * tensor.size))
 
-        def multiply(stage: Stage, pieces: Sequence[_Piece]) -> None:
+        def multiply(stage: Stage, pieces: Sequence[_Parcel]) -> None:
             pieces = sorted(pieces, key=lambda piece: piece.box[1].start)
             rows = joined([piece.value for piece in pieces], 1)
             y = _with_bias(
@@ -119,7 +119,7 @@ class AlltoallAllgatherBmm(_Fused):
                 value, ends = cast(value, x.dtype), itertools.accumulate(map(len, places))
                 for place, end in zip(places, ends, strict=True):
                     piece = _part(value, range(len(stage.experts)), range(end - len(place), end))
-                    found.append(_Piece((stage.experts, place, range(value.shape[2])), piece))
+                    found.append(_Parcel((stage.experts, place, range(value.shape[2])), piece))
 
         local = sum(stage.shifts == range(1) for stage in stages)
         send_up_to(local)
@@ -142,13 +142,13 @@ class AlltoallAllgatherBmm(_Fused):
         )
         return [y1, y2, _assembled(y1.shape, before) if self.activation else y1]
 
-    def _rows(self, stage: Stage, shards: dict[int, Value]) -> list[_Piece]:
+    def _rows(self, stage: Stage, shards: dict[int, Value]) -> list[_Parcel]:
         """Whole rows of the gathered tensor, from what some tensor ranks have of a stage."""
         if not self.sharding.by_tokens:
             shards = {0: joined(list(shards.values()), 2)}
         experts, height = range(len(stage.experts)), len(stage.rows)
         return [
-            _Piece(
+            _Parcel(
                 self.sharding.gathered_box(stage, q, u),
                 _part(shard, experts, range(n * height, (n + 1) * height)),
             )
@@ -223,7 +223,7 @@ class BmmReducescatterAlltoall(_Fused):
             send_up_to(n - (tensor.size > 1))
         send_up_to(len(stages))
         pieces = [
-            _Piece(sharding.scattered_box(stage, q), value)
+            _Parcel(sharding.scattered_box(stage, q), value)
             for stage, (transfer, own) in zip(stages, leaving, strict=True)
             for q, value in zip(self.positions(stage, -1), transfer.wait() or own, strict=True)
         ]

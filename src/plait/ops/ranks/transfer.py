@@ -156,7 +156,7 @@ def start(
     return Transfer(op, record_all(op, *sent), sent)
 
 
-class Swap(NamedTuple):
+class Exchange(NamedTuple):
     """A transfer in which each rank gives one piece to every rank. Its own piece stays put."""
 
     transfer: Transfer
@@ -164,11 +164,11 @@ class Swap(NamedTuple):
     own: Value
 
     @staticmethod
-    def start(group: Group, title: str, pieces: Sequence[Value]) -> Swap:
+    def start(group: Group, title: str, pieces: Sequence[Value]) -> Exchange:
         others = [rank for rank in range(group.size) if rank != group.rank]
         own = pieces[group.rank]
         sends, receives = [(r, pieces[r]) for r in others], [(r, own.type) for r in others]
-        return Swap(start(group, title, sends, receives), group.rank, own)
+        return Exchange(start(group, title, sends, receives), group.rank, own)
 
     def wait(self) -> list[Value]:
         """What each rank gave to this one, in their order."""

@@ -19,7 +19,7 @@ import psutil
 
 from plait.core.errors import DataError
 from plait.core.notices import notify
-from plait.train.log.machine import Machine
+from plait.train.log.machine import Gauges
 
 EVENTS, FORMAT = "events.jsonl", 1
 _FLUSH_SECONDS, _FLUSHES_PER_SAMPLE = 1.0, 5
@@ -84,7 +84,7 @@ class Events:
     def _keep_writing(self) -> None:
         machine, flushes = None, 0
         with suppress(OSError, psutil.Error):
-            machine = Machine()
+            machine = Gauges()
         while not self._closing.wait(_FLUSH_SECONDS):
             if machine and flushes % _FLUSHES_PER_SAMPLE == 0:
                 with suppress(OSError, psutil.Error):

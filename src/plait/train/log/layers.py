@@ -14,7 +14,7 @@ from plait.backends.steps import Times
 from plait.core.arrays import Array
 from plait.graph.nodes import Value
 from plait.graph.state import State
-from plait.graph.views import Assemble, Identity, View
+from plait.graph.views import Alias, Assemble, View
 from plait.nn import Module, Parameter, states
 from plait.nn.parts import walk
 from plait.optim import Optimizer
@@ -42,7 +42,7 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
     }
     same: dict[Value, Value] = {}  # Marks and changes of axis order, which no layer has made.
     for node in graph.nodes:
-        if node.layer is None and isinstance(node.op, View | Identity):
+        if node.layer is None and isinstance(node.op, View | Alias):
             same[node.outputs[0]] = same.get(node.inputs[0], node.inputs[0])
     for node in forward:
         reads = [same.get(x, x) for x in node.inputs]
@@ -53,7 +53,7 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
         if not (sources := [row_of[x] for x in reads if x in row_of]):
             weights.update(dict.fromkeys(node.outputs, met))
             continue
-        if isinstance(node.op, Identity) and len(sources) == 1 and node.layer not in leaves:
+        if isinstance(node.op, Alias) and len(sources) == 1 and node.layer not in leaves:
             row_of[node.outputs[0]] = sources[0]
             continue
         if rows[-1].get("layer") != node.layer:
@@ -65,7 +65,7 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
             math.prod(s.shape) for s in met - counted
         )
         counted |= met
-        if not row["kind"] and not isinstance(node.op, View | Identity):
+        if not row["kind"] and not isinstance(node.op, View | Alias):
             row["kind"] = "concat" if isinstance(node.op, Assemble) else node.label
         # What follows a layer's result, such as its running statistics, has no axis of samples.
         if "shape" not in row or node.outputs[0].shape[:1] == plan.inputs[0].shape[:1]:

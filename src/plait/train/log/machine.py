@@ -11,7 +11,7 @@ from plait.backends.gpu import discovery
 _GIB = 1 << 30
 
 
-class Machine:
+class Gauges:
     def __init__(self) -> None:
         self._process, self._has_looked, self._gpus = psutil.Process(), False, dict[str, Any]()
         self._process.cpu_percent()

@@ -21,7 +21,7 @@ MAX_ARGUMENTS = 4096
 WORDS_PER_LINE = 8
 
 
-class Frame(IntEnum):
+class RunWords(IntEnum):
     """The words that describe one run. The addresses of its tensors follow them."""
 
     TABLE = 0
@@ -31,7 +31,7 @@ class Frame(IntEnum):
     TENSORS = 4
 
 
-class Table(IntEnum):
+class CallWords(IntEnum):
     """The words that describe a list of calls.
 
     Each call is its function, its number of items, whether they are taken backwards, its number of
@@ -72,21 +72,21 @@ class Leader:
 
     def emit(self, k: Builder) -> None:
         frame = k.arguments
-        table = k.at(frame[Frame.TABLE], INT64)
-        with k.when(frame[Frame.TEAM].eq(0)):
+        table = k.at(frame[RunWords.TABLE], INT64)
+        with k.when(frame[RunWords.TEAM].eq(0)):
             with _float_mode(k, table), _calls(k, frame, 0) as call:
                 with k.loop(call.items) as n:
                     call.run(n, 0, call.items)
-        with k.when(frame[Frame.TEAM].ne(0)):
-            team = _Team(k, k.at(frame[Frame.TEAM], INT64))
-            with k.loop(table[Table.THREADS]) as n:
+        with k.when(frame[RunWords.TEAM].ne(0)):
+            team = _TeamState(k, k.at(frame[RunWords.TEAM], INT64))
+            with k.loop(table[CallWords.THREADS]) as n:
                 team.counter(n)[0] = 0
             team.words[Shared.DONE] = 0
             team.words[Shared.FRAME] = k.value(INT64, 0, f"ptrtoint {frame} to i64")
             team.add(Shared.EPOCH, 1)
             team.wake()
             team.work(frame, 0)
-            team.wait(lambda: team.read(Shared.DONE) >= table[Table.ITEMS])
+            team.wait(lambda: team.read(Shared.DONE) >= table[CallWords.ITEMS])
             team.add(Shared.EPOCH, 1)
             team.wait(lambda: team.read(Shared.INSIDE).eq(0))
 
@@ -96,7 +96,7 @@ class Worker:
     """Helps with every run of a team, and never returns. Its item is its thread number."""
 
     def emit(self, k: Builder) -> None:
-        team, seen = _Team(k, k.arguments), k.variable(0)
+        team, seen = _TeamState(k, k.arguments), k.variable(0)
 
         def is_new(epoch: Val) -> Val:
             return (epoch & 1).ne(0) & epoch.ne(seen.value)
@@ -109,26 +109,26 @@ class Worker:
             with k.when(is_new(epoch)):
                 seen.value = epoch
                 frame = k.at(team.words[Shared.FRAME], INT64)
-                with k.when(k.item < k.at(frame[Frame.TABLE], INT64)[Table.THREADS]):
+                with k.when(k.item < k.at(frame[RunWords.TABLE], INT64)[CallWords.THREADS]):
                     team.work(frame, k.item)
             with k.when(team.add(Shared.INSIDE, -1).eq(1)):
                 team.wake()
 
 
 @dataclass(frozen=True)
-class _Call:
+class _OpenCall:
     items: Val
     run: Callable[[Index, Index, Index], object]  # Takes a number in a stretch, and its two ends.
 
 
 @contextmanager
-def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_Call]:
+def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_OpenCall]:
     """Loops over the frame's calls, resolving each one's arguments."""
-    table = k.at(frame[Frame.TABLE], INT64)
-    own = table[Table.SCRATCH_OFFSET] + table[Table.SCRATCH_STRIDE] * thread
-    scratch = k.at(frame[Frame.WORKSPACE] + own)
-    arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(int(Table.CALLS))
-    with k.loop(table[Table.COUNT]):
+    table = k.at(frame[RunWords.TABLE], INT64)
+    own = table[CallWords.SCRATCH_OFFSET] + table[CallWords.SCRATCH_STRIDE] * thread
+    scratch = k.at(frame[RunWords.WORKSPACE] + own)
+    arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(int(CallWords.CALLS))
+    with k.loop(table[CallWords.COUNT]):
         record = table + position.value
         function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[3]
         with k.loop(count) as n:
@@ -139,13 +139,13 @@ def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_Call]:
             item = backwards.where(k.index(stop - 1 - n), start + n)
             k.call(function, "void", arguments, item, scratch)
 
-        yield _Call(items, run)
+        yield _OpenCall(items, run)
 
 
 @contextmanager
 def _float_mode(k: Builder, table: Ptr) -> Iterator[None]:
     """Rounds to nearest, masks traps and maybe flushes denormals; then restores the old mode."""
-    flush = table[Table.FLUSH_DENORMALS].ne(0)
+    flush = table[CallWords.FLUSH_DENORMALS].ne(0)
     if k.machine.is_x86:
         saved, wanted = k.stack(1, INT32), k.stack(1, INT32)
         wanted[0] = flush.where(0x9FC0, 0x1F80).cast(INT32)
@@ -161,7 +161,7 @@ def _float_mode(k: Builder, table: Ptr) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Team:
+class _TeamState:
     k: Builder
     words: Ptr
 
@@ -177,11 +177,11 @@ class _Team:
 
     def work(self, frame: Ptr, thread: Index) -> None:
         k, before = self.k, self.k.variable(0)
-        table = k.at(frame[Frame.TABLE], INT64)
+        table = k.at(frame[RunWords.TABLE], INT64)
         with _float_mode(k, table), _calls(k, frame, thread) as call:
             base, mine = before.value, k.variable(0)
             before.value += call.items
-            stretches = k.index(minimum(table[Table.THREADS], call.items))
+            stretches = k.index(minimum(table[CallWords.THREADS], call.items))
             # A thread without a stretch stays out. Thread 0, the caller, is there for every call.
             with k.when(stretches > thread):
                 self.wait(lambda: self.read(Shared.DONE) >= base)

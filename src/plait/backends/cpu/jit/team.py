@@ -14,9 +14,9 @@ from plait.backends.cpu.jit.cache import DiskCache
 from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
     WORDS_PER_LINE,
+    CallWords,
     Leader,
     Shared,
-    Table,
     Worker,
 )
 from plait.backends.cpu.jit.targets import host_machine
@@ -62,13 +62,13 @@ class Segment:
         self._cache = cache
         self._leader = compiler.load(Leader(), host_machine(), cache)
         self._enter = _Function(self._leader.address)
-        words = [0] * Table.CALLS
-        words[Table.COUNT] = len(calls)
-        words[Table.ITEMS] = sum(call.items for call in calls)
-        words[Table.THREADS] = self._threads
-        words[Table.FLUSH_DENORMALS] = flush_denormals
-        words[Table.SCRATCH_OFFSET] = scratch_offset
-        words[Table.SCRATCH_STRIDE] = scratch_stride(calls)
+        words = [0] * CallWords.CALLS
+        words[CallWords.COUNT] = len(calls)
+        words[CallWords.ITEMS] = sum(call.items for call in calls)
+        words[CallWords.THREADS] = self._threads
+        words[CallWords.FLUSH_DENORMALS] = flush_denormals
+        words[CallWords.SCRATCH_OFFSET] = scratch_offset
+        words[CallWords.SCRATCH_STRIDE] = scratch_stride(calls)
         for code, items, backwards, arguments in calls:
             if len(arguments) > MAX_ARGUMENTS:
                 raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")

@@ -14,7 +14,7 @@ from plait.backends.symbols import dot
 from plait.backends.vmath import STEPS
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import INT64, DType
-from plait.graph.formula import Formula, Step
+from plait.graph.formula import Formula, Instruction
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Source:
     def results(self, k: Builder, site: Site, given: Sequence[Val] = ()) -> list[Val]:
         """The formula's results. `given` are its leading inputs."""
 
-        def perform(step: Step, operands: list[Val]) -> Val:
+        def perform(step: Instruction, operands: list[Val]) -> Val:
             if step.op == "input":
                 n = int(step.detail)
                 return given[n] if n < len(given) else self.reads[n - len(given)].load(k, site)

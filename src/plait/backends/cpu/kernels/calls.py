@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from plait.backends.cpu.jit.builder import Kernel
 from plait.backends.cpu.kernels.access import Access, Arg, Dim, Source
 from plait.backends.cpu.kernels.sink import Partials, Sink
-from plait.backends.output import Output, Parts
+from plait.backends.output import Outlet, Parts
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage, Tensor
@@ -66,7 +66,7 @@ class Arguments:
     def partials(self, reducers: tuple[str, ...], fields: Sequence[Tensor]) -> Partials:
         return Partials(reducers, tuple(map(self.access, fields)))
 
-    def sink(self, output: Output, parts: int) -> Sink:
+    def sink(self, output: Outlet, parts: int) -> Sink:
         """For a call whose items fill `parts` further parts of the output's fields."""
         source, stores = self.source(output.fragment), map(self.access, output.fragment.stores)
         accesses, fields = tuple(stores), output.claim(parts)

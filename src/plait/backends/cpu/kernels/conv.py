@@ -15,7 +15,7 @@ from plait.backends.cpu.kernels.nests import (
 )
 from plait.backends.cpu.kernels.product import Choice, cheapest
 from plait.backends.cpu.kernels.transforms import TAPS
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, memory_order, reindexed
 from plait.core.dtypes import FLOAT32
 from plait.core.layout import channels_last
@@ -28,7 +28,7 @@ from plait.ops.conv_passes import (
 )
 
 
-def conv_calls(task: Task, output: Output, target: Target) -> list[Call]:
+def conv_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
     op = task.op
     assert isinstance(op, ConvPass)
     geometry, for_filter = op.geometry, isinstance(op, ConvBackwardFilter)
@@ -52,7 +52,7 @@ def _direct(
     problem: Problem,
     x: Fragment,
     b: Fragment,
-    output: Output,
+    output: Outlet,
     target: Target,
     for_filter: bool,
     column: int,
@@ -82,7 +82,7 @@ def _suits_winograd(problem: Problem) -> bool:
 
 
 def _winograd(
-    problem: Problem, x: Fragment, b: Fragment, output: Output, target: Target, for_filter: bool
+    problem: Problem, x: Fragment, b: Fragment, output: Outlet, target: Target, for_filter: bool
 ) -> Candidate:
     (rows, columns), (images, _, height, width) = problem.axes, problem.x
     groups, inputs, outputs = problem.groups, problem.inputs, problem.outputs

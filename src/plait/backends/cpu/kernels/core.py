@@ -33,7 +33,7 @@ class Walk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockLayout:
     """The layout of one product in scratch memory."""
 
     tile: Tile
@@ -54,7 +54,7 @@ class Block:
 
 def multiply(
     k: Builder,
-    block: Block,
+    block: BlockLayout,
     a: Ptr,
     b: Ptr,
     c: Ptr,
@@ -110,7 +110,7 @@ def _joined(walks: Sequence[Walk]) -> list[Walk]:
 
 def _tile(
     k: Builder,
-    block: Block,
+    block: BlockLayout,
     rows: Sequence[Ptr],
     panel: Ptr,
     walks: Sequence[Walk],

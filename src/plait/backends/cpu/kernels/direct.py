@@ -294,7 +294,7 @@ class Direct(Scheme):
         rows = Span(0, outer.count * each, frozenset(n * each for n in outer.counts or ()))
         walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
         panel, columns = self._volume(nest.sums) * self.nr, box[nest.column]
-        block = core.Block(
+        block = core.BlockLayout(
             self.tile,
             rows,
             offsets,

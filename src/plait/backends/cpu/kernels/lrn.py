@@ -10,7 +10,7 @@ from plait.backends.cpu.jit.values import Val
 from plait.backends.cpu.kernels.access import Site, Source
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.stream import stream_call
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import joinable_runs, joining, memory_order
 from plait.backends.symbols import maximum, minimum
 from plait.graph.tasks import Task
@@ -49,7 +49,7 @@ class _Sums:
         return [total.value]
 
 
-def lrn_calls(task: Task, output: Output, target: Target) -> list[Call]:
+def lrn_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ChannelSums)
     arguments, (x,) = Arguments(), task.operands
     # A map is one long row where it can be, so that it has only one tail.

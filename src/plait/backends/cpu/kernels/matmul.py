@@ -7,12 +7,12 @@ from plait.backends.cpu.kernels.nests import (
     cheapest_calls,
     direct_candidate,
 )
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import memory_order
 from plait.graph.tasks import Task
 
 
-def matmul_calls(task: Task, output: Output, target: Target) -> list[Call]:
+def matmul_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
     left, right = task.operands
     products = [matrix_product(left, right, output, turned=turned) for turned in (False, True)]
     return cheapest_calls(direct_candidate(p, memory_order(p.a), target) for p in products)

@@ -10,14 +10,14 @@ from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.direct import Nest, direct_schemes
 from plait.backends.cpu.kernels.product import Choice, cheapest, product_calls
 from plait.backends.cpu.kernels.stream import zero_calls
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import memory_order
 from plait.core.dtypes import BYTES, INT32, DType
 from plait.core.layout import Order
 from plait.graph.tasks import Fragment
 
 
-def output_order(output: Output, column: int) -> Order:
+def output_order(output: Outlet, column: int) -> Order:
     """Like `memory_order`. Results that are only reduced are best visited along the columns."""
     order = memory_order(output.fragment)
     return order if output.fragment.stores else tuple(sorted(order, key=lambda a: a == column))
@@ -32,7 +32,7 @@ class Candidate(NamedTuple):
     choice: Choice | None
     a: Fragment
     b: Fragment
-    output: Output
+    output: Outlet
 
 
 def cheapest_calls(candidates: Iterable[Candidate]) -> list[Call]:

@@ -18,7 +18,7 @@ from plait.backends.cpu.kernels.access import Site, Source
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.stream import Producer, stream_call
 from plait.backends.cpu.kernels.windows import Sliding, Tabled
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.symbols import dot, unflatten
 from plait.core.dtypes import FLOAT64, INT32, DType, largest
 from plait.core.layout import Shape, channels_last, dense_strides
@@ -167,7 +167,7 @@ def _producer(task: Task, made: Shape, x: Source, *rest: Source) -> tuple[Produc
     return _Tiles(windows, op.shape[0], x, isinstance(op, tiles.BatchToSpace)), 1
 
 
-def pool_calls(task: Task, output: Output, target: Target) -> list[Call]:
+def pool_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
     arguments = Arguments()
     producer, weight = _producer(task, output.shape, *map(arguments.source, task.operands))
     order = channels_last(len(output.shape))

@@ -22,7 +22,7 @@ from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.lookahead import Lookahead, Walked, walked
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.symbols import minimum, unflatten
 from plait.core.dtypes import DType
 from plait.core.layout import ceil_div
@@ -204,7 +204,7 @@ def _staged_block(scheme: Scheme, side: Side, at: At) -> Index:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagingKernel:
     """Stages every block of one operand, into the memory at argument `destination`."""
 
     scheme: Scheme
@@ -224,7 +224,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductKernel:
     """An item makes `run` blocks of C. An operand is a source, or the argument with it staged."""
 
     scheme: Scheme
@@ -287,7 +287,7 @@ def _walked(
     return tuple(found)
 
 
-def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> list[Call]:
+def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> list[Call]:
     """The calls of one product. A reduction in `output` must be over exactly its rows."""
     scheme, splits, calls = choice.scheme, choice.splits, []
     n, sizes, arguments = scheme.blocks(), scheme.sizes(), Arguments()
@@ -302,7 +302,7 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
             if scheme.stages_in_pieces(side)
             else 1
         )
-        kernel = Stage(scheme, side, own.source(fragment), own.add(staged), pieces)
+        kernel = StagingKernel(scheme, side, own.source(fragment), own.add(staged), pieces)
         calls.append(
             replace(own.call(kernel, items * pieces, f"stage {side.upper()}"), made=staged)
         )
@@ -316,7 +316,7 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Output) -> l
     # Where blocks are plentiful, an item takes several in a row, so that it knows what comes next.
     run = min(max(n.rows // _FED, 1), 8) if n.columns == 1 else 1
     ahead = _walked(choice, arguments, a, b, made.fragment)
-    kernel = Product(scheme, *operands, splits, run, arguments.sink(made, n.rows), ahead)
+    kernel = ProductKernel(scheme, *operands, splits, run, arguments.sink(made, n.rows), ahead)
     items = n.batch * splits * ceil_div(n.rows, run) * n.columns
     return [
         *calls,

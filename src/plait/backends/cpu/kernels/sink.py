@@ -96,7 +96,7 @@ class Sink:
 
             sweep(k, box, order, width, visit, across)
             return
-        run = _Run(k, self.partials, part, finish)
+        run = _ShortRuns(k, self.partials, part, finish)
         if self.partials.reduces(order[-1]):
             run.along_vectors(box, order, width)
         else:
@@ -111,7 +111,7 @@ def _ahead(box: Box, here: Sequence[Index], row: int, column: int, width: int) -
     return ahead
 
 
-class _Run:
+class _ShortRuns:
     """Generates the loops that reduce short runs in registers and merge them into the partials."""
 
     def __init__(

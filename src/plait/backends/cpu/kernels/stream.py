@@ -13,7 +13,7 @@ from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
 from plait.backends.cpu.kernels.sink import Partials, Sink
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.reducers import RUN
 from plait.backends.symbols import unflatten
 from plait.core.dtypes import FLOAT64, DType
@@ -36,7 +36,7 @@ class Producer(Protocol):
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamKernel:
     shape: tuple[Dim, ...]
     block: tuple[Dim, ...]
     order: Order
@@ -64,7 +64,7 @@ class Stream:
 
 
 def stream_call(
-    output: Output,
+    output: Outlet,
     order: Order,
     arguments: Arguments,
     producer: Producer | None,
@@ -86,11 +86,11 @@ def stream_call(
         for dims in (output.shape, block)
     )
     sink = arguments.sink(output, parts)
-    kernel = Stream(shape, sizes, order, working_type(output.fragment), producer, sink)
+    kernel = StreamKernel(shape, sizes, order, working_type(output.fragment), producer, sink)
     return [arguments.call(kernel, math.prod(counts), detail)]
 
 
-def _block(output: Output, order: Order, volume: int) -> Shape:
+def _block(output: Outlet, order: Order, volume: int) -> Shape:
     shape, inner = output.shape, order[-1]
     block = [1] * len(shape)
     # A transposition needs whole cache lines on both sides, and a reduction whole runs.
@@ -112,7 +112,7 @@ def _block(output: Output, order: Order, volume: int) -> Shape:
 
 
 def elementwise_calls(
-    output: Output,
+    output: Outlet,
     detail: str,
     parts: Sequence[Tensor] = (),
     producer: Callable[[Arguments, Sequence[Tensor]], Producer] | None = None,
@@ -136,7 +136,7 @@ class _Zeros:
         return [k.const(0, self.dtype, site.lanes.width)]
 
 
-def zero_calls(output: Output, dtype: DType) -> list[Call]:
+def zero_calls(output: Outlet, dtype: DType) -> list[Call]:
     """Runs the epilogue on the result of an empty sum."""
     return elementwise_calls(output, "zeros", (), lambda *_: _Zeros(dtype))
 
@@ -153,7 +153,7 @@ class _SumOfParts:
         return [total.value]
 
 
-def sum_calls(output: Output, parts: Tensor, count: int) -> list[Call]:
+def sum_calls(output: Outlet, parts: Tensor, count: int) -> list[Call]:
     """Adds the parts of a split sum in order, and runs the epilogue on the total."""
 
     def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
@@ -181,7 +181,7 @@ class _MergedParts:
         return results
 
 
-def finish_calls(output: Output, reduction: Reduction) -> list[Call]:
+def finish_calls(output: Outlet, reduction: Reduction) -> list[Call]:
     """Merges a reduction's parts in order, and runs what follows it."""
     fields, count = output.kept_fields(reduction), output.tally.parts
 
@@ -189,4 +189,4 @@ def finish_calls(output: Output, reduction: Reduction) -> list[Call]:
         return _MergedParts(arguments.partials(output.reducers, joined), arguments.size(count))
 
     detail, weight = f"merge of {count} parts", 2 * len(fields) * max(count, 1)
-    return elementwise_calls(Output(reduction.finish), detail, fields, producer, weight)
+    return elementwise_calls(Outlet(reduction.finish), detail, fields, producer, weight)

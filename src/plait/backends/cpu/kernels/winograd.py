@@ -147,7 +147,7 @@ class Winograd(Scheme):
             self.a_strides(),
             self.planes(),
         )
-        block = core.Block(
+        block = core.BlockLayout(
             self.tile,
             rows,
             range(0, self.rows * row, row),

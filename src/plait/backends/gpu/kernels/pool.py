@@ -16,7 +16,7 @@ from plait.backends.gpu.kernels.builder import Builder, Launch, Val, Variable
 from plait.backends.gpu.kernels.stream import Producer, stream
 from plait.backends.gpu.kernels.tiles import Site, read
 from plait.backends.gpu.kernels.windows import Sliding, Tabled
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.spaces import memory_order
 from plait.backends.symbols import dot, unflatten
 from plait.core.dtypes import FLOAT64, INT32, DType, largest
@@ -121,11 +121,11 @@ def _producer(task: Task) -> Producer:
     return partial(_tiles, op, x)
 
 
-def pool_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
+def pool_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
     return stream(chip, output, channels_last(len(output.shape)), _producer(task), "windows")
 
 
-def channel_launches(chip: Chip, task: Task, output: Output) -> list[Launch]:
+def channel_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
     op, (x,) = task.op, task.operands
     assert isinstance(op, ChannelSums)
     below, above = (min(reach, x.shape[1]) for reach in (op.below, op.above))

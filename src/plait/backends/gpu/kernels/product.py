@@ -46,7 +46,7 @@ def _in_loop_axes(loops: Contraction, a: Fragment) -> Fragment:
 
 
 @dataclass(frozen=True)
-class _Program:
+class _ProductKernel:
     """All of the product is in the axes of its loops. A may have more channels than B or C."""
 
     product: Product
@@ -166,7 +166,7 @@ def product_launches(chip: Chip, product: Product, mode: str, channel: int | Non
         made, parts = output.split(cut.splits, unit.result)
         after = sum_of_parts(chip, output, parts, cut.splits)
     product = product._replace(a=_in_loop_axes(loops, a))
-    program = _Program(product, unit, cut, Sink.of(made, cut.rows.blocks))
+    program = _ProductKernel(product, unit, cut, Sink.of(made, cut.rows.blocks))
     blocks = "x".join(str(side.block) for side in (cut.rows, cut.sums, cut.columns))
     how = "depthwise" if loops.is_depthwise else f"product on {unit.precision or unit.dtype.name}"
     first = launch(

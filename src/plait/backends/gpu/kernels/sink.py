@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from plait.backends.gpu.kernels.builder import Builder, Index, Val
 from plait.backends.gpu.kernels.tiles import Site, evaluate, load, store
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from plait.graph.tensors import Tensor
 
@@ -17,12 +17,12 @@ _MANTISSA = 23  # Bits in a float32.
 
 @dataclass(frozen=True)
 class Sink:
-    output: Output
+    output: Outlet
     fields: Sequence[Tensor]
     is_short: bool  # Whether one tile holds all that goes into a result.
 
     @staticmethod
-    def of(output: Output, parts: int) -> Sink:
+    def of(output: Outlet, parts: int) -> Sink:
         return Sink(output, output.claim(parts), parts == 1)
 
     def fetch(self, k: Builder, site: Site) -> list[Val]:

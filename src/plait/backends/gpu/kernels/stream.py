@@ -11,7 +11,7 @@ from plait.backends.gpu.chips import PROCESSORS, Chip
 from plait.backends.gpu.kernels.builder import Builder, Index, Launch, Val, launch
 from plait.backends.gpu.kernels.sink import Sink, tile_state
 from plait.backends.gpu.kernels.tiles import Side, Site, load
-from plait.backends.output import Output
+from plait.backends.output import Outlet
 from plait.backends.reducers import REDUCERS
 from plait.backends.symbols import unflatten
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
@@ -31,7 +31,7 @@ _SHORT_SUM = 16
 _BUSY = 8 * PROCESSORS
 
 
-class _Tiling(NamedTuple):
+class _Partition(NamedTuple):
     """The axes of `outer` are not reduced, and a program has one position of them."""
 
     outer: Side
@@ -40,7 +40,7 @@ class _Tiling(NamedTuple):
     reduced: int  # The axis of the tile.
 
 
-def _tiling(output: Output, order: Order, volume: int) -> _Tiling:
+def _tiling(output: Outlet, order: Order, volume: int) -> _Partition:
     """Columns follow the innermost axis. Each side of a tile is reduced whole, or not at all."""
     shape = output.shape
     *others, inner = [axis for axis in order if shape[axis] > 1] or order[-1:]
@@ -61,14 +61,14 @@ def _tiling(output: Output, order: Order, volume: int) -> _Tiling:
     columns = replace(
         columns, block=columns.block if across else min(volume, _roomy(columns.length))
     )
-    return _Tiling(Side.of(shape, [] if along else alike), rows, columns, int(along))
+    return _Partition(Side.of(shape, [] if along else alike), rows, columns, int(along))
 
 
 def _roomy(length: int) -> int:
     return next((size for size in (1, 16, 128, 1024) if size >= length), 1 << 16)
 
 
-def _volume(output: Output, has_producer: bool) -> int:
+def _volume(output: Outlet, has_producer: bool) -> int:
     if has_producer:
         return _WINDOWS_TILE
     if output.fields and set(output.reducers) != {"sum"}:
@@ -78,7 +78,7 @@ def _volume(output: Output, has_producer: bool) -> int:
 
 def stream(
     chip: Chip,
-    output: Output,
+    output: Outlet,
     order: Order,
     producer: Producer | None,
     detail: str,
@@ -128,18 +128,18 @@ def _warps(volume: int) -> int:
 
 
 def elementwise(
-    chip: Chip, output: Output, detail: str = "elementwise", producer: Producer | None = None
+    chip: Chip, output: Outlet, detail: str = "elementwise", producer: Producer | None = None
 ) -> list[Launch]:
     output, _ = output.joined()
     return stream(chip, output, row_major(len(output.shape)), producer, detail)
 
 
-def zeros(chip: Chip, output: Output, dtype: DType) -> list[Launch]:
+def zeros(chip: Chip, output: Outlet, dtype: DType) -> list[Launch]:
     """Runs the epilogue on the result of an empty sum."""
     return elementwise(chip, output, "zeros", lambda k, site: [k.const(0, dtype)])
 
 
-def sum_of_parts(chip: Chip, output: Output, parts: Tensor, count: int) -> list[Launch]:
+def sum_of_parts(chip: Chip, output: Outlet, parts: Tensor, count: int) -> list[Launch]:
     """Adds the parts of a split sum in order, and runs the epilogue on the total."""
     output, (parts,) = output.joined(parts)
     dtype = FLOAT64 if parts.dtype == FLOAT32 and count > _SHORT_SUM else parts.dtype
@@ -164,12 +164,12 @@ def _merging_tile(count: int, results: int) -> tuple[int, int, int]:
     return (64, 4, 4) if count <= 256 else (256, 4, 16)
 
 
-def finish(chip: Chip, reduced: Output, reduction: Reduction) -> list[Launch]:
+def finish(chip: Chip, reduced: Outlet, reduction: Reduction) -> list[Launch]:
     """Merges a reduction's parts in a fixed order, and runs what follows it."""
     if 0 in reduction.finish.shape:
         return []
     count = reduced.tally.parts
-    output, fields = Output(reduction.finish).joined(*reduced.kept_fields(reduction))
+    output, fields = Outlet(reduction.finish).joined(*reduced.kept_fields(reduction))
     rank, results = len(output.shape), math.prod(output.shape)
     height, width, warps = _merging_tile(count, results)
     columns = replace(Side.of(output.shape, range(rank), is_flat=True), block=width)

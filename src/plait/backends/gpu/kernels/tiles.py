@@ -17,12 +17,12 @@ from plait.backends.symbols import dot, unflatten
 from plait.backends.vmath import STEPS
 from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, DType
 from plait.core.layout import Shape, ceil_div, round_up
-from plait.graph.formula import Step
+from plait.graph.formula import Instruction
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Tensor
 
 
-class Run(NamedTuple):
+class FlatIndex(NamedTuple):
     """The position along several axes as one index, in row-major order."""
 
     axes: tuple[int, ...]
@@ -40,7 +40,7 @@ class Place(NamedTuple):
 
     indices: Mapping[int, Index]
     limits: tuple[Val, ...] = ()
-    runs: tuple[Run, ...] = ()
+    runs: tuple[FlatIndex, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Side:
             n if self.is_fixed else k.size(n, (self.axes, a)) for a, n in enumerate(self.sizes)
         ]
         indices = dict(zip(self.axes, unflatten(along, sizes), strict=True))
-        return Place(indices, limits, (Run(self.axes, self.sizes, along),))
+        return Place(indices, limits, (FlatIndex(self.axes, self.sizes, along),))
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Site:
     shape: Shape
     index: Sequence[Index]
     limits: tuple[Val, ...]
-    runs: tuple[Run, ...] = ()
+    runs: tuple[FlatIndex, ...] = ()
     part: Index = 0
 
     @staticmethod
@@ -213,7 +213,7 @@ def convert(x: Val, dtype: DType) -> Val:
 def evaluate(k: Builder, site: Site, fragment: Fragment, given: Sequence[Val] = ()) -> list[Val]:
     """The fragment's results. `given` are its leading inputs."""
 
-    def perform(step: Step, operands: list[Val]) -> Val:
+    def perform(step: Instruction, operands: list[Val]) -> Val:
         if step.op == "input":
             n = int(step.detail)
             return given[n] if n < len(given) else load(k, site, fragment.reads[n - len(given)])
