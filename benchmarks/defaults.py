@@ -80,7 +80,7 @@ def following() -> None:
         plait.Network(Reader(), optimizer=plait.optim.SGD(0.01)),
         WORKLOADS["small"].batch(),
     )
-    followed, steps, checks = net.plan(*batch)._followed, [], []
+    followed, steps, checks = net.plan(*batch).followed, [], []
     for _ in range(500):  # In turn, so that the check finds the caches as a step leaves them.
         steps.append(timed(lambda: net.step(*batch)))
         checks.append(timed(lambda: [x.is_current() and x.refresh() for x in followed]))

@@ -77,7 +77,7 @@ def microseconds(task: Task, launches: list[Launch]) -> float:
 
 def sweep(workload: Workload, precision: str, tiles: list[Tile] = TILES) -> None:
     plan = plait_network(workload, precision=precision, device="cuda").plan(*workload.batch())
-    steps = [s for s in plan._executable.program.steps if s.call.detail.startswith("product")]
+    steps = [s for s in plan.executable.program.steps if s.call.detail.startswith("product")]
     tasks = {identity(lower(step.task, gpu().chip)): step for step in steps}.values()
     every = [(step, choices(step.task, tiles)) for step in tasks]
     with gpu().selected():

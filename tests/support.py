@@ -131,7 +131,7 @@ def on_the_gpu(array):
     memory = np.frombuffer(
         (ctypes.c_char * (high - low)).from_address(array.ctypes.data + low), "u1"
     )
-    made = gpu.imported(memory)._window(-low, spec.shape, spec.dtype, spec.strides)
+    made = gpu.imported(memory).region.window(-low, spec.shape, spec.dtype, spec.strides)
     made.owner = array
     return made
 
@@ -190,7 +190,7 @@ def check_gradients(function, *inputs, seed=0):
 def kernels(function, *specs):
     """What each fused task of a plan does, as a tuple of operator names."""
     plan = function if isinstance(function, plait.Plan) else plait.plan(function, *specs)
-    tasks = {id(step.task): step.task.labels for step in plan._executable.program.steps}
+    tasks = {id(step.task): step.task.labels for step in plan.executable.program.steps}
     return list(tasks.values())
 
 

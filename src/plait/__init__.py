@@ -21,14 +21,17 @@ from plait.runtime.devices import Device, devices, to_device
 from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
 from plait.runtime.vjp import vjp
-from plait.train.checkpoint import Checkpoint, load_checkpoint
-from plait.train.inspection import Inspection, TensorStatistics
 from plait.train.log.run_log import RunLog
-from plait.train.loop import Epoch, fit
-from plait.train.metrics import Metrics
-from plait.train.network import Network
-from plait.train.pretrained import Pretrained, load_pretrained
-from plait.train.summary import LayerSummary, Summary
+from plait.train.loop.fit import fit
+from plait.train.loop.run import Epoch, Observer, Run
+from plait.train.step.fused import StepResult
+from plait.train.step.inspection import Inspection, TensorStatistics
+from plait.train.step.metrics import Metrics
+from plait.train.step.network import Network
+from plait.train.step.summary import LayerSummary, Summary
+from plait.train.storage.checkpoint import Checkpoint, load_checkpoint
+from plait.train.storage.pretrained import Pretrained, load_pretrained
+from plait.train.storage.run_folder import RunFolder
 
 __all__ = [
     "Checkpoint",
@@ -49,10 +52,14 @@ __all__ = [
     "Metrics",
     "Network",
     "NonFiniteError",
+    "Observer",
     "Plan",
     "Pretrained",
+    "Run",
+    "RunFolder",
     "RunLog",
     "Spec",
+    "StepResult",
     "Stream",
     "Summary",
     "TensorStatistics",

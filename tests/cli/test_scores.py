@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 import plait
-from plait.cli.verdict import verdict
-from plait.train.tally import Scores, Tally, background_of
+from plait.ops.ranks.transfer import ALONE
+from plait.train.tasks import TASKS
+from plait.train.tasks.tally import Tally
 from tests.cli.support import inside
 from tests.data.files import save
 from tests.monitor.support import latest, opened
@@ -117,12 +118,12 @@ def test_a_corrected_run_resumes_to_the_same_bytes_and_lends_its_true_bias(home,
 
 
 def scores_of(classes, matrix, of_masks=False):
-    tally = Tally()
+    tally = Tally(len(classes))
     tally.pairs.update({cell: n for cell, n in np.ndenumerate(matrix) if n})
     labels = np.repeat(range(len(classes)), np.sum(matrix, 1))
     split = plait.data.Split(np.zeros((1, 1, len(labels))), labels[None])
-    background = background_of(split, classes) if of_masks else None
-    return Scores(tally.totals(len(classes)), classes, of_masks=of_masks, background=background)
+    kind = TASKS["segmentation" if of_masks else "classification"]
+    return kind(classes, measured=kind(classes).measure(split)).scores([tally], ALONE)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,7 @@ def scores_of(classes, matrix, of_masks=False):
     ],
 )
 def test_it_says_when_a_model_is_no_better_than_guessing(matrix, last):
-    assert verdict(scores_of("ab", matrix), "", "").splitlines()[-1].startswith(last)
+    assert scores_of("ab", matrix).verdict("", "")[-1].startswith(last)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +159,7 @@ def test_it_says_when_a_model_is_no_better_than_guessing(matrix, last):
     ],
 )
 def test_the_mean_iou_leaves_out_the_background_where_there_is_one(classes, matrix, figure):
-    assert scores_of(classes, matrix, True).figure == pytest.approx(figure)
+    assert scores_of(classes, matrix, True).merit == pytest.approx(figure)
 
 
 def test_the_iou_is_summed_over_the_split_at_the_masks_own_sizes(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from plait.core import launcher, limits
 
 
-def with_cgroups(root, files):
-    listing = "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n0::/jobs/one"
+def with_cgroups(root, files, controllers="cpu,cpuacct"):
+    listing = f"4:memory:/docker/a\n3:{controllers}:/docker/a\n0::/jobs/one"
     for name, text in (files | {"../../../proc/self/cgroup": listing}).items():
         path = (root / "sys/fs/cgroup" / name).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,6 +29,16 @@ def with_cgroups(root, files):
 def test_threads_default_to_the_least_of_affinity_and_quota(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     assert limits.usable_processors(with_cgroups(tmp_path, files)) == expected
+
+
+@pytest.mark.parametrize("listed", ["cpu,cpuacct", "cpuacct,cpu"])
+@pytest.mark.parametrize("folder", ["cpu,cpuacct", "cpuacct,cpu/docker", "cpu/docker/a"])
+def test_a_quota_of_version_1_is_found_under_any_of_its_names(
+    tmp_path, monkeypatch, folder, listed
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    files = {f"{folder}/cpu.cfs_quota_us": "300000", f"{folder}/cpu.cfs_period_us": "100000"}
+    assert limits.usable_processors(with_cgroups(tmp_path, files, listed)) == 3
 
 
 @pytest.mark.parametrize(("own", "threads"), [(16, 4), (2, 2)], ids=["free", "bound"])

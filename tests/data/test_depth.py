@@ -226,9 +226,9 @@ def test_the_whole_frame_is_seen_unless_a_crop_is_asked_for(tmp_path):
     images[:, :, :10], images[:, :4, 300] = 255, np.arange(4)[:, None, None]
     written(tmp_path, by_pillow(), images, ".png")
     published = Preprocessing(
-        [0], [1], size=96, crop=0.875, interpolation="bicubic", _may_change="size"
+        [0], [1], size=96, crop=0.875, interpolation="bicubic", may_change="size"
     )
-    fixed = Preprocessing([0], [1], size=96, crop=0.875, _may_change="crop")
+    fixed = Preprocessing([0], [1], size=96, crop=0.875, may_change="crop")
     for options, size, crop in [
         ({}, (72, 224), None),
         ({"size": (30, 50)}, (30, 50), None),

@@ -10,6 +10,7 @@ from PIL import Image
 import plait
 from plait import nn, optim
 from plait.data import scoring
+from plait.data.dataset import record_of
 from plait.data.framing import Wishes
 from plait.data.options import Options
 from tests.data.files import save
@@ -26,7 +27,7 @@ def test_a_side_depends_on_no_option_name_or_other_file(tmp_path):
 
     def held(**options):
         data = plait.data.load(tmp_path, **options)
-        pool, chosen = data._source.division.members["validation"]
+        pool, chosen = data.origin.division.members["validation"]
         return {pool.part.images[n].read_bytes() for n in np.flatnonzero(chosen)}
 
     before = held()
@@ -43,7 +44,7 @@ def test_copies_in_any_format_are_on_one_side_and_named(tmp_path, caplog):
         with Image.open(save(tmp_path / f"{'ab'[n % 2]}/{n}.jpg", photo(str(n), 64))) as image:
             save(tmp_path / f"{'ab'[n % 2 and n > 1]}/copy{n}.png", image.convert("RGBA"))
     data = plait.data.load(tmp_path, size=4)
-    pool, chosen = data._source.division.members["validation"]
+    pool, chosen = data.origin.division.members["validation"]
     numbers = [pool.part.images[n].stem.removeprefix("copy") for n in np.flatnonzero(chosen)]
     assert len(numbers) == 2 * len(set(numbers)) > 0
     assert (
@@ -95,7 +96,7 @@ def test_patients_do_not_cross_given_splits_or_come_back_in_other_data(tmp_path)
     assert len(data.test) == 8
     assert len(files.loaded(group_column="none").test) == 10
     model = scoring.Model(
-        "classification", "01", Wishes(preprocessing=data.preprocessing), data._record()
+        "classification", "01", Wishes(preprocessing=data.preprocessing), record_of(data)
     )
     assert scoring.load(files.root / "test.csv", model, Options(), {}).left_out == 2
 
@@ -142,7 +143,7 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
     for name, count in {"a": r.randint(5, 30), "b": r.randint(1, 4), "c": 2}.items():
         for n in range(count):
             save(folder / f"{name}/{n}.png", photo(f"{seed}{name}{n}", 4))
-    batches, epoch_batches = plait.train.validation.batches, plait.train.loop.epoch_batches
+    batches, epoch_batches = plait.train.loop.scoring.batches, plait.train.loop.run.epoch_batches
 
     def validating(split, *more, **options):
         scored.append(pictures_in(split))
@@ -152,8 +153,8 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
         trained.update(pictures_in(split))
         return epoch_batches(split, *more, **options)
 
-    monkeypatch.setattr(plait.train.validation, "batches", validating)
-    monkeypatch.setattr(plait.train.loop, "epoch_batches", training)
+    monkeypatch.setattr(plait.train.loop.scoring, "batches", validating)
+    monkeypatch.setattr(plait.train.loop.run, "epoch_batches", training)
     model, compared = nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), 0
     for generation in range(6):
         run, data = tmp_path / str(generation), plait.data.load(folder)
@@ -162,7 +163,7 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
         changed(folder, r)
         saved = plait.load_checkpoint(run)
         wishes = Wishes(preprocessing=saved.preprocessing)
-        about = scoring.Model("classification", "abc", wishes, saved._record)
+        about = scoring.Model("classification", "abc", wishes, saved.record)
         found = scoring.load(folder, about, Options(), {})
         for own in *scored, pictures_in(found.split):
             assert not own & trained

@@ -7,10 +7,10 @@ import pytest
 import plait
 from plait.backends.cpu.jit.cache import DiskCache
 from plait.data import Augmentation, Preprocessing, Split
-from plait.data.batches import epoch_batches
 from plait.data.lazy import LazyArray
 from plait.data.pixels import cache
 from plait.data.pixels.frame import Frame
+from plait.data.split import epoch_batches
 from tests.data.files import CLASSES, class_folders, contents, expected, pictures, save, squares
 from tests.support import assert_close, configured
 
@@ -144,4 +144,4 @@ def test_tints_follow_their_formula():
     brightness, saturation, contrast = tints.T.reshape(3, 2, 1, 1, 1)
     grey = x.mean(1, keepdims=True)
     exact = ((grey + (x - grey) * saturation) * brightness - 100) / 50 * contrast
-    assert_close(Preprocessing([100] * 3, [50] * 3)._prepared(x, tints), exact)
+    assert_close(Preprocessing([100] * 3, [50] * 3).prepared(x, tints), exact)

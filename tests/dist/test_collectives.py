@@ -112,7 +112,7 @@ def failing(how, folder):
 
     def schedule(done):
         if 0.11 < done < 0.15:  # In the second epoch.
-            mesh.world._timeout = 2 if how == "stalls" else 600
+            mesh.world.timeout = 2 if how == "stalls" else 600
             if mesh.world.rank and how == "raises":
                 raise ValueError("my own mistake")
             if mesh.world.rank:

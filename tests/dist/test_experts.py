@@ -143,7 +143,7 @@ def the_order_of_the_work():
     plan = plait.plan(
         lambda *x: dist.alltoall_allgather_bmm(*x, mesh=mesh, activation="relu")[0], *specs
     )
-    tasks = {id(step.task): step.task for step in plan._executable.program.steps}.values()
+    tasks = {id(step.task): step.task for step in plan.executable.program.steps}.values()
     # Nothing else: no copy, and no pass for the bias or the activation.
     assert [task.op.name for task in tasks] == ["start", "matmul"] * 4 + ["wait", "matmul"] * 4
 
@@ -155,7 +155,7 @@ def test_local_rows_come_first_and_each_chunk_is_multiplied_as_it_arrives():
 def the_work_of_a_sum_over_ranks():
     mesh, specs = dist.Mesh(tp=2), [plait.spec(s, "float32") for s in ((2, 64, 32), (2, 32, 512))]
     plan = plait.plan(lambda *x: dist.bmm_reducescatter_alltoall(*x, mesh=mesh), *specs)
-    tasks = {id(step.task): step.task for step in plan._executable.program.steps}.values()
+    tasks = {id(step.task): step.task for step in plan.executable.program.steps}.values()
     assert [task.op.name for task in tasks] == ["matmul", "start"] * 2 + ["wait", "matmul"] * 2
 
 

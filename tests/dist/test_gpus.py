@@ -133,7 +133,7 @@ def stalling(how, folder):
         assert (plan(x).numpy() == 4).all()
         assert (dict(os.environ), torch.distributed.is_initialized()) == (environment, False)
     dist.all_reduce(np.ones(1), group=mesh.world)
-    mesh.world._timeout = mesh.expert._timeout = 2
+    mesh.world.timeout = mesh.expert.timeout = 2
 
     def held_up():
         """As when a kernel is loaded, which waits for the whole GPU."""
@@ -175,7 +175,7 @@ def leaving(folder):
     mesh, folder = joined(), Path(folder)
     rank, x = mesh.world.rank, plait.to_device(np.ones(3))
     assert (dist.all_reduce(x, group=mesh.world).numpy() == 2).all()
-    mesh.world._timeout = 2
+    mesh.world.timeout = 2
 
     def interrupt():
         wait_for(folder / "arrived")

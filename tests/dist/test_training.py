@@ -29,7 +29,7 @@ def assert_same_state(ours, theirs):
 
 def synchronized_steps():
     mesh = dist.Mesh()
-    plait.train.ranks._BUCKET_BYTES = 256
+    plait.train.step.ranks._BUCKET_BYTES = 256
     options = {"clip_norm": 1.0}
     one = plait.Network(convnet(), optimizer=optim.SGD(0.1, momentum=0.9), **options)
     # The ranks start from the first one's weights.
@@ -62,7 +62,7 @@ def synchronized_steps():
     # Buckets leave while the backward pass is still under way.
     names = [
         getattr(step.task.op, "title", step.name)
-        for step in many.plan(*own)._executable.program.steps
+        for step in many.plan(*own).executable.program.steps
     ]
     first_bucket = next(n for n, name in enumerate(names) if name.startswith("the gradients"))
     assert any("conv_backward_filter" in name for name in names[first_bucket:])
@@ -93,7 +93,7 @@ def unequal_images(folder):
 
     def exchanges(model, **options):
         net = plait.Network(model, loss="mse", optimizer=optim.SGD(0.1), mesh=mesh, **options)
-        steps = net.plan(parts[rank], parts[rank])._executable.program.steps
+        steps = net.plan(parts[rank], parts[rank]).executable.program.steps
         return sum(getattr(x.task.op, "title", "").startswith("all_gather") for x in steps)
 
     model = nn.Sequential(nn.Conv(2, 2, 1), nn.BatchNorm(2))
@@ -171,7 +171,7 @@ def mixture_steps(ep, tp):
             x, target = normal(step, (24, 3), (24, 5), dtype="float64")
             own = [np.split(array, 4)[mesh.world.rank] for array in (x, target)]
             assert many.step(*own) == pytest.approx(one.step(x, target), 1e-9)
-        assert_same_state(plait.train.snapshot.joined(many, many.state_dict()), one.state_dict())
+        assert_same_state(many.state.joined(many.state_dict()), one.state_dict())
         assert_close(many.predict(own[0])[0], np.split(one.predict(x)[0], 4)[mesh.world.rank], 1e-9)
 
 
@@ -289,7 +289,7 @@ def awkward_batches():
     with pytest.raises(plait.InvalidArgument, match="has label 6" if mesh.world.rank else "rank 1"):
         many.step(own[0], own[1] + 6 * mesh.world.rank)
     assert many.step(*own) == pytest.approx(one.step(x, labels), 1e-9)
-    assert_same_state(plait.train.snapshot.joined(many, many.state_dict()), one.state_dict())
+    assert_same_state(many.state.joined(many.state_dict()), one.state_dict())
     assert many.summary(*own).layers[-1].shapes == ((len(own[0]), 6),)
     assert many.inspect(*own, layers=["norm"]).outputs["norm"].std > 0
 

@@ -17,23 +17,45 @@ _SPECIAL = re.compile(
     r"__(call|enter|len|iter|getitem|array|dlpack|neg|pow|r?(add|sub|mul|truediv|matmul))__"
 )
 
-# For Plait's own use. A counter's name is its key in checkpoints, so it takes no underscore.
-_INTERNAL = {"Dropout.offset", "Noise.offset", "Parameter.spec", "Value.type"}
+# Plait's own modules use these, so they have no underscore. No page shows them to users.
+_INTERNAL = {
+    "Checkpoint": "content history position record settings trained_state training",
+    "Dataset": "loaded_splits origin",
+    "DeviceArray": "region",
+    "Network": "evaluate_in_full fused state step_in_full",
+    "Observer": "after_validation_batch wants_times",
+    "Optimizer": "CHECKS for_parameter implied_gradient moments rate record_update rule rules "
+    "settings version",
+    "Parameter": "shard",
+    "Plain": "operator",
+    "Plan": "dataflow executable followed states who",
+    "Preprocessing": "frame may_change prepared read restored scale suited_to",
+    "Random": "next_draw offset",
+    "Run": "apply_waiting_gradients batches end_epoch is_stopping options position record "
+    "samples_per_second settings shift steps_per_epoch take_step task validation where",
+    "RunFolder": "claim finish for_events save",
+    "RunLog": "recorder",
+    "Split": "hashes whole_mask",
+    "State": "accepts former gpu_copy host_address loads note_write spec version",
+    "StepResult": "plan planning_seconds seconds times",
+    "Stream": "gpu",
+    "Value": "order trace type",
+}
 # Plait returns these, or they are bases of its own. Their constructors are not public.
 _RETURNED = {
     *(plait.Checkpoint, plait.Device, plait.DeviceArray, plait.Epoch, plait.Event, plait.Graph),
     *(plait.Inspection, plait.LayerSummary, plait.Metrics, plait.Plan, plait.Pretrained),
     *(plait.Spec, plait.Summary, plait.TensorStatistics, plait.Value, plait.optim.Optimizer),
-    *(plait.GraphNode, plait.GraphValue, plait.models.Description),
+    *(plait.GraphNode, plait.GraphValue, plait.models.Description, plait.Run, plait.StepResult),
 }
 
 
-def signature(function):
+def signature(function, hidden=()):
     """Names, kinds and defaults: what a caller depends on. Annotations may change."""
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name not in ("self", "cls") and not parameter.name.startswith("_")
+        if parameter.name not in ("self", "cls", *hidden) and not parameter.name.startswith("_")
     ]
     return re.sub(r"<(?:function|class) '?([\w.]+).*?>", r"\1", str(inspect.Signature(parameters)))
 
@@ -57,12 +79,15 @@ def _members(path, cls, public):
         for base in bases
         if not any(issubclass(b, base) for b in bases if b is not base) and base is not object
     ]
+    internal = " ".join(_INTERNAL.get(base.__name__, "") for base in cls.__mro__).split()
     made = (
-        signature(cls.__init__) if inspect.isfunction(cls.__init__) and cls not in _RETURNED else ""
+        signature(cls.__init__, internal)
+        if inspect.isfunction(cls.__init__) and cls not in _RETURNED
+        else ""
     )
     yield f"class {path}{made}" + (f" is a {', '.join(nearest)}" if nearest else "")
     for name in sorted(_attributes(cls).difference(*map(_attributes, bases))):
-        is_hidden = name.startswith("_") or f"{cls.__name__}.{name}" in _INTERNAL
+        is_hidden = name.startswith("_") or name in internal
         if not is_hidden or _SPECIAL.fullmatch(name):
             member = getattr(cls, name, None)
             yield f"{path}.{name}{signature(member) if inspect.isroutine(member) else ''}"

@@ -10,7 +10,7 @@ import pytest
 import plait
 from plait import optim
 from plait.onnx.reading.batching import RULES
-from plait.onnx.reading.table import READERS
+from plait.onnx.reading.operators import READERS
 from tests.onnx.files import by_batch, graph, node, saved
 from tests.onnx.peer import run_in_onnxruntime
 from tests.support import assert_close, normal

@@ -28,8 +28,8 @@ import plait
 from plait import nn
 from plait.monitor import page
 from plait.monitor.reading import open_runs
-from plait.train import checkpoint
-from plait.train.tensor_files import read_tensors
+from plait.train.storage import checkpoint
+from plait.train.storage.tensor_files import read_tensors
 from tests.data import files
 
 MEMORY, SECONDS = 2 << 30, 20

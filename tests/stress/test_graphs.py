@@ -116,6 +116,6 @@ def test_a_gpu_may_run_kernels_out_of_order_only_where_that_changes_nothing(seed
     room = plait.to_device(np.empty(plan.workspace_bytes, np.uint8))
     runs = []
     for _ in range(2):
-        room._bytes().fill_(0xFF)
+        room.region.bytes().fill_(0xFF)
         runs.append([y.tobytes() for y in plan(*graph.arrays(), workspace=room)])
     assert runs[0] == runs[1]

@@ -70,8 +70,8 @@ def test_without_nvml_the_rest_is_sampled(four_gpus, monkeypatch):
 def test_sampling_a_run_on_the_cpu_loads_no_gpu_library():
     code = """
         import sys
-        from plait.train.log.machine import Machine
-        print(len(Machine().sample()), {"torch", "triton", "pynvml"} & set(sys.modules))
+        from plait.train.log.machine import Gauges
+        print(len(Gauges().sample()), {"torch", "triton", "pynvml"} & set(sys.modules))
     """
     assert python(code) == "4 set()\n"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import plait
-from plait.train import migration
+from plait.train.storage import migration
 from tests.cli.support import command
 from tests.train import format_1_runs as old
 
@@ -80,5 +80,5 @@ def test_its_weights_bring_their_images_and_not_their_framing(home):
 def test_its_batch_norm_and_its_decisions_stay_as_they_were(ranks, flag, is_whole):
     settings = {"ranks": ranks, "command": {"sync_batch_norm": flag}}
     about = {"settings": settings, "preprocessing": {"size": None}, "position": {}}
-    command = migration.upgraded(about)["settings"]["command"]
+    command = migration.upgraded(about)["settings"]["notes"]["plait train"]
     assert command == {"sync_batch_norm": is_whole, "balance": False}

@@ -5,7 +5,7 @@ import pytest
 
 import plait
 from plait import nn, ops, optim
-from plait.train import finite
+from plait.train.step import finite
 from tests.support import assert_close, normal
 
 X, LABELS = normal(0, (100, 1, 28, 28)), np.arange(100) % 10

@@ -69,7 +69,7 @@ def test_an_interrupted_run_resumes_to_the_bits_of_the_unbroken_one(tmp_path, st
 def test_checkpoints_are_also_written_by_the_clock(tmp_path):
     with pytest.raises(ZeroDivisionError):
         trained(tmp_path, save_every=0, at_step={7: lambda: 1 / 0})
-    position = plait.load_checkpoint(tmp_path / "last.safetensors")._position
+    position = plait.load_checkpoint(tmp_path / "last.safetensors").position
     assert (position.epoch, position.samples) == (1, 16)
 
 

@@ -10,14 +10,15 @@ from PIL import Image
 
 import plait
 from plait import nn, ops, optim
-from plait.train.log import events, run_log
+from plait.train.log import events, recorder
+from plait.train.log.predictions import Predictions
 from tests.monitor.support import latest, opened
 from tests.support import normal
 
 
 @pytest.fixture(autouse=True)
 def always_looking(monkeypatch):
-    monkeypatch.setattr(run_log._Allowance, "is_due", True)
+    monkeypatch.setattr(recorder._Allowance, "is_due", True)
 
 
 def model(dtype="float32"):
@@ -74,7 +75,7 @@ def test_a_resumed_log_keeps_its_curves_and_its_count_of_steps(tmp_path):
             log.step(net, x, x)
         log.scalar("far", 1, step=100 + sitting)
         log.scalar("near", 1, step=sitting)
-        log.close() if sitting else log._events.close()  # The first is killed.
+        log.close() if sitting else log.recorder.events.close()  # The first is killed.
     steps = {name: opened(tmp_path).scalars[name].x.tolist() for name in ("loss", "far", "near")}
     assert steps == {"loss": [1, 2, 3, 4, 5, 6], "far": [100, 101, 102], "near": [0, 1, 2]}
 
@@ -91,7 +92,7 @@ def test_fit_calls_and_logs_the_step_of_a_subclass(tmp_path):
 
 
 def test_sample_predictions_cover_a_set_that_is_sorted_by_class():
-    found, labels = run_log.Predictions(list("abcdefgh"), lambda x: x), np.arange(400) // 50
+    found, labels = Predictions(list("abcdefgh"), lambda x: x), np.arange(400) // 50
     for part in np.split(labels, 10):
         found.add(lambda: np.zeros((40, 1, 2, 2), np.uint8), part, np.eye(8)[part])
     predictions, mistakes, _ = found.events()
@@ -209,7 +210,7 @@ def test_a_full_disk_loses_events_and_stops_nothing(tmp_path, monkeypatch, caplo
 def test_a_log_is_resumed_or_overwritten_only_when_asked(tmp_path):
     for options, step in ({}, 7), ({"resume": True}, None):
         with plait.RunLog(tmp_path, **options) as log:
-            log._step += 7
+            log.recorder.step += 7
             log.scalar("a", 1, step=step)
     assert opened(tmp_path).scalars["a"].x.tolist() == [7, 14]
     with pytest.raises(plait.DataError, match="already holds a run"):
@@ -248,8 +249,8 @@ def test_predictions_are_those_of_the_head_that_is_scored(tmp_path, caplog):
 
 
 def test_a_look_that_fails_is_named_once_and_stops_nothing(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(run_log, "layers_of", None)
-    monkeypatch.setattr(run_log.Predictions, "add", None)
+    monkeypatch.setattr(recorder, "layers_of", None)
+    monkeypatch.setattr(Predictions, "add", None)
     assert len(fitted(tmp_path)[1]) == 2
     assert caplog.text.count("the log leaves out the") == 2
 

@@ -34,7 +34,7 @@ def test_the_summary_lists_layers_and_sizes_the_plans():
     assert (summary.parameters, summary.trained_parameters, summary.flops) == (75, 71, 1296)
     assert summary.step_flops == 2 * 864 + 3 * 432
     assert summary.step_bytes > net.plan(X, LABELS).workspace_bytes + 3 * 4 * 71
-    assert "2      Linear     6x3             39   432" in str(summary)
+    assert "2      Linear     6x3             39    432" in str(summary)
     assert net.summary(X).step_bytes is None
     np.testing.assert_equal(net.state_dict(), before)
 

@@ -15,7 +15,9 @@ from plait.data import Augmentation, Dataset
 from plait.data.options import flag as flag_of
 from plait.data.preprocessing import MAX_SIDE
 from plait.models.registry import classifiers
-from plait.train.checkpoint import Checkpoint
+from plait.train.storage.checkpoint import Checkpoint
+from plait.train.storage.settings import COMMAND
+from plait.train.tasks.base import Task
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 _AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, "colour": 0.2}
@@ -75,27 +77,18 @@ def augmentation(text: str) -> Augmentation | None:
     return Augmentation(**{name: _AUGMENTATIONS[name] for name in names})
 
 
-def completed(given: Choices, data: Dataset) -> Choices:
+def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     """With the choices that suit the data. They depend on nothing else, such as the machine."""
     count, (channels, height, width) = len(data.train), data.train.images.shape[1:]
-    has_masks, side = data.train.labels.ndim > 1, max(height, width)
+    side = max(height, width)
     is_plain = channels == 1 and side <= 32 and not given.weights
-    model = given.model or (
-        "unet"
-        if has_masks
-        else "small"
-        if is_plain or side < 16
-        else "resnet9"
-        if side <= 64
-        else "resnet18"
-    )
-    if has_masks == (model in classifiers()):
-        raise InvalidArgument(
-            f"train: the data has {'masks' if has_masks else 'one label for each image'}, and "
-            f"{model} {'gives one label for each image' if has_masks else 'gives maps'}"
-        )
+    by_size = "small" if is_plain or side < 16 else "resnet9" if side <= 64 else "resnet18"
+    model = given.model or task.usual_model or by_size
+    if task.gives_maps == (model in classifiers()):
+        gives = "one label for each image" if task.gives_maps else "maps"
+        raise InvalidArgument(f"train: the data has {task.targets}, and {model} gives {gives}")
     # A small set gets small batches, so that an epoch has some steps.
-    largest = 8 if has_masks else 128 if side <= 64 and not given.weights else 32
+    largest = min(task.largest_batch, 128 if side <= 64 and not given.weights else 32)
     batch_size = given.batch_size or min(max(1 << (count // 64).bit_length(), 8), largest)
     steps = _STEPS_TO_TUNE if given.weights else _STEPS_FROM_SCRATCH
     usual = Choices(
@@ -115,7 +108,7 @@ def completed(given: Choices, data: Dataset) -> Choices:
 
 
 def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
-    if not (saved := checkpoint._settings.get("command")):
+    if not (saved := checkpoint.notes.get(COMMAND)):
         raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
     if checkpoint.preprocessing.size == (
         given.size and options.integers("train", "--size", given.size, 2)

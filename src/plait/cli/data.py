@@ -15,11 +15,12 @@ from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import muted
 from plait.core.outputs import OutputFile
-from plait.data import Dataset, loading, report
+from plait.data import Dataset, loading
+from plait.data.dataset import facts
 from plait.data.framing import Wishes
 from plait.data.options import NONE, UnmatchedError
-from plait.train.history import avoiding, history_of
-from plait.train.pretrained import Pretrained, load_pretrained
+from plait.train.storage.history import avoiding, history_of
+from plait.train.storage.pretrained import Pretrained, load_pretrained
 
 DataArgument = Annotated[
     Path, typer.Argument(help="A folder of images with their labels or masks; or a table, or .npz.")
@@ -50,14 +51,14 @@ def data(
         if trained and (history := history_of(trained.state)):
             found = avoiding(found, [history])[0]
     sheet = out and OutputFile(out, "data", overwrite=overwrite, inputs=_named(found, out.name))
-    print(json.dumps(report.facts(found)) if as_json else found)
+    print(json.dumps(facts(found)) if as_json else found)
     if sheet:
         write_samples(sheet, found)
 
 
 def _named(data: Dataset, name: str) -> set[str]:
     """The real paths of the samples' files that have this name."""
-    parts = data._source.reading.parts.values() if data._source else ()
+    parts = data.origin.reading.parts.values() if data.origin else ()
     files = (x for part in parts if isinstance(part.images, list) for x in part.images)
     return {os.path.realpath(file) for file in files if file.name == name}
 

@@ -5,14 +5,15 @@ from pathlib import Path
 from plait import models
 from plait.cli.choices import Choices, completed
 from plait.cli.picture import write_predictions
-from plait.cli.train import DeviceOption, PrecisionOption, ReplaceOption, RunOption, train_and_test
+from plait.cli.train import DeviceOption, PrecisionOption, ReplaceOption, RunOption
+from plait.cli.training import Job, train_and_test
 from plait.core import seeding
 from plait.core.files import as_path, numbered
 from plait.core.notices import printable
 from plait.core.outputs import OutputFile
 from plait.data import fashion_mnist_sample
-from plait.train.recipe import SAVE_EVERY
-from plait.train.run_folder import RunFolder
+from plait.train.storage.run_folder import RunFolder
+from plait.train.tasks.classification import Classification
 
 _SHOWN = 40
 
@@ -29,10 +30,11 @@ def demo(
         as_path("demo", out) if out else numbered(Path("runs", "demo")),
     )
     picture = OutputFile(path / "predictions.png", "demo", overwrite=overwrite)
-    chosen = completed(Choices("small", epochs=12, batch_size=100, precision=precision), data)
+    given = Choices("small", epochs=12, batch_size=100, precision=precision)
+    chosen = completed(given, data, Classification)
     seeding.seed(chosen.seed)
-    with RunFolder(path, resume=False, overwrite=overwrite) as folder:
-        net = train_and_test(models.create("small"), data, chosen, folder, SAVE_EVERY, device)
+    with RunFolder(path, overwrite=overwrite) as folder:
+        net = train_and_test(Job(models.create("small"), data, chosen), folder, device=device)
     assert data.test is not None
     shown = data.test.take(slice(_SHOWN))
     guesses = net.predict(data.preprocessing(shown.images)).argmax(1)

@@ -12,7 +12,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.extras import require
 from plait.core.notices import printable
 from plait.core.outputs import OutputFile
-from plait.train.checkpoint import load_checkpoint
+from plait.train.storage.checkpoint import load_checkpoint
 
 
 def export(

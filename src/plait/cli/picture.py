@@ -12,7 +12,7 @@ from plait.core.layout import ceil_div
 from plait.core.notices import printable
 from plait.core.outputs import OutputFile, png
 from plait.data import Dataset, Split, lazy
-from plait.train.log.pictures import coloured
+from plait.train.tasks.segmentation import coloured
 
 _GAP, _LINE = 12, 15
 _RIGHT, _WRONG, _PLAIN, _QUIET = "#1a7f37", "#cf222e", "#1f2328", "#57606a"

@@ -1,18 +1,15 @@
 """`plait predict`."""
 
-import io
 import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import typer
-from PIL import Image
 
-from plait import ops
 from plait.backends.cpu import settings
 from plait.cli.evaluate import RunArgument
 from plait.cli.reading import OverwriteOption
@@ -23,14 +20,11 @@ from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.notices import notify, printable
 from plait.core.outputs import OutputFile
 from plait.data import Preprocessing
-from plait.data.pixels import masks as mask_codes
 from plait.data.readers.inventory import Inventory
 from plait.data.workers import ahead
-from plait.models.registry import classifiers
-from plait.train.checkpoint import load_checkpoint
-from plait.train.decision import mask_of
-from plait.train.network import Network
-from plait.train.scoring import scoring_batch
+from plait.train.loop.scoring import scoring_batch
+from plait.train.step.network import Network
+from plait.train.storage.checkpoint import load_checkpoint, task_of
 
 
 class _Input(NamedTuple):
@@ -59,30 +53,27 @@ def predict(
 ) -> None:
     """Label images with a run's best checkpoint."""
     checkpoint = load_checkpoint(run)
-    net, classes = Network(checkpoint.model(), device=device), checkpoint.classes
-    assert checkpoint.description is not None
-    if out and checkpoint.description.name in classifiers():
+    net, task = Network(checkpoint.model(), device=device), task_of(checkpoint)
+    if out and not task.gives_maps:
         raise InvalidArgument(
             "predict: --out is for masks, and this model gives one label per image"
         )
     prepare = checkpoint.preprocessing
     inputs, skipped = list(_inputs(files)), list[_Input]()
-    masks, shift = out and _mask_files(out, inputs, overwrite), checkpoint.shift
+    masks = out and _mask_files(out, inputs, overwrite)
     for batch in _batches(inputs, prepare, skipped):
-        logits = net.predict(prepare(np.stack([each.pixels for each in batch])))
-        every = ops.softmax(logits if shift is None else ops.subtract(logits, shift))
-        for (source, _, size), own, chances in zip(batch, logits, every, strict=True):
-            if not np.isfinite(chances).all():
+        made = net.predict(prepare(np.stack([each.pixels for each in batch])))
+        for (source, _, size), own, answer in zip(batch, made, task.answers(made), strict=True):
+            if not np.isfinite(own).all():
                 raise NonFiniteError(f"{source.path}: the model gives NaN or inf for it")
-            shares = chances.reshape(len(classes), -1).mean(1).tolist()
-            best = int(np.argmax(own if own.ndim == 1 else shares))
-            record: dict[str, Any] = {"file": str(source.path), "label": classes[best]}
-            record |= {"probabilities": dict(zip(classes, shares, strict=True))} if as_json else {}
-            if masks:
-                masks[source].write(_as_png(mask_of(chances, size), classes), outputs.png)
-                record["mask"] = str(masks[source].path)
-            cells = *map(printable, (source.path, classes[best])), f"{shares[best]:.1%}"
-            print(json.dumps(record) if as_json else "\t".join(cells))
+            written = {}
+            if masks and answer.png:
+                masks[source].write(answer.png(size), outputs.png)
+                written["mask"] = str(masks[source].path)
+            if as_json:
+                print(json.dumps({"file": str(source.path), **answer.record(), **written}))
+            else:
+                print(*map(printable, (source.path, *answer.cells)), sep="\t")
     if skipped:
         notify(f"skipped {len(skipped):,} of {len(inputs):,} files")
     if len(skipped) == len(inputs) or any(source.is_named for source in skipped):
@@ -104,12 +95,12 @@ def _batches(
 ) -> Iterator[list[_Decoded]]:
     def attempt(source: _Input) -> _Decoded | DataError:
         try:
-            return _Decoded(source, *prepare._read(source.path))
+            return _Decoded(source, *prepare.read(source.path))
         except DataError as error:
             return error
 
     warnings.filterwarnings("ignore", module="PIL")
-    size, batch = scoring_batch((len(prepare.mean), *prepare._frame("predict").size)), []
+    size, batch = scoring_batch((len(prepare.mean), *prepare.frame("predict").size)), []
     results = ahead(attempt, inputs, threads=settings.current().threads, depth=size)
     for source, result in zip(inputs, results, strict=True):
         if isinstance(result, DataError):
@@ -135,15 +126,3 @@ def _mask_files(
         source: OutputFile(path, "predict", overwrite=overwrite, inputs=read)
         for path, source in sources.items()
     }
-
-
-def _as_png(labels: Array, classes: Sequence[str]) -> bytes:
-    """With the values or colours that the training masks had."""
-    codes = [n if (code := mask_codes.code_of(x)) is None else code for n, x in enumerate(classes)]
-    table, content = np.array(codes), io.BytesIO()
-    if table.max() >= mask_codes.COLOUR:
-        table = mask_codes.colours(table).astype(np.uint8)
-    else:
-        table = table.astype(np.uint8 if table.min() >= 0 and table.max() < 256 else np.uint16)
-    Image.fromarray(table[labels]).save(content, "PNG")
-    return content.getvalue()

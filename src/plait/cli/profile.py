@@ -16,9 +16,10 @@ from plait.cli.train import DeviceOption
 from plait.core import options
 from plait.core.arrays import format_bytes
 from plait.core.outputs import OutputFile, json_object
+from plait.core.tables import table
 from plait.runtime import profile as timing
 from plait.runtime.plan import plan
-from plait.train.network import Network
+from plait.train.step.network import Network
 
 
 def profile(
@@ -57,13 +58,14 @@ def profile(
 
 def _print(timings: Sequence[timing.Timing], workspace_bytes: int) -> None:
     total = sum(t.seconds for t in timings)
-    print("      ms  share  GFLOP/s    GB/s  items  kernel")
+    rows = [["ms", "share", "GFLOP/s", "GB/s", "items"]]
     for t in timings:
         flops = f"{t.flops / t.seconds / 1e9:.0f}" if t.flops else ""
-        print(
-            f"{1e3 * t.seconds:8.3f} {t.seconds / total:6.1%} {flops:>8} "
-            f"{t.nbytes / t.seconds / 1e9:7.1f} {t.items:6}  {t.name}"
-        )
+        time, rate = f"{1e3 * t.seconds:.3f}", f"{t.nbytes / t.seconds / 1e9:.1f}"
+        rows.append([time, f"{t.seconds / total:.1%}", flops, rate, str(t.items)])
+    names = ["kernel", *(t.name for t in timings)]
+    for figures, name in zip(table(rows, left=0).splitlines(), names, strict=True):
+        print(figures, name, sep="  ")
     print(
         f"total {1e3 * total:.1f} ms in {len(timings)} kernels, "
         f"{sum(t.flops for t in timings) / total / 1e9:.0f} GFLOP/s, "

@@ -11,8 +11,10 @@ from typer.core import TyperCommand
 
 from plait.core.errors import InvalidArgument
 from plait.core.notices import printable
-from plait.data.options import PIXEL_ORDERS, TASKS, Options
+from plait.data.options import PIXEL_ORDERS, Options
+from plait.data.options import TASKS as READINGS
 from plait.data.pixels.bands import ALPHAS
+from plait.train.tasks import TASKS
 
 SizeOption = Annotated[
     str | None, typer.Option(metavar="SIDE|HxW", help="The size that images are resized to.")
@@ -22,7 +24,7 @@ OverwriteOption = Annotated[
 ]
 # Each flag's type, what its value is, and its help.
 _FLAGS: dict[str, tuple[Any, str, str]] = {
-    "task": (str, "TASK", f"One of: {', '.join(TASKS)}."),
+    "task": (str, "TASK", f"One of: {', '.join(sorted({*TASKS, *READINGS}))}."),
     "images": (str, "PATTERN", "Only these files are samples."),
     "masks": (str, "PATTERN", "These files are the masks: a folder, or a piece of their names."),
     "labels": (str, "PATTERN", "The table that has the labels; or folders, or names."),
@@ -44,13 +46,15 @@ _BARE_CROP = "yes"
 
 
 class Flags:
-    """`options` are for the layout, and the others for the pixels."""
+    """`options` are for the layout, `task` is the trainer's, and the others are for the pixels."""
 
     def __init__(self, who: str, given: dict[str, Any]) -> None:
         self.alpha, self.channels, crop = (
             given.pop(name) for name in ("alpha", "channels", "crop")
         )
         self.crop = None if crop is None else _crop(who, crop)
+        self.task = given["task"] if given["task"] in TASKS else None
+        given["task"] = TASKS[self.task].reads_as if self.task else given["task"]
         self.options = Options.checked(who, {name: x for name, x in given.items() if x != []})
 
 

@@ -15,11 +15,11 @@ from plait.data import Dataset, identity, loading
 from plait.data.framing import Wishes
 from plait.data.options import Options
 from plait.data.source import recalled
-from plait.train.checkpoint import BEST, LAST, Checkpoint, first_whole
-from plait.train.history import avoiding
-from plait.train.migration import FirstPreprocessing
-from plait.train.recipe import was_trained_on
-from plait.train.run_folder import LOG
+from plait.train.storage.checkpoint import BEST, LAST, Checkpoint, first_whole
+from plait.train.storage.history import avoiding
+from plait.train.storage.migration import FirstPreprocessing
+from plait.train.storage.run_folder import LOG
+from plait.train.storage.settings import was_trained_on
 
 
 def data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) -> Dataset:
@@ -30,13 +30,13 @@ def data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) ->
     if isinstance(how, FirstPreprocessing):
         if flags.options.given().keys() & {"ignore", "mask_values", "group_column"}:
             raise DataError(f"{folder}: cannot resume with other labels or groups than it had")
-        if found := how._own_data(path, flags.options, None):
+        if found := how.own_data(path, flags.options, None):
             return found
         raise DataError(
             f"{folder}: cannot resume: {path} does not give the training images that the run had; "
             f"to go on from its weights, pass --weights {folder} and another --out"
         )
-    kept = recalled(saved._settings.get("reading", {}), path, flags.options)
+    kept = recalled(saved.settings.get("reading", {}), path, flags.options)
     options = Options.checked("train", kept | flags.options.given())
     wishes = Wishes.checked("train", None, flags.channels, how, how.crop or False, None)
     return loading.loaded(path, options, wishes)
@@ -55,11 +55,11 @@ def run_to_resume(stem: Path, path: Path, given: Choices, flags: Flags) -> Path:
                 # Each run reads the data in its own way, which takes time.
                 if hashes is None or _may_know(saved, hashes):
                     data = data_to_resume(path, folder, saved, flags)
-                    hashes = data.train._hashes
-                    is_near |= saved._record is None or _may_know(saved, hashes)
-                    if saved._record is not None:
-                        data = avoiding(data, [saved._history])[0]
-                    if was_trained_on(saved._settings, data.train):
+                    hashes = data.train.hashes
+                    is_near |= saved.record is None or _may_know(saved, hashes)
+                    if saved.record is not None:
+                        data = avoiding(data, [saved.history])[0]
+                    if was_trained_on(saved.settings, data.train):
                         fitting[folder] = _aptness(folder, saved, given)
             near += [folder] * is_near
     if len(found := [x for x in fitting if fitting[x] == max(fitting.values())]) == 1:
@@ -98,7 +98,7 @@ def _is_namesake(folder: Path, stem: Path) -> bool:
 
 def _may_know(saved: Checkpoint, hashes: Array) -> bool:
     """Whether it has trained on most of these images, as far as it has a record."""
-    return saved._record is None or bool(identity.recorded(saved._record, hashes).mean() > 0.5)
+    return saved.record is None or bool(identity.recorded(saved.record, hashes).mean() > 0.5)
 
 
 def _aptness(folder: Path, saved: Checkpoint, given: Choices) -> int:
@@ -107,5 +107,5 @@ def _aptness(folder: Path, saved: Checkpoint, given: Choices) -> int:
         chosen = choices.resumed(folder, saved, given)
     except DataError:
         return 0
-    has_stalled = chosen.patience and saved.epoch - saved._position.best_epoch >= chosen.patience
+    has_stalled = chosen.patience and saved.epoch - saved.position.best_epoch >= chosen.patience
     return 2 if saved.epoch < chosen.epochs and not has_stalled else 1

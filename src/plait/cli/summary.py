@@ -18,8 +18,8 @@ from plait.core.notices import printable
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.models.registry import description_of
-from plait.train.checkpoint import load_checkpoint
-from plait.train.network import Network
+from plait.train.step.network import Network
+from plait.train.storage.checkpoint import load_checkpoint
 
 
 def summary(

@@ -1,39 +1,31 @@
 """`plait train`."""
 
 import os
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
-from plait import dist, models, nn, optim
+import plait
+from plait import dist, models, nn
 from plait.cli import choices
 from plait.cli.choices import PRECISIONS, Choices
 from plait.cli.data import DataArgument, loaded_for
 from plait.cli.monitor import monitoring
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.cli.resuming import data_to_resume, run_to_resume
-from plait.cli.verdict import verdict
-from plait.core import launcher, seeding
+from plait.cli.training import Job, train_and_test
+from plait.core import launcher
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path, numbered
-from plait.core.notices import muted, printable
-from plait.data import Dataset, report
+from plait.core.notices import muted
+from plait.data import Dataset
 from plait.dist.group import gathered
-from plait.models.registry import ends_of
-from plait.nn.parts import walk
 from plait.ops.ranks.transfer import ALONE
 from plait.runtime.devices import resolve
-from plait.train.checkpoint import load_checkpoint
-from plait.train.decision import Shift
-from plait.train.loop import Run
-from plait.train.network import Network
-from plait.train.pretrained import load_pretrained
-from plait.train.recipe import SAVE_EVERY, Recipe
-from plait.train.run_folder import RunFolder
+from plait.train.loop.options import SAVE_EVERY
+from plait.train.tasks import TASKS, usual_task
 
 RunOption = Annotated[
     Path | None,
@@ -125,93 +117,33 @@ def train(
     gathered("choosing the folder", group, 0)  # None may make it while another still looks.
     with (
         muted(when=group.rank > 0),
-        RunFolder(path, resume=resume, overwrite=overwrite, group=group) as folder,
+        plait.RunFolder(path, resume=resume, overwrite=overwrite, mesh=mesh) as folder,
         monitoring(path) if monitor and not group.rank else nullcontext(),
     ):
         if saved := folder.saved:
             chosen = choices.resumed(path, saved, given)
             dataset = data_to_resume(as_path("train", data), path, saved, flags)
-            train_and_test(saved.model(), dataset, chosen, folder, save_every, device, mesh)
+            made, task = saved.model(), flags.task or saved.settings.get("task")
         else:
-            train_and_test(
-                *_new_model(as_path("train", data), given, flags), folder, save_every, device, mesh
-            )
+            made, dataset, chosen = _new_model(as_path("train", data), given, flags)
+            task = flags.task
+        job = Job(made, dataset, chosen, task)
+        train_and_test(job, folder, save_every=save_every, device=device, mesh=mesh)
 
 
 def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
-    trained = None if given.weights is None else load_pretrained(given.weights, model=given.model)
+    trained = (
+        None if given.weights is None else plait.load_pretrained(given.weights, model=given.model)
+    )
     if trained:
         given.model = trained.name
     data = loaded_for("train", path, given.size, flags, trained)
     if len(data.classes) < 2:
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
-    chosen = choices.completed(given, data)
-    seeding.seed(chosen.seed)
+    chosen = choices.completed(given, data, TASKS[flags.task or usual_task(data.train.labels)])
+    plait.seed(chosen.seed)
     channels, height, width = data.train.images.shape[1:]
     if trained:
         return trained.model(data.classes, size=(height, width)), data, chosen
     options: dict[str, Any] = {"classes": len(data.classes), "channels": channels}
     return models.create(chosen.model, **options, size=(height, width)), data, chosen
-
-
-def train_and_test(
-    model: nn.Module,
-    data: Dataset,
-    chosen: Choices,
-    folder: RunFolder,
-    save_every: float,
-    device: str,
-    mesh: dist.Mesh | None = None,
-) -> Network:
-    """Returns the network at its best checkpoint, whose test score it prints."""
-    if chosen.freeze:
-        if not chosen.weights:
-            raise InvalidArgument("train: --freeze would keep random weights; give --weights too")
-        model.freeze(*chosen.freeze)
-        model.unfreeze(ends_of(chosen.model)[1])
-    for _, layer in walk(model):
-        if isinstance(layer, nn.BatchNorm) and not chosen.weights:
-            layer._forgets_its_start = True
-    net = Network(
-        model,
-        optimizer=optim.Adam(chosen.lr),
-        precision=chosen.precision,
-        device=device,
-        mesh=mesh,
-        sync_batch_norm=chosen.sync_batch_norm,
-    )
-    recipe = Recipe(
-        chosen.epochs,
-        chosen.batch_size,
-        optim.one_cycle(),
-        choices.augmentation(chosen.augment),
-        chosen.patience,
-        chosen.seed,
-        save_every,
-    )
-    run = Run(net, data, recipe, folder, command=vars(chosen))
-    if chosen.balance and not folder.saved and data.train.labels.ndim == 1:
-        bias, labels = f"{ends_of(chosen.model)[1]}.bias", np.asarray(run.data.train.labels)
-        run.shift = Shift.balancing(bias, labels, len(data.classes))
-    if mesh and mesh.world.rank:
-        run.train()
-        return net
-    data = run.data
-    ranks = f", on {mesh.world.size} ranks" if mesh else ""
-    ranks += f", on {net.device}" * (net.device != "cpu")
-    print(
-        f"{report.brief(report.facts(data))}\n"
-        f"training {chosen.model}{ranks}\n"
-        f"--epochs {chosen.epochs} --batch-size {chosen.batch_size} --lr {chosen.lr:g} "
-        f"--augment {chosen.augment} --out {printable(folder.path)}",
-        file=sys.stderr,
-    )
-    run.train()
-    best = load_checkpoint(folder.path)
-    net = Network(best.model(), device=device)  # In float32, as the other commands run it.
-    name, split = ("test", data.test) if data.test else ("validation", data.validation)
-    if split:
-        scores = run.test(net, split, name, best.epoch)
-        print(verdict(scores, name, f"on {len(split):,} images (epoch {best.epoch})"))
-    print(f"saved to {printable(folder.path)}")
-    return net

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from plait.core import dlpack
+from plait.core import dlpack, upward
 from plait.core.device_array import DeviceArray
 from plait.core.dtypes import FLOATS, INTEGERS, UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, InvalidArgument
@@ -20,7 +20,6 @@ Array: TypeAlias = NDArray[Any]
 AnyArray: TypeAlias = Array | DeviceArray
 
 CACHE_LINE = 64
-_DATA_FIELD, _read_pointer = object.__basicsize__, ctypes.c_size_t.from_address
 # Asking the system how much memory is free costs more than a smaller allocation does.
 _CHECKED_BYTES = 1 << 28
 
@@ -57,7 +56,8 @@ def _on_a_gpu(source: Any, who: str) -> DeviceArray | None:
     if (number := dlpack.gpu_of(source)) is None:
         return None
     with _reading(source, who):
-        return DeviceArray._imported(source, number)
+        found: DeviceArray = upward.module("runtime.devices").imported(source, number)
+    return found
 
 
 @contextmanager
@@ -90,12 +90,11 @@ def strides_of(array: AnyArray) -> Strides:
 
 
 def address(array: Array) -> int:
-    """Reads the field that NumPy's C interface fixes. `array.ctypes` is several times slower."""
-    return _read_pointer(id(array) + _DATA_FIELD).value
+    return array.ctypes.data
 
 
 def start_of(array: AnyArray) -> int:
-    return array._address if isinstance(array, DeviceArray) else address(array)
+    return array.region.address if isinstance(array, DeviceArray) else address(array)
 
 
 def view_at(start: int, shape: Shape, dtype: DType, strides: Strides, *, writable: bool) -> Array:
@@ -111,7 +110,8 @@ def shares_memory(a: AnyArray, b: AnyArray) -> bool:
         if not (isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and a.nbytes * b.nbytes):
             return False
         # NumPy works it out from the addresses, and reads nothing there.
-        return shares_memory(*(view_at(x._address, *x._layout, writable=False) for x in (a, b)))
+        places = ((x.address, x.shape, x.dtype, x.strides) for x in (a.region, b.region))
+        return shares_memory(*(view_at(*place, writable=False) for place in places))
     try:
         return bool(np.shares_memory(a, b, 10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from numpy.typing import NDArray
 
-from plait.core.dtypes import UINT8, DType
+from plait.core.dtypes import DType
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, Strides, normalized, reach
 
@@ -35,61 +34,60 @@ class Accelerator(ABC):
         """The same memory as a DLPack capsule."""
 
 
+class Region(NamedTuple):
+    """Where an array lies on a GPU. Here `strides` count elements.
+
+    `memory` is the back end's run of bytes. The array's first element is `origin` bytes into that,
+    at `address`.
+    """
+
+    gpu: Accelerator
+    memory: Any
+    origin: int
+    address: int
+    shape: Shape
+    dtype: DType
+    strides: Strides
+
+    def window(self, offset: int, shape: Shape, dtype: DType, strides: Strides) -> DeviceArray:
+        """An array in the same memory, whose first element is `offset` bytes further on."""
+        origin, address = self.origin + offset, self.address + offset
+        strides = normalized(shape, strides)
+        return DeviceArray(Region(self.gpu, self.memory, origin, address, shape, dtype, strides))
+
+    def bytes(self) -> Any:
+        """The memory from its lowest element to its highest."""
+        low, high = reach(self.shape, self.strides)
+        size = self.dtype.itemsize
+        return self.memory[self.origin + low * size : self.origin + high * size]
+
+
 class DeviceArray:
     """An array on a GPU: one from `plait.to_device`, or the result of a call on such arrays.
 
     Other libraries take it through DLPack, without a copy. `strides` count bytes, as in NumPy.
     """
 
-    # The runtime's function that takes another library's GPU array.
-    _imported: ClassVar[Callable[[Any, int], DeviceArray]]
-
-    def __init__(self, *_: Any) -> None:
-        raise InvalidArgument("DeviceArray: make one with plait.to_device")
-
-    _gpu: Accelerator
-    _memory: Any  # The back end's run of bytes, in which the first element lies at `_origin`.
-    _origin: int
-    _address: int
-    _layout: tuple[Shape, DType, Strides]
-
-    @classmethod
-    def _over(cls, gpu: Accelerator, memory: Any, start: int, nbytes: int) -> DeviceArray:
-        made = cls.__new__(cls)
-        made._gpu, made._memory, made._origin, made._address = gpu, memory, 0, start
-        made._layout = (nbytes,), UINT8, normalized((nbytes,), (1,))
-        return made
-
-    def _window(self, offset: int, shape: Shape, dtype: DType, strides: Strides) -> DeviceArray:
-        """Other elements of the same memory, from `offset` bytes after this array's first on."""
-        made = DeviceArray.__new__(DeviceArray)
-        made._gpu, made._memory = self._gpu, self._memory
-        made._origin, made._address = self._origin + offset, self._address + offset
-        made._layout = shape, dtype, normalized(shape, strides)
-        return made
-
-    def _bytes(self) -> Any:
-        """The memory from its lowest element to its highest."""
-        low, high = reach(self.shape, self._layout[2])
-        return self._memory[
-            self._origin + low * self.itemsize : self._origin + high * self.itemsize
-        ]
+    def __init__(self, region: Any = None, *_: Any) -> None:
+        if not isinstance(region, Region):
+            raise InvalidArgument("DeviceArray: make one with plait.to_device")
+        self.region = region
 
     @property
     def device(self) -> str:
-        return self._gpu.name
+        return self.region.gpu.name
 
     @property
     def shape(self) -> Shape:
-        return self._layout[0]
+        return self.region.shape
 
     @property
     def dtype(self) -> DType:
-        return self._layout[1]
+        return self.region.dtype
 
     @property
     def strides(self) -> Strides:
-        return tuple(stride * self.itemsize for stride in self._layout[2])
+        return tuple(stride * self.itemsize for stride in self.region.strides)
 
     @property
     def ndim(self) -> int:
@@ -105,7 +103,7 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """A copy in the host's memory, once the work that fills it has ended."""
-        return self._gpu.download(self)
+        return self.region.gpu.download(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -124,10 +122,10 @@ class DeviceArray:
         return self.shape[0]
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._gpu.exported(self, **options)
+        return self.region.gpu.exported(self, **options)
 
     def __dlpack_device__(self) -> Any:
-        return self._memory.__dlpack_device__()
+        return self.region.memory.__dlpack_device__()
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(f"{self!r} cannot be pickled or copied; use its numpy()")

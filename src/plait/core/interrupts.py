@@ -43,12 +43,12 @@ class Interrupts:
 
 
 @contextmanager
-def uninterrupted(*, enabled: bool = True) -> Iterator[None]:
+def uninterrupted(*, enabled: bool = True) -> Iterator[Interrupts]:
     """A signal that comes within the block takes effect after it."""
     interrupts = Interrupts(enabled=enabled)
     try:
         with interrupts:
-            yield
+            yield interrupts
     finally:
         interrupts.deliver()
 

@@ -1,4 +1,8 @@
-"""How many processors and how much memory this process may really use."""
+"""How many processors and how much memory this process may really use.
+
+The cgroups are read here because loky and joblib look only at the topmost one, and so miss the
+limits that systemd and Slurm set further down.
+"""
 
 import math
 import os
@@ -63,10 +67,13 @@ def _quotas(root: Path) -> Iterator[int]:
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroups and their ancestors, in both versions of the hierarchy."""
     mount = root / "sys/fs/cgroup"
-    yield mount
+    # In version 1 a folder is named after its controllers, which may be in any order.
+    tops = [mount, *(top for top in mount.glob("*") if controller in top.name.split(","))]
+    yield from tops
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                yield from (mount / controllers / part for part in (group, *group.parents))
+                for top in tops[1:] if controllers else tops[:1]:
+                    yield from (top / part for part in (group, *group.parents[:-1]))

@@ -1,41 +1,25 @@
 """A bounded cache that threads may share."""
 
-from collections import OrderedDict
+import functools
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
 class Lru(Generic[T]):
-    """Keeps the `capacity` entries used last.
+    """`functools.lru_cache`, for entries that take more than their key to build.
 
-    It takes no lock, so a fork cannot leave it locked; two threads may build one entry twice.
+    That cache takes no lock, so a fork cannot leave it locked. Two threads may build one entry.
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: OrderedDict[Hashable, tuple[Hashable, T]] = OrderedDict()
+        self._slot = functools.lru_cache(capacity)(lambda key: list[T | None]([None]))
+        self.clear = self._slot.cache_clear
 
     def get(self, key: Hashable) -> T | None:
-        if (found := self._entries.get(key)) is None:
-            return None
-        try:  # noqa: SIM105 - An eager call would feel `suppress`.
-            self._entries.move_to_end(found[0])  # The stored key needs no comparing.
-        except KeyError:
-            pass
-        return found[1]
+        return self._slot(key)[0]
 
     def put(self, key: Hashable, entry: T) -> T:
-        self._entries[key] = key, entry
-        with suppress(KeyError):
-            while len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+        self._slot(key)[0] = entry
         return entry
-
-    def clear(self) -> None:
-        self._entries.clear()
-
-    def __len__(self) -> int:
-        return len(self._entries)

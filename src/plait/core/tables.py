@@ -1,5 +1,7 @@
 """Plain text tables."""
 
+import io
+import sys
 from collections.abc import Sequence
 
 from plait.core.notices import printable
@@ -7,12 +9,14 @@ from plait.core.notices import printable
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:
     """The first `left` columns are aligned to the left, and the others to the right."""
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if n < left else cell.rjust(width)
-            for n, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    )
+    # Not at the top, so that a program that only runs operators starts sooner.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(justify="left" if n < left else "right") for n in range(len(rows[0])))
+    grid, text = Table.grid(*columns, padding=(0, 2)), io.StringIO()
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    Console(file=text, width=sys.maxsize, force_jupyter=False, color_system=None).print(grid)
+    return "\n".join(map(str.rstrip, text.getvalue().splitlines()))

@@ -2,10 +2,11 @@
 
 from plait.data.augmentation import Augmentation
 from plait.data.bundled import fashion_mnist_sample
-from plait.data.dataset import Dataset, Split
+from plait.data.dataset import Dataset
 from plait.data.jpeg.decoding import decode_jpeg
 from plait.data.loading import load, read_image
 from plait.data.preprocessing import Preprocessing
+from plait.data.split import Split
 
 __all__ = [
     "Augmentation",

@@ -1,86 +1,26 @@
-"""Data sets and their splits."""
+"""Data sets: splits with their classes and preprocessing."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from plait.core import options
-from plait.core.arrays import Array, as_array
+from plait.core.arrays import Array
 from plait.core.dtypes import INTEGERS
 from plait.core.errors import InvalidArgument
 from plait.data import identity, report
-from plait.data.batches import batches
-from plait.data.lazy import LazyArray, Samples, taken
+from plait.data.division import divided
+from plait.data.lazy import LazyArray
+from plait.data.options import MAX_LABEL
 from plait.data.preprocessing import Preprocessing
-
-if TYPE_CHECKING:
-    from plait.data.source import Origin
-
-# Far above any real data set; it keeps a damaged label from sizing a huge model.
-MAX_LABEL = 999_999
-
-
-@dataclass(frozen=True, eq=False)
-class Split:
-    """Images as (N, C, spatial...), of any real type, and a class index for each image or pixel.
-
-    Images from files stay on disk: indexing `images` reads those samples and gives an array.
-    """
-
-    images: Samples
-    labels: Samples
-
-    def __post_init__(self) -> None:
-        images, labels = (
-            x if isinstance(x, LazyArray) else as_array(x, "Split")
-            for x in (self.images, self.labels)
-        )
-        if images.ndim < 2 or not math.prod(images.shape):
-            raise InvalidArgument(
-                f"Split: images have shape {images.shape}; it must be (N, C, ...) and not empty"
-            )
-        shapes = images.shape[:1], images.shape[:1] + images.shape[2:]
-        if labels.shape not in shapes or labels.dtype not in INTEGERS:
-            raise InvalidArgument(
-                f"Split: labels are {labels.dtype} {labels.shape}; they must be integers, one for "
-                f"each of the {len(images)} images or for each of their pixels"
-            )
-        if not isinstance(labels, LazyArray):
-            labels = labels.astype(np.int64, copy=False)
-        object.__setattr__(self, "images", images)
-        object.__setattr__(self, "labels", labels)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @functools.cached_property
-    def _hashes(self) -> Array:
-        return identity.of_images(self.images)
-
-    def _unframed(self, n: int) -> Array | None:
-        """A sample's mask at its own size, if `labels` may have it at another."""
-        own = self.labels
-        return (
-            own.unframed(int(own.rows[n])) if isinstance(own, LazyArray) and own.unframed else None
-        )
-
-    def take(self, indices: Any) -> Split:
-        """The samples that a slice, a list of indices or a mask picks."""
-        return Split(taken(self.images, indices), taken(self.labels, indices))
-
-    def batches(
-        self, batch_size: int, preprocessing: Preprocessing, *, order: Array | None = None
-    ) -> Iterator[tuple[Array, Array]]:
-        """Prepared images and their labels, in `order`. The last batch may be smaller."""
-        size = options.integer("batches", "batch_size", batch_size)
-        return batches(self, size, preprocessing, np.arange(len(self)) if order is None else order)
+from plait.data.readers.words import TEST, TRAIN, VALIDATION
+from plait.data.source import Origin, split_of
+from plait.data.split import Split
 
 
 class Dataset:
@@ -92,8 +32,8 @@ class Dataset:
     """
 
     skipped: tuple[str, ...] = ()
-    _source: Origin | None = None
-    _loaded: tuple[Split | None, ...] = ()
+    origin: Origin | None = None
+    loaded_splits: tuple[Split | None, ...] = ()
 
     def __init__(
         self,
@@ -132,30 +72,61 @@ class Dataset:
             assert split is not None
             shape, count = train.images.shape[1:], len(self.classes)
             _check_split(f"Dataset: {name}", split, shape, count, ignore_index)
-        self.preprocessing = (preprocessing or Preprocessing.measure(train.images))._suited_to(
+        self.preprocessing = (preprocessing or Preprocessing.measure(train.images)).suited_to(
             train.images
         )
 
-    def _is_as_loaded(self) -> bool:
-        """Whether `load` made it, and its caller has put no other splits in."""
-        return self._loaded == (self.train, self.validation, self.test)
-
-    def _record(self) -> Array:
-        """The hashes of the training images, and of their groups."""
-        groups = self._source.trained_groups if self._source and self._is_as_loaded() else ()
-        return identity.record_of(self.train._hashes, groups)
-
-    def _without(self, record: Array) -> Dataset:
-        """A copy that scores none of the record's images."""
-        made = copy.copy(self)
-        for name in "validation", "test":
-            split = getattr(self, name)
-            if split and len(record) and (known := identity.recorded(record, split._hashes)).any():
-                setattr(made, name, None if known.all() else split.take(~known))
-        return made
-
     def __str__(self) -> str:
-        return report.text(report.facts(self))
+        return report.text(facts(self))
+
+
+def dataset_of(origin: Origin) -> Dataset:
+    splits = {name: split_of(*own) for name, own in origin.division.members.items()}
+    data = Dataset(
+        splits[TRAIN],
+        validation=splits.get(VALIDATION),
+        test=splits.get(TEST),
+        classes=origin.pools.classes,
+        preprocessing=origin.pools.preprocessing,
+        ignore_index=origin.pools.ignore_index,
+    )
+    data.skipped, data.origin = origin.skipped, origin
+    data.loaded_splits = data.train, data.validation, data.test
+    return data
+
+
+def intact_origin(data: Dataset) -> Origin | None:
+    """The origin, if `load` made the data set and its caller has put no other splits in."""
+    return data.origin if data.loaded_splits == (data.train, data.validation, data.test) else None
+
+
+def record_of(data: Dataset) -> Array:
+    """The hashes of the training images, and of their groups."""
+    origin = intact_origin(data)
+    return identity.record_of(data.train.hashes, origin.trained_groups if origin else ())
+
+
+def without(data: Dataset, record: Array) -> Dataset:
+    """A copy that scores none of the record's images."""
+    if origin := intact_origin(data):
+        division = divided(origin.pools.by_split, origin.share, record)
+        made = dataset_of(dataclasses.replace(origin, division=division))
+        made.classes, made.preprocessing = data.classes, data.preprocessing
+        return made
+    # Whoever scores their own training images means to.
+    made, record = copy.copy(data), np.setdiff1d(record, record_of(data))
+    for name in VALIDATION, TEST:
+        split = getattr(data, name)
+        if split and len(record) and (known := identity.recorded(record, split.hashes)).any():
+            setattr(made, name, None if known.all() else split.take(~known))
+    return made
+
+
+def facts(data: Dataset) -> dict[str, Any]:
+    """As `plait data --json` prints them."""
+    given = {TRAIN: data.train, VALIDATION: data.validation, TEST: data.test}
+    splits = {name: split for name, split in given.items() if split}
+    return report.facts(splits, data.classes, data.preprocessing, data.ignore_index, data.origin)
 
 
 def _check_split(

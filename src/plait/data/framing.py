@@ -62,24 +62,24 @@ class Wishes(NamedTuple):
 def frame_for(part: Part, wishes: Wishes) -> Frame:
     """The frame that suits the part, as far as the caller has not chosen."""
     model, size = wishes.preprocessing, wishes.size
-    crop = model.crop if model and not model._may_change and not part.has_masks else None
+    crop = model.crop if model and not model.may_change and not part.has_masks else None
     if wishes.crop is not None:
         own = (model and model.crop) or 1.0
         crop = own if wishes.crop is True else wishes.crop or None
-    if crop and part.has_masks and (not model or model._may_change or crop != model.crop):
+    if crop and part.has_masks and (not model or model.may_change or crop != model.crop):
         raise InvalidArgument(
             f"{part.origin}: it has masks, which cover the whole frame; leave out crop"
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="PIL")
         if size is None and model and model.size:
-            is_free = model._may_change == "size" and crop is None
+            is_free = model.may_change == "size" and crop is None
             size = _proportioned(model.size, _sizes(part)) if is_free else model.size
         elif size is None:
             size = _natural_size(_sizes(part)) if isinstance(part.images, list) else _sizes(part)[0]
         if model:
             alpha = wishes.alpha or model.alpha
-            return replace(model, size=size, crop=crop, alpha=alpha)._frame(part.origin)
+            return replace(model, size=size, crop=crop, alpha=alpha).frame(part.origin)
         keeps_bands = wishes.channels not in (None, 1, 3)
         if wishes.channels is None and isinstance(part.images, list):
             keeps_bands = _have_data_bands(part.images)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -16,7 +17,7 @@ from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import listed, notify
 from plait.data import identity, report
-from plait.data.dataset import Dataset
+from plait.data.dataset import Dataset, dataset_of
 from plait.data.division import divided
 from plait.data.framing import Wishes
 from plait.data.options import (
@@ -40,6 +41,14 @@ _Path: TypeAlias = str | PathLike[str]
 _Values: TypeAlias = int | str | Sequence[int | str]
 # With more classes than these, of which over this share have one image, the labels are no classes.
 _FEW_CLASSES, _MOST_SINGLE = 8, 0.6
+
+
+class OwnRules(Preprocessing, ABC):
+    """That of a run which read files by other rules than today's."""
+
+    @abstractmethod
+    def own_data(self, path: Path, given: Options, share: float | None) -> Dataset | None:
+        """The data set as the run had it. None if these are not its files."""
 
 
 def load(
@@ -79,8 +88,9 @@ def load(
     wishes = Wishes.checked(who, size, channels, preprocessing, crop, alpha)
     options = Options.checked(who, {name: given[name] for name in NAMES})
     source = as_path(who, path)
-    is_plain = (size, crop, alpha) == (None, None, None)
-    own = preprocessing._own_data(source, options, share) if preprocessing and is_plain else None
+    own = None
+    if isinstance(preprocessing, OwnRules) and (size, crop, alpha) == (None, None, None):
+        own = preprocessing.own_data(source, options, share)
     return own or loaded(source, options, wishes, share)
 
 
@@ -98,7 +108,7 @@ def loaded(
     )
     for line in report.notices(source):
         notify(line)
-    return source.dataset()
+    return dataset_of(source)
 
 
 def read(path: Path, options: Options, known: Sequence[str] = ()) -> Reading:
@@ -171,4 +181,4 @@ def read_image(path: _Path | IO[bytes] | Image.Image, preprocessing: Preprocessi
     file = pictures.in_memory(source, "read_image") if is_open else as_path("read_image", path)
     if not isinstance(preprocessing, Preprocessing):
         raise InvalidArgument(f"read_image: got {preprocessing!r}; expected Preprocessing")
-    return preprocessing(preprocessing._read(file)[0][None])
+    return preprocessing(preprocessing.read(file)[0][None])

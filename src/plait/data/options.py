@@ -21,6 +21,8 @@ TASKS = CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
 PIXEL_ORDERS = "interleaved", "planes", "rows", "columns"
 # As a value of `splits`, `group_column` or `ignore`, it turns off what would be inferred.
 NONE = "none"
+# Far above any real data set; it keeps a damaged label from sizing a huge model.
+MAX_LABEL = 999_999
 _MOST_CHOICES = 8
 
 # What a user may want, and the options that give it.

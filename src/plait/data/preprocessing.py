@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,10 +25,6 @@ from plait.graph.nodes import Value
 from plait.graph.trace import record
 from plait.runtime.inputs import to_any_array
 from plait.runtime.plan_cache import PlanCache
-
-if TYPE_CHECKING:
-    from plait.data.dataset import Dataset
-    from plait.data.options import Options
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 MAX_SIDE = 8192
@@ -64,7 +59,7 @@ class Preprocessing:
     float_white: float = 1.0
     alpha: str | None = None
     # For weights that are to learn a new data set: "size" if they take any size, else "crop".
-    _may_change: str | None = field(default=None, repr=False, compare=False)
+    may_change: str | None = field(default=None, repr=False, compare=False)
     _plans: PlanCache = field(default_factory=PlanCache, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -118,22 +113,18 @@ class Preprocessing:
         )
 
     @property
-    def _scale(self) -> Scale:
+    def scale(self) -> Scale:
         return Scale(self.white, self.integer_white, self.float_white)
 
-    def _own_data(self, path: Path, given: Options, share: float | None) -> Dataset | None:
-        """For a run whose rules of reading were others, its data set as it had it."""
-        return None
-
-    def _frame(self, who: object) -> Frame:
+    def frame(self, who: object) -> Frame:
         if self.size is None:
             raise DataError(f"{who}: the model's input is not a 2-D image of a known size")
         keeps_bands = len(self.mean) not in (1, 3)
         return Frame(self.size, self.crop, self.interpolation, self.alpha, keeps_bands)
 
-    def _read(self, path: File) -> tuple[Array, tuple[int, int]]:
+    def read(self, path: File) -> tuple[Array, tuple[int, int]]:
         """A file as a stored image of float32 (C, H, W), and its own size."""
-        pixels, note = self._frame(path).decode(path)
+        pixels, note = self.frame(path).decode(path)
         if not bands.fits(pixels.shape[2], channels := len(self.mean)):
             raise DataError(
                 f"{path}: it has {pixels.shape[2]} bands, and the model takes {channels}"
@@ -146,7 +137,7 @@ class Preprocessing:
                 f"{path}: its values run from {note.low:g} to {note.high:g}; the model learned "
                 f"from no floats, and takes them from 0 to {self.float_white:g}"
             )
-        stored = self._scale.applied(bands.with_channels(pixels, channels), note.kind)
+        stored = self.scale.applied(bands.with_channels(pixels, channels), note.kind)
         return stored.astype(FLOAT32).transpose(2, 0, 1), note.size
 
     def __call__(self, images: Samples | list[Array]) -> Array:
@@ -164,8 +155,8 @@ class Preprocessing:
                 f"{self.white:g}; multiply them by that"
             )
         if kind := self._kind_to_convert(given):
-            given = self._scale.applied(as_array(given, "preprocessing"), kind)
-        return self._prepared(given, None)
+            given = self.scale.applied(as_array(given, "preprocessing"), kind)
+        return self.prepared(given, None)
 
     def _framed(self, images: Array) -> Array:
         own, channels = images.shape[1], len(self.mean)
@@ -174,21 +165,21 @@ class Preprocessing:
                 f"preprocessing: the images have shape {images.shape}; it must be "
                 f"(N, {channels}, H, W)"
             )
-        return self._frame("preprocessing").refitted(images, channels)
+        return self.frame("preprocessing").refitted(images, channels)
 
     def _kind_to_convert(self, images: Any) -> str | None:
         """For integers that have the white of their kind of file, where the model has another."""
         kind = {UINT8: BYTES, UINT16: INTEGERS}.get(images.dtype)
-        if self.white is None or kind is None or self._scale.factor(kind) == 1:
+        if self.white is None or kind is None or self.scale.factor(kind) == 1:
             return None
         # Small numbers may be on the model's scale, whatever their type.
-        return kind if self._scale.factor(kind) > 1 or _largest(images) > self.white else None
+        return kind if self.scale.factor(kind) > 1 or _largest(images) > self.white else None
 
     def _is_for_larger_values(self, images: Any) -> bool:
         is_large = self.white == 255 and min(self.std) > _SMALL_DEVIATION
         return is_large and images.dtype.kind == "f" and 0 < _largest(images) <= 1
 
-    def _suited_to(self, images: Samples) -> Preprocessing:
+    def suited_to(self, images: Samples) -> Preprocessing:
         """One that makes files into images like these, which are trained on as they are."""
         found, is_small = self, self.white == 255 and max(self.std) <= _SMALL_DEVIATION
         if self._kind_to_convert(images) == BYTES:
@@ -199,12 +190,12 @@ class Preprocessing:
             return replace(found, size=(images.shape[2], images.shape[3]), crop=None)
         return found
 
-    def _prepared(self, images: AnyArray, tints: Array | None) -> Array:
+    def prepared(self, images: AnyArray, tints: Array | None) -> Array:
         """`tints` has each image's factors for brightness, saturation and contrast."""
-        prepared: Array = self._plans.run("preprocessing", self._record, (images, tints))
-        return prepared
+        made: Array = self._plans.run("preprocessing", self._record, (images, tints))
+        return made
 
-    def _restored(self, prepared: Array) -> Array:
+    def restored(self, prepared: Array) -> Array:
         """Prepared images as people should see them."""
         mean, std = (np.reshape(own, (-1, 1, 1)) for own in (self.mean, self.std))
         restored: Array = (prepared * std + mean) / (self.white or 1)

@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from plait.core.arrays import Array
 from plait.core.notices import listed, printable
 from plait.core.tables import table
 from plait.data.options import CLASSIFICATION, SEGMENTATION
+from plait.data.preprocessing import Preprocessing
 from plait.data.readers.reading import UNRELATED
-
-if TYPE_CHECKING:
-    from plait.data.dataset import Dataset, Split
-    from plait.data.source import Origin
+from plait.data.source import Origin
+from plait.data.split import Split
 
 _MOST_LINES, _MOST_NAMES, _MOST_CLASSES, _BRIEF_CLASSES = 20, 3, 200, 10
 _MASKS_AT_ONCE = 64
 
 
-def facts(data: Dataset) -> dict[str, Any]:
-    """As `plait data --json` prints them."""
-    given = {"train": data.train, "validation": data.validation, "test": data.test}
-    splits, source, how = {n: x for n, x in given.items() if x}, data._source, data.preprocessing
+def facts(
+    splits: Mapping[str, Split],
+    classes: Sequence[str],
+    how: Preprocessing,
+    ignored: int | None,
+    source: Origin | None,
+) -> dict[str, Any]:
+    train, labels = splits["train"], {n: _labels(source, n, x) for n, x in splits.items()}
+    counts = {n: np.bincount(x[x != ignored], minlength=len(classes)) for n, x in labels.items()}
     found: dict[str, Any] = {
         "layout": source.reading.layout if source else "arrays",
-        "task": SEGMENTATION if data.train.labels.ndim > 1 else CLASSIFICATION,
+        "task": SEGMENTATION if train.labels.ndim > 1 else CLASSIFICATION,
         "splits": {name: len(split) for name, split in splits.items()},
-        "classes": list(data.classes),
-        "counts": {name: _counts(data, name, split) for name, split in splits.items()},
-        "shape": list(data.train.images.shape[1:]),
+        "classes": list(classes),
+        "counts": {n: dict(zip(classes, x.tolist(), strict=False)) for n, x in counts.items()},
+        "shape": list(train.images.shape[1:]),
         "crop": how.crop,
         "white": how.white,
     }
@@ -49,24 +54,19 @@ def facts(data: Dataset) -> dict[str, Any]:
         "copies_with_other_labels": division.conflicts,
         "unscored": division.unscored,
         "unused": {reason: files for reason, files in source.reading.unused.items() if files},
-        "skipped": list(data.skipped),
+        "skipped": list(source.skipped),
     }
 
 
-def _counts(data: Dataset, name: str, split: Split) -> dict[str, int]:
-    """The images of each class or, with masks, those that show it."""
-    members = data._source and data._source.division.members.get(name)
+def _labels(source: Origin | None, name: str, split: Split) -> Array:
+    """The label of each image or, with masks, those that each image shows."""
+    members = source and source.division.members.get(name)
     if split.labels.ndim == 1:
-        labels = np.asarray(split.labels)
-    elif members and members[0].targets.present and members[1].sum() == len(split):
-        labels = np.concatenate([members[0].targets.present[n] for n in np.flatnonzero(members[1])])
-    else:
-        batches = (
-            split.labels[n : n + _MASKS_AT_ONCE] for n in range(0, len(split), _MASKS_AT_ONCE)
-        )
-        labels = np.concatenate([np.unique(mask) for batch in batches for mask in batch])
-    counts = np.bincount(labels[labels != data.ignore_index], minlength=len(data.classes))
-    return dict(zip(data.classes, counts.tolist(), strict=False))
+        return np.asarray(split.labels)
+    if members and members[0].targets.present and members[1].sum() == len(split):
+        return np.concatenate([members[0].targets.present[n] for n in np.flatnonzero(members[1])])
+    batches = (split.labels[n : n + _MASKS_AT_ONCE] for n in range(0, len(split), _MASKS_AT_ONCE))
+    return np.concatenate([np.unique(mask) for batch in batches for mask in batch])
 
 
 def text(found: dict[str, Any]) -> str:

@@ -76,7 +76,7 @@ def pooled(
     for name, part in parts.items():
         _check_alike(name, part, first, wishes)
     if isinstance(first.images, list):
-        own = model._scale if model and is_scored else None
+        own = model.scale if model and is_scored else None
         pools, found = _from_files(parts, frame, wishes, masks, own, skipped)
     else:
         channels = wishes.channels or first.images.shape[1]
@@ -93,13 +93,13 @@ def pooled(
         **{name: getattr(frame, name) for name in ("size", "crop", "interpolation", "alpha")},
         integer_white=found.integer_white,
         float_white=found.float_white,
-        _may_change=None,
+        may_change=None,
     )
     return Pools(pools, classes, ignored, index, preprocessing, skipped)
 
 
 def _scale_of(images: Any, model: Preprocessing | None) -> scale.Scale:
-    return (model._scale if model else scale.Scale())._replace(white=white_of(images))
+    return (model.scale if model else scale.Scale())._replace(white=white_of(images))
 
 
 def _check_alike(name: str, part: Part, first: Part, wishes: Wishes) -> None:
@@ -160,7 +160,7 @@ def _scale(
     notes: Collection[Note], model: Preprocessing | None, kept: scale.Scale | None
 ) -> scale.Scale:
     if kept is None:
-        return scale.measured(list(notes), model._scale if model else None)
+        return scale.measured(list(notes), model.scale if model else None)
     return kept._replace(white=255.0) if all(note.kind == BYTES for note in notes) else kept
 
 

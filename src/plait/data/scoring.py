@@ -12,7 +12,6 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import notify
 from plait.data import identity, loading, report
-from plait.data.dataset import Split
 from plait.data.division import divided
 from plait.data.framing import Wishes
 from plait.data.options import NONE, SEGMENTATION, Options, UnmatchedError, refusal, spelled
@@ -20,6 +19,7 @@ from plait.data.readers.reading import WHOLE, Reading
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pools, pooled
 from plait.data.source import Origin, recalled, split_of
+from plait.data.split import Split
 
 # These say what labels mean, and so hold for data in any layout.
 _MEANINGS = "ignore", "mask_values", "group_column"

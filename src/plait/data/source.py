@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,19 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.data import lazy
-from plait.data.dataset import Dataset, Split
-from plait.data.division import Division, divided
+from plait.data.division import Division
 from plait.data.options import NAMES, Options
 from plait.data.readers.reading import Reading
-from plait.data.readers.words import TEST, TRAIN, VALIDATION
+from plait.data.readers.words import TRAIN
 from plait.data.samples import Pool, Pools
+from plait.data.split import Split
 
 _BESIDE = "beside"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`share` is the option `hold_out`."""
+    """What `load` found out about the files. `share` is its option `hold_out`."""
 
     path: Path
     options: Options
@@ -34,29 +34,9 @@ class Origin:
     pools: Pools
     division: Division
 
-    def dataset(self) -> Dataset:
-        splits = {name: split_of(*own) for name, own in self.division.members.items()}
-        data = Dataset(
-            splits[TRAIN],
-            validation=splits.get(VALIDATION),
-            test=splits.get(TEST),
-            classes=self.pools.classes,
-            preprocessing=self.pools.preprocessing,
-            ignore_index=self.pools.ignore_index,
-        )
-        data.skipped, data._source = self.skipped, self
-        data._loaded = data.train, data.validation, data.test
-        return data
-
     @property
     def skipped(self) -> tuple[str, ...]:
         return *self.reading.skipped, *self.pools.skipped
-
-    def avoiding(self, record: Array, data: Dataset) -> Dataset:
-        """The data set, divided again so that none of the record's images is scored."""
-        again = replace(self, division=divided(self.pools.by_split, self.share, record)).dataset()
-        again.classes, again.preprocessing = data.classes, data.preprocessing
-        return again
 
     @property
     def trained_groups(self) -> list[str]:

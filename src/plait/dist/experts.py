@@ -10,8 +10,8 @@ from plait.core.errors import InvalidArgument
 from plait.dist.collectives import agree_on
 from plait.dist.mesh import Mesh
 from plait.graph import views
-from plait.graph.call import Recipe, call, call_all
-from plait.graph.nodes import Value
+from plait.graph.call import call, call_all
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record, record_all
 from plait.ops.activation import Unary, fused
 from plait.ops.checks import Blend, Tensor, float_type, parameter_type

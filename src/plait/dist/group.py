@@ -33,8 +33,8 @@ class MpiGroup(Transport):
 
     def __init__(self, communicator: Any, timeout: float, lock: threading.RLock) -> None:
         self.rank, self.size = communicator.rank, communicator.size
-        self._communicator, self._timeout, self._lock = communicator, timeout, lock
-        self._open = set()
+        self.communicator, self.timeout, self.lock = communicator, timeout, lock
+        self.pending = set()
 
     def __repr__(self) -> str:
         return f"Group(rank {self.rank} of {self.size})"
@@ -43,31 +43,31 @@ class MpiGroup(Transport):
         return self
 
     @property
-    def _failure(self) -> str | None:
+    def failure(self) -> str | None:
         return engine().failure
 
-    def _fail(self, message: str) -> NoReturn:
+    def fail(self, message: str) -> NoReturn:
         engine().fail(message)
 
-    def _give_up(self, who: str) -> NoReturn:
-        engine().give_up(who, self._timeout)
+    def give_up(self, who: str) -> NoReturn:
+        engine().give_up(who, self.timeout)
 
-    def _poll(self, who: str, is_done: Callable[[], bool]) -> None:
-        engine().poll(who, is_done, self._timeout)
+    def poll(self, who: str, is_done: Callable[[], bool]) -> None:
+        engine().poll(who, is_done, self.timeout)
 
-    def _start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
-        post = self._communicator.Isend if sends else self._communicator.Irecv
+    def start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
+        post = self.communicator.Isend if sends else self.communicator.Irecv
         ticket = engine().start(
             lambda: [post(part, rank, 0) for rank, array in messages for part in _messages(array)]
         )
-        self._open.add(ticket)
+        self.pending.add(ticket)
         return ticket
 
-    def _wait(self, who: str, ticket: int) -> None:
-        engine().wait(who, ticket, self._timeout)
-        self._open.discard(ticket)
+    def wait(self, who: str, ticket: int) -> None:
+        engine().wait(who, ticket, self.timeout)
+        self.pending.discard(ticket)
 
-    def _running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
+    def running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
         return functools.partial(self._run, _claim("; ".join(titles)), confirms)
 
     @contextmanager
@@ -75,29 +75,29 @@ class MpiGroup(Transport):
         """Ranks plan at different times, as their caches decide. So each run compares the plans."""
         with self._alone("a plan"):
             _compare("a plan", [self], claim)
-            earlier = set(self._open)
+            earlier = set(self.pending)
             try:
                 yield
             finally:
-                if self._open - earlier:
+                if self.pending - earlier:
                     engine().abandon("a run ended in the middle of its transfers")
             if confirms:
                 _compare("a plan", [self], _ENDED)
 
     @contextmanager
     def _alone(self, who: str) -> Iterator[None]:
-        if not self._lock.acquire(blocking=False):
+        if not self.lock.acquire(blocking=False):
             raise InvalidArgument(f"{who}: another thread is running a collective on this mesh")
         try:
             yield
         finally:
-            self._lock.release()
+            self.lock.release()
 
-    def _gathered(self, who: str, own: Array) -> Array:
+    def all_gather(self, who: str, own: Array) -> Array:
         every = np.empty((self.size, *own.shape), own.dtype)
         with self._alone(who):
-            ticket = engine().start(lambda: [self._communicator.Iallgather(own, every)])
-            engine().wait(who, ticket, self._timeout)
+            ticket = engine().start(lambda: [self.communicator.Iallgather(own, every)])
+            engine().wait(who, ticket, self.timeout)
         return every
 
 
@@ -114,7 +114,7 @@ def _compare(who: str, groups: Sequence[Group], claim: bytes, number: int = 0) -
     """Refuses claims that differ, and returns each rank's number."""
     every: Array = np.frombuffer(claim + np.int64(number).tobytes(), np.uint8)
     for group in groups:
-        every = group._gathered(who, every) if isinstance(group, MpiGroup) else every
+        every = group.all_gather(who, every) if isinstance(group, MpiGroup) else every
     claims, numbers = np.split(every.reshape(-1, len(claim) + 8), [len(claim)], 1)
     if (differs := (claims != claims[0]).any(1)).any():
         first, other = (_text(claims[n]) for n in (0, differs.argmax()))

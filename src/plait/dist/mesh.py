@@ -30,13 +30,13 @@ class Mesh:
     def __init__(
         self, *, ep: int = 1, tp: int = 1, comm: Any = None, timeout: float | None = None
     ) -> None:
-        self._lock, self._timeout = threading.RLock(), _checked_timeout(timeout)
+        common = _checked_timeout(timeout), threading.RLock()
         if comm is None and engine().ranks == 1 < launcher.ranks():
             raise CommError(
                 f"Mesh: the launcher started {launcher.ranks()} ranks, but MPI finds this one "
                 "alone; use the mpiexec of the MPI that mpi4py loads, or srun's option --mpi"
             )
-        self.world = world = self._copy("comm", comm, engine().mpi.COMM_WORLD)
+        self.world = world = _copy("comm", comm, engine().mpi.COMM_WORLD, *common)
         agree("Mesh", [world], f"ep={ep!r}, tp={tp!r}")
         _locate(world)
         ep, tp = options.integer("Mesh", "ep", ep), options.integer("Mesh", "tp", tp)
@@ -45,8 +45,8 @@ class Mesh:
                 f"Mesh: ep * tp is {ep * tp}, which must divide the {world.size} ranks; start a "
                 f"multiple of that, as with mpiexec -n {ep * tp}"
             )
-        self.tensor, self.expert = self._axis(world, 1, tp), self._axis(world, tp, ep)
-        self.data = self._axis(world, ep * tp, world.size // (ep * tp))
+        self.tensor, self.expert = _axis(world, 1, tp), _axis(world, tp, ep)
+        self.data = _axis(world, ep * tp, world.size // (ep * tp))
 
     @classmethod
     def from_communicators(
@@ -63,16 +63,16 @@ class Mesh:
         `world` has the ranks of all three together, by default the whole job.
         """
         mesh, mpi = cls.__new__(cls), engine().mpi
-        mesh._lock, mesh._timeout = threading.RLock(), _checked_timeout(timeout)
-        mesh.world = mesh._copy("world", world, mpi.COMM_WORLD)
+        common = _checked_timeout(timeout), threading.RLock()
+        mesh.world = _copy("world", world, mpi.COMM_WORLD, *common)
         given = {"expert": expert, "tensor": tensor, "data": data}
-        axes = {name: mesh._copy(name, own, mpi.COMM_SELF) for name, own in given.items()}
+        axes = {name: _copy(name, own, mpi.COMM_SELF, *common) for name, own in given.items()}
         mesh.expert, mesh.tensor, mesh.data = axes.values()
         agree("Mesh", [mesh.world], ", ".join(f"{name} {own.size}" for name, own in axes.items()))
         _locate(mesh.world)
         for a, b in ("expert", "tensor"), ("expert", "data"), ("tensor", "data"):
             with engine().calling():
-                shared = mpi.Group.Intersection(*(axes[n]._communicator.group for n in (a, b))).size
+                shared = mpi.Group.Intersection(*(axes[n].communicator.group for n in (a, b))).size
             if shared > 1:
                 raise InvalidArgument(
                     f"Mesh: the {a} and {b} groups share {shared} ranks; expected only this one"
@@ -97,25 +97,27 @@ class Mesh:
     def __deepcopy__(self, memo: Any) -> Mesh:
         return self
 
-    def _copy(self, name: str, given: Any, default: Any) -> MpiGroup:
-        """Our messages must never meet the caller's."""
-        source, copies = default if given is None else given, []
-        if not isinstance(source, engine().mpi.Intracomm) or not source:
-            raise InvalidArgument(f"Mesh: {name} is {given!r}; expected an mpi4py communicator")
 
-        def post() -> list[Any]:
-            copy, request = source.Idup()
-            copies.append(copy)
-            return [request]
+def _copy(name: str, given: Any, default: Any, timeout: float, lock: threading.RLock) -> MpiGroup:
+    """Our messages must never meet the caller's."""
+    source, copies = default if given is None else given, []
+    if not isinstance(source, engine().mpi.Intracomm) or not source:
+        raise InvalidArgument(f"Mesh: {name} is {given!r}; expected an mpi4py communicator")
 
-        engine().wait("Mesh", engine().start(post), self._timeout)
-        return MpiGroup(copies[0], self._timeout, self._lock)
+    def post() -> list[Any]:
+        copy, request = source.Idup()
+        copies.append(copy)
+        return [request]
 
-    def _axis(self, world: MpiGroup, stride: int, size: int) -> MpiGroup:
-        position = world.rank // stride % size
-        with engine().calling():
-            own = world._communicator.Split(world.rank - position * stride, position)
-        return MpiGroup(own, self._timeout, self._lock)
+    engine().wait("Mesh", engine().start(post), timeout)
+    return MpiGroup(copies[0], timeout, lock)
+
+
+def _axis(world: MpiGroup, stride: int, size: int) -> MpiGroup:
+    position = world.rank // stride % size
+    with engine().calling():
+        own = world.communicator.Split(world.rank - position * stride, position)
+    return MpiGroup(own, world.timeout, world.lock)
 
 
 def _locate(world: MpiGroup) -> None:
@@ -126,9 +128,9 @@ def _locate(world: MpiGroup) -> None:
     answers.rank = engine().rank
     with engine().calling():
         # The meshes of several parts of a job would each count from 0, and take the same GPUs.
-        if world._communicator.Compare(mpi.COMM_WORLD) == mpi.UNEQUAL:
+        if world.communicator.Compare(mpi.COMM_WORLD) == mpi.UNEQUAL:
             return
-        host = world._communicator.Split_type(mpi.COMM_TYPE_SHARED, answers.rank)
+        host = world.communicator.Split_type(mpi.COMM_TYPE_SHARED, answers.rank)
         # An MPI without shared memory finds every rank alone, and the launcher may know better.
         if host.size > 1 or launcher.ranks_on_this_host() == 1:
             answers.rank_on_this_host, answers.ranks_on_this_host = host.rank, host.size

@@ -71,11 +71,9 @@ class MixtureOfExperts(nn.Module):
         self.router = nn.Linear(features, experts, dtype=dtype)
         own, units, every = _part(experts, expert), _part(hidden, tensor), slice(None)
         kind = as_float_dtype(dtype, _WHO)
-        self.weight1 = _shard(
-            mesh, (experts, features, hidden), (own, every, units), features, kind
-        )
-        self.bias1 = _shard(mesh, (experts, hidden), (own, units), features, kind)
-        self.weight2 = _shard(mesh, (experts, hidden, features), (own, units, every), hidden, kind)
+        self.weight1 = shard(mesh, (experts, features, hidden), (own, every, units), features, kind)
+        self.bias1 = shard(mesh, (experts, hidden), (own, units), features, kind)
+        self.weight2 = shard(mesh, (experts, hidden, features), (own, units, every), hidden, kind)
         # It is added once the tokens are back, so every rank has it whole.
         self.bias2 = nn.Parameter(np.zeros((experts, features), kind))
 
@@ -135,7 +133,7 @@ def _part(count: int, group: Any) -> slice:
     return slice(count * group.rank // group.size, count * (group.rank + 1) // group.size)
 
 
-def _shard(
+def shard(
     mesh: Mesh | None, shape: tuple[int, ...], index: tuple[slice, ...], fan_in: int, dtype: DType
 ) -> nn.Parameter:
     """Each expert has a generator of its own, so the whole is the same on any mesh."""
@@ -147,7 +145,7 @@ def _shard(
         for expert in range(shape[0])[index[0]]
     ]
     parameter = nn.Parameter(np.stack(drawn))
-    parameter._shard = None if parameter.shape == shape else Shard(mesh, shape, index)
+    parameter.shard = None if parameter.shape == shape else Shard(mesh, shape, index)
     return parameter
 
 

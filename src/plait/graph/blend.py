@@ -61,7 +61,7 @@ def blended(
         pairs = zip(terms, factors, strict=True)
         new = record(Blend(), *(cast(value, kind) for pair in pairs for value in pair))
     new = cast(new, dtype)
-    new._order = result._order
+    new.order = result.order
     return new
 
 

@@ -2,36 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from plait.core import upward
 from plait.core.dtypes import HALVES
 from plait.core.errors import InvalidArgument
 from plait.graph import trace
 from plait.graph.blend import Into, blend_factors, blended
 from plait.graph.kinds import wide
-from plait.graph.nodes import Op, Value
-
-
-class Recipe(NamedTuple):
-    """A function that checks its inputs and records operators, which are differentiated one by one.
-
-    It is called as `function(name, *options, *inputs)`, with the optional inputs as keywords.
-    """
-
-    name: str
-    function: Callable[..., Value | Sequence[Value]]
-    options: tuple[Any, ...] = ()
-    in_place: bool = False
-    leading_input: int = 0
-    selects: bool = False
-    keywords: tuple[str, ...] = ()
-
-
-class Runtime:
-    """The runtime puts its function here, so that operators need not import it."""
-
-    run: ClassVar[Callable[[Op | Recipe, Sequence[Any], Sequence[Into]], Sequence[Any]]]
+from plait.graph.nodes import Op, Recipe, Value
 
 
 def call(
@@ -58,7 +38,8 @@ def call_all(
         op, inputs = op._replace(keywords=tuple(given)), [*inputs, *given.values()]
     current = trace.active()
     if current is None:
-        return Runtime.run(op, inputs, into)
+        results: Sequence[Any] = upward.module("runtime.eager").run(op, inputs, into)
+        return results
 
     def values(sources: Sequence[Any]) -> list[Value]:
         return [current.value_of(source, op.name) for source in sources]

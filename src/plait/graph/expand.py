@@ -44,7 +44,7 @@ def expand(graph: Dataflow, strides: Sequence[Strides], matrix_units: bool) -> D
     with tracing(_Expansion(matrix_units)) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
         for value, own in zip(trace.inputs, strides, strict=True):
-            value._order = order_of(own)
+            value.order = order_of(own)
         for node in graph.nodes:
             trace.label, trace.layer = node.label, node.layer
             results = trace.add(node.op, [new[value] for value in node.inputs])

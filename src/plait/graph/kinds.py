@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
+
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOAT64, HALVES, DType, widened
 from plait.core.errors import InvalidArgument
@@ -184,14 +186,10 @@ def added(parts: Sequence[Value]) -> Value:
 
 
 def broadcast_shape(who: str, shapes: Sequence[Shape]) -> Shape:
-    """The shape that NumPy's rule gives."""
-    rank = max(map(len, shapes))
-    result = []
-    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        if len(longer := set(sizes) - {1}) > 1:
-            raise InvalidArgument(
-                f"{who}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted from "
-                "the last axis, sizes must be equal or 1"
-            )
-        result.append(longer.pop() if longer else 1)
-    return tuple(result)
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InvalidArgument(
+            f"{who}: shapes {' and '.join(map(str, shapes))} do not broadcast; counted from the "
+            "last axis, sizes must be equal or 1, and their product at most 2**56"
+        ) from None

@@ -204,7 +204,7 @@ class _Chooser:
         return self._copies[value, order]
 
     def _copy(self, value: Value, tensor: Tensor) -> Value:
-        copy = Value(*value.type, value._origin)
+        copy = Value(*value.type, value.trace)
         self.tensors[copy] = tensor
         self.nodes.append(Node(Cast(value.dtype), (value,), (copy,), "copy"))
         return copy

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypeAlias
 
@@ -26,13 +26,11 @@ class Type(NamedTuple):
 class Value(Syntax):
     """A tensor while a function is traced: a shape and a type, but no data."""
 
-    __slots__ = ("_order", "_origin", "dtype", "shape")
+    __slots__ = ("dtype", "order", "shape", "trace")
 
-    def __init__(self, shape: Shape, dtype: DType, origin: object) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self._origin = origin  # The trace that it belongs to.
-        self._order: Order | None = None  # Its memory order, if that is fixed from outside.
+    def __init__(self, shape: Shape, dtype: DType, trace: object) -> None:
+        self.shape, self.dtype, self.trace = shape, dtype, trace
+        self.order: Order | None = None  # Its memory order, if that is fixed from outside.
 
     @property
     def ndim(self) -> int:
@@ -120,6 +118,21 @@ class Op(ABC):
 @functools.cache
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().lstrip("_")
+
+
+class Recipe(NamedTuple):
+    """A function that checks its inputs and records operators, which are differentiated one by one.
+
+    It is called as `function(name, *options, *inputs)`, with the optional inputs as keywords.
+    """
+
+    name: str
+    function: Callable[..., Value | Sequence[Value]]
+    options: tuple[Any, ...] = ()
+    in_place: bool = False
+    leading_input: int = 0
+    selects: bool = False
+    keywords: tuple[str, ...] = ()
 
 
 class IndexLimit(NamedTuple):

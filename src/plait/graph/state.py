@@ -19,17 +19,17 @@ looked_at: ContextVar[list["State"] | None] = ContextVar("looked_at", default=No
 class State(Syntax):
     """One buffer that never moves, shared by every plan that reads or updates it.
 
-    Only `load` and a plan's updates write it, and both then replace `_version`. Plans on a GPU
+    Only `load` and a plan's updates write it, and both then replace `version`. Plans on a GPU
     share one copy there. Each side is brought up to date when it is next used.
     """
 
-    _version = object()
-    _loads = 0  # How many state dicts it has been loaded from.
+    version = object()
+    loads = 0  # How many state dicts it has been loaded from.
     _copy: DeviceArray | None = None
     _copied: object = None  # The version that the copy holds.
     _is_behind = False  # Whether only the copy holds it.
     # For one that was split off another: that one, or the constant, which older state dicts have.
-    _former: "State | Array | None" = None
+    former: "State | Array | None" = None
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         source = arrays.as_array(initial, type(self).__name__)
@@ -59,7 +59,7 @@ class State(Syntax):
     def dtype(self) -> DType:
         return self._spec.dtype
 
-    def _on_the_host(self) -> int:
+    def host_address(self) -> int:
         """The address of its current contents."""
         if self._is_behind:
             self._catch_up()
@@ -70,19 +70,19 @@ class State(Syntax):
             self._buffer[...] = self._copy.numpy()
             self._is_behind = False
 
-    def _on(self, gpu: Accelerator) -> DeviceArray:
-        if self._copy is None or self._copy._gpu is not gpu:
+    def gpu_copy(self, gpu: Accelerator) -> DeviceArray:
+        if self._copy is None or self._copy.region.gpu is not gpu:
             self._catch_up()
             self._copied = None
             self._copy = gpu.empty(self.shape, self.dtype, self._spec.strides, "a parameter")
-        if self._copied is not self._version:
+        if self._copied is not self.version:
             gpu.upload(self._buffer, self._copy)
-            self._copied = self._version
+            self._copied = self.version
         return self._copy
 
-    def _written(self, *, on_a_gpu: bool) -> None:
-        self._version, self._is_behind = object(), on_a_gpu
-        self._copied = self._version if on_a_gpu else None
+    def note_write(self, *, on_a_gpu: bool) -> None:
+        self.version, self._is_behind = object(), on_a_gpu
+        self._copied = self.version if on_a_gpu else None
 
     @property
     def value(self) -> Array:
@@ -94,19 +94,19 @@ class State(Syntax):
         view.flags.writeable = False
         return view
 
-    def _accepts(self, array: Array) -> bool:
+    def accepts(self, array: Array) -> bool:
         same_kind = (array.dtype in FLOATS) == (self.dtype in FLOATS)
         return array.shape == self.shape and same_kind
 
     def load(self, source: Any) -> None:
         """Replaces the contents with an array of the same shape, converting its type."""
         array = arrays.as_array(source, "load")
-        if not self._accepts(array):
+        if not self.accepts(array):
             raise InvalidArgument(f"{self!r} cannot be loaded from {array.dtype} {array.shape}")
         try:
             self._buffer[...] = array
         finally:
-            self._written(on_a_gpu=False)
+            self.note_write(on_a_gpu=False)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.dtype}, {self.shape})"

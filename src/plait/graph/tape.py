@@ -49,15 +49,15 @@ class _Shelved(State):
         self._spec = Spec(*value.type, dense_strides(value.shape, channels_last(value.ndim)))
         self._shelf, self._offset = shelf, offset
 
-    def _on_the_host(self) -> int:
+    def host_address(self) -> int:
         memory = self._shelf.memory
         assert isinstance(memory, np.ndarray)
         return address(memory) + self._offset
 
-    def _on(self, gpu: Accelerator) -> DeviceArray:
+    def gpu_copy(self, gpu: Accelerator) -> DeviceArray:
         memory = self._shelf.memory
         assert isinstance(memory, DeviceArray)
-        return memory._window(self._offset, self.shape, self.dtype, self._spec.strides)
+        return memory.region.window(self._offset, self.shape, self.dtype, self._spec.strides)
 
 
 class Tape:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from plait.core import options
 from plait.core.arrays import as_array, strides_of
 from plait.core.errors import Error, InvalidArgument
 from plait.core.layout import order_of
-from plait.graph.nodes import Dataflow, Node, Op, Type, Value
+from plait.graph.nodes import Dataflow, Node, Op, Recipe, Type, Value
 from plait.graph.state import State
-
-if TYPE_CHECKING:
-    from plait.graph.call import Recipe
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active = _active.get
@@ -72,7 +69,6 @@ class Trace:
         self.label = ""
         self.forward: Node | None = None
         self.layer: str | None = None
-        self.note: Any = None  # What the traced function leaves for whoever runs its plan.
         # Converts the inputs of each public operator, which it knows by name: mixed precision.
         self.converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None = None
         self._replaced: dict[State, Value] = {}
@@ -84,7 +80,7 @@ class Trace:
     def value_of(self, source: Any, who: str) -> Value:
         """The value that stands for a value, a state or an array."""
         if isinstance(source, Value):
-            if source._origin is not self:
+            if source.trace is not self:
                 raise escaped(source, who)
             return source
         if not isinstance(source, State):
@@ -179,7 +175,8 @@ class Trace:
 
 def _caller() -> tuple[CodeType, int]:
     """The innermost code outside the operators, and its instruction."""
-    frame = sys._getframe()
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
         ("plait.graph.", "plait.ops")
     ):

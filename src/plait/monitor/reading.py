@@ -19,8 +19,8 @@ from plait.core.extras import require
 from plait.monitor.columns import columns
 from plait.monitor.series import Series
 from plait.monitor.shapes import checked
-from plait.train.log.events import EVENTS, FORMAT
-from plait.train.run_folder import LOG
+from plait.train.log.events import FORMAT
+from plait.train.storage.run_folder import EVENTS, LOG
 
 _CHUNK, _LONGEST_LINE = 1 << 18, 1 << 28
 # A live run writes every five seconds.

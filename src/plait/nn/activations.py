@@ -20,7 +20,7 @@ from plait.ops.checks import Tensor
 class Identity(Pointwise):
     """x."""
 
-    _operator = ops.identity
+    operator = ops.identity
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class ReLU(Pointwise):
 
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.relu
+    operator = ops.relu
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class LeakyReLU(Pointwise):
     """max(0, x) + slope * min(0, x)."""
 
     slope: float = 0.01
-    _operator = ops.leaky_relu
+    operator = ops.leaky_relu
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class ClippedReLU(Pointwise):
     ceiling: float = 6.0
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.clipped_relu
+    operator = ops.clipped_relu
 
 
 @dataclass(eq=False)
@@ -55,25 +55,25 @@ class ELU(Pointwise):
     """x where x > 0, else coefficient * (e**x - 1)."""
 
     coefficient: float = 1.0
-    _operator = ops.elu
+    operator = ops.elu
 
 
 class Sigmoid(Pointwise):
     """1 / (1 + e**-x)."""
 
-    _operator = ops.sigmoid
+    operator = ops.sigmoid
 
 
 class Tanh(Pointwise):
     """The hyperbolic tangent."""
 
-    _operator = ops.tanh
+    operator = ops.tanh
 
 
 class SiLU(Pointwise):
     """x * sigmoid(x)."""
 
-    _operator = ops.silu
+    operator = ops.silu
 
 
 @dataclass(eq=False)
@@ -81,13 +81,13 @@ class GELU(Pointwise):
     """x times the normal distribution function at x, or its "tanh" form."""
 
     approximate: str = "none"
-    _operator = ops.gelu
+    operator = ops.gelu
 
 
 class FastGELU(Pointwise):
     """x * sigmoid(1.702 x)."""
 
-    _operator = ops.fast_gelu
+    operator = ops.fast_gelu
 
 
 @dataclass(eq=False)
@@ -97,7 +97,7 @@ class Softmax(Plain):
     _: KW_ONLY
     mode: str = "channel"
     algorithm: str = "accurate"
-    _operator = ops.softmax
+    operator = ops.softmax
 
 
 class PReLU(Module):
@@ -134,7 +134,7 @@ class Threshold(Module):
 
 
 _BY_NAME: dict[str, Any] = {
-    kind._operator.__name__: kind
+    kind.operator.__name__: kind
     for kind in (Identity, ReLU, LeakyReLU, ClippedReLU, ELU, Sigmoid, Tanh, SiLU, GELU, FastGELU)
 } | {"prelu": PReLU, "threshold": Threshold}
 

@@ -10,31 +10,31 @@ from plait.nn.plain import Plain, Pointwise
 class Add(Plain):
     """a + b."""
 
-    _operator = ops.add
+    operator = ops.add
 
 
 class Subtract(Plain):
     """a - b."""
 
-    _operator = ops.subtract
+    operator = ops.subtract
 
 
 class Multiply(Plain):
     """a * b."""
 
-    _operator = ops.multiply
+    operator = ops.multiply
 
 
 class Divide(Plain):
     """a / b."""
 
-    _operator = ops.divide
+    operator = ops.divide
 
 
 class Matmul(Plain):
     """a @ b."""
 
-    _operator = ops.matmul
+    operator = ops.matmul
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Minimum(Plain):
 
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.minimum
+    operator = ops.minimum
 
 
 @dataclass(eq=False)
@@ -52,37 +52,37 @@ class Maximum(Plain):
 
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.maximum
+    operator = ops.maximum
 
 
 class Absolute(Pointwise):
     """|x|."""
 
-    _operator = ops.absolute
+    operator = ops.absolute
 
 
 class Sqrt(Pointwise):
     """The square root."""
 
-    _operator = ops.sqrt
+    operator = ops.sqrt
 
 
 class Exp(Pointwise):
     """e**x."""
 
-    _operator = ops.exp
+    operator = ops.exp
 
 
 class Log(Pointwise):
     """The natural logarithm."""
 
-    _operator = ops.log
+    operator = ops.log
 
 
 class StopGradient(Pointwise):
     """x, as a constant: no gradient flows back through it."""
 
-    _operator = ops.stop_gradient
+    operator = ops.stop_gradient
 
 
 @dataclass(eq=False)
@@ -94,4 +94,4 @@ class Reduce(Plain):
     axes: int | Sequence[int] | None = None
     keepdims: bool = False
     propagate_nan: bool = True
-    _operator = ops.reduce
+    operator = ops.reduce

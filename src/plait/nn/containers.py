@@ -61,7 +61,7 @@ class _Layers(Module):
     def __len__(self) -> int:
         return len(self.layers)
 
-    def _parts(self) -> Mapping[str, Any]:
+    def __plait_parts__(self) -> Mapping[str, Any]:
         others = {name: part for name, part in vars(self).items() if name != "layers"}
         return {str(n): layer for n, layer in enumerate(self.layers)} | others
 

@@ -21,7 +21,7 @@ class NumpyLayer(Module):
     gradient of each array, or None for one that has none.
     """
 
-    _untraced = "forward", "backward", "inference"
+    __plait_untraced__ = "forward", "backward", "inference"
 
     def shape(self, *specs: Any) -> Any:
         """The result's shape or `plait.Spec`, or a tuple of them. By default the first input's."""
@@ -34,10 +34,12 @@ class NumpyLayer(Module):
         """What `predict` and `evaluate` run in place of `forward`. By default the same."""
         return self.forward(*args)
 
-    def _parts(self) -> Mapping[str, Any]:
+    def __plait_parts__(self) -> Mapping[str, Any]:
         """What its methods keep on it while they run must not make the model be traced again."""
         kept = vars(self).get(_KEPT, ())
-        return {name: x for name, x in super()._parts().items() if name not in (_KEPT, *kept)}
+        return {
+            name: x for name, x in super().__plait_parts__().items() if name not in (_KEPT, *kept)
+        }
 
     def _noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

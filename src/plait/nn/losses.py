@@ -59,7 +59,7 @@ class CrossEntropy(Loss):
 class MSE(Plain, Loss):
     """The mean squared error."""
 
-    _operator = ops.mse
+    operator = ops.mse
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Huber(Plain, Loss):
     """Half the squared error up to `delta`, and growing linearly beyond it."""
 
     delta: float = 1.0
-    _operator = ops.huber
+    operator = ops.huber
 
     def __post_init__(self) -> None:
         checked_huber("Huber", self.delta)
@@ -76,7 +76,7 @@ class Huber(Plain, Loss):
 class BinaryCrossEntropy(Plain, Loss):
     """The cross-entropy of sigmoid(logits), for targets from 0 to 1."""
 
-    _operator = ops.binary_cross_entropy
+    operator = ops.binary_cross_entropy
 
 
 @dataclass(eq=False)
@@ -86,7 +86,7 @@ class GANLoss(Plain, Loss):
     kind: str = "non_saturating"
     _: KW_ONLY
     generator: bool = False
-    _operator = ops.gan_loss
+    operator = ops.gan_loss
 
     def __post_init__(self) -> None:
         checked_gan("GANLoss", self.kind, self.generator)

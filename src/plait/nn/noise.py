@@ -27,9 +27,9 @@ class Random(Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        return self._disturb(x, **self._stream())
+        return self._disturb(x, **self.next_draw())
 
-    def _stream(self) -> dict[str, Any]:
+    def next_draw(self) -> dict[str, Any]:
         """The seed and the offset of one use."""
         offset = trace.current().value_of(self.offset, "offset")
         self.offset.advance()

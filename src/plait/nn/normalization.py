@@ -17,7 +17,7 @@ from plait.graph.state import State
 from plait.graph.views import full
 from plait.nn.module import Module
 from plait.nn.parts import Counter, Parameter, checked_shape
-from plait.nn.passes import current_spread
+from plait.nn.passes import current_pass, current_spread
 from plait.nn.plain import Plain
 from plait.ops.batch_norm import checked_options
 from plait.ops.batch_norm_parts import updated_by_count
@@ -32,10 +32,6 @@ class BatchNorm(Module):
     makes them the average of all batches. In the mode "per_activation", `channels` is the shape of
     a sample.
     """
-
-    # Whether the first batches count fully, so that a short run's statistics owe nothing to the
-    # 0 and 1 that they start from. PyTorch's do.
-    _forgets_its_start = False
 
     def __init__(
         self,
@@ -67,9 +63,8 @@ class BatchNorm(Module):
         if learns:
             factor = share = 1 / cast(self.num_batches_tracked.advance(), FLOAT64)
             if self.momentum is not None:
-                factor = (
-                    ops.maximum(share, self.momentum) if self._forgets_its_start else self.momentum
-                )
+                warms_up = (now := current_pass()) and now.warms_up_batch_norm
+                factor = ops.maximum(share, self.momentum) if warms_up else self.momentum
             if is_spread_over_ranks():  # The call above has checked the arguments, and is dropped.
                 return over_the_ranks(
                     x, self.weight, self.bias, running, factor, self.eps, self.mode
@@ -117,4 +112,4 @@ class LRN(Plain):
     alpha: float = 1e-4
     beta: float = 0.75
     k: float = 2.0
-    _operator = ops.lrn
+    operator = ops.lrn

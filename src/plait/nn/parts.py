@@ -50,7 +50,7 @@ class Parameter(State):
     """
 
     frozen = False
-    _shard: Shard | None = None
+    shard: Shard | None = None
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:
         if (dtype := as_array(initial, "Parameter").dtype) not in FLOATS:
@@ -77,9 +77,11 @@ def _next(count: Term) -> Term:
 
 
 class HasParts:
-    _untraced: ClassVar[tuple[str, ...]] = ()  # The methods that run at every step.
+    """The odd names keep clear of the attributes of users' own modules."""
 
-    def _parts(self) -> Mapping[str, Any]:
+    __plait_untraced__: ClassVar[tuple[str, ...]] = ()  # The methods that run at every step.
+
+    def __plait_parts__(self) -> Mapping[str, Any]:
         """The attributes, under the names that their parameters' names start with."""
         return _attributes(self)
 
@@ -105,7 +107,7 @@ def walk(model: object) -> list[tuple[str, Any]]:
     """Every module and every leaf below `model`, with its dotted name."""
     found: list[tuple[str, Any]] = []
     if isinstance(model, HasParts):
-        _visit("", model._parts().items(), (id(model),), found)
+        _visit("", model.__plait_parts__().items(), (id(model),), found)
     return found
 
 
@@ -132,7 +134,7 @@ def _visit(
         else:
             found.append((name, part))
             if isinstance(part, HasParts):
-                _visit(name + ".", part._parts().items(), (*above, id(part)), found)
+                _visit(name + ".", part.__plait_parts__().items(), (*above, id(part)), found)
             elif isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part):
                 _visit(name + ".", _attributes(part).items(), (*above, id(part)), found)
 

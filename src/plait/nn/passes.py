@@ -26,6 +26,7 @@ class Pass(NamedTuple):
     training: bool
     paths: dict[int, str]
     watcher: Watcher | None
+    warms_up_batch_norm: bool
 
 
 _pass: ContextVar[Pass | None] = ContextVar("pass", default=None)
@@ -36,10 +37,17 @@ def current_pass() -> Pass | None:
 
 
 @contextmanager
-def passing(model: object, *, training: bool, watcher: Watcher | None = None) -> Iterator[None]:
+def passing(
+    model: object,
+    *,
+    training: bool,
+    watcher: Watcher | None = None,
+    warm_up_batch_norm: bool = False,
+) -> Iterator[None]:
     """Modules that are called in this block are parts of `model`."""
-    now, parts, is_outermost = trace.current(), walk(model), _pass.get() is None
-    token = _pass.set(Pass(training, {id(x): name for name, x in reversed(parts)}, watcher))
+    now, is_outermost = trace.current(), _pass.get() is None
+    paths = {id(part): name for name, part in reversed(walk(model))}
+    token = _pass.set(Pass(training, paths, watcher, warm_up_batch_norm))
     try:
         with following(model, now) if now.is_for_a_cache and is_outermost else nullcontext():
             yield

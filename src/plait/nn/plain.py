@@ -15,14 +15,14 @@ from plait.runtime.plan import check_arity
 
 @dataclass(eq=False)
 class Plain(Module):
-    """Calls `_operator`, with the fields as its keywords."""
+    """Calls `operator`, with the fields as its keywords."""
 
-    _operator: ClassVar[Callable[..., Any]]
+    operator: ClassVar[Callable[..., Any]]
 
     def forward(self, *inputs: Tensor) -> Any:
         options = {field.name: getattr(self, field.name) for field in fields(self)}
-        check_arity(type(self).__name__, type(self)._operator, *inputs, **options)
-        return type(self)._operator(*inputs, **options)
+        check_arity(type(self).__name__, type(self).operator, *inputs, **options)
+        return type(self).operator(*inputs, **options)
 
 
 class Pointwise(Plain):

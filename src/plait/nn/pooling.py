@@ -22,7 +22,7 @@ class MaxPool(_Windows):
 
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.max_pool
+    operator = ops.max_pool
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class AvgPool(_Windows):
 
     _: KW_ONLY
     count_padding: bool = False
-    _operator = ops.avg_pool
+    operator = ops.avg_pool
 
 
 @dataclass(eq=False)
@@ -40,13 +40,13 @@ class GlobalMaxPool(Plain):
 
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.global_max_pool
+    operator = ops.global_max_pool
 
 
 class GlobalAvgPool(Plain):
     """The mean of each map. The spatial axes stay, with size 1."""
 
-    _operator = ops.global_avg_pool
+    operator = ops.global_avg_pool
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class AdaptiveMaxPool(Plain):
     size: PerAxis
     _: KW_ONLY
     propagate_nan: bool = True
-    _operator = ops.adaptive_max_pool
+    operator = ops.adaptive_max_pool
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class AdaptiveAvgPool(Plain):
     """Average pooling with windows that are placed so that the maps come out at `size`."""
 
     size: PerAxis
-    _operator = ops.adaptive_avg_pool
+    operator = ops.adaptive_avg_pool
 
 
 @dataclass(eq=False)
@@ -75,4 +75,4 @@ class Resize(Plain):
     _: KW_ONLY
     mode: str = "nearest"
     align_corners: bool = False
-    _operator = ops.resize
+    operator = ops.resize

@@ -41,7 +41,7 @@ class Transpose(Plain):
     """Axis n of the result is axis `axes[n]` of the input."""
 
     axes: Sequence[int]
-    _operator = ops.transpose
+    operator = ops.transpose
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Slice(Plain):
     """x[index], for an index such as `np.s_[:, :, 1:-1]`."""
 
     index: Any
-    _operator = ops.slice
+    operator = ops.slice
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Pad(Plain):
     padding: Padding
     _: KW_ONLY
     value: float = 0.0
-    _operator = ops.pad
+    operator = ops.pad
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Cast(Pointwise):
     """Converts to `dtype`."""
 
     dtype: DTypeLike
-    _operator = ops.cast
+    operator = ops.cast
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class Split(Plain):
     parts: int | Sequence[int]
     _: KW_ONLY
     axis: int = 1
-    _operator = ops.split
+    operator = ops.split
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class Swap(Plain):
     every: int | None = None
     start: int = 0
     halves: tuple[str, str] | None = None
-    _operator = ops.swap
+    operator = ops.swap
 
 
 @dataclass(eq=False)
@@ -98,7 +98,7 @@ class SpaceToBatch(Plain):
     tile: PerAxis
     _: KW_ONLY
     stride: PerAxis | None = None
-    _operator = ops.space_to_batch
+    operator = ops.space_to_batch
 
 
 class BatchToSpace(Module):

@@ -42,12 +42,12 @@ def state_dict(parts: Parts) -> dict[str, Array]:
 def _inherited(states: Mapping[str, State], given: Mapping[str, Array]) -> dict[str, Array]:
     """The entries for states that were split off another, if none of its copies has its own."""
     entries = {states[name]: array for name, array in given.items()}
-    split = {id(state._former) for state in entries}
+    split = {id(state.former) for state in entries}
     found = {}
     for name, state in states.items():
         source: State | Array | None = state
         while isinstance(source, State) and source not in entries:
-            source = None if id(source._former) in split else source._former
+            source = None if id(source.former) in split else source.former
         if source is not None and source is not state:
             found[name] = entries[source] if isinstance(source, State) else source
     return found
@@ -68,7 +68,7 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     for name, state in states.items():
         if name not in given:
             problems += [] if isinstance(state, Counter) else [f"{name!r} is missing"]
-        elif not state._accepts(given[name]):
+        elif not state.accepts(given[name]):
             problems.append(
                 f"{name!r} is {given[name].dtype} {given[name].shape}, "
                 f"not {state.dtype} {state.shape}"
@@ -82,4 +82,4 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
         raise InvalidArgument(f"{who}: {'; '.join(problems[:8])}{more}")
     for name, array in given.items():
         states[name].load(array)
-        states[name]._loads += 1
+        states[name].loads += 1

@@ -13,7 +13,6 @@ from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Elementwise, Map, wide
 from plait.graph.nodes import Gradients, Node, Value
-from plait.graph.syntax import MEANINGS
 from plait.graph.trace import record_all
 from plait.graph.views import unbroadcast
 from plait.ops.activation import Unary
@@ -222,12 +221,10 @@ def _scalar(op: Binary, number: Any, partner: Tensor) -> Any:
         raise op.refuse("the number is too large for any float type") from None
 
 
-def _power(x: Tensor, exponent: Any) -> Tensor:
+def power(x: Tensor, exponent: Any) -> Tensor:
+    """`x ** exponent`, by squaring."""
     result = x
     for bit in f"{options.integer('**', 'the exponent', exponent):b}"[1:]:
         result = multiply(result, result)
         result = multiply(result, x) if bit == "1" else result
     return result
-
-
-MEANINGS.update({"**": _power, "+": add, "-": subtract, "*": multiply, "/": divide})

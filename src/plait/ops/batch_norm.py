@@ -7,9 +7,9 @@ from plait.core import options
 from plait.core.dtypes import widened
 from plait.core.errors import InvalidArgument
 from plait.graph.blend import Into
-from plait.graph.call import Recipe, call_all, places
+from plait.graph.call import call_all, places
 from plait.graph.kinds import cast, wide
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record, record_all
 from plait.ops.activation import Backward, Fused, Unary, activated, fused
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type

@@ -8,10 +8,10 @@ import numpy as np
 from plait.core import options
 from plait.core.dtypes import FLOAT64, widened
 from plait.core.errors import InvalidArgument
-from plait.graph.call import Recipe, call, call_all, places
+from plait.graph.call import call, call_all, places
 from plait.graph.formula import Term, where
 from plait.graph.kinds import cast, mapped
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record_all
 from plait.ops.batch_norm import Statistics, checked_inputs, checked_options, checked_statistics
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type, type_of

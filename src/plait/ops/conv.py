@@ -11,9 +11,9 @@ from plait.core.dtypes import BYTES, FLOAT32, FLOAT64, INT8, DType, as_dtype
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
 from plait.graph import views
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.kinds import cast
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
 from plait.ops.activation import Fused, Unary, activated, fused
 from plait.ops.checks import (

@@ -9,10 +9,10 @@ from plait.core import options
 from plait.core.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.graph import views
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Composite, Elementwise, Map, Reduce, cast, mapped, sums, wide
-from plait.graph.nodes import Gradients, IndexLimit, Node, Type, Value
+from plait.graph.nodes import Gradients, IndexLimit, Node, Recipe, Type, Value
 from plait.graph.trace import current, record, record_all
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pulled_back
 from plait.ops.ranks.collectives import AllReduce

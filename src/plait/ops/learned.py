@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from plait.core.errors import InvalidArgument
 from plait.graph import views
-from plait.graph.call import Recipe, call, call_all, places
+from plait.graph.call import call, call_all, places
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Elementwise, Map, wide
-from plait.graph.nodes import Gradients, Node, Value
+from plait.graph.nodes import Gradients, Node, Recipe, Value
 from plait.graph.trace import record, record_all
 from plait.ops.checks import Blend, Tensor, float_type, only, parameter_type, pulled_back
 

@@ -9,10 +9,10 @@ from plait.core import options
 from plait.core.dtypes import INTEGERS, widened
 from plait.core.errors import InvalidArgument
 from plait.graph import views
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Elementwise, Map, cast, wide
-from plait.graph.nodes import Gradients, Node, Value
+from plait.graph.nodes import Gradients, Node, Recipe, Value
 from plait.graph.trace import record, record_all
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pulled_back
 from plait.ops.reduce import reduce

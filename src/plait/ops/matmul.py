@@ -9,10 +9,9 @@ from plait.core.dtypes import widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, row_major
 from plait.graph import views
-from plait.graph.call import Recipe, call, call_all, places
+from plait.graph.call import call, call_all, places
 from plait.graph.kinds import Anchor, broadcast_shape, cast
-from plait.graph.nodes import Gradients, Node, Type, Value
-from plait.graph.syntax import MEANINGS
+from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
 from plait.graph.trace import record
 from plait.ops.checks import Blend, Tensor, float_type, only, pulled_back
 
@@ -81,6 +80,3 @@ def matmul_backward(
     """(da, db). `blend` goes with da, and `parameter_blend` with db."""
     recipe = Recipe("matmul_backward", _matmul_backward)
     return tuple(call_all(recipe, (a, b, dy), places(recipe.name, out, [blend, parameter_blend])))
-
-
-MEANINGS["@"] = matmul

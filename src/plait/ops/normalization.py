@@ -226,7 +226,7 @@ class BatchNormBackward(Normalization):
 
 def _channel_groups(x: Value) -> list[range]:
     """Where channels lie apart, a few go through both stages while they are still in cache."""
-    if x._order != row_major(x.ndim) or math.prod(x.shape[2:]) < _LONG_MAP:
+    if x.order != row_major(x.ndim) or math.prod(x.shape[2:]) < _LONG_MAP:
         return []
     channels = range(x.shape[1])
     step = max(_CACHED_BYTES * len(channels) // max(x.size * x.dtype.itemsize, 1), 1)

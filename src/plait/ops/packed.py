@@ -12,10 +12,10 @@ from plait.core.dtypes import BYTES, FLOAT64, FLOATS, DType
 from plait.core.errors import InvalidArgument
 from plait.core.layout import row_major
 from plait.graph import views
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import mapped
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
 from plait.ops.checks import Tensor
 
@@ -43,7 +43,7 @@ def _pack(who: str, width: int, x: Value) -> Value:
         )
     split = views.reshape(x, (x.shape[0], x.shape[1] // width, width, *x.shape[2:]))
     y = record(views.Transpose((0, 1, *range(3, split.ndim), 2)), split)
-    y._order = row_major(y.ndim)
+    y.order = row_major(y.ndim)
     return y
 
 

@@ -14,10 +14,9 @@ from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
 from plait.graph import views
-from plait.graph.call import Recipe, call, call_all, places
+from plait.graph.call import call, call_all, places
 from plait.graph.kinds import Composite
-from plait.graph.nodes import Gradients, Node, Type, Value
-from plait.graph.syntax import MEANINGS
+from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
 from plait.graph.trace import record
 from plait.graph.views import Assemble, Box, Slice
 from plait.ops.checks import (
@@ -84,9 +83,6 @@ def slice_backward(
     shape = options.shape(who, "input_shape", input_shape)
     recipe = Recipe(who, _slice_backward, (shape, *_selection(who, shape, index)))
     return call(recipe, dy, out=out, blend=blend)
-
-
-MEANINGS["[]"] = slice
 
 
 def _pad(who: str, pairs: Sequence[tuple[int, int]], fill: str, x: Value) -> Value:

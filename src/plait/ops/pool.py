@@ -11,9 +11,9 @@ from plait.core.dtypes import BYTES, FLOAT32, INT32, UINT8, DType
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, ceil_div, channels_last
 from plait.graph import views
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.kinds import Anchor, cast, wide
-from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
 from plait.graph.trace import record
 from plait.ops.checks import (
     Blend,

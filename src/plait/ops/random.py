@@ -11,10 +11,10 @@ from plait.core import options
 from plait.core.dtypes import FLOAT64, FLOATS, INT32, DType, as_float_dtype, largest
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, row_major
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import cast, mapped
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
 from plait.graph.views import Positions
 from plait.ops import bits
@@ -56,7 +56,7 @@ def _draw(
 ) -> Value:
     key = bits.stream_key(seed, offset)
     y = cast(mapped(formula, record(Positions(shape)), *key, constants=constants), dtype)
-    y._order = row_major(len(shape))
+    y.order = row_major(len(shape))
     return y
 
 

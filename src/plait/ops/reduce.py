@@ -9,10 +9,10 @@ from plait.core import options
 from plait.core.dtypes import FLOAT64, INT64, largest
 from plait.core.errors import InvalidArgument
 from plait.graph import views
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Composite, Map, Reduce, Reducer, cast, mapped
-from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
 from plait.graph.trace import record, record_all
 from plait.ops.checks import Blend, Tensor, axis_numbers, float_type, only, pulled_back, type_of
 

@@ -11,8 +11,8 @@ from plait.core import options
 from plait.core.dtypes import INT32
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, ceil_div
-from plait.graph.call import Recipe, call
-from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.call import call
+from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
 from plait.graph.trace import record
 from plait.ops.checks import (
     Blend,

@@ -9,9 +9,9 @@ from plait.core import options
 from plait.core.dtypes import BYTES, FLOAT32, FLOATS, DType, as_dtype
 from plait.core.errors import InvalidArgument
 from plait.core.layout import channels_last, row_major
-from plait.graph.call import Recipe, call
+from plait.graph.call import call
 from plait.graph.kinds import Cast
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
 from plait.graph.views import Alias, Reshape, Transpose
 from plait.ops.checks import Blend, Tensor, type_of
@@ -61,7 +61,7 @@ def _to_bytes(who: str, dtype: DType, x: Value) -> Value:
 
 def _to_layout(who: str, layout: str, x: Value) -> Value:
     y = record(Alias(), x)
-    y._order = _LAYOUTS[layout](x.ndim)
+    y.order = _LAYOUTS[layout](x.ndim)
     return y
 
 

@@ -15,7 +15,6 @@ from plait.core import options
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOAT64, widened
 from plait.core.errors import InvalidArgument
-from plait.core.layout import order_of
 from plait.graph import trace, views
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Map, cast, mapped, sums, wide
@@ -23,8 +22,9 @@ from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record_all
 from plait.nn.module import Module
-from plait.nn.parts import Counter, Parameter, matches, matching, version, walk
+from plait.nn.parts import Parameter, matches, matching, version, walk
 from plait.nn.states import names as names_of
+from plait.optim.moments import Moments
 from plait.runtime.plan_cache import PlanCache
 
 Check: TypeAlias = Callable[[str, str, Any], Any]
@@ -67,19 +67,18 @@ class Optimizer(ABC):
     names to settings of their own. Changing `lr` or `lr_factor` compiles nothing.
     """
 
-    _CHECKS: ClassVar[Mapping[str, Check]] = {"l1": NOT_NEGATIVE, "l2": NOT_NEGATIVE}
+    CHECKS: ClassVar[Mapping[str, Check]] = {"l1": NOT_NEGATIVE, "l2": NOT_NEGATIVE}
     l1: float
     l2: float
 
     def __init__(self, lr: float, groups: Groups, **settings: Any) -> None:
-        self._lr, self._lr_factor = _Rate(0), _Rate(1)
+        self.rate, self._lr_factor = _Rate(0), _Rate(1)
         self.lr = lr
         for name, value in settings.items():
             setattr(self, name, value)
-        self._rule()
+        self.rule()
         self._groups: dict[str, dict[str, Any]] = {}
-        self._steps: dict[Parameter, Counter] = {}
-        self._moments: dict[tuple[Parameter, int], State] = {}
+        self.moments = Moments()
         self._plans = PlanCache()
         if not isinstance(groups := {} if groups is None else groups, Mapping) or not all(
             isinstance(own, Mapping) for own in groups.values()
@@ -92,17 +91,17 @@ class Optimizer(ABC):
             self._set_group(pattern, own)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        check = self._CHECKS.get(name)
+        check = self.CHECKS.get(name)
         super().__setattr__(name, check(type(self).__name__, name, value) if check else value)
 
     @property
     def lr(self) -> float:
         """The learning rate of every parameter whose group has none of its own."""
-        return float(self._lr.value)
+        return float(self.rate.value)
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        self._lr.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr", rate)))
+        self.rate.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr", rate)))
 
     @property
     def lr_factor(self) -> float:
@@ -125,7 +124,7 @@ class Optimizer(ABC):
     def _set_group(self, pattern: str, settings: Mapping[str, Any]) -> None:
         who, checks = (
             f"{type(self).__name__}: group {pattern!r}",
-            {"lr": NOT_NEGATIVE, **self._CHECKS},
+            {"lr": NOT_NEGATIVE, **self.CHECKS},
         )
         if not isinstance(pattern, str):
             raise InvalidArgument(f"{who}: it must be named by a pattern such as 'layer1.*'")
@@ -135,7 +134,7 @@ class Optimizer(ABC):
         }
         group = self._groups.setdefault(pattern, {})
         if "lr" in checked:
-            group.setdefault("_lr", _Rate(0)).load(np.array(checked.pop("lr")))
+            group.setdefault("rate", _Rate(0)).load(np.array(checked.pop("lr")))
         group.update(checked)
 
     def penalties(self, model: Module) -> Penalties:
@@ -146,90 +145,66 @@ class Optimizer(ABC):
         def record() -> list[Value]:
             l1 = l2 = views.full((), 0, FLOAT64)
             for parameter, called in names_of(walk(model)).items():
-                own, w = self._for(called), wide(trace.current().value_of(parameter, "penalties"))
+                own, w = (
+                    self.for_parameter(called),
+                    wide(trace.current().value_of(parameter, "penalties")),
+                )
                 if (own.l1 or own.l2) and not parameter.frozen:
                     sizes, squares = sums(range(w.ndim), ops.absolute(w), w * w)
                     l1, l2 = l1 + sizes * own.l1, l2 + squares * (own.l2 / 2)
             return [l1, l2]
 
-        found = self._plans.run("penalties", record, (), (version(model), self._version()))
+        found = self._plans.run("penalties", record, (), (version(model), self.version()))
         return Penalties(*map(float, found))
 
     @abstractmethod
-    def _rule(self) -> Rule: ...
+    def rule(self) -> Rule: ...
 
-    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         """The gradient of one update, worked back from the weight and moments around it."""
         return None
 
-    def _for(self, names: Sequence[str]) -> Self:
+    def for_parameter(self, names: Sequence[str]) -> Self:
         """A shallow copy with the settings of a parameter's groups."""
         own = copy.copy(self)
         for pattern, settings in self._groups.items():
             vars(own).update(settings if any(matches(name, pattern) for name in names) else {})
         return own
 
-    def _rules(self, names: Names) -> dict[Parameter, tuple[Self, Rule]]:
+    def rules(self, names: Names) -> dict[Parameter, tuple[Self, Rule]]:
         """Each parameter's settings and rule. It refuses those that make no sense."""
         every = [name for own in names.values() for name in own]
         matching(f"{type(self).__name__}: groups", "parameter", every, self._groups)
-        return {p: (own := self._for(called), own._rule()) for p, called in names.items()}
+        return {p: (own := self.for_parameter(called), own.rule()) for p, called in names.items()}
 
-    def _version(self) -> Hashable:
+    def version(self) -> Hashable:
         groups = tuple((pattern, *own.items()) for pattern, own in self._groups.items())
-        return self, groups, *(getattr(self, name) for name in self._CHECKS)
+        return self, groups, *(getattr(self, name) for name in self.CHECKS)
 
-    def _record(self, names: Names, gradients: Mapping[Parameter, Value]) -> None:
+    def record_update(self, names: Names, gradients: Mapping[Parameter, Value]) -> None:
         """Records one step's updates, of those parameters that have a gradient."""
         now = trace.current()
-        for parameter, (own, rule) in self._rules(names).items():
+        for parameter, (own, rule) in self.rules(names).items():
             if (grad := gradients.get(parameter)) is None:
                 continue
-            scalars: Sequence[Value] = [own._lr * self._lr_factor]
+            scalars: Sequence[Value] = [own.rate * self._lr_factor]
             if rule.scalars:
-                # Each counts its own steps, since it may have been frozen, or have joined later.
-                steps = self._steps.setdefault(parameter, Counter(in_state_dict=False))
-                scalars = record_all(rule.scalars, *scalars, steps.advance())
+                steps = self.moments.steps(parameter).advance()
+                scalars = record_all(rule.scalars, *scalars, steps)
             if own.l1 or own.l2:
                 grad = mapped(_penalty, parameter, grad, constants=(own.l1, own.l2))
-            states = [parameter, *(self._moment(parameter, n) for n in range(rule.moments))]
+            states = [parameter, *(self.moments.of(parameter, n) for n in range(rule.moments))]
             typed = [cast(scalar, widened(parameter.dtype)) for scalar in scalars]
             results = record_all(rule.update, parameter, grad, *states[1:], *typed)
             for state, result in zip(states, results, strict=True):
                 now.assign(state, cast(result, state.dtype))
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         groups = {
-            pattern: {k.lstrip("_"): float(x.value) if k == "_lr" else x for k, x in own.items()}
+            pattern: dict(("lr", float(x.value)) if k == "rate" else (k, x) for k, x in own.items())
             for pattern, own in self._groups.items()
         }
-        return {"lr": self.lr, **{name: getattr(self, name) for name in self._CHECKS}, **groups}
-
-    def _states(self, parameters: Mapping[str, Parameter]) -> dict[str, State]:
-        """The moments and step counts so far, as "0/name", "1/name" and "steps/name"."""
-        names = {parameter: name for name, parameter in parameters.items()}
-        steps = {(parameter, "steps"): count for parameter, count in self._steps.items()}
-        every = [*self._moments.items(), *steps.items()]
-        return {f"{role}/{names[p]}": state for (p, role), state in every if p in names}
-
-    def _make_states(self, parameters: Mapping[str, Parameter], keys: Sequence[str]) -> None:
-        """Makes those of `_states` that the keys name."""
-        for role, _, name in (key.partition("/") for key in keys):
-            if name in parameters and role == "steps":
-                self._steps.setdefault(parameters[name], Counter(in_state_dict=False))
-            elif name in parameters and role.isdecimal():
-                self._moment(parameters[name], int(role))
-
-    def _moment(self, parameter: Parameter, n: int) -> State:
-        if (parameter, n) not in self._moments:
-            self._moments[parameter, n] = zeros_like(parameter)
-        return self._moments[parameter, n]
-
-
-def zeros_like(parameter: Parameter) -> State:
-    """A state in the parameter's memory order, and in the type that arithmetic on it has."""
-    zeros = np.broadcast_to(np.zeros((), widened(parameter.dtype)), parameter.shape)
-    return State(zeros, order=order_of(parameter.spec.strides))
+        return {"lr": self.lr, **{name: getattr(self, name) for name in self.CHECKS}, **groups}
 
 
 def _penalty(w: Term, g: Term, l1: float, l2: float) -> Term:

@@ -17,13 +17,13 @@ _FRACTION: Check = functools.partial(options.number, least=0, most=1)
 
 
 def _checks(base: type[Optimizer] = Optimizer, **own: Check) -> Mapping[str, Check]:
-    return {**base._CHECKS, **own}
+    return {**base.CHECKS, **own}
 
 
 class SGD(Optimizer):
     """Gradient descent, with heavy-ball or Nesterov momentum."""
 
-    _CHECKS: ClassVar = _checks(momentum=_FRACTION, nesterov=options.flag)
+    CHECKS: ClassVar = _checks(momentum=_FRACTION, nesterov=options.flag)
     momentum: float
     nesterov: bool
 
@@ -39,14 +39,14 @@ class SGD(Optimizer):
     ) -> None:
         super().__init__(lr, groups, momentum=momentum, nesterov=nesterov, l1=l1, l2=l2)
 
-    def _rule(self) -> Rule:
+    def rule(self) -> Rule:
         if self.momentum:
             return Rule(Map(_sgd_momentum, (self.momentum, self.nesterov)), 1)
         if self.nesterov:
             raise InvalidArgument("SGD: nesterov=True needs a momentum above 0")
         return Rule(Map(_sgd), 0)
 
-    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         if self.momentum:
             return after[1] - self.momentum * before[1]
         rate = self.lr * self.lr_factor
@@ -73,7 +73,7 @@ def _betas(who: str, name: str, betas: Any) -> tuple[float, ...]:
 class Adam(Optimizer):
     """Adam, with its moments corrected for their start at 0."""
 
-    _CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE)
+    CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE)
     betas: tuple[float, float]
     eps: float
 
@@ -89,10 +89,10 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(lr, groups, betas=betas, eps=eps, l1=l1, l2=l2)
 
-    def _rule(self) -> Rule:
+    def rule(self) -> Rule:
         return Rule(Map(_adam, (*self.betas, self.eps)), 2, Map(_adam_corrections, self.betas))
 
-    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         return _from_mean(before[1], after[1], self.betas[0])
 
 
@@ -129,7 +129,7 @@ def _adam(
 class AdamW(Optimizer):
     """Adam, after shrinking each weight by lr * weight_decay of itself."""
 
-    _CHECKS: ClassVar = _checks(Adam, weight_decay=NOT_NEGATIVE)
+    CHECKS: ClassVar = _checks(Adam, weight_decay=NOT_NEGATIVE)
     betas: tuple[float, float]
     eps: float
     weight_decay: float
@@ -147,11 +147,11 @@ class AdamW(Optimizer):
     ) -> None:
         super().__init__(lr, groups, betas=betas, eps=eps, weight_decay=weight_decay, l1=l1, l2=l2)
 
-    def _rule(self) -> Rule:
+    def rule(self) -> Rule:
         scalars = Map(_adamw_factors, (self.weight_decay, *self.betas))
         return Rule(Map(_adamw, (*self.betas, self.eps)), 2, scalars)
 
-    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         return _from_mean(before[1], after[1], self.betas[0])
 
 
@@ -169,7 +169,7 @@ class AdaGrad(Optimizer):
     Step t has the rate lr / (1 + (t - 1) * lr_decay).
     """
 
-    _CHECKS: ClassVar = _checks(lr_decay=NOT_NEGATIVE, initial=NOT_NEGATIVE, eps=NOT_NEGATIVE)
+    CHECKS: ClassVar = _checks(lr_decay=NOT_NEGATIVE, initial=NOT_NEGATIVE, eps=NOT_NEGATIVE)
     lr_decay: float
     initial: float
     eps: float
@@ -187,10 +187,10 @@ class AdaGrad(Optimizer):
     ) -> None:
         super().__init__(lr, groups, lr_decay=lr_decay, initial=initial, eps=eps, l1=l1, l2=l2)
 
-    def _rule(self) -> Rule:
+    def rule(self) -> Rule:
         return Rule(Map(_adagrad, (self.initial, self.eps)), 1, Map(_decayed, (self.lr_decay,)))
 
-    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         return _from_square(after[1] - before[1], before, after)
 
 
@@ -206,7 +206,7 @@ def _adagrad(w: Term, g: Term, total: Term, lr: Term, initial: float, eps: float
 class AdaDelta(Optimizer):
     """Scales each gradient by the recent size of its updates over its own recent size."""
 
-    _CHECKS: ClassVar = _checks(rho=_FRACTION, eps=NOT_NEGATIVE)
+    CHECKS: ClassVar = _checks(rho=_FRACTION, eps=NOT_NEGATIVE)
     rho: float
     eps: float
 
@@ -222,10 +222,10 @@ class AdaDelta(Optimizer):
     ) -> None:
         super().__init__(lr, groups, rho=rho, eps=eps, l1=l1, l2=l2)
 
-    def _rule(self) -> Rule:
+    def rule(self) -> Rule:
         return Rule(Map(_adadelta, (self.rho, self.eps)), 2)
 
-    def _seen(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
+    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         if self.rho == 1:
             return None
         return _from_square(_from_mean(before[1], after[1], self.rho), before, after)

@@ -99,8 +99,8 @@ def chosen(who: str, device: str | None, arrays: Iterable[Any] = ()) -> Gpu | No
         return resolve(who, device)
     for array in arrays:
         if isinstance(array, DeviceArray):
-            assert isinstance(array._gpu, Gpu)
-            return array._gpu
+            assert isinstance(array.region.gpu, Gpu)
+            return array.region.gpu
     return _defaults[-1]
 
 

@@ -12,8 +12,8 @@ from plait.core.interrupts import contained
 from plait.core.lru import Lru
 from plait.core.spec import Spec, spec_of
 from plait.graph.blend import Into, blend_factors
-from plait.graph.call import Recipe, record_call
-from plait.graph.nodes import Op, Type, Value
+from plait.graph.call import record_call
+from plait.graph.nodes import Op, Recipe, Type, Value
 from plait.graph.state import State
 from plait.graph.trace import tracing
 from plait.runtime import devices

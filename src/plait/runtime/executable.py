@@ -23,8 +23,8 @@ from plait.graph.state import State
 
 def strides_like(value: Value, like: Spec | None) -> Strides:
     """Dense strides for a result: in `like`'s memory order if it has as many axes."""
-    if value._order is not None:
-        return dense_strides(value.shape, value._order)
+    if value.order is not None:
+        return dense_strides(value.shape, value.order)
     follows = like is not None and len(like.shape) == value.ndim
     return dense_strides(value.shape, order_of(like.strides) if like and follows else None)
 
@@ -66,7 +66,7 @@ class Executable(ABC):
 
     def check_places(self, who: str, given: Iterable[AnyArray | None]) -> None:
         for array in given:
-            if isinstance(array, DeviceArray) and array._gpu is not self.gpu:
+            if isinstance(array, DeviceArray) and array.region.gpu is not self.gpu:
                 raise InvalidArgument(
                     f"{who}: an array is on {array.device}, and the work is on "
                     f"{self.gpu.name if self.gpu else 'the cpu'}; move it with plait.to_device"

@@ -35,7 +35,7 @@ class OnCpu(Executable):
         return allocate(nbytes, what)
 
     def located(self, states: Sequence[State]) -> list[int]:
-        return [state._on_the_host() for state in states]
+        return [state.host_address() for state in states]
 
     def run(
         self,

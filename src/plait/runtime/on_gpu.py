@@ -54,7 +54,7 @@ class OnGpu(Executable):
         return self.gpu.allocate(nbytes, what)
 
     def located(self, states: Sequence[State]) -> list[DeviceArray]:
-        return [state._on(self.gpu) for state in states]
+        return [state.gpu_copy(self.gpu) for state in states]
 
     def results(
         self, who: str, inputs: Sequence[AnyArray], outs: Sequence[AnyArray | None] = ()
@@ -80,7 +80,7 @@ class OnGpu(Executable):
         def place(slot: int, given: AnyArray) -> DeviceArray:
             layout = specs[slot].shape, specs[slot].dtype, specs[slot].strides
             if slot in self._places:
-                return room._window(self._places[slot], *layout)
+                return room.region.window(self._places[slot], *layout)
             return given if isinstance(given, DeviceArray) else gpu.empty(*layout, "an array")
 
         arrays = [*map(place, itertools.count(), inputs), *states]

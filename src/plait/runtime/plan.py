@@ -52,16 +52,16 @@ class Plan:
         with tracing() as trace:
             returned = function(*(trace.input(Type(s.shape, s.dtype)) for s in specs))
             results = [trace.value_of(x, f"{who}: a result") for x in tree.leaves(returned)]
-        self._who, self._count = who, len(specs)
+        self.who, self._count = who, len(specs)
         self._structure = tree.mapped(lambda _: Ellipsis, returned)
-        self._states = tuple(trace.captured)
+        self.states = tuple(trace.captured)
         strides = [strides_like(result, specs[0] if specs else None) for result in results]
-        inputs = [*specs, *(state.spec for state in self._states)]
-        self._graph = trace.graph(results)
-        self._executable = compiled(
-            self._graph, inputs, strides, gpu, len(self._states), derives=True
+        inputs = [*specs, *(state.spec for state in self.states)]
+        self.dataflow = trace.graph(results)
+        self.executable = compiled(
+            self.dataflow, inputs, strides, gpu, len(self.states), derives=True
         )
-        self._updated, self._note, self._followed = trace.updated, trace.note, trace.followed
+        self._updated, self.followed = trace.updated, trace.followed
         # What is computed from state alone, and the state's versions that it was computed from.
         self._derived: AnyArray | None = None
         self._versions: list[object] | None = None
@@ -71,36 +71,36 @@ class Plan:
     @property
     def device(self) -> str:
         """Where it runs: "cpu", or a name such as "cuda:0"."""
-        return gpu.name if (gpu := self._executable.gpu) else "cpu"
+        return gpu.name if (gpu := self.executable.gpu) else "cpu"
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
-        return self._executable.inputs[: self._count]
+        return self.executable.inputs[: self._count]
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
         """The results in the order returned. Arrays given as `out` must match them."""
-        return self._executable.outputs
+        return self.executable.outputs
 
     @property
     def workspace_bytes(self) -> int:
         """The memory that a run needs for the values inside it."""
-        needed = self._executable.workspace_bytes
+        needed = self.executable.workspace_bytes
         return needed and needed + CACHE_LINE - 1
 
     @property
     def derived_bytes(self) -> int:
         """The memory that the plan keeps for what it computes from unchanged parameters."""
-        return self._executable.derived_bytes
+        return self.executable.derived_bytes
 
     @property
     def graph(self) -> Graph:
         """The forward and gradient nodes as they were traced."""
-        return inspected(self._graph, self._count)
+        return inspected(self.dataflow, self._count)
 
     def explain(self) -> str:
         """The kernels in order: what is fused into each, its algorithm and its work items."""
-        return self._executable.explain()
+        return self.executable.explain()
 
     def __call__(
         self, *inputs: Any, out: Any = None, workspace: Any = None, stream: Stream | None = None
@@ -109,7 +109,7 @@ class Plan:
 
         With `stream`, the arrays are checked now and filled when the stream gets to them.
         """
-        who, executable = self._who, self._executable
+        who, executable = self.who, self.executable
         if active():
             raise InvalidArgument(f"{who}: a plan cannot run while tracing; call its function")
         if len(inputs) != self._count:
@@ -127,7 +127,7 @@ class Plan:
         elif isinstance(stream, Stream):
             if any(isinstance(x, np.ndarray) and not x.flags.aligned for x in inputs):
                 raise InvalidArgument(f"{who}: an input on a stream must be aligned to its type")
-            if executable.gpu and stream._gpu is not executable.gpu:
+            if executable.gpu and stream.gpu is not executable.gpu:
                 raise InvalidArgument(f"{who}: the plan is for {self.device}; the stream is not")
             stream.call(self._run, [*map(_held, arrays)], [*map(_held, results)], _held(room))
         else:
@@ -136,14 +136,14 @@ class Plan:
 
     def _with_derived(self, results: Sequence[AnyArray]) -> list[AnyArray]:
         if self._derived is None:
-            what = f"{self._who}: the transformed weights"
-            self._derived = self._executable.allocate(self.derived_bytes, what)
+            what = f"{self.who}: the transformed weights"
+            self._derived = self.executable.allocate(self.derived_bytes, what)
         return [*results, self._derived]
 
     def _run(
         self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: AnyArray | None
     ) -> None:
-        versions = [state._version for state in self._states] if self.derived_bytes else None
+        versions = [state.version for state in self.states] if self.derived_bytes else None
         if versions == self._versions:
             self._launch(arrays, self._with_derived(results), room, refresh=False)
             return
@@ -155,21 +155,21 @@ class Plan:
     def _launch(
         self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: Any, *, refresh: bool
     ) -> None:
-        executable = self._executable
-        states = executable.located(self._states)
+        executable = self.executable
+        states = executable.located(self.states)
         self._note_writes()  # Now too, since Ctrl-C may come in the middle of the second time.
         try:
             if room is None:
-                self._workspace.run(self._who, executable, arrays, states, results, refresh)
+                self._workspace.run(self.who, executable, arrays, states, results, refresh)
             else:
                 executable.run(arrays, states, results, room, refresh)
         finally:
             self._note_writes()
 
     def _note_writes(self) -> None:
-        on_a_gpu = self._executable.gpu is not None
+        on_a_gpu = self.executable.gpu is not None
         for state in self._updated:
-            state._written(on_a_gpu=on_a_gpu)
+            state.note_write(on_a_gpu=on_a_gpu)
 
     def _outs(self, out: Any) -> list[AnyArray | None]:
         if out is None:
@@ -177,32 +177,31 @@ class Plan:
         given = list(out) if isinstance(out, tuple | list) else [out]
         if len(given) != len(self.outputs):
             raise InvalidArgument(
-                f"{self._who}: out has {len(given)} arrays; "
-                f"the plan has {len(self.outputs)} results"
+                f"{self.who}: out has {len(given)} arrays; the plan has {len(self.outputs)} results"
             )
-        outs = [None if x is None else as_any_array(x, self._who, writable=True) for x in given]
+        outs = [None if x is None else as_any_array(x, self.who, writable=True) for x in given]
         for n, (array, spec) in enumerate(zip(outs, self.outputs, strict=True)):
             if array is not None:
-                check_match(self._who, f"out {n}", array, spec)
+                check_match(self.who, f"out {n}", array, spec)
         return outs
 
     def _checked_workspace(self, workspace: Any, others: Sequence[AnyArray]) -> AnyArray:
-        room = as_any_array(workspace, f"{self._who}: workspace")
+        room = as_any_array(workspace, f"{self.who}: workspace")
         place = room.device if isinstance(room, DeviceArray) else "cpu"
         if place != self.device:
             raise InvalidArgument(
-                f"{self._who}: the workspace is on {place}, and the plan is for {self.device}"
+                f"{self.who}: the workspace is on {place}, and the plan is for {self.device}"
             )
         is_fit = isinstance(room, DeviceArray) or (room.flags.writeable and room.flags.aligned)
         if not is_fit or strides_of(room) != dense_strides(room.shape):
-            raise InvalidArgument(f"{self._who}: the workspace must be contiguous and writable")
+            raise InvalidArgument(f"{self.who}: the workspace must be contiguous and writable")
         if room.nbytes < self.workspace_bytes:
             raise InvalidArgument(
-                f"{self._who}: the workspace has {room.nbytes} bytes; the plan needs "
+                f"{self.who}: the workspace has {room.nbytes} bytes; the plan needs "
                 f"{self.workspace_bytes}"
             )
         if any(shares_memory(room, other) for other in others):
-            raise InvalidArgument(f"{self._who}: the workspace overlaps an input or a result")
+            raise InvalidArgument(f"{self.who}: the workspace overlaps an input or a result")
         return room
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from plait.backends.cpu import settings
 from plait.core.arrays import AnyArray
@@ -20,30 +20,27 @@ from plait.runtime.inputs import signature, to_any_array
 from plait.runtime.plan import Plan
 from plait.runtime.workspace import Workspace
 
+F = TypeVar("F")
 # A variable may switch between a few values, such as for training and for validation.
 _PLANS_PER_KEY, _RETRACES_TO_TELL = 3, 3
 
 
-class Bound(NamedTuple):
-    """A plan, and arrays that it fits."""
+class Bound(NamedTuple, Generic[F]):
+    """A plan, arrays that it fits, and the `facts` that its function found out while traced."""
 
     plan: Plan
     arrays: list[AnyArray]
-
-    @property
-    def note(self) -> Any:
-        """What the function left in its trace."""
-        return self.plan._note
+    facts: F
 
     def check(self) -> None:
         """Refuses the labels that a run would."""
-        executable = self.plan._executable
-        executable.check_places(self.plan._who, self.arrays)
-        executable.check_ranges(self.arrays, self.plan._states)
+        executable = self.plan.executable
+        executable.check_places(self.plan.who, self.arrays)
+        executable.check_ranges(self.arrays, self.plan.states)
 
     def allocate(self, nbytes: int, what: str) -> AnyArray:
         """Bytes on the plan's device."""
-        return self.plan._executable.allocate(nbytes, what)
+        return self.plan.executable.allocate(nbytes, what)
 
     def run(self) -> Any:
         return self.plan(*self.arrays)
@@ -51,15 +48,15 @@ class Bound(NamedTuple):
     def run_for_the_host(self) -> Any:
         """The results are NumPy arrays. A GPU may still be updating state when they have come."""
         plan = self.plan
-        if plan._executable.gpu is None:
+        if plan.executable.gpu is None:
             return self.run()
-        return plan(*self.arrays, out=Executable.results(plan._executable, plan._who, ()))
+        return plan(*self.arrays, out=Executable.results(plan.executable, plan.who, ()))
 
 
 def _are_alike(a: Plan, b: Plan) -> bool:
-    if a._graph.fingerprint() != b._graph.fingerprint():
+    if a.dataflow.fingerprint() != b.dataflow.fingerprint():
         return False
-    pairs = zip(a._states, b._states, strict=True)
+    pairs = zip(a.states, b.states, strict=True)
     return all(x is y or x.value.tobytes() == y.value.tobytes() for x, y in pairs)
 
 
@@ -71,7 +68,7 @@ class PlanCache:
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
-        self._plans: Lru[list[Plan]] = Lru(32)
+        self._plans: Lru[list[tuple[Plan, Any]]] = Lru(32)
         self._latest: dict[str, list[Reads]] = {}
         self._causes = Counter[str]()
         self._workspace = Workspace()
@@ -79,38 +76,42 @@ class PlanCache:
     def bind(
         self,
         who: str,
-        function: Callable[..., Any],
+        function: Callable[..., tuple[Any, F]],
         inputs: tuple[Any, ...],
         version: Hashable = None,
-    ) -> Bound:
+    ) -> Bound[F]:
         """`who` names the function, and `version` changes whenever its trace may.
 
-        An input is an array, None, or a tuple of such.
+        An input is an array, None, or a tuple of such. The function returns a pair: the values for
+        the plan to compute, and any facts that hold for every run of it.
         """
         sources, structure = tree.flattened(inputs)
         arrays = [to_any_array(source, who) for source in sources]
         gpu = devices.chosen(who, self.device, arrays)
         key = who, structure, signature(arrays), version, gpu or settings.current()
         known = self._plans.get(key) or []
-        for plan in known:
-            if all(reads.is_current() for reads in plan._followed):
-                for reads in plan._followed:
+        for plan, facts in known:
+            if all(reads.is_current() for reads in plan.followed):
+                for reads in plan.followed:
                     reads.refresh()
-                return Bound(plan, arrays)
+                return Bound(plan, arrays, facts)
+        found: list[F] = []
 
         def flat(*values: Value) -> Any:
             trace.current().is_for_a_cache = True
-            return function(*tree.rebuilt(structure, values))
+            results, facts = function(*tree.rebuilt(structure, values))
+            found.append(facts)
+            return results
 
         self._note_the_cause(who)
         plan = Plan(flat, list(map(spec_of, arrays)), gpu, who=who, workspace=self._workspace)
-        if doubt := next(filter(None, (reads.doubt for reads in plan._followed)), None):
+        if doubt := next(filter(None, (reads.doubt for reads in plan.followed)), None):
             again = Plan(flat, plan.inputs, gpu, who=who, workspace=self._workspace)
             if not _are_alike(plan, again):
                 raise doubt
-        self._plans.put(key, [plan, *known][:_PLANS_PER_KEY])
-        self._latest[who] = plan._followed
-        return Bound(plan, arrays)
+        self._plans.put(key, [(plan, found[0]), *known][:_PLANS_PER_KEY])
+        self._latest[who] = plan.followed
+        return Bound(plan, arrays, found[0])
 
     def _note_the_cause(self, who: str) -> None:
         for cause in filter(None, (reads.cause() for reads in self._latest.get(who, ()))):
@@ -129,7 +130,8 @@ class PlanCache:
         inputs: tuple[Any, ...],
         version: Hashable = None,
     ) -> Any:
-        return self.bind(who, function, inputs, version).run()
+        """For a function that returns its values alone."""
+        return self.bind(who, lambda *own: (function(*own), None), inputs, version).run()
 
     def __reduce__(self) -> tuple[type[PlanCache], tuple[str | None]]:
         """A copy of a model must not run the original's plans."""

@@ -16,8 +16,10 @@ from plait.runtime import devices
 class Event:
     """A point in a stream. Made by `Stream.record`."""
 
-    def __init__(self, stream: Stream, reached: Future[BaseException | None]) -> None:
-        self._stream, self._reached = stream, reached
+    def __init__(
+        self, reached: Future[BaseException | None], check_waiter: Callable[[], None]
+    ) -> None:
+        self._reached, self._check_waiter = reached, check_waiter
 
     @property
     def done(self) -> bool:
@@ -27,7 +29,7 @@ class Event:
     def synchronize(self) -> None:
         """Waits for the work before this point, and raises its error if it failed."""
         if not self.done:
-            self._stream._check_caller(may_wait=True)
+            self._check_waiter()
         if error := self._reached.result():
             raise error
 
@@ -40,7 +42,7 @@ class Stream:
     """
 
     def __init__(self, device: str | None = None) -> None:
-        self._gpu = devices.chosen("Stream", device)
+        self.gpu = devices.chosen("Stream", device)
         self._process = os.getpid()
         self._thread: int | None = None
         self._error: BaseException | None = None
@@ -52,7 +54,7 @@ class Stream:
             raise InvalidArgument(f"Stream: got {type(function).__name__}; expected a function")
 
         task: Callable[[], object] = partial(function, *arguments, **keywords)
-        task = self._gpu.handed_over(task) if self._gpu else task
+        task = self.gpu.handed_over(task) if self.gpu else task
 
         def work() -> None:
             self._thread = threading.get_ident()
@@ -68,7 +70,8 @@ class Stream:
     def record(self) -> Event:
         """An event that is done once all the work queued so far has ended."""
         self._check_caller()
-        return Event(self, self._queue.submit(lambda: self._error))
+        reached = self._queue.submit(lambda: self._error)
+        return Event(reached, partial(self._check_caller, may_wait=True))
 
     def wait(self, event: Event) -> None:
         """Holds back later work until `event` is done. A failure before it fails here too."""

@@ -1,1 +1,8 @@
-"""Training: the fused step, the loop around it, and what a run leaves on disk."""
+"""The trainer. Each folder imports only those below it.
+
+loop      `fit`: it draws batches, steps, validates, and tells its observers
+log       what `plait monitor` shows
+storage   checkpoints, run folders and pretrained weights
+tasks     what the targets are, and how a model is scored on them
+step      `Network`: its state, and the plans that change it
+"""

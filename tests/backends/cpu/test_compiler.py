@@ -95,7 +95,7 @@ def multiplying_loops(assembly, multiply):
 def test_a_step_compiles_for_each_instruction_set_and_its_core_spills_nothing(name):
     with configured(target=name):
         net = plait.Network(plait.models.create("small"), optimizer=optim.Adam())
-        steps = net.plan(normal(0, (16, 1, 28, 28)), np.zeros(16, int))._executable.program.steps
+        steps = net.plan(normal(0, (16, 1, 28, 28)), np.zeros(16, int)).executable.program.steps
     triple = "aarch64-unknown-linux-gnu" if name == "neon" else "x86_64-unknown-linux-gnu"
     machine = Machine(TARGETS[name], triple, CPUS[name])
     multiply = {

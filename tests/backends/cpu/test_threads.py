@@ -31,7 +31,7 @@ def test_the_work_is_shared_among_threads():
     a = normal(0, (1024, 1024))
     with configured(threads=2):
         plan = plait.plan(ops.matmul, a, a)
-    program = plan._executable.program
+    program = plan.executable.program
     room = np.zeros(plan.workspace_bytes + 64, np.uint8)
     room = room[-room.ctypes.data % 64 :]
     for _ in range(50):

@@ -26,7 +26,7 @@ def pretend(name):
 
 def compiled(plan):
     """Each launch of the plan, with its assembly and the shared memory that it takes."""
-    chip, launches = plan._executable.gpu.chip, plan._executable.program.launches
+    chip, launches = plan.executable.gpu.chip, plan.executable.program.launches
     codes = compile_all(map(Variant.of, launches), chip)
     for launch in launches:
         code = codes[Variant.of(launch)]

@@ -123,7 +123,7 @@ def families(chip):
         assert f": {family}" in plan.explain()
     check(planned(lambda x: ops.reduce(x, "product", axes=1), (3, 40), dtype="float64"), chip)
     huge = plait.plan(lambda x: ops.relu(x)[::2], plait.spec((2**16, 2**16)), device="cuda")
-    assert "tl.int64" in huge._executable.program.launches[0].kernel.source
+    assert "tl.int64" in huge.executable.program.launches[0].kernel.source
     check(huge, chip)
 
 

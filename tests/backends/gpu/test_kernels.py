@@ -102,7 +102,7 @@ def test_a_program_adds_up_several_tiles(patch, layout):
     (x,) = small_integers(0, (11, 5, 40, 37))
     x, function = laid_out(x, layout), lambda x: ops.reduce(x, "sum", axes=(0, 2, 3))
     np.testing.assert_array_equal(run(function, x), x.sum((0, 2, 3)))
-    assert "tl.range" in plait.plan(function, x)._executable.program.launches[0].kernel.source
+    assert "tl.range" in plait.plan(function, x).executable.program.launches[0].kernel.source
 
 
 def test_division_by_an_argument_is_exact_up_to_the_largest_index():
@@ -129,7 +129,7 @@ def test_a_long_sum_goes_in_runs(patch):
     patch(blocking, "_RUNS", 3)
     a, b = small_integers(0, (5, 300), (300, 7))
     np.testing.assert_array_equal(run(ops.matmul, a, b), a @ b)
-    (launch, _) = plait.plan(ops.matmul, a, b)._executable.program.launches
+    (launch, _) = plait.plan(ops.matmul, a, b).executable.program.launches
     assert launch.kernel.source.count("tl.range") == 2
 
 
@@ -146,7 +146,7 @@ def test_kernels_are_right_with_64_bit_indices(patch):
         expected = run(with_gradients(function), *arrays)
     for actual, exact in zip(run(with_gradients(function), *arrays), expected, strict=True):
         assert_close(actual, exact)
-    launches = plait.plan(function, *arrays[:3])._executable.program.launches
+    launches = plait.plan(function, *arrays[:3]).executable.program.launches
     assert sum(".to(tl.int64)\n" in launch.kernel.source for launch in launches) > 5
 
 
@@ -177,6 +177,6 @@ def test_layers_of_other_sizes_share_their_kernels():
         x = laid_out(np.empty((images, channels, side, side), np.float16), "channels_last")
         w = np.empty((3, 3, channels, channels), np.float16).transpose(3, 2, 0, 1)
         plan = plait.plan(lambda x, w: ops.relu(ops.conv(x, w, padding=1)), x, w)
-        return [launch.kernel for launch in plan._executable.program.launches]
+        return [launch.kernel for launch in plan.executable.program.launches]
 
     assert kernels(32, 56, 128) == kernels(50, 27, 256)

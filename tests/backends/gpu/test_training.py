@@ -15,7 +15,7 @@ import plait
 from plait import nn, optim
 from plait.backends.steps import timing
 from plait.runtime import devices, profile
-from plait.train.log import run_log
+from plait.train.log import recorder
 from tests.support import assert_close, normal
 
 
@@ -163,9 +163,9 @@ def test_a_step_fetches_its_loss_before_it_launches_the_backward_pass(monkeypatc
 
 def test_the_logged_speed_counts_the_time_in_which_the_gpu_goes_on(tmp_path, monkeypatch):
     net, clock = network("cuda"), itertools.count()
-    monkeypatch.setattr(run_log._Allowance, "is_due", False)
+    monkeypatch.setattr(recorder._Allowance, "is_due", False)
     fake = SimpleNamespace(perf_counter=lambda: next(clock), monotonic=lambda: 0)
-    monkeypatch.setattr(run_log, "time", fake)
+    monkeypatch.setattr(recorder, "time", fake)
     with plait.RunLog(tmp_path) as log:
         for n in range(4):
             log.step(net, *batch())

@@ -21,7 +21,7 @@ from plait.backends.gpu.driver import driver_of
 from plait.backends.gpu.runners import DriverRunner, Interpreter, Runner
 from plait.core import dlpack
 from plait.core.arrays import CACHE_LINE, Array, allocate, format_bytes
-from plait.core.device_array import Accelerator, DeviceArray
+from plait.core.device_array import Accelerator, DeviceArray, Region
 from plait.core.dtypes import UINT8, DType, as_dtype
 from plait.core.errors import DeviceError, Error
 from plait.core.layout import Shape, Strides, reach
@@ -121,14 +121,15 @@ class Gpu(Accelerator):
         """Keeps memory of another stream from being reused while this one may still touch it."""
         memory.record_stream(stream)
 
-    def _over(self, memory: Any) -> DeviceArray:
-        return DeviceArray._over(self, memory, memory.data_ptr(), len(memory))
+    def region_of(self, memory: Any) -> Region:
+        """All of a PyTorch tensor of bytes."""
+        return Region(self, memory, 0, memory.data_ptr(), (len(memory),), UINT8, (1,))
 
     def _new(self, shape: Shape, dtype: DType, strides: Strides, what: str) -> DeviceArray:
         low, high = (end * dtype.itemsize for end in reach(shape, strides))
         with failing(self.name):
             memory = self._allocate(high - low + _LEAST_BYTES, what)
-        return self._over(memory)._window(-low, shape, dtype, strides)
+        return self.region_of(memory).window(-low, shape, dtype, strides)
 
     def empty(self, shape: Shape, dtype: DType, strides: Strides, what: str) -> DeviceArray:
         with self.working():
@@ -141,7 +142,7 @@ class Gpu(Accelerator):
         if not into.nbytes:
             return
         with failing(self.name):
-            pinned = self._pinned(len(target := into._bytes()))
+            pinned = self._pinned(len(target := into.region.bytes()))
             if keep_gaps:
                 pinned.copy_(target)
             once = (*(slice(None if stride else 1) for stride in into.strides), ...)
@@ -156,7 +157,7 @@ class Gpu(Accelerator):
         """A new copy. It goes up beside the kernels that are running, and waits for none."""
         with self.selected(), self.streams.stream(self._uploading):
             self._send(source, made := self._new(source.shape, source.dtype, strides, "an array"))
-            self._share(made._memory, self.computing)
+            self._share(made.region.memory, self.computing)
             self._await(self._uploading)
         return made
 
@@ -167,7 +168,7 @@ class Gpu(Accelerator):
     def download(self, source: DeviceArray) -> Array:
         if not source.nbytes:
             return np.empty(source.shape, source.dtype)
-        host = allocate(len(memory := source._bytes()), "a copy from the GPU")
+        host = allocate(len(memory := source.region.bytes()), "a copy from the GPU")
         with self.working(), failing(self.name):
             self.torch.from_numpy(host).copy_(memory)
         return _laid_over(host, source)
@@ -175,7 +176,7 @@ class Gpu(Accelerator):
     def download_later(self, source: DeviceArray) -> Callable[[], Array]:
         """Queues the copy. The function waits for it, but not for the work that is queued later."""
         with self.working(), failing(self.name):
-            pinned = self._pinned(len(memory := source._bytes()))
+            pinned = self._pinned(len(memory := source.region.bytes()))
             pinned.copy_(memory, non_blocking=True)
             (arrived := self.streams.Event()).record()
 
@@ -187,12 +188,12 @@ class Gpu(Accelerator):
 
     def copy(self, source: DeviceArray, into: DeviceArray) -> None:
         """Between arrays of one layout. The source may be on another GPU."""
-        assert isinstance(source._gpu, Gpu)
-        if source._gpu is not self:
-            source._gpu.synchronize()
+        assert isinstance(source.region.gpu, Gpu)
+        if source.region.gpu is not self:
+            source.region.gpu.synchronize()
         with self.working(), failing(self.name):
-            into._bytes().copy_(source._bytes(), non_blocking=True)
-        if source._gpu is not self:
+            into.region.bytes().copy_(source.region.bytes(), non_blocking=True)
+        if source.region.gpu is not self:
             self.synchronize()
 
     def imported(self, source: Any) -> DeviceArray:
@@ -205,29 +206,29 @@ class Gpu(Accelerator):
         if tensor.data_ptr() % dtype.itemsize:
             raise BufferError("it is not aligned to its element size")
         offset = tensor.storage_offset() * dtype.itemsize
-        return self._over(memory)._window(offset, tuple(tensor.shape), dtype, tensor.stride())
+        return self.region_of(memory).window(offset, tuple(tensor.shape), dtype, tensor.stride())
 
     def aligned(self, room: DeviceArray) -> DeviceArray:
         """From its first cache line on, as memory that may be viewed as any type."""
-        skipped = -room._address % CACHE_LINE
-        if room._memory.data_ptr() % CACHE_LINE:
-            return self.imported(room._bytes()[skipped:])
-        return room._window(skipped, (), UINT8, ())
+        skipped = -room.region.address % CACHE_LINE
+        if room.region.memory.data_ptr() % CACHE_LINE:
+            return self.imported(room.region.bytes()[skipped:])
+        return room.region.window(skipped, (), UINT8, ())
 
     def exported(self, source: DeviceArray, **options: Any) -> Any:
-        shape, dtype, strides = source._layout
+        shape, dtype, strides = source.shape, source.dtype, source.region.strides
         if min(strides, default=0) < 0:
             raise BufferError("an array with a negative stride cannot be exported")
         with self.working():  # The caller's stream now waits for what fills it.
-            typed = source._bytes().view(getattr(self.torch, dtype.name))
+            typed = source.region.bytes().view(getattr(self.torch, dtype.name))
         steps = [stride or int(size == 1) for size, stride in zip(shape, strides, strict=True)]
         with self.selected():  # PyTorch exports only from the current device.
-            self._share(source._memory, self.streams.current_stream())
+            self._share(source.region.memory, self.streams.current_stream())
             return typed.as_strided(shape, steps).__dlpack__(**options)
 
 
 def _laid_over(memory: Array, like: DeviceArray) -> Array:
-    low = reach(like.shape, like._layout[2])[0]
+    low = reach(like.shape, like.region.strides)[0]
     return np.ndarray(like.shape, like.dtype, memory, -low * like.itemsize, like.strides)
 
 

@@ -169,5 +169,5 @@ class Hip(Driver):
 
 def driver_of(torch: Any, number: int) -> Driver:
     if torch.version.hip:  # Through PyTorch's library, to find the HIP that it has loaded.
-        return Hip(ctypes.CDLL(torch._C.__file__), number)
+        return Hip(ctypes.CDLL(torch._C.__file__), number)  # noqa: SLF001
     return Driver(ctypes.CDLL("libcuda.so.1"), number)

@@ -63,7 +63,7 @@ class DriverRunner(Runner):
         return loaded
 
     def _call(self, bound: BoundLaunch) -> DriverCall:
-        launch, addresses = bound.launch, [array._address + at for array, at in bound.places]
+        launch, addresses = bound.launch, [array.region.address + at for array, at in bound.places]
         variant = Variant.of(launch, addresses)
         code = self._codes.get(variant) or self._load([variant])[0]
         return DriverCall(code, launch.programs, [*addresses, *launch.integers])
@@ -98,7 +98,7 @@ class Interpreter(Runner):
     def launch(self, bound: BoundLaunch) -> None:
         (launch, places), kernel, pointers = bound, bound.launch.kernel, []
         for (array, offset), (_, _, dtype) in zip(places, launch.pointers, strict=True):
-            element = array._memory[array._origin + offset :][: dtype.itemsize]
+            element = array.region.memory[array.region.origin + offset :][: dtype.itemsize]
             pointers.append(element.view(getattr(self._torch, dtype.name)))
         function = self._functions.get(kernel) or self._functions.put(kernel, function_of(kernel))
         with np.errstate(all="ignore"):  # It computes in NumPy, which would warn of every NaN.

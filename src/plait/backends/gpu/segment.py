@@ -37,7 +37,7 @@ class RunMemory:
     def window(self, tensor: Tensor) -> DeviceArray:
         assert tensor.storage is not None
         array, offset = self._at(tensor.storage, tensor.offset * tensor.dtype.itemsize)
-        return array._window(offset, tensor.shape, tensor.dtype, tensor.strides)
+        return array.region.window(offset, tensor.shape, tensor.dtype, tensor.strides)
 
     def bound(self, launch: Launch) -> BoundLaunch:
         return BoundLaunch(
@@ -47,10 +47,11 @@ class RunMemory:
     def span(self, storage: Storage) -> tuple[int, int]:
         """Its lowest address, and the one after its highest."""
         array, start = self._at(storage, 0)
+        first = array.region.address
         if storage.slot is None:
-            return array._address + start, array._address + start + storage.nbytes
-        low, high = reach(array.shape, array._layout[2])
-        return array._address + low * array.itemsize, array._address + high * array.itemsize
+            return first + start, first + start + storage.nbytes
+        low, high = reach(array.shape, array.region.strides)
+        return first + low * array.itemsize, first + high * array.itemsize
 
 
 def waits(steps: Sequence[ProgramStep[Launch]], frame: RunMemory) -> list[list[int]]:
@@ -101,7 +102,7 @@ class Segment:
         self._replays: Lru[Callable[[], None] | bool] = Lru(4)
 
     def run(self, frame: RunMemory) -> None:
-        runner, key = frame.gpu.runner, tuple([array._address for array in frame.arrays])
+        runner, key = frame.gpu.runner, tuple([array.region.address for array in frame.arrays])
         replay = self._replays.get(key) if len(self._launches) >= WORTH_A_GRAPH else None
         with failing(frame.gpu.name):
             if replay is None:

@@ -42,12 +42,12 @@ def _communicating(who: str, group: Transport) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split())[:400]
-        group._fail(group._failure or f"{who}: the transfer between GPUs failed: {cause}")
+        group.fail(group.failure or f"{who}: the transfer between GPUs failed: {cause}")
 
 
 def _gathered(group: Transport, text: str) -> list[str]:
     own = np.frombuffer(text.encode().ljust(_LONGEST_NAME), np.uint8)
-    return [row.tobytes().decode().rstrip() for row in group._gathered(_JOINING, own)]
+    return [row.tobytes().decode().rstrip() for row in group.all_gather(_JOINING, own)]
 
 
 def _refuse_a_shared_gpu(gpu: Gpu, group: Transport) -> None:
@@ -132,9 +132,9 @@ class _Link:
 
     def _await(self, who: str, is_done: Callable[[], bool]) -> None:
         group = self._group
-        group._poll(who, lambda: bool(group._failure) or is_done())
-        if group._failure:  # Aborted work looks like finished work.
-            raise CommError(group._failure)
+        group.poll(who, lambda: bool(group.failure) or is_done())
+        if group.failure:  # Aborted work looks like finished work.
+            raise CommError(group.failure)
 
     def _serve(self, make: Callable[..., Any], store: Callable[..., Any]) -> None:
         with suppress(CommError), _communicating(_JOINING, self._group):
@@ -147,7 +147,7 @@ class _Link:
     def _connect(self, make: Callable[..., Any], store: Callable[..., Any]) -> None:
         """NCCL blocks the host in the first message to each rank, so all of those go now."""
         gpu, group, ones = self._gpu, self._group, [1] * self._group.size
-        patience = timedelta(seconds=2 * group._timeout)  # Our own timeout comes first.
+        patience = timedelta(seconds=2 * group.timeout)  # Our own timeout comes first.
         with gpu.selected():
             self._backend = make(store(timeout=patience), group.rank, group.size, patience)
             arriving, leaving = (
@@ -159,14 +159,14 @@ class _Link:
     def _watch(self) -> None:
         """The caller may never reach its wait, since loading a kernel can wait for the GPU."""
         group = self._group
-        while not group._failure:
+        while not group.failure:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             for work, (who, began) in self._started.copy().items():
-                if time.monotonic() - began > group._timeout and not work.is_completed():
-                    group._give_up(who)
+                if time.monotonic() - began > group.timeout and not work.is_completed():
+                    group.give_up(who)
 
     def _close(self) -> None:
-        if not self._group._failure:  # It could wait for a rank that has stalled.
+        if not self._group.failure:  # It could wait for a rank that has stalled.
             self._backend.shutdown()
 
 
@@ -178,7 +178,7 @@ class DeviceTransfer:
     ) -> None:
         sends, receives = (sorted(own, key=lambda message: message[0]) for own in (sends, receives))
         self._gpu, self._group, self._title = gpu, group, title
-        self._rooms = [room._bytes() for _, room in receives]
+        self._rooms = [room.region.bytes() for _, room in receives]
         outgoing, incoming = (
             [sum(x.nbytes for rank, x in own if rank == peer) for peer in range(group.size)]
             for own in (sends, receives)
@@ -186,11 +186,11 @@ class DeviceTransfer:
         if (gpu, group) not in _links:
             _links[gpu, group] = _Link(gpu, group)
         self._link, torch = _links[gpu, group], gpu.torch
-        group._open.add(self)  # After a failure, that also keeps its memory from being reused.
+        group.pending.add(self)  # After a failure, that also keeps its memory from being reused.
         gpu.transferring.wait_stream(gpu.computing)
         with _communicating(title, group), gpu.streams.stream(gpu.transferring):
             self._arriving = torch.empty(sum(incoming), dtype=torch.uint8, device=gpu.place)
-            self._leaving = torch.cat([self._arriving[:0], *(x._bytes() for _, x in sends)])
+            self._leaving = torch.cat([self._arriving[:0], *(x.region.bytes() for _, x in sends)])
             self._work = self._link.start(title, self._arriving, self._leaving, incoming, outgoing)
 
     def wait(self) -> None:
@@ -205,4 +205,4 @@ class DeviceTransfer:
                 room.copy_(piece, non_blocking=True)
         gpu.computing.wait_stream(gpu.transferring)
         self._work = self._arriving = self._leaving = None
-        self._group._open.discard(self)
+        self._group.pending.discard(self)

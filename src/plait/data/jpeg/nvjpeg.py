@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from plait.backends.gpu.device import Gpu, failing
@@ -16,6 +15,7 @@ from plait.core.extras import require
 from plait.core.notices import notify
 from plait.data.jpeg.markers import BASELINE, HUFFMAN_TABLES, Structure
 from plait.data.pixels import pictures
+from plait.data.pixels.bands import moves_of
 
 _LEAST_SIDE, _MOST_SIDE = 16, 16384
 _ALL_COEFFICIENTS = bytes([0, 63, 0])
@@ -24,22 +24,11 @@ _SAMPLINGS = [
     [(1, 1, 1)],
     *([(1, *luma), (2, 1, 1), (3, 1, 1)] for luma in [(1, 1), (2, 1), (2, 2)]),
 ]
-# Whether rows and columns change places, and which axes are then reversed.
-_MOVES = {
-    None: (False, ()),
-    Image.Transpose.FLIP_LEFT_RIGHT: (False, (2,)),
-    Image.Transpose.FLIP_TOP_BOTTOM: (False, (1,)),
-    Image.Transpose.ROTATE_180: (False, (1, 2)),
-    Image.Transpose.TRANSPOSE: (True, ()),
-    Image.Transpose.ROTATE_90: (True, (1,)),
-    Image.Transpose.ROTATE_270: (True, (2,)),
-    Image.Transpose.TRANSVERSE: (True, (1, 2)),
-}
 
 
 class Job(NamedTuple):
     file: bytearray
-    turn: Image.Transpose | None
+    orientation: int
 
 
 def suits(gpu: Gpu, structure: Structure, image: JpegImageFile) -> bool:
@@ -67,7 +56,7 @@ def job(structure: Structure, image: JpegImageFile) -> Job:
     """
     image.draft("L", (1, 1))
     image.load()
-    return Job(structure.without_metadata(), pictures.turn_of(image))
+    return Job(structure.without_metadata(), pictures.orientation_of(image))
 
 
 def decode(gpu: Gpu, jobs: Sequence[Job], channels: int) -> list[DeviceArray] | None:
@@ -88,7 +77,7 @@ def decode(gpu: Gpu, jobs: Sequence[Job], channels: int) -> list[DeviceArray] | 
                     gpu.torch.cuda.synchronize()  # It may still be writing to memory that is free.
                 notify(f"decode_jpeg: the CPU decodes this batch, since nvJPEG failed: {error}")
                 return None
-            return [_upright(gpu, x, own.turn) for x, own in zip(decoded, jobs, strict=True)]
+            return [_upright(gpu, x, own.orientation) for x, own in zip(decoded, jobs, strict=True)]
 
 
 def _run(gpu: Gpu, files: list[Any], mode: int) -> Any:
@@ -99,9 +88,9 @@ def _run(gpu: Gpu, files: list[Any], mode: int) -> Any:
     return operators.decode_jpegs_cuda(files, mode, gpu.place)
 
 
-def _upright(gpu: Gpu, stored: Any, turn: Image.Transpose | None) -> DeviceArray:
-    is_sideways, reversed_axes = _MOVES[turn]
+def _upright(gpu: Gpu, stored: Any, orientation: int) -> DeviceArray:
+    is_sideways, flips = moves_of(orientation)
     tensor = stored.transpose(1, 2) if is_sideways else stored
-    tensor = (tensor.flip(reversed_axes) if reversed_axes else tensor).contiguous()
+    tensor = (tensor.flip([1 + axis for axis in flips]) if flips else tensor).contiguous()
     # Not by DLPack, which would hide the memory from the allocator that tracks its streams.
-    return gpu._over(tensor.view(-1))._window(0, tuple(tensor.shape), UINT8, tensor.stride())
+    return gpu.region_of(tensor.view(-1)).window(0, tuple(tensor.shape), UINT8, tensor.stride())

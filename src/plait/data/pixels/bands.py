@@ -80,3 +80,12 @@ def with_channels(values: Array, channels: int) -> Array:
         return np.asarray(Image.fromarray(values).convert("L"))[..., None]
     grey: Array = (values @ LUMINANCE)[..., None]
     return (grey if values.dtype.kind == "f" else np.rint(grey)).astype(values.dtype)
+
+
+def moves_of(orientation: object) -> tuple[bool, tuple[int, ...]]:
+    """How to make an array upright, given EXIF's number. Pillow does this only for its own images.
+
+    It tells whether rows and columns change places, and which of the two axes are then reversed.
+    """
+    flips = [axis for axis, own in enumerate([(3, 4, 7, 8), (2, 3, 6, 7)]) if orientation in own]
+    return orientation in (5, 6, 7, 8), tuple(flips)

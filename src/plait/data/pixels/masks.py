@@ -76,7 +76,7 @@ def read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Arr
                 ramp = image.resize((256, 1), Image.Resampling.NEAREST)
                 ramp.putdata(range(256))
                 table = _codes(np.asarray(ramp.convert("RGBA")))[0]
-                return np.asarray(pictures.turned(image, pictures.turn_of(image))), table, False
+                return np.asarray(pictures.upright(image)), table, False
         picture = pictures.read(file, enough)
     return _codes(picture.values), None, is_lossy
 

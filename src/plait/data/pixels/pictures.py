@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError, DeviceError, Unsupported
 from plait.data.pixels import tiff
-from plait.data.pixels.bands import MAX_PIXELS, Picture
+from plait.data.pixels.bands import MAX_PIXELS, Picture, moves_of
 
 # Pillow knows more, but some of the others start programs or are little tested.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -25,16 +25,6 @@ SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .pgm .ppm .pbm .pnm .avif "  # noqa: SIM905
     ".heic .heif .jxl .jp2 .dng .cr2 .nef .arw .dcm .svg .psd".split()
 )
-_ORIENTATION = 0x0112
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @contextmanager
@@ -100,7 +90,7 @@ def in_memory(source: Image.Image | IO[bytes], unnamed: str) -> InMemory:
         if source.width * source.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         source.load()
-        plain, file = turned(_plain(source), turn_of(source)), io.BytesIO()
+        plain, file = _plain(upright(source.copy())), io.BytesIO()
         # A new image has none of the notes that would turn it again.
         bare = Image.fromarray(np.asarray(plain))
         is_tiff = bare.mode in ("I", "F") or source.format == "TIFF"
@@ -125,17 +115,27 @@ def opened(path: File) -> Iterator[io.BufferedReader]:
             yield file
 
 
-def turn_of(image: Image.Image) -> Image.Transpose | None:
+def orientation_of(image: Image.Image) -> int:
+    """EXIF's number for the turn that the image still needs, without decoding it if possible."""
     if image.format == "PNG":
         image.load()  # Its EXIF data may follow the pixels, whose faults must not be ignored.
     # Pillow turns a TIFF by itself. Damaged EXIF data does not stop a viewer.
     with suppress(Exception):
-        return None if image.format == "TIFF" else _TURNS.get(image.getexif().get(_ORIENTATION, 1))
-    return None
+        return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Decodes the image, and turns it in place."""
+    image.load()
+    # Pillow turns the pixels first, and may then fail to rewrite damaged EXIF data.
+    with suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    is_sideways = turn_of(image) in [_TURNS[n] for n in range(5, 9)]
+    is_sideways, _ = moves_of(orientation_of(image))
     return image.size if is_sideways else (image.height, image.width)
 
 
@@ -163,8 +163,7 @@ def read(file: io.BufferedReader, enough: int | None = None) -> Picture:
         size = upright_size(image)
         if enough:
             image.draft(None, (enough, enough))
-        image.load()
-        plain = turned(_plain(image), turn_of(image))
+        plain = _plain(upright(image))
         values = np.atleast_3d(np.asarray(plain))
         if image.format == "PPM" and plain.mode == "I":
             values = values.astype(np.uint16)
@@ -224,8 +223,7 @@ def _deep_colour(file: io.BufferedReader, image: ImageFile.ImageFile) -> Picture
         file.seek(0)
         with open_image(file) as again:
             again.tile = [tile._replace(args=how)]
-            again.load()
-            return np.asarray(turned(again, turn_of(again)), np.uint16)
+            return np.asarray(upright(again), np.uint16)
 
     # Told that the bytes lie the other way round, Pillow gives the low ones.
     if (layout := str(tile.args)).startswith("LA"):
@@ -235,14 +233,9 @@ def _deep_colour(file: io.BufferedReader, image: ImageFile.ImageFile) -> Picture
     return Picture(high << 8 | low, high.shape[:2], "alpha" if image.mode == "RGBA" else None)
 
 
-def turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
-    return image if turn is None else image.transpose(turn)
-
-
 def shown(image: Image.Image, channels: int) -> Image.Image:
     """Decodes a file of 8 bits to the picture that a viewer shows, in grey or RGB."""
-    image.load()
-    plain = _plain(image)
+    plain = _plain(upright(image))
     if plain.has_transparency_data:
         plain = Image.alpha_composite(Image.new("RGBA", plain.size, "white"), plain.convert("RGBA"))
-    return turned(plain.convert("L" if channels == 1 else "RGB"), turn_of(image))
+    return plain.convert("L" if channels == 1 else "RGB")

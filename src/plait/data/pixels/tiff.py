@@ -13,7 +13,7 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.extras import missing
-from plait.data.pixels.bands import MAX_BANDS, MAX_PIXELS, Picture
+from plait.data.pixels.bands import MAX_BANDS, MAX_PIXELS, Picture, moves_of
 
 _STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
@@ -128,11 +128,8 @@ def _decoded(file: io.BufferedReader, page: Any, stack: Any) -> Array:
         values = np.concatenate(list(planes), -1)
     if values.dtype.kind not in "uif":
         raise ValueError(f"its values are {values.dtype}")
-    turn = _orientation(page)
-    values = values.transpose(1, 0, 2) if turn > 4 else values
-    upright: Array = values[
-        :: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1
-    ]
+    is_sideways, flips = moves_of(_orientation(page))
+    upright: Array = np.flip(values.transpose(1, 0, 2) if is_sideways else values, flips)
     return upright
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.data import lazy
-from plait.data.dataset import MAX_LABEL
-from plait.data.options import MULTILABEL, REGRESSION, refusal
+from plait.data.options import MAX_LABEL, MULTILABEL, REGRESSION, refusal
 from plait.data.readers.values import untrainable
 
 _SAMPLED_ROWS = 64

@@ -63,7 +63,7 @@ class Draws:
             n: x for (n, x), skips in zip(self._own.items(), is_system, strict=True) if not skips
         }
         # A library may draw from these on the model's behalf.
-        self._shared: dict[str, Any] = {"np.random": np.random.mtrand._rand}
+        self._shared: dict[str, Any] = {"np.random": np.random.mtrand._rand}  # noqa: SLF001
         if hasattr(torch, "default_generator"):
             self._shared["PyTorch"] = torch.default_generator
 

@@ -26,7 +26,7 @@ class Followed:
     doubt: Error | None = None
 
     def __init__(self, model: object, found: Search) -> None:
-        self._model, self._version, self._arrays = model, version(model), [*found.arrays.values()]
+        self._model, self.version, self._arrays = model, version(model), [*found.arrays.values()]
         self._watches: list[Watch | ArrayWatch] = [*found.watches, *self._arrays]
         for watch in self._arrays:
             if any(name is not None and not _is_only_measured(found, name) for name in watch.names):
@@ -36,7 +36,7 @@ class Followed:
         """After the pass, which gave operators these `copies`, and read these states in Python."""
         if states:
             label = f"the value of {states[0]!r}"
-            self._watches.append(Watch([label], lambda: [state._version for state in states]))
+            self._watches.append(Watch([label], lambda: [state.version for state in states]))
         own = {watch: [copy for copy in copies if watch.is_in(copy)] for watch in self._arrays}
         known = {copy.state for taken in own.values() for copy in taken}
         has_others = any(copy.state.shape and copy.state not in known for copy in copies)
@@ -63,7 +63,7 @@ class Followed:
             watch.refresh()
 
     def cause(self) -> str | None:
-        then, now = dict(self._version), dict(version(self._model))
+        then, now = dict(self.version), dict(version(self._model))
         own = (name for name in then | now if then.get(name) != now.get(name))
         return next(own, None) or next(filter(None, (x.change() for x in self._watches)), None)
 

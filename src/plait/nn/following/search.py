@@ -138,7 +138,7 @@ class Search:
             if isinstance(module, HasParts) and self._is_new(module, HasParts, label):
                 self._class(type(module), None, is_passed_around=True)
                 prefix = "".join(f"{part}." for part in (label, path) if part)
-                parts = {} if module._untraced else module._parts()
+                parts = {} if module.__plait_untraced__ else module.__plait_parts__()
                 is_ours = not self._users.have_class(type(module))
                 unnamed = parts if is_ours else self.names.reflected(None, type(module), parts)
                 for key in (key for key in parts if key not in (PLANS, HISTORY)):
@@ -147,7 +147,9 @@ class Search:
 
     def _part(self, module: HasParts, key: str, part: Any, label: str, name: str | None) -> None:
         if any(map(is_array, leaves := _leaves(part))):
-            space = (lambda: vars(module)) if vars(module).get(key) is part else module._parts
+            space = (
+                (lambda: vars(module)) if vars(module).get(key) is part else module.__plait_parts__
+            )
             self._watch([label], [name], lambda: [space().get(key)])
             return
         for leaf in leaves:
@@ -192,7 +194,9 @@ class Search:
         self, kind: type, name: str | None, *, is_passed_around: bool, is_made: bool = False
     ) -> None:
         """Special methods, such as `__getitem__`, have no name in the code that calls them."""
-        unused = _UNCALLED.union(() if is_made else _MAKING, getattr(kind, "_untraced", ()))
+        unused = _UNCALLED.union(
+            () if is_made else _MAKING, getattr(kind, "__plait_untraced__", ())
+        )
         bases = (
             kind.__mro__
             if self._is_new(kind, (name, is_passed_around, is_made), kind.__name__)

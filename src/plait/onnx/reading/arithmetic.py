@@ -12,10 +12,11 @@ from plait.graph import views
 from plait.graph.kinds import cast
 from plait.graph.trace import current, record
 from plait.onnx.formulas import Erf, Power
-from plait.onnx.reading.table import NodeContext, axis_of, reads
+from plait.onnx.reading.table import NodeContext, Readers, axis_of
 from plait.ops.checks import Tensor
 from plait.ops.learned import Prelu
 
+reads = Readers()
 _PLAIN: dict[str, Callable[..., Any]] = {
     "Relu": ops.relu,
     "Sigmoid": ops.sigmoid,

@@ -13,9 +13,10 @@ from plait.graph.state import State
 from plait.graph.trace import current
 from plait.nn import Parameter
 from plait.nn.normalization import is_spread_over_ranks, over_the_ranks
-from plait.onnx.reading.table import NodeContext, reads
+from plait.onnx.reading.table import NodeContext, Readers
 from plait.ops.checks import Tensor
 
+reads = Readers()
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 Ints = Sequence[int] | None
 
@@ -178,4 +179,4 @@ def dropout(
     mask = np.broadcast_to(True, x.shape)
     if not site.training or keep == 1:
         return x, mask
-    return ops.dropout(x, keep=keep, **site.random._stream()), None
+    return ops.dropout(x, keep=keep, **site.random.next_draw()), None

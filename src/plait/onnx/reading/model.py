@@ -67,7 +67,7 @@ class OnnxModel(Module):
         nodes = every(step.node for step in program.steps)
         self._layers = {node.output[0]: Random() for node in nodes if node.op_type == "Dropout"}
 
-    def _parts(self) -> Mapping[str, Any]:
+    def __plait_parts__(self) -> Mapping[str, Any]:
         own = {name: x for name, x in vars(self).items() if name not in ("_program", "_layers")}
         return {**self._program.states, **self._layers, **own}
 
@@ -82,13 +82,13 @@ class OnnxModel(Module):
         def record(*values: Any) -> Any:
             with passes.passing(self, training=False):
                 results = self._results(dict(zip(names, values, strict=True)) | fixed)
-            trace.current().note = [y if isinstance(y, np.ndarray) else None for y in results]
-            return [None if isinstance(y, np.ndarray) else _as_value(y) for y in results]
+            constants = [y if isinstance(y, np.ndarray) else None for y in results]
+            return [None if isinstance(y, np.ndarray) else _as_value(y) for y in results], constants
 
         key = version(self), *((x.dtype, x.shape, x.tobytes()) for x in fixed.values())
         arrays = tuple(np.asarray(x) if isinstance(x := given[n], np.generic) else x for n in names)
         bound = self._plans().bind("OnnxModel", record, arrays, key)
-        pairs = zip(bound.run(), bound.note, strict=True)
+        pairs = zip(bound.run(), bound.facts, strict=True)
         results = tuple(y if constant is None else constant.copy() for y, constant in pairs)
         return blended("OnnxModel", results[0] if len(results) == 1 else results, out, blend)
 

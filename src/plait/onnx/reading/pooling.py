@@ -16,9 +16,10 @@ from plait.core.layout import ceil_div
 from plait.graph.formula import Term, where
 from plait.graph.kinds import mapped
 from plait.onnx.reading.layers import AUTO_PADS, Ints, geometry
-from plait.onnx.reading.table import NodeContext, along, reads
+from plait.onnx.reading.table import NodeContext, Readers, along
 from plait.ops.checks import Tensor
 
+reads = Readers()
 _MOST_TAPS = 256
 
 

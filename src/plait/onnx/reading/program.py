@@ -15,10 +15,9 @@ from plait.core.arrays import Array
 from plait.core.errors import Unsupported
 from plait.core.notices import listed
 from plait.graph.state import State
-from plait.onnx.reading import arithmetic, layers, pooling, resize, shapes  # noqa: F401
 from plait.onnx.reading.constants import FOLDED
+from plait.onnx.reading.operators import READERS
 from plait.onnx.reading.scopes import branches
-from plait.onnx.reading.table import READERS
 from plait.onnx.reading.uses import deciding
 from plait.onnx.reading.weights import Tied, weights_of
 

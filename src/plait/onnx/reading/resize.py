@@ -10,10 +10,11 @@ import numpy as np
 from plait import ops
 from plait.core import options
 from plait.graph.trace import record
-from plait.onnx.reading.table import NodeContext, axis_of, reads
+from plait.onnx.reading.table import NodeContext, Readers, axis_of
 from plait.ops.checks import Tensor
 from plait.ops.resample import LONGEST_AXIS, Mix, Resample
 
+reads = Readers()
 # A position this near to halfway is a tie, as in onnxruntime.
 _TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[float], int]] = {

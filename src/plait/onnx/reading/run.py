@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 from plait.core.errors import Error, InvalidArgument, Unsupported
 from plait.graph import trace, tree
 from plait.onnx.reading.constants import folded
+from plait.onnx.reading.operators import READERS
 from plait.onnx.reading.program import ParsedGraph, ParsedNode
 from plait.onnx.reading.scopes import title
-from plait.onnx.reading.table import READERS, NodeContext
+from plait.onnx.reading.table import NodeContext
 
 # Stands in for a reader's call: it gets the step, its site and its inputs.
 Caller: TypeAlias = Callable[[ParsedNode, NodeContext, list[Any]], Sequence[Any]]

@@ -14,9 +14,10 @@ from plait.graph import views
 from plait.graph.kinds import broadcast_shape
 from plait.graph.nodes import Value
 from plait.graph.trace import current
-from plait.onnx.reading.table import NodeContext, along, axis_of, integers, reads
+from plait.onnx.reading.table import NodeContext, Readers, along, axis_of, integers
 from plait.ops.checks import Tensor
 
+reads = Readers()
 _MOST_RUNS = 1024
 
 

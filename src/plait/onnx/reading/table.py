@@ -1,4 +1,4 @@
-"""The table of the operators that can be read.
+"""What the readers of ONNX's operators share.
 
 A reader takes a `NodeContext`, then the node's inputs, and its attributes as keywords. Its
 signature is thus the list of the attributes that are supported. A constant input is a NumPy array.
@@ -29,17 +29,17 @@ class Reader(NamedTuple):
     choices: Mapping[str, Collection[str]]
 
 
-READERS: dict[str, Reader] = {}
+class Readers(dict[str, Reader]):
+    """A module's readers, by operator. Calling it gives the decorator that adds one."""
 
+    def __call__(
+        self, *names: str, static: Collection[int] = (), **choices: Collection[str]
+    ) -> Callable[[F], F]:
+        def add(function: F) -> F:
+            self.update(dict.fromkeys(names, Reader(function, static, choices)))
+            return function
 
-def reads(
-    *names: str, static: Collection[int] = (), **choices: Collection[str]
-) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        READERS.update(dict.fromkeys(names, Reader(function, static, choices)))
-        return function
-
-    return register
+        return add
 
 
 def axis_of(axis: Any, rank: int) -> int:

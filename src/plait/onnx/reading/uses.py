@@ -7,8 +7,8 @@ from typing import NamedTuple
 import onnx
 
 from plait.onnx.reading.constants import FOLDED
+from plait.onnx.reading.operators import READERS
 from plait.onnx.reading.scopes import UniqueNames, branches, every
-from plait.onnx.reading.table import READERS
 from plait.onnx.ties import MOVES
 
 WEIGHT, CONSTANT = "weight", "constant"

@@ -17,8 +17,8 @@ from plait.core.errors import InvalidArgument
 from plait.core.notices import listed
 from plait.graph.state import State
 from plait.nn import Parameter
+from plait.onnx.reading.operators import READERS
 from plait.onnx.reading.scopes import UniqueNames, every, graphs_in
-from plait.onnx.reading.table import READERS
 from plait.onnx.reading.uses import CONSTANT, WEIGHT, ArrayUse, deciding, redirect, uses_in
 from plait.onnx.ties import TIED, Undecided
 from plait.ops.conv_passes import filter_order
@@ -50,7 +50,7 @@ def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], di
             state = by_root.setdefault(root, state)
         if name in states or name in constants:
             label = f"use{n + 1}" if role == WEIGHT else f"{role}{n + 1 if n else ''}"
-            own, state._former = names.fresh(f"{name}.{label}"), states.get(name, arrays[name])
+            own, state.former = names.fresh(f"{name}.{label}"), states.get(name, arrays[name])
         states[own] = state
         moved += [(use, own) for use in uses if own != name or role != WEIGHT]
     redirect(moved, names)
@@ -58,7 +58,7 @@ def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], di
     for name in names.former.keys() & states.keys():
         other = states.get(names.former[name])
         fits = other is not None and other.shape == states[name].shape
-        states[name]._former = other if fits else arrays[name]
+        states[name].former = other if fits else arrays[name]
     in_order = {name: states[name] for name in (*arrays, *states) if name in states}
     return {name: arrays[name] for name in constants}, in_order
 

@@ -11,8 +11,7 @@ from onnx import helper
 
 from plait.core.errors import Unsupported
 from plait.graph import kinds, views
-from plait.graph.call import Recipe
-from plait.graph.nodes import Value
+from plait.graph.nodes import Recipe, Value
 from plait.onnx import formulas
 from plait.onnx.writing import maps
 from plait.onnx.writing.graph import Writer

@@ -16,8 +16,7 @@ from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.interrupts import contained
 from plait.core.layout import Shape
 from plait.graph import tree
-from plait.graph.call import Recipe
-from plait.graph.nodes import Op, Type, Value
+from plait.graph.nodes import Op, Recipe, Type, Value
 from plait.graph.trace import Trace, tracing
 
 # Large primes, so that nothing matches them by chance.

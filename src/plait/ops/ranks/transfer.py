@@ -27,51 +27,51 @@ ALONE = Group()
 class Transport(Group, ABC):
     """A group of several. Between two of its ranks, messages keep their order."""
 
-    _timeout: float
-    _open: set[object]  # Transfers not yet waited for. A run that leaves one fails the job.
+    timeout: float
+    pending: set[object]  # Transfers not yet waited for. A run that leaves one fails the job.
 
     @property
     @abstractmethod
-    def _failure(self) -> str | None:
+    def failure(self) -> str | None:
         """Why the job cannot go on. It is the same for all groups of this process."""
 
     @abstractmethod
-    def _fail(self, message: str) -> NoReturn:
+    def fail(self, message: str) -> NoReturn:
         """Raises `CommError`, now and at any later use. The job ends when this process does."""
 
     @abstractmethod
-    def _give_up(self, who: str) -> NoReturn:
+    def give_up(self, who: str) -> NoReturn:
         """Fails because the timeout has passed."""
 
     @abstractmethod
-    def _poll(self, who: str, is_done: Callable[[], bool]) -> None:
+    def poll(self, who: str, is_done: Callable[[], bool]) -> None:
         """Waits until it is done, or gives up."""
 
     @abstractmethod
-    def _gathered(self, who: str, own: Array) -> Array:
+    def all_gather(self, who: str, own: Array) -> Array:
         """Every rank's array, at once."""
 
     @abstractmethod
-    def _start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
+    def start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
         """Begins to move dense arrays to or from those ranks, and returns a ticket."""
 
     @abstractmethod
-    def _wait(self, who: str, ticket: int) -> None: ...
+    def wait(self, who: str, ticket: int) -> None: ...
 
     @abstractmethod
-    def _running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
+    def running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
         """What must be held by each run of a plan with these transfers.
 
         If it `confirms`, the run ends only when that of every other rank has succeeded.
         """
 
-    def _guard(self, starts: Sequence[Host], device: str) -> Hold:
+    def guard(self, starts: Sequence[Host], device: str) -> Hold:
         titles = [start.title for start in starts if isinstance(start, Start)]
         if device == "cpu":
-            return self._running(titles, confirms=False)
+            return self.running(titles, confirms=False)
         # A rank that aborts NCCL skips its copies but still signals them, so a late rank may see
         # its transfer succeed with stale data.
-        return self._running([f"on {device}", *titles], confirms=True)
+        return self.running([f"on {device}", *titles], confirms=True)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Start(Host):
 
     @property
     def guard(self) -> Guard:
-        return self.group._guard
+        return self.group.guard
 
     def infer(self, *sent: Value) -> Sequence[Type]:
         return [*(kind for _, kind in self.sources), *[Type((), INT64)] * 2]
@@ -94,8 +94,8 @@ class Start(Host):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         receives = [(rank, room) for (rank, _), room in zip(self.sources, outputs, strict=False)]
         sends = list(zip(self.destinations, inputs, strict=True))
-        outputs[-2][...] = self.group._start(receives, sends=False)
-        outputs[-1][...] = self.group._start(sends, sends=True)
+        outputs[-2][...] = self.group.start(receives, sends=False)
+        outputs[-1][...] = self.group.start(sends, sends=True)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Wait(Host):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         for ticket in inputs[self.count : self.count + self.tickets]:
-            self.group._wait(self.title, int(ticket))
+            self.group.wait(self.title, int(ticket))
 
 
 class Transfer(NamedTuple):

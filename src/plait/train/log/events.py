@@ -20,8 +20,9 @@ import psutil
 from plait.core.errors import DataError
 from plait.core.notices import notify
 from plait.train.log.machine import Gauges
+from plait.train.storage.run_folder import EVENTS
 
-EVENTS, FORMAT = "events.jsonl", 1
+FORMAT = 1
 _FLUSH_SECONDS, _FLUSHES_PER_SAMPLE = 1.0, 5
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 

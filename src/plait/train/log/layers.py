@@ -19,7 +19,7 @@ from plait.nn import Module, Parameter, states
 from plait.nn.parts import walk
 from plait.optim import Optimizer
 from plait.runtime.plan import Plan
-from plait.train.network import Network
+from plait.train.step.network import Network
 
 # A larger tensor is judged by about this many of its elements.
 _SAMPLE = 4096
@@ -28,8 +28,8 @@ _RESOLUTION = 0.02
 
 def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
     """One row for each call of a layer, and for each stretch of a container's own operators."""
-    graph, parts = plan._graph, {"": net.model} | dict(walk(net.model))
-    owned = dict(zip(graph.inputs[len(plan.inputs) :], plan._states, strict=True))
+    graph, parts = plan.dataflow, {"": net.model} | dict(walk(net.model))
+    owned = dict(zip(graph.inputs[len(plan.inputs) :], plan.states, strict=True))
     layers = {name for name, part in parts.items() if isinstance(part, Module)}
     leaves = layers - {name.rpartition(".")[0] for name in layers if name}
     rows: list[dict[str, Any]] = []
@@ -97,11 +97,11 @@ class Update:
 
     def __init__(self, net: Network) -> None:
         assert net.optimizer is not None
-        self._optimizer, self._names = net.optimizer, states.names(net._objective.parts())
-        self._before = {p: (p._version, self._state_of(p)) for p in self._names if p.spec.nbytes}
+        self._optimizer, self._names = net.optimizer, states.names(net.state.parts())
+        self._before = {p: (p.version, self._state_of(p)) for p in self._names if p.spec.nbytes}
 
     def _state_of(self, parameter: Parameter) -> list[Array]:
-        moments = (self._optimizer._moments.get((parameter, n)) for n in range(2))
+        moments = (self._optimizer.moments.made.get((parameter, n)) for n in range(2))
         weights = _sampled(parameter)
         return [weights, *(_sampled(m) if m else np.zeros_like(weights) for m in moments)]
 
@@ -112,8 +112,8 @@ class Update:
             for parameter, (version, before) in self._before.items():
                 names, after = self._names[parameter], self._state_of(parameter)
                 row: dict[str, Any] = {"name": names[0], "weights": _figures(after[0])}
-                if parameter._version is not version:
-                    gradient = _gradient(self._optimizer._for(names), before, after)
+                if parameter.version is not version:
+                    gradient = _gradient(self._optimizer.for_parameter(names), before, after)
                     row |= {} if gradient is None else {"gradients": _figures(gradient)}
                     old, new = _wide([before[0], after[0]])
                     row["update"] = float(np.linalg.norm(new - old) / np.linalg.norm(new))
@@ -128,7 +128,7 @@ def _wide(arrays: Iterable[Array]) -> list[Array]:
 def _gradient(optimizer: Optimizer, before: list[Array], after: list[Array]) -> Array | None:
     """None if the update was so small that the state's last bit would change the answer."""
     nudged = [np.nextafter(x, np.full_like(x, np.inf)) for x in after]
-    seen, other = (optimizer._seen(_wide(before), _wide(own)) for own in (after, nudged))
+    seen, other = (optimizer.implied_gradient(_wide(before), _wide(own)) for own in (after, nudged))
     if seen is None or other is None:
         return None
     is_lost = np.linalg.norm(other - seen) > _RESOLUTION * np.linalg.norm(seen) + 1e-30

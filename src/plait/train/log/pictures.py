@@ -10,10 +10,6 @@ from PIL import Image
 from plait.core.arrays import Array
 from plait.core.dtypes import UINT8
 
-# The fractions of its multiples spread evenly, however many there are.
-GOLDEN = (5**0.5 - 1) / 2
-_HUES = (np.arange(256) * GOLDEN % 1 * 255).astype(UINT8)
-
 
 def picture(image: Array, side: int, caption: str = "", **more: Any) -> dict[str, Any]:
     """From (1 or 3, H, W): bytes, or numbers from 0 to 1. Others are stretched to that."""
@@ -29,11 +25,3 @@ def picture(image: Array, side: int, caption: str = "", **more: Any) -> dict[str
     shown.save(content := io.BytesIO(), kind)
     data = base64.b64encode(content.getvalue()).decode()
     return {"data": f"data:image/{kind};base64,{data}", "caption": caption, **more}
-
-
-def coloured(mask: Array) -> Array:
-    """Class numbers of (H, W) as colours of (3, H, W)."""
-    bright = np.where(mask == 0, 32, 235).astype(UINT8)
-    planes = [_HUES[mask.astype(UINT8)], np.full_like(bright, 170), bright]
-    image = Image.merge("HSV", list(map(Image.fromarray, planes))).convert("RGB")
-    return np.asarray(image).transpose(2, 0, 1)

@@ -3,76 +3,28 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import numpy as np
-
-from plait.backends.steps import Times, timing
 from plait.core import options
-from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
-from plait.core.notices import notify
-from plait.graph import tree
-from plait.nn.passes import is_channels_last
 from plait.runtime.inputs import to_array
-from plait.train import aside
-from plait.train.log.events import EVENTS, FORMAT, Events, last_step
-from plait.train.log.layers import Update, layers_of
+from plait.train.log.events import last_step
 from plait.train.log.pictures import picture
 from plait.train.log.predictions import Predictions
-from plait.train.metrics import Metrics, ignored_by, is_cross_entropy
-from plait.train.network import Network
+from plait.train.log.recorder import Recorder
+from plait.train.step.metrics import Metrics
+from plait.train.step.network import Network
+from plait.train.storage import aside
+from plait.train.storage.run_folder import EVENTS
 
 _RESERVED = ("step", "time", "kind")
 _MOST_IMAGES, _LARGEST_SIDE = 64, 1024
-# The share of the time that each kind of closer look may take, and the least seconds between two.
-_SHARE, _PAUSE = 0.002, 2.0
-
-
-def figures_of(metrics: Metrics, split: str) -> dict[str, float | None]:
-    """By the names of their curves."""
-    balanced = metrics.balanced_accuracy if metrics.mean_iou is None else None
-    own = {
-        "accuracy": metrics.accuracy,
-        "balanced accuracy": balanced,
-        "mean IoU": metrics.mean_iou,
-    }
-    return {f"{name}: {split}": figure for name, figure in own.items() if figure is not None}
-
-
-class _Allowance:
-    """A look that took t seconds is next due t / _SHARE later."""
-
-    def __init__(self, subject: str) -> None:
-        self._subject, self._due, self._spent = subject, 0.0, 0.0
-        self._has_failed = False
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due
-
-    @contextmanager
-    def spending(self) -> Iterator[None]:
-        """A model that the look cannot make sense of must still train."""
-        start = time.monotonic()
-        try:
-            yield
-        except Exception as error:
-            if not self._has_failed:
-                notify(f"the log leaves out the {self._subject} of this model ({error!r})")
-            self._has_failed = True
-        self._spent += time.monotonic() - start
-
-    def settle(self, more_seconds: float = 0) -> None:
-        pause = max((self._spent + more_seconds) / _SHARE, _PAUSE)
-        self._due, self._spent = time.monotonic() + pause, 0.0
 
 
 class RunLog:
@@ -98,11 +50,7 @@ class RunLog:
             "RunLog", "overwrite", overwrite
         ):
             raise InvalidArgument("RunLog: a log can be resumed or overwritten, not both")
-        self._events: Events | None = None
-        self._replaced: list[Path] = []
-        self._step, self._is_open, self._plan, self._seconds = 0, True, 0, 0.0
-        self._returned: float | None = None  # When a step did that a GPU may not have finished.
-        self._layers, self._predictions = _Allowance("layers"), _Allowance("predictions")
+        self.recorder, self._replaced, self._is_open = Recorder(), list[Path](), True
         if folder is None:
             return
         path = as_path("RunLog", folder)
@@ -112,13 +60,8 @@ class RunLog:
             )
         with suppress(OSError):  # Opening it says what is wrong.
             if overwrite and os.path.lexists(path / EVENTS):
-                self._replaced = [aside.set_aside(path, {EVENTS: path / EVENTS}, {})]
-        self._begin(path, last_step(path) if resume else 0, steps=total)
-
-    def _begin(self, folder: Path, step: int, **about: Any) -> None:
-        self._step = step
-        opening = {"step": step, "kind": "run", "state": "running", "format": FORMAT}
-        self._events = Events(folder, opening | about)
+                self._replaced = [aside.set_aside(path, {EVENTS: path / EVENTS})]
+        self.recorder.begin(path, last_step(path) if resume else 0, steps=total)
 
     def step(self, net: Network, x: Any, target: Any) -> float:
         """`net.step`, logged with its accuracy, learning rate and speed.
@@ -126,39 +69,9 @@ class RunLog:
         Now and then it also logs the layers, with their times, weights and gradients.
         """
         self._check("step", net)
-        # The first step with a plan compiles it, and touches its memory for the first time.
-        updates = net._accumulator.steps + 1 >= net._steps_per_update
-        looks = self._events and self._plan and net.optimizer and updates and self._layers.is_due
-        update = None
-        if looks:
-            with self._layers.spending():
-                update = Update(net)
-        watch: AbstractContextManager[Times] = timing() if looks else nullcontext([])
-        start = time.perf_counter()
-        with watch as times:
-            metrics, plan = net._scored_step(x, target)
-        end, self._step = time.perf_counter(), self._step + 1
-        # A GPU goes on after the loss has come, so a whole step lies between two returns.
-        began = start if net.device == "cpu" else self._returned
-        seconds, self._returned = end - (began or start), None if looks else end
-        assert net.optimizer is not None
-        figures = {"loss": metrics.loss, "accuracy": metrics.accuracy}
-        figures["learning rate"] = net.optimizer.lr * net.optimizer.lr_factor
-        figures["gradient norm"] = net.gradient_norm
-        is_warm, self._plan = not plan or id(plan) == self._plan, id(plan) if plan else 0
-        figures["samples/s"] = (
-            metrics.samples / seconds if is_warm and began and not looks else None
-        )
-        self._scalars(figures)
-        if looks and plan:
-            with self._layers.spending():
-                self._add({"kind": "model", **layers_of(net, plan, times)})
-                self._add(
-                    {"kind": "statistics", "parameters": update.statistics() if update else []}
-                )
-            self._layers.settle(max(seconds - self._seconds, 0))  # It ran kernel by kernel.
-        self._seconds = seconds
-        return metrics.loss
+        result = net.step_in_full(x, target, timed=self.recorder.before_step(net))
+        self.recorder.after_step(net, result)
+        return result.loss
 
     def evaluate(
         self, net: Network, x: Any, target: Any, *, classes: Sequence[str] = ()
@@ -166,9 +79,9 @@ class RunLog:
         """`net.evaluate`, logged as validation, with predictions or reconstructions."""
         self._check("evaluate", net)
         found = Predictions(list(map(str, classes)), lambda images: images)
-        metrics, outputs = net._evaluate(x, target, with_outputs=True)
-        self._show(net, x, target, outputs, found)
-        self._validated(metrics, found, net._world.size)
+        metrics, outputs = net.evaluate_in_full(x, target)
+        self.recorder.after_batch(net, x, target, outputs, found)
+        self.recorder.after_validation(metrics, found, net.state.world.size)
         return metrics
 
     def scalar(self, name: str, value: Any, *, step: int | None = None) -> None:
@@ -202,7 +115,7 @@ class RunLog:
             )
         if isinstance(captions, str) or len(captions) not in (0, len(batch)):
             raise InvalidArgument(f"{who}: captions must be a list of {len(batch)} texts")
-        if self._events:
+        if self.recorder.events:
             texts = list(map(str, captions)) or [""] * len(batch)
             shown = [picture(x, _LARGEST_SIDE, text) for x, text in zip(batch, texts, strict=True)]
             self._add({"kind": "images", "name": name, "images": shown}, step)
@@ -236,51 +149,15 @@ class RunLog:
             raise InvalidArgument(f"RunLog.{method}: name is {name!r}; it must be text")
         return name
 
-    def _add(self, event: Mapping[str, Any], step: int | None = None) -> None:
-        step = self._step if step is None else options.integer("RunLog", "step", step, 0, 2**53)
-        if self._events:
-            self._events.add({"step": step, **event})
-
-    def _scalars(self, figures: Mapping[str, float | None]) -> None:
-        self._add({name: figure for name, figure in figures.items() if figure is not None})
+    def _add(self, event: dict[str, Any], step: int | None = None) -> None:
+        if step is not None:
+            event["step"] = options.integer("RunLog", "step", step, 0, 2**53)
+        self.recorder.add(event)
 
     def _end(self, state: str, **details: Any) -> None:
         if self._is_open:
             self._add({"kind": "run", "state": state, **details})
             aside.discard(self._replaced if state == "finished" else ())
         self._is_open = False
-        if self._events:
-            self._events.close()
-
-    def _show(
-        self, net: Network, x: Any, target: Any, outputs: Any, found: Predictions | None
-    ) -> None:
-        self._returned = None
-        if not (self._events and found):
-            return
-        is_last = is_channels_last(net.model)
-
-        def taken(array: Any, has_channels: bool = True) -> Array:
-            host = to_array(array, "RunLog")
-            return np.moveaxis(host, -1, 1) if is_last and has_channels and host.ndim > 2 else host
-
-        with self._predictions.spending():
-            pairs = [pair for pair in net._objective.pairs(outputs, target) if pair[0] is not None]
-            loss, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
-            if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
-                return  # Only the loss knows which goes with which.
-            wanted, made = tree.leaves(wanted)[0], taken(tree.leaves(y)[0], False)
-            if made.ndim and len(wanted.shape):
-                wanted = taken(wanted, len(wanted.shape) == made.ndim)
-                found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, ignored_by(loss))
-
-    def _validated(self, metrics: Metrics, found: Predictions | None, ranks: int) -> None:
-        self._scalars({"loss: validation": metrics.loss} | figures_of(metrics, "validation"))
-        note = (
-            {"note": f"step {self._step:,}, the share of one rank in {ranks}"} if ranks > 1 else {}
-        )
-        if found:
-            with self._predictions.spending():
-                for event in found.events():
-                    self._add(event | note)
-            self._predictions.settle()
+        if self.recorder.events:
+            self.recorder.events.close()

@@ -1,0 +1,103 @@
+"""What `plait train` and `plait demo` do once all is chosen. It trains as a Python user would."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import plait
+from plait import dist, nn, optim
+from plait.cli.choices import Choices, augmentation
+from plait.core.errors import InvalidArgument
+from plait.core.notices import printable
+from plait.data import Dataset, report
+from plait.data.dataset import facts
+from plait.models.registry import ends_of
+from plait.train.loop.logging import tested
+from plait.train.loop.options import SAVE_EVERY
+from plait.train.storage.settings import COMMAND
+from plait.train.tasks import TASKS, usual_task
+
+
+class Job(NamedTuple):
+    model: nn.Module
+    data: Dataset
+    chosen: Choices
+    task: str | None = None
+
+
+class _Heading(plait.Observer):
+    """It waits for the run, whose splits may differ from those that were loaded."""
+
+    run: plait.Run
+
+    def __init__(self, chosen: Choices, folder: Path, ranks: int) -> None:
+        self._chosen, self._folder, self._ranks = chosen, folder, ranks
+
+    def before_run(self, run: plait.Run) -> None:
+        self.run, own, device = run, self._chosen, run.net.device
+        where = f", on {self._ranks} ranks" * (self._ranks > 1) + f", on {device}" * (
+            device != "cpu"
+        )
+        print(
+            f"{report.brief(facts(run.data))}\n"
+            f"training {own.model}{where}\n"
+            f"--epochs {own.epochs} --batch-size {own.batch_size} --lr {own.lr:g} "
+            f"--augment {own.augment} --out {printable(self._folder)}",
+            file=sys.stderr,
+        )
+
+
+def train_and_test(
+    job: Job,
+    folder: plait.RunFolder,
+    *,
+    device: str,
+    save_every: float = SAVE_EVERY,
+    mesh: dist.Mesh | None = None,
+) -> plait.Network:
+    """Returns the network at its best checkpoint, whose test score it prints."""
+    model, data, chosen, task = job
+    if chosen.freeze:
+        if not chosen.weights:
+            raise InvalidArgument("train: --freeze would keep random weights; give --weights too")
+        model.freeze(*chosen.freeze)
+        model.unfreeze(ends_of(chosen.model)[1])
+    net = plait.Network(
+        model,
+        loss=TASKS[task if task in TASKS else usual_task(data.train.labels)].loss,
+        optimizer=optim.Adam(chosen.lr),
+        precision=chosen.precision,
+        device=device,
+        mesh=mesh,
+        sync_batch_norm=chosen.sync_batch_norm,
+        warm_up_batch_norm=not chosen.weights,
+    )
+    rank, ranks = (mesh.world.rank, mesh.world.size) if mesh else (0, 1)
+    heading = _Heading(chosen, folder.path, ranks)
+    plait.fit(
+        net,
+        data,
+        epochs=chosen.epochs,
+        batch_size=chosen.batch_size,
+        schedule=optim.one_cycle(),
+        augmentation=augmentation(chosen.augment),
+        patience=chosen.patience,
+        seed=chosen.seed,
+        task=task,
+        balance=bool(chosen.balance),
+        out=folder,
+        save_every=save_every,
+        notes={COMMAND: vars(chosen)},
+        observers=[] if rank else [heading],
+    )
+    if rank:
+        return net
+    best, data = plait.load_checkpoint(folder.path), heading.run.data
+    net = plait.Network(best.model(), device=device)  # In float32, as the other commands run it.
+    name, split = ("test", data.test) if data.test else ("validation", data.validation)
+    if split:
+        scores = tested(heading.run, folder.path, net, best.epoch, name, split)
+        for line in scores.verdict(name, f"on {len(split):,} images (epoch {best.epoch})"):
+            print(printable(line))
+    print(f"saved to {printable(folder.path)}")
+    return net

@@ -1,0 +1,1 @@
+"""`fit`, and the observers that watch it."""

@@ -1,0 +1,146 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from os import PathLike
+from typing import Any
+
+from plait.core import options
+from plait.core.errors import InvalidArgument
+from plait.core.files import as_path
+from plait.core.interrupts import uninterrupted
+from plait.data import Augmentation, Dataset
+from plait.optim.schedules import Schedule
+from plait.train.log.run_log import RunLog
+from plait.train.loop.logging import AfterEpoch, Logging
+from plait.train.loop.options import SAVE_EVERY, FitOptions
+from plait.train.loop.progress import Display
+from plait.train.loop.run import Epoch, Observer, Run
+from plait.train.loop.saving import InterruptedRunError, Saving
+from plait.train.loop.scoring import ScoredBatch, validated
+from plait.train.loop.starting import started
+from plait.train.loop.stopping import Divergence, EarlyStopping
+from plait.train.step.network import Network
+from plait.train.storage.run_folder import RunFolder
+
+
+def fit(
+    net: Network,
+    data: Dataset,
+    *,
+    epochs: int,
+    batch_size: int = 128,
+    schedule: Schedule | None = None,
+    augmentation: Augmentation | None = None,
+    patience: int | None = None,
+    seed: int = 0,
+    task: str | None = None,
+    balance: bool = False,
+    out: str | PathLike[str] | RunFolder | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    save_every: float = SAVE_EVERY,
+    notes: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    after_epoch: Callable[[Epoch, RunLog], object] | None = None,
+    observers: Sequence[Observer] = (),
+) -> list[Epoch]:
+    """Trains `net` on shuffled batches, and returns a record of each epoch that this call ends.
+
+    `schedule` scales the optimiser's rate. `seed` fixes the order and the augmentation. The run
+    stops early once `patience` epochs have passed without a better validation score. The `task`
+    says how that is scored, and by default follows from the labels. With `balance`, validation and
+    the checkpoints name a rare class as readily as a common one.
+
+    With a mesh, `batch_size` is that of all ranks together, and the first shows and saves the run.
+
+    With `out`, checkpoints go to that folder after each epoch, every `save_every` seconds, and on
+    Ctrl-C or SIGTERM. They keep the `notes`. A run that is there already needs `resume` or
+    `overwrite`. `after_epoch` gets each epoch's record, and the run's log to add to.
+    """
+    if not isinstance(net, Network) or net.optimizer is None:
+        raise InvalidArgument("fit: net must be a plait.Network with an optimizer")
+    if not isinstance(data, Dataset):
+        raise InvalidArgument(f"fit: data is {type(data).__name__}; expected plait.data.Dataset")
+    if after_epoch is not None and not callable(after_epoch):
+        raise InvalidArgument(f"fit: after_epoch is {after_epoch!r}; expected a function")
+    if not isinstance(observers, tuple | list) or not all(
+        isinstance(x, Observer) for x in observers
+    ):
+        raise InvalidArgument(f"fit: observers is {observers!r}; expected a list of plait.Observer")
+    chosen = FitOptions(
+        epochs, batch_size, schedule, augmentation, patience, seed, save_every, task, balance, notes
+    )
+    with _opened(net, out, resume, overwrite) as folder:
+        if folder:
+            folder.claim(net.state.world)
+        run = started(net, data, chosen, folder)
+        display, logging = Display(enabled=progress and not net.state.world.rank), Logging(folder)
+        with uninterrupted(enabled=bool(folder)) as interrupts, suppress(InterruptedRunError):
+            # The log must see a step that has diverged, and no checkpoint may.
+            every = [logging, Divergence()]
+            every += [Saving(folder, interrupts, display.line)] if folder else []
+            every += [display, *observers]
+            every += [AfterEpoch(after_epoch, logging.log)] if after_epoch else []
+            every += [EarlyStopping(chosen.patience, display.line)] if chosen.patience else []
+            with _watched(run, every):
+                _train(run, every)
+    return run.epochs
+
+
+def _train(run: Run, observers: Sequence[Observer]) -> None:
+    def watch(batch: ScoredBatch) -> None:
+        for observer in observers:
+            observer.after_validation_batch(run, batch)
+
+    while run.position.epoch < run.options.epochs and not run.is_stopping:
+        for x, target in run.batches():
+            wishes = [observer.wants_times(run) for observer in observers]
+            result = run.take_step(x, target, timed=any(wishes))
+            for observer in observers:
+                observer.after_step(run, result)
+            if run.is_stopping and run.position.samples < len(run.data.train):
+                return
+        run.apply_waiting_gradients()
+        validation = None
+        if run.data.validation:
+            validation = validated(run.net, run.data, run.task, run.options.batch_size, watch)
+        epoch = run.end_epoch(validation)
+        for observer in observers:
+            observer.after_epoch(run, epoch)
+
+
+@contextmanager
+def _watched(run: Run, observers: Sequence[Observer]) -> Iterator[None]:
+    """The observers nest like `with` blocks, with the first innermost."""
+    assert run.net.optimizer is not None
+    with ExitStack() as stack:
+        stack.callback(setattr, run.net.optimizer, "lr_factor", run.net.optimizer.lr_factor)
+        for observer in reversed(observers):
+            stack.enter_context(_told(run, observer))
+        yield
+
+
+@contextmanager
+def _told(run: Run, observer: Observer) -> Iterator[None]:
+    observer.before_run(run)
+    try:
+        yield
+    except BaseException as error:
+        observer.after_run(run, error)
+        raise
+    observer.after_run(run, None)
+
+
+def _opened(
+    net: Network, out: Any, resume: bool, overwrite: bool
+) -> AbstractContextManager[RunFolder | None]:
+    is_asked = options.flag("fit", "resume", resume) | options.flag("fit", "overwrite", overwrite)
+    if is_asked and isinstance(out, RunFolder | None):
+        raise InvalidArgument("fit: resume and overwrite need out, the path of the run's folder")
+    if isinstance(out, RunFolder | None):
+        return nullcontext(out)
+    mesh = net.state.ranks.mesh if net.state.ranks else None
+    return RunFolder(as_path("fit", out), resume=resume, overwrite=overwrite, mesh=mesh)

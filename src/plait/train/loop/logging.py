@@ -1,0 +1,92 @@
+"""The observer that keeps a run's events, for the monitor."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from plait.core.errors import DataError
+from plait.core.notices import notify
+from plait.data import Split
+from plait.models.registry import description_of
+from plait.train.log.events import Events
+from plait.train.log.predictions import Predictions
+from plait.train.log.recorder import curves_of
+from plait.train.log.run_log import RunLog
+from plait.train.loop.run import Epoch, Observer, Run
+from plait.train.loop.scoring import ScoredBatch, evaluated
+from plait.train.step.fused import StepResult
+from plait.train.step.network import Network
+from plait.train.storage.run_folder import EVENTS, RunFolder
+from plait.train.tasks.base import Scores
+
+
+class Logging(Observer):
+    def __init__(self, folder: RunFolder | None) -> None:
+        self.log, self._folder = RunLog(None), folder
+        self._recorder, self._is_validating = self.log.recorder, False
+        self._found: Predictions | None = None
+
+    def before_run(self, run: Run) -> None:
+        if not (self._folder and (path := self._folder.for_events())):
+            return
+        net, epochs, about = run.net, run.options.epochs, description_of(run.net.model)
+        ranks = net.state.world.size
+        facts = [
+            about.name if about else type(net.model).__name__,
+            f"{len(run.data.train):,} images",
+            f"batch {run.options.batch_size}",
+            run.settings["optimiser"],
+            run.settings["precision"],
+            net.device + f" on {ranks} ranks" * (ranks > 1),
+        ]
+        length = {"steps": run.steps_per_epoch * epochs, "epochs": epochs}
+        try:
+            self._recorder.begin(path, run.step, **length, facts=list(filter(None, facts)))
+        except DataError as error:
+            notify(f"{error}; this run will have no {EVENTS}")
+
+    def wants_times(self, run: Run) -> bool:
+        return self._recorder.before_step(run.net)
+
+    def after_step(self, run: Run, result: StepResult) -> None:
+        self._recorder.after_step(run.net, result)
+
+    def after_validation_batch(self, run: Run, batch: ScoredBatch) -> None:
+        if not self._is_validating:
+            is_last = run.position.epoch + 1 == run.options.epochs
+            looks = is_last or self._recorder.wants_predictions
+            self._found = Predictions(run.task, run.data.preprocessing.restored) if looks else None
+        self._is_validating = True
+        self._recorder.after_batch(run.net, batch.x, batch.target, batch.outputs, self._found)
+
+    def after_epoch(self, run: Run, epoch: Epoch) -> None:
+        if run.validation:
+            (metrics, scores), ranks = run.validation, run.net.state.world.size
+            confusion = scores.confusion if scores else None
+            self._recorder.after_validation(metrics, self._found, ranks, confusion)
+        self._is_validating, self._found = False, None
+
+    def after_run(self, run: Run, error: BaseException | None) -> None:
+        self.log.__exit__(None, error, None)
+
+
+class AfterEpoch(Observer):
+    """The option `after_epoch` of `fit`."""
+
+    def __init__(self, function: Callable[[Epoch, RunLog], object], log: RunLog) -> None:
+        self._function, self._log = function, log
+
+    def after_epoch(self, run: Run, epoch: Epoch) -> None:
+        self._function(epoch, self._log)
+
+
+def tested(run: Run, folder: Path, best: Network, epoch: int, name: str, split: Split) -> Scores:
+    """Scores a run's saved model once the run is over, and adds the details to its events."""
+    found = Predictions(run.task, run.data.preprocessing.restored)
+    metrics, scores = evaluated(best, split, run.data.preprocessing, run.task, found)
+    with suppress(DataError), closing(Events(folder)) as events:
+        for event in found.events(scores.confusion):
+            events.add({"step": run.step, **event, "note": f"{name} split, epoch {epoch}"})
+        if name == "test":
+            events.add({"step": run.step, **curves_of(metrics, name)})
+    return scores

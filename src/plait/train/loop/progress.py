@@ -1,0 +1,53 @@
+"""What a run shows in the terminal: a live bar, and one line for each epoch."""
+
+from plait.core.notices import printable
+from plait.train.loop.run import Epoch, Observer, Run
+from plait.train.step.fused import StepResult
+
+
+class Display(Observer):
+    """Writes to standard error. Where that is not a terminal, only the lines appear."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        # Not at the top, so that a program that only runs operators starts sooner.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+        self._console = Console(stderr=True, quiet=not enabled, highlight=False, markup=False)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TextColumn("{task.fields[figures]}"),
+            TimeRemainingColumn(compact=True),
+            TextColumn("left"),
+            console=self._console,
+            refresh_per_second=4,
+            transient=True,
+            disable=not (enabled and self._console.is_terminal),
+        )
+
+    def before_run(self, run: Run) -> None:
+        size = len(run.data.train)
+        if done := run.position.epoch * size + run.position.samples:
+            self.line(f"resuming after {run.where()}")
+        total = run.options.epochs * size
+        self._task = self._bar.add_task("compiling", total=total, completed=done, figures="")
+        self._bar.start()
+
+    def after_step(self, run: Run, result: StepResult) -> None:
+        at = run.position
+        self._bar.update(
+            self._task,
+            description=f"epoch {at.epoch + 1}/{run.options.epochs}",
+            completed=at.epoch * len(run.data.train) + at.samples,
+            figures=f"{run.samples_per_second:,.0f} samples/s  loss {at.loss_sum / at.samples:.4f}",
+        )
+
+    def after_epoch(self, run: Run, epoch: Epoch) -> None:
+        self.line(f"epoch {epoch.epoch}/{run.options.epochs}  {epoch}")
+
+    def after_run(self, run: Run, error: BaseException | None) -> None:
+        self._bar.stop()
+
+    def line(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)

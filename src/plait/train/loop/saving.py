@@ -1,0 +1,81 @@
+"""The observer that writes checkpoints."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from plait.core.interrupts import Interrupts
+from plait.dist.group import gathered
+from plait.models.registry import description_of
+from plait.train.loop.run import Epoch, Observer, Run
+from plait.train.loop.scoring import ScoredBatch
+from plait.train.loop.stopping import check_finite
+from plait.train.step.fused import StepResult
+from plait.train.storage.checkpoint import Checkpoint
+from plait.train.storage.run_folder import RunFolder
+
+
+class InterruptedRunError(BaseException):
+    """Ends the loop once a signal has been answered with a checkpoint."""
+
+
+class Saving(Observer):
+    """It saves after each epoch, every `save_every` seconds, and when a signal has been caught."""
+
+    def __init__(
+        self, folder: RunFolder, interrupts: Interrupts, say: Callable[[str], None]
+    ) -> None:
+        self._folder, self._interrupts, self._say = folder, interrupts, say
+        self._saved_at = time.monotonic()
+
+    def after_step(self, run: Run, result: StepResult) -> None:
+        self._save_if_due(run)
+
+    def after_validation_batch(self, run: Run, batch: ScoredBatch) -> None:
+        self._save_if_due(run)
+
+    def after_epoch(self, run: Run, epoch: Epoch) -> None:
+        is_best = run.position.best_epoch == epoch.epoch
+        self._folder.save(self._checkpoint(run), _log_line(epoch), is_best)
+
+    def after_run(self, run: Run, error: BaseException | None) -> None:
+        if error is None:
+            if run.position.samples:  # An observer has stopped it within an epoch.
+                self._folder.save(self._checkpoint(run))
+            self._folder.finish()
+
+    def _save_if_due(self, run: Run) -> None:
+        world, is_due = (
+            run.net.state.world,
+            time.monotonic() - self._saved_at >= run.options.save_every,
+        )
+        # The ranks' clocks and signals differ, so they go by the most urgent.
+        urgency = max(gathered("saving", world, 2 * (self._interrupts.caught or 0) + is_due))
+        if urgency:
+            self._folder.save(self._checkpoint(run))
+        if urgency > 1:
+            self._interrupts.caught = urgency // 2
+            self._say(f"interrupted, and saved after {run.where()}")
+            gathered("stopping", world, 0)  # A rank that ends takes the others with it.
+            raise InterruptedRunError
+
+    def _checkpoint(self, run: Run) -> Checkpoint:
+        state = run.net.state
+        weights, training = map(state.joined, (run.net.state_dict(), state.training_arrays()))
+        for name, array in (weights | training).items():
+            check_finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
+        if run.shift:
+            run.shift.store(weights, training)
+        self._saved_at = time.monotonic()
+        about = description_of(state.model), run.data.classes, run.data.preprocessing
+        return Checkpoint(weights, *about, state.position, run.settings, training, run.record)
+
+
+def _log_line(epoch: Epoch) -> dict[str, Any]:
+    if (own := epoch.validation) is None:
+        return vars(epoch)
+    scores = {title.lower().replace(" ", "_"): figure for title, figure in own.scores.items()}
+    usual = {"loss": own.loss, "accuracy": own.accuracy, "samples": own.samples}
+    return vars(epoch) | {"validation": usual | scores}

@@ -1,0 +1,1 @@
+"""A network's state, and the plans that train it by one step."""

@@ -1,0 +1,185 @@
+"""The plans that each do a whole job in one run: a step, an update, an evaluation, a prediction."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait.backends.steps import Times
+from plait.core.errors import InvalidArgument
+from plait.core.interrupts import uninterrupted
+from plait.dist.group import agree
+from plait.graph import trace
+from plait.graph.kinds import cast
+from plait.graph.nodes import Value
+from plait.nn import Parameter, states
+from plait.optim import Optimizer
+from plait.optim.clipping import Clipping
+from plait.runtime.plan import Plan
+from plait.runtime.plan_cache import Bound, PlanCache
+from plait.train.step.batch import Batch, batch_of, own_batch
+from plait.train.step.metrics import Metrics, metrics_of, record_accuracy
+from plait.train.step.objective import Objective, loss_seed
+from plait.train.step.ranks import record_means
+from plait.train.step.state import TrainState
+
+
+class StepResult(NamedTuple):
+    """What one step found, before its update. `losses` has the value of each loss.
+
+    `seconds` is its whole time, of which it spent `planning_seconds` on finding or making its
+    `plan`. If it was timed kernel by kernel, `times` has the result.
+    """
+
+    loss: float
+    samples: int
+    accuracy: float | None = None
+    losses: tuple[float | None, ...] = ()
+    gradient_norm: float | None = None
+    plan: Plan | None = None
+    planning_seconds: float = 0.0
+    seconds: float = 0.0
+    times: Times | None = None
+
+
+def as_floats(losses: Any) -> tuple[float | None, ...]:
+    return tuple([None if loss is None else float(loss) for loss in losses])
+
+
+@dataclass(frozen=True, eq=False)
+class FusedPlans:
+    state: TrainState
+    objective: Objective
+    plans: PlanCache
+    clipping: Clipping
+    steps_per_update: int
+
+    @property
+    def next_step_updates(self) -> bool:
+        return self.state.gradients.steps + 1 >= self.steps_per_update
+
+    def step(self, x: Any, target: Any, *, scored: bool) -> StepResult:
+        """Only a step that is `scored` works out its accuracy."""
+        sums, waits = self.state.gradients, self.steps_per_update > 1
+        if sums.waiting and not sums.steps:
+            raise InvalidArgument(
+                "step: gradients from backward are waiting; call update or discard_gradients first"
+            )
+        batch = batch_of(self.objective, "step", x, target, self._settings)
+        start = time.perf_counter()
+        bound = self.bind_step(batch, scored)
+        planning = time.perf_counter() - start
+        # These have more to do after their plan has run, and Ctrl-C must not come between.
+        with uninterrupted(enabled=waits or bool(self.state.loss_scale)):
+            sums.prepare(bound.facts)
+            loss, losses, accuracy, norm, _ = self.objective.attempt(bound.run_for_the_host)
+            if waits:
+                sums.waiting.update(bound.facts)
+                sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
+                norm = self.update() if sums.steps >= self.steps_per_update else None
+        if accuracy is not None:
+            accuracy = metrics_of(self.state.losses, loss, accuracy, batch.samples).accuracy
+        norm = None if norm is None else float(norm)
+        return StepResult(
+            float(loss), batch.samples, accuracy, as_floats(losses), norm, bound.plan, planning
+        )
+
+    def update(self) -> float | None:
+        """Returns the norm of the gradients, if they are clipped by it."""
+        sums, optimizer = self.state.gradients, self._optimizer("update")
+        if not sums.waiting:
+            raise InvalidArgument("update: no gradient is waiting; call forward and backward first")
+        if self.state.ranks:
+            agree("update", [self.state.world], f"with {self._settings()}")
+
+        def record(divisor: Value) -> Any:
+            now, trained = trace.current(), self.objective.trained()
+            held = {
+                p: now.value_of(sums.buffers[p], "update") for p in trained if p in sums.waiting
+            }
+            means = {p: total / cast(divisor, total.dtype) for p, total in held.items()}
+            return self._record_update(optimizer, means) if means else None, None
+
+        key = self._version(), frozenset(sums.waiting)
+        bound = self.plans.bind("update", record, (np.array(float(sums.samples or 1)),), key)
+        with uninterrupted():  # Gradients that had been applied must not go on waiting.
+            norm = bound.run()
+            sums.clear()
+        return None if norm is None else float(norm)
+
+    def evaluate(self, x: Any, target: Any, *, with_outputs: bool) -> tuple[Metrics, Any, Any]:
+        """Also returns each loss, and the outputs as (N, C, ...) whatever the model's layout."""
+        objective = self.objective
+
+        def record(x: Any, target: Any) -> Any:
+            traced = objective.record(x, target, training=False, with_loss=True)
+            accuracy = record_accuracy(self.state.losses, traced)
+            figures = record_means((traced.loss, traced.losses, accuracy))
+            outputs = traced.inner if with_outputs else None
+            return (*figures, outputs, objective.gate("evaluate")), None
+
+        batch = batch_of(objective, "evaluate", x, target)
+        key = self.state.version(), with_outputs
+        loss, losses, accuracy, outputs, _ = batch.bind(self.plans, "evaluate", record, key).run()
+        return metrics_of(self.state.losses, loss, accuracy, batch.samples), losses, outputs
+
+    def bind_prediction(self, x: Any) -> Bound[None]:
+        def record(x: Any, _: None) -> Any:
+            traced = self.objective.record(x, None, training=False, with_loss=False)
+            return (traced.outputs, self.objective.gate("predict")), None
+
+        batch = own_batch(self.objective, "predict", x, None)
+        return batch.bind(self.plans, "predict", record, self.state.version())
+
+    def bind_step(self, batch: Batch, scored: bool) -> Bound[tuple[Parameter, ...]]:
+        """Its facts are the parameters whose gradients it leaves waiting."""
+        waits = self.steps_per_update > 1
+        factors = self.state.gradients.factors(batch.samples, 1) if waits else None
+        record = functools.partial(self._record_step, scored)
+        return batch.bind(self.plans, "step", record, (self._version(), scored), factors)
+
+    def _record_step(
+        self, scored: bool, x: Any, target: Any, factors: tuple[Value, Value] | None
+    ) -> tuple[Any, tuple[Parameter, ...]]:
+        state, objective, optimizer = self.state, self.objective, self._optimizer("step")
+        now, trained = trace.current(), objective.trained()
+        traced = objective.record(x, target, training=True, with_loss=True)
+        loss, losses = traced.loss, traced.losses
+        assert loss is not None
+        objective.check_strays("step")
+        nodes = tuple(now.nodes)
+        accuracy = record_accuracy(state.losses, traced) if scored else None
+        gradients, gate = objective.record_gradients("step", nodes, [loss_seed(loss)], trained)
+        figures = record_means((loss, losses, accuracy))
+        if not gradients:
+            raise InvalidArgument("step: the loss depends on no parameter that is trained")
+        if factors is None:
+            return (*figures, self._record_update(optimizer, gradients), gate), ()
+        optimizer.rules(states.names(state.parts()))  # Refuses now what the update would.
+        state.gradients.record(gradients, factors)
+        return (*figures, None, gate), tuple(gradients)
+
+    def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
+        ranks = self.state.ranks
+        clipped, norm = self.clipping.record(gradients, ranks.record_total if ranks else None)
+        optimizer.record_update(states.names(self.state.parts()), clipped)
+        return norm
+
+    def _settings(self) -> object:
+        """What decides an update, for the ranks to compare."""
+        own = self.state.optimizer
+        optimizer = own and (type(own).__name__, own.settings(), own.lr_factor)
+        return f"{optimizer}, {self.clipping}, accumulate={self.steps_per_update}"
+
+    def _version(self) -> Hashable:
+        return self.state.version(), self.state.optimizer and self.state.optimizer.version()
+
+    def _optimizer(self, who: str) -> Optimizer:
+        if self.state.optimizer is None:
+            raise InvalidArgument(f"{who}: this Network has no optimizer")
+        return self.state.optimizer

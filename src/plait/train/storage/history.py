@@ -1,0 +1,95 @@
+"""The images that a model's weights have been trained on, which must never be scored.
+
+A model has a history from a checkpoint or from `fit`. It goes with the weights: loading a state
+dict replaces it by that state's, which has one only if it came from a checkpoint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+from plait.core.notices import notify
+from plait.data import Dataset, identity
+from plait.data.dataset import record_of, without
+from plait.data.options import Options
+from plait.nn import Module
+from plait.nn.parts import HISTORY, walk
+from plait.train.storage.migration import FirstPreprocessing
+
+
+class History:
+    """`record` has the hashes of the images and of their groups, sorted. `options` read them.
+
+    A checkpoint of format 1 has neither, but the preprocessing `first`, which may find them.
+    """
+
+    def __init__(
+        self,
+        record: Array | None,
+        options: Mapping[str, Any],
+        first: FirstPreprocessing | None = None,
+    ) -> None:
+        self.record, self.options, self._first = record, options, first
+
+    def __deepcopy__(self, _: object) -> History:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, (self.record, self.options)  # A preprocessing has plans, which stay here.
+
+    def of_data(self, path: Path, given: Options) -> History:
+        """With a record, for scoring the data set at `path`."""
+        if self.record is not None:
+            return self
+        found = self._first.own_data(path, given, None) if self._first else None
+        if found and found.origin:
+            return History(record_of(found), found.origin.remembered())
+        notify(
+            "this run is from an earlier release, and has no record of its images. This is not its "
+            "data set as it was, so any of them that are here cannot be left out of the score"
+        )
+        return History(identity.NOTHING, {})
+
+
+class StateDict(dict[str, Array]):
+    """A state dict with the history of its weights."""
+
+    def __init__(self, arrays: Mapping[str, Array], history: History | None = None) -> None:
+        super().__init__(arrays)
+        setattr(self, HISTORY, history)
+
+
+def history_of(owner: object) -> History | None:
+    """For a model or a state dict."""
+    found: History | None = getattr(owner, HISTORY, None)
+    return found
+
+
+def histories_in(model: Module) -> list[History]:
+    """Its own, and those of its parts."""
+    modules = (part for _, part in [("", model), *walk(model)] if isinstance(part, Module))
+    return list(filter(None, map(history_of, modules)))
+
+
+def avoiding(data: Dataset, histories: list[History]) -> tuple[Dataset, Array]:
+    """The data set without these histories' images among those that it scores, and their record."""
+    source, record = data.origin, identity.NOTHING
+    for history in histories:
+        own = history.of_data(source.path, source.options) if source else history
+        record = record if own.record is None else np.union1d(record, own.record)
+    if not len(record):
+        return data, record
+    again = without(data, record)
+    for name in "validation", "test":
+        before, after = (len(getattr(own, name) or ()) for own in (data, again))
+        if after < before:
+            notify(
+                f"the {name} split has {after:,} images in place of {before:,}: the weights have "
+                "trained on the others, or on their copies or groups"
+            )
+    return again, record
