@@ -12,7 +12,7 @@ from typing import Protocol
 
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Machine
-from plait.backends.cpu.jit.values import Index, Operand, Val, literal, type_name
+from plait.backends.cpu.jit.values import Emitter, Index, Operand, Val, literal, type_name
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import BOOL, INT64, UINT8, DType
 from plait.core.layout import round_up
@@ -45,69 +45,23 @@ class Variable:
         self._k.emit(f"store {self._initial.like(value)}, ptr {self._slot}")
 
 
-class Builder:
+class Builder(Emitter):
     """Builds `void kernel(i64 *arguments, i64 item, i8 *scratch)`.
 
     `scratch` is the running thread's own memory; nothing in it outlives a work item.
     """
 
     def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+        super().__init__(machine)
         self.target = machine.target
         self.arguments = Ptr(self, INT64, "%arguments")
         self.item = Val(self, INT64, 0, "%item")
         self.scratch_bytes = 0
-        self._globals: dict[str, str] = {}
-        self._entry: list[str] = []
-        self._body: list[str] = []
         self._loaded: dict[tuple[int, str], str] = {}
-        self._names = 0
-
-    # Instructions.
-
-    def emit(self, line: str) -> None:
-        self._body.append(line)
-
-    def assign(self, instruction: str, *, at_entry: bool = False) -> str:
-        name = f"%{self._name()}"
-        (self._entry if at_entry else self._body).append(f"{name} = {instruction}")
-        return name
-
-    def value(self, dtype: DType, lanes: int, instruction: str) -> Val:
-        return Val(self, dtype, lanes, self.assign(instruction))
-
-    def call(self, function: str | Ptr, returns: str, *arguments: Val | Ptr) -> str:
-        """Calls the named intrinsic, or the function at an address."""
-        if isinstance(function, str):
-            types = ", ".join(a.type if isinstance(a, Val) else "ptr" for a in arguments)
-            self._globals[function] = f"declare {returns} @{function}({types})"
-        callee = f"@{function}" if isinstance(function, str) else function.ref
-        instruction = f"call {returns} {callee}({', '.join(map(str, arguments))})"
-        if returns != "void":
-            return self.assign(instruction)
-        self.emit(instruction)
-        return ""
 
     def keep_order(self) -> None:
         """Stops LLVM from moving or merging memory accesses across this point. It emits nothing."""
         self.emit('fence syncscope("singlethread") seq_cst')
-
-    def _name(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
-
-    # Constants.
-
-    def const(self, value: float, dtype: DType, lanes: int = 0) -> Val:
-        text = str(bool(value)).lower() if dtype == BOOL else literal(value, dtype)
-        return Val(self, dtype, lanes, f"splat ({type_name(dtype)} {text})" if lanes else text)
-
-    def index(self, index: Index) -> Val:
-        return index if isinstance(index, Val) else self.const(index, INT64)
-
-    def vector(self, values: Iterable[int], dtype: DType) -> Val:
-        elements = [f"{type_name(dtype)} {value}" for value in values]
-        return Val(self, dtype, len(elements), f"<{', '.join(elements)}>")
 
     def table(self, values: Iterable[float], dtype: DType) -> Ptr:
         """Numbers in read-only memory."""

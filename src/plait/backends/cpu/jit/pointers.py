@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from plait.backends.cpu.jit.values import Index, Operand, Val, type_name
+from plait.backends.cpu.jit.values import Emitter, Index, Operand, Val, type_name
 from plait.backends.symbols import is_constant, maximum, minimum
 from plait.core.dtypes import INT32, DType
-
-if TYPE_CHECKING:
-    from plait.backends.cpu.jit.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Lanes:
     def is_full(self) -> bool:
         return is_constant(self.active, self.width) and is_constant(self.first, 0)
 
-    def mask(self, k: Builder) -> Val:
+    def mask(self, k: Emitter) -> Val:
         lane = k.vector(range(self.width), INT32)
         mask = lane < k.index(self.active).cast(INT32)
         return (
@@ -44,9 +40,10 @@ class Lanes:
 class Ptr:
     """The address of an element. Adding an index moves it by whole elements."""
 
-    k: Builder
+    k: Emitter
     dtype: DType
     ref: str
+    type = "ptr"
 
     def __str__(self) -> str:
         return f"ptr {self.ref}"

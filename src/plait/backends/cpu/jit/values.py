@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from plait.backends.cpu.jit.targets import Machine
 from plait.backends.symbols import Symbol
 from plait.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-
-if TYPE_CHECKING:
-    from plait.backends.cpu.jit.builder import Builder
 
 # A 64-bit integer, known either while generating or only when the kernel runs.
 Index: TypeAlias = "int | Val"
@@ -58,11 +56,70 @@ def literal(value: float, dtype: DType) -> str:
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
 
 
+class Typed(Protocol):
+    """A value or a pointer, by its type and its name in LLVM's text."""
+
+    @property
+    def type(self) -> str: ...
+
+    @property
+    def ref(self) -> str: ...
+
+
+class Emitter:
+    """Collects one function's instructions. `Builder` adds memory and control flow to it."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._globals: dict[str, str] = {}
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._names = 0
+
+    def emit(self, line: str) -> None:
+        self._body.append(line)
+
+    def assign(self, instruction: str, *, at_entry: bool = False) -> str:
+        name = f"%{self._name()}"
+        (self._entry if at_entry else self._body).append(f"{name} = {instruction}")
+        return name
+
+    def value(self, dtype: DType, lanes: int, instruction: str) -> Val:
+        return Val(self, dtype, lanes, self.assign(instruction))
+
+    def call(self, function: str | Typed, returns: str, *arguments: Typed) -> str:
+        """Calls the named intrinsic, or the function at an address."""
+        if isinstance(function, str):
+            types = ", ".join(argument.type for argument in arguments)
+            self._globals[function] = f"declare {returns} @{function}({types})"
+        callee = f"@{function}" if isinstance(function, str) else function.ref
+        instruction = f"call {returns} {callee}({', '.join(map(str, arguments))})"
+        if returns != "void":
+            return self.assign(instruction)
+        self.emit(instruction)
+        return ""
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
+
+    def const(self, value: float, dtype: DType, lanes: int = 0) -> Val:
+        text = str(bool(value)).lower() if dtype == BOOL else literal(value, dtype)
+        return Val(self, dtype, lanes, f"splat ({type_name(dtype)} {text})" if lanes else text)
+
+    def index(self, index: Index) -> Val:
+        return index if isinstance(index, Val) else self.const(index, INT64)
+
+    def vector(self, values: Iterable[int], dtype: DType) -> Val:
+        elements = [f"{type_name(dtype)} {value}" for value in values]
+        return Val(self, dtype, len(elements), f"<{', '.join(elements)}>")
+
+
 @dataclass(frozen=True, eq=False)
 class Val(Symbol):
     """A number (`lanes` is 0) or a vector. A number that meets a vector is broadcast."""
 
-    k: Builder
+    k: Emitter
     dtype: DType
     lanes: int
     ref: str
