@@ -55,19 +55,19 @@ class Ptr:
         return Ptr(self.k, self.dtype, self.k.assign(moved))
 
     def __getitem__(self, offset: Index) -> Val:
-        return (self + offset)._load(0)
+        return self._load(0, offset)
 
     def __setitem__(self, offset: Index, value: Operand) -> None:
         stored = value if isinstance(value, Val) else self.k.const(value, self.dtype)
-        (self + offset)._store(stored)
+        self._store(stored, offset)
 
-    def _load(self, lanes: int) -> Val:
-        text = f"load {type_name(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
+    def _load(self, lanes: int, offset: Index = 0) -> Val:
+        text = f"load {type_name(self.dtype, lanes)}, {self + offset}, align {self.dtype.itemsize}"
         return self.k.value(self.dtype, lanes, text)
 
-    def _store(self, value: Val) -> None:
+    def _store(self, value: Val, offset: Index = 0) -> None:
         assert value.dtype == self.dtype, (value, self.dtype)
-        self.k.emit(f"store {value}, {self}, align {self.dtype.itemsize}")
+        self.k.emit(f"store {value}, {self + offset}, align {self.dtype.itemsize}")
 
     def load(self, lanes: Lanes, stride: Index = 1) -> Val:
         """A vector of elements `stride` apart. Inactive lanes hold no particular value."""

@@ -145,12 +145,8 @@ class Val(Symbol):
         assert other.dtype == self.dtype, (self, other)
         return other if other.lanes else other.splat(self.lanes)
 
-    def _pair(self, other: Operand) -> tuple[Val, Val]:
-        right = self.like(other)
-        return right.like(self), right
-
     def _binary(self, sign: str, other: Operand) -> Val:
-        a, b = self._pair(other)
+        a, b = _matched(self, other)
         name = _INSTRUCTIONS[sign][{"f": 0, "i": 1}.get(self.dtype.kind, 2)]
         return self.k.value(BOOL if "cmp" in name else a.dtype, a.lanes, f"{name} {a}, {b.ref}")
 
@@ -173,9 +169,9 @@ class Val(Symbol):
 
     def where(self, yes: Operand, no: Operand) -> Val:
         if isinstance(yes, Val):
-            a, b = yes._pair(no)
+            a, b = _matched(yes, no)
         elif isinstance(no, Val):
-            b, a = no._pair(yes)
+            b, a = _matched(no, yes)
         else:
             a, b = self.k.const(yes, INT64), self.k.const(no, INT64)
         if not a.lanes:
@@ -225,3 +221,9 @@ class Val(Symbol):
 
     def lane(self, n: int) -> Val:
         return self.k.value(self.dtype, 0, f"extractelement {self}, i32 {n}")
+
+
+def _matched(value: Val, other: Operand) -> tuple[Val, Val]:
+    """Both in the same type and width."""
+    right = value.like(other)
+    return right.like(value), right

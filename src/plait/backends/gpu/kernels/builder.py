@@ -62,36 +62,36 @@ class Val(Symbol):
         assert other.dtype == self.dtype, (self.dtype, other.dtype)
         return other
 
-    def _call(self, template: str, *others: Operand, dtype: DType | None = None) -> Val:
+    def apply(self, template: str, *others: Operand, dtype: DType | None = None) -> Val:
+        """Triton's expression `template`, with this value and then `others` in its braces."""
         operands = [self, *map(self.like, others)]
         shape = np.broadcast_shapes(*(x.shape for x in operands))
-        return self.k.value(
-            template.format(*operands), self.dtype if dtype is None else dtype, shape
-        )
+        dtype = self.dtype if dtype is None else dtype
+        return self.k.value(template.format(*operands), dtype, shape)
 
     def _binary(self, sign: str, other: Operand) -> Val:
         if sign == "/" and self.dtype == FLOAT32:  # The plain one is an approximation.
-            return self._call("tl.div_rn({}, {})", other)
+            return self.apply("tl.div_rn({}, {})", other)
         if sign in ("//", "%") and isinstance(other, Size) and self.dtype == INT32:
             quotient = other.dividing(self)
             return quotient if sign == "//" else self - quotient * other
         # The interpreter cannot broadcast a condition of shape ().
         left, dtype = (self.tile(), BOOL) if sign in _COMPARISONS else (self, self.dtype)
         if self.dtype in (INT32, INT64) and isinstance(other, int) and abs(other) < _NARROW:
-            return left._call(f"{{}} {sign} {other}", dtype=dtype)
-        return left._call(f"{{}} {sign} {{}}", other, dtype=dtype)
+            return left.apply(f"{{}} {sign} {other}", dtype=dtype)
+        return left.apply(f"{{}} {sign} {{}}", other, dtype=dtype)
 
     def __neg__(self) -> Val:
         return self * -1.0 if self.dtype.kind == "f" else 0 - self  # Triton's own loses -0.0.
 
     def __invert__(self) -> Val:
-        return self._call("~{}")
+        return self.apply("~{}")
 
     def magnitude(self) -> Val:
-        return self._call("tl.abs({})")
+        return self.apply("tl.abs({})")
 
     def sqrt(self) -> Val:
-        return self._call("tl.sqrt_rn({})" if self.dtype == FLOAT32 else "tl.sqrt({})")
+        return self.apply("tl.sqrt_rn({})" if self.dtype == FLOAT32 else "tl.sqrt({})")
 
     def with_sign_of(self, other: Val) -> Val:
         whole = np.dtype(f"u{self.dtype.itemsize}")
@@ -99,7 +99,7 @@ class Val(Symbol):
         return (self.magnitude().bits(whole) | sign).bits(self.dtype)
 
     def fma(self, factor: Operand, addend: Operand) -> Val:
-        return self._call("tl.fma({}, {}, {})", factor, addend)
+        return self.apply("tl.fma({}, {}, {})", factor, addend)
 
     def where(self, yes: Operand, no: Operand) -> Val:
         typed = yes if isinstance(yes, Val) else no if isinstance(no, Val) else self.k.index(0)
@@ -108,18 +108,18 @@ class Val(Symbol):
         return self.k.value(f"tl.where({self}, {a}, {b})", a.dtype, shape)
 
     def cast(self, dtype: DType) -> Val:
-        return (
-            self if dtype == self.dtype else self._call(f"{{}}.to({type_name(dtype)})", dtype=dtype)
-        )
+        if dtype == self.dtype:
+            return self
+        return self.apply(f"{{}}.to({type_name(dtype)})", dtype=dtype)
 
     def bits(self, dtype: DType) -> Val:
-        return self._call(f"{{}}.to({type_name(dtype)}, bitcast=True)", dtype=dtype)
+        return self.apply(f"{{}}.to({type_name(dtype)}, bitcast=True)", dtype=dtype)
 
     def at_most(self, other: Operand) -> Val:
-        return self._call("tl.minimum({}, {})", other)
+        return self.apply("tl.minimum({}, {})", other)
 
     def at_least(self, other: Operand) -> Val:
-        return self._call("tl.maximum({}, {})", other)
+        return self.apply("tl.maximum({}, {})", other)
 
     def is_within(self, size: Index) -> Val:
         """0 <= self < size, in one comparison."""
@@ -154,7 +154,7 @@ class Size(Val):
         factor = ceil_div(2 ** (31 + shift), self.number) - 2**32  # As a signed number.
         factors = (self.k.integer(n, (self, role)) for role, n in enumerate((factor, shift)))
         x, m, s = (value.bits(UINT32) for value in (x, *factors))
-        return (x + x)._call("tl.umulhi({}, {}) >> {}", m, s).bits(INT32)
+        return (x + x).apply("tl.umulhi({}, {}) >> {}", m, s).bits(INT32)
 
 
 class Variable:
