@@ -50,6 +50,9 @@ class Symbol(ABC):
     def __neg__(self) -> Self: ...
 
     @abstractmethod
+    def __invert__(self) -> Self: ...
+
+    @abstractmethod
     def magnitude(self) -> Self: ...
 
     def __bool__(self) -> bool:

@@ -1,128 +1,91 @@
-"""Pooling, resizing, tiling and sums over channels, as streams.
-
-The backward kernels gather: each position of dx looks at the windows that hold it. So nothing is
-added into memory.
-"""
+"""Pooling, resizing, tiling and sums over channels, as streams."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain
 
-from plait.backends.axes import Axis, axes_of
+import numpy as np
+
 from plait.backends.gpu.chips import Chip
-from plait.backends.gpu.kernels.builder import Builder, Launch, Val, Variable
-from plait.backends.gpu.kernels.stream import Producer, stream
-from plait.backends.gpu.kernels.tiles import Site, read
-from plait.backends.gpu.kernels.windows import Sliding, Tabled
+from plait.backends.gpu.kernels.builder import Builder, Index, Launch, Val, Variable
+from plait.backends.gpu.kernels.stream import stream
+from plait.backends.gpu.kernels.tiles import Site, load, read
 from plait.backends.output import Outlet
+from plait.backends.pooling import Pooler
 from plait.backends.spaces import memory_order
-from plait.backends.symbols import dot, unflatten
-from plait.core.dtypes import FLOAT64, INT32, DType, largest
-from plait.core.layout import channels_last, dense_strides
+from plait.backends.symbols import minimum, unflatten
+from plait.backends.windows import widest
+from plait.core.dtypes import INT32, DType
+from plait.core.layout import channels_last
 from plait.graph.tasks import Fragment, Task
-from plait.ops import pool, resample, tiles
 from plait.ops.lrn import ChannelSums
-
-# A longer sum would lose accuracy in float32.
-_SHORT_SUM = 64
+from plait.ops.resample import Mix
 
 
-def _total(k: Builder, site: Site, dtype: DType, terms: int) -> tuple[Variable, DType]:
-    dtype = dtype if terms <= _SHORT_SUM else FLOAT64
-    return k.variable(0, dtype, site.shape), dtype
+class _Cursor:
+    """A `windows.Cursor` on one tile. It masks positions outside the tensor."""
 
+    def __init__(self, k: Builder, site: Site, operands: Sequence[Fragment]) -> None:
+        self.k, self.site, self.operands, self.index = k, site, operands, site.index
+        self.integer, self.size, self.fits, self.masked = k.index, k.size, k.fits, site.masked
 
-def _max(windows: Sliding | Tabled, task: Task, skips: bool, k: Builder, site: Site) -> list[Val]:
-    (x,) = task.operands
-    # Where NaN is skipped, NaN stands for "nothing seen yet".
-    nothing = math.nan if skips else -math.inf
-    best, winner = k.variable(nothing, x.dtype, site.shape), k.variable(0, INT32, site.shape)
-    winner.value = k.index(windows.first_member(k, site)).cast(INT32)
-    with windows.members(k, site) as met:
-        new, old = met.site.masked(read(k, met.site, x), nothing), best.value
-        wins = ~(new <= old) & new.eq(new) if skips else (new > old) | new.ne(new)
-        best.value = wins.where(new, old)
-        winner.value = wins.where(k.index(met.number).cast(INT32), winner.value)
-    y = best.value
-    y = y.ne(y).where(-largest(task.types[0]), y) if skips else y
-    return [y, winner.value.cast(task.types[1])]
+    def is_within(self, index: Val, size: int) -> Val:
+        return index.is_within(self.k.size(size))
 
+    def variable(self, number: float, dtype: DType) -> Variable:
+        return self.k.variable(number, dtype, self.site.shape)
 
-def _max_backward(windows: Sliding | Tabled, task: Task, k: Builder, site: Site) -> list[Val]:
-    dy, winners = task.operands
-    total, dtype = _total(k, site, dy.dtype, windows.longest(True))
-    with windows.holders(k, site) as met:
-        won = read(k, met.site, winners).cast(INT32).eq(k.index(met.number).cast(INT32))
-        total.value += met.site.masked(won.where(read(k, met.site, dy), 0.0), 0.0).cast(dtype)
-    return [total.value.cast(dy.dtype)]
+    def read(self, operand: int = 0) -> Val:
+        return read(self.k, self.site, self.operands[operand])
 
+    @contextmanager
+    def moved(self, index: Sequence[Index], *limits: Sequence[Val]) -> Iterator[_Cursor]:
+        yield _Cursor(self.k, self.site.moved(index, *chain(*limits)), self.operands)
 
-def _average(windows: Sliding, x: Fragment, padded: bool, k: Builder, site: Site) -> list[Val]:
-    total, dtype = _total(k, site, x.dtype, windows.longest(False))
-    with windows.members(k, site) as met:
-        total.value += met.site.masked(read(k, met.site, x), 0.0).cast(dtype)
-    return [(total.value / windows.divisor(k, site, padded, dtype)).cast(x.dtype)]
+    @contextmanager
+    def loops(self, counts: Sequence[int]) -> Iterator[list[Index]]:
+        self.k.fits(volume := math.prod(counts))
+        with self.k.loop(volume) as step:
+            yield unflatten(step, counts)
 
+    def _look_up(self, numbers: Sequence[float], dtype: DType, index: Index) -> Val:
+        return load(self.k, self.site.moved([index]), self.k.table(np.array(numbers, dtype)))
 
-def _average_backward(
-    windows: Sliding, dy: Fragment, padded: bool, k: Builder, site: Site
-) -> list[Val]:
-    total, dtype = _total(k, site, dy.dtype, windows.longest(True))
-    with windows.holders(k, site) as met:
-        share = k.const(1, dtype) / windows.divisor(k, met.site, padded, dtype)
-        total.value += met.site.masked(read(k, met.site, dy).cast(dtype) * share, 0.0)
-    return [total.value.cast(dy.dtype)]
+    def _rows(self, mixes: Sequence[Sequence[Mix]]) -> Iterator[list[Val]]:
+        """For each axis: the mix's start, its length, and the place of its first weight."""
+        for table, i in zip(mixes, self.index[2:], strict=True):
+            counts = [len(mix.weights) for mix in table]
+            columns = [mix.start for mix in table], counts, [0, *accumulate(counts[:-1])]
+            yield [self._look_up(column, INT32, i).cast(self.k.index_type) for column in columns]
 
+    def starts(self, mixes: Sequence[Sequence[Mix]]) -> list[Val]:
+        return [start for start, _, _ in self._rows(mixes)]
 
-def _mixed(windows: Tabled, x: Fragment, adjoint: bool, k: Builder, site: Site) -> list[Val]:
-    total, dtype = _total(k, site, x.dtype, windows.longest(adjoint))
-    with windows.weighted(k, site, adjoint, dtype) as (other, weight):
-        total.value = other.masked(read(k, other, x), 0.0).cast(dtype).fma(weight, total.value)
-    return [total.value.cast(x.dtype)]
-
-
-def _tiles(op: tiles.Tiling, x: Fragment, k: Builder, site: Site) -> list[Val]:
-    windows = Sliding(tuple(map(Axis, op.shape[2:], op.grid, op.tile, op.stride)))
-    grid = (op.shape[0], *op.grid)
-    if isinstance(op, tiles.SpaceToBatch):
-        number, channel, *taps = site.index
-        image, *place = unflatten(number, [k.size(size) for size in grid])
-        there = windows.member(k, site.moved([image, channel, *place]), taps).site
-        return [there.masked(read(k, there, x), 0.0)]
-    total, dtype = _total(k, site, x.dtype, windows.longest(True))
-    with windows.holders(k, site) as met:
-        image, channel, *place = met.site.index
-        number = dot([image, *place], [k.size(stride) for stride in dense_strides(grid)])
-        there = met.site.moved([number, channel, *met.taps])
-        total.value += there.masked(read(k, there, x), 0.0).cast(dtype)
-    return [total.value.cast(x.dtype)]
-
-
-def _producer(task: Task) -> Producer:
-    op, x, made = task.op, task.operands[0], task.epilogue.shape
-    if isinstance(op, pool.MaxPool):
-        return partial(_max, Sliding(axes_of(op.window, x.shape, made)), task, not op.propagate_nan)
-    if isinstance(op, resample.AdaptiveMaxPool):
-        return partial(_max, Tabled("area", x.shape[2:], made[2:]), task, not op.propagate_nan)
-    if isinstance(op, pool.MaxPoolBackward):
-        return partial(_max_backward, Sliding(axes_of(op.window, made, x.shape)), task)
-    if isinstance(op, resample.AdaptiveMaxPoolBackward):
-        return partial(_max_backward, Tabled("area", made[2:], x.shape[2:]), task)
-    if isinstance(op, pool.AvgPool):
-        return partial(_average, Sliding(axes_of(op.window, x.shape, made)), x, op.count_padding)
-    if isinstance(op, pool.AvgPoolBackward):
-        windows = Sliding(axes_of(op.window, made, x.shape))
-        return partial(_average_backward, windows, x, op.count_padding)
-    if isinstance(op, resample.Resample):
-        return partial(_mixed, Tabled(op.kind, op.old, op.new), x, op.adjoint)
-    assert isinstance(op, tiles.Tiling)
-    return partial(_tiles, op, x)
+    @contextmanager
+    def weighted(
+        self, mixes: Sequence[Sequence[Mix]], dtype: DType
+    ) -> Iterator[tuple[_Cursor, Val]]:
+        """All positions of a tile take as many steps as the longest mix, and mask the surplus."""
+        rows = list(self._rows(mixes))
+        with self.loops([widest(table) for table in mixes]) as steps:
+            index, limits, weight = list(self.index[:2]), [], self.k.const(1, dtype)
+            for (start, count, first), step, table in zip(rows, steps, mixes, strict=True):
+                index.append(start + step)
+                limits.append(count > step)
+                weights = [*(w for mix in table for w in mix.weights), 0]
+                weight *= self._look_up(weights, dtype, first + minimum(count, step))
+            with self.moved(index, limits) as there:
+                yield there, weight
 
 
 def pool_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
-    return stream(chip, output, channels_last(len(output.shape)), _producer(task), "windows")
+    def pooled(k: Builder, site: Site) -> Sequence[Val]:
+        return Pooler.of(task).results(_Cursor(k, site, task.operands))
+
+    return stream(chip, output, channels_last(len(output.shape)), pooled, "windows")
 
 
 def channel_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
