@@ -6,7 +6,7 @@ from dataclasses import replace
 from plait.backends.contractions import Product, matrix_product
 from plait.backends.correlation import GROUP, INPUT, OUTPUT, problems_of
 from plait.backends.gpu.chips import Chip
-from plait.backends.gpu.kernels.blocking import Unit, stored_type
+from plait.backends.gpu.kernels.blocking import VECTOR, Unit, stored_type
 from plait.backends.gpu.kernels.builder import Builder, Launch, Val
 from plait.backends.gpu.kernels.pool import channel_launches, pool_launches
 from plait.backends.gpu.kernels.product import product_launches
@@ -26,8 +26,6 @@ from plait.ops.pool import OnMaps
 
 # With this many output positions, it pays to put a filter's channels innermost first.
 _MANY_POSITIONS = 1024
-# The fewest 16-bit numbers that a GPU fetches for its matrix units in the background.
-_VECTOR = 4
 
 
 def _staged(chip: Chip, w: Fragment) -> tuple[Fragment, list[Launch]]:
@@ -41,7 +39,7 @@ def _staged(chip: Chip, w: Fragment) -> tuple[Fragment, list[Launch]]:
 
 def _is_worth_padding(product: Product, mode: str, chip: Chip) -> bool:
     a, channels = product.a, product.a.shape[1]
-    is_ragged = product.loops.sizes[GROUP] == 1 and channels > 1 and channels % _VECTOR > 0
+    is_ragged = product.loops.sizes[GROUP] == 1 and channels > 1 and channels % VECTOR > 0
     is_half = (dtype := Unit.of(product, mode, chip).dtype) in HALVES and stored_type(a) == dtype
     return is_ragged and is_half and math.prod(a.shape) >= _MANY_POSITIONS * channels
 
@@ -49,7 +47,7 @@ def _is_worth_padding(product: Product, mode: str, chip: Chip) -> bool:
 def _padded(chip: Chip, a: Fragment) -> tuple[Fragment, list[Launch]]:
     """A copy with whole vectors of channels, such as a photo's three colours and a zero."""
     (given,), (images, channels, *places) = a.reads, a.shape
-    shape, order = (images, round_up(channels, _VECTOR), *places), channels_last(len(a.shape))
+    shape, order = (images, round_up(channels, VECTOR), *places), channels_last(len(a.shape))
     copy = Tensor.dense(shape, given.dtype, order)
 
     def real(k: Builder, site: Site) -> list[Val]:

@@ -15,6 +15,7 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
+from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.boxes import Span
 from plait.backends.symbols import dot
 from plait.core.dtypes import INT32, INT64
@@ -165,12 +166,17 @@ def _tile(
         cell.store(total.value)
 
 
+def _step_cycles(mr: int, nv: int) -> float:
+    """One term of a tile's sum is bound by its multiply-adds, its loads, or their latency."""
+    return max(max(mr * nv, mr + nv) / costs.ISSUED_PER_CYCLE, costs.LATENCY_CYCLES)
+
+
 def cycles(tile: Tile, rows: int, depth: float) -> float:
-    """An estimate for one panel: two multiply-adds or loads a cycle, with a latency of four."""
+    """An estimate for multiplying `rows` rows of A by one panel of B."""
 
     def one(height: int) -> float:
-        step = max(height * tile.nv / 2, (height + tile.nv) / 2, 4)
-        return depth * step + 16 + 1.5 * height * tile.nv
+        ends = costs.ACCUMULATOR_CYCLES * height * tile.nv
+        return depth * _step_cycles(height, tile.nv) + costs.TILE_CYCLES + ends
 
     return rows // tile.mr * one(tile.mr) + (one(rows % tile.mr) if rows % tile.mr else 0)
 
@@ -180,6 +186,6 @@ def best_tile(target: Target, lanes: int, columns: int) -> Tile:
 
     def per_row(tile: Tile) -> float:
         panels = ceil_div(columns, tile.nv * lanes)
-        return round(panels * max(tile.nv, 1 + tile.nv / tile.mr, 8 / tile.mr), 6)
+        return round(panels * _step_cycles(tile.mr, tile.nv) / tile.mr, 6)
 
     return min(target.tiles, key=per_row)

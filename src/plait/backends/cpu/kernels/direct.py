@@ -25,19 +25,22 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
-from plait.backends.cpu.kernels import core
+from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, positions, sweep
 from plait.backends.cpu.kernels.lookahead import Lookahead
-from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Side, Sizes
+from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.symbols import dot, maximum, minimum
+from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import BYTES, FLOAT32, INT32, DType
 from plait.core.layout import Order, Shape, ceil_div, round_up
 
 _LINE = 16
-_JUMP_CYCLES = 25
+# The most products of two bytes whose sum is exact in float32.
 _EXACT_TERMS = 2**24 // (255 * 128)
+# In elements. Wide strides and dilation can make a block of A far larger than its data.
+_LARGEST_PATCH = 1 << 22
 # Blocks are tried at about these numbers of rows, panels and terms of the sum.
 _ROWS, _PANELS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (1, 2, 4, 8, 16), (64, 144, 288, 576)
 
@@ -84,7 +87,9 @@ def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]
         )
         block = tuple(chosen.get(axis, 1) for axis in range(len(nest.sizes)))
         scheme = Direct(target, dtype, nest, tile, block, is_integer)
-        if scheme.patch.size < 1 << 22 and not (is_integer and math.prod(sums) > _EXACT_TERMS):
+        if scheme.patch.size < _LARGEST_PATCH and not (
+            is_integer and math.prod(sums) > _EXACT_TERMS
+        ):
             yield scheme
     # Single positions always fit, however far apart strides and dilation put them.
     width = min(columns, nr)
@@ -122,13 +127,9 @@ class Direct(Scheme):
         for coordinate, step, stride in zip(self.nest.coordinates, steps, strides, strict=True):
             for axis, weight in coordinate.weights:
                 loop_strides[axis] += weight // step * stride if self.block[axis] > 1 else 0
+        size = round_up(size + max(self.nr, _LINE), _LINE)
         return _Patch(
-            tuple(steps),
-            tuple(extents),
-            tuple(strides),
-            order,
-            round_up(size + max(self.nr, _LINE), _LINE),
-            tuple(loop_strides),
+            tuple(steps), tuple(extents), tuple(strides), order, size, tuple(loop_strides)
         )
 
     @property
@@ -181,28 +182,24 @@ class Direct(Scheme):
         columns, itemsize = nest.sizes[nest.column], self.dtype.itemsize
 
         def copy(elements: float, run: int, whole: int, gathers: bool) -> float:
-            per_run = 4 + ceil_div(run, lanes) * (lanes if gathers else 1)
-            # Prefetchers do not follow runs that have gaps between them.
-            per_run += _JUMP_CYCLES * (run < whole)
-            return elements / run * (per_run + round_up(run * itemsize, 64) * FAR)
+            per_vector = lanes * costs.GATHER_CYCLES if gathers else costs.VECTOR_CYCLES
+            per_run = costs.RUN_CYCLES + ceil_div(run, lanes) * per_vector
+            per_run += costs.JUMP_CYCLES * (run < whole)
+            memory = round_up(run * itemsize, CACHE_LINE) * costs.FAR_CYCLES_PER_BYTE
+            return elements / run * (per_run + memory)
 
         inner = patch.order[-1]
-        a = copy(
-            math.prod(patch.extents),
-            patch.extents[inner],
-            nest.coordinates[inner].size,
-            patch.steps[inner] > 1,
-        )
-        a += 40
+        whole, gathers = nest.coordinates[inner].size, patch.steps[inner] > 1
+        a = copy(math.prod(patch.extents), patch.extents[inner], whole, gathers)
+        a += costs.PATCH_CYCLES
         run = self.block[nest.column]
         b = copy(depth * columns, run, columns, nest.b_order[-1] != nest.column)
         drain = copy(rows * columns, run, columns, nest.c_order[-1] != nest.column)
         panel = core.cycles(self.tile, rows, depth)
-        if depth * self.nr * itemsize > self.target.l1_bytes * 0.6:
-            panel *= 1.03
-        # A short inner loop costs about a step of the sum each time that it starts.
+        if depth * self.nr * itemsize > self.target.l1_bytes * costs.L1_SHARE:
+            panel *= costs.L1_MISS_FACTOR
         if sums := self._flattened(nest.sums):
-            panel *= 1 + 0.5 / self.block[list(sums)[-1]]
+            panel *= 1 + costs.LOOP_START_STEPS / self.block[list(sums)[-1]]
         return Cycles(
             n.batch * n.rows * n.sums * a,
             n.batch * n.sums * b,
@@ -294,15 +291,9 @@ class Direct(Scheme):
         rows = Span(0, outer.count * each, frozenset(n * each for n in outer.counts or ()))
         walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
         panel, columns = self._volume(nest.sums) * self.nr, box[nest.column]
+        c_stride = _staggered(self.width)
         block = core.BlockLayout(
-            self.tile,
-            rows,
-            offsets,
-            walks,
-            columns,
-            panel,
-            _staggered(self.width),
-            nest.is_depthwise,
+            self.tile, rows, offsets, walks, columns, panel, c_stride, nest.is_depthwise
         )
         core.multiply(k, block, a, b, c, add, ahead.spread(block.tiles(self.nr)))
 

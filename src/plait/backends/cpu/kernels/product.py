@@ -6,6 +6,7 @@ is staged by every item that needs it or once for all, and whether a long sum is
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
+from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Source
 from plait.backends.cpu.kernels.boxes import Span
 from plait.backends.cpu.kernels.calls import Arguments, Call
@@ -31,20 +33,12 @@ from plait.graph.tensors import Storage
 
 Side = Literal["a", "b"]
 
-# Cycles per byte that misses the L2 cache, and that misses the last cache too.
-FAR = 1 / 16
-_REMOTE = 1 / 5
-_LAST_CACHE = 8 << 20
-# Work is cut as if for this many threads, whatever the machine has, so sums keep their order.
-_THREADS = 8
-# A product of this many cycles is worth an item for each of this many threads.
-_LARGE_CYCLES, _FED = 16e6, 64
-# The cycles that claiming an item, and a barrier between calls, cost.
-_ITEM_CYCLES, _CALL_CYCLES = 300, 5000
 # An item adds at most this many blocks one after another, which bounds its rounding error.
 _LONGEST_SUM = 1024
 # The fewest staged elements that are worth an item.
 _PIECE = 16384
+# The most blocks of C that one item makes.
+_LONGEST_RUN = 8
 
 
 class Blocks(NamedTuple):
@@ -162,38 +156,46 @@ def choices(
     a, b, c = (size * scheme.dtype.itemsize for size in scheme.sizes())
     tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
 
+    far, remote = costs.FAR_CYCLES_PER_BYTE, costs.REMOTE_CYCLES_PER_BYTE
+
     def shared(once: float, nbytes: int, uses: int) -> float:
-        rate = 0 if nbytes < l2 // 4 else FAR if nbytes < _LAST_CACHE else _REMOTE
-        # Reading it back overlaps with the multiplying.
-        return once + _CALL_CYCLES + nbytes * rate * (1 + uses / 3)
+        rate = far if nbytes < costs.LAST_CACHE_BYTES else remote
+        moved = 0 if nbytes < l2 * costs.NEAR_SHARE else nbytes * rate
+        return once + costs.CALL_CYCLES + moved * (1 + uses / costs.REREAD_DIVISOR)
 
     a_ways, b_ways = [(False, cost.a * n.columns)], [(False, cost.b * n.rows)]
     if n.columns > 1 and scheme.columns_share_a:
         a_ways.append((True, shared(cost.a, a * n.batch * n.rows * n.sums, n.columns)))
     if b_is_fixed:
         nbytes = b * n.batch * n.sums * n.columns
-        b_ways = [(True, nbytes * (_REMOTE + FAR * (n.rows - 1) / 3))]
+        b_ways = [(True, nbytes * (remote + far * (n.rows - 1) / costs.REREAD_DIVISOR))]
     elif n.rows > 1:
         b_ways.append((True, shared(cost.b, b * n.batch * n.sums * n.columns, n.rows)))
-    fewest = ceil_div(n.sums, _LONGEST_SUM)
-    wanted = {fewest} | {s for s in (2, 4, 8, 16, 32, 64) if fewest < s <= n.sums and tiles < _FED}
-    if tiles < _FED:
-        wanted.add(ceil_div(n.sums, min(max(n.sums // ceil_div(_FED, tiles), 1), _LONGEST_SUM)))
-    splits = sorted({ceil_div(n.sums, ceil_div(n.sums, count)) for count in wanted})
-    for share_a, a_cycles in a_ways:
-        for share_b, b_cycles in b_ways:
-            staged = (not share_a) * a + (not share_b) * b
-            spilled = min(max((staged + c + (a + b - staged) / 4) / l2 - 0.6, 0), 1)
-            work = cost.multiply + a_cycles + b_cycles + spilled * steps * (staged + c) * FAR / 2
-            for count in splits:
-                total = work + cost.drain * count + tiles * count * _ITEM_CYCLES
-                if count > 1:
-                    total += cost.drain * count + _CALL_CYCLES
-                # Threads stand idle for about half an item at the end.
-                idle = total / (tiles * count) * _THREADS / 2 if total > 20 * _CALL_CYCLES else 0
-                if total > _LARGE_CYCLES:
-                    idle += total * max(1 - tiles * count / _FED, 0) / 2
-                yield Choice(total + idle, scheme, share_a, share_b, count)
+    splits = _splits(n.sums, tiles)
+    for (share_a, a_cycles), (share_b, b_cycles) in itertools.product(a_ways, b_ways):
+        staged = (not share_a) * a + (not share_b) * b
+        cached = staged + c + (a + b - staged) * costs.SHARED_BLOCK_SHARE
+        spilled = min(max(cached / l2 - costs.L2_SHARE, 0), 1) * steps * (staged + c)
+        work = cost.multiply + a_cycles + b_cycles + spilled * far * costs.SPILL_SHARE
+        for count in splits:
+            items = tiles * count
+            total = work + cost.drain * count + items * costs.ITEM_CYCLES
+            if count > 1:
+                total += cost.drain * count + costs.CALL_CYCLES
+            idle = total / items * costs.THREADS * costs.IDLE_ITEMS * (total > costs.SMALL_CYCLES)
+            if total > costs.LARGE_CYCLES:
+                idle += total * max(1 - items / costs.MANY_ITEMS, 0) * costs.STARVED_SHARE
+            yield Choice(total + idle, scheme, share_a, share_b, count)
+
+
+def _splits(sums: int, tiles: int) -> list[int]:
+    """The numbers of parts to try for a sum of `sums` blocks, if C has `tiles` blocks."""
+    wanted = {fewest := ceil_div(sums, _LONGEST_SUM)}
+    if tiles < costs.MANY_ITEMS:
+        wanted |= {count for count in (2, 4, 8, 16, 32, 64) if fewest < count <= sums}
+        each = max(sums // ceil_div(costs.MANY_ITEMS, tiles), 1)
+        wanted.add(ceil_div(sums, min(each, _LONGEST_SUM)))
+    return sorted({ceil_div(sums, ceil_div(sums, count)) for count in wanted})
 
 
 def _staged_block(scheme: Scheme, side: Side, at: At) -> Index:
@@ -297,15 +299,12 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> l
             return arguments.source(fragment)
         items, own = n.batch * n.sums * others, Arguments()
         staged = Storage(items * getattr(sizes, side) * scheme.dtype.itemsize)
-        pieces = (
-            min(ceil_div(_FED, items), ceil_div(getattr(sizes, side), _PIECE))
-            if scheme.stages_in_pieces(side)
-            else 1
-        )
+        pieces = 1
+        if scheme.stages_in_pieces(side):
+            pieces = min(ceil_div(costs.MANY_ITEMS, items), ceil_div(getattr(sizes, side), _PIECE))
         kernel = StagingKernel(scheme, side, own.source(fragment), own.add(staged), pieces)
-        calls.append(
-            replace(own.call(kernel, items * pieces, f"stage {side.upper()}"), made=staged)
-        )
+        call = own.call(kernel, items * pieces, f"stage {side.upper()}")
+        calls.append(replace(call, made=staged))
         return arguments.add(staged)
 
     operands = operand("a", a, choice.share_a, n.rows), operand("b", b, choice.share_b, n.columns)
@@ -314,12 +313,9 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> l
         made, parts = output.split(splits, scheme.result_type)
         after = sum_calls(output, parts, splits)
     # Where blocks are plentiful, an item takes several in a row, so that it knows what comes next.
-    run = min(max(n.rows // _FED, 1), 8) if n.columns == 1 else 1
+    run = min(max(n.rows // costs.MANY_ITEMS, 1), _LONGEST_RUN) if n.columns == 1 else 1
     ahead = _walked(choice, arguments, a, b, made.fragment)
     kernel = ProductKernel(scheme, *operands, splits, run, arguments.sink(made, n.rows), ahead)
     items = n.batch * splits * ceil_div(n.rows, run) * n.columns
-    return [
-        *calls,
-        replace(arguments.call(kernel, items, scheme.describe()), flops=scheme.flops()),
-        *after,
-    ]
+    call = arguments.call(kernel, items, scheme.describe())
+    return [*calls, replace(call, flops=scheme.flops()), *after]

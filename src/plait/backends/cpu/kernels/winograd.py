@@ -17,11 +17,11 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
-from plait.backends.cpu.kernels import core
+from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Span, even_block, sweep
 from plait.backends.cpu.kernels.lookahead import Lookahead
-from plait.backends.cpu.kernels.product import FAR, At, Blocks, Cycles, Scheme, Sizes
+from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.transforms import (
     TAPS,
@@ -142,31 +142,14 @@ class Winograd(Scheme):
     def multiply(
         self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
     ) -> None:
-        (rows, terms, columns), (row, term), planes = (
-            self.spans(at),
-            self.a_strides(),
-            self.planes(),
-        )
-        block = core.BlockLayout(
-            self.tile,
-            rows,
-            range(0, self.rows * row, row),
-            [core.Walk(terms, term, 1)],
-            columns,
-            self.depth * self.nr,
-            self.width,
-        )
+        (rows, terms, columns), (row, term) = self.spans(at), self.a_strides()
+        offsets, walks = range(0, self.rows * row, row), [core.Walk(terms, term, 1)]
+        panel = self.depth * self.nr
+        block = core.BlockLayout(self.tile, rows, offsets, walks, columns, panel, self.width)
         before_tile = ahead.spread(self.n**2 * block.tiles(self.nr))
         with k.loop(self.n**2) as point:
-            core.multiply(
-                k,
-                block,
-                a + point * planes.a,
-                b + point * planes.b,
-                c + point * planes.c,
-                add,
-                before_tile,
-            )
+            a, b, c = (x + point * plane for x, plane in zip((a, b, c), self.planes(), strict=True))
+            core.multiply(k, block, a, b, c, add, before_tile)
 
     def multiply_cycles(self) -> float:
         (rows, depth), n = self.extents(), self.blocks()
@@ -179,10 +162,10 @@ class Winograd(Scheme):
     def transform_cycles(self, count: int, channels: int, block: int, side: int) -> float:
         """For `count` tiles, between n x n points and side x side elements far in memory."""
         vectors = ceil_div(channels, self.target.lanes(self.dtype))
-        each = (
-            2.8 * self.n * (self.n + side) + min(side, self.m) ** 2 * self.target.vector_bytes * FAR
-        )
-        return self.maps.groups * count * (vectors * each + ceil_div(channels, block) * 20 * self.n)
+        memory = min(side, self.m) ** 2 * self.target.vector_bytes * costs.FAR_CYCLES_PER_BYTE
+        each = costs.POINT_CYCLES * self.n * (self.n + side) + memory
+        starts = ceil_div(channels, block) * costs.TRANSFORM_ROW_CYCLES * self.n
+        return self.maps.groups * count * (vectors * each + starts)
 
     def spread_tile(
         self,
@@ -278,7 +261,8 @@ class Forward(Winograd):
     def cycles(self) -> Cycles:
         maps = self.maps
         b = self.transform_cycles(maps.inputs, maps.outputs, self.columns, TAPS)
-        b += maps.groups * maps.inputs * maps.outputs * TAPS**2 * maps.gathers_filter
+        if maps.gathers_filter:
+            b += maps.groups * maps.inputs * maps.outputs * TAPS**2 * costs.GATHER_CYCLES
         return Cycles(
             self.transform_cycles(self.tiles, maps.inputs, self.depth, self.n),
             b,

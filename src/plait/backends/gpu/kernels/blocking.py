@@ -19,6 +19,20 @@ _LEAST = 16
 _RUN, _RUNS = 512, 256
 # The fewest steps that are worth a part of their own.
 _PART = 8
+# What starting a block costs, in positions: on matrix units, and for a depthwise filter.
+_OVERHEAD, _DEPTHWISE_OVERHEAD = 64, 8
+# The fewest 16-bit numbers that a GPU fetches for its matrix units in the background.
+VECTOR = 4
+# The sides of a tile, in positions. A large one reads less, but makes fewer programs.
+_SMALL, _LARGE = 64, 128
+# The bytes of each row that one step of a sum reads: a whole cache line.
+_STEP_BYTES = 128
+# A sum can give a further program for each this many terms, if it is split.
+_SPLIT_TERMS = 2048
+# An epilogue that reads more whole tensors than this leaves no registers for a large tile.
+_MOST_STREAMS = 3
+# With this many registers a thread, two programs of a large tile share a processor.
+_SHARING_REGISTERS = 128
 
 
 def stored_type(operand: Fragment) -> DType | None:
@@ -96,11 +110,11 @@ class Blocking:
 def _side(loops: Contraction, axes: tuple[int, ...], channel: int | None, most: int) -> Side:
     """Channels are innermost in memory. A block that they do not fill goes on into the next tap."""
     if channel not in axes:
-        return Side.of(loops.sizes, axes, is_flat=True).cut(_LEAST, most, 64)
+        return Side.of(loops.sizes, axes, is_flat=True).cut(_LEAST, most, _OVERHEAD)
     ordered, count = sorted(axes, key=lambda axis: axis == channel), loops.sizes[channel]
-    is_flat = count < _LEAST or (count % 4 == 0 and count % most > 0)
+    is_flat = count < _LEAST or (count % VECTOR == 0 and count % most > 0)
     side = Side.of(loops.sizes, ordered, is_flat=is_flat)
-    return replace(side, is_fixed=side.is_flat).cut(_LEAST, most, 64).trusted()
+    return replace(side, is_fixed=side.is_flat).cut(_LEAST, most, _OVERHEAD).trusted()
 
 
 def _cut(product: Product, channel: int | None, tile: Tile) -> Blocking:
@@ -109,7 +123,7 @@ def _cut(product: Product, channel: int | None, tile: Tile) -> Blocking:
     # A reduction would have to mask every element. Elsewhere a limit costs next to nothing.
     rows = rows.trusted() if product.output.reducers else rows
     sums = _side(loops, loops.sums, channel, tile.sums)
-    columns = Side.of(loops.sizes, [loops.column]).cut(_LEAST, tile.columns, 64).trusted()
+    columns = Side.of(loops.sizes, [loops.column]).cut(_LEAST, tile.columns, _OVERHEAD).trusted()
     return Blocking(tile, Side.of(loops.sizes, loops.batch), rows, sums, columns).split(sums.block)
 
 
@@ -117,7 +131,9 @@ def _depthwise(product: Product, tile: Tile) -> Blocking:
     """The longer of its rows and its sums runs down the tile, and the other has blocks of 1."""
     loops = product.loops
     rows, sums = (Side.of(loops.sizes, axes, is_flat=True) for axes in (loops.rows, loops.sums))
-    columns = Side.of(loops.sizes, [loops.column]).cut(8, tile.columns, overhead=8).trusted()
+    columns = (
+        Side.of(loops.sizes, [loops.column]).cut(8, tile.columns, _DEPTHWISE_OVERHEAD).trusted()
+    )
     height = tile.rows * tile.columns // columns.block
     if rows.length >= sums.length:
         rows, sums = replace(rows, block=height), replace(sums, is_fixed=True)
@@ -129,22 +145,23 @@ def _depthwise(product: Product, tile: Tile) -> Blocking:
 def tile_for(product: Product, unit: Unit, chip: Chip) -> Tile:
     loops = product.loops
     if loops.is_depthwise:
-        return Tile(16, 1, 64, 4, 1, 8 * PROCESSORS)
+        return Tile(rows=16, sums=1, columns=_SMALL, warps=4, stages=1, busy=8 * PROCESSORS)
+    depth, columns = _STEP_BYTES // unit.dtype.itemsize, loops.sizes[loops.column]
+    small = Tile(_SMALL, depth, _SMALL, warps=4, stages=chip.stages, busy=2 * PROCESSORS)
     if unit.precision == "ieee":
-        side = 32 if unit.dtype == FLOAT64 else 64
-        return Tile(side, _LEAST, side, 4, chip.stages, 2 * PROCESSORS)
-    depth, columns = 128 // unit.dtype.itemsize, loops.sizes[loops.column]
+        side = _SMALL // 2 if unit.dtype == FLOAT64 else _SMALL
+        return small._replace(rows=side, sums=_LEAST, columns=side)
     rows, sums = (math.prod(loops.sizes[a] for a in axes) for axes in (loops.rows, loops.sums))
-    is_turned = bool(product.output.reducers) and columns >= 64
+    small = small._replace(is_turned=bool(product.output.reducers) and columns >= _SMALL)
     streams = sum(t.is_streamed for t in product.output.fragment.reads)
-    small = Tile(64, depth, 64, 4, chip.stages, 2 * PROCESSORS, is_turned)
-    if rows * columns * max(sums // 2048, 1) < PROCESSORS * 128 * 128 or streams > 3:
+    large_programs = rows * columns * max(sums // _SPLIT_TERMS, 1) // _LARGE**2
+    if large_programs < PROCESSORS or streams > _MOST_STREAMS:
         return small
-    if columns <= 64 or (streams > 1 and is_turned):
-        return small._replace(rows=128)
-    # With 128 registers two programs share a processor. Inputs or a second sum would spill.
-    registers = None if streams or unit.result == INT32 else 128
-    return small._replace(rows=128, columns=128, warps=8, registers=registers)
+    if columns <= _SMALL or (streams > 1 and small.is_turned):
+        return small._replace(rows=_LARGE)
+    # Under the limit, the epilogue's inputs or a second sum would spill.
+    registers = None if streams or unit.result == INT32 else _SHARING_REGISTERS
+    return small._replace(rows=_LARGE, columns=_LARGE, warps=8, registers=registers)
 
 
 def blocking_of(product: Product, channel: int | None, unit: Unit, chip: Chip) -> Blocking:

@@ -1,0 +1,42 @@
+"""The numbers behind the estimates that choose a product's algorithm, blocks and split.
+
+They describe a typical processor, not this one, so that all machines make the same choices.
+"""
+
+# Memory.
+FAR_CYCLES_PER_BYTE = 1 / 16  # For memory beyond the L2 cache.
+REMOTE_CYCLES_PER_BYTE = 1 / 5  # For memory beyond the last cache too.
+LAST_CACHE_BYTES = 8 << 20
+L1_SHARE = 0.6  # Of the L1 cache, which a panel of B may fill and still leave room for A and C.
+L1_MISS_FACTOR = 1.03  # The multiplying is this much slower with a larger panel.
+L2_SHARE = 0.6  # Of the L2 cache, which an item's blocks may fill before they start to spill.
+SPILL_SHARE = 1 / 2  # Of the spilled bytes, which are charged as far memory.
+NEAR_SHARE = 1 / 4  # Of the L2 cache. A shared operand smaller than this stays in it.
+SHARED_BLOCK_SHARE = 1 / 4  # Of a shared block, which counts as in L2, since it only passes by.
+REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, so a third counts.
+
+# The register tile.
+ISSUED_PER_CYCLE = 2  # Multiply-adds, and also loads: a core has two units for each.
+LATENCY_CYCLES = 4  # Of a multiply-add, for which the next step of the same sum must wait.
+TILE_CYCLES = 16  # Entering and leaving a tile's loops.
+ACCUMULATOR_CYCLES = 1.5  # Zeroing one vector of a tile, and adding it to C.
+LOOP_START_STEPS = 0.5  # Starting the sum's innermost loop, in steps of that loop.
+
+# Staging and draining. A *run* is a stretch of neighbouring elements.
+VECTOR_CYCLES = 1  # Copying one vector of a run.
+GATHER_CYCLES = 1  # Copying one element, where a vector must be put together lane by lane.
+RUN_CYCLES = 4  # The addresses and the loop of one run.
+JUMP_CYCLES = 25  # A gap after a run, which prefetchers do not follow.
+PATCH_CYCLES = 40  # Finding the bounds of one block of A.
+POINT_CYCLES = 2.8  # One vector in either of the two passes of a Winograd transform.
+TRANSFORM_ROW_CYCLES = 20  # The addresses and the loop of one row of a Winograd tile.
+
+# Threads.
+ITEM_CYCLES = 300  # Claiming a work item.
+CALL_CYCLES = 5000  # The barrier between two kernel calls.
+THREADS = 8  # Idle time is estimated for this many, whatever the machine has.
+IDLE_ITEMS = 1 / 2  # How long each thread waits at the end of a call, in items.
+SMALL_CYCLES = 20 * CALL_CYCLES  # Up to this, a product is too short for idle threads to matter.
+LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine busy,
+MANY_ITEMS = 64  # which takes this many items.
+STARVED_SHARE = 1 / 2  # Of a large product's cycles, which is added if it has next to no items.
