@@ -67,9 +67,9 @@ def any_scheme(monkeypatch):
     def direct(nest, target, dtype, _):
         return draw(nests.direct_schemes(nest, target, dtype))
 
-    def transformed(maps, target, for_filter, _):
+    def transformed(maps, target, sides, for_filter, _):
         kind = winograd.FilterGradient if for_filter else winograd.Forward
-        choice = draw(kind.schemes(maps, target))
+        choice = draw(kind.schemes(maps, target, sides))
         return product.Choice(0, choice.scheme, choice.share_a, choice.share_b, choice.splits)
 
     monkeypatch.setattr(nests, "_best_direct", direct)
@@ -90,6 +90,11 @@ def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, la
     check(x, w, options, math="strict", tolerance=0, layout=layout, data=small_integers)
 
 
+def mirrored_if_possible(ways, _):
+    mirrored = ways.get("vectors across inputs")
+    return nests.cheapest_calls({"mirrored": mirrored} if mirrored else ways)
+
+
 @pytest.mark.cpu_only
 @given(seed=seeds, layout=layouts)
 def test_a_filter_gradient_with_few_outputs_is_exact_when_mirrored(target, seed, layout):
@@ -97,7 +102,7 @@ def test_a_filter_gradient_with_few_outputs_is_exact_when_mirrored(target, seed,
     groups, options = options["groups"], options | {"stride": [1] * len(taps)}
     x, w = small_integers(seed, (n, groups * 40, *sizes), (groups * (1 + seed % 3), 40, *taps))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lowering, "cheapest_calls", lambda found: nests.cheapest_calls(found[-1:]))
+        patch.setattr(lowering, "cheapest_calls", mirrored_if_possible)
         check(x, w, options, math="default", tolerance=0, layout=layout, data=small_integers)
 
 

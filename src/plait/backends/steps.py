@@ -24,6 +24,9 @@ class KernelCall(Protocol):
     @property
     def flops(self) -> int: ...
 
+    @property
+    def losers(self) -> Callable[[], str] | None: ...
+
     def storages(self) -> list[Storage]: ...
 
 
@@ -92,7 +95,12 @@ def run_timed(steps: Iterable[tuple[ProgramStep[Any], Callable[[], float | None]
 def described(
     fixed: Sequence[ProgramStep[Any]], steps: Sequence[ProgramStep[Any]]
 ) -> Iterator[str]:
-    """One numbered line for each step. The fixed ones depend on state alone."""
+    """One numbered line for each step, and below it any algorithms that lost.
+
+    The fixed steps depend on state alone.
+    """
     every = [*((step, ", when state changes") for step in fixed), *((step, "") for step in steps)]
     for n, (step, when) in enumerate(every, 1):
         yield f"{n:4} {step.name}" + (f", {step.call.items} items{when}" if step.call else "")
+        if step.call and step.call.losers and (losers := step.call.losers()):
+            yield f"       {losers}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit.builder import Kernel
@@ -28,6 +28,7 @@ class Call:
     flops: int = 0
     made: Storage | None = None  # The storage that it fills, if it only stages an operand.
     backwards: bool = False  # Whether its items run from the last to the first.
+    losers: Callable[[], str] | None = None  # Describes the algorithms that were not chosen.
 
     def storages(self) -> list[Storage]:
         return [storage for storage, _ in self.arguments if storage]

@@ -3,87 +3,84 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from plait.backends.correlation import GROUP, OUTPUT, Problem, data_gradient, problems_of
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels import winograd
 from plait.backends.cpu.kernels.calls import Call
-from plait.backends.cpu.kernels.nests import (
-    Candidate,
-    cheapest_calls,
-    direct_candidate,
-)
+from plait.backends.cpu.kernels.nests import Candidate, Ways, cheapest_calls, direct_candidate
 from plait.backends.cpu.kernels.product import Choice, cheapest
-from plait.backends.cpu.kernels.transforms import TAPS
+from plait.backends.cpu.kernels.transforms import TAPS, TILE_SIDES
 from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, memory_order, reindexed
 from plait.core.dtypes import FLOAT32
 from plait.core.layout import channels_last
 from plait.graph.tasks import Fragment, Task
-from plait.ops.conv_passes import (
-    FEW_CHANNELS,
-    ConvBackwardFilter,
-    ConvPass,
-    Geometry,
-)
+from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 
 
 def conv_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
-    op = task.op
-    assert isinstance(op, ConvPass)
-    geometry, for_filter = op.geometry, isinstance(op, ConvBackwardFilter)
-    problems, a, b = problems_of(task)
-    calls = []
+    assert isinstance(task.op, ConvPass)
+    (problems, x, b), calls = problems_of(task), []
     for problem in problems:
-        candidates = [_direct(problem, a, b, output, target, for_filter, OUTPUT)]
-        if problem.inputs == 1 and problem.groups > 1:
-            candidates.append(_direct(problem, a, b, output, target, for_filter, GROUP))
-        if geometry.math != "strict" and a.dtype == FLOAT32 and _suits_winograd(problem):
-            candidates.append(_winograd(problem, a, b, output, target, for_filter))
-        if for_filter and _suits_mirroring(problem, geometry):
-            # The data gradient's product has the same filter, and its vectors run along the inputs.
-            (mirror,) = data_gradient(geometry, a.shape, output.shape, b.shape)
-            candidates.append(_direct(mirror, b, a, output, target, for_filter, OUTPUT))
-        calls += cheapest_calls(candidates)
+        ways = functools.partial(_ways, task.op, problem, x, b, output, target)
+        # Planning searches Winograd's tile sides together, which lets it skip hopeless blocks.
+        in_detail = functools.partial(ways, [(side,) for side in TILE_SIDES])
+        calls += cheapest_calls(ways([TILE_SIDES]), in_detail)
     return calls
 
 
-def _direct(
+def _ways(
+    op: ConvPass,
     problem: Problem,
     x: Fragment,
     b: Fragment,
     output: Outlet,
     target: Target,
-    for_filter: bool,
-    column: int,
-) -> Candidate:
-    """Vectors go along the output channels of a group or, for depthwise filters, across groups."""
-    product = problem.product(x, b, output, column, for_filter)
-    x_order = channels_last(len(x.shape)) if column == GROUP else memory_order(x)
-    return direct_candidate(product, x_order, target)
+    searches: Sequence[tuple[int, ...]],
+) -> Ways:
+    """Each of `searches` gives one Winograd candidate: the best with any of those tile sides."""
+    geometry, for_filter = op.geometry, isinstance(op, ConvBackwardFilter)
 
+    def direct(problem: Problem, x: Fragment, b: Fragment, column: int) -> Candidate:
+        x_order = channels_last(len(x.shape)) if column == GROUP else memory_order(x)
+        return direct_candidate(problem.product(x, b, output, column, for_filter), x_order, target)
 
-def _suits_mirroring(problem: Problem, geometry: Geometry) -> bool:
-    """It pads dy with zeros, which would turn an inf that no window meets into NaN."""
-    return (
-        problem.outputs < FEW_CHANNELS <= problem.inputs
-        and geometry.math != "strict"
-        and set(geometry.stride) == {1}
-        and 0 not in problem.x + problem.y
-    )
-
-
-def _suits_winograd(problem: Problem) -> bool:
-    return (
-        [(axis.taps, axis.stride, axis.dilation) for axis in problem.axes] == [(TAPS, 1, 1)] * 2
-        and min(problem.inputs, problem.outputs) >= FEW_CHANNELS
-        and 0 not in problem.x + problem.y
-    )
+    is_empty, is_strict = 0 in problem.x + problem.y, geometry.math == "strict"
+    can_mirror = for_filter and problem.outputs < FEW_CHANNELS <= problem.inputs and not is_empty
+    plain = "vectors across outputs" if can_mirror else "direct"
+    ways: Ways = {plain: direct(problem, x, b, OUTPUT)}
+    if problem.inputs == 1 and problem.groups > 1:
+        ways["vectors across groups"] = direct(problem, x, b, GROUP)
+    if can_mirror:
+        # The data gradient's product has the same filter, and its vectors run along the inputs.
+        # It pads dy with zeros, which would turn an inf that no window meets into NaN.
+        if is_strict or set(geometry.stride) != {1}:
+            ways["vectors across inputs"] = "math is strict" if is_strict else "needs stride 1"
+        else:
+            (mirror,) = data_gradient(geometry, x.shape, output.shape, b.shape)
+            ways["vectors across inputs"] = direct(mirror, b, x, OUTPUT)
+    if is_empty or [axis.taps for axis in problem.axes] != [TAPS, TAPS]:
+        return ways
+    if is_strict or x.dtype != FLOAT32:
+        ways["winograd"] = "math is strict" if is_strict else "needs float32"
+    elif any(axis.stride != 1 or axis.dilation != 1 for axis in problem.axes):
+        ways["winograd"] = "needs stride and dilation 1"
+    elif min(problem.inputs, problem.outputs) < FEW_CHANNELS:
+        ways["winograd"] = f"needs {FEW_CHANNELS} channels in and out of each group"
+    else:
+        maps, x, b, output = _winograd(problem, x, b, output, for_filter)
+        for sides in searches:
+            choice = _best_winograd(maps, target, sides, for_filter, b.is_fixed)
+            ways[f"winograd F({sides[0]}x{sides[0]}, 3x3)"] = Candidate(choice, x, b, output)
+    return ways
 
 
 def _winograd(
-    problem: Problem, x: Fragment, b: Fragment, output: Outlet, target: Target, for_filter: bool
-) -> Candidate:
+    problem: Problem, x: Fragment, b: Fragment, output: Outlet, for_filter: bool
+) -> tuple[winograd.Maps, Fragment, Fragment, Outlet]:
+    """The sizes and the tensors, as Winograd's schemes index them."""
     (rows, columns), (images, _, height, width) = problem.axes, problem.x
     groups, inputs, outputs = problem.groups, problem.inputs, problem.outputs
 
@@ -113,14 +110,12 @@ def _winograd(
         (-rows.first, -columns.first),
         gathers_filter=not for_filter and memory_order(b)[-1] != 4,
     )
-    return Candidate(_best_winograd(maps, target, for_filter, b.is_fixed), x, b, output)
+    return maps, x, b, output
 
 
 @functools.lru_cache(maxsize=256)
 def _best_winograd(
-    maps: winograd.Maps, target: Target, for_filter: bool, b_is_fixed: bool
+    maps: winograd.Maps, target: Target, sides: tuple[int, ...], for_filter: bool, b_is_fixed: bool
 ) -> Choice:
-    return cheapest(
-        (winograd.FilterGradient if for_filter else winograd.Forward).schemes(maps, target),
-        b_is_fixed,
-    )
+    kind = winograd.FilterGradient if for_filter else winograd.Forward
+    return cheapest(kind.schemes(maps, target, sides), b_is_fixed)

@@ -3,16 +3,15 @@
 from plait.backends.contractions import matrix_product
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels.calls import Call
-from plait.backends.cpu.kernels.nests import (
-    cheapest_calls,
-    direct_candidate,
-)
+from plait.backends.cpu.kernels.nests import Ways, cheapest_calls, direct_candidate
 from plait.backends.output import Outlet
 from plait.backends.spaces import memory_order
 from plait.graph.tasks import Task
 
 
 def matmul_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
-    left, right = task.operands
-    products = [matrix_product(left, right, output, turned=turned) for turned in (False, True)]
-    return cheapest_calls(direct_candidate(p, memory_order(p.a), target) for p in products)
+    (left, right), ways = task.operands, Ways()
+    for side, turned in ("columns", False), ("rows", True):
+        product = matrix_product(left, right, output, turned=turned)
+        ways[f"vectors across {side}"] = direct_candidate(product, memory_order(product.a), target)
+    return cheapest_calls(ways)

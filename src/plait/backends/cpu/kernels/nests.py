@@ -1,8 +1,8 @@
 """Choosing among the ways to do a product."""
 
 import functools
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from plait.backends.contractions import Product
 from plait.backends.cpu.jit.targets import Target
@@ -34,23 +34,41 @@ class Candidate(NamedTuple):
     b: Fragment
     output: Outlet
 
+    @property
+    def cycles(self) -> float:
+        return self.choice.cycles if self.choice else 0
 
-def cheapest_calls(candidates: Iterable[Candidate]) -> list[Call]:
-    choice, a, b, output = min(candidates, key=lambda c: c.choice.cycles if c.choice else 0)
-    return (
-        product_calls(choice, a, b, output)
-        if choice
-        else zero_calls(output, INT32 if a.dtype in BYTES else a.dtype)
-    )
+
+# Each algorithm by its name: as a candidate, or the reason why it cannot be used.
+Ways: TypeAlias = dict[str, Candidate | str]
+
+
+def cheapest_calls(ways: Ways, in_detail: Callable[[], Ways] | None = None) -> list[Call]:
+    """`in_detail` gives the ways for `Plan.explain`, if it shows more than planning works out."""
+    choice, a, b, output = _ranked(ways)[0][1]
+    if choice is None:
+        return zero_calls(output, INT32 if a.dtype in BYTES else a.dtype)
+    return product_calls(choice, a, b, output, lambda: _losers(in_detail() if in_detail else ways))
+
+
+def _ranked(ways: Ways) -> list[tuple[str, Candidate]]:
+    usable = [(name, way) for name, way in ways.items() if isinstance(way, Candidate)]
+    return sorted(usable, key=lambda named: named[1].cycles)
+
+
+def _losers(ways: Ways) -> str:
+    (_, winner), *others = _ranked(ways)
+    costs = ", ".join(f"{name} {way.cycles / winner.cycles:.2f}x" for name, way in others)
+    refusals = [f"not {name}: {way}" for name, way in ways.items() if isinstance(way, str)]
+    return "; ".join([f"over {costs}", *refusals] if others else refusals)
 
 
 def direct_candidate(product: Product, a_order: Order, target: Target) -> Candidate:
     loops, a, b, output = product
     axes = loops.sizes, loops.batch, loops.rows, loops.sums, loops.column, loops.coordinates
     nest = Nest(*axes, a_order, memory_order(b), output_order(output, loops.column))
-    return Candidate(
-        None if 0 in nest.sizes else _best_direct(nest, target, a.dtype, b.is_fixed), a, b, output
-    )
+    choice = None if 0 in nest.sizes else _best_direct(nest, target, a.dtype, b.is_fixed)
+    return Candidate(choice, a, b, output)
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -289,7 +289,9 @@ def _walked(
     return tuple(found)
 
 
-def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> list[Call]:
+def product_calls(
+    choice: Choice, a: Fragment, b: Fragment, output: Outlet, losers: Callable[[], str]
+) -> list[Call]:
     """The calls of one product. A reduction in `output` must be over exactly its rows."""
     scheme, splits, calls = choice.scheme, choice.splits, []
     n, sizes, arguments = scheme.blocks(), scheme.sizes(), Arguments()
@@ -318,4 +320,4 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> l
     kernel = ProductKernel(scheme, *operands, splits, run, arguments.sink(made, n.rows), ahead)
     items = n.batch * splits * ceil_div(n.rows, run) * n.columns
     call = arguments.call(kernel, items, scheme.describe())
-    return [*calls, replace(call, flops=scheme.flops()), *after]
+    return [*calls, replace(call, flops=scheme.flops(), losers=losers), *after]

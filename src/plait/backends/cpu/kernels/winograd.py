@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit.builder import Builder
@@ -25,7 +25,6 @@ from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.transforms import (
     TAPS,
-    TILE_SIDES,
     Matrix,
     transform_tile,
     transforms,
@@ -65,12 +64,12 @@ class Winograd(Scheme):
     columns: int
 
     @classmethod
-    def schemes(cls, maps: Maps, target: Target) -> Iterator[Scheme]:
+    def schemes(cls, maps: Maps, target: Target, sides: Sequence[int]) -> Iterator[Scheme]:
         lanes = target.lanes(FLOAT32)
         tile = core.best_tile(target, lanes, maps.outputs)
         nr = tile.nv * lanes
         widths = {even_block(maps.outputs, panels * nr, nr) for panels in (1, 2, 4, 8, 16)}
-        for m in TILE_SIDES:
+        for m in sides:
             tiles = math.prod(_grid(maps, m))
             by_tile = {even_block(tiles, n * tile.mr, tile.mr) for n in (2, 4, 6, 8, 12, 16, 24)}
             by_input = {even_block(maps.inputs, n, _LINE) for n in (16, 32, 48, 64, 96, 128, 256)}

@@ -204,6 +204,7 @@ class Launch:
     tables: tuple[tuple[Storage, bytes], ...]
     detail: str
     flops: int = 0
+    losers = None  # Rules choose its algorithm, so there are no estimates to compare.
 
     @property
     def items(self) -> int:

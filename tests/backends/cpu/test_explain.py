@@ -1,0 +1,82 @@
+"""The line below a product's step in `explain()`, which lists the algorithms that lost."""
+
+import re
+
+import pytest
+
+import plait
+from plait import ops
+from plait.backends.cpu.kernels import conv, nests
+from tests.support import configured
+
+X, W = (8, 64, 16, 16), (64, 64, 3, 3)
+
+
+def planned(function, *shapes, dtype="float32"):
+    with configured(target="avx2"):
+        return plait.plan(function, *(plait.spec(shape, dtype) for shape in shapes))
+
+
+def losers(plan):
+    """The lines that are not numbered, by the step above each."""
+    lines = plan.explain().splitlines()[1:]
+    numbered = [line for line in lines if re.match(r" *\d+ ", line)]
+    assert f"steps: {len(numbered)}," in plan.explain()
+    return {lines[n - 1]: line.strip() for n, line in enumerate(lines) if line not in numbered}
+
+
+def test_each_loser_has_its_estimate_relative_to_the_winner(monkeypatch):
+    direct, best_direct = [], nests._best_direct
+    monkeypatch.setattr(
+        nests, "_best_direct", lambda *a: direct.append(best_direct(*a)) or direct[-1]
+    )
+    chosen, product_calls = [], nests.product_calls
+    monkeypatch.setattr(nests, "product_calls", lambda *a: chosen.append(a[0]) or product_calls(*a))
+    ((step, line),) = losers(planned(lambda x, w: ops.conv(x, w, padding=1), X, W)).items()
+    assert ": Winograd F(4x4, 3x3)" in step
+    found = re.fullmatch(r"over winograd F\(2x2, 3x3\) (\S+)x, direct (\S+)x", line)
+    assert 1 < float(found[1]) < float(found[2])
+    assert found[2] == f"{direct[0].cycles / chosen[0].cycles:.2f}"
+
+
+@pytest.mark.parametrize(
+    ("w", "options", "dtype", "reason"),
+    [
+        (W, {"math": "strict"}, "float32", "math is strict"),
+        (W, {}, "float64", "needs float32"),
+        (W, {"stride": 2}, "float32", "needs stride and dilation 1"),
+        ((4, 64, 3, 3), {}, "float32", "needs 8 channels in and out of each group"),
+    ],
+)
+def test_a_3x3_filter_says_why_winograd_was_ruled_out(w, options, dtype, reason):
+    plan = planned(lambda x, w: ops.conv(x, w, **options), X, w, dtype=dtype)
+    assert list(losers(plan).values()) == [f"not winograd: {reason}"]
+
+
+def test_a_product_without_a_choice_has_no_line():
+    assert losers(planned(ops.conv, X, (64, 64, 1, 1))) == {}
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "loser"),
+    [
+        (ops.matmul, [(2, 64), (64, 256)], "vectors across rows"),
+        (lambda x, w: ops.conv(x, w, groups=64), [X, (64, 1, 5, 5)], "direct"),
+        (
+            lambda x, dy: ops.conv_backward_filter(x, dy, (3, 64, 5, 5), padding=2),
+            [X, (8, 3, 16, 16)],
+            "vectors across outputs",
+        ),
+    ],
+)
+def test_other_products_name_their_loser(function, shapes, loser):
+    (line,) = losers(planned(function, *shapes)).values()
+    assert re.fullmatch(rf"over {loser} [1-9]\d*\.\d\dx", line)
+
+
+def test_losers_are_priced_only_when_they_are_shown():
+    conv._best_winograd.cache_clear()
+    plan = planned(ops.conv, X, W)
+    assert conv._best_winograd.cache_info().misses == 1
+    plan.explain()
+    assert conv._best_winograd.cache_info().misses == 3
