@@ -107,8 +107,8 @@ def _average_backward(at: Cursor[S], windows: Sliding, count_padding: bool, dtyp
     total = at.variable(0, dtype)
     with windows.holders(at) as met:
         divisor = windows.divisor(met.at, count_padding).cast(dtype)
-        dy = met.at.read().cast(dtype)
-        total.value += met.at.masked(dy * (divisor.like(1.0) / divisor), 0.0)
+        share = divisor.like(1.0) / divisor
+        total.value += met.at.masked(met.at.read().cast(dtype) * share, 0.0)
     return total.value
 
 

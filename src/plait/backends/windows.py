@@ -20,7 +20,7 @@ class Accumulator(Protocol[S]):
 
 
 class Cursor(Protocol[S]):
-    """The positions that a kernel works on at once, and all in which the back ends differ.
+    """The positions that a kernel works on at once, and what each back end does its own way.
 
     A CPU kernel branches around a position outside its tensor, and a GPU kernel masks it.
     """

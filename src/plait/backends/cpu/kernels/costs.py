@@ -1,18 +1,19 @@
 """The numbers behind the estimates that choose a product's algorithm, blocks and split.
 
 They describe a typical processor, not this one, so that all machines make the same choices.
+A *shared* operand is staged once for all work items, instead of by each item that needs it.
 """
 
 # Memory.
 FAR_CYCLES_PER_BYTE = 1 / 16  # For memory beyond the L2 cache.
 REMOTE_CYCLES_PER_BYTE = 1 / 5  # For memory beyond the last cache too.
 LAST_CACHE_BYTES = 8 << 20
-L1_SHARE = 0.6  # Of the L1 cache, which a panel of B may fill and still leave room for A and C.
+L1_SHARE = 0.6  # A panel of B may fill this much of the L1 cache, since A and C need room too.
 L1_MISS_FACTOR = 1.03  # The multiplying is this much slower with a larger panel.
-L2_SHARE = 0.6  # Of the L2 cache, which an item's blocks may fill before they start to spill.
-SPILL_SHARE = 1 / 2  # Of the spilled bytes, which are charged as far memory.
-NEAR_SHARE = 1 / 4  # Of the L2 cache. A shared operand smaller than this stays in it.
-SHARED_BLOCK_SHARE = 1 / 4  # Of a shared block, which counts as in L2, since it only passes by.
+L2_SHARE = 0.6  # An item's blocks may fill this much of the L2 cache before they start to spill.
+SPILL_SHARE = 1 / 2  # This much of the spilled bytes is charged as far memory.
+NEAR_SHARE = 1 / 4  # A shared operand that fills less of the L2 cache than this stays in it.
+SHARED_BLOCK_SHARE = 1 / 4  # A shared block only passes through L2, so this much of it counts.
 REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, so a third counts.
 
 # The register tile.
@@ -37,6 +38,6 @@ CALL_CYCLES = 5000  # The barrier between two kernel calls.
 THREADS = 8  # Idle time is estimated for this many, whatever the machine has.
 IDLE_ITEMS = 1 / 2  # How long each thread waits at the end of a call, in items.
 SMALL_CYCLES = 20 * CALL_CYCLES  # Up to this, a product is too short for idle threads to matter.
-LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine busy,
-MANY_ITEMS = 64  # which takes this many items.
-STARVED_SHARE = 1 / 2  # Of a large product's cycles, which is added if it has next to no items.
+LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine busy.
+MANY_ITEMS = 64  # Enough work items to keep a large machine busy.
+STARVED_SHARE = 1 / 2  # A large product with fewer items takes up to this much longer.

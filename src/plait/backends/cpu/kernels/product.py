@@ -134,7 +134,7 @@ class Choice:
 
 
 def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
-    """The first of the cheapest. A scheme that cannot win at its best is not looked into."""
+    """The cheapest choice, the first among equals. A lower bound rules some schemes out early."""
     best: tuple[float, int, Choice] | None = None
     priced = [(scheme.cycles(), n, scheme) for n, scheme in enumerate(schemes)]
     for least, n, scheme, cost in sorted(

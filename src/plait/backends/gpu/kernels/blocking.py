@@ -13,11 +13,11 @@ from plait.core.dtypes import BYTES, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, D
 from plait.core.layout import ceil_div
 from plait.graph.tasks import Fragment
 
-# The least side of a matrix instruction.
+# The shortest side of a matrix instruction, in positions.
 _LEAST = 16
 # The most terms that IEEE arithmetic adds one after another, and the most such runs.
 _RUN, _RUNS = 512, 256
-# The fewest steps that are worth a part of their own.
+# A long sum is split into parts of at least this many steps.
 _PART = 8
 # What starting a block costs, in positions: on matrix units, and for a depthwise filter.
 _OVERHEAD, _DEPTHWISE_OVERHEAD = 64, 8
