@@ -15,7 +15,9 @@ from plait.ops.pool import Window
 from plait.ops.resample import Kind, Mix, tables
 
 
-class Accumulator(Protocol[S]):
+class Carried(Protocol[S]):
+    """A variable that a loop carries."""
+
     value: S
 
 
@@ -39,7 +41,7 @@ class Cursor(Protocol[S]):
 
     def is_within(self, index: S, size: int) -> S: ...
 
-    def variable(self, number: float, dtype: DType) -> Accumulator[S]: ...
+    def variable(self, number: float, dtype: DType) -> Carried[S]: ...
 
     def read(self, operand: int = 0) -> S:
         """The task's operand here. Outside the limits it is arbitrary, until it is `masked`."""

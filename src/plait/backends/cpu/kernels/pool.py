@@ -28,7 +28,7 @@ from plait.ops.resample import AdaptiveMaxPool, Mix, Resample
 _UNROLLED = 16
 
 
-class _Cursor:
+class _VectorCursor:
     """A `windows.Cursor` on one vector. It branches around positions outside the tensor."""
 
     def __init__(self, k: Builder, site: Site, operands: Sequence[Source]) -> None:
@@ -56,10 +56,10 @@ class _Cursor:
         return x
 
     @contextmanager
-    def moved(self, index: Sequence[Index], *limits: Sequence[Val]) -> Iterator[_Cursor]:
+    def moved(self, index: Sequence[Index], *limits: Sequence[Val]) -> Iterator[_VectorCursor]:
         by_axis = (reduce(and_, own) for own in limits)
         with self.k.when(reduce(and_, by_axis, self.k.const(True, BOOL))):
-            yield _Cursor(self.k, self.site.moved(index), self.operands)
+            yield _VectorCursor(self.k, self.site.moved(index), self.operands)
 
     def loops(self, counts: Sequence[int]) -> AbstractContextManager[list[Index]]:
         return self.k.loops(counts, unroll=math.prod(counts) <= _UNROLLED)
@@ -71,7 +71,7 @@ class _Cursor:
     @contextmanager
     def weighted(
         self, mixes: Sequence[Sequence[Mix]], dtype: DType
-    ) -> Iterator[tuple[_Cursor, Val]]:
+    ) -> Iterator[tuple[_VectorCursor, Val]]:
         k, counts, weights = self.k, [], []
         for table, i in zip(mixes, self.index[2:], strict=True):
             ends = k.table(accumulate((len(mix.weights) for mix in table), initial=0), INT32)
@@ -92,7 +92,7 @@ class _Pooled:
     operands: tuple[Source, ...]
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        return self.pooler.results(_Cursor(k, site, self.operands))
+        return self.pooler.results(_VectorCursor(k, site, self.operands))
 
 
 def pool_calls(task: Task, output: Outlet, target: Target) -> list[Call]:

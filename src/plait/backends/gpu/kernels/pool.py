@@ -25,7 +25,7 @@ from plait.ops.lrn import ChannelSums
 from plait.ops.resample import Mix
 
 
-class _Cursor:
+class _TileCursor:
     """A `windows.Cursor` on one tile. It masks positions outside the tensor."""
 
     def __init__(self, k: Builder, site: Site, operands: Sequence[Fragment]) -> None:
@@ -42,8 +42,8 @@ class _Cursor:
         return read(self.k, self.site, self.operands[operand])
 
     @contextmanager
-    def moved(self, index: Sequence[Index], *limits: Sequence[Val]) -> Iterator[_Cursor]:
-        yield _Cursor(self.k, self.site.moved(index, *chain(*limits)), self.operands)
+    def moved(self, index: Sequence[Index], *limits: Sequence[Val]) -> Iterator[_TileCursor]:
+        yield _TileCursor(self.k, self.site.moved(index, *chain(*limits)), self.operands)
 
     @contextmanager
     def loops(self, counts: Sequence[int]) -> Iterator[list[Index]]:
@@ -67,7 +67,7 @@ class _Cursor:
     @contextmanager
     def weighted(
         self, mixes: Sequence[Sequence[Mix]], dtype: DType
-    ) -> Iterator[tuple[_Cursor, Val]]:
+    ) -> Iterator[tuple[_TileCursor, Val]]:
         """All positions of a tile take as many steps as the longest mix, and mask the surplus."""
         rows = list(self._rows(mixes))
         with self.loops([widest(table) for table in mixes]) as steps:
@@ -83,7 +83,7 @@ class _Cursor:
 
 def pool_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
     def pooled(k: Builder, site: Site) -> Sequence[Val]:
-        return Pooler.of(task).results(_Cursor(k, site, task.operands))
+        return Pooler.of(task).results(_TileCursor(k, site, task.operands))
 
     return stream(chip, output, channels_last(len(output.shape)), pooled, "windows")
 
