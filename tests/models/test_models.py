@@ -4,9 +4,13 @@ import torch
 
 import plait
 from benchmarks import torch_models
-from plait import optim
+from plait import nn, optim
 from plait.nn.parts import walk
-from tests.support import assert_close, configured, normal
+from tests.support import WINOGRAD_TOLERANCE, configured, normal
+
+# Float64 rounds at 1e-16, and long sums and dozens of batch norms magnify that to as much as 1e-12.
+# This leaves room for other orders of summing, and is far below one rounding to float32, 6e-8.
+TOLERANCE = 1e-9
 
 
 def batches(count, size):
@@ -14,23 +18,83 @@ def batches(count, size):
     return list(data.train.take(slice(count * size)).batches(size, data.preprocessing))
 
 
-def follow(theirs, ours, steps, tolerance):
+def twins(name):
+    """PyTorch's model in float64 and ours in float32, with the same random state.
+
+    A fresh state would hide faults behind its zeros and ones.
+    """
+    torch.manual_seed(0)
+    theirs, ours = torch_models.create(name), plait.models.create(name)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    for key, tensor in theirs.state_dict().items():
+        if tensor.ndim > 1:  # At this scale, the input still counts in the last layer.
+            bound = (6 / tensor[0].numel()) ** 0.5
+            tensor.uniform_(-bound, bound)
+        elif key.endswith(("weight", "running_var")):
+            tensor.uniform_(0.5, 1.5)
+        elif tensor.is_floating_point():
+            tensor.uniform_(-0.5, 0.5)
+        else:
+            tensor.random_(1, 100)
     ours.load_state_dict(theirs.state_dict())
-    net = plait.Network(ours, loss="cross_entropy", optimizer=optim.SGD(0.01, momentum=0.9))
-    optimizer = torch.optim.SGD(theirs.parameters(), 0.01, momentum=0.9)
-    for x, labels in steps:
+    return theirs.double(), ours
+
+
+def widen(model):
+    """Makes a model float64 in place. Its parameters keep their orders in memory."""
+    state = model.state_dict()
+    for _, layer in walk(model):
+        if isinstance(layer, nn.BatchNorm):
+            wide = nn.BatchNorm(layer.weight.shape[0], dtype="float64")
+            layer.running_mean, layer.running_var = wide.running_mean, wide.running_var
+        if isinstance(layer, nn.BatchNorm | nn.Conv | nn.ConvTranspose | nn.Linear):
+            for name, parameter in layer.parameters().items():
+                order = np.argsort(np.negative(parameter.value.strides), kind="stable").tolist()
+                setattr(layer, name, nn.Parameter(np.zeros(parameter.shape), order=order))
+    model.load_state_dict(state)
+
+
+def stop_dropout(theirs, ours):
+    """The two would draw different masks, so only their rates can be compared."""
+    their_layers = [x for x in theirs.modules() if isinstance(x, torch.nn.Dropout)]
+    our_layers = [x for _, x in walk(ours) if isinstance(x, nn.Dropout) and x.keep < 1]
+    for their_layer, our_layer in zip(their_layers, our_layers, strict=True):
+        assert our_layer.keep == 1 - their_layer.p
+        their_layer.p, our_layer.keep = 0.0, 1.0
+
+
+def assert_matches(what, actual, exact, tolerance=TOLERANCE, scale=None):
+    """The scale is by default the largest exact value."""
+    exact = exact.detach().numpy()
+    assert np.shape(actual) == exact.shape, what
+    error = np.abs(actual - exact).max() / (np.abs(exact).max() if scale is None else scale)
+    assert error <= tolerance, f"{what} is off by {error:.3g} of its scale"
+
+
+def test_ten_steps_of_small_follow_pytorch():
+    theirs, ours = twins("small")
+    widen(ours)
+    stop_dropout(theirs, ours)
+    net = plait.Network(ours, loss="cross_entropy", optimizer=optim.SGD(0.001, momentum=0.9))
+    optimizer = torch.optim.SGD(theirs.parameters(), 0.001, momentum=0.9)
+    for x, labels in batches(10, 8):
+        x = np.asarray(x, np.float64)
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(theirs(torch.tensor(x)), torch.tensor(labels))
         loss.backward()
         optimizer.step()
-        assert net.step(x, labels) == pytest.approx(loss.item(), rel=tolerance)
+        assert_matches("the loss", net.step(x, labels), loss)
+    for key, array in ours.state_dict().items():
+        assert_matches(key, array, theirs.state_dict()[key])
 
 
-def test_ten_steps_of_small_follow_pytorchs_losses():
-    torch.manual_seed(0)
-    theirs, ours = torch_models.create("small"), plait.models.create("small")
-    theirs[7].p, ours[7].keep = 0.0, 1.0
-    follow(theirs, ours, batches(10, 128), 2e-3)
+def is_cancelled(name, key):
+    """Whether it is a bias that a later batch norm takes out again.
+
+    Its gradient is then mere rounding, and is judged on the scale of its layer's weight's. Only
+    MobileNetV2 has any: each block's last bias meets nothing but sums and 1x1 convolutions first.
+    """
+    return name == "mobilenet_v2" and key.endswith((".conv.3.bias", "features.1.conv.2.bias"))
 
 
 def full(*values):
@@ -40,10 +104,11 @@ def full(*values):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("resnet9", (4, 3, 16, 16)),
-        ("resnet18", (3, 3, 65, 50)),
-        ("autoencoder", (2, 3, 17, 21)),
+        ("resnet9", (2, 3, 16, 16)),
+        ("resnet18", (2, 3, 33, 50)),
+        ("autoencoder", (2, 3, 13, 17)),
         ("unet", (2, 3, 32, 32)),
+        full("small", (4, 1, 28, 28)),
         full("mobilenet_v2", (4, 3, 64, 64)),
         full("alexnet", (2, 3, 227, 227)),
         full("resnet34", (3, 3, 64, 64)),
@@ -52,30 +117,33 @@ def full(*values):
     ],
 )
 def test_inference_and_a_step_match_pytorch(name, shape):
-    torch.manual_seed(0)
-    theirs, ours, x = torch_models.create(name), plait.models.create(name), normal(0, shape)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    ours.load_state_dict(theirs.state_dict())
-    before, wide = ours.state_dict(), torch.tensor(x).double()
-    exact = theirs.double().eval()(wide).detach()
-    assert_close(ours(x), exact, 1e-4)
+    (theirs, ours), narrow = twins(name), normal(0, shape)
+    x = narrow.astype(np.float64)
+    with torch.no_grad():
+        exact = theirs.eval()(torch.tensor(x))
+    # Float32 takes other kernels, Winograd's among them.
+    assert_matches("the float32 output", ours(narrow), exact, WINOGRAD_TOLERANCE)
+    widen(ours)
+    assert_matches("the output", ours(x), exact)
 
-    for _, part in walk(ours):
-        if isinstance(part, plait.nn.Dropout):
-            part.keep = 1.0
-    for part in theirs.modules():
-        part.train(not isinstance(part, torch.nn.Dropout))
-    labels = np.indices((len(x), *exact.shape[2:])).sum(0) % 2
-    loss = torch.nn.functional.cross_entropy(theirs(wide), torch.tensor(labels))
+    stop_dropout(theirs, ours)
+    exact = theirs.train()(torch.tensor(x))
+    labels = np.random.default_rng(1).integers(exact.shape[1], size=(len(x), *exact.shape[2:]))
+    loss = torch.nn.functional.cross_entropy(exact, torch.tensor(labels))
     loss.backward()
-    assert plait.Network(ours, optimizer=optim.SGD(1024)).step(x, labels) == pytest.approx(
-        loss.item(), rel=1e-3
-    )
-    # Rounding flips a few ReLUs and pooling winners, so gradients are compared by their norm.
-    for key, parameter in theirs.named_parameters():
-        gradient = (before[key] - ours.parameters()[key].value) / 1024
-        error = np.linalg.norm(gradient - parameter.grad.numpy())
-        assert error <= 0.05 * parameter.grad.norm() + 1e-4, key
+    rate = 2.0**40  # The step dwarfs the weights, so the gradients come back with all their digits.
+    assert_matches("the loss", plait.Network(ours, optimizer=optim.SGD(rate)).step(x, labels), loss)
+
+    after, parameters = ours.state_dict(), dict(theirs.named_parameters())
+    assert list(ours.parameters()) == list(parameters)
+    for key, buffer in theirs.named_buffers():
+        assert_matches(key, after[key], buffer)
+    for key, parameter in parameters.items():
+        gradient, scale = (parameter.detach().numpy() - after[key]) / rate, None
+        if is_cancelled(name, key):
+            scale = parameters[key.removesuffix("bias") + "weight"].grad.abs().max().item()
+            assert parameter.grad.abs().max() <= TOLERANCE * scale, key
+        assert_matches(f"the gradient of {key}", gradient, parameter.grad, scale=scale)
 
 
 @pytest.mark.parametrize(
