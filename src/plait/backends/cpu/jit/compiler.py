@@ -120,7 +120,7 @@ def _optimize(module: Any, target: Any) -> None:
             manager = passes.getFunctionPassManager()
             manager.run(module.get_function(ENTRY_POINT), passes)
             # In llvmlite 0.50 the manager's own close() frees nothing: 45 KB a kernel.
-            llvm.newpassmanagers.NewPassManager._dispose(manager)  # noqa: SLF001, RUF100
+            llvm.newpassmanagers.NewPassManager._dispose(manager)  # noqa: SLF001
             manager.detach()
 
 
