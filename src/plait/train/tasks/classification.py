@@ -60,9 +60,10 @@ class Classification(ClassTask):
 class LabelScores(ClassScores):
     def __init__(self, classes: Sequence[str], tally: Tally, totals: Array) -> None:
         super().__init__(classes, tally, totals)
-        self.figures = {"accuracy": self.accuracy, "balanced accuracy": self.balanced_accuracy}
+        balanced = self.balanced_accuracy
+        self.figures = {"accuracy": round(self.accuracy, 12), "balanced accuracy": balanced}
         # If the split has only one class, a model that names no other must not win by that.
-        self.merit = self.balanced_accuracy if self.present > 1 else 0.0
+        self.merit = balanced if self.present > 1 else 0.0
 
     def verdict(self, split: str, where: str) -> list[str]:
         weakest = int(np.nanargmin(self.recall))
