@@ -172,8 +172,8 @@ def test_the_logged_speed_counts_the_time_in_which_the_gpu_goes_on(tmp_path, mon
             if n == 1:
                 log.evaluate(net, *batch())
     events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
-    # The clock is read as each step starts and returns.
-    assert {e["step"]: e["samples/s"] for e in events if e.get("samples/s")} == {2: 3, 4: 3}
+    # The clock is read as each step returns.
+    assert {e["step"]: e["samples/s"] for e in events if e.get("samples/s")} == {2: 6, 4: 6}
 
 
 def test_each_kernel_can_be_timed():

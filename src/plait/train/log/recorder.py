@@ -93,7 +93,8 @@ class Recorder:
         assert net.optimizer is not None
         now, plan, is_timed = time.perf_counter(), result.plan, result.times is not None
         # A GPU goes on after the loss has come, so a whole step lies between two returns.
-        seconds = result.seconds if net.device == "cpu" else self._returned and now - self._returned
+        since = None if self._returned is None else now - self._returned
+        seconds = result.seconds if net.device == "cpu" else since
         is_warm, self._plan = not plan or id(plan) == self._plan, id(plan) if plan else 0
         self.step, self._returned = self.step + 1, None if is_timed else now
         figures = {
