@@ -1,26 +1,55 @@
+import doctest
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import plait
+from plait.train.tasks import TASKS
 from tests.cli.support import command
 from tests.interface.listing import exported
+from tests.support import configured
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCKS = [
-    pytest.param(code, id=f"{page.name}-{n}")
+# An example starts with a python block, and each py block goes on from the one before.
+BLOCK = re.compile(r"```(python|py)\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+
+
+def examples(page):
+    found = []
+    for language, code, shown in BLOCK.findall(page.read_text()):
+        found += [[]] * (language == "python")
+        found[-1].append((code, shown))
+    return found
+
+
+EXAMPLES = [
+    pytest.param(blocks, id=f"{page.name}-{n}")
     for page in PAGES
-    for n, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for n, blocks in enumerate(examples(page))
+    if page.name != "tutorial.md"
 ]
 
 
-@pytest.mark.parametrize("code", BLOCKS)
-def test_each_example_runs_and_prints(code, capsys, tmp_path, monkeypatch):
+def check_block(code, shown, names, capsys):
+    exec(code, names)
+    printed = capsys.readouterr().out
+    assert shown, "every example shows what it prints"
+    assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+
+
+@pytest.mark.parametrize("blocks", EXAMPLES)
+def test_each_example_prints_what_its_page_shows(blocks, capsys, tmp_path, monkeypatch):
+    """A target's table fixes every bit, whatever processor runs it."""
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    assert capsys.readouterr().out.strip()
+    plait.seed(0)
+    with configured(target="avx2"), mock.patch.dict(TASKS):
+        names = {}
+        for code, shown in blocks:
+            check_block(code, shown, names, capsys)
 
 
 @pytest.mark.parametrize(
@@ -29,13 +58,12 @@ def test_each_example_runs_and_prints(code, capsys, tmp_path, monkeypatch):
 def test_the_tutorial_goes_the_whole_way(options, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs/tutorial.md").read_text()
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if language == "sh":
-            done = command(*shlex.split(code + options * ("--weights" in code))[1:])
-            assert done.returncode == 0, done.stderr
-        else:
-            exec(code, {})
-    assert capsys.readouterr().out.splitlines()[-1] == "Bag"
+    first, last = examples(ROOT / "docs/tutorial.md")[0]
+    check_block(*first, {}, capsys)
+    for line in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
+        done = command(*shlex.split(line + options * ("--weights" in line))[1:])
+        assert done.returncode == 0, done.stderr
+    check_block(*last, {}, capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
