@@ -37,53 +37,45 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Min": lambda *xs: functools.reduce(ops.minimum, xs),
     "Max": lambda *xs: functools.reduce(ops.maximum, xs),
     "Mean": lambda *xs: ops.divide(functools.reduce(ops.add, xs), len(xs)),
-    "HardSwish": lambda x: ops.multiply(x, _hard_sigmoid(x, 1 / 6, 0.5)),
+    "GlobalAveragePool": ops.global_avg_pool,
+    "GlobalMaxPool": ops.global_max_pool,
 }
 _REDUCTIONS = {"ReduceMean": "mean", "ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min"}
 
 
-def _without_site(function: Callable[..., Any], site: NodeContext, *inputs: Tensor) -> Any:
+def _without_attributes(function: Callable[..., Any], *inputs: Tensor) -> Any:
+    """Hides the function's keywords, such as `out`, which would count as attributes."""
     return function(*inputs)
 
 
-def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+@reads("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return ops.clipped_relu(ops.multiply(x, alpha) + beta, ceiling=1)
 
 
-@reads("HardSigmoid")
-def hard_sigmoid(site: NodeContext, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return _hard_sigmoid(x, alpha, beta)
-
-
 @reads("PRelu")
-def prelu(site: NodeContext, x: Tensor, slope: Tensor) -> Tensor:
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return record(Prelu(), x, views.broadcast(current().value_of(slope, "PRelu"), x.shape))
 
 
 @reads("LeakyRelu")
-def leaky_relu(site: NodeContext, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return ops.leaky_relu(x, slope=alpha)
 
 
 @reads("Elu")
-def elu(site: NodeContext, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.elu(x, coefficient=alpha)
 
 
 @reads("Gelu", approximate=("none", "tanh"))
-def gelu(site: NodeContext, x: Tensor, *, approximate: str = "none") -> Tensor:
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return ops.gelu(x, approximate=approximate)
 
 
 @reads("Clip")
 def clip(
-    site: NodeContext,
-    x: Tensor,
-    low: Tensor = None,
-    high: Tensor = None,
-    *,
-    min: Any = None,
-    max: Any = None,
+    x: Tensor, low: Tensor = None, high: Tensor = None, *, min: Any = None, max: Any = None
 ) -> Tensor:
     low, high = min if low is None else low, max if high is None else high
     is_known = all(isinstance(limit, float | np.ndarray) for limit in (low, high))
@@ -94,7 +86,7 @@ def clip(
 
 
 @reads("Pow")
-def power(site: NodeContext, x: Tensor, exponent: Tensor) -> Tensor:
+def power(x: Tensor, exponent: Tensor) -> Tensor:
     base = current().value_of(x, "Pow")
     if isinstance(exponent, np.ndarray) and exponent.shape == () and exponent in range(1, 9):
         return base ** int(exponent)
@@ -102,7 +94,7 @@ def power(site: NodeContext, x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _softmax(algorithm: str, site: NodeContext, x: Tensor, *, axis: int | None = None) -> Tensor:
-    """Before opset 13, it is over all the axes from `axis` on."""
+    """Before opset 13, a softmax is over all the axes from `axis` on."""
     is_old, shape = site.opset < 13, x.shape
     first = axis_of((1 if is_old else -1) if axis is None else axis, len(shape))
     if first == 1:
@@ -114,7 +106,6 @@ def _softmax(algorithm: str, site: NodeContext, x: Tensor, *, axis: int | None =
 
 @reads("Gemm")
 def gemm(
-    site: NodeContext,
     a: Tensor,
     b: Tensor,
     c: Tensor = None,
@@ -136,7 +127,6 @@ def gemm(
 
 def _reduce(
     kind: str,
-    site: NodeContext,
     x: Tensor,
     listed: Any = None,
     *,
@@ -152,8 +142,9 @@ def _reduce(
 
 
 for _name, _function in _PLAIN.items():
-    reads(_name)(functools.partial(_without_site, _function))
+    reads(_name)(functools.partial(_without_attributes, _function))
 for _name, _kind in _REDUCTIONS.items():
     reads(_name, static=[1])(functools.partial(_reduce, _kind))
 reads("Softmax")(functools.partial(_softmax, "accurate"))
 reads("LogSoftmax")(functools.partial(_softmax, "log"))
+reads("HardSwish")(lambda x: ops.multiply(x, hard_sigmoid(x, alpha=1 / 6)))

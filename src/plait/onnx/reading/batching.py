@@ -1,7 +1,7 @@
 """For each operator, how it runs on another batch size than its graph was written for.
 
-A rule takes the batch, an `Applied` and the node's inputs, of which at least one is `Samples`. It
-refuses a node that works along the samples' axis.
+A rule takes an `Applied` and the node's inputs, of which at least one is `Samples`. It refuses a
+node that works along the samples' axis.
 """
 
 from __future__ import annotations
@@ -23,6 +23,9 @@ from plait.ops.checks import Tensor
 
 
 class Applied(NamedTuple):
+    """A node at another batch size. Calling it runs the node's reader on real tensors."""
+
+    batch: SampleAxis
     step: ParsedNode
     site: NodeContext
 
@@ -40,9 +43,9 @@ class Applied(NamedTuple):
 def batched(
     batch: SampleAxis, step: ParsedNode, site: NodeContext, inputs: list[Any]
 ) -> Sequence[Any]:
-    operator, call = step.node.op_type, Applied(step, site)
+    operator, call = step.node.op_type, Applied(batch, step, site)
     if any(isinstance(x, Samples) for x in inputs):
-        return RULES[operator](batch, call, *inputs)
+        return RULES[operator](call, *inputs)
     results = call(*inputs)
     if operator == "Expand":
         batch.expanded.append((results[0], inputs[0].shape))
@@ -53,19 +56,19 @@ def _each(x: Samples, results: Sequence[Any]) -> list[Any]:
     return [None if y is None else x.like(y) for y in results]
 
 
-def _elementwise(batch: SampleAxis, call: Applied, *inputs: Any) -> Sequence[Any]:
-    real, x = batch.aligned(inputs)
+def _elementwise(call: Applied, *inputs: Any) -> Sequence[Any]:
+    real, x = call.batch.aligned(inputs)
     return _each(x, call(*real))
 
 
-def _layer(batch: SampleAxis, call: Applied, x: Any, *weights: Any) -> Sequence[Any]:
+def _layer(call: Applied, x: Any, *weights: Any) -> Sequence[Any]:
     if any(isinstance(w, Samples) for w in weights) or x.axis or x.is_hidden:
         raise mixing()
     y, *others = call(x.tensor, *weights)
     return x.like(y), *(_each(x, others) if call.step.node.op_type == "MaxPool" else others)
 
 
-def _matmul(batch: SampleAxis, call: Applied, a: Any, b: Any) -> Sequence[Any]:
+def _matmul(call: Applied, a: Any, b: Any) -> Sequence[Any]:
     ranks = len(a.shape), len(b.shape)
     if not isinstance(b, Samples) and ranks[1] <= 2:
         a.spared([-1])
@@ -75,26 +78,26 @@ def _matmul(batch: SampleAxis, call: Applied, a: Any, b: Any) -> Sequence[Any]:
     x, summed = (a, -1) if isinstance(a, Samples) else (b, -2)
     x = x.with_rank(max(ranks))
     x.spared([summed])
-    if x.axis < len(x.tensor.shape) - 2:  # The samples are among the matrices.
-        return _elementwise(batch, call, a, b)
+    if x.axis < len(x.tensor.shape) - 2:  # The samples are on a batch axis of the product.
+        return _elementwise(call, a, b)
     if isinstance(a, Samples) and isinstance(b, Samples):
         raise mixing()
     return _each(x, call(x.tensor, b) if summed == -1 else call(a, x.tensor))
 
 
-def _gemm(batch: SampleAxis, call: Applied, a: Any, b: Any, c: Any = None) -> Sequence[Any]:
+def _gemm(call: Applied, a: Any, b: Any, c: Any = None) -> Sequence[Any]:
     if isinstance(a, Samples) == isinstance(b, Samples):
         raise mixing()
     side = int(isinstance(b, Samples))
     x, is_turned = (a, b)[side], bool(call.attributes.get(("transA", "transB")[side]))
     x.spared([-1 if side == is_turned else -2])
-    # This factor has its samples where the result will, so the bias can be fitted to it.
+    # A stand-in for the result, with the samples on the same axis, to align the bias with.
     result = x.like(ops.transpose(x.tensor) if is_turned else x.tensor, side)
-    (_, bias), _ = batch.aligned([result, c])
+    (_, bias), _ = call.batch.aligned([result, c])
     return _each(result, call(*((a, x.tensor) if side else (x.tensor, b)), bias))
 
 
-def _softmax(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
+def _softmax(call: Applied, x: Samples) -> Sequence[Any]:
     is_old = call.site.opset < 13
     (first,) = x.spared([call.attributes.get("axis", 1 if is_old else -1)])
     if is_old and first < x.axis:
@@ -102,7 +105,7 @@ def _softmax(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
     return _each(x, call(x.tensor))
 
 
-def _reduce(batch: SampleAxis, call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
+def _reduce(call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
     axes = x.spared(call.listed(listed, "axes"))
     if not axes and not call.attributes.get("noop_with_empty_axes"):
         raise mixing()
@@ -110,33 +113,34 @@ def _reduce(batch: SampleAxis, call: Applied, x: Samples, listed: Any = None) ->
     return [x.like(call(x.tensor, listed)[0], x.axis - gone)]
 
 
-def _shape(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
-    batch.is_measured = True
+def _shape(call: Applied, x: Samples) -> Sequence[Any]:
+    call.batch.is_measured = True
     return call(x)
 
 
-def _reshape(batch: SampleAxis, call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
+def _reshape(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
     with trace.tracing() as scratch:
         (y,) = call(scratch.input(Type(x.shape, x.tensor.dtype)), *others)
-    return [batch.reshaped(x, y.shape, hides=x.is_hidden or call.step.node.op_type == "Squeeze")]
+    hides = x.is_hidden or call.step.node.op_type == "Squeeze"
+    return [call.batch.reshaped(x, y.shape, hides=hides)]
 
 
-def _unsqueeze(batch: SampleAxis, call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
+def _unsqueeze(call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
     if x.is_hidden:
-        return _reshape(batch, call, x, listed)
+        return _reshape(call, x, listed)
     (y,) = call(x.tensor, listed)
     new = {axis_of(axis, len(y.shape)) for axis in call.listed(listed, "axes")}
     return [x.like(y, [axis for axis in range(len(y.shape)) if axis not in new][x.axis])]
 
 
-def _transpose(batch: SampleAxis, call: Applied, x: Samples) -> Sequence[Any]:
+def _transpose(call: Applied, x: Samples) -> Sequence[Any]:
     rank, hidden = len(x.shape), int(x.is_hidden)
     given = call.attributes.get("perm", range(rank)[::-1])
     order = [0] * hidden + [axis_of(axis, rank) + hidden for axis in given]
-    return [x.like(shapes.transpose(call.site, x.tensor, perm=order), order.index(x.axis))]
+    return [x.like(ops.transpose(x.tensor, order), order.index(x.axis))]
 
 
-def _expand(batch: SampleAxis, call: Applied, x: Samples, sizes: Any) -> Sequence[Any]:
+def _expand(call: Applied, x: Samples, sizes: Any) -> Sequence[Any]:
     x = x.with_rank(rank := max(len(x.shape), len(sizes)))
     wanted = [1] * (x.is_hidden + rank - len(sizes)) + integers(sizes)
     if wanted[x.axis] not in (1, x.size):
@@ -145,31 +149,30 @@ def _expand(batch: SampleAxis, call: Applied, x: Samples, sizes: Any) -> Sequenc
     return _each(x, call(x.tensor, wanted))
 
 
-def _concat(batch: SampleAxis, call: Applied, *parts: Any) -> Sequence[Any]:
-    real, x = batch.aligned(parts)
+def _concat(call: Applied, *parts: Any) -> Sequence[Any]:
+    real, x = call.batch.aligned(parts)
     x.spared([call.attributes["axis"]])
     for n, part in enumerate(parts):
         if not isinstance(part, Samples):
             sizes = [1] * x.is_hidden + list(part.shape)
             sizes[x.axis] = x.tensor.shape[x.axis]
-            real[n] = shapes.expand(call.site, real[n], sizes)
+            real[n] = shapes.expand(real[n], sizes)
     return _each(x, call(*real))
 
 
-def _split(batch: SampleAxis, call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
+def _split(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
     x.spared([call.attributes.get("axis", 0)])
     return _each(x, call(x.tensor, *others))
 
 
-def _gather(batch: SampleAxis, call: Applied, x: Samples, indices: Any) -> Sequence[Any]:
+def _gather(call: Applied, x: Samples, indices: Any) -> Sequence[Any]:
     (axis,) = x.spared([call.attributes.get("axis", 0)])
     return [x.like(call(x.tensor, indices)[0], x.axis + (indices.ndim - 1) * (axis < x.axis))]
 
 
-def _slice(batch: SampleAxis, call: Applied, x: Samples, *given: Any) -> Sequence[Any]:
-    starts, ends, axes, steps = map(
-        call.listed, (*given, *[None] * 4), ("starts", "ends", "axes", "")
-    )
+def _slice(call: Applied, x: Samples, *given: Any) -> Sequence[Any]:
+    attributes = "starts", "ends", "axes", ""  # No opset has the steps as an attribute.
+    starts, ends, axes, steps = map(call.listed, (*given, *[None] * 4), attributes)
     rows = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
     # A slice that takes every sample of the declared batch takes every sample of any.
     kept = [
@@ -178,16 +181,11 @@ def _slice(batch: SampleAxis, call: Applied, x: Samples, *given: Any) -> Sequenc
         if range(x.shape[axis])[start:end:step] != range(x.shape[axis])
     ]
     x.spared(row[2] for row in kept)
-    return [x.like(shapes.slice_(call.site, x.tensor, *zip(*kept, strict=True))) if kept else x]
+    return [x.like(shapes.slice_(x.tensor, *zip(*kept, strict=True))) if kept else x]
 
 
 def _pad(
-    batch: SampleAxis,
-    call: Applied,
-    x: Samples,
-    listed: Any = None,
-    fill: Any = None,
-    axes: Any = None,
+    call: Applied, x: Samples, listed: Any = None, fill: Any = None, axes: Any = None
 ) -> Sequence[Any]:
     chosen = range(-len(x.shape), 0) if axes is None else axes
     amounts = np.reshape(call.listed(listed, "pads"), (2, -1))
@@ -196,12 +194,7 @@ def _pad(
 
 
 def _resize(
-    batch: SampleAxis,
-    call: Applied,
-    x: Samples,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
+    call: Applied, x: Samples, roi: Any = None, scales: Any = None, sizes: Any = None
 ) -> Sequence[Any]:
     if x.is_hidden:
         raise mixing()

@@ -27,14 +27,14 @@ def folded(node: onnx.NodeProto, opset: int, inputs: Mapping[str, Array]) -> lis
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     declared = [onnx.ValueInfoProto(name=name) for name in inputs]
     graph = onnx.helper.make_graph([node], "constant", declared, outputs)
-    graph.node[0].domain = ""  # The evaluator does not know its other name, "ai.onnx".
+    graph.node[0].domain = ""  # The evaluator does not know this domain's alias, "ai.onnx".
     with np.errstate(all="ignore"):
         results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     return [np.asarray(result) for result in results]
 
 
 def _most_elements(operator: str, inputs: Sequence[Array]) -> int:
-    """A small file must not be able to ask for all the memory."""
+    """A bound on the result's size, so that a small file cannot ask for all the memory."""
     if operator in ("ConstantOfShape", "Expand"):
         asked = tuple(inputs[-1].tolist())
         return math.prod(np.broadcast_shapes(asked, *(x.shape for x in inputs[:-1])))

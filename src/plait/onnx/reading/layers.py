@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,79 +26,61 @@ def _halves(total: int, auto_pad: str) -> tuple[int, int]:
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 
 
-def _pairs(pads: Ints, rank: int) -> list[tuple[int, int]]:
-    return list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
+class WindowAttributes(NamedTuple):
+    """The attributes that convolution and pooling share."""
+
+    kernel_shape: Any = None
+    auto_pad: str = "NOTSET"
+    dilations: Ints = None
+    pads: Ints = None
+    strides: Ints = None
+
+    def geometry(self, sizes: Sequence[int]) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+        """The stride, dilation and padding of each axis."""
+        rank = len(sizes)
+        steps, gaps = (list(given or [1] * rank) for given in (self.strides, self.dilations))
+        if not self.auto_pad.startswith("SAME"):
+            pads = self.pads if self.pads and self.auto_pad != "VALID" else [0] * (2 * rank)
+            return steps, gaps, list(zip(pads[:rank], pads[rank:], strict=True))
+        axes = zip(sizes, self.kernel_shape, steps, gaps, strict=True)
+        totals = (max((ceil_div(n, s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes)
+        return steps, gaps, [_halves(total, self.auto_pad) for total in totals]
 
 
-def geometry(
-    sizes: Sequence[int],
-    kernel: Sequence[int],
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
-    auto: str,
-) -> tuple[list[int], list[int], list[tuple[int, int]]]:
-    """The stride, dilation and padding of each axis."""
-    steps, gaps = (list(given or [1] * len(sizes)) for given in (strides, dilations))
-    if not auto.startswith("SAME"):
-        return steps, gaps, _pairs(None if auto == "VALID" else pads, len(sizes))
-    axes = zip(sizes, kernel, steps, gaps, strict=True)
-    totals = (max((ceil_div(n, s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes)
-    return steps, gaps, [_halves(total, auto) for total in totals]
+def _window_of(w: Tensor, kernel_shape: Ints = None, **others: Any) -> WindowAttributes:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise InvalidArgument(f"kernel_shape is {kernel_shape}, and the filter has shape {w.shape}")
+    return WindowAttributes(w.shape[2:], **others)
 
 
-def _kernel(w: Tensor, stated: Ints) -> Sequence[int]:
-    if stated and tuple(stated) != w.shape[2:]:
-        raise InvalidArgument(f"kernel_shape is {stated}, and the filter has shape {w.shape}")
-    sizes: Sequence[int] = w.shape[2:]
-    return sizes
-
-
-@reads("Conv", auto_pad=AUTO_PADS)
-def conv(
-    site: NodeContext,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    kernel = _kernel(w, kernel_shape)
-    stride, dilation, padding = geometry(x.shape[2:], kernel, strides, dilations, pads, auto_pad)
+@reads("Conv", extra=WindowAttributes._fields, auto_pad=AUTO_PADS)
+def conv(x: Tensor, w: Tensor, bias: Tensor = None, *, group: int = 1, **window: Any) -> Tensor:
+    stride, dilation, padding = _window_of(w, **window).geometry(x.shape[2:])
     return ops.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=group)
 
 
-@reads("ConvTranspose", auto_pad=AUTO_PADS)
+@reads("ConvTranspose", extra=WindowAttributes._fields, auto_pad=AUTO_PADS)
 def conv_transpose(
-    site: NodeContext,
     x: Tensor,
     w: Tensor,
     bias: Tensor = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints = None,
     group: int = 1,
-    kernel_shape: Ints = None,
     output_padding: Ints = None,
     output_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **window: Any,
 ) -> Tensor:
-    sizes, kernel = x.shape[2:], _kernel(w, kernel_shape)
+    sizes, kernel = x.shape[2:], w.shape[2:]
     plain = auto_pad if auto_pad == "VALID" else "NOTSET"
-    stride, dilation, cuts = geometry(sizes, kernel, strides, dilations, pads, plain)
+    stride, dilation, cuts = _window_of(w, auto_pad=plain, **window).geometry(sizes)
     extra = output_padding or [0] * len(sizes)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape or [n * s for n, s in zip(sizes, stride, strict=True)]
         axes = zip(sizes, kernel, stride, dilation, extra, wanted[-len(sizes) :], strict=True)
         totals = ((n - 1) * s + (k - 1) * d + 1 + e - m for n, k, s, d, e, m in axes)
         cuts = [_halves(total, auto_pad) if total > 0 else (0, total) for total in totals]
-    # What is not cut from the end of the full result is added to it, as zeros.
+    # `output_padding` first shortens the cut at the end. The rest of it is added as zeros.
     ends = [after - e for (_, after), e in zip(cuts, extra, strict=True)]
     padding = [(before, max(end, 0)) for (before, _), end in zip(cuts, ends, strict=True)]
     added = [max(-end, 0) for end in ends]
@@ -122,7 +104,7 @@ def batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Any:
-    """It learns as `nn.BatchNorm` does, unless its scale and bias are frozen or constant."""
+    """Trains like `nn.BatchNorm`, unless the scale and bias are frozen or constant."""
     running = ops.Statistics(mean, variance)
     is_trained = any(isinstance(p, Parameter) and not p.frozen for p in (scale, bias))
     learns = site.training and is_trained and all(isinstance(s, State) for s in running)
@@ -153,13 +135,7 @@ def batch_norm(
 
 @reads("LRN")
 def lrn(
-    site: NodeContext,
-    x: Tensor,
-    *,
-    size: int,
-    alpha: float = 1e-4,
-    beta: float = 0.75,
-    bias: float = 1.0,
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     return ops.lrn(x, size=size, alpha=alpha, beta=beta, k=bias)
 
@@ -174,7 +150,7 @@ def dropout(
     ratio: float = 0.5,
     seed: int = 0,
 ) -> Any:
-    """It drops in training passes alone, whatever the file's training_mode says."""
+    """Drops only in training passes. `always`, the node's training_mode, is ignored."""
     keep = 1 - (ratio if share is None else share.item())
     mask = np.broadcast_to(True, x.shape)
     if not site.training or keep == 1:

@@ -44,7 +44,7 @@ def read(path: Path, tied: Tied) -> Module:
         program = analysed(path, model, tied)
     except (Error, MemoryError):
         raise
-    except Exception as error:  # Protobuf, onnx and NumPy each have their own.
+    except Exception as error:  # Protobuf, onnx and NumPy each have their own error types.
         cause = getattr(error, "strerror", None) or f"it is damaged, or not ONNX ({error})"
         raise DataError(f"{path}: {cause}") from error
     return OnnxModel(program)
@@ -60,7 +60,7 @@ def _load_external_data(path: Path, model: onnx.ModelProto) -> None:
 
 
 class OnnxModel(Module):
-    """Its parameters and running statistics have the names of the file's initializers."""
+    """An imported model. Its parameters and statistics are named after the file's initializers."""
 
     def __init__(self, program: ParsedGraph) -> None:
         self._program = program
@@ -72,7 +72,7 @@ class OnnxModel(Module):
         return {**self._program.states, **self._layers, **own}
 
     def __call__(self, *inputs: Any, out: Any = None, blend: Blend = None, **options: Any) -> Any:
-        """Unlike other modules, it takes arrays that decide shapes, and can give constants."""
+        """Unlike in other modules, an input may decide a shape, and an output may be a constant."""
         if trace.active() or options:
             return super().__call__(*inputs, out=out, blend=blend, **options)
         given = self._named(inputs)
@@ -110,10 +110,6 @@ class OnnxModel(Module):
         return dict(zip(names, inputs, strict=True))
 
     def _results(self, inputs: Mapping[str, Any]) -> list[Any]:
-        self._check_ties()
-        return results_for(Replay(self._program, self.training, self._layers), inputs)
-
-    def _check_ties(self) -> None:
         trained = trace.current().trained
         states = (p for p in self._program.states.values() if isinstance(p, Undecided))
         if names := list({p.initializer: None for p in states if p in trained}):
@@ -123,6 +119,7 @@ class OnnxModel(Module):
                 "tied=True keeps them shared, tied=False gives each layer a copy, and "
                 f"tied={names[:1]} keeps only those named. Or freeze them"
             )
+        return results_for(Replay(self._program, self.training, self._layers), inputs)
 
 
 def _as_value(y: Any) -> Any:

@@ -15,16 +15,17 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import ceil_div
 from plait.graph.formula import Term, where
 from plait.graph.kinds import mapped
-from plait.onnx.reading.layers import AUTO_PADS, Ints, geometry
+from plait.onnx.reading.layers import AUTO_PADS, WindowAttributes
 from plait.onnx.reading.table import NodeContext, Readers, along
 from plait.ops.checks import Tensor
 
 reads = Readers()
+_ATTRIBUTES = (*WindowAttributes._fields, "ceil_mode")
 _MOST_TAPS = 256
 
 
 class _PooledAxis(NamedTuple):
-    """Negative padding cuts the input."""
+    """One spatial axis of a pooling. Negative padding cuts the input."""
 
     size: int
     kernel: int
@@ -47,52 +48,43 @@ class _PooledAxis(NamedTuple):
 
     @property
     def filled(self) -> tuple[int, int]:
-        """The padding, with what a last window in ceil mode hangs over."""
+        """The padding that the windows reach. In ceil mode, it includes the last one's overhang."""
         needed = (self.windows - 1) * self.stride + self.reach - self.size - self.padding[0]
         return self.padding[0], max(needed, 0)
 
     def same(self, is_upper: bool) -> "_PooledAxis":
-        """With the padding that gives a window for each stride. onnxruntime halves toward 0."""
+        """This axis with SAME padding. As in onnxruntime, halving the padding rounds toward 0."""
         total = (ceil_div(self.size, self.stride) - 1) * self.stride + self.reach - self.size
         before = math.trunc((total + (not is_upper)) / 2)
         return self._replace(padding=(before, max(total - before, 0)), ceil_mode=False)
 
     def taps(self) -> Iterator[slice]:
-        """For each place in the window, its elements in the filled axis."""
+        """For each position in a window, the slice of the padded axis that all windows read."""
         for start in range(0, self.reach, self.dilation):
             yield slice(start, start + (self.windows - 1) * self.stride + 1, self.stride)
 
     def members(self, with_padding: bool) -> list[int]:
         """How many elements each window has."""
-        # As in ONNX's own tests. Without dilation, what ceil mode hangs over does not count.
+        # As in ONNX's own tests, the overhang of ceil mode counts only with dilation.
         if with_padding and self.dilation > 1:
             return [self.kernel] * self.windows
         before, after = self.padding
-        real = (
-            range(before + self.size + after) if with_padding else range(before, before + self.size)
-        )
+        end = before + self.size
+        real = range(end + after) if with_padding else range(before, end)
         starts = range(0, self.windows * self.stride, self.stride)
         return [sum(n in real for n in range(s, s + self.reach, self.dilation)) for s in starts]
 
 
-def _axes(
-    x: Tensor,
-    kernel: Sequence[int],
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
-    auto: str,
-    ceil: int,
-) -> list[_PooledAxis]:
-    options = geometry(x.shape[2:], kernel, strides, dilations, pads, auto)
-    if min(pads or [0]) < 0:
-        raise InvalidArgument(f"pads is {pads}; none may be negative")
-    rows = zip(x.shape[2:], kernel, *options, strict=True)
-    axes = [_PooledAxis(*row, ceil_mode=bool(ceil)) for row in rows]
-    if auto.startswith("SAME"):
-        axes = [axis.same(auto == "SAME_UPPER") for axis in axes]
+def _axes(x: Tensor, kernel_shape: Any, ceil_mode: int = 0, **others: Any) -> list[_PooledAxis]:
+    window = WindowAttributes(kernel_shape, **others)
+    rows = zip(x.shape[2:], kernel_shape, *window.geometry(x.shape[2:]), strict=True)
+    if min(window.pads or [0]) < 0:
+        raise InvalidArgument(f"pads is {window.pads}; none may be negative")
+    axes = [_PooledAxis(*row, ceil_mode=bool(ceil_mode)) for row in rows]
+    if window.auto_pad.startswith("SAME"):
+        axes = [axis.same(window.auto_pad == "SAME_UPPER") for axis in axes]
     if any(min(a.kernel, a.stride, a.dilation) < 1 or a.windows < 1 for a in axes):
-        raise InvalidArgument(f"the window {list(kernel)} does not fit the input {x.shape}")
+        raise InvalidArgument(f"the window {list(kernel_shape)} does not fit the input {x.shape}")
     return axes
 
 
@@ -124,24 +116,13 @@ def _combined(
     return x
 
 
-@reads("MaxPool", auto_pad=AUTO_PADS)
-def max_pool(
-    site: NodeContext,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    storage_order: int = 0,
-    strides: Ints = None,
-) -> Any:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@reads("MaxPool", extra=_ATTRIBUTES, auto_pad=AUTO_PADS)
+def max_pool(site: NodeContext, x: Tensor, *, storage_order: int = 0, **window: Any) -> Any:
+    axes = _axes(x, **window)
     if options := _native_options(axes):
         y = ops.max_pool(x, **options)
     else:
-        _check_taps(max(kernel_shape))
+        _check_taps(max(axis.kernel for axis in axes))
         # onnxruntime gives a window of nothing but padding the lowest number.
         has_empty = not all(all(axis.members(with_padding=False)) for axis in axes)
         lowest = float(finfo(x.dtype).min)  # type: ignore[no-untyped-call]
@@ -170,32 +151,11 @@ def _moved(place: Term, start: Term) -> Term:
     return place + start
 
 
-@reads("AveragePool", auto_pad=AUTO_PADS)
-def average_pool(
-    site: NodeContext,
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Tensor:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@reads("AveragePool", extra=_ATTRIBUTES, auto_pad=AUTO_PADS)
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **window: Any) -> Tensor:
+    axes = _axes(x, **window)
     if options := _native_options(axes):
         return ops.avg_pool(x, count_padding=bool(count_include_pad), **options)
     total = _combined(x, axes, ops.add, 0.0)
     members = math.prod(np.ix_(*(axis.members(bool(count_include_pad)) for axis in axes)))
     return total / np.maximum(members, 1).astype(x.dtype)
-
-
-@reads("GlobalAveragePool")
-def global_average_pool(site: NodeContext, x: Tensor) -> Tensor:
-    return ops.global_avg_pool(x)
-
-
-@reads("GlobalMaxPool")
-def global_max_pool(site: NodeContext, x: Tensor) -> Tensor:
-    return ops.global_max_pool(x)

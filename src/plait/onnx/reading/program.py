@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +26,7 @@ FIRST_OPSET = 9
 class ParsedNode(NamedTuple):
     """`attributes` is None for a node whose inputs are all constants.
 
-    An If has its `branches`, each with the names of its results: for true, and for false.
+    An If has two `branches`, for true and for false. Each is its nodes and its results' names.
     """
 
     node: onnx.NodeProto
@@ -37,7 +36,7 @@ class ParsedNode(NamedTuple):
 
 @dataclass(frozen=True)
 class ParsedGraph:
-    """`static` names the inputs that decide shapes. A plan is made for each of their values."""
+    """`static` names the inputs that decide shapes. Each of their values gets its own plan."""
 
     opset: int
     inputs: list[onnx.ValueInfoProto]
@@ -95,10 +94,8 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
 
 def _problems(step: ParsedNode, known: set[str]) -> Iterator[str]:
     reader, operator = READERS[step.node.op_type], step.node.op_type
-    parameters = inspect.signature(reader.function).parameters.values()
-    keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}
     for name, value in (step.attributes or {}).items():
-        if name not in keywords:
+        if name not in reader.attributes:
             yield f"the attribute {name} of {operator}"
         elif value not in reader.choices.get(name, [value]):
             yield f"{name}={value!r} in {operator}"

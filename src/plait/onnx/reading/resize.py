@@ -60,7 +60,7 @@ class _ResizedAxis(NamedTuple):
 
 
 def _nearest(rounding: str, axis: _ResizedAxis, source: float) -> Mix:
-    # A position that should be whole, or half, must not be rounded by its error.
+    # Rounding to 9 digits first keeps a tiny error from moving a position such as 2 or 2.5.
     return Mix(min(max(_ROUNDINGS[rounding](round(source, 9)), 0), axis.old - 1), (1.0,))
 
 
@@ -81,7 +81,7 @@ def _changed_axes(
     old = [shape[axis] for axis in chosen]
     if sizes is None:
         factors = scales.tolist()
-        # A float32 scale such as 0.6 is a little off, and the product in float32 takes that back.
+        # A float32 scale such as 0.6 is a little off. Multiplying in float32 rounds that away.
         new = [int(np.float32(n) * np.float32(f)) for n, f in zip(old, factors, strict=True)]
     else:
         new, factors = sizes.tolist(), (sizes / old).tolist()
@@ -141,8 +141,8 @@ def resize(
     tables = {}
     for n, axis in changed.items():
         rounding = nearest_mode if site.opset >= 11 else "floor" if axis.scale >= 1 else "ceil"
-        mix = functools.partial(_nearest, rounding)
-        mix = mix if mode == "nearest" else functools.partial(_linear, antialias, exclude_outside)
+        linear = functools.partial(_linear, antialias, exclude_outside)
+        mix = linear if mode == "linear" else functools.partial(_nearest, rounding)
         sources = axis.sources(coordinates, np.float32 if is_rough else np.float64)
         tables[n] = tuple(
             Mix(0, ()) if is_crop and not 0 <= at <= axis.old - 1 else mix(axis, at)
@@ -164,7 +164,7 @@ def _resampled(x: Tensor, tables: dict[int, tuple[Mix, ...]]) -> Tensor:
         same = {n: tuple(Mix(at, (1.0,)) for at in range(shape[n])) for n in range(2, len(shape))}
         every = tuple((same | tables).values())
         return record(Resample("resize", every, shape[2:], tuple(map(len, every))), x)
-    # Any other axis is made a spatial one, with those after it as the channels.
+    # Any other axis is resampled as a spatial one, with the axes after it as the channels.
     (n, table), *rest = tables.items()
     rows = ops.reshape(x, (math.prod(shape[:n]), shape[n], math.prod(shape[n + 1 :])))
     y = ops.transpose(_resampled(ops.transpose(rows, (0, 2, 1)), {2: table}), (0, 2, 1))

@@ -1,4 +1,4 @@
-"""Recording a program's steps in the current trace."""
+"""Recording a parsed graph's nodes in the current trace."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from plait.onnx.reading.program import ParsedGraph, ParsedNode
 from plait.onnx.reading.scopes import title
 from plait.onnx.reading.table import NodeContext
 
-# Stands in for a reader's call: it gets the step, its site and its inputs.
+# Records one node, given its context and inputs: `as_written`, or `batching.batched`.
 Caller: TypeAlias = Callable[[ParsedNode, NodeContext, list[Any]], Sequence[Any]]
 
 
 def as_written(step: ParsedNode, site: NodeContext, inputs: list[Any]) -> Sequence[Any]:
-    function = READERS[step.node.op_type].function
-    return tree.several(function(site, *inputs, **step.attributes or {}))
+    reader = READERS[step.node.op_type]
+    arguments = [site, *inputs] if reader.takes_site else inputs
+    return tree.several(reader.function(*arguments, **step.attributes or {}))
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Replay:
     call: Caller = as_written
 
     def tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Everything that has a name, apart from what is in a branch that was not taken."""
+        """Records the graph, and gives its tensors by name. Untaken branches of an If have none."""
         program = self.program
         known = {**program.constants, **program.states, **inputs}
         self._follow(program.steps, known, [value.name for value in program.outputs])
@@ -49,12 +50,10 @@ class Replay:
             path = ".".join(filter(None, [now.layer, step.node.name or step.node.output[0]]))
             with _naming(step), now.in_layer(path):
                 results = self._results(step, known)
-            known |= zip(step.node.output, results, strict=False)
-            for name in needed.intersection(filter(None, step.node.output)):
-                if known.get(name) is None:
-                    raise Unsupported(
-                        f"{title(step.node)}: Plait does not give its output {name!r}"
-                    )
+                known |= zip(step.node.output, results, strict=False)
+                for name in needed.intersection(filter(None, step.node.output)):
+                    if known.get(name) is None:
+                        raise Unsupported(f"Plait does not give its output {name!r}")
 
     def _results(self, step: ParsedNode, known: dict[str, Any]) -> Sequence[Any]:
         node, opset = step.node, self.program.opset

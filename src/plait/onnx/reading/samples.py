@@ -28,9 +28,10 @@ def mixing() -> InvalidArgument:
 
 @dataclass(frozen=True)
 class Samples:
-    """The graph takes `axis` to have `size` elements, with `inner` in a row from each sample.
+    """A real tensor whose `axis` holds the samples. To the graph, that axis has `size` elements.
 
-    If it `is_hidden`, the graph has squeezed that axis away, and it is an extra first one.
+    Along the axis, `inner` consecutive elements belong to one sample. With `is_hidden`, the graph
+    has squeezed the axis away, and the real tensor keeps it as an extra first axis.
     """
 
     tensor: Tensor
@@ -41,14 +42,14 @@ class Samples:
 
     @property
     def shape(self) -> Shape:
-        """As the graph sees it."""
+        """The shape that the graph sees."""
         return _with(self.tensor.shape, self.axis, self.size)[self.is_hidden :]
 
     def like(self, tensor: Tensor, axis: int | None = None) -> Samples:
         return replace(self, tensor=tensor, axis=self.axis if axis is None else axis)
 
     def spared(self, axes: Iterable[Any]) -> list[int]:
-        """The real axes that an operator works along. None of them may hold the samples."""
+        """An operator's `axes` in the real tensor. They are refused if one holds the samples."""
         given = list(axes)
         found = [axis_of(axis, len(self.tensor.shape)) for axis in given]
         if self.axis in found or (self.is_hidden and max(given, default=-1) >= 0):
@@ -69,7 +70,7 @@ class Samples:
 class SampleAxis:
     """The graph was written for `declared` samples, and gets `given`.
 
-    `expanded` has the results of Expand that have no samples, each with the shape that it repeats.
+    `expanded` has each result of an Expand that holds no samples, with the shape of its input.
     """
 
     declared: int
@@ -78,7 +79,7 @@ class SampleAxis:
     is_measured: bool = False  # Whether the graph has read a shape that has the batch size.
 
     def reshaped(self, x: Samples, shape: Shape, *, hides: bool) -> Samples:
-        """With `hides`, samples that come first and have no axis of their own get an extra one."""
+        """With `hides`, a leading batch axis of 1 that `shape` lacks is kept as a hidden axis."""
         real = x.tensor.shape
         after = x.inner * math.prod(real[x.axis + 1 :])
         before = math.prod(real[: x.axis]) * x.size // (self.declared * x.inner)
@@ -92,7 +93,7 @@ class SampleAxis:
             return Samples(ops.reshape(x.tensor, (self.given, *shape)), 0, 1, is_hidden=True)
         if not able:
             raise mixing()
-        # With one sample, several axes may do. The last is the one that products sum over.
+        # With one sample, several axes may do. Avoid the last, which matrix products sum over.
         axis = own[0] if own else max(able, key=lambda n: (n + 1 < len(shape), n))
         y = ops.reshape(x.tensor, _with(shape, axis, shape[axis] // self.declared * self.given))
         return Samples(y, axis, shape[axis], after // math.prod(shape[axis + 1 :]))
@@ -125,7 +126,7 @@ class SampleAxis:
         return ops.reshape(repeated, _with(shape, axis, x.tensor.shape[x.axis]))
 
     def _repeats(self, shared: Tensor, apart: Shape, axis: int) -> bool:
-        """Whether it is known to be the same for each sample."""
+        """Whether `shared` is known to be the same for each sample."""
         if isinstance(shared, np.ndarray):
             each = shared.reshape(apart)
             return bool((each == along(each, axis + 1, slice(1))).all())

@@ -29,9 +29,9 @@ def title(node: onnx.NodeProto) -> str:
 
 
 class UniqueNames:
-    """Making it renames, in the graph, whatever has the name of something else.
+    """The constructor renames tensors in the graph until no two share a name.
 
-    `former` has the name in the file of each initializer that was renamed.
+    `former` maps the new name of each renamed initializer to its name in the file.
     """
 
     def __init__(self, graph: onnx.GraphProto) -> None:
@@ -50,7 +50,7 @@ class UniqueNames:
         return name
 
     def _claim(self, name: str, place: str, *, is_stored: bool) -> str:
-        """Initializers come first, since state dicts have their names."""
+        """In a clash an initializer keeps its name, since state dicts use that name."""
         if name and (name in self._claimed or (name in self._stored and not is_stored)):
             return self.fresh(f"{name}.{place}")
         self._claimed.add(name)
@@ -67,7 +67,7 @@ class UniqueNames:
             if missing := set(node.input) - scope.keys():
                 raise ValueError(f"nothing before {title(node)} makes {listed(missing)}")
             node.input[:] = [scope[name] for name in node.input]
-            # The second branch keeps a name that both have: older state dicts hold its array.
+            # If both branches have a name, the second keeps it, as older state dicts expect.
             for branch, own in reversed(list(zip(branches(node), _BRANCHES, strict=False))):
                 self._rename(branch, scope, own)
             for n, name in enumerate(node.output):

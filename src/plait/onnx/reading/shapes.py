@@ -32,12 +32,12 @@ def either(given: Any, attribute: Any) -> list[int] | None:
 
 
 @reads("Identity")
-def identity(site: NodeContext, x: Tensor) -> Tensor:
+def identity(x: Tensor) -> Tensor:
     return x
 
 
 @reads("Cast")
-def cast(site: NodeContext, x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
+def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
     dtype = helper.tensor_dtype_to_np_dtype(to)
     if dtype.kind in "iub" and dtype != x.dtype:
         raise InvalidArgument(f"only constants can be cast to {dtype}")
@@ -45,49 +45,47 @@ def cast(site: NodeContext, x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
 
 
 @reads("Shape")
-def shape(site: NodeContext, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return np.array(x.shape[start:end], np.int64)
 
 
 @reads("Reshape", static=[1])
-def reshape(site: NodeContext, x: Tensor, sizes: Any, *, allowzero: int = 0) -> Tensor:
-    return ops.reshape(
-        x, [n if n or allowzero else x.shape[a] for a, n in enumerate(integers(sizes))]
-    )
+def reshape(x: Tensor, sizes: Any, *, allowzero: int = 0) -> Tensor:
+    wanted = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(sizes))]
+    return ops.reshape(x, wanted)
 
 
 @reads("Flatten")
-def flatten(site: NodeContext, x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return ops.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @reads("Transpose")
-def transpose(site: NodeContext, x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return ops.transpose(x, perm)
 
 
 @reads("DepthToSpace", mode=("DCR", "CRD"))
-def depth_to_space(site: NodeContext, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    (count, depth, height, width), block = x.shape, (blocksize, blocksize)
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    count, depth, height, width = x.shape
     channels = depth // blocksize**2
-    apart, axes = (
-        ((*block, channels), (3, 4, 1, 5, 2))
-        if mode == "DCR"
-        else ((channels, *block), (1, 4, 2, 5, 3))
-    )
-    moved = ops.transpose(ops.reshape(x, (count, *apart, height, width)), (0, *axes))
+    if mode == "DCR":
+        apart, axes = (blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2)
+    else:
+        apart, axes = (channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    moved = ops.transpose(ops.reshape(x, (count, *apart, height, width)), axes)
     return ops.reshape(moved, (count, channels, height * blocksize, width * blocksize))
 
 
 @reads("Squeeze", static=[1])
-def squeeze(site: NodeContext, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
+def squeeze(x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = {axis_of(axis, len(x.shape)) for axis in either(listed, axes) or ones}
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @reads("Unsqueeze", static=[1])
-def unsqueeze(site: NodeContext, x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
+def unsqueeze(x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
     new, sizes = either(listed, axes) or [], list(x.shape)
     for axis in sorted(axis_of(axis, len(x.shape) + len(new)) for axis in new):
         sizes.insert(axis, 1)
@@ -95,12 +93,12 @@ def unsqueeze(site: NodeContext, x: Tensor, listed: Any = None, *, axes: Any = N
 
 
 @reads("Expand", static=[1])
-def expand(site: NodeContext, x: Tensor, sizes: Any) -> Tensor:
+def expand(x: Tensor, sizes: Any) -> Tensor:
     return views.broadcast(_value(x), broadcast_shape("Expand", [x.shape, tuple(integers(sizes))]))
 
 
 @reads("Concat")
-def concat(site: NodeContext, *parts: Tensor, axis: int) -> Tensor:
+def concat(*parts: Tensor, axis: int) -> Tensor:
     return ops.concat(parts, axis=axis)
 
 
@@ -122,12 +120,7 @@ def split(
 
 @reads("Slice", static=[1, 2, 3, 4])
 def slice_(
-    site: NodeContext,
-    x: Tensor,
-    *given: Any,
-    starts: Any = None,
-    ends: Any = None,
-    axes: Any = None,
+    x: Tensor, *given: Any, starts: Any = None, ends: Any = None, axes: Any = None
 ) -> Tensor:
     starts, ends, axes, steps = (*given, None, None)[:4] if given else (starts, ends, axes, None)
     axes = range(len(starts)) if axes is None else axes
@@ -157,7 +150,7 @@ def _taken(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
 
 
 @reads("Gather", static=[1])
-def gather(site: NodeContext, x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
+def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, len(x.shape))
     taken = _taken(x, axis, [range(x.shape[axis])[n] for n in indices.flat])
     return ops.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
@@ -165,7 +158,6 @@ def gather(site: NodeContext, x: Tensor, indices: Any, *, axis: int = 0) -> Tens
 
 @reads("Pad", static=[1, 2, 3], mode=("constant", "reflect", "edge", "wrap"))
 def pad(
-    site: NodeContext,
     x: Tensor,
     listed: Any = None,
     fill: Any = None,

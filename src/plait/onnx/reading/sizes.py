@@ -18,7 +18,7 @@ from plait.onnx.reading.run import Replay
 from plait.onnx.reading.samples import SampleAxis, Samples
 from plait.onnx.reading.scopes import every, title
 
-# Stands for a free batch size in rehearsals. Few tensors have it as another of their sizes.
+# Replaces a free batch size in trial traces. Few other axes have this size by chance.
 _ANY_BATCH = 23
 
 
@@ -28,61 +28,57 @@ def results_for(run: Replay, inputs: Mapping[str, Any]) -> list[Any]:
     for value in program.inputs:
         _check_input(value, inputs[value.name])
     data = [value for value in program.inputs if value.name not in program.static]
-    declared = {value.name: _fixed(value, inputs[value.name].shape) for value in data}
-    others = [value for value in data if declared[value.name] != inputs[value.name].shape]
     try:
-        return _results(run, inputs, data, declared)
+        return _results(run, inputs, data)
     except Error as error:
-        if not others:
+        shapes = [(value, inputs[value.name].shape) for value in data]
+        facts = [
+            f"the input {value.name!r} is {shape}, and the file declares {_written(value)}"
+            for value, shape in shapes
+            if _fixed(value, shape) != shape
+        ]
+        if not facts:
             raise
-        facts = (
-            f"the input {value.name!r} is {inputs[value.name].shape}, and the file declares "
-            f"{_written(value)}"
-            for value in others
-        )
         raise type(error)(f"OnnxModel: {'; '.join(facts)}: {error}") from error
 
 
-def _results(
-    run: Replay,
-    inputs: Mapping[str, Any],
-    data: list[onnx.ValueInfoProto],
-    declared: Mapping[str, Shape],
-) -> list[Any]:
-    program = run.program
-    # Each first axis: its declared size, or None if it is free; and its given one.
+def _results(run: Replay, inputs: Mapping[str, Any], data: list[onnx.ValueInfoProto]) -> list[Any]:
+    """`data` has the inputs that do not decide shapes."""
+    declared, given, names = _batch_sizes(inputs, data)
+    _check_rows(run, inputs, data, names, declared or _ANY_BATCH)
+    if declared and declared != given and not run.program.static:
+        return _with_batch(run, inputs, names, SampleAxis(declared, given))
+    known = run.tensors(inputs)
+    for value in run.program.outputs:
+        shape = known[value.name].shape
+        if declared == given or shape[:1] == (given,):
+            continue
+        # With a free batch size, a graph may also mean to sum up its samples.
+        if declared or (shape[:1] == (1,) and _expects_rows(run, value, known, given)):
+            raise _not_by_sample(value.name, shape)
+    return [known[value.name] for value in run.program.outputs]
+
+
+def _batch_sizes(
+    inputs: Mapping[str, Any], data: list[onnx.ValueInfoProto]
+) -> tuple[int | None, int, list[str]]:
+    """The declared batch size (None if it is free), the given one, and the inputs that have it."""
     firsts = {
         value.name: (_fixed(value, (None,) * len(shape))[0], shape[0])
         for value in data
         if (shape := inputs[value.name].shape)
     }
-    changed = (pair for pair in firsts.values() if pair[0] not in (None, pair[1]))
-    fixed, given = next(changed, next(iter(firsts.values()), (1, 1)))
-    batch = [name for name, pair in firsts.items() if pair in ((fixed, given), (None, given))]
-    count = fixed or _ANY_BATCH
-    # The given shapes and the declared ones, at one batch size, so that only the others differ.
-    ours, theirs = (
-        {name: (count, *shape[1:]) if name in batch else shape for name, shape in shapes.items()}
-        for shapes in ({name: inputs[name].shape for name in declared}, declared)
-    )
-    if ours != theirs:
-        _check_rows(run, inputs, ours, theirs, count)
-    if fixed not in (None, given) and not program.static:
-        return _with_batch(run, inputs, batch, SampleAxis(count, given))
-    known = run.tensors(inputs)
-    for value in program.outputs if fixed != given else ():
-        shape = known[value.name].shape
-        # With a free batch size, a graph may also mean to sum up its samples.
-        is_meant = not fixed and not (shape[:1] == (1,) and _expects_rows(run, value, known, given))
-        if shape[:1] != (given,) and not is_meant:
-            raise _not_by_sample(value.name, shape)
-    return [known[value.name] for value in program.outputs]
+    # An input whose first size is not the declared one decides. Otherwise the first input does.
+    changed = [pair for pair in firsts.values() if pair[0] not in (None, pair[1])]
+    declared, given = (changed or list(firsts.values()) or [(1, 1)])[0]
+    names = [name for name, pair in firsts.items() if pair in ((declared, given), (None, given))]
+    return declared, given, names
 
 
 def _expects_rows(
     run: Replay, output: onnx.ValueInfoProto, known: Mapping[str, Any], count: int
 ) -> bool:
-    """Whether the output is declared by sample, or a built-in 1 has put all samples in one row."""
+    """Whether the output declares a batch axis, or a reshape has put all samples in one row."""
     nodes = every(step.node for step in run.program.steps)
     rows = (
         (known[node.input[0]].shape[:1], known[node.output[0]].shape[:1])
@@ -113,26 +109,29 @@ def _not_by_sample(name: str, shape: Shape) -> InvalidArgument:
 
 
 def _check_rows(
-    run: Replay,
-    inputs: Mapping[str, Any],
-    ours: Mapping[str, Shape],
-    theirs: Mapping[str, Shape],
-    count: int,
+    run: Replay, inputs: Mapping[str, Any], data: list[Any], names: list[str], count: int
 ) -> None:
-    """What has a row for each of `count` samples at their sizes must have that at ours."""
+    """A result with one row per sample at the declared sizes must have that at the given ones.
+
+    Both are traced with `count` samples in the inputs `names`, so only the other sizes differ.
+    """
 
     def rehearsed(shapes: Mapping[str, Shape]) -> dict[str, Any]:
         with trace.tracing() as scratch:
             own = {n: scratch.input(Type(shape, inputs[n].dtype)) for n, shape in shapes.items()}
             return replace(run, training=False).tensors({**inputs, **own})
 
-    if any(math.prod(shape[1:]) > MAX_ELEMENTS for shape in theirs.values()):
+    given = {value.name: inputs[value.name].shape for value in data}
+    declared = {value.name: _fixed(value, given[value.name]) for value in data}
+    for shapes in given, declared:
+        shapes.update({name: (count, *shapes[name][1:]) for name in names})
+    if given == declared or any(math.prod(s[1:]) > MAX_ELEMENTS for s in declared.values()):
         return
     try:
-        before = rehearsed(theirs)
+        before = rehearsed(declared)
     except Error:
         return  # The declared sizes do not fit the graph, so they say nothing about it.
-    after, nodes = rehearsed(ours), every(step.node for step in run.program.steps)
+    after, nodes = rehearsed(given), every(step.node for step in run.program.steps)
     titles = {node.output[0]: title(node) for node in nodes if node.op_type == "Reshape"}
     titles |= {value.name: f"the output {value.name!r}" for value in run.program.outputs}
     for name in (name for name in titles if name in before and name in after):
@@ -141,16 +140,14 @@ def _check_rows(
 
 
 def _fixed(declared: onnx.ValueInfoProto, free: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The declared shape, with the sizes of `free` where it has none."""
+    """The declared shape. Sizes that the file leaves open are taken from `free`."""
     sizes = declared.type.tensor_type.shape.dim
-    return (
-        tuple(s.dim_value if s.dim_value > 0 else n for s, n in zip(sizes, free, strict=False))
-        or free
-    )
+    shape = tuple(s.dim_value if s.dim_value > 0 else n for s, n in zip(sizes, free, strict=False))
+    return shape or free
 
 
 def _first_name(declared: onnx.ValueInfoProto) -> object:
-    """That of its first size. Without one, something that equals nothing else."""
+    """The name of the first axis, such as "batch". If it has none, an object equal to no other."""
     sizes = declared.type.tensor_type.shape.dim
     return (sizes and sizes[0].dim_param) or object()
 

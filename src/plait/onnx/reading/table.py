@@ -1,9 +1,11 @@
 """What the readers of ONNX's operators share.
 
-A reader takes a `NodeContext`, then the node's inputs, and its attributes as keywords. Its
-signature is thus the list of the attributes that are supported. A constant input is a NumPy array.
+A reader is a function that records one node. It takes the node's inputs by position, and its
+attributes as keywords, so its signature lists the attributes that are supported. A constant input
+is a NumPy array. A reader whose first parameter is `site` gets the node's `NodeContext` there.
 """
 
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class NodeContext(NamedTuple):
-    """`outputs` counts the node's. A node that draws numbers has a `random` of its own."""
+    """`outputs` is the node's number of outputs. `random` is a Dropout node's random layer."""
 
     opset: int
     outputs: int
@@ -25,18 +27,29 @@ class Reader(NamedTuple):
     """`static` has the positions of the inputs that decide shapes, and so must be constants."""
 
     function: Callable[..., Any]
+    takes_site: bool
+    attributes: Collection[str]
     static: Collection[int]
-    choices: Mapping[str, Collection[str]]
+    choices: Mapping[str, Collection[str]]  # The values that text attributes may have.
 
 
 class Readers(dict[str, Reader]):
-    """A module's readers, by operator. Calling it gives the decorator that adds one."""
+    """A module's readers, by operator. Calling the table gives a decorator that adds a reader."""
 
     def __call__(
-        self, *names: str, static: Collection[int] = (), **choices: Collection[str]
+        self,
+        *names: str,
+        static: Collection[int] = (),
+        extra: Collection[str] = (),
+        **choices: Collection[str],
     ) -> Callable[[F], F]:
+        """`extra` names the attributes that the function takes through its `**` parameter."""
+
         def add(function: F) -> F:
-            self.update(dict.fromkeys(names, Reader(function, static, choices)))
+            parameters = inspect.signature(function).parameters
+            keywords = [name for name, p in parameters.items() if p.kind == p.KEYWORD_ONLY]
+            reader = Reader(function, "site" in parameters, {*keywords, *extra}, static, choices)
+            self.update(dict.fromkeys(names, reader))
             return function
 
         return add

@@ -16,7 +16,7 @@ _STATISTICS = {("BatchNormalization", 3): "running_mean", ("BatchNormalization",
 
 
 class ArrayUse(NamedTuple):
-    """The input `position` of `node` is the array `name`, after the nodes `moves`.
+    """Input number `position` of `node` is the array `name`, passed through the nodes `moves`.
 
     `role` is WEIGHT, CONSTANT, or the name of a statistic. The node is at `place` in `graph`.
     """
@@ -42,7 +42,7 @@ def deciding(graph: onnx.GraphProto) -> set[str]:
 
 
 def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[ArrayUse, int]]:
-    """Each use of the names in `keys`, and how many with its key and role come before it.
+    """Each use of a name in `keys`, and the number of earlier uses with the same key and role.
 
     Only one branch of an If runs, so each counts from the same number.
     """
@@ -80,7 +80,7 @@ def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[Array
 
 
 def redirect(uses: Sequence[tuple[ArrayUse, str]], names: UniqueNames) -> None:
-    """Makes each use take the array that is named beside it, through moves of its own."""
+    """Makes each use read the array whose name it is paired with, through copies of its moves."""
     for use, name in sorted(uses, key=lambda pair: -pair[0].place):
         moves = []
         for move in use.moves:

@@ -24,13 +24,13 @@ from plait.onnx.ties import TIED, Undecided
 from plait.ops.conv_passes import filter_order
 
 Tied: TypeAlias = bool | Collection[str] | None
-# Their inputs are weights even if they have one element.
+# An initializer that these operators use is a weight, even if it has only one element.
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization"}
 _FILTERS = {("Conv", 1), ("ConvTranspose", 1), ("Gemm", 1)}
 
 
 class _Initializers(NamedTuple):
-    """`roots` gives each name's initializer. The `constants` are the names that are no states."""
+    """`roots` maps a name or alias to its initializer. The `constants` do not become states."""
 
     arrays: dict[str, Array]
     roots: dict[str, str]
@@ -38,7 +38,7 @@ class _Initializers(NamedTuple):
 
 
 def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], dict[str, State]]:
-    """The constants and the states. It changes the graph to use them under these names."""
+    """The constants and the states, by name. The graph is rewritten to use these names."""
     names = UniqueNames(model.graph)
     arrays, roots, constants = stored = _stored(model.graph)
     joined, undecided = _ties(model, stored, tied)
@@ -64,7 +64,7 @@ def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], di
 
 
 def _stored(graph: onnx.GraphProto) -> _Initializers:
-    """An Identity of an initializer is taken out. It is how an exporter keeps a second name."""
+    """Exporters give an initializer an alias through an Identity node. Such nodes are removed."""
     arrays = {x.name: numpy_helper.to_array(x) for own in graphs_in(graph) for x in own.initializer}
     roots, places = {name: name for name in arrays}, []
     for place, node in enumerate(graph.node):
@@ -92,7 +92,7 @@ def _is_constant(array: Array, operators: set[str]) -> bool:
 
 
 def _ties(model: onnx.ModelProto, stored: _Initializers, tied: Tied) -> tuple[set[str], set[str]]:
-    """The names that are tied, and those for which that is still open."""
+    """The initializers that are tied, and the ones for which the user has yet to decide."""
     arrays, roots, constants = stored
     shared = {
         keys[use.name]: None
