@@ -1,4 +1,4 @@
-"""Models to and from ONNX files. It needs the extra `onnx`."""
+"""Models to and from ONNX files. Both directions need the extra `onnx`."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ __all__ = ["load", "save"]
 def load(path: str | PathLike[str], *, tied: bool | Collection[str] | None = None) -> Module:
     """The model as a module: `model(*arrays)` runs inference, and a `plait.Network` trains it.
 
-    An initializer that several layers use may be one weight, or several that were equal. Before it
-    is trained, `tied` must say which: True ties all such, False none, and a list those it names.
+    An initializer that several layers use may be one tied weight, or separate weights that the
+    exporter stored once because they were equal. To train such initializers, `tied` must say which:
+    True ties them all, False gives each layer a copy, and a list ties only the named ones.
     """
     is_names = isinstance(tied, Collection) and not isinstance(tied, str | Mapping)
     if not isinstance(tied, bool | None) and not (
@@ -44,8 +45,8 @@ def save(
 ) -> None:
     """Writes a float32 model's inference, for any batch size.
 
-    `shape` is that of one sample, or a tuple of such for several inputs. With `preprocessing`, the
-    file takes stored pixels and standardises them itself.
+    `shape` is the shape of one sample, or a tuple of shapes for several inputs. With
+    `preprocessing`, the file takes plain pixels and standardises them itself.
     """
     require("onnx", "onnx")
     from plait.onnx.writing.model import serialized

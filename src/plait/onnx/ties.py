@@ -4,13 +4,13 @@ from plait.nn import Parameter
 
 # The metadata that lists the initializers which are tied on purpose.
 TIED = "tied"
-# To use the result of one of these is to use its first input.
+# These operators only rearrange or cast their first input. A use of the result is a use of it.
 MOVES = frozenset(
     {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast"}
 )
 
 
 class Undecided(Parameter):
-    """It is from an `initializer` that may be one tied weight, or several that were equal."""
+    """A parameter whose `initializer` may be one tied weight, or several that were equal."""
 
     initializer: str

@@ -17,7 +17,7 @@ from plait.onnx.writing.steps import BATCHES, depends_on_the_batch
 
 
 class Writer:
-    """Its methods take values, names and numbers, and give names."""
+    """Collects the nodes. An input of a node is a traced value, a tensor's name or a constant."""
 
     def __init__(self, twins: Mapping[Value, Value], batch_of: str, taken: Iterable[str]) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -54,7 +54,7 @@ class Writer:
         return [name for name, count in counts.items() if count > 1]
 
     def multiples(self, value: Value) -> list[int]:
-        """For each axis, how many times the batch size it is; 0 if its size is fixed."""
+        """Each axis's size as a multiple of the batch size, or 0 if the size is fixed."""
         found = []
         for sizes in zip(value.shape, self._twins[value].shape, strict=True):
             times = 0 if sizes[0] == sizes[1] else sizes[0] // BATCHES[0]

@@ -11,7 +11,7 @@ from plait.ops.resample import AdaptiveMaxPool, Mix, Resample, tables
 
 
 def pool(w: Writer, op: MaxPool | AvgPool, x: Value) -> str:
-    """Runtimes differ on ceil_mode, so its last window gets padding of its own."""
+    """Runtimes differ on ceil_mode, so an overhanging last window gets explicit padding instead."""
     window, source = op.window, w.name_of(x)
     counts = window.output_shape(op.name, x.shape)[2:]
     before, after = map(list, zip(*window.padding, strict=True))
@@ -21,13 +21,9 @@ def pool(w: Writer, op: MaxPool | AvgPool, x: Value) -> str:
         after = list(map(min, after, needed))
         source = w.node("Pad", x, [0, 0, *before, 0, 0, *after])
         before, needed = [0] * len(before), [n - a for n, a in zip(needed, after, strict=True)]
-    return w.node(
-        "MaxPool" if isinstance(op, MaxPool) else "AveragePool",
-        source,
-        kernel_shape=window.size,
-        strides=window.stride,
-        pads=before + needed,
-    )
+    name = "MaxPool" if isinstance(op, MaxPool) else "AveragePool"
+    pads = before + needed
+    return w.node(name, source, kernel_shape=window.size, strides=window.stride, pads=pads)
 
 
 def _even_windows(old: Sequence[int], new: Sequence[int]) -> list[int] | None:
@@ -43,9 +39,8 @@ def adaptive_max_pool(w: Writer, op: AdaptiveMaxPool, x: Value) -> str:
         longest = max(len(mix.weights) for mix in table)
         # A shorter window repeats its last element.
         members = [[m.start + min(n, len(m.weights) - 1) for n in range(longest)] for m in table]
-        y = w.node(
-            "ReduceMax", w.node("Gather", y, members, axis=axis), axes=[axis + 1], keepdims=0
-        )
+        windows = w.node("Gather", y, members, axis=axis)
+        y = w.node("ReduceMax", windows, axes=[axis + 1], keepdims=0)
     return y
 
 

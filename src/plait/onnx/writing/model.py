@@ -99,17 +99,15 @@ def _graph(
         [*t.inputs, *t.states, *(y for step in t.steps for y in step.outputs)]
         for t in (traced, twin)
     )
-    inputs, outputs = (
-        _numbered("input", len(traced.inputs)),
-        _numbered("output", len(traced.outputs)),
-    )
+    inputs = _numbered("input", len(traced.inputs))
+    outputs = _numbered("output", len(traced.outputs))
     names = {s: name + "_" * (name in inputs + outputs) for s, name in names.items()}
     w = Writer(dict(zip(ours, theirs, strict=True)), inputs[0], names.values())
     w.names |= zip(traced.inputs, inputs, strict=True)
     weights = []
     for value, state in traced.states.items():
         array = np.array(state.value, order="C")
-        # What is no part of the model is a Constant, so that importing does not make it trainable.
+        # An array outside the model becomes a Constant, so that an import does not train it.
         w.names[value] = names.get(state) or w.name_of(array)
         weights += [numpy_helper.from_array(array, names[state])] if state in names else []
     for step, other in zip(traced.steps, twin.steps, strict=True):
@@ -117,11 +115,7 @@ def _graph(
     for name, value in zip(outputs, traced.outputs, strict=True):
         w.nodes.append(helper.make_node("Identity", [w.name_of(value)], [name], name))
     tied = w.reused(name for state, name in names.items() if not isinstance(state, Undecided))
-    graph = helper.make_graph(
-        w.nodes,
-        "plait",
-        list(map(w.declared, inputs, traced.inputs)),
-        list(map(w.declared, outputs, traced.outputs)),
-        weights,
-    )
+    sources = list(map(w.declared, inputs, traced.inputs))
+    results = list(map(w.declared, outputs, traced.outputs))
+    graph = helper.make_graph(w.nodes, "plait", sources, results, weights)
     return graph, {TIED: json.dumps(tied)} if tied else {}

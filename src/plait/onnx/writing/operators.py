@@ -1,4 +1,4 @@
-"""Each of Plait's operators in those of ONNX's opset 17."""
+"""Each of Plait's operators, written with the operators of ONNX's opset 17."""
 
 from __future__ import annotations
 
@@ -43,14 +43,6 @@ _SAME: dict[Any, str] = {
     "matmul": "MatMul",
     "global_avg_pool": "GlobalAveragePool",
 }
-_REDUCTIONS = {
-    "mean": "Mean",
-    "product": "Prod",
-    "l1": "L1",
-    "l2": "L2",
-    "min": "Min",
-    "max": "Max",
-}
 
 
 def _gated(w: Writer, op: activation.Gated, x: Any) -> str:
@@ -67,10 +59,6 @@ def _gelu(w: Writer, op: Any, x: Any) -> str:
 
 def _threshold(w: Writer, op: Any, x: Value, above: Value, below: Value, limit: Value) -> str:
     return w.node("Mul", x, w.node("Where", w.node("Greater", x, limit), above, below))
-
-
-def _activated(w: Writer, fused: Any, y: str) -> str:
-    return y if fused is None else _written(w, fused, [y], {})
 
 
 def _convolution(w: Writer, op: Recipe, x: Value, weight: Value, **optional: Value) -> str:
@@ -96,7 +84,7 @@ def _convolution(w: Writer, op: Recipe, x: Value, weight: Value, **optional: Val
         y = w.node("ConvTranspose", x, filters, **attributes)
         y = w.node("Pad", y, [0] * (x.ndim + 2) + extra)
         y = w.node("Add", y, w.node("Reshape", *bias, [-1] + [1] * rank)) if bias else y
-    return _activated(w, fused, y)
+    return y if fused is None else _written(w, fused, [y], {})
 
 
 def _linear(w: Writer, op: Recipe, x: Value, weight: Value, **bias: Value) -> str:
@@ -121,9 +109,8 @@ def _lrn(w: Writer, op: Lrn, x: Value) -> str:
     (below, above), pads = op.window(x), [0] * (2 * x.ndim)
     pads[1], pads[x.ndim + 1] = below, above
     squares = w.node("Pad", w.node("Mul", x, x), pads)
-    shifts = [
-        w.node("Slice", squares, [n], [n + x.shape[1]], [1]) for n in range(below + above + 1)
-    ]
+    starts = range(below + above + 1)
+    shifts = [w.node("Slice", squares, [n], [n + x.shape[1]], [1]) for n in starts]
     base = w.node("Add", w.node("Mul", w.node("Sum", *shifts), op.alpha / op.size), op.k)
     return w.node("Div", x, w.node("Pow", base, op.beta))
 
@@ -139,13 +126,14 @@ def _reduce(w: Writer, op: Accumulation | Extreme, x: Value) -> str:
     source, kind = w.name_of(x), op.kind.removeprefix("nonzero_").removeprefix("abs_")
     if op.kind == "nonzero_product":
         source = w.node("Where", w.node("Equal", x, 0.0), 1.0, x)
-    if op.kind in ("abs_max", "l1", "l2") and (op.kind == "abs_max" or not op.axes):
+    if op.kind == "abs_max" or (op.kind in ("l1", "l2") and not op.axes):
         source = w.node("Abs", x)
     if not op.axes:
         return source
     if kind == "sum":
         return w.node("ReduceSum", source, list(op.axes), keepdims=0)
-    return w.node(f"Reduce{_REDUCTIONS[kind]}", source, axes=op.axes, keepdims=0)
+    name = "ReduceProd" if kind == "product" else f"Reduce{kind.capitalize()}"
+    return w.node(name, source, axes=op.axes, keepdims=0)
 
 
 def _pad(w: Writer, op: Recipe, x: Value) -> str:
@@ -213,7 +201,7 @@ def _spread(w: Writer, op: views.BroadcastTo, x: Value, y: Value) -> str:
 
 
 def written(w: Writer, step: Operation, twin: Operation) -> Sequence[str]:
-    """The names of the step's results. Of operators with saved state, only the first."""
+    """Writes the step, and gives the names of its results. Saved state is left out."""
     op, inputs, y = step.op, step.inputs, step.outputs[0]
     if isinstance(op, views.Alias):
         return [w.name_of(inputs[0])]

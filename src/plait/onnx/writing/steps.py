@@ -1,7 +1,7 @@
 """Tracing a model for export.
 
 A trace has fixed shapes. To see which sizes follow the batch, the model is traced at two batch
-sizes, and each step is paired with its twin.
+sizes. A step's *twin* is the same step in the other trace.
 """
 
 from __future__ import annotations
@@ -29,13 +29,9 @@ class Operation(NamedTuple):
     keywords: Mapping[str, Value]
     outputs: Sequence[Value]
 
-    @property
-    def name(self) -> str:
-        return str(self.op.name)
-
 
 class _Recording(Trace):
-    """Keeps the recipes that ONNX has an operator for in one piece."""
+    """A trace that records each recipe named in `whole` as one step, not as its parts."""
 
     def __init__(self, whole: Collection[str]) -> None:
         super().__init__()
@@ -88,13 +84,13 @@ def depends_on_the_batch(what: str) -> Unsupported:
 def twins(
     function: Callable[..., Any], samples: Sequence[Shape], whole: Collection[str]
 ) -> tuple[TracedModel, TracedModel]:
-    # A model that fits no batch should say so with modest shapes.
+    # If the model fails at every batch size, the error should show shapes with a batch of 1.
     _traced(function, [(1, *shape) for shape in samples], whole)
     try:
         one, other = (_traced(function, [(n, *s) for s in samples], whole) for n in BATCHES)
     except InvalidArgument as error:
         raise depends_on_the_batch("whether the model fits together") from error
-    if [step.name for step in one.steps] != [step.name for step in other.steps]:
+    if [step.op.name for step in one.steps] != [step.op.name for step in other.steps]:
         raise depends_on_the_batch("which operators the model uses")
     for a, b in zip(one.states.values(), other.states.values(), strict=False):
         if a is not b and not np.array_equal(a.value, b.value, equal_nan=True):
