@@ -12,15 +12,15 @@ from plait.core.arrays import Array
 _DAMAGE = KeyError, OverflowError, TypeError, ValueError
 _Curve = tuple[str, str]  # Its axis, "step" or "time", and its name.
 _Points = tuple[Array, Array]
-_Piece = tuple[Sequence[int], Array, Array]  # The numbers of some events, and their points.
+_Piece = tuple[Sequence[int], Array, Array]  # The indices of some events, and their x and y.
 
 
 def columns(
     alike: Mapping[tuple[str, ...], Sequence[int]], events: Sequence[Any]
 ) -> tuple[dict[_Curve, _Points], int]:
-    """The x and y of each curve in the order of the events, and how many of those are damaged.
+    """The x and y of each curve in the order of the events, and the number of damaged events.
 
-    `alike` has the numbers of the events that have each set of keys.
+    `alike` maps each tuple of keys to the indices of the events that have those keys.
     """
     pieces, damaged = defaultdict[_Curve, list[_Piece]](list), 0
     waiting = list(alike.items())
@@ -46,7 +46,7 @@ def _in_order(pieces: Sequence[_Piece]) -> _Points:
 def _pieces(
     keys: tuple[str, ...], numbers: Sequence[int], events: Sequence[Any]
 ) -> dict[_Curve, _Piece]:
-    """NaN and the infinities are there as text, which NumPy reads."""
+    """NaN and the infinities are logged as text, which NumPy converts."""
     values = chain.from_iterable(map(dict.values, map(events.__getitem__, numbers)))
     table = np.fromiter(values, np.float64, len(numbers) * len(keys)).reshape(len(numbers), -1)
     found, axis = dict(zip(keys, table.T, strict=True)), "step" if "step" in keys else "time"

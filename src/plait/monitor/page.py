@@ -12,7 +12,7 @@ from plait.core.extras import missing
 from plait.monitor.reading import WatchedRun
 
 _ASSETS = Path(__file__).with_name("assets")
-# The page loads the first by itself, after it has shown what it can without.
+# app.js loads Plotly itself, once the rest of the page has been shown.
 SCRIPTS = ("plotly.js", "elements.js", "charts.js", "panels.js", "app.js")
 # Plotly sets styles of its own.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
@@ -59,7 +59,7 @@ def report(runs: Sequence[WatchedRun]) -> str:
 
 
 def is_report(path: Path) -> bool:
-    """By the policy and the title in its head."""
+    """Recognises a report by the security policy and the title at the start of the file."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -35,7 +35,7 @@ _SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "me
 class WatchedRun:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self._loads = folder, name, require("orjson", "monitor").loads
-        # It grows whenever the details change, and a restarted monitor does not repeat one.
+        # Grows whenever `histories` changes. It starts at the time, so a restart repeats none.
         self.version = time.time_ns() // 1000
         self._forget()
 
@@ -52,24 +52,20 @@ class WatchedRun:
         self.version += 1
 
     def refresh(self) -> None:
-        """Reads what has been added. A run that has no events has its epochs."""
+        """Reads what has been added to the events, or to the log of epochs if there are none."""
         by_epoch = not os.path.lexists(self.folder / EVENTS)
         path = self.folder / (LOG if by_epoch else EVENTS)
         try:
             # A link could lead out of the folder, and a pipe would never end.
             if os.path.realpath(self.folder) != str(self.folder):
                 raise OSError("its folder has become a link")
-            with os.fdopen(
-                os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
-            ) as file:
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with os.fdopen(os.open(path, flags), "rb") as file:
                 if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
                     raise OSError("it is not a file")
                 head, (inode, known) = file.read(64), self._identity
-                if (
-                    status.st_ino != inode
-                    or not head.startswith(known)
-                    or status.st_size < self._offset
-                ):
+                is_replaced = status.st_ino != inode or not head.startswith(known)
+                if is_replaced or status.st_size < self._offset:
                     self._forget()
                 self._identity, self._written = (status.st_ino, head), status.st_mtime
                 self._is_by_epoch = by_epoch
@@ -117,13 +113,13 @@ class WatchedRun:
                 alike[keys] += range(start, end)
                 continue
             for event in events[start:end]:
-                if event["kind"] == "run":  # It looks at the steps before it.
+                if event["kind"] == "run":  # This event needs the earlier steps in the curves.
                     self._extend(alike, events)
                 self._note(event)
         self._extend(alike, events)
 
     def _extend(self, alike: dict[tuple[str, ...], list[int]], events: list[Any]) -> None:
-        """Empties `alike`, which has the numbers of the events that have each set of keys."""
+        """Adds the events that `alike` lists to the curves, and empties `alike`."""
         points, damaged = columns(alike, events)
         self._damaged += damaged
         alike.clear()
@@ -149,7 +145,7 @@ class WatchedRun:
         if event.get("format", FORMAT) > FORMAT:
             self._problem = f"its events have format {event['format']}; upgrade Plait"
         if "format" in event and "began" in self.about:
-            # One that was killed ended with its last step.
+            # A run that was killed logged no end, so it ended with its last step.
             times = self.clock.y[self.clock.y <= event["time"]]
             self.about.setdefault("ended", times.max(initial=self.about["began"]))
             self._earlier_seconds += self.about.pop("ended") - self.about["began"]
@@ -179,9 +175,8 @@ class WatchedRun:
             state = "stopped"
         step = int(max(own.x[-1] for own in self.scalars.values())) if self.scalars else 0
         step = int(self.scalars["loss"].x[-1]) if "loss" in self.scalars else step
-        now = about.get(
-            "ended", self._written if state == "running" else times[-1] if len(times) else 0
-        )
+        last_step_time = times[-1] if len(times) else 0
+        now = about.get("ended", self._written if state == "running" else last_step_time)
         found = {
             "state": state,
             "step": step,
@@ -191,7 +186,7 @@ class WatchedRun:
             **{key: about.get(key) for key in ("steps", "epochs", "facts")},
             "message": self._problem or about.get("message", ""),
         }
-        # By the pace of the latter half of this sitting, with its pauses to validate and save.
+        # The pace, pauses included, is that of the latter half of the steps since the last start.
         sitting = np.flatnonzero(times >= about.get("began", np.inf))
         if state == "running" and about.get("steps") and len(sitting) > 2:
             first = sitting[len(sitting) // 2]
@@ -202,7 +197,7 @@ class WatchedRun:
     def view(
         self, points: int, known_version: int = 0, low: float = -np.inf, high: float = np.inf
     ) -> dict[str, Any]:
-        """All that the page shows. The details are left out if it has them already."""
+        """All that the page shows. The histories are left out if `known_version` is current."""
         found = {
             "name": self.name,
             "version": self.version,
@@ -212,9 +207,9 @@ class WatchedRun:
             ],
             "machine": [[name, own.outline(points // 2)] for name, own in self.machine.items()],
         }
-        return found | (
-            {"details": list(self.histories.values())} if known_version != self.version else {}
-        )
+        if known_version != self.version:
+            found["details"] = list(self.histories.values())
+        return found
 
 
 def _from_epoch(record: Any) -> Any:
@@ -238,9 +233,8 @@ def _thinned(history: list[dict[str, Any]], event: dict[str, Any]) -> list[dict[
     last = event["step"] + (event["kind"] == "text")
     kept = [*(old for old in history if old["step"] < last), event]
     if len(kept) > _KEPT * (4 if event["kind"] == "text" else 1):
-        del kept[
-            min(range(1, len(kept) - 1), key=lambda n: kept[n + 1]["step"] - kept[n - 1]["step"])
-        ]
+        gaps = {n: kept[n + 1]["step"] - kept[n - 1]["step"] for n in range(1, len(kept) - 1)}
+        del kept[min(gaps, key=gaps.__getitem__)]
     return kept
 
 
@@ -249,7 +243,7 @@ def is_run(folder: Path) -> bool:
 
 
 def open_runs(paths: Iterable[Path]) -> list[WatchedRun]:
-    """A folder that holds runs, and is none itself, stands for all of them."""
+    """A folder that holds runs, and is not a run itself, stands for all the runs in it."""
     folders: list[Path] = []
     for path in paths:
         try:
@@ -260,7 +254,5 @@ def open_runs(paths: Iterable[Path]) -> list[WatchedRun]:
     folders = list(dict.fromkeys(folder.resolve() for folder in folders))
     names = [folder.name for folder in folders]
     titles = (f.name if names.count(f.name) == 1 else f"{f.parent.name}/{f.name}" for f in folders)
-    return [
-        WatchedRun(f, title.encode(errors="replace").decode())
-        for f, title in zip(folders, titles, strict=True)
-    ]
+    readable = (title.encode(errors="replace").decode() for title in titles)
+    return list(map(WatchedRun, folders, readable))

@@ -10,7 +10,7 @@ from plait.core.arrays import Array
 
 
 class Series:
-    """Points in the order of x. One that goes back replaces those from its x on."""
+    """Points in the order of x. A new point replaces all old ones at or beyond its x."""
 
     def __init__(self) -> None:
         self._points, self._count = np.empty((2, 0)), 0
@@ -40,10 +40,10 @@ class Series:
         self._count = int(np.searchsorted(self.x, x, "right"))
 
     def outline(self, most: int, low: float = -np.inf, high: float = np.inf) -> dict[str, Any]:
-        """At most that many points between two x, each the mean of some and with their extremes.
+        """The curve from x = `low` to `high`, thinned to at most `most` points.
 
-        `bad` has places where a value is NaN or infinite, `last` is the newest value, and `recent`
-        the mean of the newest few.
+        A thinned point is the mean of a group, whose extremes are under the keys "low" and "high".
+        "bad" has x where y is not finite, "last" the newest y, and "recent" the mean of the newest.
         """
         first, end = np.searchsorted(self.x, [low, high])
         x, y = (own[max(first - 1, 0) : end + 1] for own in (self.x, self.y))

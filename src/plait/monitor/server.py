@@ -38,7 +38,7 @@ _HEADERS = {
 
 
 def is_our_name(header: str, names: Sequence[str], is_public: bool) -> bool:
-    """Another site could point its own name at this address, and then read the page."""
+    """Checks the Host header: another site could point its name here, and then read the page."""
     with suppress(ValueError):
         name = urlsplit(f"//{header}").hostname or ""
         return "@" not in header and (
@@ -54,11 +54,11 @@ def _is_same(given: str, secret: str) -> bool:
 def application(
     runs: Sequence[WatchedRun], token: str, *, names: Sequence[str] = (), is_public: bool = False
 ) -> Starlette:
-    """If it `is_public`, it also answers to any address and to this machine's name."""
+    """With `is_public`, the server also answers to any address and to this machine's name."""
     lock, html = threading.Lock(), page.live_page()
     names = ["localhost", *(name.lower() for name in names)]
     names += [socket.gethostname().lower()] if is_public else []
-    # Cookies do not tell ports apart.
+    # Browsers share cookies between ports, so each server's cookie has a name of its own.
     cookie, session = f"plait-{secrets.token_hex(4)}", secrets.token_hex(32)
 
     def refresh() -> None:
@@ -90,12 +90,11 @@ def application(
         refresh()
         with lock:
             versions = known if len(known) == len(runs) else [0] * len(runs)
-            return JSONResponse(
-                [r.view(_POINTS, v, *span) for r, v in zip(runs, versions, strict=True)]
-            )
+            pairs = zip(runs, versions, strict=True)
+            return JSONResponse([run.view(_POINTS, version, *span) for run, version in pairs])
 
     def script_route(name: str) -> Route:
-        # In one piece: between the pieces of a file, a busy reader would hold the GIL.
+        # Sent in one piece: a streamed file would wait for the log reader's GIL at every chunk.
         source = page.script(name).read_bytes()
         return Route(f"/{name}", lambda _: Response(source, media_type="text/javascript"))
 

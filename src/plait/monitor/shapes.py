@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 _IMAGE = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/]+=*")
-# A type, a set of values, a pattern, a list of one shape, or a dict, in which "?" marks an option.
+# A shape is a type, a set of allowed texts, a pattern, a tuple of alternatives, a list of one
+# shape for all items, or a dict of fields. A field whose name ends in "?" is optional.
 _FIGURE = float, {"nan", "inf", "-inf"}
 _SHAPES: dict[str, dict[str, Any]] = {
     "run": {
@@ -43,16 +44,15 @@ def _fits(value: Any, shape: Any) -> bool:
         return isinstance(value, list) and all(_fits(part, shape[0]) for part in value)
     if isinstance(shape, tuple):
         return any(_fits(value, own) for own in shape)
-    if isinstance(shape, set | re.Pattern):
-        is_text = isinstance(value, str)
-        return is_text and bool(
-            value in shape if isinstance(shape, set) else shape.fullmatch(value)
-        )
+    if isinstance(shape, set):
+        return isinstance(value, str) and value in shape
+    if isinstance(shape, re.Pattern):
+        return isinstance(value, str) and bool(shape.fullmatch(value))
     return type(value) in ((int, float) if shape is float else (shape,))
 
 
 def checked(event: dict[str, Any]) -> dict[str, Any] | None:
-    """The fields that its kind is known to have, or None if one of them is wrong."""
+    """The event with only the known fields of its kind, or None if one of them is wrong."""
     if not (_fits(event, _COMMON) and _fits(event, shape := _SHAPES[event["kind"]])):
         return None
     keys = (key.rstrip("?") for key in _COMMON | shape)

@@ -23,7 +23,7 @@ function within(outline, span) {
   return { ...outline, x: cut(outline.x), y: cut(outline.y), low: cut(outline.low), high: cut(outline.high) };
 }
 
-// One run's curves differ in colour. Several runs have a colour each, and their curves a dash.
+// With one run, each curve has a colour. With several, each run has a colour and each curve a dash.
 function drawCurves() {
   const shown = state.runs.map((run, n) => ({ run, n })).filter(({ n }) => !state.hidden.has(n));
   const groups = new Map(FIRST.map((title) => [title, []]));
@@ -107,7 +107,7 @@ function draw() {
   drawMachine(run);
 }
 
-// Once the rest has been painted. A report has the source inside it, as text.
+// Loads Plotly once the rest of the page is painted. A report holds Plotly's source as text.
 function loadPlotly() {
   const script = el("script", embedded ? {} : { src: "plotly.js", onload: draw }, byId("plotly")?.textContent ?? "");
   const load = () => (document.body.append(script), embedded && draw());

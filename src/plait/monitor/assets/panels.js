@@ -97,7 +97,7 @@ function rowsTable(columns, rows) {
   return el("div.scroll", {}, el("table.rows", {}, el("thead", {}, el("tr", {}, head)), el("tbody", {}, rows)));
 }
 
-// The layers run down a line. What passes some of them by goes round on the left.
+// The layers are dots on a vertical line. A skip connection curves round on the left.
 function wires(layers) {
   const [height, lane] = [24, 7];
   const edges = layers.flatMap(({ inputs }, to) => inputs.filter((from) => from >= 0 && from < to).map((from) => ({ from, to, depth: 0 })));
