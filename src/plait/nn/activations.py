@@ -23,11 +23,10 @@ class Identity(Pointwise):
     operator = ops.identity
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ReLU(Pointwise):
     """max(x, 0). A NaN stays NaN, or with `propagate_nan=False` becomes 0."""
 
-    _: KW_ONLY
     propagate_nan: bool = True
     operator = ops.relu
 
@@ -90,11 +89,10 @@ class FastGELU(Pointwise):
     operator = ops.fast_gelu
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Softmax(Plain):
     """Normalises e**x over the channels or, as "instance", over each sample."""
 
-    _: KW_ONLY
     mode: str = "channel"
     algorithm: str = "accurate"
     operator = ops.softmax

@@ -37,20 +37,18 @@ class Matmul(Plain):
     operator = ops.matmul
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Minimum(Plain):
     """The lesser of a and b."""
 
-    _: KW_ONLY
     propagate_nan: bool = True
     operator = ops.minimum
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Maximum(Plain):
     """The greater of a and b."""
 
-    _: KW_ONLY
     propagate_nan: bool = True
     operator = ops.maximum
 

@@ -1,5 +1,6 @@
 """Convolution blocks. One integer as `kernel` means 2-D; a tuple gives 1 to 3 spatial axes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from plait.core.errors import InvalidArgument
 from plait.nn.activations import activation_layer
 from plait.nn.module import Module
 from plait.nn.plain import Pointwise
-from plait.nn.weighted import Conv, ConvTranspose, kernel_sizes
+from plait.nn.sizes import kernel_sizes
+from plait.nn.weighted import Conv, ConvTranspose
 from plait.ops.checks import PerAxis, Tensor
 
 
@@ -75,12 +77,7 @@ class _Branched(Module):
         offsets = options.integers(
             who, "offset", usual if offset is None else offset, len(sizes), least=None
         )
-        shared: dict[str, Any] = {
-            "stride": self._stride,
-            "flip": flip,
-            "math": math,
-            "dtype": dtype,
-        }
+        branch = functools.partial(kind, stride=self._stride, flip=flip, math=math, dtype=dtype)
         self.convs = []
         for i, width in enumerate(widths):
             dilation = [i + 1 if f % 2 else 2 * i + (2 if self._stride == 1 else 1) for f in sizes]
@@ -91,27 +88,26 @@ class _Branched(Module):
                     f"{who}: kernel {sizes} with offset {offsets} gives branch {i} the padding "
                     f"{padding}; it cannot be negative"
                 )
-            self.convs.append(
-                kind(inputs, width, sizes, padding=padding, dilation=dilation, **shared)
-            )
+            self.convs.append(branch(inputs, width, sizes, padding=padding, dilation=dilation))
         self.activation = activation_layer(who, activation, sum(widths), propagate_nan, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Before the concat, an activation joins each branch's kernel.
+        # Applied before the concat, the activation fuses into each branch's kernel.
         if isinstance(self.activation, Pointwise):
             return ops.concat([self.activation(conv(x)) for conv in self.convs])
         return self.activation(ops.concat([conv(x) for conv in self.convs]))
 
 
 class Compression(_Branched):
-    """Dilated branches at stride 2. A side n becomes (n - 1) // 2 + 1, or n // 2 by an even kernel.
+    """Convolutions of growing dilation at stride 2, side by side, with their channels joined.
 
-    `channels` lists each branch's. `offset` shifts the padding: by default 0, or -1 if even.
+    A side n becomes (n - 1) // 2 + 1, or n // 2 with an even kernel. `channels` lists each branch's
+    output channels. `offset` shifts the padding: by default 0, or -1 with an even kernel.
     """
 
 
 class Decompression(_Branched):
-    """`Compression` transposed. A side n becomes 2n - 1, or 2n by an even kernel."""
+    """`Compression` transposed. A side n becomes 2n - 1, or 2n with an even kernel."""
 
     _is_transposed = True
 

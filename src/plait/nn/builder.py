@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -41,7 +41,7 @@ _CHOICES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Builder:
     """Makes layers and tensors whose options default to its settings.
 
@@ -49,7 +49,6 @@ class Builder:
     `seed`, it draws from a generator of its own; without, from the one that `plait.seed` sets.
     """
 
-    _: KW_ONLY
     layout: str = "nchw"
     dtype: DTypeLike = "float32"
     convolution: str = "cross_correlation"
@@ -144,7 +143,7 @@ class Builder:
         return self.tensor(ops.random_uniform(shape, low=low, high=high, **self._stream()))
 
     def parameter(self, array: Any) -> Parameter:
-        """A parameter of the builder's type. It is inside a model, so its axes stay as they are."""
+        """A parameter of the builder's type. Unlike `tensor`, it keeps the order of the axes."""
         return Parameter(as_array(array, "parameter").astype(self.dtype))
 
     @property
@@ -161,7 +160,10 @@ class Builder:
 
 
 def _options(kind: type, positional: int) -> Iterator[str]:
-    """The options with a default other than None, and those that a base is passed as keywords."""
+    """The options that a builder may fill in: those with a default other than None.
+
+    The first `positional` ones are given already. With **keywords, a base's options count too.
+    """
     for base in kind.__mro__[:-1]:
         if "__init__" not in vars(base):
             continue
@@ -170,11 +172,8 @@ def _options(kind: type, positional: int) -> Iterator[str]:
             is_open = parameter.kind == parameter.KEYWORD_ONLY or (
                 parameter.kind == parameter.POSITIONAL_OR_KEYWORD and n >= positional
             )
-            if (
-                is_open
-                and parameter.default is not None
-                and parameter.default is not parameter.empty
-            ):
+            has_default = parameter.default is not None and parameter.default is not parameter.empty
+            if is_open and has_default:
                 yield parameter.name
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters):
             return

@@ -1,4 +1,4 @@
-"""Modules made of other modules. Wherever one takes a layer, a function of operators does too."""
+"""Modules made of other modules. Wherever they take a layer, they also take a function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class Sequential(_Layers):
 
 
 class Parallel(_Layers):
-    """Gives a tuple: each layer on its own input or, if there is only one, all on that."""
+    """Applies each layer to its own input, or all layers to a single one. Gives a tuple."""
 
     def forward(self, *inputs: Tensor) -> tuple[Any, ...]:
         if len(inputs) not in (1, len(self)):
@@ -133,7 +133,7 @@ class _ScaleGradient(Alias):
 class Scaled(Module):
     """Multiplies a layer's output, and the gradients that it gives its input and its parameters.
 
-    `input_gradient=-1` reverses the gradient. The gradients' factors come on top of the output's.
+    `input_gradient=-1` reverses the gradient. Both gradients are multiplied by `output` as well.
     """
 
     def __init__(

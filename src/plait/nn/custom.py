@@ -10,6 +10,7 @@ from plait.nn.module import Module
 from plait.ops.custom import custom_op
 from plait.runtime.plan import check_arity
 
+# The attribute that lists the attributes which a layer's methods have set while they ran.
 _KEPT = "_plait_kept"
 
 
@@ -35,7 +36,7 @@ class NumpyLayer(Module):
         return self.forward(*args)
 
     def __plait_parts__(self) -> Mapping[str, Any]:
-        """What its methods keep on it while they run must not make the model be traced again."""
+        """Leaves out what the methods store on the layer, which would have it traced again."""
         kept = vars(self).get(_KEPT, ())
         return {
             name: x for name, x in super().__plait_parts__().items() if name not in (_KEPT, *kept)

@@ -40,11 +40,9 @@ class CrossEntropy(Loss):
         listed = weight.tolist() if hasattr(weight, "tolist") else weight  # type: ignore[union-attr]
         if listed is not None and not isinstance(listed, tuple | list):
             raise InvalidArgument(f"{who}: weight is {weight!r}; it must be a number per class")
-        self.weight = (
-            None
-            if listed is None
-            else np.array([options.number(who, "a weight", each, least=0) for each in listed])
-        )
+        self.weight = None
+        if listed is not None:
+            self.weight = np.array([options.number(who, "a weight", x, least=0) for x in listed])
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         return ops.cross_entropy(
@@ -81,7 +79,7 @@ class BinaryCrossEntropy(Plain, Loss):
 
 @dataclass(eq=False)
 class GANLoss(Plain, Loss):
-    """ "non_saturating", "hinge" or "least_squares". The target is 1 for real and 0 for fake."""
+    """A GAN's loss: "non_saturating", "hinge" or "least_squares". A target is 1 if real, else 0."""
 
     kind: str = "non_saturating"
     _: KW_ONLY

@@ -14,16 +14,15 @@ from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.options import flag
 from plait.graph import trace, tree
-from plait.graph.autodiff import backpropagate
 from plait.graph.blend import Into, blend_factors
-from plait.graph.views import Alias, full
+from plait.graph.views import Alias
 from plait.nn import passes, states
 from plait.nn.parts import PLANS, HasParts, Parameter, matching, pass_history, version, walk
 from plait.ops.checks import Blend, Tensor, type_of
 from plait.runtime.inputs import writable_spec
 from plait.runtime.plan import check_arity
 from plait.runtime.plan_cache import PlanCache
-from plait.runtime.vjp import paired
+from plait.runtime.vjp import pulled_back
 
 
 class Module(HasParts):
@@ -51,9 +50,9 @@ class Module(HasParts):
     ) -> Any:
         """Runs inference on arrays. Inside a traced function, records `forward`.
 
-        With `training=True` it is a training pass in which no state changes. Inside another
-        module, the mode is by default that one's, and a `forward` that takes `training` itself gets
-        it instead. `out` and `blend` work as they do for operators.
+        `training=True` runs a training pass in which no state changes. Inside another module, the
+        mode is by default that module's; there, if `forward` has a `training` parameter, the
+        argument goes to it and sets no mode. `out` and `blend` work as they do for operators.
         """
         who, now = type(self).__name__, passes.current_pass()
         mode = None if training is None else flag(who, "training", training)
@@ -109,8 +108,8 @@ class Module(HasParts):
     ) -> tuple[Any, dict[str, Tensor]]:
         """The gradients of x and of each parameter that is not frozen, given that of the output.
 
-        They are those of what calling it computes, with the same `training`. No state changes.
-        `out` and `blend` go with x's, and `parameter_out` and `parameter_blend` with the others.
+        The forward pass is that of `model(x, training=training)`. No state changes. `out` and
+        `blend` apply to x's gradient; `parameter_out` and `parameter_blend` to the parameters'.
         """
         who = f"{type(self).__name__}.gradients"
         mode = self.training if training is None else flag(who, "training", training)
@@ -133,16 +132,9 @@ class Module(HasParts):
         start = len(now.nodes)
         with now.rehearsing(), now.replacing({trained[name]: own[name] for name in own}):
             y = self._as_model(tree.several(x), {}, training=training)
-        seeds = paired(who, tree.leaves(y), [now.value_of(g, who) for g in tree.leaves(dy)])
-        sources = [value for value in tree.leaves((x, own)) if value.dtype in FLOATS]
-        found = dict(zip(sources, backpropagate(now.nodes[start:], seeds, sources), strict=True))
-
-        def gradient(value: Any) -> Any:
-            if value not in found:
-                return None
-            return full(value.shape, 0, value.dtype) if found[value] is None else found[value]
-
-        return tree.mapped(gradient, x), tree.mapped(gradient, own)
+        grads = [now.value_of(grad, who) for grad in tree.leaves(dy)]
+        dx, found = pulled_back(who, now.nodes[start:], (x, own), tree.leaves(y), grads)
+        return dx, found
 
     def freeze(self, *patterns: str) -> None:
         """Stops training the parameters that the patterns name, or with no pattern all of them.
@@ -189,7 +181,7 @@ def blended(who: str, results: Any, out: Any, blend: Blend) -> Any:
 
 
 def check_places(who: str, results: Sequence[Tensor], out: Any, blend: Blend) -> list[Tensor]:
-    """The place of each result. All are checked, so that a bad one leaves the others alone."""
+    """The `out` array of each result. All are checked first, so an error leaves all unwritten."""
     places = [None] * len(results) if out is None else tree.leaves(out)
     if len(places) != len(results):
         raise InvalidArgument(f"{who}: out has {len(places)} arrays, for {len(results)} results")

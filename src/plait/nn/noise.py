@@ -15,7 +15,7 @@ from plait.ops.dropout import checked_options
 
 
 class Random(Module):
-    """It draws its seed when it is made, and every use in training takes new numbers.
+    """A layer that draws its seed when it is made, and new numbers at every use in training.
 
     Its place in the model and the rank go into the seed, so that copies of a block differ.
     """

@@ -65,7 +65,7 @@ class BatchNorm(Module):
             if self.momentum is not None:
                 warms_up = (now := current_pass()) and now.warms_up_batch_norm
                 factor = ops.maximum(share, self.momentum) if warms_up else self.momentum
-            if is_spread_over_ranks():  # The call above has checked the arguments, and is dropped.
+            if is_spread_over_ranks():  # The `batch_norm` above then only checks the arguments.
                 return over_the_ranks(
                     x, self.weight, self.bias, running, factor, self.eps, self.mode
                 )
@@ -91,7 +91,7 @@ def over_the_ranks(
     eps: float,
     mode: str,
 ) -> Value:
-    """Normalises by the whole batch, and moves the running statistics by `factor` toward its."""
+    """Normalises by the batch of all ranks, and updates the running statistics by `factor`."""
     who, now = "BatchNorm", trace.current()
     op = SynchronizedBatchNorm(*checked_options(who, eps, mode), now.spread)
     y, *found, count = trace.record_all(op, x, scale, bias)

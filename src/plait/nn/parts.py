@@ -27,16 +27,16 @@ from plait.graph.state import State
 
 # The attribute that holds a module's plans. It is no part of the model.
 PLANS = "_plait_plans"
-# The one that tells what its weights were trained on. A state dict may have it too.
+# The attribute that says what a module's weights were trained on. A state dict may have it too.
 HISTORY = "_plait_history"
 _SETTINGS = (bool, int, float, str, type(None), np.generic)
 MAX_DEPTH = 500
-# Tracing takes up to this many of Python's frames for each level, beyond the usual limit.
+# Tracing takes up to 12 Python frames per level of nesting. Shallow models fit the usual limit.
 _FRAMES_PER_LEVEL, _USUAL_FRAMES, _SHALLOW = 12, 1000, 16
 
 
 class Shard(NamedTuple):
-    """A parameter is `whole[box]`, for a whole of `shape` that is divided over a mesh."""
+    """Says that a parameter is the part `box` of a tensor of `shape`, divided over a mesh."""
 
     mesh: object
     shape: Shape
@@ -77,12 +77,12 @@ def _next(count: Term) -> Term:
 
 
 class HasParts:
-    """The odd names keep clear of the attributes of users' own modules."""
+    """What `walk` can look into. The odd names cannot clash with a user's own attributes."""
 
     __plait_untraced__: ClassVar[tuple[str, ...]] = ()  # The methods that run at every step.
 
     def __plait_parts__(self) -> Mapping[str, Any]:
-        """The attributes, under the names that their parameters' names start with."""
+        """The attributes. Each key becomes one component of a dotted name, such as "fc.weight"."""
         return _attributes(self)
 
 
@@ -150,7 +150,7 @@ def _make_room(depth: int, prefix: str) -> None:
 
 
 def pass_history(state: object, model: object) -> None:
-    """For when the model has taken all its weights from this state dict."""
+    """Replaces the model's training history with that of the state dict that it has loaded."""
     for _, part in walk(model):
         if isinstance(part, HasParts):
             getattr(part, "__dict__", {}).pop(HISTORY, None)
@@ -162,7 +162,7 @@ def pass_history(state: object, model: object) -> None:
 def version(model: object) -> tuple[tuple[str, Hashable], ...]:
     """Changes when a part is added, removed, replaced or frozen, or a setting changes.
 
-    Arrays are left to `following`, since another of the same type may need no other plan.
+    Of an array only the shape and type count. `following` watches its contents.
     """
     parts = [("", model), *walk(model)]
     return tuple([(name, x if isinstance(x, _SETTINGS) else _part_key(x)) for name, x in parts])
@@ -197,7 +197,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def matching(who: str, kind: str, names: Collection[str], patterns: Iterable[Any]) -> set[str]:
-    """The names that any pattern matches. A pattern that matches none is taken for a slip."""
+    """The names that any pattern matches. A pattern that matches none is an error."""
     found: set[str] = set()
     for pattern in patterns:
         if not isinstance(pattern, str):

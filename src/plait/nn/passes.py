@@ -1,4 +1,4 @@
-"""What a model is being traced for, and the axis order in which it meets the outside."""
+"""The pass that a model is being traced for, and the axis order of its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def passing(
 
 @contextmanager
 def in_mode(training: bool | None) -> Iterator[None]:
-    """For a part of the current pass. Inside inference, a training part changes no state."""
+    """Sets the mode for a part of the current pass. If that switches it, no state changes there."""
     now = _pass.get()
     if now is None or training is None or training == now.training:
         yield
@@ -136,7 +136,7 @@ def channels_to_back(tensors: Any, inputs: Any) -> Any:
 
 
 def _transposed(tensors: Any, inputs: Any, axes: Callable[[int], tuple[int, ...]]) -> Any:
-    """A tensor with one axis fewer than the model's `inputs` has no channels, and stays."""
+    """A tensor with one axis fewer than the `inputs`, such as a mask, has no channels to move."""
     ranks = {len(x.shape) for x in tree.leaves(inputs)}
 
     def one(tensor: Any) -> Value:

@@ -26,7 +26,7 @@ class Plain(Module):
 
 
 class Pointwise(Plain):
-    """One input of any shape, so its options can be checked as soon as it is made."""
+    """It takes one input of any shape, so a trial on a scalar checks its options at once."""
 
     @contained
     def __post_init__(self) -> None:

@@ -16,29 +16,26 @@ class _Windows(Plain):
     ceil_mode: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class MaxPool(_Windows):
     """The largest element of each window. `stride` defaults to `window`."""
 
-    _: KW_ONLY
     propagate_nan: bool = True
     operator = ops.max_pool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class AvgPool(_Windows):
     """The mean of each window's real elements or, with `count_padding`, of padded ones too."""
 
-    _: KW_ONLY
     count_padding: bool = False
     operator = ops.avg_pool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class GlobalMaxPool(Plain):
     """The largest element of each map. The spatial axes stay, with size 1."""
 
-    _: KW_ONLY
     propagate_nan: bool = True
     operator = ops.global_max_pool
 

@@ -80,11 +80,10 @@ class Split(Plain):
     operator = ops.split
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Swap(Plain):
     """Exchanges samples between two batches, as `ops.swap` does."""
 
-    _: KW_ONLY
     every: int | None = None
     start: int = 0
     halves: tuple[str, str] | None = None
@@ -110,8 +109,6 @@ class BatchToSpace(Module):
     def forward(self, x: Tensor) -> Tensor:
         who, shape = "batch_to_space", type_of("batch_to_space", x).shape
         size = options.integers(who, "size", self.size, spatial_rank(who, "x", shape))
-        grid = tiles.SpaceToBatch(
-            *tiles.Tiling.checked(who, (1, 1, *size), shape[2:], self.stride)
-        ).grid
-        samples = shape[0] // math.prod(grid)
+        tiling = tiles.Tiling.checked(who, (1, 1, *size), shape[2:], self.stride)
+        samples = shape[0] // math.prod(tiles.SpaceToBatch(*tiling).grid)
         return ops.batch_to_space(x, (samples, shape[1], *size), stride=self.stride)

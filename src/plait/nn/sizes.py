@@ -11,9 +11,14 @@ from plait.ops.checks import Padding, PerAxis
 from plait.ops.conv_passes import Geometry
 
 
-def _rank(who: str, *values: Any) -> int:
-    rank = next((len(value) for value in values if isinstance(value, tuple | list)), 1)
+def _rank(who: str, *values: Any, default: int = 1) -> int:
+    rank = next((len(value) for value in values if isinstance(value, tuple | list)), default)
     return options.integer(who, "the number of spatial axes", rank, 1, 3)
+
+
+def kernel_sizes(who: str, kernel: PerAxis) -> Shape:
+    """A layer's kernel. One integer means 2-D; a tuple gives 1 to 3 spatial axes."""
+    return options.integers(who, "kernel", kernel, _rank(who, kernel, default=2))
 
 
 def output_size(
@@ -45,7 +50,7 @@ def output_size(
 
 
 class _Extent(NamedTuple):
-    """Its fields sort the plainest first."""
+    """The options of one axis. The order of the fields sorts the plainest first."""
 
     dilation: int
     stride: int
@@ -57,9 +62,8 @@ def _axis_options(
     size: int, wanted: int, kernel: int, transposed: bool, strides: int, dilations: int
 ) -> list[_Extent]:
     found = []
-    for d, s in itertools.product(
-        range(1, dilations + 1 if kernel > 1 else 2), range(1, strides + 1)
-    ):
+    most_dilation = dilations if kernel > 1 else 1
+    for d, s in itertools.product(range(1, most_dilation + 1), range(1, strides + 1)):
         reach = (kernel - 1) * d + 1
         if transposed:
             # wanted = (size - 1) s + reach - 2 padding + output_padding
@@ -70,7 +74,7 @@ def _axis_options(
             # 0 <= size + 2 padding - reach - (wanted - 1) s < s
             lacking = (wanted - 1) * s + reach - size
             pairs = [(0, both // 2) for both in range(lacking, lacking + s) if both % 2 == 0]
-        # With more padding, some windows would hold nothing else.
+        # With more padding, some windows would hold nothing but padding.
         found += [_Extent(d, s, extra, padding) for extra, padding in pairs if 0 <= padding < reach]
     return sorted(found)
 

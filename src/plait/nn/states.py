@@ -15,7 +15,7 @@ Parts: TypeAlias = Iterable[tuple[str, Any]]
 
 
 def names(parts: Parts) -> dict[Parameter, list[str]]:
-    """A parameter that layers share has several."""
+    """Each parameter's names. One that layers share has several."""
     found: dict[Parameter, list[str]] = {}
     for name, part in parts:
         if isinstance(part, Parameter):
@@ -40,7 +40,10 @@ def state_dict(parts: Parts) -> dict[str, Array]:
 
 
 def _inherited(states: Mapping[str, State], given: Mapping[str, Array]) -> dict[str, Array]:
-    """The entries for states that were split off another, if none of its copies has its own."""
+    """Entries for states that were split off a `former` one, which older state dicts hold whole.
+
+    Nothing is inherited if any state with the same `former` has an entry of its own.
+    """
     entries = {states[name]: array for name, array in given.items()}
     split = {id(state.former) for state in entries}
     found = {}
@@ -53,10 +56,6 @@ def _inherited(states: Mapping[str, State], given: Mapping[str, Array]) -> dict[
     return found
 
 
-def _differ(a: Array, b: Array) -> bool:
-    return not ((a == b) | (a != a)).all()
-
-
 def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     who, states = "load_state_dict", _stored(parts)
     if not isinstance(arrays, Mapping):
@@ -66,17 +65,18 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
     problems = [f"{name!r} is not in the model" for name in arrays if name not in states]
     firsts: dict[State, str] = {}
     for name, state in states.items():
-        if name not in given:
-            problems += [] if isinstance(state, Counter) else [f"{name!r} is missing"]
-        elif not state.accepts(given[name]):
+        array = given.get(name)
+        if array is None:
+            if not isinstance(state, Counter):
+                problems.append(f"{name!r} is missing")
+        elif not state.accepts(array):
             problems.append(
-                f"{name!r} is {given[name].dtype} {given[name].shape}, "
-                f"not {state.dtype} {state.shape}"
+                f"{name!r} is {array.dtype} {array.shape}, not {state.dtype} {state.shape}"
             )
-        elif (first := firsts.setdefault(state, name)) != name and _differ(
-            given[first], given[name]
-        ):
-            problems.append(f"{first!r} and {name!r} differ, and the model has them tied")
+        elif (first := firsts.setdefault(state, name)) != name:
+            tied = given[first]
+            if not ((tied == array) | (tied != tied)).all():  # A NaN in the first is no difference.
+                problems.append(f"{first!r} and {name!r} differ, and the model has them tied")
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise InvalidArgument(f"{who}: {'; '.join(problems[:8])}{more}")

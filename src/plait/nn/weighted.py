@@ -1,4 +1,4 @@
-"""Layers with filters. Their parameters have PyTorch's names, shapes and first distributions."""
+"""Layers with filters. Parameters are named, shaped and initialised as in PyTorch."""
 
 import math
 from typing import Any
@@ -14,15 +14,9 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, dense_strides
 from plait.nn.module import Module
 from plait.nn.parts import Parameter
+from plait.nn.sizes import kernel_sizes
 from plait.ops.checks import Padding, PerAxis, Tensor, type_of
 from plait.ops.conv_passes import Geometry, filter_order
-
-
-def kernel_sizes(who: str, kernel: PerAxis) -> Shape:
-    """One integer means 2-D; a tuple gives 1 to 3 spatial axes."""
-    rank = len(kernel) if isinstance(kernel, tuple | list) else 2
-    options.integer(who, "the number of spatial axes", rank, 1, 3)
-    return options.integers(who, "kernel", kernel, rank)
 
 
 def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | None) -> Parameter:
@@ -39,13 +33,11 @@ def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | N
 
 
 class _Weighted(Module):
-    def __init__(
-        self, shape: Shape, outputs: int, order: Order, bias: bool, dtype: DTypeLike
-    ) -> None:
+    def __init__(self, shape: Shape, outputs: int, bias: bool, dtype: DTypeLike) -> None:
         who = type(self).__name__
         kind, fan_in = as_float_dtype(dtype, who), math.prod(shape[1:])
         has_bias = options.flag(who, "bias", bias)
-        self.weight = _uniform(who, shape, fan_in, kind, order)
+        self.weight = _uniform(who, shape, fan_in, kind, filter_order(len(shape)))
         self.bias = _uniform(who, (outputs,), fan_in, kind, None) if has_bias else None
 
 
@@ -81,8 +73,7 @@ class Conv(_Weighted):
                 f"out_channels {outputs}"
             )
         first, second = (inputs, outputs) if self._is_transposed else (outputs, inputs)
-        shape = (first, second // self.groups, *sizes)
-        super().__init__(shape, outputs, filter_order(len(shape)), bias, dtype)
+        super().__init__((first, second // self.groups, *sizes), outputs, bias, dtype)
 
     def _options(self, x: Tensor) -> dict[str, Any]:
         if len(type_of("conv", x).shape) != len(self.weight.shape):
@@ -116,10 +107,8 @@ class ConvTranspose(Conv):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        extra = self.output_padding
-        return ops.conv_transpose(
-            x, self.weight, self.bias, output_padding=extra, **self._options(x)
-        )
+        settings: dict[str, Any] = self._options(x) | {"output_padding": self.output_padding}
+        return ops.conv_transpose(x, self.weight, self.bias, **settings)
 
 
 class Linear(_Weighted):
@@ -135,7 +124,7 @@ class Linear(_Weighted):
     ) -> None:
         inputs = options.integer("Linear", "in_features", in_features)
         outputs = options.integer("Linear", "out_features", out_features)
-        super().__init__((outputs, inputs), outputs, filter_order(2), bias, dtype)
+        super().__init__((outputs, inputs), outputs, bias, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)

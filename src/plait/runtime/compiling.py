@@ -27,7 +27,7 @@ def compiled(
     *,
     derives: bool = False,
 ) -> Executable:
-    """The last `states` inputs are state. If it `derives`, work on those alone is kept apart."""
+    """The last `states` inputs are state. With `derives`, work on state alone is kept apart."""
     place = gpu or settings.current()
     key = graph.fingerprint(), tuple(inputs), tuple(outputs), states, derives, place
     if found := _compiled.get(key):

@@ -27,7 +27,7 @@ from plait.runtime.inputs import to_any_array
 class Device:
     """`name` is what `device=` takes, and `target` what kernels are generated for.
 
-    A GPU's `threads` are its multiprocessors, and its `peers` those whose memory it can reach.
+    A GPU's `threads` are its multiprocessors, and its `peers` the GPUs whose memory it can reach.
     """
 
     name: str
@@ -85,7 +85,7 @@ _defaults: list[Gpu | None] = [None]
 
 @contextmanager
 def using(device: str) -> Iterator[None]:
-    """Work that names no device and has no array on one goes there, in all threads. For tests."""
+    """Sets the default device, in all threads. For tests."""
     _defaults.append(resolve("using", device))
     try:
         yield
@@ -105,7 +105,7 @@ def chosen(who: str, device: str | None, arrays: Iterable[Any] = ()) -> Gpu | No
 
 
 def finish(device: str) -> None:
-    """Waits for the work that is queued there."""
+    """Waits for the work that is queued on the device."""
     if gpu := resolve("finish", device):
         gpu.synchronize()
 
@@ -113,7 +113,7 @@ def finish(device: str) -> None:
 def to_device(array: Any, device: str = "cuda") -> Any:
     """A copy in the same memory order: a `DeviceArray`, or for "cpu" a NumPy array.
 
-    A copy from the host goes up beside any kernels that are running.
+    An upload from the host overlaps with any kernels that are running.
     """
     gpu, source = resolve("to_device", device), to_any_array(array, "to_device")
     strides = strides_of(source)

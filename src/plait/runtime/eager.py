@@ -37,7 +37,7 @@ _plans: Lru[_Eager] = Lru(256)
 
 def run(op: Op | Recipe, sources: Sequence[Any], into: Sequence[Into]) -> Sequence[AnyArray]:
     who = op.name
-    # A type is checked when its plan is made.
+    # Plain arrays skip the checks here. Their dtype is checked when the plan is made.
     inputs = [
         x if type(x) is np.ndarray and x.flags.aligned else to_any_array(x, who) for x in sources
     ]

@@ -62,7 +62,7 @@ class Executable(ABC):
         workspace: Any,
         refresh: bool = False,
     ) -> None:
-        """All must match the specs. With `derived_bytes`, their memory comes after the results."""
+        """The arrays must match the specs. Memory for any `derived_bytes` follows the results."""
 
     def check_places(self, who: str, given: Iterable[AnyArray | None]) -> None:
         for array in given:
@@ -71,6 +71,10 @@ class Executable(ABC):
                     f"{who}: an array is on {array.device}, and the work is on "
                     f"{self.gpu.name if self.gpu else 'the cpu'}; move it with plait.to_device"
                 )
+
+    def host_results(self, who: str) -> list[AnyArray]:
+        """New NumPy arrays for all results, whichever device computes them."""
+        return [make(who) for make in self._makers]
 
     def results(
         self, who: str, inputs: Sequence[AnyArray], outs: Sequence[AnyArray | None] = ()
@@ -105,7 +109,7 @@ class Executable(ABC):
                     )
 
     def check_ranges(self, inputs: Sequence[Any], states: Sequence[Any]) -> None:
-        """The states may be located already."""
+        """Refuses labels that are out of range. `states` are States, or what `located` gave."""
         for check in self._checks:
             assert check.tensor.storage is not None
             assert check.tensor.storage.slot is not None

@@ -15,7 +15,7 @@ from plait.graph.trace import escaped
 
 
 def to_array(source: Any, who: str) -> Array:
-    """On the host."""
+    """`source` as a NumPy array on the host."""
     return as_array(to_any_array(source, who), who)
 
 

@@ -17,8 +17,8 @@ from plait.runtime.executable import Executable
 
 
 class OnGpu(Executable):
-    """A graph is bound to addresses. So in a plan that is worth one, each dense input and result
-    passes through a place of its own in the workspace, after the arena."""
+    """A CUDA graph replays its launches on fixed addresses. So in a plan long enough to use one,
+    each dense input and result is copied through a fixed place after the workspace's arena."""
 
     gpu: Gpu
 
@@ -28,10 +28,8 @@ class OnGpu(Executable):
         with gpu.selected(), failing(gpu.name):
             gpu.runner.prepare(self.program.launches)
         self._tables = gpu.uploaded(self.program.tables, (1,))
-        self.workspace_bytes, self.derived_bytes = (
-            self.program.arena_bytes,
-            self.program.fixed_bytes,
-        )
+        self.workspace_bytes = self.program.arena_bytes
+        self.derived_bytes = self.program.fixed_bytes
         self._places: dict[int, int] = {}
         is_replayed = len(self.program.launches) >= WORTH_A_GRAPH
         for slot, spec in enumerate([*self.inputs, *self.outputs] if is_replayed else ()):

@@ -11,13 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait.backends.gpu.device import Gpu
-from plait.core.arrays import (
-    CACHE_LINE,
-    AnyArray,
-    as_any_array,
-    shares_memory,
-    strides_of,
-)
+from plait.core.arrays import CACHE_LINE, AnyArray, as_any_array, shares_memory, strides_of
 from plait.core.device_array import DeviceArray
 from plait.core.errors import InvalidArgument
 from plait.core.interrupts import contained
@@ -134,30 +128,27 @@ class Plan:
             raise InvalidArgument(f"{who}: stream is {stream!r}; expected a plait.Stream")
         return tree.rebuilt(self._structure, results)
 
-    def _with_derived(self, results: Sequence[AnyArray]) -> list[AnyArray]:
-        if self._derived is None:
-            what = f"{self.who}: the transformed weights"
-            self._derived = self.executable.allocate(self.derived_bytes, what)
-        return [*results, self._derived]
-
     def _run(
         self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: AnyArray | None
     ) -> None:
         versions = [state.version for state in self.states] if self.derived_bytes else None
         if versions == self._versions:
-            self._launch(arrays, self._with_derived(results), room, refresh=False)
+            self._launch(arrays, results, room, refresh=False)
             return
         with self._refreshing:
-            refresh = versions != self._versions
-            self._launch(arrays, self._with_derived(results), room, refresh=refresh)
+            self._launch(arrays, results, room, refresh=versions != self._versions)
             self._versions = versions
 
     def _launch(
         self, arrays: Sequence[AnyArray], results: Sequence[AnyArray], room: Any, *, refresh: bool
     ) -> None:
         executable = self.executable
+        if self._derived is None:
+            what = f"{self.who}: the transformed weights"
+            self._derived = executable.allocate(self.derived_bytes, what)
+        results = [*results, self._derived]
         states = executable.located(self.states)
-        self._note_writes()  # Now too, since Ctrl-C may come in the middle of the second time.
+        self._note_writes()  # Also before the run, since Ctrl-C may cut the call below short.
         try:
             if room is None:
                 self._workspace.run(self.who, executable, arrays, states, results, refresh)
@@ -206,7 +197,7 @@ class Plan:
 
 
 def _held(array: Any) -> Any:
-    """A view of its own, which keeps the memory alive and which the caller cannot resize."""
+    """A view for a stream to hold. It keeps the memory alive, and the caller cannot resize it."""
     return array.view() if isinstance(array, np.ndarray) else array
 
 
@@ -250,7 +241,7 @@ def _named_values(names: Sequence[str]) -> dict[str, Value]:
 def check_arity(who: str, function: Callable[..., Any], /, *inputs: Any, **options: Any) -> None:
     try:
         expected = inspect.signature(function)
-    except (TypeError, ValueError):  # Not every callable tells.
+    except (TypeError, ValueError):  # Not every callable has a signature.
         return
     try:
         expected.bind(*inputs, **options)

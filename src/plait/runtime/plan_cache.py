@@ -15,13 +15,12 @@ from plait.graph import trace, tree
 from plait.graph.nodes import Value
 from plait.graph.trace import Reads
 from plait.runtime import devices
-from plait.runtime.executable import Executable
 from plait.runtime.inputs import signature, to_any_array
 from plait.runtime.plan import Plan
 from plait.runtime.workspace import Workspace
 
 F = TypeVar("F")
-# A variable may switch between a few values, such as for training and for validation.
+# A key keeps several plans, since a variable may switch values, as for training and validation.
 _PLANS_PER_KEY, _RETRACES_TO_TELL = 3, 3
 
 
@@ -33,7 +32,7 @@ class Bound(NamedTuple, Generic[F]):
     facts: F
 
     def check(self) -> None:
-        """Refuses the labels that a run would."""
+        """Raises now what a run would: for an array on the wrong device, or a bad label."""
         executable = self.plan.executable
         executable.check_places(self.plan.who, self.arrays)
         executable.check_ranges(self.arrays, self.plan.states)
@@ -46,11 +45,11 @@ class Bound(NamedTuple, Generic[F]):
         return self.plan(*self.arrays)
 
     def run_for_the_host(self) -> Any:
-        """The results are NumPy arrays. A GPU may still be updating state when they have come."""
+        """Runs into NumPy arrays. A GPU may still be updating state when this returns."""
         plan = self.plan
         if plan.executable.gpu is None:
             return self.run()
-        return plan(*self.arrays, out=Executable.results(plan.executable, plan.who, ()))
+        return plan(*self.arrays, out=plan.executable.host_results(plan.who))
 
 
 def _are_alike(a: Plan, b: Plan) -> bool:
@@ -130,7 +129,7 @@ class PlanCache:
         inputs: tuple[Any, ...],
         version: Hashable = None,
     ) -> Any:
-        """For a function that returns its values alone."""
+        """Like `bind` and a run, for a function that returns only its values and no facts."""
         return self.bind(who, lambda *own: (function(*own), None), inputs, version).run()
 
     def __reduce__(self) -> tuple[type[PlanCache], tuple[str | None]]:

@@ -11,7 +11,7 @@ from plait.core.layout import Strides
 from plait.core.spec import spec_of
 from plait.graph import tree
 from plait.graph.autodiff import backpropagate, saved_values
-from plait.graph.nodes import Dataflow, Type, Value
+from plait.graph.nodes import Dataflow, Node, Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, active, tracing
 from plait.graph.views import Alias, full
@@ -49,23 +49,24 @@ def _traced(
         if active() is not trace:
             raise InvalidArgument("vjp: this pullback belongs to the traced function that made it")
         given = [trace.value_of(grad, "vjp") for grad in tree.leaves(grads)]
-        seeds = paired("vjp", tree.leaves(returned), given)
-        found = backpropagate(nodes, seeds, [x for x in sources if x.dtype in FLOATS])
-        gradients = dict(zip((x for x in sources if x.dtype in FLOATS), found, strict=True))
-        return tuple(
-            None
-            if x not in gradients
-            else full(x.shape, 0, x.dtype)
-            if gradients[x] is None
-            else gradients[x]
-            for x in sources
-        )
+        return tuple(pulled_back("vjp", nodes, sources, tree.leaves(returned), given))
 
     return returned, pullback
 
 
+def pulled_back(
+    who: str, nodes: Sequence[Node], sources: Any, results: Sequence[Value], grads: Sequence[Value]
+) -> Any:
+    """Records the gradients of a tree of sources: zeros for an unused one, None for integers."""
+    seeds = paired(who, results, grads)
+    floats = [x for x in tree.leaves(sources) if x.dtype in FLOATS]
+    found = dict(zip(floats, backpropagate(nodes, seeds, floats), strict=True))
+    found |= {x: full(x.shape, 0, x.dtype) for x, grad in found.items() if grad is None}
+    return tree.mapped(found.get, sources)
+
+
 def paired(who: str, results: Sequence[Any], grads: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each result with its gradient, if they are alike."""
+    """Each result with its gradient, which must have the same shape and type."""
     if len(grads) != len(results):
         raise InvalidArgument(f"{who}: got {len(grads)} gradients for {len(results)} results")
     for n, (result, grad) in enumerate(zip(results, grads, strict=True)):
@@ -79,7 +80,7 @@ def paired(who: str, results: Sequence[Any], grads: Sequence[Any]) -> list[tuple
 
 @contained
 def _eager(function: Callable[..., Any], arrays: Sequence[AnyArray]) -> tuple[Any, Pullback]:
-    """Two plans from one trace. The first also returns copies of all that the second needs."""
+    """Traces once for two plans. The forward one also returns what the backward one needs."""
     with tracing() as trace:
         values = [trace.input(Type(array.shape, array.dtype)) for array in arrays]
         returned, pullback = _traced(trace, function, values)

@@ -30,7 +30,7 @@ class Workspace:
             return
         room = self._free.pop(executable.gpu, None)
         if room is None or room.nbytes < needed:
-            room = None  # The old memory goes before the new comes.
+            room = None  # Frees the old memory before the new is allocated.
             room = executable.allocate(needed, f"{who}: the workspace")
         try:
             executable.run(inputs, states, results, room, refresh)

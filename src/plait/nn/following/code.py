@@ -1,7 +1,7 @@
 """The names that a function's code loads, and what it does with each.
 
-Instructions differ between versions of Python, so this goes by their places in the source: the
-expression around another is the next instruction whose span contains that one's.
+Instructions differ between versions of Python, so this goes by each one's *span*, its place in the
+source. The expression around an instruction is the next instruction whose span contains its span.
 """
 
 from __future__ import annotations
@@ -34,9 +34,10 @@ _CALLS = "PRECALL", "CALL", "CALL_KW", "KW_NAMES"
 class Use(NamedTuple):
     """One load of a name, or of `self`.
 
-    What follows it is an `attribute` as in a.b, a `key` as in a["b"], or `arguments` as in a(b).
-    An argument is the name that it ends in, a text in quotes, or None. `takers` are the operations
-    that get the value, once all that follows has been applied, also by way of a local variable.
+    The name may be followed by an `attribute` as in a.b, a `key` as in a["b"], or `arguments` as in
+    a(b). An argument is given as its last name ("c" for b.c), as a text in quotes, or as None.
+    `takers` are the spans of the operations that get the value, directly or by a local variable: in
+    f(a.b[0]), the call of f. `only_measures` means that just a shape, type or length is taken.
     """
 
     name: str
@@ -56,13 +57,13 @@ def _span(positions: Any) -> Span | None:
 
 
 def span_at(code: CodeType, offset: int) -> Span | None:
-    """For a frame's `f_lasti`."""
+    """The span of the instruction at `offset`, which is a frame's `f_lasti`."""
     return _span(list(code.co_positions())[offset // 2])
 
 
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> tuple[Use, ...]:
-    """With those of the lambdas, comprehensions and functions inside it."""
+    """The uses in `code`, and in the lambdas, comprehensions and functions inside it."""
     inner = (uses_in(own) for own in code.co_consts if isinstance(own, CodeType))
     return sum(inner, tuple(_Bytecode(code).uses()))
 
@@ -73,6 +74,8 @@ def _locals_loaded(step: dis.Instruction) -> tuple[str, ...]:
 
 
 class _Bytecode:
+    """One function's instructions, or *steps*. The methods name a step by its position, n."""
+
     def __init__(self, code: CodeType) -> None:
         self._code = code
         self._steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
@@ -85,7 +88,7 @@ class _Bytecode:
 
     def uses(self) -> Iterator[Use]:
         for n, step in enumerate(self._steps):
-            if step.opname == "IMPORT_NAME":  # Its level of dots was loaded two steps before.
+            if step.opname == "IMPORT_NAME":  # The number of leading dots is two steps before.
                 yield Use("." * self._steps[n - 2].argval + step.argval, IMPORT, self._code)
             elif step.opname in _KINDS:
                 yield self._use(n, step.argval, _KINDS[step.opname])
@@ -117,7 +120,7 @@ class _Bytecode:
         )
 
     def _around(self, n: int) -> Iterator[int]:
-        """The expressions that contain the n-th, innermost first."""
+        """The expressions that contain step n, innermost first."""
         inner = self._spans[n]
         for m in range(n + 1, len(self._spans)):
             own = self._spans[m]
@@ -126,7 +129,7 @@ class _Bytecode:
                 yield m
 
     def _suffixes(self, n: int) -> list[int]:
-        """The attributes, items and calls that are applied to the n-th, in turn."""
+        """The attributes, items and calls that are applied in turn to the value of step n."""
         found = []
         for m in self._around(n):
             step, own, first = self._steps[m], self._spans[m], self._spans[n]
@@ -138,7 +141,7 @@ class _Bytecode:
         return found
 
     def _next(self, n: int) -> dis.Instruction:
-        """The first step after the expression that the n-th is, or begins to call."""
+        """The step after step n. A call takes several steps with one span, and counts as one."""
         own = self._spans[n]
         later = zip(self._steps[n + 1 :], self._spans[n + 1 :], strict=True)
         return next(
@@ -165,24 +168,24 @@ class _Bytecode:
         return next((self._spans[m] for m in outer), None)
 
     def _is_measured(self, n: int) -> bool:
-        """Whether only its shape, type or length is taken, or those of one of its items."""
+        """Whether the code takes only the shape, type or length of step n's value, or an item's."""
         if isinstance(self._steps[n].argval, tuple):
             return False
         for step in (self._steps[m] for m in self._suffixes(n)):
             if _KINDS.get(step.opname) == ATTRIBUTE or step.opname in _CALLS:
                 return step.argval in _ABOUT_THE_TYPE
         call = next(self._around(n), None)
-        if (
-            call is None
-            or self._steps[call].opname not in _CALLS
-            or not (span := self._spans[call])
-        ):
+        span = None if call is None or self._steps[call].opname not in _CALLS else self._spans[call]
+        if span is None:
             return False
         earlier = zip(self._steps[:n], self._spans, strict=False)
         return any(x.argval == "len" and own and own[0] == span[0] for x, own in earlier)
 
     def _operands(self, first: int, whole: int) -> tuple[str | None, ...]:
-        """Those after the `first` of a call or an item. A text that is added to is not closed."""
+        """The arguments of the call, or the key of the item, at step `whole`. They follow `first`.
+
+        A text of which only the start is known, such as f"conv{n}", has no closing quote.
+        """
         parts = [m for m in range(first, whole) if next(self._around(m), None) == whole]
         ends = [m for m in {self._spans[m]: m for m in parts}.values() if m > first]
         found: list[str | None] = []

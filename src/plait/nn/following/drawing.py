@@ -19,7 +19,9 @@ from plait.nn.following.code import uses_in
 from plait.nn.following.search import Search
 
 _GENERATORS = np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random
-_MAKERS = "default_rng", "SeedSequence", "PCG64", "MT19937", "Philox", "SFC64", "Random", "urandom"
+# Code that uses one of these names may ask the system for random bytes.
+_MAKERS = "default_rng", "SeedSequence", "PCG64", "MT19937", "Philox", "SFC64", "Random"
+_SYSTEM = "urandom", "SystemRandom", "secrets"
 
 
 def refusal(source: str) -> InvalidArgument:
@@ -39,8 +41,9 @@ def _state(generator: Any) -> bytes:
 class Draws:
     """Watches the generators that a model's code may use.
 
-    `certain` names one that it has drawn from. `possible` names one that it may have seeded first,
-    or that another thread may have used; then only a second trace can tell.
+    `certain` names a generator that the code has surely drawn from. `possible` names one that has
+    changed, but that the code may have seeded first or another thread may have used. Then only a
+    second trace can tell.
     """
 
     def __init__(self, found: Search) -> None:
@@ -51,17 +54,13 @@ class Draws:
         kinds = (*_GENERATORS, torch.Generator) if hasattr(torch, "Generator") else _GENERATORS
         self._codes = {use.code for code in found.codes for use in uses_in(code)}
         self._seeds = any(x.arguments is not None for n in ("seed", "manual_seed") for x in uses[n])
-        # This one asks the system for a seed even when it is given one.
+        # RandomState asks the system for a seed even when it is given one, so `_hook` cannot tell.
         if uses["RandomState"] or any(x is np.random.RandomState for x, _ in met):
             self.possible = "a RandomState without a seed"
-        self._own = {label: x for x, label in met if isinstance(x, kinds)}
-        is_system = [isinstance(x, random.SystemRandom) for x in self._own.values()]
-        self._makes = any(is_system) or any(
-            uses[name] for name in (*_MAKERS, "SystemRandom", "secrets")
-        )
-        self._own = {
-            n: x for (n, x), skips in zip(self._own.items(), is_system, strict=True) if not skips
-        }
+        met_own = {label: x for x, label in met if isinstance(x, kinds)}
+        self._own = {n: x for n, x in met_own.items() if not isinstance(x, random.SystemRandom)}
+        has_system_random = len(self._own) < len(met_own)
+        self._asks_the_system = has_system_random or any(uses[n] for n in (*_MAKERS, *_SYSTEM))
         # A library may draw from these on the model's behalf.
         self._shared: dict[str, Any] = {"np.random": np.random.mtrand._rand}  # noqa: SLF001
         if hasattr(torch, "default_generator"):
@@ -71,31 +70,29 @@ class Draws:
     def watching(self) -> Iterator[None]:
         every, threads = self._shared | self._own, threading.enumerate()
         before = {label: _state(generator) for label, generator in every.items()}
-        hooks = self._makes and not self.possible and sys.getprofile() is None
+        hooks = self._asks_the_system and not self.possible and sys.getprofile() is None
         if hooks:
             sys.setprofile(self._hook)
-        elif self._makes:
+        elif self._asks_the_system:
             self.possible = "a generator without a seed"
         try:
             yield
         finally:
             if hooks:
                 sys.setprofile(None)
-            others = (
-                x.name
-                for x in (*threads, *threading.enumerate())
-                if x is not threading.current_thread()
-            )
-            is_alone = all(name.startswith("plait") for name in others)
-            for label in (label for label in every if _state(every[label]) != before[label]):
-                self._note(label, is_certain=is_alone or label in self._own)
+            threads += threading.enumerate()
+            others = (x for x in threads if x is not threading.current_thread())
+            is_alone = all(thread.name.startswith("plait") for thread in others)
+            for label, generator in every.items():
+                if _state(generator) != before[label]:
+                    self._note(label, is_certain=is_alone or label in self._own)
 
     def _note(self, source: str, *, is_certain: bool) -> None:
         self.possible = source
         self.certain = self.certain or (source if is_certain and not self._seeds else None)
 
     def _hook(self, frame: FrameType, event: str, called: object) -> None:
-        """A generator without a seed asks the system for one."""
+        """A profiler that spots generators without a seed, since they ask the system for one."""
         is_seeding = event == "call" and frame.f_code is random.Random.seed.__code__
         if called is os.urandom or (is_seeding and frame.f_locals["a"] is None):
             while frame.f_back and frame.f_globals.get("__name__") in ("random", "secrets"):

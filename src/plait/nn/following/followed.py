@@ -21,7 +21,7 @@ _SLOW_TO_COMPARE = 16 << 20
 
 
 class Followed:
-    """It is made before the pass, so that what the pass itself changes counts as a change."""
+    """The watches of one pass. They are made before it, so that its own changes count too."""
 
     doubt: Error | None = None
 
@@ -33,7 +33,10 @@ class Followed:
                 watch.remember()
 
     def settle(self, found: Search, copies: list[ArrayCopy], states: list[State]) -> None:
-        """After the pass, which gave operators these `copies`, and read these states in Python."""
+        """Decides, after the pass, which arrays are inputs and which must be compared.
+
+        `copies` are of the arrays that operators got, and `states` were read by Python code.
+        """
         if states:
             label = f"the value of {states[0]!r}"
             self._watches.append(Watch([label], lambda: [state.version for state in states]))
@@ -41,7 +44,7 @@ class Followed:
         known = {copy.state for taken in own.values() for copy in taken}
         has_others = any(copy.state.shape and copy.state not in known for copy in copies)
         for watch, taken in own.items():
-            # A helper's `v - MEAN` may have been given an array too, and made one of the others.
+            # Outside forward, `v - MEAN` may also have run in NumPy and made an unknown array.
             is_unclear = has_others and any(copy.code.co_name != "forward" for copy in taken)
             if taken and not is_unclear and all(_is_handed_on(found, x, own) for x in watch.names):
                 watch.make_an_input(taken)
@@ -73,7 +76,7 @@ def _is_only_measured(found: Search, name: str) -> bool:
 
 
 def _is_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, list[ArrayCopy]]) -> bool:
-    """Whether each use of this name was seen to be, by itself, an argument of an operator."""
+    """Whether each use of the name was seen to pass the array straight to an operator."""
     seen = {
         (copy.code, span_at(copy.code, copy.offset))
         for watch, copies in own.items()
@@ -87,7 +90,7 @@ def _is_handed_on(found: Search, name: str | None, own: dict[ArrayWatch, list[Ar
 
 @contextmanager
 def following(model: object, now: Trace) -> Iterator[None]:
-    """The block traces the model."""
+    """Follows what the model reads while the block traces it, and adds that to the trace."""
     found = Search.of(model)
     followed, draws, now.copies = Followed(model, found), Draws(found), []
     token = looked_at.set(read := list[State]())

@@ -1,4 +1,4 @@
-"""What some code of the user's says about the names in it, and whose code counts as the user's."""
+"""How the user's code uses each name, and which code counts as the user's."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BY_NAME, _WHOLESALE = ("getattr", "hasattr"), ("vars", "asdict", "__dict__", "a
 
 
 class _Reflection(NamedTuple):
-    """Code that reads attributes whose names it works out. All that is known is their `prefix`."""
+    """A read such as getattr(subject, f"conv{n}"), where only the name's `prefix` is known."""
 
     subject: str | None
     prefix: str
@@ -26,7 +26,7 @@ class _Reflection(NamedTuple):
 
 
 class Names:
-    """`uses` has those of each name, and `read` the names that are not just written to."""
+    """`uses` lists the uses of each name. `read` has the names that are not just written to."""
 
     def __init__(self, codes: Iterable[CodeType]) -> None:
         self.uses = defaultdict[str | None, list[Use]](list)
@@ -50,14 +50,14 @@ class Names:
         return [use for use in self.uses.get(name, ()) if not use.only_writes]
 
     def is_passed_around(self, name: str | None, kind: type) -> bool:
-        """Whether more than attributes may be taken of an object of this name and class."""
+        """Whether an object of this name and class may be used whole, as in f(x), not just x.a."""
         own = [x for x in self.uses.get(SELF, ()) if x.attribute is None]
         uses = self.reads_of(name)
         is_bare = not uses or any(use.attribute is None for use in uses)
         return is_bare or not _codes_of(kind).isdisjoint(use.code for use in own)
 
     def reflected(self, name: str | None, kind: type, keys: Iterable[Any]) -> set[str]:
-        """Those of an object's attributes that code may read without naming them."""
+        """The `keys` of an object that the code may read without naming them, as by getattr."""
         prefixes = [
             prefix
             for subject, prefix, code in self._reflections
@@ -74,8 +74,7 @@ class Names:
 
 def _codes_of(kind: type) -> set[CodeType]:
     members = (getattr(x, "fget", x) for base in kind.__mro__ for x in vars(base).values())
-    codes = (x.__code__ for x in members if isinstance(x, FunctionType))
-    return set(codes)
+    return {x.__code__ for x in members if isinstance(x, FunctionType)}
 
 
 class Users:
@@ -93,7 +92,7 @@ class Users:
         self._packages = {"__main__", *(_package(x.__module__) for x in makers)} - {"plait"}
 
     def have_module(self, space: Mapping[str, Any]) -> bool:
-        """By its globals."""
+        """Whether the module with these globals is the user's."""
         package, file = _package(space.get("__name__")), str(space.get("__file__"))
         is_installed = "-packages/" in file or file.startswith(_STANDARD)
         is_others = is_installed or package == "plait" or package in sys.builtin_module_names

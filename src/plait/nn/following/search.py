@@ -1,7 +1,7 @@
 """Finding the variables that a model's own code can read.
 
 The search starts at the model's parts, and enters the user's functions, classes and modules, but
-not those of libraries. Of an object it takes the attributes whose names occur in that code.
+not those of libraries. It follows only the attributes whose names occur in the user's code.
 """
 
 from __future__ import annotations
@@ -40,17 +40,20 @@ _UNCALLED = {"__repr__", "__del__", "__init_subclass__", "__getstate__", "__sets
 _MAKING = {"__init__", "__post_init__", "__new__"}
 # Where a library's wrapper keeps the function that it wraps.
 _WRAPPED = "__wrapped__", "func", "pyfunc", "registry"
-# Others may read their items from a file when they are asked.
+# Mappings that are cheap to list. Others may read their items from a file.
 _IN_MEMORY = (
     dict, UserDict, ChainMap, MappingProxyType, type(os.environ),
     configparser.RawConfigParser, configparser.SectionProxy,
 )  # fmt: skip
-# Marks a container's name in what it holds. What follows that name in the code is not about those.
+# The items of `table` get the name "table[]", so that the uses of `table` are not taken for theirs.
 _ITEM = "[]"
 
 
 class Search:
-    """One round, which knows the `names` of the code that earlier rounds have found."""
+    """One round of the search. It knows the `names` in the code that earlier rounds have found.
+
+    A *label* says where a variable is, for messages. A *name* is what the code calls it.
+    """
 
     def __init__(self, model: object, codes: set[CodeType]) -> None:
         self.codes, self._known, self.names = set(codes), codes, Names(codes)
@@ -78,9 +81,10 @@ class Search:
         return is_new
 
     def _meet(self, thing: Any, label: str, name: str | None) -> None:
-        """`name` is the variable or attribute that holds it.
+        """Queues `thing` to be searched or, if it is an array, watches it.
 
-        It is "" if the thing is read in another way, and None if no code is known to read it.
+        `name` is the variable or attribute that holds it. That is "" if the code reaches the thing
+        without a name, and None if no code is known to read it.
         """
         if isinstance(thing, (*PLAIN, Value, State)) or thing is _MISSING:
             return
@@ -93,7 +97,7 @@ class Search:
     def _watch(
         self, labels: Sequence[str], names: Sequence[str | None], read: Callable[[], list[Any]]
     ) -> None:
-        """One label and name may stand for all that is read."""
+        """Watches the values that `read` gives. One label and one name may serve for them all."""
         self.watches.append(watch := Watch(labels, read))
         for n, thing in enumerate(watch.values):
             self._meet(thing, labels[n % len(labels)], names[n % len(names)])
@@ -101,7 +105,7 @@ class Search:
                 watch.arrays[id(thing)] = self.arrays[id(thing)]
 
     def _asked(self, label: str, name: str | None, ask: Callable[[], Any]) -> None:
-        """For what an object works out. If that is made anew each time, it cannot be compared."""
+        """Watches a computed value, such as a property, unless each `ask` makes a new object."""
 
         def read() -> list[Any]:
             with suppress(Exception):
@@ -115,13 +119,13 @@ class Search:
     def _entries(
         self, space: Any, keys: Iterable[str], label: str, name: str | None = None
     ) -> None:
-        """Attributes; or with the `name` of the dict, items. `label` has {} for the key."""
+        """Watches attributes or, given the dict's `name`, items. `label` has {} for the key."""
         if own := [key for key in sorted(keys) if self._is_new(space, (key, name), label)]:
             labels, missing = [label.replace("{}", key) for key in own], [_MISSING] * len(own)
             self._watch(labels, [name] if name else own, lambda: list(map(space.get, own, missing)))
 
     def _attributes(self, space: Mapping[str, Any], label: str, named: set[str]) -> None:
-        """Those that are `named`, also if they are only added later."""
+        """Watches the attributes that are `named`, including any that are added later."""
         self._entries(space, named.intersection(space), label + ".{}")
         absent, size = named.difference(space), len(space)
         if self._is_new(space, "absent", label):
@@ -133,7 +137,7 @@ class Search:
         return self.names.read.union(more, self.names.reflected(name, kind, space))
 
     def _model(self, model: object, label: str) -> None:
-        """Its attributes are in its `version`, but not what is inside arrays and other objects."""
+        """Searches the arrays and objects that a model holds. Its `version` covers the rest."""
         for path, module in [("", model), *walk(model)]:
             if isinstance(module, HasParts) and self._is_new(module, HasParts, label):
                 self._class(type(module), None, is_passed_around=True)
@@ -142,14 +146,17 @@ class Search:
                 is_ours = not self._users.have_class(type(module))
                 unnamed = parts if is_ours else self.names.reflected(None, type(module), parts)
                 for key in (key for key in parts if key not in (PLANS, HISTORY)):
-                    name = key if key in self.names.read else "" if key in unnamed else None
+                    if key in self.names.read:
+                        name: str | None = key
+                    else:
+                        name = "" if key in unnamed else None
                     self._part(module, key, parts[key], f"{prefix}{key}", name)
 
     def _part(self, module: HasParts, key: str, part: Any, label: str, name: str | None) -> None:
-        if any(map(is_array, leaves := _leaves(part))):
-            space = (
-                (lambda: vars(module)) if vars(module).get(key) is part else module.__plait_parts__
-            )
+        leaves = _leaves(part)
+        if any(map(is_array, leaves)):
+            is_attribute = vars(module).get(key) is part
+            space = (lambda: vars(module)) if is_attribute else module.__plait_parts__
             self._watch([label], [name], lambda: [space().get(key)])
             return
         for leaf in leaves:
@@ -181,34 +188,25 @@ class Search:
         if self._users.have_module(space := vars(module)):
             self._attributes(space, label, self._named(name, ModuleType, space))
             return
-        # Of a library, the settings and generators of random numbers that the code names.
-        direct = {use.attribute for use in uses if use.attribute in space}
-        self._entries(
-            space, {str(key) for key in direct if not callable(space[str(key)])}, label + ".{}"
-        )
-        for key in map(str, direct) if direct else self.names.read.intersection(space):
+        # In a library, follow only the settings and random generators that the code names.
+        direct = {use.attribute for use in uses if use.attribute and use.attribute in space}
+        self._entries(space, {key for key in direct if not callable(space[key])}, label + ".{}")
+        for key in direct or self.names.read.intersection(space):
             if isinstance(space[key], ModuleType | MethodType | BuiltinMethodType):
                 self._meet(space[key], f"{label}.{key}", key)
 
     def _class(
         self, kind: type, name: str | None, *, is_passed_around: bool, is_made: bool = False
     ) -> None:
-        """Special methods, such as `__getitem__`, have no name in the code that calls them."""
-        unused = _UNCALLED.union(
-            () if is_made else _MAKING, getattr(kind, "__plait_untraced__", ())
-        )
-        bases = (
-            kind.__mro__
-            if self._is_new(kind, (name, is_passed_around, is_made), kind.__name__)
-            else ()
-        )
-        for base in filter(self._users.have_class, bases):
+        """Watches a class's members. Special methods count too, since x[0] does not name one."""
+        if not self._is_new(kind, (name, is_passed_around, is_made), kind.__name__):
+            return
+        untraced = getattr(kind, "__plait_untraced__", ())
+        unused = _UNCALLED.union(untraced, () if is_made else _MAKING)
+        for base in filter(self._users.have_class, kind.__mro__):
             members = vars(base).items() if is_passed_around else ()
-            special = (
-                n
-                for n, x in members
-                if n[:2] == "__" and isinstance(x, FunctionType | staticmethod)
-            )
+            methods = (n for n, x in members if isinstance(x, FunctionType | staticmethod))
+            special = (n for n in methods if n.startswith("__"))
             named = self._named(name, kind, vars(base), *special, *_ALWAYS) - unused
             self._attributes(vars(base), base.__name__, named)
 
@@ -273,21 +271,20 @@ class Search:
             self._meet((thing.__self__, getattr(thing, "__func__", None)), label, "")
         elif isinstance(thing, property | staticmethod | classmethod):
             self._meet(thing.fget if isinstance(thing, property) else thing.__func__, label, "")
-        if (space := vars(thing) if kind.__dictoffset__ else None) is not None:
+        space = vars(thing) if kind.__dictoffset__ else None
+        if space is not None:
             self._attributes(space, label, self._named(name, kind, space, *_WRAPPED))
-        if self._users.have_class(kind):
+        is_users = self._users.have_class(kind)
+        if is_users:
             self._class(kind, name, is_passed_around=self.names.is_passed_around(name, kind))
-        # Slots; and what a library works out when asked, as its objects of settings do.
+        # Also watch slots, and attributes that a library computes, as its settings objects do.
         asked = {use.attribute for use in uses}
+        is_mutable = not kind.__flags__ & IMMUTABLE_TYPE
         for key in self.names.read.difference(space or ()):
             member = getattr(kind, key, None)
-            is_slot = (
-                isinstance(member, MemberDescriptorType) and not kind.__flags__ & IMMUTABLE_TYPE
-            )
-            is_theirs = member is None or (
-                isinstance(member, property) and not self._users.have_class(kind)
-            )
-            if is_slot or (key in asked and is_theirs):
+            is_slot = is_mutable and isinstance(member, MemberDescriptorType)
+            is_computed = member is None or (isinstance(member, property) and not is_users)
+            if is_slot or (key in asked and is_computed):
                 self._asked(f"{label}.{key}", key, functools.partial(getattr, thing, key))
 
 

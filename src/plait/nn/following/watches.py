@@ -23,7 +23,7 @@ def is_array(thing: object) -> bool:
 
 
 def is_same(a: Any, b: Any, depth: int = _DEEPEST) -> bool:
-    """Whether one may stand for the other. What a list holds is compared at every call."""
+    """Whether a and b are one object, or equal plain values, or containers of such."""
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) is dict:
@@ -34,27 +34,27 @@ def is_same(a: Any, b: Any, depth: int = _DEEPEST) -> bool:
 
 
 def _is_left_behind(thing: object, depth: int = _DEEPEST) -> bool:
-    """Whether it is what an earlier trace stored, which a new one would only store again."""
+    """Whether it is or holds a traced value. A new trace would only store another one there."""
     if isinstance(thing, (Value, *PLAIN)) or not depth:
         return isinstance(thing, Value)
     held = thing if isinstance(thing, tuple | list | dict) else getattr(thing, "__dict__", ())
-    own = (
-        held.values() if isinstance(held, dict) else held if isinstance(held, tuple | list) else ()
-    )
+    if not isinstance(held, tuple | list | dict):
+        return False
+    own = held.values() if isinstance(held, dict) else held
     return len(own) < _MANY and any(_is_left_behind(x, depth - 1) for x in own)
 
 
 def host_address(source: Any) -> Array:
-    """A tensor is asked each time, since it may have moved to other memory."""
+    """`source` as a NumPy array. It is not cached, since a tensor may move to other memory."""
     if isinstance(source, np.ndarray):
         return np.asarray(source)
-    with suppress(InvalidArgument):  # What an operator cannot read, no operator has got.
+    with suppress(InvalidArgument):  # If it cannot be read, no operator has used it either.
         return as_array(source.detach() if hasattr(source, "detach") else source, "forward")
     return np.empty(0)
 
 
 def _bits(source: Any) -> Any:
-    """Something that a bytearray compares itself with by memcmp."""
+    """The array's bytes, in a form that a bytearray compares quickly, by memcmp."""
     array = host_address(source)
     return array.tobytes() if array.dtype.hasobject else array.ravel("K").view(np.uint8).data
 
@@ -68,14 +68,16 @@ def _may_change(source: Any) -> bool:
 
 
 class ArrayWatch:
-    """If the code only hands it to operators, it is an input: each run refreshes their `copies`.
+    """Watches one array, in one of two ways.
 
-    Otherwise NumPy may have worked on it during the trace, and a change needs another trace.
+    If the code only hands the array to operators, it is an input: each run refreshes their
+    `copies`. Otherwise NumPy may have worked on it during the trace, so a change of its `contents`
+    needs another trace.
     """
 
     def __init__(self, label: str, source: Any) -> None:
         self.label, self.source = label, source
-        self.names: list[str | None] = []  # The variable or attribute of each way to it.
+        self.names: list[str | None] = []  # The variables and attributes that hold it.
         self.copies: list[ArrayCopy] = []
         self.contents: bytearray | None = None
         self._type = source.shape, source.dtype
@@ -95,12 +97,12 @@ class ArrayWatch:
         self._copied = [bytearray(_bits(copy.source)) for copy in copies]
 
     def moves_to(self, other: Any) -> bool:
-        """Whether another array can take its place in the same plan, and then it does."""
+        """Whether the plan still fits if `other` replaces the array. An input switches to it."""
         if type(other) is not type(self.source) or (other.shape, other.dtype) != self._type:
             return False
         if len(self.names) > 1 or not self.names[0]:
             return False
-        if not self.copies:  # It may have been made again, just as it was.
+        if not self.copies:  # An equal array needs no other plan.
             return np.array_equal(host_address(other), host_address(self.source))
         if not all(copy.source is self.source for copy in self.copies):
             return False
@@ -122,7 +124,7 @@ class ArrayWatch:
 
 
 class Watch:
-    """`read` gives some variables, with a label for each; or a container's items, with one."""
+    """Watches what `read` gives: variables with a label each, or a container's items with one."""
 
     def __init__(self, labels: Sequence[str], read: Callable[[], list[Any]]) -> None:
         self._labels, self._read, self.values = labels, read, read()
