@@ -37,8 +37,8 @@ NOT_NEGATIVE: Check = functools.partial(options.number, least=0)
 class Rule(NamedTuple):
     """A formula from (w, g, moments..., scalars...) to (w, moments...).
 
-    `scalars` makes those from the learning rate and the step's number. Without it there is one: the
-    learning rate.
+    `scalars` computes the scalars from the learning rate and the step's number. Without it, the
+    only scalar is the learning rate.
     """
 
     update: Map
@@ -68,21 +68,18 @@ class Optimizer(ABC):
     """
 
     CHECKS: ClassVar[Mapping[str, Check]] = {"l1": NOT_NEGATIVE, "l2": NOT_NEGATIVE}
-    l1: float
-    l2: float
 
-    def __init__(self, lr: float, groups: Groups, **settings: Any) -> None:
+    def __init__(self, lr: float, l1: float, l2: float, groups: Groups) -> None:
+        """A subclass sets its own settings first. Each is checked by `CHECKS` when it is set."""
         self.rate, self._lr_factor = _Rate(0), _Rate(1)
-        self.lr = lr
-        for name, value in settings.items():
-            setattr(self, name, value)
-        self.rule()
+        self.lr, self.l1, self.l2 = lr, l1, l2
+        self.rule()  # Refuses settings that do not go together.
         self._groups: dict[str, dict[str, Any]] = {}
         self.moments = Moments()
         self._plans = PlanCache()
-        if not isinstance(groups := {} if groups is None else groups, Mapping) or not all(
-            isinstance(own, Mapping) for own in groups.values()
-        ):
+        groups = {} if groups is None else groups
+        is_mapping = isinstance(groups, Mapping)
+        if not is_mapping or not all(isinstance(own, Mapping) for own in groups.values()):
             raise InvalidArgument(
                 f"{type(self).__name__}: groups is {groups!r}; it must be like "
                 "{'*.bias': {'l2': 0}}"
@@ -122,10 +119,8 @@ class Optimizer(ABC):
             del self._groups[pattern]
 
     def _set_group(self, pattern: str, settings: Mapping[str, Any]) -> None:
-        who, checks = (
-            f"{type(self).__name__}: group {pattern!r}",
-            {"lr": NOT_NEGATIVE, **self.CHECKS},
-        )
+        who = f"{type(self).__name__}: group {pattern!r}"
+        checks = {"lr": NOT_NEGATIVE, **self.CHECKS}
         if not isinstance(pattern, str):
             raise InvalidArgument(f"{who}: it must be named by a pattern such as 'layer1.*'")
         checked = {
@@ -145,10 +140,8 @@ class Optimizer(ABC):
         def record() -> list[Value]:
             l1 = l2 = views.full((), 0, FLOAT64)
             for parameter, called in names_of(walk(model)).items():
-                own, w = (
-                    self.for_parameter(called),
-                    wide(trace.current().value_of(parameter, "penalties")),
-                )
+                own = self.for_parameter(called)
+                w = wide(trace.current().value_of(parameter, "penalties"))
                 if (own.l1 or own.l2) and not parameter.frozen:
                     sizes, squares = sums(range(w.ndim), ops.absolute(w), w * w)
                     l1, l2 = l1 + sizes * own.l1, l2 + squares * (own.l2 / 2)
@@ -172,7 +165,7 @@ class Optimizer(ABC):
         return own
 
     def rules(self, names: Names) -> dict[Parameter, tuple[Self, Rule]]:
-        """Each parameter's settings and rule. It refuses those that make no sense."""
+        """Each parameter's settings and rule. It refuses a group that matches no parameter."""
         every = [name for own in names.values() for name in own]
         matching(f"{type(self).__name__}: groups", "parameter", every, self._groups)
         return {p: (own := self.for_parameter(called), own.rule()) for p, called in names.items()}

@@ -17,7 +17,7 @@ K = TypeVar("K")
 
 @dataclass(frozen=True)
 class Clipping:
-    """First each element to `value`, and then the L2 norm of all gradients together to `norm`."""
+    """Clips each element to +-`value`, and then the L2 norm of all gradients together to `norm`."""
 
     value: float | None
     norm: float | None
@@ -34,7 +34,7 @@ class Clipping:
     ) -> tuple[Mapping[K, Value], Value | None]:
         """The clipped gradients and, if it was needed, their norm before it was clipped.
 
-        `total` adds up a number for each gradient, where a plain sum would not do.
+        `total` replaces the plain sum of the squared norms, as for gradients divided over ranks.
         """
         if (most := self.value) is not None:
             gradients = {

@@ -11,7 +11,7 @@ from plait.nn.parts import Counter, Parameter
 
 
 class Moments:
-    """Each is made, as zeros, when it is first needed. `made` has them by parameter and number."""
+    """A moment is made, as zeros, when first needed. `made` has them by parameter and number."""
 
     def __init__(self) -> None:
         self.made: dict[tuple[Parameter, int], State] = {}
@@ -23,7 +23,7 @@ class Moments:
         return self.made[parameter, n]
 
     def steps(self, parameter: Parameter) -> Counter:
-        """Each counts its own steps, since it may have been frozen, or have joined later."""
+        """A parameter has its own step count, since it may have been frozen or added later."""
         return self._steps.setdefault(parameter, Counter(in_state_dict=False))
 
     def named(self, parameters: Mapping[str, Parameter]) -> dict[str, State]:
@@ -34,7 +34,7 @@ class Moments:
         return {f"{role}/{names[p]}": state for (p, role), state in every if p in names}
 
     def make(self, parameters: Mapping[str, Parameter], keys: Iterable[str]) -> None:
-        """Makes those that `named` would list under these keys."""
+        """Makes the moments and step counts that `named` would list under these keys."""
         for role, _, name in (key.partition("/") for key in keys):
             if name in parameters and role == "steps":
                 self.steps(parameters[name])

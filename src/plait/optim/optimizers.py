@@ -16,16 +16,14 @@ from plait.optim.base import NOT_NEGATIVE, Check, Groups, Optimizer, Rule
 _FRACTION: Check = functools.partial(options.number, least=0, most=1)
 
 
-def _checks(base: type[Optimizer] = Optimizer, **own: Check) -> Mapping[str, Check]:
-    return {**base.CHECKS, **own}
+def _checks(**own: Check) -> Mapping[str, Check]:
+    return {**Optimizer.CHECKS, **own}
 
 
 class SGD(Optimizer):
     """Gradient descent, with heavy-ball or Nesterov momentum."""
 
     CHECKS: ClassVar = _checks(momentum=_FRACTION, nesterov=options.flag)
-    momentum: float
-    nesterov: bool
 
     def __init__(
         self,
@@ -37,7 +35,8 @@ class SGD(Optimizer):
         l2: float = 0.0,
         groups: Groups = None,
     ) -> None:
-        super().__init__(lr, groups, momentum=momentum, nesterov=nesterov, l1=l1, l2=l2)
+        self.momentum, self.nesterov = momentum, nesterov
+        super().__init__(lr, l1, l2, groups)
 
     def rule(self) -> Rule:
         if self.momentum:
@@ -74,8 +73,6 @@ class Adam(Optimizer):
     """Adam, with its moments corrected for their start at 0."""
 
     CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE)
-    betas: tuple[float, float]
-    eps: float
 
     def __init__(
         self,
@@ -87,7 +84,8 @@ class Adam(Optimizer):
         l2: float = 0.0,
         groups: Groups = None,
     ) -> None:
-        super().__init__(lr, groups, betas=betas, eps=eps, l1=l1, l2=l2)
+        self.betas, self.eps = betas, eps
+        super().__init__(lr, l1, l2, groups)
 
     def rule(self) -> Rule:
         return Rule(Map(_adam, (*self.betas, self.eps)), 2, Map(_adam_corrections, self.betas))
@@ -129,10 +127,7 @@ def _adam(
 class AdamW(Optimizer):
     """Adam, after shrinking each weight by lr * weight_decay of itself."""
 
-    CHECKS: ClassVar = _checks(Adam, weight_decay=NOT_NEGATIVE)
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
+    CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
 
     def __init__(
         self,
@@ -145,7 +140,8 @@ class AdamW(Optimizer):
         l2: float = 0.0,
         groups: Groups = None,
     ) -> None:
-        super().__init__(lr, groups, betas=betas, eps=eps, weight_decay=weight_decay, l1=l1, l2=l2)
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        super().__init__(lr, l1, l2, groups)
 
     def rule(self) -> Rule:
         scalars = Map(_adamw_factors, (self.weight_decay, *self.betas))
@@ -170,9 +166,6 @@ class AdaGrad(Optimizer):
     """
 
     CHECKS: ClassVar = _checks(lr_decay=NOT_NEGATIVE, initial=NOT_NEGATIVE, eps=NOT_NEGATIVE)
-    lr_decay: float
-    initial: float
-    eps: float
 
     def __init__(
         self,
@@ -185,7 +178,8 @@ class AdaGrad(Optimizer):
         l2: float = 0.0,
         groups: Groups = None,
     ) -> None:
-        super().__init__(lr, groups, lr_decay=lr_decay, initial=initial, eps=eps, l1=l1, l2=l2)
+        self.lr_decay, self.initial, self.eps = lr_decay, initial, eps
+        super().__init__(lr, l1, l2, groups)
 
     def rule(self) -> Rule:
         return Rule(Map(_adagrad, (self.initial, self.eps)), 1, Map(_decayed, (self.lr_decay,)))
@@ -207,8 +201,6 @@ class AdaDelta(Optimizer):
     """Scales each gradient by the recent size of its updates over its own recent size."""
 
     CHECKS: ClassVar = _checks(rho=_FRACTION, eps=NOT_NEGATIVE)
-    rho: float
-    eps: float
 
     def __init__(
         self,
@@ -220,7 +212,8 @@ class AdaDelta(Optimizer):
         l2: float = 0.0,
         groups: Groups = None,
     ) -> None:
-        super().__init__(lr, groups, rho=rho, eps=eps, l1=l1, l2=l2)
+        self.rho, self.eps = rho, eps
+        super().__init__(lr, l1, l2, groups)
 
     def rule(self) -> Rule:
         return Rule(Map(_adadelta, (self.rho, self.eps)), 2)
