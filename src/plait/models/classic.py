@@ -1,7 +1,11 @@
 """AlexNet, VGG-16 and MobileNetV2. The last two have torchvision's parameter names."""
 
 from plait import nn, ops
+from plait.models.compact import padded_conv
 from plait.ops.checks import Tensor
+
+# MobileNetV2's stages after the first: channels, number of blocks, and the first block's stride.
+_STAGES = (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
 
 
 class Classifier(nn.Module):
@@ -53,9 +57,7 @@ def vgg16(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
 
 
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
-    conv = nn.Conv(
-        inputs, outputs, kernel, stride=stride, padding=kernel // 2, groups=groups, bias=False
-    )
+    conv = padded_conv(inputs, outputs, kernel, stride, groups)
     return nn.Sequential(conv, nn.BatchNorm(outputs), nn.ClippedReLU())
 
 
@@ -75,16 +77,9 @@ class InvertedResidual(nn.Module):
 
 
 def mobilenet_v2(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    """The head drops nothing; set `model.classifier[0].keep = 0.8` for the usual recipe."""
+    """The head's dropout is off; `model.classifier[0].keep = 0.8` gives the usual recipe."""
     features, inputs = [_unit(channels, 32, 3, 2), InvertedResidual(32, 16, 1, 1)], 16
-    for outputs, depth, stride in (
-        (24, 2, 2),
-        (32, 3, 2),
-        (64, 4, 2),
-        (96, 3, 1),
-        (160, 3, 2),
-        (320, 1, 1),
-    ):
+    for outputs, depth, stride in _STAGES:
         for n in range(depth):
             features.append(InvertedResidual(inputs, outputs, 1 if n else stride, 6))
             inputs = outputs

@@ -3,9 +3,14 @@
 from plait import nn
 
 
+def padded_conv(inputs: int, width: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv:
+    """It has no bias, since a batch norm follows."""
+    padding = kernel // 2
+    return nn.Conv(inputs, width, kernel, stride=stride, padding=padding, groups=groups, bias=False)
+
+
 def conv_bn(inputs: int, outputs: int) -> nn.Module:
-    conv = nn.Conv(inputs, outputs, 3, padding=1, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm(outputs), nn.ReLU())
+    return nn.Sequential(padded_conv(inputs, outputs, 3), nn.BatchNorm(outputs), nn.ReLU())
 
 
 def small(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:

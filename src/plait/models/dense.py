@@ -6,7 +6,7 @@ from plait.ops.checks import Tensor
 
 
 def autoencoder(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    """It gives back the size of its input where each side is 1 more than a multiple of 4."""
+    """The output has the input's size if each side is 1 more than a multiple of 4."""
     return nn.Sequential(
         nn.Neutral(channels, (16, 16, 16), 3),
         nn.Compression(48, (16, 16, 16), 3),
@@ -38,8 +38,7 @@ class UNet(nn.Module):
         for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
             x = up(x)
             # Pooling drops an odd side's last position.
-            missing = [
-                (0, full - half) for full, half in zip(skip.shape[2:], x.shape[2:], strict=True)
-            ]
+            sides = zip(skip.shape[2:], x.shape[2:], strict=True)
+            missing = [(0, wanted - found) for wanted, found in sides]
             x = merge(ops.concat([skip, ops.pad(x, missing)]))
         return self.head(x)

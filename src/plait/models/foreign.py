@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from plait.core.arrays import Array
 
-# A timm architecture whose parameters fit one of ours may still compute something else.
+# Only these count: another timm architecture may have the same parameters and compute otherwise.
 TIMM_NAMES = {
     "resnet18": "resnet18",
     "resnet34": "resnet34",
@@ -13,7 +13,7 @@ TIMM_NAMES = {
     "vgg16": "vgg16",
     "mobilenetv2_100": "mobilenet_v2",
 }
-# The first name that a state dict has tells its network.
+# The first of these names that a state dict has tells which network it is for.
 _MARKS = {
     "layer1.0.conv3.weight": "resnet50",
     "layer3.5.conv1.weight": "resnet34",
@@ -46,7 +46,7 @@ _BLOCK = {
 
 
 def with_our_names(state: Mapping[str, Array]) -> dict[str, Array]:
-    """Ours are torchvision's. The prefixes of PyTorch's wrappers are dropped."""
+    """Renames timm's parameters to torchvision's, and drops prefixes such as "module."."""
     plain = {re.sub(r"^((module|model|_orig_mod)\.)+", "", name): x for name, x in state.items()}
     renamed, is_mobilenet = {}, "conv_stem.weight" in plain
     for name, array in plain.items():
@@ -62,9 +62,8 @@ def _mobilenet_layer(layer: str) -> str:
     if not (match := re.fullmatch(r"blocks\.([0-6])\.(\d)\.(\w+)", layer)):
         return _MOBILENET.get(layer, layer)
     number = _STAGE_STARTS[int(match[1])] + int(match[2])
-    return (
-        f"features.{number}.conv.{(_BLOCK if number > 1 else _FIRST_BLOCK).get(match[3], match[3])}"
-    )
+    names = _BLOCK if number > 1 else _FIRST_BLOCK
+    return f"features.{number}.conv.{names.get(match[3], match[3])}"
 
 
 def recognized(state: Mapping[str, Array]) -> str | None:

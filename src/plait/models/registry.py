@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from plait.core import options
 from plait.core.errors import InvalidArgument
@@ -46,9 +47,9 @@ _MODELS = {
         takes_any_size=False,
     ),
     "resnet9": _Family(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
-    "resnet18": _Family(resnet.resnet18),
-    "resnet34": _Family(resnet.resnet34),
-    "resnet50": _Family(resnet.resnet50),
+    "resnet18": _Family(partial(resnet.ResNet, depths=(2, 2, 2, 2))),
+    "resnet34": _Family(partial(resnet.ResNet, depths=(3, 4, 6, 3))),
+    "resnet50": _Family(partial(resnet.ResNet, depths=(3, 4, 6, 3), bottleneck=True)),
     "alexnet": _Family(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
     "vgg16": _Family(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
     "mobilenet_v2": _Family(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
@@ -100,7 +101,7 @@ def takes_any_size(name: str) -> bool:
 
 
 def _layers(model: Module) -> int:
-    """A checksum of their names and kinds. Those that do nothing in inference are left out."""
+    """A checksum of the layers' names and kinds, without those that do nothing in inference."""
     layers = (
         (name, x) for name, x in walk(model) if callable(x) and not isinstance(x, Random | Identity)
     )

@@ -1,13 +1,9 @@
 """Residual networks for 224x224 images, with torchvision's parameter names."""
 
-from collections.abc import Sequence
-
 from plait import nn, ops
+from plait.core.layout import Shape
+from plait.models.compact import padded_conv
 from plait.ops.checks import Tensor
-
-
-def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
-    return nn.Conv(inputs, outputs, kernel, stride=stride, padding=kernel // 2, bias=False)
 
 
 class Block(nn.Module):
@@ -21,11 +17,11 @@ class Block(nn.Module):
             shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
         self.depth = len(shapes)
         for n, shape in enumerate(shapes, 1):
-            setattr(self, f"conv{n}", _conv(*shape))
+            setattr(self, f"conv{n}", padded_conv(*shape))
             setattr(self, f"bn{n}", nn.BatchNorm(shape[1]))
         self.downsample = None
         if stride > 1 or inputs != self.outputs:
-            projection = _conv(inputs, self.outputs, 1, stride)
+            projection = padded_conv(inputs, self.outputs, 1, stride)
             self.downsample = nn.Sequential(projection, nn.BatchNorm(self.outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -36,10 +32,12 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
+    """`depths` has the number of blocks in each of the four stages."""
+
     def __init__(
-        self, depths: Sequence[int], bottleneck: bool, classes: int, channels: int
+        self, classes: int, channels: int, size: Shape, depths: Shape, bottleneck: bool = False
     ) -> None:
-        self.conv1, self.bn1 = _conv(channels, 64, 7, 2), nn.BatchNorm(64)
+        self.conv1, self.bn1 = padded_conv(channels, 64, 7, 2), nn.BatchNorm(64)
         inputs = 64
         for stage, depth in enumerate(depths):
             blocks = []
@@ -54,15 +52,3 @@ class ResNet(nn.Module):
         for stage in range(1, 5):
             x = getattr(self, f"layer{stage}")(x)
         return self.fc(ops.reshape(ops.global_avg_pool(x), x.shape[:2]))
-
-
-def resnet18(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    return ResNet((2, 2, 2, 2), False, classes, channels)
-
-
-def resnet34(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    return ResNet((3, 4, 6, 3), False, classes, channels)
-
-
-def resnet50(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
-    return ResNet((3, 4, 6, 3), True, classes, channels)
