@@ -138,7 +138,7 @@ def empty(shape: Shape, dtype: DType, strides: Strides, what: str) -> Array:
 
 
 def maker(shape: Shape, dtype: DType, strides: Strides) -> Callable[[str], Array]:
-    """`empty`, with all that does not change from call to call worked out."""
+    """A quick `empty` for one layout. The function takes only `what`, for its error."""
     size = dtype.itemsize
     nbytes, steps = math.prod(shape) * size, [(stride or 1) * size for stride in strides]
     if nbytes > 4096:

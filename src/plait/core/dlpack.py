@@ -25,7 +25,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _Opened:
-    """Exports a tensor, and first shows its DLTensor to `look`. That is the importer's own copy."""
+    """Exports a tensor, and first lets `look` check or edit the importer's own DLTensor."""
 
     def __init__(self, source: Any, look: Callable[[int], None]) -> None:
         self._source, self._look = source, look

@@ -7,7 +7,7 @@ class Error(Exception):
     """Base class of every error that Plait raises on purpose."""
 
     def __str__(self) -> str:
-        """Names of files and classes reach the terminal in a traceback too."""
+        """Escapes control characters in names, since a traceback reaches the terminal too."""
         return printable(super().__str__())
 
 

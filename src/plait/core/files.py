@@ -12,7 +12,7 @@ from plait.core.errors import DataError, InvalidArgument
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
-    """Replaces `path` in one step. With `durable`, the content is on disk before it does."""
+    """Replaces `path` in one step. With `durable`, the content reaches the disk first."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:

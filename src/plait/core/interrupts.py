@@ -37,7 +37,7 @@ class Interrupts:
         self.__exit__()
 
     def deliver(self) -> None:
-        """Does what the signal would have done: by default KeyboardInterrupt, or the end."""
+        """Does what the signal would have done: by default, raise KeyboardInterrupt or exit."""
         if self.caught is not None:
             signal.raise_signal(self.caught)
 
@@ -54,7 +54,7 @@ def uninterrupted(*, enabled: bool = True) -> Iterator[Interrupts]:
 
 
 def contained(function: Callable[P, T]) -> Callable[P, T]:
-    """No context variable that it sets outlives it, even if Ctrl-C cuts a `with` block's exit."""
+    """Runs a function in a copy of the context, so that Ctrl-C leaves no context variable set."""
 
     @functools.wraps(function)
     def run(*arguments: P.args, **keywords: P.kwargs) -> T:

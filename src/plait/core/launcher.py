@@ -1,4 +1,4 @@
-"""Where this process stands in its job: by its launcher's variables, until a Mesh has asked MPI."""
+"""This process's rank in its job: from the launcher's variables, until a Mesh has asked MPI."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from_mpi = Answers()
 
 
 def _told(*names: str) -> int | None:
-    """Of a list of Slurm's, such as "3,4(x2)" for three hosts, the largest count."""
+    """The number in the first variable that has one. Of a Slurm list like "3,4(x2)", the most."""
     found = (re.findall(r"(?:^|,)([0-9]{1,9})", os.environ.get(name, "")) for name in names)
     return next((max(map(int, counts)) for counts in found if counts), None)
 
@@ -34,7 +34,7 @@ def ranks() -> int:
 
 
 def rank_on_this_host() -> int:
-    """Failing all else, the rank in the job, since most launchers give a host consecutive ones."""
+    """It falls back on the rank in the job, since most launchers give a host consecutive ranks."""
     found = (
         from_mpi.rank_on_this_host,
         _told("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"),

@@ -30,20 +30,17 @@ def usable_processors(root: Path = Path("/")) -> int:
 
 
 def own_processors(root: Path = Path("/")) -> int:
-    """The usable ones, but no more than this rank's share of those that its launcher has."""
+    """The usable processors, but at most this rank's share of its launcher's processors."""
     pool = min([os.cpu_count() or 1, *_quotas(root)])
     with suppress(AttributeError, OSError):
         pool = min(pool, len(os.sched_getaffinity(os.getppid())))
+    usable = usable_processors(root)
     ranks = launcher.ranks_on_this_host()
-    return (
-        min(usable_processors(root), max(pool // ranks, 1))
-        if ranks > 1
-        else usable_processors(root)
-    )
+    return min(usable, max(pool // ranks, 1)) if ranks > 1 else usable
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be filled without swapping, or the end of a container or a Slurm job."""
+    """Bytes that can be filled without swapping, or passing a container's or Slurm job's limit."""
     rooms = [psutil.virtual_memory().available]
     for folder in _cgroups(root, "memory"):
         for limit, use, prefix in _MEMORY:

@@ -34,7 +34,7 @@ def json_object(content: bytes, text: bytes) -> bytes:
 
 
 def onnx(content: bytes, text: bytes) -> bytes:
-    """In protobuf, a field may follow a whole message. The 6th of a model is its `doc_string`."""
+    """Appends the text as the model's `doc_string`, field 6. Protobuf allows a field at the end."""
     return content + bytes([6 << 3 | 2, len(text)]) + text
 
 
@@ -43,7 +43,7 @@ def _hash(content: bytes) -> bytes:
 
 
 class OutputFile:
-    """A file for `command` to write. Making this refuses one that must not be replaced.
+    """A file for `command` to write. The constructor refuses a file that must not be replaced.
 
     `inputs` has the real paths of the files that the command reads.
     """

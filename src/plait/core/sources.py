@@ -29,7 +29,7 @@ _AT_IMPORT = _stamps()
 
 @functools.cache
 def digest() -> str:
-    """Of all the source. If that has changed since it was imported, one that matches no other."""
+    """A hash of Plait's source; or a random one, if the source has changed since the import."""
     total = hashlib.sha256(f"{platform.python_version()} {np.__version__}".encode())
     with suppress(OSError):
         for path in sorted(map(Path, _AT_IMPORT)):

@@ -14,12 +14,12 @@ from plait.ops.ranks.transfer import Group
 
 
 def agree_on(who: str, groups: Sequence[Any], tensors: dict[str, Any], **settings: Any) -> None:
-    """Comes before every other check, so that those then fail on all ranks or on none."""
+    """Checks that all ranks have like arguments. Later checks then fail on all ranks or on none."""
     for group in groups:
         if not isinstance(group, Group):
             raise InvalidArgument(f"{who}: group is {group!r}; expected one such as mesh.world")
     if (now := trace.active()) and now.is_for_a_cache:
-        return  # The other ranks may have theirs already. Its first run compares the plans.
+        return  # Other ranks may have this plan cached. The plans are compared when they run.
     described = [f"{name} {_described(x)}" for name, x in tensors.items()]
     agree(who, groups, ", ".join(described + [f"{k}={x!r}" for k, x in settings.items()]))
 
@@ -67,7 +67,7 @@ def all_to_all(
 def broadcast(
     x: Tensor, *, group: Group, root: int = 0, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
-    """The x of rank `root`. The others' only give its shape and type."""
+    """The x of rank `root`. On the other ranks, x only gives the shape and type."""
     agree_on("broadcast", [group], {"x": x}, root=root)
     op = collectives.Broadcast(group, options.integer("broadcast", "root", root, 0, group.size - 1))
     return call(op, x, out=out, blend=blend)

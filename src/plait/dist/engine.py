@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 from plait.core.errors import CommError
 from plait.core.extras import require
 
-# Seconds between polls: while kernels run, and at most while a rank waits. More frequent
-# ones slow the kernels by more than they gain.
+# Seconds between polls while kernels run, and the longest sleep of a rank that waits. More
+# frequent polls slow the kernels by more than they gain.
 _BETWEEN_POLLS, _LONGEST_NAP = 2e-3, 1e-3
 _SPINNING = 2e-3
 _POLLS_AT_ONCE = 4
@@ -81,7 +81,8 @@ class Engine:
                 # Cancelling may fail, and a request keeps its array alive for MPI to write to.
                 self._abandoned.append(request)
                 with suppress(self.mpi.Exception):
-                    request and self._is_running() and request.Cancel()
+                    if request and self._is_running():
+                        request.Cancel()
             self._pending.clear()
 
     def start(self, post: Callable[[], list[Any]]) -> int:
@@ -100,9 +101,10 @@ class Engine:
                 if (waited := time.monotonic() - began) > timeout:
                     self.give_up(who, timeout)
                 # Ranks may outnumber the processors.
-                os.sched_yield() if waited < _SPINNING else time.sleep(
-                    min(waited / 500, _LONGEST_NAP)
-                )
+                if waited < _SPINNING:
+                    os.sched_yield()
+                else:
+                    time.sleep(min(waited / 500, _LONGEST_NAP))
         except KeyboardInterrupt:
             self.abandon(f"{who} was interrupted")
             raise
@@ -126,7 +128,7 @@ class Engine:
                         self._has_work.clear()
 
     def _end_the_job_on_failure(self) -> None:
-        """A rank that just left would wait in MPI_Finalize, and the others would wait for it."""
+        """Aborts the job on an error. A plain exit would hang in MPI_Finalize, and so the job."""
         show = sys.excepthook
 
         def hook(*error: Any) -> None:
@@ -139,7 +141,7 @@ class Engine:
     def abort(self, status: int) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
-        time.sleep(0.1)  # The launcher passes the output on.
+        time.sleep(0.1)  # Gives the launcher time to pass the output on.
         with self._lock:
             if self._is_running():
                 self.mpi.COMM_WORLD.Abort(status)

@@ -76,9 +76,8 @@ def _gather_and_multiply(
 ) -> Sequence[Value]:
     every, rows, width, experts, hidden, columns = sizes = _padded(x, w)
     sharding = Sharding(groups[0].size, groups[1].size, by_tokens, experts, rows, width)
-    fits = (
-        all(sizes) and every == sharding.scattered_shape[0] and hidden == sharding.gathered_shape[2]
-    )
+    expected = sharding.scattered_shape[0], sharding.gathered_shape[2]
+    fits = all(sizes) and (every, hidden) == expected
     rule = f"{'(E, C / tp, H)' if by_tokens else '(E, C, H / tp)'} and (E / ep, H, M / tp)"
     _check(who, x, w, fits, rule, groups)
     op = AlltoallAllgatherBmm(*groups, sharding, activation)
@@ -127,14 +126,10 @@ def _multiply_and_scatter(
     experts, rows, depth, *matrices, hidden = sizes
     own = (rows // (ep * tp), hidden) if by_tokens else (rows // ep, hidden // tp)
     sharding = Sharding(ep, tp, by_tokens, experts, *own)
-    fits = (
-        all(sizes)
-        and matrices == [experts, depth]
-        and sharding.gathered_shape[1:] == (rows, hidden)
-    )
-    rule = (
-        f"(L, ep C, M / tp) and (L, M / tp, H), with {'C' if by_tokens else 'H'} a multiple of tp"
-    )
+    divides = sharding.gathered_shape[1:] == (rows, hidden)
+    fits = all(sizes) and matrices == [experts, depth] and divides
+    divided = "C" if by_tokens else "H"
+    rule = f"(L, ep C, M / tp) and (L, M / tp, H), with {divided} a multiple of tp"
     _check(who, x, w, fits, rule, groups)
     op = BmmReducescatterAlltoall(*groups, sharding, bias is not None)
     return record(op, x, w, *_bias(who, x, bias, experts, sharding.width))

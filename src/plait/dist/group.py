@@ -72,7 +72,7 @@ class MpiGroup(Transport):
 
     @contextmanager
     def _run(self, claim: bytes, confirms: bool) -> Iterator[None]:
-        """Ranks plan at different times, as their caches decide. So each run compares the plans."""
+        """Each run compares the ranks' plans, since their caches make them plan at other times."""
         with self._alone("a plan"):
             _compare("a plan", [self], claim)
             earlier = set(self.pending)
@@ -129,12 +129,12 @@ def _text(claim: Array) -> str:
 
 
 def agree(who: str, groups: Sequence[Group], what: str) -> None:
-    """Raises one error on all ranks of the groups, innermost first, unless all say the same."""
+    """Raises the same error on all ranks unless all give one `what`. Inner groups come first."""
     _compare(who, groups, _claim(f"{who} {what}"))
 
 
 def gathered(who: str, group: Group, number: int, what: str = "") -> tuple[int, ...]:
-    """Every rank's number. It is a barrier too, and they must agree on `what`."""
+    """Every rank's number. It is a barrier too, and the ranks must agree on `what`."""
     if group.size == 1:
         return (number,)
     return tuple(_compare(who, [group], _claim(f"{who} {what}"), number).tolist())

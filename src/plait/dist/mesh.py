@@ -19,7 +19,7 @@ class Mesh:
     """The groups `expert`, `tensor` and `data` that this rank is in, and `world`.
 
     World rank = (data position * ep + expert position) * tp + tensor position. All ranks of
-    `comm`, by default the whole job, make it. One that waits `timeout` seconds gives up.
+    `comm`, by default the whole job, must make the mesh. A rank waits `timeout` seconds at most.
     """
 
     world: Group
@@ -99,7 +99,7 @@ class Mesh:
 
 
 def _copy(name: str, given: Any, default: Any, timeout: float, lock: threading.RLock) -> MpiGroup:
-    """Our messages must never meet the caller's."""
+    """A group on a copy of the communicator, so that our messages never mix with the caller's."""
     source, copies = default if given is None else given, []
     if not isinstance(source, engine().mpi.Intracomm) or not source:
         raise InvalidArgument(f"Mesh: {name} is {given!r}; expected an mpi4py communicator")
@@ -121,7 +121,7 @@ def _axis(world: MpiGroup, stride: int, size: int) -> MpiGroup:
 
 
 def _locate(world: MpiGroup) -> None:
-    """Asks MPI which ranks share this host. That blocks, so the ranks must just have met."""
+    """Asks MPI which ranks share this host. That blocks, so call it only right after `agree`."""
     mpi, answers = engine().mpi, launcher.from_mpi
     if engine().ranks == 1:
         return

@@ -38,8 +38,9 @@ class MixtureOfExperts(nn.Module):
     """Sends each token to `top_k` of its two-layer experts. Gives their mix, and a balance loss.
 
     The input is (N, features, ...), and each position is a token. The experts are divided over the
-    mesh's expert group, and their hidden units over its tensor group. Every `group_size` tokens, by
-    default all of a rank's, may give an expert `capacity` times its even share. The rest give 0.
+    mesh's expert group, and their hidden units over its tensor group. Out of every `group_size`
+    tokens, by default all of a rank's, an expert takes at most `capacity` times its even share.
+    For the tokens beyond that, it gives 0.
     """
 
     def __init__(
@@ -89,24 +90,19 @@ class MixtureOfExperts(nn.Module):
         if self.top_k > 1:
             gates = gates / ops.reduce(gates, "sum", axes=0)
         slots, holders = record_all(self._slots(tokens.shape[0]), choices)
-        y = ops.reshape(
-            record(TakeRows(self.top_k), _counted(tokens), holders, slots), (experts, -1, features)
-        )
+        y = _take_rows(tokens, self.top_k, holders, slots, experts)
         shared: dict[str, Any] = {"mesh": self.mesh, "shard": "tokens"}
         y, _, _ = alltoall_allgather_bmm(
             y, self.weight1, self.bias1, activation=self.activation, **shared
         )
         y = bmm_reducescatter_alltoall(y, self.weight2, **shared) + self.bias2[:, None]
-        y = ops.reshape(y, (-1, features))
-        answers = ops.reshape(
-            record(TakeRows(1), _counted(y), slots, holders), (self.top_k, -1, features)
-        )
+        answers = _take_rows(ops.reshape(y, (-1, features)), 1, slots, holders, self.top_k)
         mixed = cast(ops.reduce(wide(answers) * gates[..., None], "sum", axes=0), x.dtype)
         back = np.argsort(channels_last(len(x.shape))).tolist()
         return ops.transpose(ops.reshape(mixed, last.shape), back), self._balance(chances, picks)
 
     def _slots(self, tokens: int) -> AssignSlots:
-        """All ranks need as many as the one with the most tokens."""
+        """Every rank needs as many slots as the rank with the most tokens."""
         spread, experts = current_spread(), self.bias2.shape[0]
         most = spread.most(tokens) if spread else tokens
         length = self.group_size or most
@@ -124,9 +120,11 @@ class MixtureOfExperts(nn.Module):
         return ops.reduce(shares * ops.reduce(chances, "mean", axes=0), "sum") * chances.shape[1]
 
 
-def _counted(x: Value) -> Value:
+def _take_rows(x: Value, copies: int, indices: Value, inverse: Value, parts: int) -> Tensor:
+    """The result of `TakeRows`, as (parts, rows, features)."""
     spread = current_spread()
-    return spread.counted(x) if spread else x
+    rows = record(TakeRows(copies), spread.counted(x) if spread else x, indices, inverse)
+    return ops.reshape(rows, (parts, -1, x.shape[1]))
 
 
 def _part(count: int, group: Any) -> slice:
@@ -157,10 +155,8 @@ def _top(chances: Value, k: int) -> tuple[Value, Value]:
         choices.append(ops.reduce_positions(rest, "max", axes=1))
         picks.append(mapped(_one_hot, rest, experts, choices[-1][:, None]))
         rest = rest - picks[-1] * 2
-    first, second = (
-        ops.concat([part[None] for part in parts], axis=0) for parts in (choices, picks)
-    )
-    return first, second
+    stacked_choices = ops.concat([choice[None] for choice in choices], axis=0)
+    return stacked_choices, ops.concat([pick[None] for pick in picks], axis=0)
 
 
 def _one_hot(like: Term, expert: Term, choice: Term) -> Term:

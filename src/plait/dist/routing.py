@@ -20,9 +20,9 @@ from plait.graph.trace import record
 
 @dataclass(frozen=True)
 class AssignSlots(Host):
-    """From each token's choices as (k, tokens): the slot of each, and the choice in each slot.
+    """Takes the tokens' choices as (k, tokens). Gives each choice's slot, and each slot's choice.
 
-    Every run of `length` tokens has `capacity` slots of each expert. First choices get theirs
+    In every run of `length` tokens, each expert has `capacity` slots. First choices get slots
     before second ones, and earlier tokens before later ones. -1 means none.
     """
 
@@ -32,10 +32,8 @@ class AssignSlots(Host):
     capacity: int
 
     def infer(self, choices: Value) -> Sequence[Type]:
-        return [
-            Type((choices.size,), INT64),
-            Type((self.experts * self.runs * self.capacity,), INT64),
-        ]
+        slots = self.experts * self.runs * self.capacity
+        return [Type((choices.size,), INT64), Type((slots,), INT64)]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         (choices,), (slots, holders) = inputs, outputs
@@ -51,7 +49,7 @@ class AssignSlots(Host):
 class TakeRows(Host):
     """Row n is row `indices[n]` of x stacked `copies` times, or zeros for -1.
 
-    `inverse` undoes it.
+    `inverse` has the indices that move the rows back, for the gradient.
     """
 
     copies: int
@@ -67,8 +65,5 @@ class TakeRows(Host):
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         x, indices, inverse = node.inputs
         stacked = record(TakeRows(1), *grads, inverse, indices)
-        return [
-            record(views.Sum((0,)), views.reshape(stacked, (self.copies, *x.shape))),
-            None,
-            None,
-        ]
+        dx = record(views.Sum((0,)), views.reshape(stacked, (self.copies, *x.shape)))
+        return [dx, None, None]
