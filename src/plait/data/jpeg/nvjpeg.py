@@ -32,7 +32,7 @@ class Job(NamedTuple):
 
 
 def suits(gpu: Gpu, structure: Structure, image: JpegImageFile) -> bool:
-    """Only the common kinds do. On others, nvJPEG fails, has other colours, or is slower."""
+    """Whether nvJPEG should decode it. On unusual files it fails, has other colours or is slow."""
     sampling = [layer[:3] for layer in image.layer]
     if gpu.torch.version.hip or sampling not in _SAMPLINGS:
         return False

@@ -17,8 +17,8 @@ _SHARE_AT_THE_ENDS = 0.8
 class Picture(NamedTuple):
     """`values` is (H, W, C), of the file's own type. `size` is the file's, upright.
 
-    `extra` tells of the bands after grey or RGB. "alpha" is transparency. "marked" is a TIFF's
-    band that is marked so, which programs also do with infrared. "data" is not marked.
+    `extra` describes the bands after grey or RGB: "alpha" for transparency, "marked" for a TIFF's
+    band that is marked as transparency but may be infrared, and "data" for unmarked bands.
     """
 
     values: Array
@@ -42,12 +42,9 @@ def flattened(picture: Picture, alpha: str | None, keeps_bands: bool) -> Array:
     values, extra = picture.values, picture.extra
     has_last = values.shape[2] in (2, 4)
     if alpha == "band":
-        has_none = values.shape[2] in (1, 3)
-        return (
-            np.dstack([values, np.full_like(values[..., 0], _opaque(values))])
-            if has_none
-            else values
-        )
+        if values.shape[2] not in (1, 3):
+            return values
+        return np.dstack([values, np.full_like(values[..., 0], _opaque(values))])
     if alpha is None and extra != "alpha" and (keeps_bands or not extra):
         return values
     if has_last and (alpha == "blend" or (alpha is None and not picture.has_data_bands)):
@@ -70,7 +67,7 @@ def fits(own: int, channels: int) -> bool:
 
 
 def with_channels(values: Array, channels: int) -> Array:
-    """For (H, W, C), which `fits`."""
+    """Converts (H, W, C) between grey and colour. The two counts must pass `fits`."""
     own = values.shape[-1]
     if own == channels:
         return values

@@ -13,7 +13,7 @@ from plait.data.pixels.masks import MAX_CLASSES, MaskNote
 
 # JPEG's ringing goes this far from black and white.
 _RINGING = 48
-# Values up to this are the numbers of classes, however they lie.
+# Masks with no value above this hold class numbers, and never count as having soft edges.
 _NUMBERS = 16
 _FEW_SHADES, _MANY_SHADES = 3, 8
 _EDGES = 4
@@ -37,9 +37,8 @@ def two_levels(
     solid = {code for note in notes if note.values != [0, 1] for code in note.solid}
     ends = [code for note in drawn or notes for code in note.ends]
     near = masks.NEAR if is_lossy else _RINGING if is_noisy else 0
-    levels = masks.levels(
-        np.array([*solid, *[x for x in ends if x in solid] * len(solid)]), near=near
-    )
+    weighted = [*solid, *[x for x in ends if x in solid] * len(solid)]
+    levels = masks.levels(np.array(weighted), near=near)
     if len(levels) == 1 and ends:  # Thin lines are solid nowhere.
         levels.append(ends[masks.distance(np.array(ends), np.array(levels)).argmax()])
     levels = levels or masks.levels(np.array(ends), near=2 * _RINGING)
@@ -55,19 +54,16 @@ def two_levels(
     if options.task:
         return None
     cause = f"the masks have {len(values)} values, most only at edges, as after smooth resizing"
-    raise refusal(
-        origin, cause, *_snapping(levels), ("for a class of each", {"task": SEGMENTATION})
-    )
+    each: Choice = "for a class of each", {"task": SEGMENTATION}
+    raise refusal(origin, cause, *_snapping(levels), each)
 
 
 def _has_ringing(values: Collection[int], solid: set[int]) -> bool:
-    """Whether white has noise as black has. The numbers of classes lie near black alone."""
-    dark, bright = (
-        {x for x in values if 0 <= abs(x - end) <= _RINGING and 0 <= x < 256} for end in (0, 255)
-    )
-    is_faint = (
-        len(dark) + len(bright) == len(values) and len(dark & solid) == len(bright & solid) == 1
-    )
+    """Whether values scatter near both black and white. Class numbers lie near black alone."""
+    dark = {x for x in values if 0 <= x <= _RINGING}
+    bright = {x for x in values if 255 - _RINGING <= x <= 255}
+    are_at_ends = len(dark) + len(bright) == len(values)
+    is_faint = are_at_ends and len(dark & solid) == len(bright & solid) == 1
     has_tails = len(bright) > _MANY_SHADES and len(bright & solid) > 1 and solid <= dark | bright
     return (is_faint and len(bright) > 1 and len(dark) > 1) or (has_tails and 254 in solid)
 
@@ -77,9 +73,8 @@ def _has_soft_edges(notes: Sequence[MaskNote], values: set[int], solid: set[int]
     thin, on_slopes = np.sum([note.thin for note in notes], 0).tolist()
     pixels, shades = sum(note.size[0] * note.size[1] for note in notes), values - solid
     is_few = len(shades) < _FEW_SHADES or 2 * len(shades) < len(solid)
-    return (
-        bool(solid) and not is_few and max(values) > _NUMBERS and pixels > 2 * thin < 6 * on_slopes
-    )
+    is_sloping = pixels > 2 * thin < 6 * on_slopes
+    return bool(solid) and not is_few and max(values) > _NUMBERS and is_sloping
 
 
 def _pure(code: int) -> int:
@@ -90,9 +85,8 @@ def _pure(code: int) -> int:
 
 def _snapping(codes: Collection[int]) -> list[Choice]:
     names = [masks.name_of(code) for code in sorted(codes)[:_NUMBERS]]
-    return [("to give each pixel the nearest of these classes", {"mask_values": names})] * (
-        len(names) > 1
-    )
+    choice: Choice = "to give each pixel the nearest of these classes", {"mask_values": names}
+    return [choice] if len(names) > 1 else []
 
 
 def too_many(origin: object, count: str, notes: Sequence[MaskNote]) -> DataError:

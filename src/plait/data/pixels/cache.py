@@ -1,7 +1,7 @@
 """Decoding a list of files once, and keeping the pixels on disk for later epochs and runs.
 
-A pack is the pixels of the first files, as many as there is room for; then JSON about every file;
-then that text's length and checksum. Whatever a pack lacks is decoded again when it is needed.
+A *pack* is a file with the pixels of as many images as there is room for, then JSON about every
+image, then that text's length and checksum. What a pack lacks is decoded again when it is needed.
 """
 
 from __future__ import annotations
@@ -69,12 +69,10 @@ class DecodedFiles(Generic[N]):
         path = settings.current().cache.folder / "images" / f"{self._key(kind.__name__)}.pack"
         if not self._reopen(path):
             self._decode_all(path)
-        sizes = [self._bytes(entry) for entry in self.entries]
+        area = math.prod(frame.size)
+        sizes = (area * x.channels * np.dtype(x.dtype).itemsize for x in self.entries)
         self._starts = [0, *itertools.accumulate(sizes)]
         self.notes: list[N] = [entry.note and kind(*entry.note) for entry in self.entries]
-
-    def _bytes(self, entry: Entry) -> int:
-        return math.prod(self._frame.size) * entry.channels * np.dtype(entry.dtype).itemsize
 
     def _key(self, kind: str) -> str:
         about = sources.digest(), PIL.__version__, self._frame, kind
@@ -155,7 +153,7 @@ class DecodedFiles(Generic[N]):
         return False
 
     def pixels_of(self, rows: Sequence[int]) -> list[Array]:
-        """For rows that have no problem."""
+        """The pixels of these files, whose entries must have no problem."""
         found = {row: self._unpacked(row) for row in rows}
         if lacking := [row for row, pixels in found.items() if pixels is None]:
             threads = settings.current().threads
@@ -200,7 +198,7 @@ def _make_room(folder: Path, wanted: int) -> int:
     used = sum(size for _, size, _ in packs)
     limit = min(MAX_BYTES, (shutil.disk_usage(folder).free + used) // 2)
     for moment, size, pack in packs:
-        # A fresh one is likely another split of the same data set.
+        # A recent pack is likely another split of the same data set, so it stays.
         if used + wanted > limit and time.time() - moment > _ABANDONED_AFTER:
             pack.unlink(missing_ok=True)
             used -= size

@@ -20,7 +20,7 @@ _NO_DATA = 1e30
 
 
 class Note(NamedTuple):
-    """Of a file: its own size, the kind and range of its values, and its two hashes."""
+    """A file's own size, the kind and range of its values, and its two hashes."""
 
     size: tuple[int, int]
     kind: str = BYTES
@@ -50,30 +50,26 @@ class Frame:
                 is_whole = picture.values.shape[:2] == picture.size
                 own = identity.of_picture((picture if is_whole else pictures.read(file)).values)
                 file.seek(0)
-                note = note._replace(
-                    hashes=(own, identity.shortened(hashlib.file_digest(file, "sha256")))
-                )
+                of_file = identity.shortened(hashlib.file_digest(file, "sha256"))
+                note = note._replace(hashes=(own, of_file))
             return self.fitted(values), note
 
     def fitted(self, values: Array) -> Array:
-        """For (H, W, C)."""
+        """Resizes values of (H, W, C) to the frame."""
         stored = values.astype(stored_type(values.dtype), copy=False)
         if stored.shape[:2] == self.size and self.crop in (None, 1):
             return stored
         if stored.dtype == np.uint8 and stored.shape[2] == 3:
             return np.asarray(self.resized(Image.fromarray(stored)))
-        planes = np.moveaxis(
-            stored if stored.dtype == np.uint8 else stored.astype(np.float32), 2, 0
-        )
-        fitted = np.dstack([np.asarray(self.resized(Image.fromarray(x))) for x in planes])
-        return (
-            np.rint(fitted).clip(0, 65535).astype(np.uint16)
-            if stored.dtype == np.uint16
-            else fitted
-        )
+        source = stored if stored.dtype == np.uint8 else stored.astype(np.float32)
+        planes = map(Image.fromarray, np.moveaxis(source, 2, 0))
+        fitted = np.dstack([np.asarray(self.resized(plane)) for plane in planes])
+        if stored.dtype == np.uint16:
+            fitted = np.rint(fitted).clip(0, 65535).astype(np.uint16)
+        return fitted
 
     def fitted_exactly(self, values: Array) -> Array:
-        """For whole numbers of (H, W), which must not be mixed."""
+        """Resizes a mask of (H, W) by nearest neighbours, so that no values are mixed."""
         image = Image.fromarray(values if values.dtype == np.uint8 else values.astype(np.int32))
         return np.asarray(self.resized(image, "nearest"))
 

@@ -17,14 +17,14 @@ from plait.data.pixels.masks import COLOUR, MAX_CLASSES, NEAR, MaskNote, code_of
 # The label of a pixel that is neither learned nor scored.
 IGNORED = 255
 _VOID = 255
-# Values up to this are taken for the numbers of classes, even if many numbers are missing.
-# A lone grey above the second may be a dark colour.
+# Values below _SMALL are taken for class numbers, even if many numbers are missing. With only two
+# such values the limit is _SMALL_ALONE, since a lone grey above it may be a dark colour.
 _SMALL, _SMALL_ALONE = 40, 16
 
 
 @dataclass(frozen=True)
 class Legend:
-    """`codes` has each class's, in order. With `snaps`, other values go to the nearest of those.
+    """`codes` has each class's code, in order. With `snaps`, other values go to the nearest class.
 
     Palette files are read by their indices if `by_index`, and otherwise by their colours.
     """
@@ -44,7 +44,7 @@ class Legend:
         return bool(self.ignored) or (self.snaps and len(self.codes) > 2)
 
     def labels(self, stored: Array, note: MaskNote) -> Array:
-        """For a mask as it was decoded."""
+        """The label of each pixel of a decoded mask."""
         present = np.arange(256) if stored.dtype == np.uint8 else masks.distinct(stored)
         codes = present
         if note.palette and not self.by_index:
@@ -82,7 +82,7 @@ def _values(note: MaskNote, by_index: bool) -> list[int]:
 def decided(
     origin: object, notes: Sequence[MaskNote], options: Options, known: Collection[str] = ()
 ) -> Legend:
-    """`known` has a trained model's classes, and then `options.ignore` what that ignored."""
+    """`known` has a trained model's classes. `options.ignore` then has the values it ignored."""
     palette = {pair[0]: pair[1] for note in notes for pair in note.palette or ()}
     if any(palette[index] != code for note in notes for index, code in note.palette or ()):
         palette = {}  # Each file has its own order of colours.
@@ -98,16 +98,13 @@ def decided(
     theirs = {code for name in known if (code := code_of(name)) is not None}
     is_exact = all(not note.is_lossy and note.values for note in notes)
     is_settled = by_index or (is_exact and values <= theirs | ignored)
-    if not is_settled and (
-        two := blurring.two_levels(origin, notes, values - ignored, is_exact, options)
-    ):
+    unclear = values - ignored
+    two = None if is_settled else blurring.two_levels(origin, notes, unclear, is_exact, options)
+    if two:
         if len(theirs) == 2:
-            own = np.array(sorted(theirs))
-            two = (
-                tuple(own.tolist())
-                if masks.distance(np.array(two), own).min(1).max() <= 2 * NEAR
-                else two
-            )
+            own = tuple(sorted(theirs))
+            if masks.distance(np.array(two), np.array(own)).min(1).max() <= 2 * NEAR:
+                two = own
         return Legend(two, tuple(sorted(ignored)), snaps=True)
     if options.ignore is None:
         is_grey = all(code < COLOUR for code in palette.values())
@@ -117,16 +114,15 @@ def decided(
     if len(codes) > MAX_CLASSES:
         raise blurring.too_many(origin, str(len(codes)), notes)
     if not codes:
-        raise refusal(
-            origin, "every pixel of the masks is ignored", ("to use them", {"ignore": NONE})
-        )
+        cause = "every pixel of the masks is ignored"
+        raise refusal(origin, cause, ("to use them", {"ignore": NONE}))
     return Legend(tuple(sorted(codes)), tuple(sorted(ignored & values)), by_index=by_index)
 
 
 def _asked(
     names: Sequence[str] | None, option: str, palette: dict[int, int], values: Collection[int]
 ) -> set[int]:
-    """A number may also be an index into the palette."""
+    """The codes of the values that an option names. A number may be an index into the palette."""
     found = set()
     for name in (name for name in names or () if name != NONE):
         if (code := code_of(name)) is None:
@@ -145,7 +141,7 @@ def _inferred(
     indices: dict[int, int],
     by_index: bool,
 ) -> set[int]:
-    """A negative value or 255, among the small numbers of two classes or more."""
+    """The values to ignore: 255 or negative ones, if two or more small class numbers occur too."""
     numbers = {code: indices.get(code, code) for code in values}
     odd = {code for code, n in numbers.items() if n == _VOID or n < 0}
     small = sorted(n for code, n in numbers.items() if code not in odd)

@@ -19,7 +19,7 @@ _LOOKED_AT_SIDE, _COMPARED_SIDE = 256, 48
 _EDGES_OF_LINES, _DARK_AROUND_LINES = 4, 0.85
 # An image is this much steeper at the edges of its mask than elsewhere.
 _STEEPER = 1.2
-# Neighbours that are less alike than this make no picture that a mask could follow.
+# An image whose neighbouring pixels correlate less than this is noise, with no shapes to follow.
 _LEAST_CORRELATION = 0.5
 
 
@@ -38,7 +38,7 @@ class Look(enum.Enum):
 
 
 class Fit(enum.Enum):
-    """How masks go with images: their edges are the images', or are not, or that cannot be told."""
+    """Whether masks' edges follow their images' edges. `MISSHAPEN` masks have other proportions."""
 
     FOLLOWS = enum.auto()
     STRAYS = enum.auto()
@@ -66,9 +66,8 @@ def look_of(path: Path) -> Look:
     if count == 1:
         return Look.BLANK if codes.max() < masks.COLOUR else Look.TINT
     is_few = count <= min(_FEW_VALUES, codes.size**0.5 / 2)
-    if not is_lossy and (
-        is_few or (count <= MAX_CLASSES and is_flat and 2 * len(note.solid) > count)
-    ):
+    is_solid = count <= MAX_CLASSES and is_flat and 2 * len(note.solid) > count
+    if not is_lossy and (is_few or is_solid):
         return Look.CRISP if is_flat else Look.GRAINY
     is_dark = is_lossy and not any(note.shades) and max(note.ends) < masks.NEAR
     is_lines = note.shades[0] > _DARK_AROUND_LINES * codes.size
@@ -77,7 +76,7 @@ def look_of(path: Path) -> Look:
 
 
 def fit_of(pairs: Sequence[tuple[Path, Path]]) -> Fit:
-    """For some images with their masks."""
+    """Judges by a few pairs of an image and its mask."""
     ratios, is_resized = [], False
     for image, mask in pairs:
         with suppress(DataError):

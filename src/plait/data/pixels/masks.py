@@ -21,17 +21,17 @@ from plait.data.pixels.frame import Frame
 
 MAX_CLASSES = 200
 COLOUR = 1 << 24
-# In a JPEG, a flat place varies by at most this, and levels this near each other are one.
+# In a JPEG, a flat area varies by at most _FLAT_IN_JPEG, and levels within NEAR count as one.
 _FLAT_IN_JPEG, NEAR = 10, 20
 _LEAST_FLAT = 6
 
 
 class MaskNote(NamedTuple):
-    """`values` is None if there are too many. `solid` has those that fill 3x3 pixels somewhere.
+    """What a mask holds. `values` is None if there are too many. `solid` ones fill a 3x3 square.
 
-    `ends` has the commonest dark code and the commonest bright one, and `shades` counts the pixels
-    near the one, between them, and near the other. `thin` counts the pixels that have no solid
-    value, and of those the ones on a slope. `palette` pairs indices with codes.
+    `ends` has the commonest dark code and the commonest bright one. `shades` counts the dark,
+    middling and bright pixels. `thin` counts the pixels that have no solid value, and how many of
+    them lie on a slope. `palette` pairs indices with codes.
     """
 
     size: tuple[int, int]
@@ -62,7 +62,7 @@ def whole(path: Path) -> Array:
 
 
 def read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Array | None, bool]:
-    """Its codes; or its indices, with the code of each. And whether its format blurs them."""
+    """Returns (codes, None, is_lossy), or for a palette file (indices, their codes, False)."""
     is_lossy = False
     if not (picture := tiff.read(file)):
         with pictures.open_image(file) as image:
@@ -109,13 +109,13 @@ def _codes(values: Array) -> Array:
 
 
 def distinct(codes: Array) -> Array:
-    """Masks have long runs, which need no sorting."""
+    """`np.unique`, but faster on masks, since it sorts only one value of each run."""
     flat = codes.ravel()
     return np.unique(np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]]))
 
 
 def colours(codes: Array) -> Array:
-    """As (..., 3)."""
+    """The red, green and blue of each code, as (..., 3)."""
     codes = np.asarray(codes, np.int32)[..., None]
     return np.where(codes < COLOUR, codes, codes >> np.array([16, 8, 0]) & 255)
 
@@ -147,17 +147,16 @@ def _commonest(codes: Array) -> int:
 
 
 def surveyed(codes: Array, is_lossy: bool = False) -> MaskNote:
-    """For (H, W)."""
+    """The note for a mask's codes of (H, W)."""
     values, light, inner = distinct(codes), _lightness(codes), codes[1:-1, 1:-1]
     least, most = _around(light, np.minimum), _around(light, np.maximum)
     if is_lossy:
         solid = levels(inner[most - least <= _FLAT_IN_JPEG], max(_LEAST_FLAT, codes.size // 500))
     else:
-        is_flat = (
-            least == most
-            if light is codes
-            else _around(codes, np.minimum) == _around(codes, np.maximum)
-        )
+        if light is codes:
+            is_flat = least == most
+        else:
+            is_flat = _around(codes, np.minimum) == _around(codes, np.maximum)
         solid = distinct(inner[is_flat])[: MAX_CLASSES + 2].tolist()
     is_thin = ~np.isin(inner, solid) if len(solid) < len(values) else np.zeros(inner.shape, bool)
     on_slopes = is_thin & (least < light[1:-1, 1:-1]) & (light[1:-1, 1:-1] < most)
@@ -177,7 +176,7 @@ def surveyed(codes: Array, is_lossy: bool = False) -> MaskNote:
 
 
 def levels(codes: Array, least: int = 1, near: int = NEAR) -> list[int]:
-    """The commonest of each cluster of codes that has `least` members, commonest first."""
+    """The commonest code of each cluster that has at least `least` members, commonest first."""
     values, counts = np.unique(codes, return_counts=True)
     found = list[int]()
     for _ in range(MAX_CLASSES + 1):

@@ -78,7 +78,7 @@ File: TypeAlias = Path | InMemory
 
 
 def in_memory(source: Image.Image | IO[bytes], unnamed: str) -> InMemory:
-    """An open file, from its start; or a file that has an image's pixels, upright."""
+    """The content of an open file, from its start; or a Pillow image, saved upright as a file."""
     name = str(getattr(source, "filename", "") or getattr(source, "name", "") or unnamed)
     with blaming(name):
         if not isinstance(source, Image.Image):
@@ -91,7 +91,7 @@ def in_memory(source: Image.Image | IO[bytes], unnamed: str) -> InMemory:
             raise Image.DecompressionBombError
         source.load()
         plain, file = _plain(upright(source.copy())), io.BytesIO()
-        # A new image has none of the notes that would turn it again.
+        # A new image has no EXIF data, which would turn it a second time.
         bare = Image.fromarray(np.asarray(plain))
         is_tiff = bare.mode in ("I", "F") or source.format == "TIFF"
         bare.save(file, "TIFF" if is_tiff else "PNG", compress_level=0)
@@ -100,7 +100,7 @@ def in_memory(source: Image.Image | IO[bytes], unnamed: str) -> InMemory:
 
 @contextmanager
 def opened(path: File) -> Iterator[io.BufferedReader]:
-    """Given a name instead, Pillow would map a plain TIFF, and scramble one on its side."""
+    """Pillow needs an open file: given a name, it maps a plain TIFF and scrambles a rotated one."""
     with blaming(path):
         if isinstance(path, InMemory):
             size = len(path.content)

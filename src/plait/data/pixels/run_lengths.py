@@ -17,7 +17,7 @@ _BLANK = "", "-1", "nan"
 
 
 class Runs(NamedTuple):
-    """Pixels are numbered along "rows" or down "columns". A piece is a class with (start, end)s."""
+    """Pixels are numbered along "rows" or down "columns". A piece is a class and its spans."""
 
     order: str
     pieces: list[tuple[str, Array]]
@@ -41,9 +41,8 @@ def are_rising(cells: Sequence[str]) -> bool:
 
 
 def are_runs(cells: Sequence[str], title: str) -> bool:
-    if not (some := _some(cells)) or not all(
-        _RUNS.fullmatch(x) and len(x.split()) % 2 == 0 for x in some
-    ):
+    some = _some(cells)
+    if not some or not all(_RUNS.fullmatch(x) and len(x.split()) % 2 == 0 for x in some):
         return False
     is_long = len(set(some)) == len(some) and max(len(cell.split()) for cell in some) >= 4
     is_titled = re.search("rle|encod|mask|annot|segment|pixels", title.lower()) is not None

@@ -31,15 +31,13 @@ class Scale(NamedTuple):
 
     def applied(self, values: Array, kind: str) -> Array:
         factor = self.factor(kind)
-        return (
-            values
-            if factor == 1
-            else np.multiply(values, factor, dtype=np.float64).astype(np.float32)
-        )
+        if factor == 1:
+            return values
+        return np.multiply(values, factor, dtype=np.float64).astype(np.float32)
 
 
 def white_of_range(low: float, high: float) -> float | None:
-    """Resizing and noise overshoot a little."""
+    """White for values in this range: 1, 255 or None. Resizing and noise overshoot a little."""
     if low > -0.25 and high < 1.5:
         return 1.0
     return 255.0 if high < 320 and low >= (-high / 4 if high > 100 else 0) else None
@@ -56,7 +54,7 @@ def _white_of(notes: Sequence[Note], kind: str) -> float | None:
 
 
 def measured(notes: Sequence[Note], model: Scale | None) -> Scale:
-    """From the training files. A model that has learned from deep files keeps their scale."""
+    """The scale of the training files. A model that has learned from deep files keeps its scale."""
     by_kind = {kind: [note for note in notes if note.kind == kind] for kind in (INTEGERS, FLOATS)}
     whites = {kind: _white_of(own, kind) for kind, own in by_kind.items() if own}
     if model and whites and model.white is None:
@@ -72,8 +70,7 @@ def measured(notes: Sequence[Note], model: Scale | None) -> Scale:
         whites = dict.fromkeys(whites, max(filter(None, whites.values())))
     usual = model or Scale()
     floats = whites.get(FLOATS) or usual.float_white
-    # Floats that count, as integers do, are the same data in another type.
-    integers = whites.get(INTEGERS) or (
-        floats if FLOATS in whites and floats > 1 else usual.integer_white
-    )
+    # Floats that go beyond 1 are taken for the same data as the integers, in another type.
+    fallback = floats if FLOATS in whites and floats > 1 else usual.integer_white
+    integers = whites.get(INTEGERS) or fallback
     return Scale(whites.get(INTEGERS) or whites.get(FLOATS) or 255.0, integers, floats)

@@ -79,7 +79,7 @@ def size_of(file: io.BufferedReader) -> tuple[int, int] | None:
 
 
 def read(file: io.BufferedReader) -> Picture | None:
-    """None where Pillow does as well."""
+    """None for another format, and for a TIFF that Pillow reads just as well."""
     with _opened(file) as tiff:
         if tiff is None:
             return None
@@ -90,22 +90,19 @@ def read(file: io.BufferedReader) -> Picture | None:
             page.photometric == _RGB and marks in ((), (_ALPHA,)) and samples == 3 + len(marks)
         )
         is_shallow = np.max(page.bitspersample) <= 8 and page.sampleformat == 1
-        if page.photometric > _RGB or (
-            is_plain and is_shallow and not stack and not tiff.is_bigtiff
-        ):
+        is_ordinary = is_plain and is_shallow and not stack
+        if page.photometric > _RGB or (is_ordinary and not tiff.is_bigtiff):
             return None
         size, source = _size(tiff), stack[0] if stack else page
-        if math.prod(size) > MAX_PIXELS or source.size > min(
-            _MAX_VALUES, MAX_BANDS * math.prod(size)
-        ):
+        pixels = math.prod(size)
+        if pixels > MAX_PIXELS or source.size > min(_MAX_VALUES, MAX_BANDS * pixels):
             raise ValueError(
                 f"its shape is {source.shape}; the limits are {MAX_PIXELS:,} pixels, {MAX_BANDS} "
                 f"bands and {_MAX_VALUES:,} values"
             )
         values = _decoded(file, page, stack)
-        extra = (
-            "marked" if is_marked else "data" if page.photometric == _RGB and samples > 3 else None
-        )
+        has_data = page.photometric == _RGB and samples > 3
+        extra = "marked" if is_marked else "data" if has_data else None
         if page.photometric == _WHITE_IS_ZERO:
             white = {"f": 1, "i": -1}.get(values.dtype.kind, 2**page.bitspersample - 1)
             values = values.copy()
@@ -134,7 +131,7 @@ def _decoded(file: io.BufferedReader, page: Any, stack: Any) -> Array:
 
 
 def _by_pillow(file: io.BufferedReader, page: Any, stack: object) -> Array:
-    """Pillow has decoders for the usual bands. tifffile needs a large package for the like."""
+    """For compressions that tifffile needs a large package for. Pillow does the usual bands."""
     from PIL import Image
 
     is_deep = page.samplesperpixel == 1 and page.dtype.str[1:] in ("u2", "i2", "i4", "f4")
