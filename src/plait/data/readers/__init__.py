@@ -1,1 +1,1 @@
-"""From files to a reading, which gives each of them a role. `decision.py` has the whole course."""
+"""From files to a *reading*, which gives each file a role. Start at `decision.py`."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +18,8 @@ from plait.data.readers.inventory import File, Folder
 from plait.data.readers.reading import WHOLE, Part, Reading
 from plait.data.readers.survey import Survey
 
+_IDX, _CIFAR = "IDX files", "CIFAR batches"
+
 
 class Stored(NamedTuple):
     """Files that are read together. `is_named` if their names say that they are a data set."""
@@ -26,13 +27,12 @@ class Stored(NamedTuple):
     layout: str
     files: list[File]
     is_named: bool
-    read: Callable[[Reading], None]
 
     @property
     def choice(self) -> Choice:
         first = self.files[0]
         own = " ".join(words.without_splits(first.name)) if len(self.files) > 1 else f"./{first}"
-        pattern = {"IDX files": "*idx*", "CIFAR batches": "*.bin"}.get(self.layout, own)
+        pattern = {_IDX: "*idx*", _CIFAR: "*.bin"}.get(self.layout, own)
         return f"for {listed(self.files, 2)}", {"labels": pattern}
 
 
@@ -40,47 +40,35 @@ def read_file(path: Path, options: Options) -> Reading | None:
     """None for a table that does not hold pixels."""
     file = File(Folder(path.parent), path.name)
     if cifar.is_batch(path.name):
-        return Reading("CIFAR batches", cifar.read([path], options))
+        return Reading(_CIFAR, cifar.read([path], options))
     if file.suffix not in (".npz", *cells.SUFFIXES):
-        raise DataError(
-            f"{path}: this is a file, but not a table or .npz; give the data set's folder"
-        )
-    if file.suffix != ".npz" and not pixel_rows.are_pixels(
-        tables.start_of(file, options.encoding)[0]
-    ):
+        cause = "this is a file, but not a table or .npz; give the data set's folder"
+        raise refusal(path, cause)
+    reading = _without_parts([file], options)
+    if file.suffix == ".npz":
+        reading.parts = npz.read(file.path, options, reading)
+        return reading
+    sample, rest = tables.start_of(file, options.encoding)
+    if not pixel_rows.are_pixels(sample):
         return None
-    reading = Reading(_layout([file]), {})
-    reading.parts = _parts(file, options, reading)
+    reading.parts = pixel_rows.read(file.path, sample, rest, options)
     return reading
 
 
 def candidates(survey: Survey) -> list[Stored]:
-    """The sources that could be the data set. A format that serves only as one goes first."""
+    """The sets of files that could be the data set. IDX and CIFAR files win over other arrays."""
     options, files = survey.options, survey.arrays
     if survey.asked_tables:
         files = [file for file in files if file in survey.asked_tables]
     elif options.labels:
         return []
-
-    def filling(parts: Callable[[], dict[str, Part]]) -> Callable[[Reading], None]:
-        return lambda reading: reading.parts.update(parts())
-
     if own := [file for file in files if idx.role_of(file.name)]:
-        read = functools.partial(idx.read_all, survey.root, own)
-        return [Stored("IDX files", own, True, filling(read))]
+        return [Stored(_IDX, own, True)]
     batches = [file for file in files if cifar.is_batch(file.name)]
     if batches and (not survey.inventory.images or any(f.suffix == ".bin" for f in batches)):
         by_folder = [[f for f in batches if f.folder is x] for x in {f.folder: 0 for f in batches}]
         by_folder = [own for own in by_folder if own[-1].suffix or own[0].suffix] or by_folder
-        return [
-            Stored(
-                "CIFAR batches",
-                own,
-                True,
-                filling(functools.partial(cifar.read, [f.path for f in own], options)),
-            )
-            for own in by_folder
-        ]
+        return [Stored(_CIFAR, own, True) for own in by_folder]
     files = [file for file in files if file not in batches]
     named = [file for file in files if _split_of(file)]
     families = defaultdict[object, list[File]](list)
@@ -90,18 +78,19 @@ def candidates(survey: Survey) -> list[Stored]:
     if len({_split_of(file) for file in named}) == len(named):
         groups = [named] if named else []
     rest = [file for file in files if survey.claims_labels(file)] or files
-    return [
-        Stored(_layout(own), own, bool(named), functools.partial(_fill, own, options))
-        for own in groups or [[file] for file in rest]
-    ]
+    return [Stored(_layout(own), own, bool(named)) for own in groups or [[file] for file in rest]]
 
 
 def read(survey: Survey, sources: Sequence[Stored]) -> Reading:
     if len(sources) > 1:
         cause = f"any of {listed(own.files[0] for own in sources)} could be the data set"
         raise refusal(survey.root.path, cause, *(own.choice for own in sources))
-    sources[0].read(reading := Reading(sources[0].layout, {}))
-    return reading
+    layout, files, _ = sources[0]
+    if layout == _IDX:
+        return Reading(layout, idx.read_all(survey.root, files))
+    if layout == _CIFAR:
+        return Reading(layout, cifar.read([file.path for file in files], survey.options))
+    return _from_files(files, survey.options)
 
 
 def _layout(files: Sequence[File]) -> str:
@@ -112,32 +101,35 @@ def _split_of(file: File) -> str | None:
     return words.split_in(file.stem) or words.split_in(file.folder.name)
 
 
-def _parts(file: File, options: Options, reading: Reading) -> dict[str, Part]:
-    if options.group_column not in (None, NONE):
-        reading.grouped_by = options.group_column
-    if file.suffix == ".npz":
-        return npz.read(file.path, options, reading)
-    return pixel_rows.read(file.path, *tables.start_of(file, options.encoding), options)
+def _without_parts(files: Sequence[File], options: Options) -> Reading:
+    groups = None if options.group_column == NONE else options.group_column
+    return Reading(_layout(files), {}, grouped_by=groups)
 
 
-def _fill(files: Sequence[File], options: Options, reading: Reading) -> None:
+def _from_files(files: Sequence[File], options: Options) -> Reading:
+    reading = _without_parts(files, options)
     for file in files:
         try:
-            own = _parts(file, options, reading)
+            if file.suffix == ".npz":
+                own = npz.read(file.path, options, reading)
+            else:
+                own = pixel_rows.read(file.path, *tables.start_of(file, options.encoding), options)
         except UnlabelledError as error:
             if _split_of(file) != words.TEST or len(files) == 1:
                 raise
             reading.leave([file], str(error).removeprefix(f"{file.path}: "))
             continue
-        for split, part in own.items():
-            if (split := (_split_of(file) or WHOLE) if split == WHOLE else split) in reading.parts:
+        for name, part in own.items():
+            split = (_split_of(file) or WHOLE) if name == WHOLE else name
+            if split in reading.parts:
                 cause = f"it and {reading.parts[split].origin.name} could each be the {split} split"
                 raise refusal(file.path, cause, ("to leave it out", {"exclude": f"./{file}"}))
             reading.parts[split] = part
+    return reading
 
 
 def without_ignored(part: Part, ignored: Sequence[str]) -> Part | None:
-    """Without the samples of these classes. None if that is all of them."""
+    """The part without the samples of the `ignored` classes. None if no sample is left."""
     if part.has_masks or isinstance(part.images, list):
         return part
     assert not isinstance(part.labels, list)

@@ -81,11 +81,8 @@ def _table(path: Path, found: Iterator[Row]) -> Iterator[Row]:
                 f"{path}: line {line} has {len(cells)} cells and the others {width}; a cell that "
                 "holds the separator needs quotes"
             )
-        if (
-            cells != sample[first].cells
-            or line == sample[first].line
-            or any(map(str.isdigit, cells))
-        ):
+        is_repeated_header = cells == sample[first].cells and line != sample[first].line
+        if not is_repeated_header or any(map(str.isdigit, cells)):
             yield Row(line, (cells + [""] * (width - len(cells)))[margin:])
 
 
@@ -136,14 +133,13 @@ def _objects(path: Path, whole: Any) -> list[Any]:
             return list(values[0])
         if sum(map(len, values)) == len({_cell(x) for own in values for x in own}):
             return [{"file": file, "label": key} for key, own in whole.items() for file in own]
-    return [
-        {"file": key} | (x if isinstance(x, dict) else {"label": x}) for key, x in whole.items()
-    ]
+    fields = {key: x if isinstance(x, dict) else {"label": x} for key, x in whole.items()}
+    return [{"file": key} | own for key, own in fields.items()]
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, list) and not any(isinstance(x, list | dict) for x in value):
         return "|".join(map(str, value))
-    return (
-        "" if value is None else "{...}" if isinstance(value, list | dict) else str(value).strip()
-    )
+    if isinstance(value, list | dict):
+        return "{...}"
+    return "" if value is None else str(value).strip()

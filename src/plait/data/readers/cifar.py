@@ -9,11 +9,9 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.core.files import read_bytes
 from plait.data.options import Options
 from plait.data.readers import text
 from plait.data.readers.reading import Part
-from plait.data.readers.text import check_fits
 
 _PIXELS = 3 * 32 * 32
 _BATCH = re.compile(r"(data_batch_\d+|test_batch|train|test)(\.bin)?")
@@ -48,7 +46,7 @@ def _part(paths: Sequence[Path], encoding: str | None) -> Part:
 
 
 def _records(path: Path, size: int, classes: int) -> Array:
-    content = read_bytes(path, lambda nbytes: check_fits(path, "it is read whole", nbytes))
+    content = text.read_whole(path)
     if not content or len(content) % size:
         raise DataError(f"{path}: it has {len(content):,} bytes; a CIFAR record has {size:,}")
     records = np.frombuffer(content, np.uint8).reshape(-1, size)

@@ -14,8 +14,10 @@ from plait.data.readers.reading import Labelling
 from plait.data.readers.roles import Roles
 from plait.data.readers.survey import Survey
 
-# A table of labels for fewer images than these may just seem to list them.
+# A table that lists fewer images than this may match their names only by chance.
 _FEW_ROWS = 4
+# A table and its column of labels, which is None for one-hot columns.
+_Column = tuple[Roles, int | None]
 
 
 class Classes:
@@ -41,7 +43,7 @@ class Classes:
         return self._without_clear_folders(by_folders)
 
     def _without_clear_folders(self, by_folders: Labelling) -> Labelling | None:
-        """In the order of how much each says."""
+        """Tries the other sources of classes, the most trustworthy first."""
         by_names = names.read(self._survey.root, self._images, self._options)
         tables = [own for own in self._tables if _may_lead(own)]
         if any(not own.table.header and own.agreeing(by_names.labels) for own in tables):
@@ -81,7 +83,7 @@ class Classes:
         raise survey.faults.get(file, DataError(f"{file.path}: it is no table of files and labels"))
 
     def _checked(self, weak: Labelling, what: str) -> Labelling:
-        """These are a weak sign of classes, so anything else that may have labels counts."""
+        """Folders and names are weak evidence, so a file that may have labels raises a doubt."""
         survey = self._survey
         claims = [f for f in survey.faults if survey.claims_labels(f) and f.suffix != ".txt"]
         if (others := claims + survey.annotations()) and self._options.task != CLASSIFICATION:
@@ -107,7 +109,9 @@ class Classes:
                 continue
             others = [own for own in family if _differs(own, found, is_series)]
             if is_most and (any(map(self._overrules, others)) or self._has_names(family[0], found)):
-                return _with_choice(self._from_tables(family), found.choice)
+                by_tables = self._from_tables(family)
+                by_tables.problem = by_tables.problem and _advised(by_tables.problem, found.choice)
+                return by_tables
             if others and self._options.task != CLASSIFICATION:
                 found.problem = self._rivalry(others[0], found, len(family) > 1)
         return self._extended(found)
@@ -119,10 +123,9 @@ class Classes:
 
     def _has_names(self, own: Roles, found: Labelling) -> bool:
         """Whether a table of labels has words for the folders' codes, or the model's own names."""
-        if (
-            not (own.is_sure and self._claims(own))
-            or (by_table := listed_labels.classes(own)).problem
-        ):
+        if not (own.is_sure and self._claims(own)):
+            return False
+        if (by_table := listed_labels.classes(own)).problem:
             return False
         theirs, ours = set(by_table.classes), set(found.classes)
         if self._known:
@@ -133,7 +136,7 @@ class Classes:
     def _rivalry(self, own: Roles, found: Labelling, has_kin: bool) -> DataError:
         by_table, column = listed_labels.classes(own), listed_labels.column_of(own)
         if by_table.problem and (own.is_sure or not own.rivals or len(own.flags) > 2):
-            return DataError(f"{by_table.problem}{advice([found.choice])}")
+            return _advised(by_table.problem, found.choice)
         theirs = [by_table.choice] if own.is_sure else own.choices(own.rivals)
         theirs = own.choices([column]) if has_kin and column is not None else theirs
         cause = (
@@ -159,12 +162,9 @@ class Classes:
         return self._extended(found, others, (first, listed_labels.column_of(first, likely)))
 
     def _extended(
-        self,
-        found: Labelling,
-        kin: Sequence[Roles] = (),
-        model: tuple[Roles, int | None] | None = None,
+        self, found: Labelling, kin: Sequence[Roles] = (), model: _Column | None = None
     ) -> Labelling:
-        """With the labels that tables give to other images, such as those of another split.
+        """Adds the labels that tables give to other images, such as those of another split.
 
         `model` is the table and the column that the labels so far came from.
         """
@@ -195,9 +195,9 @@ class Classes:
         return found
 
     def _continuation(
-        self, own: Roles, classes: Collection[str], model: tuple[Roles, int | None] | None
+        self, own: Roles, classes: Collection[str], model: _Column | None
     ) -> Labelling | None:
-        """None if it lacks the labels, as a competition's table of test images does."""
+        """The labels in a further table. None if it has none, as a competition's test table."""
         if model and model[0].table.header and own.table.header:
             first, column = model
             title = [] if column is None else [columns.plain(first.table.title(column))]
@@ -206,15 +206,15 @@ class Classes:
             is_new = own.titled is None or own.table.title(own.titled) not in first.table.header
             return listed_labels.classes(own) if own.is_stated and is_new else None
         likely = own.among(classes)
-        is_only = model is not None and len(own.telling) == 1 and self._claims(own)
-        if len(own.telling) == 1 and self._claims(own) and not model:
+        is_only = len(own.telling) == 1 and self._claims(own)
+        if is_only and not model:
             is_only = set(map(values.as_label, own.cells(own.telling[0]))) <= set(classes)
         is_fit = likely is not None or own.is_stated or is_only
         return listed_labels.classes(own, likely) if is_fit else None
 
 
 def _may_lead(own: Roles) -> bool:
-    """Not if it names few images, as a list of classes by their numbers may seem to."""
+    """Whether the table can be the main one. A numbered list of classes may seem to name images."""
     table = own.table
     near = {file.folder for file, _ in table.listed()}
     is_most = 2 * table.length >= sum(len(folder.images) for folder in near)
@@ -258,10 +258,8 @@ def _is_placeholder(own: Roles, more: Labelling, classes: Collection[str]) -> bo
     return is_blank and _split_of(own) == words.TEST and not more.problem
 
 
-def _with_choice(found: Labelling, other: Choice) -> Labelling:
-    if found.problem:
-        found.problem = DataError(f"{found.problem}{advice([other])}")
-    return found
+def _advised(problem: DataError, other: Choice) -> DataError:
+    return DataError(f"{problem}{advice([other])}")
 
 
 def _apart(own: Roles, other: Roles) -> Choice:

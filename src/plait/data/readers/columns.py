@@ -36,8 +36,10 @@ def titled(header: Sequence[str], names: Sequence[str], but: Collection[int] = (
     return next((n for n in found if n not in but), None)
 
 
-def called(header: Sequence[str], width: int, name: str) -> int | None:
+def called(header: Sequence[str], width: int, name: str | None) -> int | None:
     """The column that an option names: by its title, or by its number, from 1."""
+    if name is None:
+        return None
     if name in header:
         return header.index(name)
     if plain(name) and (column := titled(header, [plain(name)])) is not None:
@@ -92,7 +94,7 @@ def splits_of(path: Path, title: str, rows: Sequence[Row], column: int) -> list[
 
 
 def group_column(header: Sequence[str], rows: Sequence[Row], but: int | None) -> int | None:
-    """One that numbers patients or the like. Of several, the one with the largest groups."""
+    """The column of patient numbers or the like. Of several, the one with the largest groups."""
     found = {}
     for n, title in enumerate(header):
         own = words.letters(title)

@@ -1,7 +1,7 @@
 """Taking the one reading that explains a data set's files.
 
-The files are listed once. Masks, tables, folders and names each say how they would label the
-images. Options settle what they can, and what then stays unclear is refused.
+The files are listed once. Masks, tables, folders and names each offer a labelling of the images.
+The options choose among those, and a choice that stays unclear is refused.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _FEW_MASKS = 0.1
 
 
 def read(path: Path, options: Options, known: Collection[str] = ()) -> Reading:
-    """`known` has a trained model's classes, which tell the labels where the files do not."""
+    """`known` has a trained model's classes, which help to find the labels if the files do not."""
     if options.task in (MULTILABEL, REGRESSION):
         raise values.untrainable(path, options.task, "the task is given")
     if not os.path.lexists(path):
@@ -57,15 +57,14 @@ def read(path: Path, options: Options, known: Collection[str] = ()) -> Reading:
 
 
 def _from_one_table(path: Path, options: Options) -> Reading:
-    """Its folder may hold far more than the data set, so that is searched only if it must be."""
+    """The table's folder may hold far more, so it is searched only if a listed file is missing."""
     options = dataclasses.replace(options, labels=f"./{path.name}")
     survey = Survey(path.parent, options, only=path.name, is_searched=False)
     if not survey.tables or not survey.tables[0].images or not all(survey.tables[0].images):
         survey = Survey(path.parent, options, only=path.name)
     if not (chosen := _labelling(survey, ())):
-        raise next(
-            iter(survey.faults.values()), DataError(f"{path}: it lists files, and no labels")
-        )
+        unlabelled = DataError(f"{path}: it lists files, and no labels")
+        raise next(iter(survey.faults.values()), unlabelled)
     return _completed(survey, chosen, path)
 
 
@@ -97,7 +96,7 @@ def _labelling(survey: Survey, known: Collection[str]) -> Labelling | None:
 
 
 def _as_classes(survey: Survey, known: Collection[str]) -> Labelling | None:
-    """Files that only look like masks are samples then; and all are, if it takes those."""
+    """Files that merely look like masks count as samples. All do, if the rest have one class."""
     tried = []
     if survey.pairing.proof not in (Proof.CONTENT, Proof.DOUBT) or survey.tables:
         tried.append(Classes(survey, survey.photos, known).read())
@@ -166,17 +165,15 @@ def _unlabelled(survey: Survey) -> DataError:
         cause += f". No column of {listed((x.file for x in survey.tables), 3)} has any"
     if notes := survey.annotations():
         cause += f". Plait cannot read labels from {listed(notes, 3)}"
-    taken = [
-        (own, n)
-        for own in survey.roles
-        for n in (*own.others, own.likely_group, own.table.split_column)
-    ]
-    choices = [choice for own, n in taken if n is not None for choice in own.choices([n])]
+    choices = list[Choice]()
+    for own in survey.roles:
+        columns = *own.others, own.likely_group, own.table.split_column
+        choices += own.choices([n for n in columns if n is not None])
     return refusal(path, cause, *choices, *names.piece_choices(survey.photos))
 
 
 def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
-    """With each sample's split and group, and a reason for each file that is left."""
+    """The reading: each sample gets its split and group, and each unused file a reason."""
     if chosen.problem:
         raise chosen.problem
     options, wanted = survey.options, set(survey.wanted)
@@ -213,9 +210,8 @@ def _completed(survey: Survey, chosen: Labelling, origin: Path) -> Reading:
 
 
 def _check_splits(survey: Survey, chosen: Labelling, assigned: Collection[File]) -> None:
-    if not survey.options.splits and (
-        twins := splits.twins({f: chosen.labels[f] for f in assigned})
-    ):
+    twins = [] if survey.options.splits else splits.twins({f: chosen.labels[f] for f in assigned})
+    if twins:
         raise refusal(
             twins[0].path.parent,
             f"of {listed(twin.name for twin in twins)}, two could be the same split",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from plait.data.pixels.pictures import SUFFIXES
 from plait.data.readers.inventory import File, Folder
-from plait.data.readers.words import folded, tidy
+from plait.data.readers.words import folded, folded_path, tidy
 
 
 def is_named(cell: str) -> bool:
@@ -39,7 +39,7 @@ class Finder:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[File]]:
-        """By its name or stem, alone or after its folder's name."""
+        """The files by name and by stem, each alone and after the folder's name: "cat/1"."""
         found, above = defaultdict(list), {folder: folded(folder.name) for folder in self._folders}
         for file in self._images:
             for name in {folded(file.name), folded(file.stem)}:
@@ -57,25 +57,24 @@ class Finder:
     def _by_folder(self) -> dict[str, list[Folder]]:
         found = defaultdict(list)
         for folder in self._root.walk():
-            if folder.count and not folder.is_split:
+            if folder.name and folder.count and not folder.is_split:
                 found[folded(folder.name)].append(folder)
         return found
 
     def is_folder(self, text: str) -> bool:
-        name = folded(text).replace("\\", "/").rstrip("/").rpartition("/")[2]
-        return bool(name) and name in self._by_folder
+        return folded_path(text).rstrip("/").rpartition("/")[2] in self._by_folder
 
     def in_folder(self, text: str) -> list[File]:
-        """The images below the folders that end in this path, but for the unwanted ones."""
-        steps = folded(text).replace("\\", "/").strip("/").split("/")
-        named = self._by_folder.get(steps[-1], []) if steps[-1] else []
+        """The images below the folders that end in this path, except the unwanted ones."""
+        steps = folded_path(text).strip("/").split("/")
+        named = self._by_folder.get(steps[-1], [])
         if len(named) > 1 and len(steps) > 1:
             named = [x for x in named if list(map(folded, x.route[-2:])) == steps[-2:]]
         every = (file for folder in named for below in folder.walk() for file in below.images)
         return [file for file in every if file not in self._unwanted]
 
     def _as_here(self, name: str) -> str:
-        """The name; or failing that, what it may have become in a conversion."""
+        """The name, or else its stem if the file has another extension or leading zeros."""
         if name in self._by_name:
             return name
         stem = name.rpartition(".")[0] if is_named(name) else name
@@ -83,9 +82,7 @@ class Finder:
         return stem if any(x not in self._unwanted for x in self._by_name.get(stem, ())) else name
 
     def namesakes(self, text: str) -> list[File]:
-        return self._by_name.get(
-            self._as_here(folded(text).replace("\\", "/").rpartition("/")[2]), []
-        )
+        return self._by_name.get(self._as_here(folded_path(text).rpartition("/")[2]), [])
 
     def find(
         self, text: str, home: Folder, split: str | None = None, beside: Sequence[str] = ()
@@ -98,13 +95,11 @@ class Finder:
             return [exact]
         *steps, name = folded(text).split("/")
         name = self._as_here(name)
-        # Folders that are not here at all are where the set lay when the list was made.
+        # Leading folders that the set lacks are from the machine where the list was made.
         if kept := list(itertools.takewhile(self._names.__contains__, reversed(steps))):
-            found = [
-                file
-                for file in self._by_name.get(f"{kept[0]}/{name}", [])
-                if list(map(folded, file.folder.route[::-1][: len(kept)])) == kept
-            ]
+            tail = kept[::-1]
+            found = self._by_name.get(f"{tail[-1]}/{name}", [])
+            found = [f for f in found if list(map(folded, f.folder.route[-len(tail) :])) == tail]
         else:
             found = self._by_name.get(name, [])
             if len(found) > 1:

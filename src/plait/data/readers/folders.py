@@ -17,9 +17,9 @@ from plait.data.readers.reading import Labelling
 from plait.data.readers.words import TRAIN, is_date, is_made_of
 
 FOLDERS = "folders"
-# The names down to a folder, but for those of splits.
+# The names of the folders from the root down to one, without the names of splits.
 Route: TypeAlias = tuple[str, ...]
-# Unlike "all" or "disk", these are no class even beside classes.
+# Unlike "all" or "disk", these names are hardly a class, even beside class folders.
 _SURE_HOLDERS = {"images", "imgs", "jpegimages", "data", "dataset"}
 _CLASS_WORDS = {"class", "label", "grade", "stage", "level", "type", "category"}
 _WRAPPED_SHARE, _FEW_STRAYS, _FEW_CLASSES = 0.9, 2, 10
@@ -38,7 +38,7 @@ def read(
     for folder, count in counts.items():
         by_split[folder.split][routes[folder]] += count
     levels = {split: _level(own, options.class_level) for split, own in by_split.items()}
-    # The training images tell the classes, since another split may be left with one of them.
+    # The training split decides the classes, since another split may have only one of them.
     order = sorted(levels, key=lambda split: (not levels[split][0], split != TRAIN, bool(split)))
     main, level = levels[order[0]] if order else ({}, 0)
     classes = set(main.values())
@@ -53,12 +53,9 @@ def read(
         else:
             own, depth = levels[folder.split][0].get(route), levels[folder.split][1]
             own = None if own in wrappers or depth <= min(start, level - 1) else own
-            is_class = bool(folder.split) and own in classes
-            names[folder] = (
-                own
-                if is_class
-                else next((x for x in route[min(start, level - 1) :] if x in classes), own)
-            )
+            if not (folder.split and own in classes):
+                own = next((x for x in route[min(start, level - 1) :] if x in classes), own)
+            names[folder] = own
     found = Labelling("class folders", {"labels": FOLDERS})
     found.labels = {file: name for file in images if (name := names[file.folder])}
     if main and options.labels != FOLDERS and not options.class_level:
@@ -68,7 +65,7 @@ def read(
 
 
 def _shared_start(routes: Collection[Route]) -> int:
-    """How many folders wrap them all."""
+    """How many leading folders all the routes share."""
     same = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*routes, strict=False))
     return len(list(same))
 
@@ -82,7 +79,7 @@ def _routes(folder: Folder, above: Route, has_splits: bool) -> Iterator[tuple[Fo
 
 
 def _split_and_class(parent: Folder) -> dict[Folder, str]:
-    """The classes of folders whose names tell both, as train_cats and train/cats_train do."""
+    """The classes of folders named for both a split and a class, such as train_cats."""
     by_split = defaultdict[str, dict[Folder, str]](dict)
     for below in parent.filled:
         if below.split and words.split_in(below.name) == below.split:
@@ -108,7 +105,7 @@ def is_plain(found: Labelling) -> bool:
 
 
 def _level(counts: Counter[Route], asked: int | None) -> tuple[dict[Route, str], int]:
-    """Each route's class, found below the folders that only wrap them; and the level of those."""
+    """Each route's class, and the level of the class folders, below any that only wrap them."""
     routes, depth = list(counts), (asked or 1) - 1
     while not asked and (inner := _unwrapped(routes, depth, counts)):
         routes, depth = inner, depth + 1
@@ -134,7 +131,7 @@ def _below(routes: Collection[Route], depth: int) -> dict[str, set[str]]:
 
 
 def _kinds(names: Collection[str]) -> set[str]:
-    """Those that could be classes."""
+    """The names that could be classes."""
     return {name for name in names if not is_date(name) and not is_made_of(name, words.PLAIN)}
 
 
@@ -159,9 +156,8 @@ def _unwrapped(routes: Sequence[Route], depth: int, counts: Counter[Route]) -> l
         deep = {name for name in deep if not is_made_of(name, words.ASIDES)}
         strays = sum(sizes[name] for name in below if name not in deep and _kinds([name]))
         is_most = len(deep) == 1 and sizes[min(deep)] > _WRAPPED_SHARE * (sizes[min(deep)] + strays)
-        wrappers = (
-            deep if is_most and strays <= _FEW_STRAYS and len(below[min(deep)]) > 1 else set()
-        )
+        is_wrapper = is_most and strays <= _FEW_STRAYS and len(below[min(deep)]) > 1
+        wrappers = deep if is_wrapper else set()
     return [route for route in routes if len(route) > depth and route[depth] in wrappers]
 
 
@@ -192,7 +188,7 @@ def _doubt(
 
 
 def _unmatched_pairs(root: Folder, found: Labelling, options: Options) -> DataError | None:
-    """Such as rgb and depth: files that pair by name with "images", and are no masks."""
+    """A doubt if folders such as rgb and depth have files of the same names, but no masks."""
     holders = {name for name in found.classes if is_made_of(name, words.SURE_IMAGES)}
     if holders and options.task != CLASSIFICATION:
         own = {file.stem for file, name in found.labels.items() if name in holders}
@@ -210,7 +206,7 @@ def _inner_classes(
     is_numbered, every = any(map(_has_digits, below)), {x for own in below.values() for x in own}
 
     def is_class(name: str) -> bool:
-        """Numbered folders in a class that has a name are its cases or videos."""
+        """In a class such as "cat", numbered folders are cases or videos, and not classes."""
         is_counted = name.isdigit() and "0" in every and len(every) <= _FEW_CLASSES
         return is_numbered or not _has_digits(name) or is_counted or is_made_of(name, _CLASS_WORDS)
 
@@ -241,6 +237,6 @@ def _is_piece(name: str) -> bool:
 
 
 def _is_odd(name: str) -> bool:
-    """A vehicle may be a train, and a ticket valid."""
+    """Whether it suggests unlabelled images or a split. "train" and "valid" may be true classes."""
     is_split = words.is_bare(name) and words.folded(name) not in ("train", "valid")
     return is_split or is_made_of(name, words.UNLABELLED)

@@ -8,7 +8,7 @@ from plait.data.readers.survey import Survey
 
 
 def groups_of(survey: Survey, chosen: Labelling) -> tuple[dict[File, str], str | None]:
-    """Each sample's group, and what gives those."""
+    """Each sample's group, and where the groups come from, such as "column patient"."""
     asked, files = survey.options.group_column, list(chosen.labels)
     if asked == NONE:
         return {}, None
@@ -32,7 +32,7 @@ def groups_of(survey: Survey, chosen: Labelling) -> tuple[dict[File, str], str |
 
 
 def _own_folder(file: File) -> str:
-    """The nearest that is more than a split, or one such as "images"."""
+    """The nearest folder above the file that is neither a split nor named like "images"."""
     line = [x for x in file.folder.line() if not x.is_split]
     own = [x.name for x in line if not words.is_made_of(x.name, words.HOLDERS | words.IMAGES)]
     return own[-1] if own else ""

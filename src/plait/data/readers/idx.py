@@ -103,7 +103,7 @@ def _only(root: Folder, role: tuple[str, str], files: list[File]) -> Path:
 
 
 def _pattern(file: File) -> str:
-    """For it and the files that go with it."""
+    """A pattern that picks this file and the IDX files that go with it."""
     match = _NAME.fullmatch(file.name.lower())
     start = file.name[: match.start(1)] if match else ""
     return "/".join((".", *file.folder.route, f"{start}{'' if start else 't'}*"))

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from plait.core.errors import DataError
 from plait.data.pixels import pictures
-from plait.data.readers.words import folded, tidy, without_splits, words
+from plait.data.readers.words import folded, folded_path, tidy, without_splits, words
 
 MAX_DEPTH = 32
 _STRAYS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db"}
 _RUN_FILES = {"log.jsonl", "last.safetensors", "best.safetensors", "events.jsonl"}
-# Links can lead to one folder by very many ways.
+# Links can lead to one folder by very many ways, so it is listed at most this often.
 _MOST_VISITS = 8
 _TRIED_ON = 997
 
@@ -27,7 +27,7 @@ _TRIED_ON = 997
 class Folder:
     """`route` has the names from the root down to it. `count` is of the images in and below it.
 
-    `split` is the one that it lies in, and `is_split` tells whether its own name says so.
+    `split` is the split that it lies in, and `is_split` tells whether its own name gives that.
     """
 
     path: Path
@@ -159,13 +159,12 @@ def _is_image(file: File) -> bool:
 
 def matching(files: Sequence[File], pattern: str) -> list[File]:
     """By a wildcard; else by whole names in the path; else by words in it. Case does not matter."""
-    text = folded(pattern).replace("\\", "/").rstrip("/")
+    text = folded_path(pattern).rstrip("/")
     is_anchored, text = text.startswith("./"), text.removeprefix("./")
     paths = [f"/{folded(str(file))}/" for file in files]
     start = "/" if is_anchored else "*/"
-    whole = re.compile(
-        fnmatch.translate(f"{start}{text if '*' in text else glob.escape(text)}/*")
-    ).match
+    wildcard = text if "*" in text else glob.escape(text)
+    whole = re.compile(fnmatch.translate(f"{start}{wildcard}/*")).match
     found = [file for file, path in zip(files, paths, strict=True) if whole(path)]
     if found or is_anchored or "*" in text or not (wanted := " ".join(words(pattern))):
         return found

@@ -1,8 +1,8 @@
 """Sorting image files into kinds by their paths, so that the files of one sample can be matched.
 
-In `gtFine/aachen/aachen_000012_labelIds.png`, the pieces that many files have are *marks*, and tell
-the file's kind. The others, here the number, are its *key*, and tell the sample. With n samples of
-k kinds, a mark occurs about n times and a key k times, so the root of the files' count parts them.
+In `gtFine/aachen/aachen_000012_labelIds.png`, the pieces that many files share are *marks*, and
+give the file's kind. The others, here the number, are its *key*, and name the sample. With n
+samples of k kinds, a mark occurs about n times and a key k times. The root of n * k lies between.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Kind:
 
     @functools.cached_property
     def look(self) -> Look:
-        """By some of its files. Many masks may be blank, and photos are soon told."""
+        """Judged by a sample of its files. Blank ones say nothing, so they prolong the search."""
         every, looks = self.every, Counter[Look]()
         for n in lazy.spread(len(every), _LOOKED_AT_IF_BLANK).tolist():
             looks[look_of(every[n].path)] += 1
@@ -57,9 +57,8 @@ class Kind:
                 break
         if 3 * looks[Look.OTHER] > looks.total() - looks[Look.BLANK] - looks[Look.TINT]:
             return Look.OTHER
-        return next(
-            (x for x in (Look.SOFT, Look.CRISP, Look.GRAINY, Look.TINT) if looks[x]), Look.BLANK
-        )
+        order = Look.SOFT, Look.CRISP, Look.GRAINY, Look.TINT
+        return next((look for look in order if looks[look]), Look.BLANK)
 
 
 def _chunks(text: str) -> list[str]:
@@ -67,7 +66,7 @@ def _chunks(text: str) -> list[str]:
 
 
 class _Marks:
-    """Tells the pieces that are common, by counts of the chunks between separators."""
+    """Finds the marks by counting chunks, which are the parts of a name between separators."""
 
     def __init__(self, counts: Counter[str], least: float) -> None:
         self._least, self._counts = least, Counter(counts)

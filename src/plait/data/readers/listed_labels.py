@@ -21,7 +21,7 @@ from plait.data.readers.values import as_label
 
 
 def column_of(own: Roles, likely: int | None = None) -> int | None:
-    """The one with the classes. None for one-hot columns, or if it is unclear."""
+    """The column of the classes. None for one-hot columns, or if it is unclear."""
     only = own.candidates[0] if len(own.candidates) == 1 else None
     return next((n for n in (own.asked, likely, own.titled, only) if n is not None), None)
 
@@ -33,9 +33,8 @@ def classes(own: Roles, likely: int | None = None) -> Labelling:
         files = [file for file, _ in table.listed()]
         if own.has_boxes and len(set(files)) < len(files) and own.options.task != CLASSIFICATION:
             cause = "it has a row for each box, and Plait cannot train a detector"
-            raise refusal(
-                table.file.path, cause, ("to label whole images", {"task": CLASSIFICATION})
-            )
+            choice: Choice = "to label whole images", {"task": CLASSIFICATION}
+            raise refusal(table.file.path, cause, choice)
         return _by_image(own, _from_flags(own) if column is None else _from_column(own, column))
 
     which = "the columns" if column is None else f"column {table.title(column)}"
@@ -45,7 +44,7 @@ def classes(own: Roles, likely: int | None = None) -> Labelling:
 def _labelling(
     table: Table, layout: str, task: str, read: Callable[[Labelling], dict[File, Any]]
 ) -> Labelling:
-    """What goes wrong is kept, and raised only if this labelling is taken."""
+    """An error is kept as the labelling's problem, and raised only if the labelling is chosen."""
     family = " ".join(words.without_splits(table.file.stem))
     option = {"labels": family if family and words.split_in(table.file.stem) else table.file.name}
     found = Labelling(layout, option, task=task, tables=[table.file], problem=table.problem)
@@ -63,7 +62,7 @@ def _labelling(
 
 
 def _from_column(own: Roles, column: int) -> dict[int, str]:
-    """By line. A row for testing may have no label."""
+    """Each line's class. A row of the test split may have none."""
     table, splits = own.table, own.table.splits()
     rows = [
         row

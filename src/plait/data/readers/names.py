@@ -21,13 +21,12 @@ def pieces_of(file: File) -> list[str]:
 
 
 def read(root: Folder, images: Sequence[File], options: Options) -> Labelling:
-    """It has no labels unless the names look like classes, or the options ask for them."""
-    found, is_asked = Labelling("the classes in the files' names", {"labels": NAMES}), False
-    if options.labels == NAMES:
-        is_asked = True
-        if options.label_column:
-            found.labels = by_piece(root, images, "label_column", options.label_column)
-            return found
+    """The result has no labels unless the names look like classes, or the options ask for them."""
+    found = Labelling("the classes in the files' names", {"labels": NAMES})
+    is_asked = options.labels == NAMES
+    if is_asked and options.label_column:
+        found.labels = by_piece(root, images, "label_column", options.label_column)
+        return found
     matches = ((file, _NUMBERED.fullmatch(words.tidy(file.stem))) for file in images)
     labels = {file: match[1] or match[2] for file, match in matches if match}
     labels = _without_common_words(labels)
@@ -44,7 +43,7 @@ def read(root: Folder, images: Sequence[File], options: Options) -> Labelling:
 
 
 def _without_common_words(labels: dict[File, str]) -> dict[File, str]:
-    """Such as the "img" of "img_cat". A name that is only such words is no class."""
+    """Drops words such as the "img" of "img_cat". A name of only such words is no class."""
     pieces = {label: re.split(r"([\W_]+)", label.strip("-_. ()")) for label in set(labels.values())}
     splits = {split for label in pieces if (split := words.split_in(label))}
     plain = words.DEVICES.union(words.SPLITS if len(splits) > 1 else ())

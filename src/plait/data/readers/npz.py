@@ -25,6 +25,9 @@ _ROLES = {
     **dict.fromkeys(("split", "splits"), "splits"),
 }
 
+# An array with its name in the archive.
+_Named = tuple[str, Array]
+
 
 def read(path: Path, options: Options, reading: Reading) -> dict[str, Part]:
     arrays = _arrays(path, options)
@@ -62,9 +65,8 @@ def _roles(path: Path, names: Collection[str], options: Options) -> dict[str, st
     if asked := options.label_column:
         if not (chosen := [name for name in names if _plain(name) == _plain(asked)]):
             raise UnmatchedError(path, "label_column", asked, f"array; it has {listed(names)}")
-        roles = {
-            n: "labels" if n in chosen else "" if x == "labels" else x for n, x in roles.items()
-        }
+        roles = {name: "" if role == "labels" else role for name, role in roles.items()}
+        roles |= dict.fromkeys(chosen, "labels")
     if asked := options.group_column:
         roles |= {name: "groups" for name in names if _plain(name) == _plain(asked)}
     return {name: role for name, role in roles.items() if role}
@@ -74,9 +76,9 @@ def _plain(name: str) -> str:
     return " ".join(words.without_splits(name))
 
 
-def _arrays(path: Path, options: Options) -> dict[tuple[str, str], tuple[str, Array]]:
-    """Each array that has a role, with its name, by its split and role."""
-    found: dict[tuple[str, str], tuple[str, Array]] = {}
+def _arrays(path: Path, options: Options) -> dict[tuple[str, str], _Named]:
+    """The arrays that have a role, by their split and role."""
+    found: dict[tuple[str, str], _Named] = {}
     try:
         with zipfile.ZipFile(path) as archive:
             names = {member.removesuffix(".npy"): member for member in archive.namelist()}
@@ -103,9 +105,8 @@ def _arrays(path: Path, options: Options) -> dict[tuple[str, str], tuple[str, Ar
 def _array(path: Path, archive: zipfile.ZipFile, member: str) -> Array:
     with archive.open(member) as file:
         is_first = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
-            file
-        )
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
     if dtype.kind not in "biufUS":
         kind = "pickled objects, which could run code" if dtype.hasobject else dtype
         raise DataError(f"{path}: {member} holds {kind}; save it as numbers or text")
@@ -113,12 +114,10 @@ def _array(path: Path, archive: zipfile.ZipFile, member: str) -> Array:
     with archive.open(member) as file:
         array: Array = npy.read_array(file, allow_pickle=False)
     array = array.astype(np.uint8 if dtype.kind == "b" else dtype.newbyteorder("="), copy=False)
-    # NumPy would make broken strings of these.
-    if (
-        dtype.kind == "U"
-        and np.frombuffer(array.tobytes(), np.uint32).max(initial=0) > sys.maxunicode
-    ):
-        raise DataError(f"{path}: {member} is damaged: it has a character that does not exist")
+    if dtype.kind == "U":  # NumPy would make broken strings of code points beyond Unicode.
+        largest = np.frombuffer(array.tobytes(), np.uint32).max(initial=0)
+        if largest > sys.maxunicode:
+            raise DataError(f"{path}: {member} is damaged: it has a character that does not exist")
     return array
 
 
@@ -131,13 +130,7 @@ def _texts(path: Path, array: Array, options: Options) -> list[str]:
     return list(map(words.tidy, texts))
 
 
-def _part(
-    path: Path,
-    x: tuple[str, Array],
-    y: tuple[str, Array],
-    names: tuple[str, Array] | None,
-    options: Options,
-) -> Part:
+def _part(path: Path, x: _Named, y: _Named, names: _Named | None, options: Options) -> Part:
     (x_name, images), (y_name, labels) = x, y
     if images.dtype.kind in "US" or not images.size:
         raise DataError(f"{path}: {x_name} is {images.dtype} {images.shape}; it must hold pixels")

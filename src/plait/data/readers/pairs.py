@@ -19,19 +19,20 @@ from plait.data.readers import words
 from plait.data.readers.inventory import File, Folder, pattern_for
 from plait.data.readers.kinds import Kind, Pieces, kinds_of
 from plait.data.readers.reading import Labelling
+from plait.data.readers.words import IMAGES, MASKS, SIDE_MASKS, is_made_of
 
 # A kind of mask that has less than this share of the commonest one's images is no rival to it.
 _RARE = 0.1
 _COMPARED = 6
-# Where more kinds than these have the same names, or more that are photos, and none is named as
-# masks, they are classes.
+# Kinds that no name marks as masks are classes if more kinds, or more kinds of photo, than these
+# share their files' names.
 _MOST_UNNAMED_KINDS, _MOST_PHOTOS = 6, 2
 _MAYBE_CLASSES = {"photo", "picture", "original", "raw", "frame", "scan"}
 _CLASS_WORDS = {"class", "classes", "semantic", "label", "labels"}
 
 
 class Proof(enum.IntEnum):
-    """What says that files are masks. In `DOUBT`, their content does, but weakly."""
+    """The evidence that files are masks. `DOUBT` is weak evidence from their content."""
 
     NAMES = 1
     DOUBT = 2
@@ -59,7 +60,7 @@ def read(
     root: Folder, images: Sequence[File], wanted: Collection[File], asked: Collection[File],
     options: Options,
 ) -> Pairing:  # fmt: skip
-    """`wanted` may be samples. `asked` has the files that the option `masks` picks, if any."""
+    """`wanted` has the files that may be samples, and `asked` those that `options.masks` picks."""
     kinds = _divided(kinds_of(images), asked) if asked else kinds_of(images)
     shared = Counter(key for kind in kinds for key in kind.files)
     kinds = [kind for kind in kinds if any(shared[key] > 1 for key in kind.files)]
@@ -96,17 +97,15 @@ def read(
 
 
 def _may_be_masks(kind: Kind, kinds: Sequence[Kind], shared: Counter[Pieces]) -> bool:
-    if kind.words & words.MASKS:
+    if kind.words & MASKS:
         return True
     is_crowded = shared[next(iter(kind.files))] > _MOST_UNNAMED_KINDS
-    has_images = any(
-        own.words - kind.words & words.IMAGES or own.marks < kind.marks for own in kinds
-    )
+    has_images = any(own.words - kind.words & IMAGES or own.marks < kind.marks for own in kinds)
     return (has_images or not is_crowded) and kind.look != Look.OTHER
 
 
 def _divided(kinds: Sequence[Kind], asked: Collection[File]) -> list[Kind]:
-    """So that each has only files that are asked for as masks, or none."""
+    """Splits each kind into the files that are asked for as masks, and the rest."""
     found: dict[object, Kind] = {}
     for kind in kinds:
         for key, places in kind.files.items():
@@ -117,7 +116,7 @@ def _divided(kinds: Sequence[Kind], asked: Collection[File]) -> list[Kind]:
 
 
 def _beside_images(images: Sequence[File]) -> set[File]:
-    """The files of a folder such as "masks", if it lies beside "images" or its files look so."""
+    """The files of a folder such as "masks", if it lies beside "images" or they look like masks."""
 
     def is_drawn(folder: Folder) -> bool:
         first = next(file for below in folder.walk() for file in below.images)
@@ -125,16 +124,10 @@ def _beside_images(images: Sequence[File]) -> set[File]:
 
     folders = set[Folder]()
     for parent in {above.parent for f in {x.folder for x in images} for above in f.line()}:
-        beside = parent.filled if parent else []
-        named = [
-            x
-            for x in beside
-            if words.is_made_of(x.name, words.MASKS) and words.letters(x.name) != {"label"}
-        ]
-        rest = [
-            x for x in beside if x not in named and not words.letters(x.name) & {"no", "without"}
-        ]
-        if named and any(words.letters(x.name) & words.SURE_IMAGES for x in rest):
+        beside = {x: words.letters(x.name) for x in parent.filled} if parent else {}
+        named = [x for x, own in beside.items() if is_made_of(x.name, MASKS) and own != {"label"}]
+        rest = [x for x, own in beside.items() if x not in named and not own & {"no", "without"}]
+        if named and any(beside[x] & words.SURE_IMAGES for x in rest):
             folders.update(below for folder in named for below in folder.walk())
         elif named and len(rest) == 1 and not is_drawn(rest[0]):
             folders.update(below for folder in filter(is_drawn, named) for below in folder.walk())
@@ -143,28 +136,20 @@ def _beside_images(images: Sequence[File]) -> set[File]:
 
 def _proof(photo: Kind, mask: Kind, namesakes: Sequence[tuple[File, File]]) -> Proof | None:
     theirs, own = photo.words - mask.words, mask.words - photo.words
-    is_mask_named = bool(own & words.MASKS)
-    is_photo_named = bool(theirs & words.IMAGES) and not own & words.IMAGES
-    is_mask_too = theirs & words.MASKS and not (is_photo_named and photo.look == Look.OTHER)
-    is_view = (
-        theirs & words.SIDE_MASKS
-        and mask.marks < photo.marks
-        and (photo.look != Look.OTHER or mask.words & words.MASKS)
-    )
-    if is_mask_too or is_view:
+    is_mask_named = bool(own & MASKS)
+    is_photo_named = bool(theirs & IMAGES) and not own & IMAGES
+    is_mask_too = theirs & MASKS and not (is_photo_named and photo.look == Look.OTHER)
+    is_view = theirs & SIDE_MASKS and mask.marks < photo.marks
+    if is_mask_too or (is_view and (photo.look != Look.OTHER or mask.words & MASKS)):
         return None
     is_beside = photo.first.folder is mask.first.folder or photo.first.folder.is_split
     is_plain = photo.marks <= mask.marks
     if mask.look == Look.OTHER:
-        return (
-            Proof.NAMES if is_mask_named and (is_photo_named or (is_plain and is_beside)) else None
-        )
-    is_hinted = bool(any(map(words.is_drawing, own)) or (theirs & words.IMAGES) - _MAYBE_CLASSES)
-    if (
-        photo.look not in (Look.OTHER, Look.GRAINY, Look.TINT)
-        or photo.look == mask.look
-        or (photo.look, mask.look) == (Look.TINT, Look.BLANK)
-    ):
+        is_told = is_photo_named or (is_plain and is_beside)
+        return Proof.NAMES if is_mask_named and is_told else None
+    is_hinted = bool(any(map(words.is_drawing, own)) or (theirs & IMAGES) - _MAYBE_CLASSES)
+    are_alike = photo.look == mask.look or (photo.look, mask.look) == (Look.TINT, Look.BLANK)
+    if are_alike or photo.look not in (Look.OTHER, Look.GRAINY, Look.TINT):
         is_told = is_photo_named and (is_mask_named or mask.look in (Look.CRISP, Look.GRAINY))
         return Proof.BOTH if is_told or (is_mask_named and is_plain) else None
     if is_mask_named or (is_plain and is_beside) or is_hinted:
@@ -183,7 +168,7 @@ def _proof(photo: Kind, mask: Kind, namesakes: Sequence[tuple[File, File]]) -> P
 
 
 def _pairs(mask: Kind, photos: Sequence[Kind], is_asked: bool) -> list[_Pair]:
-    """With the kinds of image that have the most marks in common with these masks."""
+    """Pairs these masks with the kinds of image that share the most marks with them."""
 
     def closeness(photo: Kind) -> int:
         return len(photo.marks & mask.marks)
@@ -216,14 +201,13 @@ def _namesakes(photo: Kind, mask: Kind) -> list[tuple[File, File]]:
                 found.append((images[0], own[0]))
             else:
                 stems = {words.folded(image.stem): image for image in images}
-                found += [
-                    (stems[x], file) for file in own if (x := words.folded(file.stem)) in stems
-                ]
+                matches = ((stems.get(words.folded(file.stem)), file) for file in own)
+                found += [(image, file) for image, file in matches if image]
     return found
 
 
 def _closest(pairs: Sequence[_Pair]) -> list[_Pair]:
-    """Where a mask has several images, without those that have a closer mask, or are for tests."""
+    """A mask with several images loses those that have a closer mask, and prefers training ones."""
     best, counts = defaultdict[File, int](int), Counter(pair.mask for pair in pairs)
 
     def closeness(pair: _Pair) -> int:
@@ -232,19 +216,16 @@ def _closest(pairs: Sequence[_Pair]) -> list[_Pair]:
     for pair in pairs:
         best[pair.image] = max(best[pair.image], closeness(pair))
     trained = {pair.mask for pair in pairs if pair.image.folder.split == words.TRAIN}
-    return [
-        pair
-        for pair in pairs
-        if counts[pair.mask] == 1
-        or (
-            closeness(pair) == best[pair.image]
-            and (pair.mask not in trained or pair.image.folder.split == words.TRAIN)
-        )
-    ]
+
+    def is_best(pair: _Pair) -> bool:
+        is_outranked = pair.mask in trained and pair.image.folder.split != words.TRAIN
+        return closeness(pair) == best[pair.image] and not is_outranked
+
+    return [pair for pair in pairs if counts[pair.mask] == 1 or is_best(pair)]
 
 
 def _families(pairs: Sequence[_Pair], side: int) -> list[list[_Pair]]:
-    """By what sets the images (0) or the masks (1) apart from their partners."""
+    """Groups pairs by the marks that only their images (`side` 0) or their masks (1) have."""
     found = defaultdict[object, list[_Pair]](list)
     for pair in pairs:
         own, other = pair.kinds[side], pair.kinds[1 - side]
@@ -276,18 +257,16 @@ def _serves(side: _Pair, main: _Pair) -> bool:
     """Whether one kind of mask only numbers the other's objects, or draws it for people."""
     own, theirs = (pair.kinds[1].words - pair.kinds[0].words for pair in (side, main))
     is_kin = bool(own & theirs or theirs & _CLASS_WORDS)
-    return is_kin and bool((own - theirs) & words.SIDE_MASKS) and not theirs & words.SIDE_MASKS
+    return is_kin and bool((own - theirs) & SIDE_MASKS) and not theirs & SIDE_MASKS
 
 
 def _several(root: Folder, option: str, kinds: list[list[File]], pairs: list[_Pair]) -> DataError:
     every = dict.fromkeys(file for pair in pairs for file in pair[:2])
-    patterns = []
+    patterns, choices = [], []
     for files in kinds[:8]:
         own = dict.fromkeys(files)
         patterns.append(pattern_for(list(own), (file for file in every if file not in own)))
-    choices = [
-        (f"for {x[0]} and its like", {option: p}) for x, p in zip(kinds, patterns, strict=False)
-    ]
+        choices.append((f"for {files[0]} and its like", {option: patterns[-1]}))
     if option == "images":
         choices.append(("if each folder is a class", {"task": CLASSIFICATION}))
     return refusal(root.path, f"the {option} could be any of {listed(patterns)}", *choices)
@@ -298,8 +277,8 @@ def _describe(
 ) -> None:
     by_image = {pair.image: pair.mask for pair in pairs}
     found.labels = {file: by_image[file] for file in images if file in by_image}
-    found.layout = f"images with masks, such as {next(iter(found.labels))} with "
-    found.layout += str(next(iter(found.labels.values())))
+    image, mask = next(iter(found.labels.items()))
+    found.layout = f"images with masks, such as {image} with {mask}"
     paired = {*by_image, *by_image.values()}
     used = {file for kind in {kind for pair in pairs for kind in pair.kinds} for file in kind.every}
     places = {(file.folder, file in masks) for file in paired}

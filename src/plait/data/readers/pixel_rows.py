@@ -2,8 +2,9 @@
 
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,8 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.data.options import NONE, Options, UnmatchedError, refusal
-from plait.data.readers import stored
+from plait.data.readers import columns, stored
 from plait.data.readers.cells import Row
-from plait.data.readers.columns import (
-    INDICES,
-    LABELS,
-    UnlabelledError,
-    called,
-    split_column,
-    splits_of,
-    titled,
-)
 from plait.data.readers.finder import is_named
 from plait.data.readers.reading import WHOLE, Part
 from plait.data.readers.values import as_label, class_names, is_number
@@ -31,7 +23,7 @@ _FEWEST, _MOST_OTHERS = 4, 3
 
 
 def _packed_column(sample: Sequence[Row]) -> int | None:
-    """One whose cells each have all the pixels, divided by spaces."""
+    """The column whose cells each hold all the pixels of an image, divided by spaces."""
     for n, cell in enumerate(sample[-1].cells):
         counts = {len(row.cells[n].split()) for row in sample[1:]}
         is_alike = len(counts) == 1 and min(counts) > _FEWEST and _is_square(min(counts))
@@ -63,7 +55,7 @@ def _asked(
 ) -> int | None:
     if value in (None, NONE):
         return None
-    if (column := called(header, width, str(value))) is None:
+    if (column := columns.called(header, width, value)) is None:
         raise UnmatchedError(path, name, value, "column")
     return column
 
@@ -78,22 +70,21 @@ def read(path: Path, sample: list[Row], rest: Iterator[Row], options: Options) -
     is_numbered = len(numbers) > 8 and numbers in (
         [str(n + start) for n in range(len(numbers))] for start in (0, 1)
     )
-    header = (
-        sample.pop(0).cells if is_numbered or 2 * sum(map(is_number, first)) < len(first) else []
-    )
+    has_header = is_numbered or 2 * sum(map(is_number, first)) < len(first)
+    header = sample.pop(0).cells if has_header else []
     if not sample:
         raise DataError(f"{path}: it has a header and no rows")
     label = _asked(path, header, len(first), "label_column", options.label_column)
-    label = titled(header, (*LABELS, "y")) if label is None else label
+    label = columns.titled(header, (*columns.LABELS, "y")) if label is None else label
     group = _asked(path, header, len(first), "group_column", options.group_column)
-    split = split_column(header, sample, [label])
-    others = {split, group, titled(header, INDICES)}
-    columns = _pixel_columns(header, label, [n for n in range(len(first)) if n not in others])
-    if label is None and _is_square(len(columns)) and not _is_square(len(columns) - 1):
-        raise UnlabelledError(f"{path}: it has {len(columns)} pixels in a row, and no label")
+    split = columns.split_column(header, sample, [label])
+    others = {split, group, columns.titled(header, columns.INDICES)}
+    used = _pixel_columns(header, label, [n for n in range(len(first)) if n not in others])
+    if label is None and _is_square(len(used)) and not _is_square(len(used) - 1):
+        raise columns.UnlabelledError(f"{path}: it has {len(used)} pixels in a row, and no label")
     # Until the label's column is known, both ends are kept as text.
-    ends = [columns[0], columns[-1]] if label is None else [label]
-    middle = [n for n in columns if n not in ends]
+    ends = [used[0], used[-1]] if label is None else [label]
+    middle = [n for n in used if n not in ends]
     kept, pixels = [], []
     for row in itertools.chain(sample, rest):
         kept.append(Row(row.line, [row.cells[n] for n in (*ends, group or 0, split or 0)]))
@@ -105,26 +96,25 @@ def read(path: Path, sample: list[Row], rest: Iterator[Row], options: Options) -
         values = np.hstack([edge, values] if end else [values, edge])
     images = stored.unflattened(path, values, options.pixel_order)
     title = header[ends[end]] if header else str(ends[end] + 1)
-    names, members = class_names(path, title, kept, end, options), defaultdict(list)
+    names = class_names(path, title, kept, end, options)
     given = [WHOLE] * len(kept)
     if split is not None and options.splits != NONE:
-        given = splits_of(path, header[split] if header else "", kept, -1)
-    for n, which in enumerate(given):
-        members[which].append(n)
+        given = columns.splits_of(path, header[split] if header else "", kept, -1)
     found = {}
-    for which, own in members.items():
+    for which in dict.fromkeys(given):
+        own = [n for n, name in enumerate(given) if name == which]
         found[which] = part = Part.named(path, images[own], [names[n] for n in own])
         part.groups = None if group is None else [as_label(kept[n].cells[-2]) for n in own]
     return found
 
 
-def _pixel_columns(header: Sequence[str], label: int | None, columns: list[int]) -> list[int]:
+def _pixel_columns(header: Sequence[str], label: int | None, among: list[int]) -> list[int]:
     """Titles such as pixel7 or 3x4 tell which columns are pixels, and their order."""
     forms = [re.sub(r"\d+", "0", title) for title in header]
     usual = Counter(forms or [""]).most_common(1)[0][0]
-    if label is None or "0" not in usual or forms.count(usual) < len(columns) - 4:
-        return columns
-    numbered = [n for n in columns if forms[n] == usual]
+    if label is None or "0" not in usual or forms.count(usual) < len(among) - 4:
+        return among
+    numbered = [n for n in among if forms[n] == usual]
     return [label, *sorted(numbered, key=lambda n: list(map(int, re.findall(r"\d+", header[n]))))]
 
 
@@ -132,14 +122,12 @@ def _is_square(count: int) -> bool:
     return any(((count / channels) ** 0.5).is_integer() for channels in (1, 3))
 
 
-def _numbers(path: Path, row: Row, columns: Sequence[int]) -> Array:
-    """As bytes where that loses nothing."""
-    texts = [row.cells[n] for n in columns]
-    try:
+def _numbers(path: Path, row: Row, places: Sequence[int]) -> Array:
+    """The row's cells at these places: as uint8 if that loses nothing, and otherwise float32."""
+    texts = [row.cells[n] for n in places]
+    with suppress(ValueError):
         return np.frombuffer(bytes(map(int, texts)), np.uint8)
-    except ValueError:
-        pass
-    for n, text in zip(columns, texts, strict=True):
+    for n, text in zip(places, texts, strict=True):
         if not is_number(text) or abs(float(text.replace(",", "."))) > 1e38:
             found = f"has {text!r}" if text else "is empty"
             raise DataError(
@@ -153,7 +141,7 @@ def _labelled_end(path: Path, rows: Sequence[Row], ends: Sequence[int]) -> int:
     """0 if the first column has the labels, and 1 if the last one has."""
 
     def classes(end: int) -> float:
-        """A corner pixel is mostly one value, or takes many."""
+        """How many classes this end would give. Infinite if it looks like a corner pixel."""
         counts = Counter(as_label(row.cells[end]) for row in rows)
         if not any(map(is_number, counts)):
             return 0

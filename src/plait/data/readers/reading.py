@@ -12,23 +12,23 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.options import CLASSIFICATION, Choice
+from plait.data.options import CLASSIFICATION, SEGMENTATION, Choice
 from plait.data.pixels.run_lengths import Runs
 from plait.data.readers.inventory import File
 from plait.data.readers.words import in_order
 
 # The key of a source that is not divided into splits.
 WHOLE = "all"
-# Such a file is in the report, and too common for a notice.
+# A file that is unused for this reason appears in the report, but is too common for a notice.
 UNRELATED = "no table of these images"
 
 
 @dataclass
 class Labelling:
-    """One way to give image files a class, a mask's file or runs. `option` picks it.
+    """One way to give each image file a class, a mask file or run lengths. `option` selects it.
 
-    Its `problem` is raised if it is taken. `skipped` names what it lists and cannot use, and
-    `unused` has the files that it explains otherwise, by reason.
+    Its `problem` is raised if it is chosen. `skipped` names what it lists but cannot use, and
+    `unused` gives the reason for each other file that it leaves out.
     """
 
     layout: str
@@ -62,7 +62,7 @@ class Labelling:
 class Part:
     """A split's samples. `images` is (N, C, H, W), or files. `labels` is indices, or masks.
 
-    `names` names the indices. With None, each is its own name.
+    `names` names the indices. With None, they are called "0", "1" and so on.
     """
 
     origin: Path
@@ -97,8 +97,12 @@ class Reading:
     skipped: list[str] = field(default_factory=list)
     unused: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     grouped_by: str | None = None
-    # For options that were given as paths from elsewhere, the same from the data set.
+    # Options that were given as paths, rewritten to be relative to the data set.
     paths: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def task(self) -> str:
+        return SEGMENTATION if next(iter(self.parts.values())).has_masks else CLASSIFICATION
 
     def leave(self, files: Iterable[object], reason: str) -> None:
         for file in files:

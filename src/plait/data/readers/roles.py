@@ -15,33 +15,23 @@ from plait.data.readers.tables import SAMPLED_ROWS, Table
 from plait.data.readers.values import YES_OR_NO, as_label, is_yes_or_no
 
 _NEARLY_ALL, _FEW_ROWS = 0.9, 8
-# Titles made of these words tell of a file, and not of what it shows.
-_ASIDES = {
-    *("bytes", "format", "url", "date", "time", "timestamp", "license", "author", "photographer"),
-    *("md", "sha", "hash", "note", "notes", "comment", "comments", "fold", "kfold", "file", "path"),
-}
-# So do these, where there are several.
-_PLACES = {
-    *("bbox", "box", "xmin", "xmax", "ymin", "ymax", "x", "y", "w", "h", "min", "max", "roi"),
-    *("width", "height", "left", "top", "right", "bottom"),
-}
+# Titles made of these words describe a file, and not what it shows.
+_ASIDES = words.set_of(
+    "bytes format url date time timestamp license author photographer md sha hash note notes "
+    "comment comments fold kfold file path"
+)
+# So do these, if the table has several of them.
+_PLACES = words.set_of(
+    "bbox box xmin xmax ymin ymax x y w h min max roi width height left top right bottom"
+)
 # These may be the labels, but class folders go before them.
-_CIRCUMSTANCES = {
-    "camera",
-    "source",
-    "device",
-    "origin",
-    "caption",
-    "description",
-    "width",
-    "height",
-}
+_CIRCUMSTANCES = words.set_of("camera source device origin caption description width height")
 
 
 class Roles:
     """`asked` and `group` are the columns that options name, and `titled` is one called "label".
 
-    `telling` has those that may be labels, and `flags` those of yes and no.
+    `telling` has the columns that may be labels, and `flags` the columns of yes and no.
     """
 
     def __init__(self, table: Table, options: Options) -> None:
@@ -49,11 +39,8 @@ class Roles:
         # Rows that name no file, such as one of totals, say nothing of the columns.
         self.rows = rows = [row for _, row in table.listed()] or table.rows
         header, width = table.header, len(rows[0].cells) if rows else 0
-
-        def called(name: str | None) -> int | None:
-            return None if name is None else columns.called(header, width, name)
-
-        self.asked, self.group = called(options.label_column), called(options.group_column)
+        self.asked = columns.called(header, width, options.label_column)
+        self.group = columns.called(header, width, options.group_column)
         self.likely_group = columns.group_column(header, rows, but=self.asked)
         taken = table.column, table.split_column, self.group, self.likely_group
         others = [n for n in range(width) if n not in taken and not self._is_index(n)]
@@ -81,9 +68,8 @@ class Roles:
 
     def _titled(self, among: Collection[int]) -> int | None:
         header = self.table.header
-        named = [
-            n for n in among if header and words.words(header[n])[-1:] in [("label",), ("labels",)]
-        ]
+        ends = {n: words.words(header[n])[-1:] for n in among if header}
+        named = [n for n, end in ends.items() if end in [("label",), ("labels",)]]
         found = columns.titled(header, columns.LABELS, set(range(len(header))) - set(among))
         return named[0] if found is None and len(named) == 1 else found
 
@@ -105,7 +91,7 @@ class Roles:
 
     @functools.cached_property
     def is_one_hot(self) -> bool:
-        """A few rows may lack their tick. A label of 0 and 1 beside one more column is not."""
+        """A few rows may lack their tick. Two flags, one of them titled "label", do not count."""
         titles = [columns.plain(self.table.title(n)) for n in self.flags]
         if len(self.flags) < 2 + bool(set(titles) & set(columns.LABELS)):
             return False
@@ -156,7 +142,7 @@ class Roles:
         return found
 
     def among(self, classes: Collection[str]) -> int | None:
-        """The only column whose values are all classes. Numbers could be so by chance."""
+        """The only column whose values are all among `classes`. Numbers may match by chance."""
         found = [n for n in self.candidates if set(map(as_label, self.cells(n))) <= set(classes)]
         if len(found) != 1 or self.is_stated:
             return None

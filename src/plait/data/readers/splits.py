@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +21,7 @@ _CLOSE = 0.9
 
 
 def mark(folder: Folder, options: Options) -> None:
-    """Tells the folders below which split they lie in."""
+    """Sets the split of each folder below this one."""
     own = _split_folders(folder)
     if options.splits == FOLDERS:
         own |= {b: split for b in folder.filled if (split := split_in(b.name)) and is_bare(b.name)}
@@ -38,7 +39,7 @@ def mark(folder: Folder, options: Options) -> None:
 
 
 def _split_folders(folder: Folder) -> dict[Folder, str]:
-    """Those that are splits, and not classes such as "train" or "test tube"."""
+    """The subfolders that are splits, and not classes such as "train" or "test tube"."""
     filled = folder.filled
     named = {below: split for below in filled if (split := split_in(below.name))}
     alike = defaultdict[tuple[str, ...], dict[Folder, str]](dict)
@@ -65,7 +66,7 @@ def _split_folders(folder: Folder) -> dict[Folder, str]:
     inner = {x.name for below in sure for x in below.filled if not words.is_date(x.name)}
     if inner and inner <= {below.name for below in others}:
         return sure
-    # If the others are built as it is, it is one more class.
+    # If the other folders are laid out like this one, it is just one more class.
     is_class = any(below.filled for below in others) or (TRAIN in sure.values() and len(others) > 1)
     return sure if len(inner) > 1 and not is_class else {}
 
@@ -84,7 +85,7 @@ def twins(labels: Mapping[File, object]) -> list[Folder]:
 def assigned(chosen: Labelling, tables: Sequence[Table], options: Options) -> dict[File, str]:
     """Each sample's split. Tables of labels overrule folders, and lists overrule both.
 
-    A sample that is in none gets its reason in `chosen`, and so does a list that is not followed.
+    `chosen.unused` gets a reason for each sample in no split, and each list that is not followed.
     """
     found: dict[File, str | None] = {file: file.folder.split for file in chosen.labels}
     if options.splits == NONE:
@@ -106,7 +107,7 @@ def assigned(chosen: Labelling, tables: Sequence[Table], options: Options) -> di
 
 
 def _from_names(files: dict[File, str | None]) -> dict[File, str | None]:
-    """Such as train_1.jpg and test_1.jpg, if every name is so."""
+    """The splits in names such as train_1.jpg and test_1.jpg, if every name has one."""
     if all(split_in(file.stem) for file in files):
         found = {file: split_in(file.stem) for file in files}
         if {TRAIN} < set(found.values()):
@@ -124,9 +125,7 @@ def _from_lists(chosen: Labelling, tables: Sequence[Table], options: Options) ->
     listings = [{f for t in own for f, _ in t.listed() if f in chosen.labels} for own in families]
     # Each class may have lists of its own.
     if sum(map(len, listings)) == len(set().union(*listings)):
-        families = [
-            [t for own, files in zip(families, listings, strict=True) if files for t in own]
-        ]
+        families = [[table for own in itertools.compress(families, listings) for table in own]]
     fits = []
     for family in families:
         every = _merged(family, chosen)
@@ -175,7 +174,7 @@ def _merged(family: Sequence[Table], chosen: Labelling) -> dict[File, str]:
                 chosen.skipped[f"{file} in {later}"] = (
                     f"{file.path} in the {later} split: the {found[file]} split lists it too"
                 )
-    # A list such as trainval.txt says only what the others leave open.
+    # A list such as trainval.txt counts only if no other list gives the training split.
     for table in joint if TRAIN not in found.values() else ():
         found = table.splits() | found
     return found

@@ -82,9 +82,8 @@ def as_labels(who: Any, labels: Array, images: Array) -> Array:
             f"{count} images"
         )
     least = 0 if labels.ndim == 1 else -MAX_LABEL  # In a mask, -1 may be the value to ignore.
-    valid = (
-        (labels >= np.int64(least)) & (labels <= np.int64(MAX_LABEL)) & (labels == labels.round())
-    )
+    is_in_range = (labels >= np.int64(least)) & (labels <= np.int64(MAX_LABEL))
+    valid = is_in_range & (labels == labels.round())
     if not valid.all():
         place = np.unravel_index(valid.argmin(), labels.shape)
         what = f"sample {place[0]} has label {labels[place]}"

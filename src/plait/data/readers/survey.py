@@ -9,23 +9,14 @@ from pathlib import Path
 from plait.core.errors import DataError
 from plait.core.notices import listed
 from plait.data.options import NONE, Options, UnmatchedError
-from plait.data.readers import (
-    cells,
-    cifar,
-    idx,
-    listed_labels,
-    pairs,
-    pixel_rows,
-    splits,
-    tables,
-    words,
-)
+from plait.data.readers import cells, cifar, idx, listed_labels, pairs, pixel_rows, splits, tables
 from plait.data.readers.finder import Finder
 from plait.data.readers.folders import FOLDERS
 from plait.data.readers.inventory import File, Inventory, matching
 from plait.data.readers.names import NAMES
 from plait.data.readers.reading import UNRELATED, Labelling, Reading
 from plait.data.readers.roles import Roles
+from plait.data.readers.words import GUESSES, SPLITS, letters, split_in
 
 _WORKBOOKS = ".xlsx", ".xls", ".ods", ".parquet"
 _UNREAD = *_WORKBOOKS, ".mat", ".xml", ".h5", ".pkl", ".npy"
@@ -48,10 +39,8 @@ class Survey:
             files.others = [File(self.root, only)]
         asked_masks = self._picked("masks", options.masks, files.images)
         asked_images = self._picked("images", options.images, files.images)
-        is_table = options.labels not in (FOLDERS, NAMES)
-        self.asked_tables = self._picked(
-            "labels", options.labels if is_table else None, files.others
-        )
+        table_pattern = None if options.labels in (FOLDERS, NAMES) else options.labels
+        self.asked_tables = self._picked("labels", table_pattern, files.others)
         every, self.listed = list(files.images), {*files.images, *files.others}
         self._excluded = {
             file: None
@@ -74,7 +63,7 @@ class Survey:
         self.roles = [Roles(table, options) for table in self.tables]
 
     def _picked(self, name: str, pattern: str | None, files: Sequence[File]) -> dict[File, None]:
-        """`files` grows if the pattern is a path to something outside."""
+        """The files that an option picks. A path outside the data set is added to `files` first."""
         if pattern is None or (name != "labels" and self.only and not self.inventory.images):
             return {}
         found = matching(files, pattern)
@@ -88,18 +77,17 @@ class Survey:
         return dict.fromkeys(found)
 
     def _sort_others(self) -> None:
-        # A file named after an image tells of that alone, unless the name is one such as "train".
-        stems = {file.stem for file in self.inventory.images} - {*words.SPLITS, "labels"}
+        # A file named after an image describes only that image, unless the name is like "train".
+        stems = {file.stem for file in self.inventory.images} - {*SPLITS, "labels"}
         for file in self.inventory.others:
             is_asked = file in self.asked_tables
             if file.suffix == ".npz" or idx.role_of(file.name) or cifar.is_batch(file.name):
                 self.arrays.append(file)
             elif file.stem in stems and not is_asked:
                 self._sidecars.append(file)
-            elif words.letters(file.stem) & words.GUESSES and not is_asked:
-                self.faults[file] = DataError(
-                    f"{file.path}: it has guesses, by its name, and not labels"
-                )
+            elif letters(file.stem) & GUESSES and not is_asked:
+                cause = "it has guesses, by its name, and not labels"
+                self.faults[file] = DataError(f"{file.path}: {cause}")
             elif file.suffix in cells.SUFFIXES or (is_asked and file.suffix not in _UNREAD):
                 self._read_table(file)
 
@@ -118,8 +106,8 @@ class Survey:
 
     @staticmethod
     def claims_labels(file: File) -> bool:
-        """Whether its name says that it has them, as labels.csv and train.csv do."""
-        return bool(words.split_in(file.stem) or words.letters(file.stem) & {"label", "labels"})
+        """Whether its name says that it has labels, as labels.csv and train.csv do."""
+        return bool(split_in(file.stem) or letters(file.stem) & {"label", "labels"})
 
     @property
     def asked_roles(self) -> list[Roles]:
@@ -154,9 +142,8 @@ class Survey:
 
     def a_column(self) -> str:
         titles = dict.fromkeys(title for table in self.tables for title in table.header if title)
-        return "column of a table of the images" + f"; those have {listed(titles, 20)}" * bool(
-            titles
-        )
+        found = f"; those have {listed(titles, 20)}" if titles else ""
+        return f"column of a table of the images{found}"
 
     def annotations(self) -> list[File]:
         """Files that may well have labels, in a form that Plait does not read."""
@@ -171,25 +158,19 @@ class Survey:
         used = {file.folder for file in done if isinstance(file, File)}
         for file in self.inventory.images:
             if file not in done and (not self.only or file.folder in used):
-                own = "masks" if file in self.masks else reason
-                reading.leave(
-                    [file], own if file in wanted or file in self.masks else "not asked for"
-                )
+                own = reason if file in wanted else "not asked for"
+                reading.leave([file], "masks" if file in self.masks else own)
         reading.leave(self._excluded, "excluded")
         listing = {table.file: table for table in self.tables}
         for file in dict.fromkeys([*listing, *self.arrays, *self.faults, *self.annotations()]):
-            if file in done:
-                continue
-            if file in listing:
-                problem = listing[file].problem
-                cause = str(problem).removeprefix(f"{file.path}: ")
-                reading.leave(
-                    [file], cause if problem else "a table that the reading does not need"
-                )
-            else:
-                own = (
-                    "in a format that Plait does not read"
-                    if file.suffix in _WORKBOOKS
-                    else UNRELATED
-                )
-                reading.leave([file], "other arrays" if file in self.arrays else own)
+            if file not in done:
+                reading.leave([file], self._why_unused(file, listing.get(file)))
+
+    def _why_unused(self, file: File, table: tables.Table | None) -> str:
+        if table and table.problem:
+            return str(table.problem).removeprefix(f"{file.path}: ")
+        if table:
+            return "a table that the reading does not need"
+        if file in self.arrays:
+            return "other arrays"
+        return "in a format that Plait does not read" if file.suffix in _WORKBOOKS else UNRELATED

@@ -19,19 +19,7 @@ from plait.data.readers.values import as_label
 
 SAMPLED_ROWS = 40
 _GLANCE = 1 << 16
-_FILE_WORDS = {
-    "file",
-    "filename",
-    "fname",
-    "image",
-    "img",
-    "path",
-    "filepath",
-    "photo",
-    "name",
-    "picture",
-    "pic",
-}
+_FILE_WORDS = words.set_of("file filename fname image img path filepath photo name picture pic")
 
 
 @dataclass(eq=False)
@@ -55,7 +43,7 @@ class Table:
         return self.split_column is not None
 
     def title(self, column: int) -> str:
-        """What `label_column` calls it."""
+        """The column's title or number, as `label_column` would name it."""
         return self.header[column] if self.header and self.header[column] else str(column + 1)
 
     def listed(self) -> Iterator[tuple[File, Row]]:
@@ -69,9 +57,8 @@ class Table:
             split = words.split_in(self.file.stem)
             return {file: split for file, _ in self.listed() if split}
         files, rows = [file for file, _ in self.listed()], [row for _, row in self.listed()]
-        own = columns.splits_of(
-            self.file.path, self.title(self.split_column), rows, self.split_column
-        )
+        title = self.title(self.split_column)
+        own = columns.splits_of(self.file.path, title, rows, self.split_column)
         return dict(zip(files, own, strict=True))
 
 
@@ -96,18 +83,17 @@ def read(
 
 def _with_splits(table: Table, options: Options) -> Table:
     if options.splits != NONE and table.rows:
-        width, asked = len(table.rows[0].cells), options.label_column
-        taken = table.column, columns.called(table.header, width, asked) if asked else None
-        table.split_column = columns.split_column(table.header, table.rows, taken)
+        asked = columns.called(table.header, len(table.rows[0].cells), options.label_column)
+        table.split_column = columns.split_column(table.header, table.rows, (table.column, asked))
     return table
 
 
 def _of_folders(
     file: File, sample: list[Row], rest: Iterator[Row], find: Finder, options: Options
 ) -> Table:
-    """A table whose rows are for folders, such as one for each patient: with a row for each image.
+    """Expands a table with a row per folder, such as one per patient, to a row per image.
 
-    One that just gives each folder a name of its own is no such table.
+    A table that merely gives each folder a name of its own is unrelated.
     """
     every = list(zip(*(row.cells for row in sample), strict=True))
     hits = [sum(map(find.is_folder, set(own))) for own in every]
@@ -137,7 +123,7 @@ def found_once(
 
 
 def _header_place(sample: Sequence[Row], column: int, find: Finder) -> int:
-    """-1 without one. Other rows before the first file may name files that are missing."""
+    """The header's row, or -1. Other rows before the first file may name files that are missing."""
 
     def names_no_file(n: int) -> bool:
         cell = sample[n].cells[column]
@@ -154,7 +140,7 @@ def _header_place(sample: Sequence[Row], column: int, find: Finder) -> int:
 
 
 def _assumed_split(table: Table, find: Finder) -> str | None:
-    """Where training and test images have the same names, labels are for the first."""
+    """TRAIN if training and test images share their names, since labels are then for training."""
     for row in table.rows[:SAMPLED_ROWS]:
         splits = {file.folder.split for file in find.namesakes(row.cells[table.column])[:9]}
         if words.TRAIN in splits and len(splits - {None}) > 1:
@@ -170,9 +156,7 @@ def _file_column(file: File, sample: Sequence[Row], find: Finder, options: Optio
     # Numbers in other columns can be the stems of files too. Labels repeat, so they count less.
     every, first = list(zip(*(row.cells for row in sample), strict=True)), sample[0].cells
     hits = [sum(is_named(x) or bool(find.namesakes(x)) / 2 for x in set(own)) for own in every]
-    if (name := options.file_column) and (
-        asked := columns.called(first, len(first), name)
-    ) is not None:
+    if (asked := columns.called(first, len(first), options.file_column)) is not None:
         return asked
     by_folders = max(sum(map(find.is_folder, set(own))) for own in every)
     if 4 * max(hits) <= by_folders:
@@ -187,9 +171,8 @@ def _file_column(file: File, sample: Sequence[Row], find: Finder, options: Optio
         likely = [n for n in likely if "id" in titles[n]] or likely
     if len(likely) > 1 and not is_named(sample[-1].cells[likely[0]]):
         cause = f"the files could be in column {likely[0] + 1} or {likely[1] + 1}"
-        raise refusal(
-            file.path, cause, *((f"for column {n + 1}", {"file_column": n + 1}) for n in likely)
-        )
+        choices = [(f"for column {n + 1}", {"file_column": n + 1}) for n in likely]
+        raise refusal(file.path, cause, *choices)
     return likely[0]
 
 
@@ -199,7 +182,7 @@ def start_of(file: File, encoding: str | None) -> tuple[list[Row], Iterator[Row]
 
 
 def broken(file: File, problem: DataError, find: Finder) -> Table | None:
-    """None unless its bytes, however they are encoded and divided, seem to name the images."""
+    """A stand-in for an unreadable table, if its raw bytes seem to name the images."""
     with suppress(OSError):
         if file.path.is_file():
             with file.path.open("rb") as source:

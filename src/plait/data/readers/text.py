@@ -27,16 +27,19 @@ def check_fits(path: Path, what: str, nbytes: int) -> None:
         )
 
 
+def read_whole(path: Path) -> bytes:
+    return read_bytes(path, lambda nbytes: check_fits(path, "it is read whole", nbytes))
+
+
 def read(path: Path, encoding: str | None) -> str:
-    """As its BOM says, or else as `encoding` does, which is UTF-8 by default."""
-    content = read_bytes(path, lambda nbytes: check_fits(path, "it is read whole", nbytes))
+    """Decodes the file as its BOM says, or else as `encoding` does, which is UTF-8 by default."""
+    content = read_whole(path)
     if content.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
         raise DataError(f"{path}: it is an archive or a workbook, not text; save it as CSV")
     name = encoding or "utf-8"
     try:
-        text: str = webencodings.decode(
-            content, webencodings.Encoding(name, codecs.lookup(name)), "strict"
-        )[0]
+        codec = webencodings.Encoding(name, codecs.lookup(name))
+        text: str = webencodings.decode(content, codec, "strict")[0]
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"line {line} is not {error.encoding.upper()} text"
@@ -49,7 +52,7 @@ def read(path: Path, encoding: str | None) -> str:
 
 
 def readings(error: UnicodeDecodeError) -> list[Choice]:
-    """The line with the bad byte, as common encodings have it."""
+    """Encodings to suggest, each with how it would read the line that has the bad byte."""
     content, place = error.object, error.start
     start = max(*(content.rfind(end, 0, place) + 1 for end in (b"\n", b"\r")), place - _SHOWN_BYTES)
     line, found = content[start : place + _SHOWN_BYTES].splitlines()[0], list[Choice]()
@@ -62,7 +65,7 @@ def readings(error: UnicodeDecodeError) -> list[Choice]:
 
 
 def lines(path: Path, text: str) -> Iterator[str]:
-    """With their endings."""
+    """The lines of the text, with their endings."""
     for number, line in enumerate(re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text), 1):
         if line.end() - line.start() > MAX_LINE:
             raise DataError(f"{path}: line {number} has over {MAX_LINE:,} characters, the limit")

@@ -20,11 +20,11 @@ _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _WITH_UNIT = re.compile(rf"({_NUMBER}) ?(%|°\w?|[^\W\d]{{1,3}})")
 _SURE_MARKS = "|;+\u3001\uff1b"
 _CLASS_WORDS = {"label", "labels", "class", "category", "id", "code", "type", "kind"}
-_MEASURES = {
-    *("age", "boneage", "count", "score", "price", "weight", "height", "length", "size", "area"),
-    *("angle", "depth", "mass", "value", "amount", "percent", "year", "number", "num", "total"),
-}
-# More numbers than these, that do not just count, are measurements: under such a title, or any.
+_MEASURES = words.set_of(
+    "age boneage count score price weight height length size area angle depth mass value amount "
+    "percent year number num total"
+)
+# Scattered numbers are measurements if there are over 5 under such a title, or over 10 under any.
 _FEW_MEASURES, _FEW_CLASSES = 5, 10
 _NO_VALUE = re.compile(r"NaN|nan|NULL|#?N/A|n/a|#[A-Z/0]+[!?]|")
 AS_CLASSES: Choice = "for a class of each value", {"task": CLASSIFICATION}
@@ -88,9 +88,8 @@ def tags_in(distinct: Collection[str], title: str) -> list[str]:
         if not (several := [own for own in sets if len(own) > 1]):
             continue
         recurring = sum(any(counts[tag] > 1 for tag in own) for own in several)
-        is_marked = recurring > len(several) / 2 or (
-            marks == _SURE_MARKS and "|" in "".join(distinct)
-        )
+        has_bars = marks == _SURE_MARKS and "|" in "".join(distinct)
+        is_marked = recurring > len(several) / 2 or has_bars
         is_told = is_listed or is_plural or (marks != "/&" and all(map(str.isdigit, counts)))
         if is_told or (is_marked and marks not in ("/&", " ")) or _combine_freely(orders):
             return sorted(counts)
@@ -122,11 +121,10 @@ def untrainable(origin: object, task: str, what: str, *choices: Choice) -> DataE
 def class_names(
     path: Path, title: str, rows: Sequence[Row], column: int, options: Options
 ) -> list[str]:
-    """Each row's. A gap, a slip of the pen, a set of tags or a measurement is not a class."""
+    """Each row's class. Refuses gaps, likely typos, sets of tags and measurements."""
     names = [as_label(row.cells[column]) for row in rows]
-    kept = [
-        (row.line, x) for row, x in zip(rows, names, strict=True) if x not in (options.ignore or ())
-    ]
+    ignored = options.ignore or ()
+    kept = [(row.line, x) for row, x in zip(rows, names, strict=True) if x not in ignored]
     distinct = {name: line for line, name in reversed(kept)}
     in_turn = sorted(distinct, key=distinct.__getitem__)
     for name in filter(is_missing, in_turn):

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 
-def _set(text: str) -> frozenset[str]:
+def set_of(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
@@ -19,40 +19,40 @@ SPLITS = {
 # These count only where two names differ in nothing else, as imagesTr and imagesTs do.
 SHORT_SPLITS = {"tr": TRAIN, "te": TEST, "ts": TEST, "eval": TEST}
 # These count only in a name that says nothing else.
-_WEAK_SPLITS = _set("eval evaluation holdout")
+_WEAK_SPLITS = set_of("eval evaluation holdout")
 
-IMAGES = _set(
+IMAGES = set_of(
     "image images img imgs jpegimages pngimages photo photos picture pictures pics input inputs "
     "original originals rgb raw frame frames scan scans slices tiles patches "
     "fotos bilder imagenes imagens immagini"
 )
 # Unlike "photo" or "raw", these are hardly the name of a class.
-SURE_IMAGES = _set("images img imgs jpegimages pngimages input inputs rgb")
-MASKS = _set(
+SURE_IMAGES = set_of("images img imgs jpegimages pngimages input inputs rgb")
+MASKS = set_of(
     "mask masks msk gt gts truth groundtruth seg segs segmentation segmentations segmentationclass "
     "semantic semantics label labels annotation annotations annot anno ann trimap trimaps"
 )
-# These tell of masks where the files look so too.
-_DRAWINGS = _set(
+# These words mean masks only if the files also look like masks.
+_DRAWINGS = set_of(
     "outline outlines contour contours lesion lesions manual target targets roi regions"
 )
 # Masks that number the objects, or are drawn for people, where another kind has the classes.
-SIDE_MASKS = _set(
+SIDE_MASKS = set_of(
     "instance instances inst object objects panoptic color colors colour colours rgb vis viz "
     "visualization overlay preview"
 )
-# A folder with such a name only holds things.
-HOLDERS = _set(
+# A folder with such a name is a mere container, and no class.
+HOLDERS = set_of(
     "image images img imgs jpegimages pngimages data dataset datasets set files all jpg jpeg png "
     "tif tiff"
 )
-PIECES = _set("part parts batch fold shard chunk volume vol disk archive")
-GUESSES = _set("pred preds predict predicted prediction predictions submission submissions")
-UNLABELLED = GUESSES | _set("unlabeled unlabelled unsorted inference")
-ASIDES = UNLABELLED | _set("doc docs sample samples example examples figures assets preview meta")
+PIECES = set_of("part parts batch fold shard chunk volume vol disk archive")
+GUESSES = set_of("pred preds predict predicted prediction predictions submission submissions")
+UNLABELLED = GUESSES | set_of("unlabeled unlabelled unsorted inference")
+ASIDES = UNLABELLED | set_of("doc docs sample samples example examples figures assets preview meta")
 PLAIN = HOLDERS | IMAGES | MASKS | PIECES | ASIDES
 # Cameras and programs begin the names of files with these.
-DEVICES = IMAGES | _set(
+DEVICES = IMAGES | set_of(
     "dsc dscn dscf dji pxl gopr mvimg pano vid p pic scan screenshot screen shot capture snapshot "
     "whatsapp wa at am pm copy untitled download unnamed file sample id tile patch slice"
 )
@@ -71,9 +71,13 @@ def folded(name: str) -> str:
     return tidy(name).casefold()
 
 
+def folded_path(text: str) -> str:
+    return folded(text).replace("\\", "/")
+
+
 @functools.lru_cache(4096)
 def words(name: str) -> tuple[str, ...]:
-    """Such as train, labels and 2 for "trainLabels_2"."""
+    """The words of a name: train, labels and 2 for "trainLabels_2"."""
     spaced = folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
     found: list[str] = []
     for word in re.findall(r"t10k|[^\W\d_]+|\d+", spaced):
@@ -100,13 +104,12 @@ def split_in(name: str) -> str | None:
 
 
 def without_splits(name: str) -> tuple[str, ...]:
-    return tuple(
-        word for word in words(name) if word not in {*SPLITS, *SHORT_SPLITS, *_WEAK_SPLITS}
-    )
+    every = {*SPLITS, *SHORT_SPLITS, *_WEAK_SPLITS}
+    return tuple(word for word in words(name) if word not in every)
 
 
 def is_made_of(name: str, vocabulary: Iterable[str]) -> bool:
-    """Whether it has such a word, and beside those only numbers and splits."""
+    """Whether the name has a word of the vocabulary, and otherwise only numbers and splits."""
     own = letters(name).difference(SPLITS, SHORT_SPLITS)
     return bool(own) and own <= set(vocabulary)
 
