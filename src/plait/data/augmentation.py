@@ -14,10 +14,10 @@ from plait.data.pixels.frame import Frame, stored_type
 class Augmentation:
     """What may happen to a training image each time that it is used.
 
-    `shrink` makes each side shorter by up to that share, and places it anywhere in the frame, so
-    that all of it stays in view. `crop` cuts it from a copy whose edges are extended by that share
-    of each side. `flip` mirrors half of them, left to right. `colour` scales brightness, saturation
-    and contrast, each by a factor within 1 +- colour. A mask moves with its image.
+    `shrink` shortens each side by up to that share and places the whole picture anywhere in the
+    frame. `crop` shifts the picture by up to that share of each side. Both fill the gap by
+    extending its edge. `flip` mirrors half the images, left to right. `colour` scales brightness,
+    saturation and contrast, each by a factor within 1 +- colour. A mask moves with its image.
     """
 
     crop: float = 0.0
@@ -36,7 +36,7 @@ class Augmentation:
 def draws_for(count: int, random: np.random.Generator) -> Array:
     """For each image, numbers from [0, 1): 2 to crop, 1 to flip, 3 to tint and 4 to shrink.
 
-    A new kind takes a new block, so that a resumed run draws what it would have.
+    A new augmentation must add a block of its own, so that a resumed run draws the same numbers.
     """
     return np.hstack([random.random((count, width), np.float32) for width in (6, 4)])
 
@@ -44,7 +44,7 @@ def draws_for(count: int, random: np.random.Generator) -> Array:
 def augmented(
     how: Augmentation, draws: Array, images: Array, labels: Array
 ) -> tuple[Array, Array, Array | None]:
-    """The images, labels and tints of a batch."""
+    """The changed images and labels of a batch, and its tints for `Preprocessing.prepared`."""
     if (how.crop or how.flip or how.shrink) and images.ndim != 4:
         raise InvalidArgument(
             f"Augmentation: the images are {images.shape}; crop, flip and shrink need (N, C, H, W)"
@@ -59,7 +59,7 @@ def augmented(
 
 
 def _moved(how: Augmentation, draws: Array, maps: Array) -> Array:
-    """For maps of (N, H, W, ...)."""
+    """Crops and flips images or masks of (N, H, W, ...)."""
     height, width = maps.shape[1:3]
     margins = np.array([round(how.crop * height), round(how.crop * width)])
     padding = [(0, 0), *((m, m) for m in margins), *[(0, 0)] * (maps.ndim - 3)]

@@ -26,9 +26,9 @@ from plait.data.split import Split
 class Dataset:
     """Images to train on and, optionally, others to validate and to test on.
 
-    `classes` names the class indices; by default they are their own names. `preprocessing` is by
+    `classes` names the class indices; by default they are "0", "1" and so on. `preprocessing` is by
     default measured on the training images. A label equal to `ignore_index` is neither learned nor
-    scored. `skipped` names the files that `load` could not use, and printing it tells the rest.
+    scored. `skipped` names the files that `load` could not use. Print a data set for a full report.
     """
 
     skipped: tuple[str, ...] = ()
@@ -72,9 +72,8 @@ class Dataset:
             assert split is not None
             shape, count = train.images.shape[1:], len(self.classes)
             _check_split(f"Dataset: {name}", split, shape, count, ignore_index)
-        self.preprocessing = (preprocessing or Preprocessing.measure(train.images)).suited_to(
-            train.images
-        )
+        preprocessing = preprocessing or Preprocessing.measure(train.images)
+        self.preprocessing = preprocessing.suited_to(train.images)
 
     def __str__(self) -> str:
         return report.text(facts(self))
@@ -96,7 +95,7 @@ def dataset_of(origin: Origin) -> Dataset:
 
 
 def intact_origin(data: Dataset) -> Origin | None:
-    """The origin, if `load` made the data set and its caller has put no other splits in."""
+    """The origin, if `load` made the data set and none of its splits has been replaced since."""
     return data.origin if data.loaded_splits == (data.train, data.validation, data.test) else None
 
 
@@ -107,13 +106,13 @@ def record_of(data: Dataset) -> Array:
 
 
 def without(data: Dataset, record: Array) -> Dataset:
-    """A copy that scores none of the record's images."""
+    """A copy whose validation and test splits lack the images whose hashes are in `record`."""
     if origin := intact_origin(data):
         division = divided(origin.pools.by_split, origin.share, record)
         made = dataset_of(dataclasses.replace(origin, division=division))
         made.classes, made.preprocessing = data.classes, data.preprocessing
         return made
-    # Whoever scores their own training images means to.
+    # A caller who scores their own training images does so on purpose, so those stay.
     made, record = copy.copy(data), np.setdiff1d(record, record_of(data))
     for name in VALIDATION, TEST:
         split = getattr(data, name)
@@ -123,7 +122,7 @@ def without(data: Dataset, record: Array) -> Dataset:
 
 
 def facts(data: Dataset) -> dict[str, Any]:
-    """As `plait data --json` prints them."""
+    """What `plait data --json` prints."""
     given = {TRAIN: data.train, VALIDATION: data.validation, TEST: data.test}
     splits = {name: split for name, split in given.items() if split}
     return report.facts(splits, data.classes, data.preprocessing, data.ignore_index, data.origin)
@@ -139,15 +138,14 @@ def _check_split(
     images, labels = split.images, split.labels
     if images.shape[1:] != shape:
         raise InvalidArgument(f"{who}: the images are {images.shape[1:]}; expected {shape}")
-    if (
-        not isinstance(labels, LazyArray)
-        and (wrong := ((labels < 0) | (labels >= classes)) & (labels != ignored)).any()
-    ):
-        place = np.unravel_index(wrong.argmax(), labels.shape)
-        raise InvalidArgument(
-            f"{who}: sample {place[0]} has label {labels[place]}; with {classes} classes, "
-            f"labels run from 0 to {classes - 1}"
-        )
+    if not isinstance(labels, LazyArray):
+        wrong = ((labels < 0) | (labels >= classes)) & (labels != ignored)
+        if wrong.any():
+            place = np.unravel_index(wrong.argmax(), labels.shape)
+            raise InvalidArgument(
+                f"{who}: sample {place[0]} has label {labels[place]}; with {classes} classes, "
+                f"labels run from 0 to {classes - 1}"
+            )
     if not isinstance(images, LazyArray) and images.dtype not in INTEGERS:
         finite = np.isfinite(images).all(tuple(range(1, images.ndim)))
         if not finite.all():

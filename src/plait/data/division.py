@@ -28,8 +28,8 @@ class Division:
     """`members` has, for each split, the pool that it comes from and which of its samples it has.
 
     `unscored` says why samples of the given splits are left out. `copies` has the sets of samples
-    that are one picture, and `conflicts` those of them whose labels differ. `trained_on` counts
-    those of the given splits that are left out because the record has them.
+    that are one picture, and `conflicts` the sets among them whose labels differ. `trained_on`
+    counts the validation and test samples that are left out because the model has trained on them.
     """
 
     members: dict[str, tuple[Pool, Array]] = field(default_factory=dict)
@@ -43,10 +43,9 @@ class Division:
 def divided(pools: Mapping[str, Pool], share: float | None, record: Array) -> Division:
     """`record` has the hashes that the model has trained on. Only a train pool is divided."""
     order = [name for name in (TRAIN, VALIDATION, TEST) if name in pools]
-    ends = np.cumsum([len(pools[name].rows) for name in order])
-    spans = {
-        name: slice(end - len(pools[name].rows), end) for name, end in zip(order, ends, strict=True)
-    }
+    counts = [len(pools[name].rows) for name in order]
+    ends = np.cumsum(counts)
+    spans = dict(zip(order, map(slice, ends - counts, ends), strict=True))
     hashes = np.concatenate([pools[name].hashes for name in order])
     groups = [group for name in order for group in pools[name].groups]
     units, found = _units(hashes[:, 0], groups), Division()
@@ -58,7 +57,8 @@ def divided(pools: Mapping[str, Pool], share: float | None, record: Array) -> Di
     marks = np.concatenate([pools[name].targets.marks for name in order])
     for same in _copies(hashes[:, 0]):
         found.copies.append(list(map(name_of, same)))
-        found.conflicts += found.copies[-1:] * (len(set(marks[same].tolist())) > 1)
+        if len(set(marks[same].tolist())) > 1:
+            found.conflicts.append(found.copies[-1])
     by_group = {group: identity.of_text(group) for group in set(groups) - {""}}
     pairs = zip(groups, hashes[:, 0].tolist(), strict=True)
     keys = np.array([by_group.get(group, picture) for group, picture in pairs], np.uint64)
@@ -76,12 +76,10 @@ def divided(pools: Mapping[str, Pool], share: float | None, record: Array) -> Di
             found.members[name] = pools[name], kept
     if TRAIN in pools and VALIDATION not in found.members:
         span, pool = spans[TRAIN], pools[TRAIN]
-        # What a given split has too is trained on, so that a checkpoint's record tells it.
+        # A unit that a given split has too is never held out, so a checkpoint's record names it.
         is_free = ~was_trained[span] & ~np.isin(units[span], units[span.stop :])
         draws = _draws(keys[span], units[span])
-        kinds = (
-            np.zeros(len(draws), int) if pool.part.has_masks else np.asarray(pool.targets.labels)
-        )
+        kinds = np.asarray([0] * len(draws) if pool.part.has_masks else pool.targets.labels)
         share = min(_HELD_SHARE, _MOST_HELD / len(draws)) if share is None else share
         if share and (held := _held(units[span], draws, kinds, is_free, share)).any():
             found.members |= {TRAIN: (pool, ~held), VALIDATION: (pool, held)}
@@ -117,7 +115,7 @@ def _copies(pictures: Array) -> list[list[int]]:
 
 
 def _draws(keys: Array, units: Array) -> Array:
-    """A unit has its members' largest, so that a new member can only move it toward training."""
+    """A unit draws its members' largest key, so a new member can only move it toward training."""
     largest = np.zeros(units.max() + 1)
     np.maximum.at(largest, units, keys / 2.0**64)
     drawn: Array = largest[units]

@@ -20,7 +20,7 @@ from plait.data.pixels.frame import Frame
 from plait.data.preprocessing import MAX_SIDE, Preprocessing
 from plait.data.readers.reading import Part
 
-# Files of one size keep it, up to the first side. Others get at most the second's square of pixels.
+# Files that share a size up to _KEPT_SIDE keep it. Others get at most _USUAL_SIDE**2 pixels.
 _KEPT_SIDE, _USUAL_SIDE = 256, 128
 # Networks halve a side several times, so a long strip is not made thinner than this.
 _LEAST_SIDE = 32
@@ -131,5 +131,5 @@ def _have_data_bands(paths: Sequence[Path]) -> bool:
             picture = pictures.read(file)
             if picture.values.shape[2] not in (1, 3):
                 found.append(picture.has_data_bands)
-    # A band of data is dark or saturated in some files, and transparency is so in nearly all.
+    # A band of data looks like transparency in some files, so a quarter of them is enough.
     return 2 * len(found) > len(sampled) and 4 * sum(found) >= len(found)

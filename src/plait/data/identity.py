@@ -1,7 +1,7 @@
-"""Hashes that tell a picture, whatever its name and whatever size it is read at.
+"""Hashes that identify a picture, whatever its name and whatever size it is read at.
 
-Each image has two: of its pixels, which copies in another format share; and of its file's bytes,
-which holds even if a later decoder rounds in another way. An array has only the first.
+An image has two. The hash of its pixels is shared by copies in other formats. The hash of its file
+stays the same even if a later decoder rounds differently. An array has the pixels' hash twice.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def of_picture(values: Array) -> int:
         values = wide.astype(np.uint8) if (wide == wide.clip(0, 255).round()).all() else wide
     if values.shape[2] in (2, 4) and (values[..., -1] == 255).all():
         values = values[..., :-1]
-    # The middle row tells most colour pictures at once.
+    # Checking the middle row first rules out most colour pictures cheaply.
     if values.shape[2] == 3 and all(
         (own[..., :1] == own[..., 1:]).all() for own in (values[len(values) // 2], values)
     ):
@@ -45,7 +45,7 @@ def of_picture(values: Array) -> int:
 
 
 def of_images(images: Samples) -> Array:
-    """As (N, 2), for images of (N, C, ...)."""
+    """The two hashes of each image, as (N, 2), for images of (N, C, ...)."""
     if isinstance(images, LazyArray) and images.hashes is not None:
         known: Array = images.hashes[images.rows]
         return known

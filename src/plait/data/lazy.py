@@ -17,8 +17,8 @@ from plait.core.layout import Shape
 class LazyArray:
     """Indexing it along its first axis reads those samples, and gives an array.
 
-    `hashes` has a row for each sample that `read` knows: `identity`'s for an image, and a checksum
-    for a mask. `unframed` gives one mask at its own size, or None if `read` does that.
+    `hashes` has a row for each sample that `read` knows: an image's two hashes, or a mask's
+    checksum. `unframed` gives one mask at its own size, or None if `read` keeps that size anyway.
     """
 
     read: Callable[[Array], Array]

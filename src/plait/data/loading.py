@@ -20,15 +20,7 @@ from plait.data import identity, report
 from plait.data.dataset import Dataset, dataset_of
 from plait.data.division import divided
 from plait.data.framing import Wishes
-from plait.data.options import (
-    CLASSIFICATION,
-    NAMES,
-    NONE,
-    REGRESSION,
-    SEGMENTATION,
-    Options,
-    refusal,
-)
+from plait.data.options import NAMES, NONE, REGRESSION, Options, refusal
 from plait.data.pixels import pictures
 from plait.data.preprocessing import Preprocessing
 from plait.data.readers import arrays, decision, values
@@ -39,12 +31,12 @@ from plait.data.source import Origin
 
 _Path: TypeAlias = str | PathLike[str]
 _Values: TypeAlias = int | str | Sequence[int | str]
-# With more classes than these, of which over this share have one image, the labels are no classes.
+# Labels are suspect if there are more classes than these, and over this share have just one image.
 _FEW_CLASSES, _MOST_SINGLE = 8, 0.6
 
 
 class OwnRules(Preprocessing, ABC):
-    """That of a run which read files by other rules than today's."""
+    """The preprocessing of an older run, which read its files by other rules than today's."""
 
     @abstractmethod
     def own_data(self, path: Path, given: Options, share: float | None) -> Dataset | None:
@@ -75,7 +67,7 @@ def load(
     mask_values: _Values | None = None,
     pixel_order: str | None = None,
 ) -> Dataset:
-    """Reads labelled images, in whatever layout the files have. Printing the result tells which.
+    """Reads labelled images, in whatever layout the files have. Print the result to see the layout.
 
     The images get `size` and `channels`, by default ones that suit them; or they are prepared as a
     trained model's `preprocessing` says. Without a validation split, about the share `hold_out` is
@@ -94,18 +86,13 @@ def load(
     return own or loaded(source, options, wishes, share)
 
 
-def loaded(
-    path: Path,
-    options: Options,
-    wishes: Wishes,
-    share: float | None = None,
-) -> Dataset:
+def loaded(path: Path, options: Options, wishes: Wishes, share: float | None = None) -> Dataset:
     reading = read(path, options)
     pools = pooled(training_parts(path, reading), wishes, options)
-    _check_classes(path, pools, options)
-    source = Origin(
-        path, options, share, reading, pools, divided(pools.by_split, share, identity.NOTHING)
-    )
+    if options.task is None:
+        _check_classes(path, pools, reading.task)
+    division = divided(pools.by_split, share, identity.NOTHING)
+    source = Origin(path, options, share, reading, pools, division)
     for line in report.notices(source):
         notify(line)
     return dataset_of(source)
@@ -120,14 +107,14 @@ def read(path: Path, options: Options, known: Sequence[str] = ()) -> Reading:
         reading.parts = {name: part for name, part in parts.items() if part}
     if not reading.parts:
         raise refusal(path, "it has no labelled images")
-    has_masks = next(iter(reading.parts.values())).has_masks
-    if options.task not in (None, own := SEGMENTATION if has_masks else CLASSIFICATION):
-        raise refusal(path, f"it is no set for {options.task}", ("to read it", {"task": own}))
+    if options.task not in (None, reading.task):
+        cause = f"it is no set for {options.task}"
+        raise refusal(path, cause, ("to read it", {"task": reading.task}))
     return reading
 
 
 def training_parts(path: Path, reading: Reading) -> dict[str, Part]:
-    """With the one to train on first."""
+    """The reading's parts by split, with the training part first."""
     parts = {TRAIN if name == WHOLE else name: part for name, part in reading.parts.items()}
     if TRAIN not in parts or len(parts) < len(reading.parts):
         cause = f"there are no training images, only {listed(reading.parts)}"
@@ -135,35 +122,26 @@ def training_parts(path: Path, reading: Reading) -> dict[str, Part]:
     return {name: parts[name] for name in (TRAIN, VALIDATION, TEST) if name in parts}
 
 
-def _check_classes(path: Path, pools: Pools, options: Options) -> None:
-    """Refuses a result that shows the signs of a wrong reading."""
-    pool = pools.by_split[TRAIN]
-    task = SEGMENTATION if pool.part.has_masks else CLASSIFICATION
-    used = (
-        pools.classes
-        if pool.part.has_masks
-        else [pools.classes[n] for n in np.unique(pool.targets.labels)]
-    )
-    if options.task == task:
-        return
-    is_numbers = task == CLASSIFICATION and pool.part.names is None
+def _check_classes(path: Path, pools: Pools, task: str) -> None:
+    """Refuses classes that suggest that the files were read in the wrong way."""
+    pool, classes = pools.by_split[TRAIN], pools.classes
+    labels = None if pool.part.has_masks else np.asarray(pool.targets.labels)
+    used = classes if labels is None else [classes[n] for n in np.unique(labels)]
+    as_it_is = "to load it as it is", {"task": task}
     if len(used) == 1:
         cause = f"there is only the class {used[0]!r}; it takes two to learn from"
-    elif task == CLASSIFICATION and _are_mostly_single(np.asarray(pool.targets.labels)):
+        raise refusal(path, cause, as_it_is)
+    if labels is None:
+        return
+    if _are_mostly_single(labels):
         cause = (
             f"its {len(pool.rows):,} images would have {len(used):,} classes, such as "
             f"{listed(map(repr, used[:3]))}, so those are more likely names or measurements"
         )
-    elif (
-        is_numbers
-        and values.task_of([pools.classes[n] for n in np.asarray(pool.targets.labels)], "")
-        == REGRESSION
-    ):
+        raise refusal(path, cause, as_it_is)
+    if pool.part.names is None and values.task_of([classes[n] for n in labels], "") == REGRESSION:
         what = f"its labels are measurements, such as {listed(used[:3])}"
         raise values.untrainable(path, REGRESSION, what, values.AS_CLASSES)
-    else:
-        return
-    raise refusal(path, cause, ("to load it as it is", {"task": task}))
 
 
 def _are_mostly_single(labels: Array) -> bool:

@@ -39,13 +39,13 @@ _MEASURED_AT_ONCE, _MEASURED_LAZILY = 1 << 22, 1 << 25
 class Preprocessing:
     """Calling it turns stored images into a network's input: float32 (x - mean) / std, per channel.
 
-    Images of another size are first framed, as files are.
+    Images of another size are first resized, as files are.
 
-    The other fields say how an image file becomes a stored image. The middle `crop` of the largest
-    box that has the proportions of `size` is resized to that; with None, the whole image is. A
-    white pixel has the value `white`, which is None if the images are not on such a scale. In files
-    it is 255 with 8 bits, `integer_white` with more, and `float_white` with floats. `alpha` is the
-    option of `load`.
+    The other fields say how a file becomes a stored image. It is resized to `size`: whole if `crop`
+    is None, and otherwise only the middle share `crop` of the largest box of those proportions.
+    `white` is the value of a stored white pixel, or None if the values have no set range. In files,
+    white is 255 with 8 bits, `integer_white` with more, and `float_white` with floats. `alpha` is
+    the option of `load`.
     """
 
     mean: tuple[float, ...]
@@ -58,7 +58,7 @@ class Preprocessing:
     integer_white: float = 65535.0
     float_white: float = 1.0
     alpha: str | None = None
-    # For weights that are to learn a new data set: "size" if they take any size, else "crop".
+    # What fine-tuning may change: "size" if the weights take any size, and otherwise only "crop".
     may_change: str | None = field(default=None, repr=False, compare=False)
     _plans: PlanCache = field(default_factory=PlanCache, init=False, repr=False, compare=False)
 
@@ -95,7 +95,7 @@ class Preprocessing:
 
     @staticmethod
     def measure(images: Samples) -> Preprocessing:
-        """The one that gives these images mean 0 and, unless they are flat, deviation 1."""
+        """A preprocessing that gives these images mean 0 and, unless flat, deviation 1."""
         each, white = math.prod(images.shape[1:]), white_of(images)
         if isinstance(images, LazyArray):
             images = images[spread(len(images), min(max(_MEASURED_LAZILY // each, 8), 2000))]
@@ -130,7 +130,7 @@ class Preprocessing:
                 f"{path}: it has {pixels.shape[2]} bands, and the model takes {channels}"
             )
         if note.kind == BYTES and self.white is None:
-            rescaled(self, 255.0, path)  # It refuses.
+            rescaled(self, 255.0, path)  # Always raises, since the model has no white.
         is_new_kind = note.kind == FLOATS and self.white not in (None, self.float_white)
         if is_new_kind and max(-note.low, note.high) > _FAR_BEYOND * self.float_white:
             raise DataError(
@@ -141,12 +141,11 @@ class Preprocessing:
         return stored.astype(FLOAT32).transpose(2, 0, 1), note.size
 
     def __call__(self, images: Samples | list[Array]) -> Array:
-        """For (N, C, H, W), or a list of (C, H, W). What has the right size counts as framed."""
+        """For (N, C, H, W), or a list of (C, H, W). Images of the right size are not cropped."""
         if isinstance(images, list) and images:
             return np.concatenate([self(as_array(x, "preprocessing")[None]) for x in images])
-        given = to_any_array(
-            images[:] if isinstance(images, LazyArray) else images, "preprocessing"
-        )
+        loaded = images[:] if isinstance(images, LazyArray) else images
+        given = to_any_array(loaded, "preprocessing")
         if self.size and given.ndim == 4 and given.shape[1:] != (len(self.mean), *self.size):
             given = self._framed(as_array(given, "preprocessing"))
         if self._is_for_larger_values(given):
@@ -168,7 +167,7 @@ class Preprocessing:
         return self.frame("preprocessing").refitted(images, channels)
 
     def _kind_to_convert(self, images: Any) -> str | None:
-        """For integers that have the white of their kind of file, where the model has another."""
+        """BYTES or INTEGERS, if the images are uint8 or uint16 and need the model's scale."""
         kind = {UINT8: BYTES, UINT16: INTEGERS}.get(images.dtype)
         if self.white is None or kind is None or self.scale.factor(kind) == 1:
             return None
@@ -180,7 +179,7 @@ class Preprocessing:
         return is_large and images.dtype.kind == "f" and 0 < _largest(images) <= 1
 
     def suited_to(self, images: Samples) -> Preprocessing:
-        """One that makes files into images like these, which are trained on as they are."""
+        """A preprocessing that reads files at the scale and size of these training images."""
         found, is_small = self, self.white == 255 and max(self.std) <= _SMALL_DEVIATION
         if self._kind_to_convert(images) == BYTES:
             found = rescaled(self, 255.0, "Dataset")

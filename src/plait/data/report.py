@@ -75,13 +75,13 @@ def text(found: dict[str, Any]) -> str:
     rows = [[x, *(f"{found['counts'][s][x]:,}" for s in splits)] for x in names[:_MOST_CLASSES]]
     more = [f"and {len(names) - len(rows):,} more classes"] * (len(names) > len(rows))
     counts = table([[title, *splits], *rows], left=1)
-    details = [*_left_out(found, is_whole=True), *_copies(found, is_whole=True)]
+    details = list(_remarks(found, is_whole=True))
     heading, rest = (list(map(printable, own)) for own in (_heading(found), [*more, *details]))
     return "\n".join([*heading, "", counts, *[""] * bool(details), *rest])
 
 
 def brief(found: dict[str, Any]) -> str:
-    """What `plait train` prints. The notices of loading have told of the rest."""
+    """What `plait train` prints. It omits what loading has already logged."""
     counts = found["counts"]["train"]
     classes = listed((f"{name} ({count:,})" for name, count in counts.items()), _BRIEF_CLASSES)
     lines = [*_heading(found), f"{len(counts):,} classes: {classes}"]
@@ -114,7 +114,9 @@ def _heading(found: dict[str, Any]) -> list[str]:
         f"images: {splits}{groups}",
         f"size: {own}, read as {shape}" if own else f"size: {shape}",
     ]
-    return lines + [f"ignored in the masks: {listed(x)}" for x in [found.get("ignored")] if x]
+    if ignored := found.get("ignored"):
+        lines.append(f"ignored in the masks: {listed(ignored)}")
+    return lines
 
 
 def _some(lines: Sequence[str], start: str) -> Iterator[str]:
@@ -123,30 +125,24 @@ def _some(lines: Sequence[str], start: str) -> Iterator[str]:
         yield f"{start} {len(lines) - _MOST_LINES:,} more, which `plait data --json` names"
 
 
-def _left_out(found: dict[str, Any], is_whole: bool) -> Iterator[str]:
+def _remarks(found: dict[str, Any], is_whole: bool) -> Iterator[str]:
+    """Lines on files that are left out, and on copies. `is_whole` includes the harmless cases."""
     for reason, files in found.get("unused", {}).items():
         if files and (is_whole or reason not in (UNRELATED, "excluded", "not asked for")):
-            # Files of several folders are told by one of each.
+            # One file of each folder goes first, so that the short list shows every folder.
             firsts = list({file.rpartition("/")[0]: file for file in reversed(files)}.values())
             names = listed(dict.fromkeys([*firsts[::-1], *files]), 2 * _MOST_NAMES)
             yield f"unused {names}: {reason}, so {'they are' if files[1:] else 'it is'} left out"
     if skipped := found.get("skipped"):
         yield from _some(skipped, "skipped")
         yield f"skipped {len(skipped):,} {'file' if len(skipped) == 1 else 'files'} in all"
-
-
-def _copies(found: dict[str, Any], is_whole: bool) -> Iterator[str]:
-    conflicts = found.get("copies_with_other_labels", [])
     yield from _some(found.get("unscored", ()), "left out of the score:")
-    yield from _some(
-        [listed(own, _MOST_NAMES) for own in conflicts], "copies with different labels:"
-    )
+    conflicts = found.get("copies_with_other_labels", [])
+    yield from _some([listed(x, _MOST_NAMES) for x in conflicts], "copies with different labels:")
     if is_whole:
         known = {own[0] for own in conflicts}
-        others = [
-            listed(own, _MOST_NAMES) for own in found.get("copies", ()) if own[0] not in known
-        ]
-        yield from _some(others, "copies:")
+        others = [own for own in found.get("copies", ()) if own[0] not in known]
+        yield from _some([listed(own, _MOST_NAMES) for own in others], "copies:")
 
 
 def notices(source: Origin) -> list[str]:
@@ -157,6 +153,4 @@ def notices(source: Origin) -> list[str]:
         "unscored": source.division.unscored,
         "copies_with_other_labels": source.division.conflicts,
     }
-    return list(
-        map(printable, [*_left_out(found, is_whole=False), *_copies(found, is_whole=False)])
-    )
+    return list(map(printable, _remarks(found, is_whole=False)))

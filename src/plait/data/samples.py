@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -42,12 +42,9 @@ class Pool:
         return [own[n] for n in self.rows] if own else [""] * len(self.rows)
 
     def name(self, n: int) -> str:
-        images = self.part.images
-        return (
-            str(images[self.rows[n]])
-            if isinstance(images, list)
-            else f"sample {n} of {self.part.origin}"
-        )
+        if isinstance(self.part.images, list):
+            return str(self.part.images[self.rows[n]])
+        return f"sample {n} of {self.part.origin}"
 
 
 @dataclass
@@ -66,7 +63,7 @@ def pooled(
     parts: Mapping[str, Part], wishes: Wishes, options: Options, known: Sequence[str] = (),
     *, is_scored: bool = False, white_from: Part | None = None,
 ) -> Pools:  # fmt: skip
-    """The first part tells the frame, the scale and, unless they are `known`, the classes.
+    """The first part decides the frame, the scale and, unless they are `known`, the classes.
 
     If the parts are only scored, the preprocessing stays the model's.
     """
@@ -76,12 +73,12 @@ def pooled(
     for name, part in parts.items():
         _check_alike(name, part, first, wishes)
     if isinstance(first.images, list):
-        own = model.scale if model and is_scored else None
-        pools, found = _from_files(parts, frame, wishes, masks, own, skipped)
+        pools, found = _from_files(parts, frame, wishes, masks, is_scored, skipped)
     else:
         channels = wishes.channels or first.images.shape[1]
         pools = {name: _from_array(part, frame, channels) for name, part in parts.items()}
-        found = _scale_of((white_from or first).images, model)
+        measured: Any = (white_from or first).images
+        found = (model.scale if model else scale.Scale())._replace(white=white_of(measured))
     kept = {name: pool.rows for name, pool in pools.items()}
     targets, classes, ignored, index = targets_of(parts, kept, masks, options, known)
     for name, pool in pools.items():
@@ -96,10 +93,6 @@ def pooled(
         may_change=None,
     )
     return Pools(pools, classes, ignored, index, preprocessing, skipped)
-
-
-def _scale_of(images: Any, model: Preprocessing | None) -> scale.Scale:
-    return (model.scale if model else scale.Scale())._replace(white=white_of(images))
 
 
 def _check_alike(name: str, part: Part, first: Part, wishes: Wishes) -> None:
@@ -132,7 +125,7 @@ def _from_files(
     frame: Frame,
     wishes: Wishes,
     masks: Mapping[str, Masks],
-    kept_scale: scale.Scale | None,
+    is_scored: bool,
     skipped: list[str],
 ) -> tuple[dict[str, Pool], scale.Scale]:
     pools, channels, found = dict[str, Pool](), wishes.channels, None
@@ -148,7 +141,7 @@ def _from_files(
             raise refusal(part.origin, cause, *choices)
         skipped += filter(None, problems)
         notes = [files.notes[n] for n in rows]
-        found = found or _scale(notes, wishes.preprocessing, kept_scale)
+        found = found or _scale(notes, wishes.preprocessing, is_scored)
         images = _lazily(files, rows, (channels, *frame.size), found)
         sizes = [(note.size[0], note.size[1]) for note in notes]
         pools[name] = Pool(part, rows, images, identity.of_images(images), sizes)
@@ -156,16 +149,15 @@ def _from_files(
     return pools, found
 
 
-def _scale(
-    notes: Collection[Note], model: Preprocessing | None, kept: scale.Scale | None
-) -> scale.Scale:
-    if kept is None:
-        return scale.measured(list(notes), model.scale if model else None)
-    return kept._replace(white=255.0) if all(note.kind == BYTES for note in notes) else kept
+def _scale(notes: Sequence[Note], model: Preprocessing | None, is_scored: bool) -> scale.Scale:
+    if model is None or not is_scored:
+        return scale.measured(notes, model.scale if model else None)
+    are_bytes = all(note.kind == BYTES for note in notes)
+    return model.scale._replace(white=255.0) if are_bytes else model.scale
 
 
 def _usual_channels(files: DecodedFiles[Note], frame: Frame) -> int:
-    """Grey only if all are, and otherwise the number that most have."""
+    """The number of channels that most files have. Grey counts as colour if any file has colour."""
     counts = Counter(entry.channels for entry in files.entries if not entry.problem)
     grey, colour = (2, 4) if frame.alpha == "band" else (1, 3)
     if counts[colour]:

@@ -21,7 +21,7 @@ from plait.data.samples import Pools, pooled
 from plait.data.source import Origin, recalled, split_of
 from plait.data.split import Split
 
-# These say what labels mean, and so hold for data in any layout.
+# These options say what the labels mean, so they hold for data in any layout.
 _MEANINGS = "ignore", "mask_values", "group_column"
 
 
@@ -50,7 +50,7 @@ class Scored(NamedTuple):
 def load(path: Path, model: Model, given: Options, remembered: Mapping[str, Any]) -> Scored:
     """The test split, else the validation split, else what there is.
 
-    Other data may not suit the options that a run has `remembered`, and is then read without them.
+    The options that a run has `remembered` apply too, except those that this data does not suit.
     """
     errors = []
     for kept in _fewer(recalled(remembered, path, given)):
@@ -93,7 +93,7 @@ def _with_those_that_match(
 
 
 def _first_with_some(path: Path, model: Model, options: Options, reading: Reading) -> Scored:
-    has_masks = next(iter(reading.parts.values())).has_masks
+    has_masks = reading.task == SEGMENTATION
     if has_masks != (model.task == SEGMENTATION):
         cause = f"it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
         raise refusal(path, cause, ("if it can be read as that was", {"task": model.task}))
@@ -110,7 +110,7 @@ def _scored(path: Path, model: Model, options: Options, reading: Reading, name: 
     parts, train, record = {TEST: reading.parts[name]}, reading.parts.get(TRAIN), model.record
     if name == TEST and VALIDATION in reading.parts and record is not None:
         parts[VALIDATION] = reading.parts[VALIDATION]
-    # As in training, the training images tell the scale of all the splits.
+    # As in training, the training images decide the scale of all the splits.
     pools = pooled(parts, model.wishes, options, model.classes, is_scored=True, white_from=train)
     pool, groups = pools.by_split[TEST], train.groups if train and name != TRAIN else None
     avoided = identity.record_of(identity.NOTHING if record is None else record, groups or ())
@@ -119,6 +119,5 @@ def _scored(path: Path, model: Model, options: Options, reading: Reading, name: 
     if TEST in division.members:
         chosen |= division.members[TEST][1]
     source = Origin(path, options, 0, reading, pools, division)
-    return Scored(
-        name, split_of(pool, chosen) if chosen.any() else None, source, int((~chosen).sum())
-    )
+    split = split_of(pool, chosen) if chosen.any() else None
+    return Scored(name, split, source, int((~chosen).sum()))

@@ -46,7 +46,8 @@ class Origin:
     def remembered(self) -> dict[str, Any]:
         """The options for a run to keep, with the values that were found to be ignored.
 
-        Paths are relative to the data set. One that leads out of it holds only for its namesakes.
+        Paths are relative to the data set. A path that leads out of it applies later only to a data
+        set of the same name.
         """
         kept = self.options.given() | self.reading.paths
         if self.pools.ignored:

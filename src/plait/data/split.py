@@ -59,15 +59,14 @@ class Split:
 
     @functools.cached_property
     def hashes(self) -> Array:
-        """Those of each image's pixels and of its file."""
+        """Each image's two hashes: of its pixels and of its file."""
         return identity.of_images(self.images)
 
     def whole_mask(self, n: int) -> Array | None:
-        """A sample's mask at its own size, if `labels` may have it at another."""
-        own = self.labels
-        return (
-            own.unframed(int(own.rows[n])) if isinstance(own, LazyArray) and own.unframed else None
-        )
+        """A sample's mask at its original size. None if `labels` already has it at that size."""
+        if isinstance(self.labels, LazyArray) and self.labels.unframed:
+            return self.labels.unframed(int(self.labels.rows[n]))
+        return None
 
     def take(self, indices: Any) -> Split:
         """The samples that a slice, a list of indices or a mask picks."""
@@ -98,8 +97,8 @@ def epoch_batches(
     """
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(split))[start:]
-    draws = augmentation and (augmentation, draws_for(len(split), random))
-    return batches(split, size, preprocessing, order, draws or None, group)
+    changes = (augmentation, draws_for(len(split), random)) if augmentation else None
+    return batches(split, size, preprocessing, order, changes, group)
 
 
 def own_parts(order: Array, size: int, group: Group = ALONE) -> list[Array]:

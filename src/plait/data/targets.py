@@ -26,7 +26,7 @@ from plait.data.readers.words import in_order
 
 
 class Targets(NamedTuple):
-    """`marks` are equal where labels or masks are. For masks, `present` has the labels in each."""
+    """Equal labels or masks have equal `marks`. For masks, `present` has the labels in each."""
 
     labels: Samples
     marks: Array
@@ -43,20 +43,20 @@ class Labelled(NamedTuple):
 
 
 class Masks:
-    """Those of one part: files, an array, or runs."""
+    """The masks of one part, which come as files, as an array or as run lengths."""
 
     def __init__(self, part: Part, frame: Frame, options: Options) -> None:
+        self.part, self._frame = part, frame
         self._takes_squares = options.task == SEGMENTATION
-        self.part, self._frame, self._sizes = part, frame, dict[int, tuple[int, int]]()
+        self._sizes: dict[int, tuple[int, int]] = {}
         self.runs: list[Runs] = []
         self.notes: list[MaskNote] = []
         stored: Any = part.labels
         if not isinstance(stored, list):
             self.notes = [masks.surveyed(mask.astype(np.int32)) for mask in stored]
         elif isinstance(stored[0], Path):
-            self._files = DecodedFiles(
-                stored, frame, functools.partial(masks.decode, frame=frame), MaskNote
-            )
+            decode = functools.partial(masks.decode, frame=frame)
+            self._files = DecodedFiles(stored, frame, decode, MaskNote)
             self.notes = self._files.notes
         else:
             self.runs = stored
@@ -75,7 +75,7 @@ class Masks:
         return f"{self.part.labels[row]}: it is {own[1]}x{own[0]}, and its image {width}x{height}"
 
     def choices(self) -> list[Choice]:
-        """For when none can be used."""
+        """The options to suggest when none of the masks can be used."""
         are_squares = any(note and note.size[0] == note.size[1] for note in self.notes)
         choice: Choice = "if the masks were stretched to squares", {"task": SEGMENTATION}
         return [choice] * (are_squares and not self._takes_squares)
@@ -88,9 +88,8 @@ class Masks:
                 codes = [pixels[..., 0] for pixels in self._files.pixels_of(some)]
             else:
                 codes = [self._frame.fitted_exactly(stored[n]) for n in some]
-            return [
-                table[meaning.labels(x, self.notes[n])] for n, x in zip(some, codes, strict=True)
-            ]
+            notes = [self.notes[n] for n in some]
+            return [table[labels] for labels in map(meaning.labels, codes, notes)]
 
         def unframed(n: int) -> Array | None:
             if tuple(self.notes[n].size) == self._frame.size:
@@ -112,9 +111,7 @@ class Masks:
             return [self._frame.fitted_exactly(unframed(n)) for n in some]
 
         own = [self.runs[n] for n in rows]
-        marks = np.array(
-            [zlib.crc32(b"".join(x.tobytes() for _, x in runs.pieces)) for runs in own]
-        )
+        marks = np.array([zlib.crc32(b"".join(x.tobytes() for _, x in r.pieces)) for r in own])
         present = [np.array([labels[name] for name in runs.names]) for runs in own]
         return Targets(self._lazily(read, unframed, rows, marks), marks, present)
 
@@ -128,7 +125,8 @@ class Masks:
         def stacked(some: Array) -> Array:
             return np.array(read(some.tolist()), np.int64).reshape(len(some), *self._frame.size)
 
-        own = unframed if self._frame.crop is None else None  # Only format 1 has cropped masks.
+        # Only runs in checkpoint format 1 crop their masks.
+        own = unframed if self._frame.crop is None else None
         hashes = np.zeros((rows.max() + 1, 1), np.uint64)
         hashes[rows, 0] = marks
         return LazyArray(stacked, rows, self._frame.size, np.dtype(np.int64), hashes, own)
@@ -141,16 +139,15 @@ def targets_of(
     options: Options,
     known: Sequence[str],
 ) -> Labelled:
-    """For the `kept` rows of each part."""
+    """The labels of the `kept` rows of each part. `known` has a trained model's classes, if any."""
     first = next(iter(parts))
     if not own_masks:
         classes = tuple(known) or _names(parts[first])
         found = {}
         for name, part in parts.items():
             labels = np.asarray(part.labels)[kept[name]]
-            labels = _table(part, name, _names(part), np.unique(labels), classes, bool(known))[
-                labels
-            ]
+            table = _table(part, name, _names(part), np.unique(labels), classes, bool(known))
+            labels = table[labels]
             found[name] = Targets(labels, labels)
         return Labelled(found, classes)
     if own_masks[first].runs:
@@ -197,7 +194,7 @@ def _table(
     classes: Sequence[str],
     is_model: bool,
 ) -> Array:
-    """Each name's index among the classes, in any case. In arrays, numbers may count those."""
+    """Each name's index among the classes, ignoring case. In arrays, "0" may mean the first."""
     index = {name: n for n, name in enumerate(classes)}
     is_numbered = not isinstance(part.images, list) and all(map(str.isdigit, names))
     if is_numbered and not any(map(str.isdigit, classes)):
@@ -226,17 +223,14 @@ def _from_runs(
     used = {s: in_order(x for n in kept[s] for x in own_masks[s].runs[n].names) for s in kept}
     ignored = tuple(x for x in options.ignore or () if any(x in own for own in used.values()))
     used = {split: tuple(x for x in own if x not in ignored) for split, own in used.items()}
-    classes, found = tuple(known) or next(iter(used.values())), {}
-    for split, own in own_masks.items():
-        if len(classes) > MAX_CLASSES:
-            raise DataError(
-                f"{own.part.origin}: its masks have over {MAX_CLASSES} classes, the limit"
-            )
-        table = _table(
-            own.part, split, used[split], np.arange(len(used[split])), classes, bool(known)
-        )
-        labels = dict(zip(used[split], table.tolist(), strict=True)) | dict.fromkeys(
-            ignored, IGNORED
-        )
+    first = next(iter(used))
+    classes, found = tuple(known) or used[first], {}
+    if len(classes) > MAX_CLASSES:
+        origin = own_masks[first].part.origin
+        raise DataError(f"{origin}: its masks have over {MAX_CLASSES} classes, the limit")
+    for split, names in used.items():
+        own = own_masks[split]
+        table = _table(own.part, split, names, np.arange(len(names)), classes, bool(known))
+        labels = dict(zip(names, table.tolist(), strict=True)) | dict.fromkeys(ignored, IGNORED)
         found[split] = own.by_runs(kept[split], labels)
     return Labelled(found, classes, ignored, IGNORED if ignored else None)
