@@ -1,10 +1,10 @@
 """Reverse-mode differentiation of the nodes in a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from plait.core.dtypes import FLOATS
 from plait.graph.kinds import cast
-from plait.graph.nodes import Dataflow, Node, Value
+from plait.graph.nodes import Dataflow, Node, Op, Value
 from plait.graph.trace import current
 from plait.graph.views import StopGradient
 
@@ -33,12 +33,8 @@ def backpropagate(
     for node in reversed(nodes):
         grads = [gradients.get(value) for value in node.outputs]
         if any(grad is not None for grad in grads) and not affected.isdisjoint(node.inputs):
-            outer, trace.forward = trace.forward, node
-            try:
-                with trace.converting(None):
-                    found = node.op.gradient(node, grads)
-            finally:
-                trace.forward = outer
+            with trace.setting(forward=node, converter=None):
+                found = node.op.gradient(node, grads)
             for value, grad in zip(node.inputs, found, strict=True):
                 accumulate(value, grad)
     return [gradients.get(source) for source in sources]
@@ -48,21 +44,24 @@ def differentiable(
     nodes: Sequence[Node], results: Sequence[Value], sources: Sequence[Value]
 ) -> tuple[set[Value], set[Value]]:
     """The results, and the sources, with no operator that lacks a gradient between them."""
-    affected, spoiled, needed, lost = set(sources), set[Value](), set(results), set[Value]()
     passable = [node for node in nodes if not isinstance(node.op, StopGradient)]
-    for node in passable:
-        floats = [value for value in node.outputs if value.dtype in FLOATS]
-        if not affected.isdisjoint(node.inputs):
-            affected.update(floats)
-            if not node.op.has_gradient or not spoiled.isdisjoint(node.inputs):
-                spoiled.update(floats)
-    for node in reversed(passable):
-        if not needed.isdisjoint(node.outputs):
-            floats = [value for value in node.inputs if value.dtype in FLOATS]
-            needed.update(floats)
-            if not node.op.has_gradient or not lost.isdisjoint(node.outputs):
-                lost.update(floats)
-    return set(results) - spoiled, set(sources) - lost
+    forward = [(node.op, node.inputs, node.outputs) for node in passable]
+    backward = [(node.op, node.outputs, node.inputs) for node in reversed(passable)]
+    return set(results) - _blocked(sources, forward), set(sources) - _blocked(results, backward)
+
+
+def _blocked(
+    starts: Sequence[Value], walk: Iterable[tuple[Op, Sequence[Value], Sequence[Value]]]
+) -> set[Value]:
+    """The floats that a walk from `starts` reaches through an operator without a gradient."""
+    reached, blocked = set(starts), set[Value]()
+    for op, before, after in walk:
+        if not reached.isdisjoint(before):
+            floats = [value for value in after if value.dtype in FLOATS]
+            reached.update(floats)
+            if not op.has_gradient or not blocked.isdisjoint(before):
+                blocked.update(floats)
+    return blocked
 
 
 def saved_values(backward: Sequence[Node], results: Sequence[Value]) -> list[Value]:

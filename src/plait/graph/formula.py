@@ -91,6 +91,19 @@ class Recorder:
         return Formula(tuple(kept), tuple(new[term.number] for term in results))
 
 
+def _apply(op: str, x: Term, *others: TermLike, dtype: DType | None = None) -> Term:
+    operands = (x.number, *(x.like(other).number for other in others))
+    return x.recorder.record(Instruction(op, x.dtype if dtype is None else dtype, operands))
+
+
+def _unary(op: str) -> Callable[[Term], Term]:
+    return lambda x: _apply(op, x)
+
+
+def _binary(op: str, dtype: DType | None = None) -> Callable[[Term, TermLike], Term]:
+    return lambda x, y: _apply(op, x, y, dtype=dtype)
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """One element, while a formula is recorded. Python numbers take the type of their partner."""
@@ -106,29 +119,31 @@ class Term:
         detail = float(other).hex() if self.dtype.kind == "f" else int(other)
         return self.recorder.record(Instruction("constant", self.dtype, detail=detail))
 
-    def _apply(self, op: str, *others: TermLike, dtype: DType | None = None) -> Term:
-        operands = (self.number, *(self.like(other).number for other in others))
-        return self.recorder.record(
-            Instruction(op, self.dtype if dtype is None else dtype, operands)
-        )
-
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth while a formula is recorded; use where()")
 
-    def __add__(self, other: TermLike) -> Term:
-        return self._apply("add", other)
+    __add__ = __radd__ = _binary("add")
+    __sub__ = _binary("sub")
+    __mul__ = __rmul__ = _binary("mul")
+    __truediv__ = _binary("div")
+    __and__ = _binary("and")
+    __or__ = _binary("or")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("shr")
+    __lt__ = _binary("lt", BOOL)
+    __le__ = _binary("le", BOOL)
+    eq = _binary("eq", BOOL)
+    ne = _binary("ne", BOOL)  # True also where either side is NaN.
 
-    def __sub__(self, other: TermLike) -> Term:
-        return self._apply("sub", other)
-
-    def __mul__(self, other: TermLike) -> Term:
-        return self._apply("mul", other)
-
-    def __truediv__(self, other: TermLike) -> Term:
-        return self._apply("div", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __neg__ = _unary("neg")
+    __abs__ = _unary("abs")
+    sqrt = _unary("sqrt")
+    exp = _unary("exp")
+    expm1 = _unary("expm1")
+    tanh = _unary("tanh")
+    erfc = _unary("erfc")
+    log = _unary("log")
 
     def __rsub__(self, other: float) -> Term:
         return self.like(other) - self
@@ -136,67 +151,15 @@ class Term:
     def __rtruediv__(self, other: float) -> Term:
         return self.like(other) / self
 
-    def __neg__(self) -> Term:
-        return self._apply("neg")
-
-    def __abs__(self) -> Term:
-        return self._apply("abs")
-
-    def __and__(self, other: TermLike) -> Term:
-        return self._apply("and", other)
-
-    def __or__(self, other: TermLike) -> Term:
-        return self._apply("or", other)
-
-    def __xor__(self, other: TermLike) -> Term:
-        return self._apply("xor", other)
-
-    def __lshift__(self, other: int) -> Term:
-        return self._apply("shl", other)
-
-    def __rshift__(self, other: int) -> Term:
-        return self._apply("shr", other)
-
-    def __lt__(self, other: TermLike) -> Term:
-        return self._apply("lt", other, dtype=BOOL)
-
-    def __le__(self, other: TermLike) -> Term:
-        return self._apply("le", other, dtype=BOOL)
-
     def __gt__(self, other: TermLike) -> Term:
         return self.like(other) < self
 
     def __ge__(self, other: TermLike) -> Term:
         return self.like(other) <= self
 
-    def eq(self, other: TermLike) -> Term:
-        return self._apply("eq", other, dtype=BOOL)
-
-    def ne(self, other: TermLike) -> Term:
-        """True also where either side is NaN."""
-        return self._apply("ne", other, dtype=BOOL)
-
     def fma(self, factor: TermLike, addend: TermLike) -> Term:
         """self * factor + addend, rounded once where the hardware can."""
-        return self._apply("fma", factor, addend)
-
-    def sqrt(self) -> Term:
-        return self._apply("sqrt")
-
-    def exp(self) -> Term:
-        return self._apply("exp")
-
-    def expm1(self) -> Term:
-        return self._apply("expm1")
-
-    def tanh(self) -> Term:
-        return self._apply("tanh")
-
-    def erfc(self) -> Term:
-        return self._apply("erfc")
-
-    def log(self) -> Term:
-        return self._apply("log")
+        return _apply("fma", self, factor, addend)
 
     def log1p(self) -> Term:
         """log(1 + self), corrected for what the addition rounds away."""
@@ -204,7 +167,7 @@ class Term:
         return where(rounded.eq(1), self, rounded.log() * (self / (rounded - 1)))
 
     def cast(self, dtype: DType) -> Term:
-        return self if dtype == self.dtype else self._apply("cast", dtype=dtype)
+        return self if dtype == self.dtype else _apply("cast", self, dtype=dtype)
 
     def widen(self) -> Term:
         """A 16-bit float can only be cast; arithmetic on it starts with this."""

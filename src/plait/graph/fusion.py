@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from plait.core.dtypes import widened
 from plait.core.layout import Order, Shape, order_of
-from plait.graph.formula import Formula, Recorder, Term, identity
+from plait.graph.formula import Formula, Recorder, identity
 from plait.graph.kinds import Anchor, Elementwise, Host, Reduce
 from plait.graph.layouts import LaidOut, is_ordered
 from plait.graph.nodes import Node, Value
@@ -65,6 +65,7 @@ class _Fuser:
         self._readers: dict[Value, set[tuple[_Cluster, int | None]]] = defaultdict(set)
         results = (*graph.outputs, *(new for _, new in graph.updates))
         self._results = {graph.tensors[value].storage for value in results}
+        self._needed = set(self._results)  # Also what the tasks built so far read.
         self._viewed: set[Value] = set()
         self._recomputed: set[Value] = set()
         for node in _coefficients_first(graph):
@@ -103,7 +104,8 @@ class _Fuser:
             self._readers[value].add((group, position if group.head is node else None))
         if isinstance(op, Reduce):
             group.reductions.append((op, node))
-            group.finish = group = group.finish or self._group((group.position[0], 1), result)
+            group.finish = group.finish or self._group((group.position[0], 1), result)
+            group = group.finish
         if isinstance(op, Elementwise):
             group.nodes.append(node)
         else:
@@ -161,15 +163,14 @@ class _Fuser:
     # Building tasks.
 
     def tasks(self) -> list[Task]:
-        needed = set(self._results)
         tasks = []
         for group in reversed(self._groups):
-            if task := self._task(group, needed):
+            if task := self._task(group):
                 tasks.append(task)
-                needed.update(t.storage for fragment in task.fragments() for t in fragment.reads)
+                self._needed.update(t.storage for part in task.fragments() for t in part.reads)
         return tasks[::-1]
 
-    def _task(self, group: _Cluster, needed: set[Storage | None]) -> Task | None:
+    def _task(self, group: _Cluster) -> Task | None:
         head, reduction = group.head, None
         visited: list[Node] = []
         if head and isinstance(head.op, Host):
@@ -181,12 +182,12 @@ class _Fuser:
         visited += [head] if head else []
         finish_nodes = [node for _, node in group.reductions]
         if group.finish:
-            finish = self._epilogue(group.finish, [], needed, finish_nodes)
-            needed.update(tensor.storage for tensor in finish.reads)
+            finish = self._epilogue(group.finish, [], finish_nodes)
+            self._needed.update(tensor.storage for tensor in finish.reads)
             reducers = tuple(name for op, _ in group.reductions for name in op.reducers)
             reduction = Reduction(reducers, group.reductions[0][0].axes, finish)
         reduced = [value for _, node in group.reductions for value in node.inputs]
-        epilogue = self._epilogue(group, reduced, needed, visited)
+        epilogue = self._epilogue(group, reduced, visited)
         if not epilogue.formula.results:
             return None
         labels = tuple(dict.fromkeys(node.label for node in visited + finish_nodes))
@@ -195,28 +196,16 @@ class _Fuser:
         types, layer = tuple(value.dtype for value in group.given), next(layers, None)
         return Task(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
 
-    def _epilogue(
-        self,
-        group: _Cluster,
-        reduced: list[Value],
-        needed: set[Storage | None],
-        visited: list[Node],
-    ) -> Fragment:
-        stored = [value for value in group.values if self._tensors[value].storage in needed]
+    def _epilogue(self, group: _Cluster, reduced: list[Value], visited: list[Node]) -> Fragment:
+        stored = [value for value in group.values if self._tensors[value].storage in self._needed]
         formula, reads = self._record(stored, reduced, group.given, group.nodes, visited)
         return Fragment(group.shape, formula, reads, tuple(self._tensors[v] for v in stored))
 
     def _host_task(self, node: Node, op: Host) -> Task:
         operands = (Fragment(v.shape, identity(v.dtype), (self._tensors[v],)) for v in node.inputs)
         stores = tuple(self._tensors[value] for value in node.outputs)
-        return Task(
-            op,
-            tuple(operands),
-            Fragment((), Formula((), ()), (), stores),
-            None,
-            (node.label,),
-            layer=node.layer,
-        )
+        epilogue = Fragment((), Formula((), ()), (), stores)
+        return Task(op, tuple(operands), epilogue, None, (node.label,), layer=node.layer)
 
     def _record(
         self,
@@ -246,7 +235,9 @@ class _Fuser:
             elif missing := [source for source in node.inputs if source not in terms]:
                 pending += reversed(missing)
             else:
-                terms[value] = _term(node, value, [terms[source] for source in node.inputs])
+                assert isinstance(node.op, Elementwise)
+                made = node.op.terms([terms[source] for source in node.inputs])
+                terms[value] = made[node.outputs.index(value)]
                 visited.append(node)
         results = [*(terms[v] for v in stored), *(terms[v].widen() for v in passed)]
         return recorder.formula(results), tuple(reads)
@@ -267,8 +258,3 @@ def _coefficients_first(graph: LaidOut) -> list[Node]:
             late.append(node)
             late_storages.update(graph.tensors[value].storage for value in node.outputs)
     return early + late
-
-
-def _term(node: Node, value: Value, inputs: list[Term]) -> Term:
-    assert isinstance(node.op, Elementwise)
-    return node.op.terms(inputs)[node.outputs.index(value)]

@@ -22,6 +22,10 @@ from plait.graph.trace import current, record, record_all
 class Composite(Op):
     """Has a gradient rule of its own, but runs as simpler operators."""
 
+    def infer(self, *inputs: Any, **_: Any) -> Sequence[Type]:
+        """By default there is one result, with the shape and type of the first input."""
+        return [inputs[0].type]
+
     @abstractmethod
     def expand(self, *inputs: Any, **_: Any) -> Sequence[Value]:
         """Records the operators that compute the results."""

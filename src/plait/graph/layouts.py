@@ -62,10 +62,9 @@ def choose_layouts(
     for node in graph.nodes:
         chooser.add(node)
     met = [chooser.meet(goal) for goal in goals]
+    results = tuple(met[: len(outputs)])
     updates = zip((old for old, _ in graph.updates), met[len(outputs) :], strict=True)
-    return LaidOut(
-        tuple(chooser.nodes), chooser.tensors, tuple(met[: len(outputs)]), tuple(updates)
-    )
+    return LaidOut(tuple(chooser.nodes), chooser.tensors, results, tuple(updates))
 
 
 def is_ordered(tensor: Tensor, order: Order) -> bool:

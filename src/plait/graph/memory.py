@@ -39,17 +39,18 @@ class Uses:
         if read != written:
             return read < written
         task = self._tasks[written]
-        # Until the fragment that stores it, anything goes. That fragment may read only the
-        # position that it stores, and later ones nothing. An anchor reads while it stores.
-        stage = task.epilogue if new in task.epilogue.stores else None
-        if stage is None:
-            assert task.reduction is not None
-            stage, others = task.reduction.finish, []
+        # One task both reads `old` and stores `new`. The fragment that stores may read `old` only
+        # at the position that it writes.
+        if new in task.epilogue.stores:
+            # An anchor's operands are read while the epilogue stores, and a finish runs later.
+            storing = task.epilogue
+            others = [fragment for fragment in task.fragments() if fragment is not storing]
+            if any(t.storage is old.storage for fragment in others for t in fragment.reads):
+                return False
         else:
-            others = [fragment for fragment in task.fragments() if fragment is not stage]
-        return all(t == old for t in stage.reads if t.storage is old.storage) and not any(
-            tensor.storage is old.storage for fragment in others for tensor in fragment.reads
-        )
+            assert task.reduction is not None
+            storing = task.reduction.finish
+        return all(t == old for t in storing.reads if t.storage is old.storage)
 
 
 def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]]) -> list[Task]:
@@ -70,19 +71,13 @@ def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]
 
     def is_temporary(tensor: Tensor) -> bool:
         storage = tensor.storage
-        return (
-            storage is not None
-            and storage.slot is None
-            and not storage.is_fixed
-            and storage not in pinned
-        )
+        if storage is None or storage in pinned:
+            return False
+        return storage.slot is None and not storage.is_fixed
 
     for n, task in enumerate(tasks):
-        dying = [
-            tensor
-            for tensor in filter(is_temporary, task.epilogue.reads)
-            if uses.last_reader[tensor.storage] == n
-        ]
+        reads = filter(is_temporary, task.epilogue.reads)
+        dying = [tensor for tensor in reads if uses.last_reader[tensor.storage] == n]
         for new in filter(is_temporary, task.epilogue.stores):
             if dead := next((t for t in dying if uses.may_overwrite(new, t)), None):
                 dying.remove(dead)

@@ -75,9 +75,8 @@ def schedule(
     tasks = share_storage(tasks, [(tensors[old], tensors[new]) for old, new in laid_out.updates])
     checks = _range_checks(graph, dict(zip(graph.inputs, given, strict=True)))
     strict = any(node.op.keeps_denormals for node in graph.nodes)
-    return Schedule(
-        tuple(tasks), tuple(results), in_place, checks, strict, len(given) + len(results)
-    )
+    count = len(given) + len(results)
+    return Schedule(tuple(tasks), tuple(results), in_place, checks, strict, count)
 
 
 def _with_fixed_work(tasks: Sequence[Task], states: Sequence[Tensor]) -> list[Task]:

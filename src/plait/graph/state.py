@@ -35,10 +35,10 @@ class State(Syntax):
         source = arrays.as_array(initial, type(self).__name__)
         if order is not None:
             order = options.integers(type(self).__name__, "order", order, source.ndim, least=0)
-        if order is not None and sorted(order) != list(range(source.ndim)):
-            raise InvalidArgument(
-                f"order is {order}; it must name each axis of {source.shape} once"
-            )
+            if sorted(order) != list(range(source.ndim)):
+                raise InvalidArgument(
+                    f"order is {order}; it must name each axis of {source.shape} once"
+                )
         self._spec = Spec(source.shape, source.dtype, dense_strides(source.shape, order))
         self._own(source)
 

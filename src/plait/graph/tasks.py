@@ -74,9 +74,9 @@ class Task:
             yield self.reduction.finish
 
     def through(self, change: Callable[[Tensor], Tensor]) -> Task:
-        reduction = self.reduction and replace(
-            self.reduction, finish=self.reduction.finish.through(change)
-        )
+        reduction = self.reduction
+        if reduction:
+            reduction = replace(reduction, finish=reduction.finish.through(change))
         operands = tuple(operand.through(change) for operand in self.operands)
         epilogue = self.epilogue.through(change)
         return replace(self, operands=operands, epilogue=epilogue, reduction=reduction)

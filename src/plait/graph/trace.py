@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from plait.core import options
 from plait.core.arrays import as_array, strides_of
@@ -18,6 +18,8 @@ from plait.graph.state import State
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 active = _active.get
+# For mixed precision: casts a public operator's inputs, given the operator's name.
+Converter: TypeAlias = Callable[[str, Sequence[Value]], Sequence[Value]]
 
 
 class ArrayCopy(NamedTuple):
@@ -69,8 +71,7 @@ class Trace:
         self.label = ""
         self.forward: Node | None = None
         self.layer: str | None = None
-        # Converts the inputs of each public operator, which it knows by name: mixed precision.
-        self.converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None = None
+        self.converter: Converter | None = None
         self._replaced: dict[State, Value] = {}
 
     def input(self, kind: Type) -> Value:
@@ -113,22 +114,24 @@ class Trace:
         self._replaced[state] = value
 
     @contextmanager
-    def in_layer(self, path: str) -> Iterator[None]:
-        outer, self.layer = self.layer, path
+    def setting(self, **attributes: Any) -> Iterator[None]:
+        """Gives the trace's attributes other values for the length of a block."""
+        outer = {name: getattr(self, name) for name in attributes}
+        vars(self).update(attributes)
         try:
             yield
         finally:
-            self.layer = outer
+            vars(self).update(outer)
 
-    @contextmanager
-    def converting(
-        self, converter: Callable[[str, Sequence[Value]], Sequence[Value]] | None
-    ) -> Iterator[None]:
-        outer, self.converter = self.converter, converter
-        try:
-            yield
-        finally:
-            self.converter = outer
+    def in_layer(self, path: str) -> AbstractContextManager[None]:
+        return self.setting(layer=path)
+
+    def converting(self, converter: Converter | None) -> AbstractContextManager[None]:
+        return self.setting(converter=converter)
+
+    def rehearsing(self) -> AbstractContextManager[None]:
+        """All assignments in this block are forgotten at its end."""
+        return self.setting(_replaced=dict(self._replaced))
 
     @contextmanager
     def replacing(self, values: Mapping[Any, Value]) -> Iterator[None]:
@@ -154,15 +157,6 @@ class Trace:
         place = next(makers, -1) + 1
         self.nodes[place:place] = block
 
-    @contextmanager
-    def rehearsing(self) -> Iterator[None]:
-        """All assignments in this block are forgotten at its end."""
-        outer = dict(self._replaced)
-        try:
-            yield
-        finally:
-            self._replaced = outer
-
     @property
     def updated(self) -> tuple[State, ...]:
         return tuple(self._replaced)
@@ -177,9 +171,8 @@ def _caller() -> tuple[CodeType, int]:
     """The innermost code outside the operators, and its instruction."""
     frame = inspect.currentframe()
     assert frame is not None
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
-        ("plait.graph.", "plait.ops")
-    ):
+    inside = "plait.graph.", "plait.ops"
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(inside):
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
 

@@ -22,8 +22,10 @@ def _structure(part: Any, found: list[Any]) -> Any:
     # Not a closure: one that calls itself would keep the arrays alive until a garbage collection.
     if isinstance(part, tuple):
         return tuple([_structure(branch, found) for branch in part])
-    found.extend(() if part is None else [part])
-    return None if part is None else Ellipsis
+    if part is None:
+        return None
+    found.append(part)
+    return Ellipsis
 
 
 def in_order_of(model: Any, tree: Any) -> Any:

@@ -138,9 +138,6 @@ class Sum(Composite):
 class Alias(Composite):
     """A new name for a value, so that its gradient is told apart from the original's."""
 
-    def infer(self, x: Value) -> Sequence[Type]:
-        return [x.type]
-
     def expand(self, x: Value) -> Sequence[Value]:
         return [x]
 
