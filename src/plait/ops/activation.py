@@ -19,6 +19,7 @@ from plait.ops.checks import Blend, Tensor, expect_shape, float_type
 Fused: TypeAlias = str | tuple[str, Any] | None
 
 
+@dataclass(frozen=True)
 class Unary(Elementwise):
     """A function of one float."""
 
@@ -72,7 +73,6 @@ class _FromOutput(Elementwise):
         return dy * ((1 + y if self.is_tanh else y) * (1 - y))
 
 
-@dataclass(frozen=True)
 class Identity(Unary):
     def formula(self, x: Term) -> Term:
         return x
@@ -150,7 +150,6 @@ def _sigmoid_slope(x: Term) -> Term:
     return small / ((small + 1) * (small + 1))
 
 
-@dataclass(frozen=True)
 class Sigmoid(Unary):
     def formula(self, x: Term) -> Term:
         return _sigmoid(x)
@@ -159,7 +158,6 @@ class Sigmoid(Unary):
         return dy * _sigmoid_slope(x)
 
 
-@dataclass(frozen=True)
 class Tanh(Unary):
     def formula(self, x: Term) -> Term:
         return x.tanh()
@@ -192,7 +190,6 @@ class Gated(Unary):
         return dy * (_sigmoid(gate) + where(slope.eq(0), 0, slope * steepness))
 
 
-@dataclass(frozen=True)
 class Gelu(Unary):
     def _normal_cdf(self, x: Term) -> Term:
         return (x * -math.sqrt(0.5)).erfc() * 0.5
@@ -273,8 +270,7 @@ def relu_backward(
     dy: Tensor, x: Tensor, *, propagate_nan: bool = True, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
     """dy where x > 0, else 0. The forward result may be given for `x`."""
-    op = Backward(_relu("relu_backward", propagate_nan))
-    return call(op, dy, x, out=out, blend=blend)
+    return call(Backward(_relu("relu_backward", propagate_nan)), dy, x, out=out, blend=blend)
 
 
 def leaky_relu(
@@ -288,8 +284,7 @@ def leaky_relu_backward(
     dy: Tensor, x: Tensor, *, slope: float = 0.01, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
     """dy where x > 0, else slope * dy. Unless the slope is negative, y may be given for `x`."""
-    op = Backward(_leaky_relu("leaky_relu_backward", slope))
-    return call(op, dy, x, out=out, blend=blend)
+    return call(Backward(_leaky_relu("leaky_relu_backward", slope)), dy, x, out=out, blend=blend)
 
 
 def clipped_relu(
@@ -327,8 +322,7 @@ def elu_backward(
     dy: Tensor, x: Tensor, *, coefficient: float = 1.0, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
     """The gradient of `elu`."""
-    op = Backward(_elu("elu_backward", coefficient))
-    return call(op, dy, x, out=out, blend=blend)
+    return call(Backward(_elu("elu_backward", coefficient)), dy, x, out=out, blend=blend)
 
 
 def sigmoid(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
@@ -358,8 +352,7 @@ def silu(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
 
 def silu_backward(dy: Tensor, x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """The gradient of `silu`."""
-    op = Backward(_SILU)
-    return call(op, dy, x, out=out, blend=blend)
+    return call(Backward(_SILU), dy, x, out=out, blend=blend)
 
 
 def gelu(
@@ -373,8 +366,7 @@ def gelu_backward(
     dy: Tensor, x: Tensor, *, approximate: str = "none", out: Tensor = None, blend: Blend = None
 ) -> Tensor:
     """The gradient of `gelu`."""
-    op = Backward(_gelu("gelu_backward", approximate))
-    return call(op, dy, x, out=out, blend=blend)
+    return call(Backward(_gelu("gelu_backward", approximate)), dy, x, out=out, blend=blend)
 
 
 def fast_gelu(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
@@ -384,5 +376,4 @@ def fast_gelu(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
 
 def fast_gelu_backward(dy: Tensor, x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """The gradient of `fast_gelu`."""
-    op = Backward(_FAST_GELU)
-    return call(op, dy, x, out=out, blend=blend)
+    return call(Backward(_FAST_GELU), dy, x, out=out, blend=blend)

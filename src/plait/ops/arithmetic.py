@@ -21,6 +21,7 @@ from plait.ops.checks import Blend, Tensor, float_type, only, type_of
 _NUMBERS = int, float, np.integer, np.floating
 
 
+@dataclass(frozen=True)
 class Binary(Elementwise):
     """Both inputs have one type, except that a float32 of shape () goes with 16-bit data."""
 
@@ -29,9 +30,8 @@ class Binary(Elementwise):
         """The gradients of a and b, in the result's shape."""
 
     def check(self, a: Value, b: Value) -> None:
-        if not any(
-            not one.shape and one.dtype == widened(other.dtype) for one, other in ((a, b), (b, a))
-        ):
+        pairs = (a, b), (b, a)
+        if not any(not one.shape and one.dtype == widened(other.dtype) for one, other in pairs):
             float_type(self.name, a=a, b=b)
         float_type(self.name, a=a)
 
@@ -45,7 +45,6 @@ class Binary(Elementwise):
         return [unbroadcast(da, a.shape), unbroadcast(db, b.shape)]
 
 
-@dataclass(frozen=True)
 class Add(Binary):
     def formula(self, a: Term, b: Term) -> Term:
         return a + b
@@ -54,7 +53,6 @@ class Add(Binary):
         return dy, dy
 
 
-@dataclass(frozen=True)
 class Subtract(Binary):
     def formula(self, a: Term, b: Term) -> Term:
         return a - b
@@ -63,7 +61,6 @@ class Subtract(Binary):
         return dy, -dy
 
 
-@dataclass(frozen=True)
 class Multiply(Binary):
     def formula(self, a: Term, b: Term) -> Term:
         return a * b
@@ -72,7 +69,6 @@ class Multiply(Binary):
         return dy * b, dy * a
 
 
-@dataclass(frozen=True)
 class Divide(Binary):
     def formula(self, a: Term, b: Term) -> Term:
         return a / b
@@ -91,9 +87,8 @@ class Extremum(Binary):
         return "maximum" if self.is_maximum else "minimum"
 
     def takes_a(self, a: Term, b: Term) -> Term:
-        return (a >= b if self.is_maximum else a <= b) | (
-            a.ne(a) if self.propagate_nan else b.ne(b)
-        )
+        wins = a >= b if self.is_maximum else a <= b
+        return wins | (a.ne(a) if self.propagate_nan else b.ne(b))
 
     def formula(self, a: Term, b: Term) -> Term:
         return where(self.takes_a(a, b), a, b)
@@ -109,7 +104,6 @@ def _extremum_backward(dy: Term, a: Term, b: Term, op: Extremum) -> Sequence[Ter
     return where(tie, dy * 0.5, where(first, dy, 0)), where(tie, dy * 0.5, where(first, 0, dy))
 
 
-@dataclass(frozen=True)
 class Sqrt(Unary):
     def formula(self, x: Term) -> Term:
         return x.sqrt()
@@ -118,7 +112,6 @@ class Sqrt(Unary):
         return dy * 0.5 / x.sqrt()
 
 
-@dataclass(frozen=True)
 class Exp(Unary):
     def formula(self, x: Term) -> Term:
         return x.exp()
@@ -127,7 +120,6 @@ class Exp(Unary):
         return dy * x.exp()
 
 
-@dataclass(frozen=True)
 class Log(Unary):
     def formula(self, x: Term) -> Term:
         return x.log()
@@ -136,7 +128,6 @@ class Log(Unary):
         return dy / x
 
 
-@dataclass(frozen=True)
 class Absolute(Unary):
     def formula(self, x: Term) -> Term:
         return abs(x)

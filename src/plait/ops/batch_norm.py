@@ -145,9 +145,8 @@ def batch_norm_backward(
     `frozen` says that `stats` did not come from this batch. An activation needs `bias`.
     """
     who = "batch_norm_backward"
-    op = BatchNormBackward(
-        *checked_options(who, eps, mode), not options.flag(who, "frozen", frozen)
-    )
+    settings = checked_options(who, eps, mode)
+    op = BatchNormBackward(*settings, through_statistics=not options.flag(who, "frozen", frozen))
     blends = [blend, parameter_blend, parameter_blend, *([] if residual is None else [blend])]
     recipe = Recipe(who, _backward, (op, fused(who, activation)))
     inputs = x, dy, scale, *checked_statistics(who, stats)

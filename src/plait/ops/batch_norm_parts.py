@@ -89,32 +89,29 @@ def _mixed(running: Term, batch: Term, factor: Term, correction: float) -> Term:
     return running * (1 - factor) + batch * (factor * correction)
 
 
-def _update(who: str, count: int, *flat: Value) -> Sequence[Value]:
-    mean, variance, batch_mean, batch_variance = _alike(who, flat[:4])
-    factor = cast(flat[4], FLOAT64)
-    mean = mapped(_mixed, mean, batch_mean, factor, constants=(1.0,))
-    # One value says nothing about the variance.
-    if count > 1:
-        variance = mapped(
-            _mixed, variance, batch_variance, factor, constants=(count / (count - 1),)
-        )
-    return cast(mean, flat[0].dtype), cast(variance, flat[0].dtype)
-
-
 def _mixed_by_count(running: Term, batch: Term, factor: Term, count: Term) -> Term:
     return where(
         count > 1, running * (1 - factor) + batch * (factor * (count / (count - 1))), running
     )
 
 
+def _update(who: str, count: int | Value, *flat: Value) -> Statistics:
+    mean, variance, batch_mean, batch_variance = _alike(who, flat[:4])
+    factor = cast(flat[4], FLOAT64)
+    mean = mapped(_mixed, mean, batch_mean, factor, constants=(1.0,))
+    if isinstance(count, Value):
+        variance = mapped(_mixed_by_count, variance, batch_variance, factor, count)
+    elif count > 1:  # One value says nothing about the variance.
+        correction = count / (count - 1)
+        variance = mapped(_mixed, variance, batch_variance, factor, constants=(correction,))
+    return Statistics(cast(mean, flat[0].dtype), cast(variance, flat[0].dtype))
+
+
 def updated_by_count(
     running: Statistics, batch: Statistics, count: Value, factor: Value
 ) -> Statistics:
     """`running_statistics` on values, for a count that is known only when the plan runs."""
-    mean, variance, batch_mean, batch_variance = _alike("batch_norm", [*running, *batch])
-    mean = mapped(_mixed, mean, batch_mean, factor, constants=(1.0,))
-    variance = mapped(_mixed_by_count, variance, batch_variance, factor, count)
-    return Statistics(cast(mean, running.mean.dtype), cast(variance, running.mean.dtype))
+    return _update("batch_norm", count, *running, *batch, factor)
 
 
 def running_statistics(
@@ -140,17 +137,10 @@ def running_statistics(
     return Statistics(*call_all(recipe, inputs, places(who, out, [None] * 2)))
 
 
-def _first_stage(
-    who: str,
-    op: StatisticsGradient,
-    x: Value,
-    dy: Value,
-    mean: Value,
-    variance: Value,
-    **earlier: Value,
-) -> Sequence[Value]:
+def _first_stage(who: str, op: StatisticsGradient, *inputs: Value, **earlier: Value) -> list[Value]:
+    x, dy, mean, variance = inputs
     checked_inputs(who, op, x=x, dy=dy, mean=mean, variance=variance, **earlier)
-    totals = list(record_all(op, x, dy, mean, variance))
+    totals = list(record_all(op, *inputs))
     for n, value in enumerate(earlier.values()):
         totals[n] += cast(value, FLOAT64)
     return [cast(total, mean.dtype) for total in totals]

@@ -53,8 +53,12 @@ def stream_key(seed: Value, offset: Value) -> tuple[Value, ...]:
     return record_all(Map(_stream_key), seed, offset)
 
 
-def counter(who: str, name: str, value: Any) -> Any:
-    """A seed or an offset as a tensor: it is data, so a new one plans and compiles nothing."""
+def counters(who: str, seed: Any, offset: Any) -> tuple[Any, Any]:
+    """The seed and the offset as tensors, so that other values need no new plan or kernel."""
+    return _counter(who, "seed", seed), _counter(who, "offset", offset)
+
+
+def _counter(who: str, name: str, value: Any) -> Any:
     if not isinstance(value, Value | State):
         return np.array(as_seed(who, name, value), UINT64)
     if value.shape or value.dtype not in INTEGERS:

@@ -86,7 +86,9 @@ def parameter_type(who: str, x: Value, **parameters: Value) -> DType:
 
 def axis_numbers(who: str, axes: Any, rank: int) -> tuple[int, ...]:
     """Sorted axes from one, several, or None for all. Negative ones count from the end."""
-    given = range(rank) if axes is None else axes if isinstance(axes, tuple | list) else [axes]
+    if axes is None:
+        return tuple(range(rank))
+    given = axes if isinstance(axes, tuple | list) else [axes]
     found = sorted(options.integer(who, "an axis", axis, -rank, rank - 1) % rank for axis in given)
     if len(set(found)) != len(found):
         raise InvalidArgument(f"{who}: axes {axes} name an axis twice")

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 from numpy.typing import DTypeLike
 
 from plait.core import options
-from plait.core.dtypes import BYTES, FLOAT32, FLOAT64, INT8, DType, as_dtype
+from plait.core.dtypes import BYTES, FLOAT32, FLOAT64, INT8, as_dtype
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
 from plait.graph import views
@@ -28,7 +27,7 @@ from plait.ops.checks import (
     type_of,
 )
 from plait.ops.conv_passes import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
-from plait.ops.packed import saturated, through_packing
+from plait.ops.packed import saturated, through_packing, unpacked_shape
 
 # The longest sum of 8-bit products that cannot leave int32.
 _LONGEST_INTEGER_SUM = 2**31 // (255 * 128)
@@ -59,8 +58,13 @@ def _conv(
     scale: Value | None = None,
 ) -> Value:
     def integers(x: Value) -> Value:
-        kind = x.dtype if dtype is None else as_dtype(dtype, who)
-        return _integer_conv(who, geometry, activation, kind, x, w, bias, scale)
+        sums = _integer_sums(who, geometry, x, w)
+        if scale is not None:
+            y = activated(_scaled(who, sums, scale, bias), activation)
+            return saturated(y, x.dtype if dtype is None else as_dtype(dtype, who))
+        if bias is not None or activation is not None:
+            raise InvalidArgument(f"{who}: with 8-bit data, bias and activation need scale")
+        return sums
 
     if scale is None and dtype is not None:
         raise InvalidArgument(f"{who}: dtype is the 8-bit type of a scaled result; give scale too")
@@ -72,34 +76,22 @@ def _conv(
     return _finished(who, record(Conv(geometry), x, w), x, bias, activation)
 
 
-def _integer_conv(
-    who: str,
-    geometry: Geometry,
-    activation: Unary | None,
-    dtype: DType,
-    x: Value,
-    w: Value,
-    bias: Value | None,
-    scale: Value | None,
-) -> Value:
+def _integer_sums(who: str, geometry: Geometry, x: Value, w: Value) -> Value:
     if w.dtype != INT8:
         raise InvalidArgument(
             f"{who}: x is {x.dtype} and w is {w.dtype}; 8-bit data takes int8 filters"
         )
     options.integer(who, "the length of an 8-bit sum", prod(w.shape[1:]), 0, _LONGEST_INTEGER_SUM)
-    sums = record(Conv(geometry), x, w)
-    if scale is None:
-        if bias is not None or activation is not None:
-            raise InvalidArgument(f"{who}: with 8-bit data, bias and activation need scale")
-        return sums
+    return record(Conv(geometry), x, w)
+
+
+def _scaled(who: str, sums: Value, scale: Value, bias: Value | None) -> Value:
     for name, vector in ("scale", scale), ("bias", bias):
         if vector is not None and vector.dtype not in (FLOAT32, FLOAT64):
             raise InvalidArgument(f"{who}: {name} is {vector.dtype}; it must be float32 or float64")
     y = cast(sums, FLOAT64)
     y = y * _per_channel(who, "scale", scale, y)
-    if bias is not None:
-        y = y + _per_channel(who, "bias", bias, y)
-    return saturated(activated(y, activation), dtype)
+    return y if bias is None else y + _per_channel(who, "bias", bias, y)
 
 
 def _data_gradient(who: str, geometry: Geometry, shape: Shape, w: Value, dy: Value) -> Value:
@@ -142,10 +134,11 @@ def conv(
     8-bit data gives int32 sums or, with `scale`, activation(sums * scale + bias) rounded to
     `dtype`, by default that of x. With `packed`, x and the result have a packed layout.
     """
-    who, shape = "conv", type_of("conv", x).shape
-    rank = spatial_rank(who, "x", shape[:-1] if options.flag(who, "packed", packed) else shape)
+    who = "conv"
+    rank = spatial_rank(who, "x", unpacked_shape(who, x, packed))
     geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
-    if (kind := None if dtype is None else as_dtype(dtype, who)) is not None and kind not in BYTES:
+    kind = None if dtype is None else as_dtype(dtype, who)
+    if kind is not None and kind not in BYTES:
         raise InvalidArgument(f"{who}: dtype is {kind}; it must be int8 or uint8")
     name = None if kind is None else kind.name
     recipe = Recipe(who, _conv, (geometry, fused(who, activation), name, bool(packed)))
@@ -202,22 +195,6 @@ def conv_backward_bias(dy: Tensor, *, out: Tensor = None, blend: Blend = None) -
     return call(Recipe("conv_backward_bias", _bias_gradient), dy, out=out, blend=blend)
 
 
-def _transposed_geometry(
-    who: str,
-    tensor: Tensor,
-    stride: Any,
-    padding: Any,
-    output_padding: Any,
-    dilation: Any,
-    groups: Any,
-    flip: Any,
-    math: Any,
-) -> Geometry:
-    rank = spatial_rank(who, "the input", type_of(who, tensor).shape)
-    geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
-    return geometry.transposed(who, output_padding)
-
-
 def _conv_transpose(
     who: str,
     geometry: Geometry,
@@ -239,9 +216,8 @@ def _transposed_data_gradient(who: str, geometry: Geometry, w: Value, dy: Value)
 def _transposed_filter_gradient(
     who: str, geometry: Geometry, shape: Shape, x: Value, dy: Value
 ) -> Value:
-    expect_shape(
-        who, "dy", dy, geometry.transposed_shape(who, x.shape, shape), "the forward result"
-    )
+    y_shape = geometry.transposed_shape(who, x.shape, shape)
+    expect_shape(who, "dy", dy, y_shape, "the forward result")
     return _filter_gradient(who, geometry, shape, dy, x)
 
 
@@ -263,9 +239,9 @@ def conv_transpose(
 ) -> Tensor:
     """The adjoint of `conv`. w is (in, out / groups, spatial...)."""
     who = "conv_transpose"
-    geometry = _transposed_geometry(
-        who, x, stride, padding, output_padding, dilation, groups, flip, math
-    )
+    rank = spatial_rank(who, "the input", type_of(who, x).shape)
+    geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
+    geometry = geometry.transposed(who, output_padding)
     recipe = Recipe(who, _conv_transpose, (geometry, fused(who, activation)))
     return call(recipe, x, w, optional={"bias": bias}, out=out, blend=blend)
 
@@ -286,9 +262,9 @@ def conv_transpose_backward_data(
 ) -> Tensor:
     """The gradient of `conv_transpose` for its input."""
     who = "conv_transpose_backward_data"
-    geometry = _transposed_geometry(
-        who, dy, stride, padding, output_padding, dilation, groups, flip, math
-    )
+    rank = spatial_rank(who, "the input", type_of(who, dy).shape)
+    geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
+    geometry = geometry.transposed(who, output_padding)
     recipe = Recipe(who, _transposed_data_gradient, (geometry,), leading_input=1)
     return call(recipe, w, dy, out=out, blend=blend)
 
@@ -310,13 +286,12 @@ def conv_transpose_backward_filter(
 ) -> Tensor:
     """The gradient of `conv_transpose` for its filter."""
     who = "conv_transpose_backward_filter"
-    geometry = _transposed_geometry(
-        who, x, stride, padding, output_padding, dilation, groups, flip, math
-    )
+    rank = spatial_rank(who, "the input", type_of(who, x).shape)
+    geometry = Geometry.checked(who, rank, stride, padding, dilation, groups, flip, math)
+    geometry = geometry.transposed(who, output_padding)
     shape = options.shape(who, "filter_shape", filter_shape)
-    return call(
-        Recipe(who, _transposed_filter_gradient, (geometry, shape)), x, dy, out=out, blend=blend
-    )
+    recipe = Recipe(who, _transposed_filter_gradient, (geometry, shape))
+    return call(recipe, x, dy, out=out, blend=blend)
 
 
 def _linear(who: str, x: Value, w: Value, bias: Value | None = None) -> Value:

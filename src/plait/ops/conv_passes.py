@@ -1,6 +1,5 @@
 """The graph's nodes for convolution: three products, each the others' gradient."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -13,12 +12,7 @@ from plait.graph import views
 from plait.graph.kinds import Anchor
 from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record
-from plait.ops.checks import (
-    Pairs,
-    expect_shape,
-    only,
-    padding_pairs,
-)
+from plait.ops.checks import Pairs, expect_shape, only, padding_pairs
 
 MATH_MODES = ("strict", "default", "tensor_op", "allow_conversion")
 # With fewer channels than this, kernels do as well on any memory order.
@@ -126,6 +120,8 @@ class ConvPass(Anchor):
     """One of the three products among an input x, a filter w and an output y."""
 
     geometry: Geometry
+    # Which of "x", "w" and "y" its two inputs and its result are, or are the gradients of.
+    roles: ClassVar[tuple[str, str, str]]
     widens: ClassVar[bool] = True
     is_product: ClassVar[bool] = True
 
@@ -140,6 +136,12 @@ class ConvPass(Anchor):
             return bfloat16()  # It has the range of float32, so nothing overflows.
         return super().matrix_type(inputs)
 
+    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
+        value = inputs[position]
+        if self.roles[position] == "w" or value.ndim <= 2 or value.shape[1] < FEW_CHANNELS:
+            return None
+        return channels_last(value.ndim)
+
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         return channels_last(len(given))
 
@@ -147,30 +149,18 @@ class ConvPass(Anchor):
         return axes == views.other_axes(len(shape), [1])
 
     def flops(self, node: Node) -> int:
-        w, y = self.filter_and_output(*node.inputs, *node.outputs)
-        return 2 * y.size * w.size // w.shape[0]
-
-    @abstractmethod
-    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]: ...
+        tensors = dict(zip(self.roles, node.inputs + node.outputs, strict=True))
+        return 2 * tensors["y"].size * tensors["w"].size // tensors["w"].shape[0]
 
     def result(self, shape: Shape, operand: Value) -> Sequence[Type]:
         return [Type(shape, INT32 if operand.dtype in BYTES else widened(operand.dtype))]
 
 
-def _activation_order(x: Value) -> Order | None:
-    return channels_last(x.ndim) if x.ndim > 2 and x.shape[1] >= FEW_CHANNELS else None
-
-
-@dataclass(frozen=True)
 class Conv(ConvPass):
+    roles = "x", "w", "y"
+
     def infer(self, x: Value, w: Value) -> Sequence[Type]:
         return self.result(self.geometry.output_shape(self.name, x.shape, w.shape), x)
-
-    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]:
-        return b, result
-
-    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
-        return _activation_order(inputs[0]) if position == 0 else None
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (x, w), dy = node.inputs, only(grads)
@@ -183,15 +173,10 @@ class Conv(ConvPass):
 @dataclass(frozen=True)
 class ConvBackwardData(ConvPass):
     input_shape: Shape
+    roles = "w", "y", "x"
 
     def infer(self, w: Value, dy: Value) -> Sequence[Type]:
         return self.result(self.input_shape, dy)
-
-    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]:
-        return a, b
-
-    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
-        return _activation_order(inputs[1]) if position == 1 else None
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (w, dy), ddx = node.inputs, only(grads)
@@ -202,15 +187,10 @@ class ConvBackwardData(ConvPass):
 @dataclass(frozen=True)
 class ConvBackwardFilter(ConvPass):
     filter_shape: Shape
+    roles = "x", "y", "w"
 
     def infer(self, x: Value, dy: Value) -> Sequence[Type]:
         return self.result(self.filter_shape, x)
-
-    def filter_and_output(self, a: Value, b: Value, result: Value) -> tuple[Value, Value]:
-        return result, b
-
-    def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
-        return _activation_order(inputs[position])
 
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         return filter_order(len(self.filter_shape))

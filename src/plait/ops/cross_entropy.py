@@ -27,9 +27,8 @@ class LossOptions(NamedTuple):
     def checked(who: str, label_smoothing: Any, ignore_index: Any) -> "LossOptions":
         if ignore_index is not None:
             ignore_index = options.integer(who, "ignore_index", ignore_index, -(2**63), 2**63 - 1)
-        return LossOptions(
-            options.number(who, "label_smoothing", label_smoothing, 0, 1), ignore_index
-        )
+        smoothing = options.number(who, "label_smoothing", label_smoothing, 0, 1)
+        return LossOptions(smoothing, ignore_index)
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,6 @@ def _nan_unless_valid(picked: Term, label: Term, classes: int) -> Term:
     return where((index >= 0) & (index < classes), picked, math.nan)
 
 
-@dataclass(frozen=True)
 class CrossEntropy(_OnLabels):
     def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
         return [Type((), logits.dtype)]
@@ -104,11 +102,7 @@ def _sample_loss(total: Term, picked: Term, label: Term, count: int, ignored: in
     return unless_ignored((total.log() - picked) / count, label, ignored)
 
 
-@dataclass(frozen=True)
 class CrossEntropyBackward(_OnLabels):
-    def infer(self, logits: Value, labels: Value) -> Sequence[Type]:
-        return [logits.type]
-
     def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
         terms, total, picked = self.softmax_parts(logits, labels)
         factors = record_all(Map(_gradient_factors, (labels.size,)), total, picked)
@@ -135,7 +129,6 @@ def _logit_gradient(
     return unless_ignored(slope, label, ignored)
 
 
-@dataclass(frozen=True)
 class OneHot(_OnLabels):
     """The labels as probabilities, in the shape of the logits."""
 
@@ -146,9 +139,7 @@ class OneHot(_OnLabels):
 
     def expand(self, logits: Value, labels: Value) -> Sequence[Value]:
         constants = logits.shape[1], widened(logits.dtype), self.ignored
-        return [
-            mapped(_one_hot, _classes(logits), _per_sample(labels, logits), constants=constants)
-        ]
+        return [record(Map(_one_hot, constants), _classes(logits), _per_sample(labels, logits))]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         return [None, None]
@@ -221,16 +212,6 @@ def _fraction(
     return record(total, surprise) / count, divisor
 
 
-def _quotient(settings: LossOptions, numerator: Value, divisor: Value | None) -> Value:
-    """Where every label is ignored, it is 0."""
-    if divisor is None:
-        return numerator
-    if settings.ignored is not None:
-        divisor = record(_OneForZero(), divisor)
-    loss: Value = numerator / divisor
-    return loss
-
-
 @dataclass(frozen=True)
 class _OneForZero(Elementwise):
     def formula(self, x: Term) -> Term:
@@ -244,20 +225,23 @@ def _forward(
     who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None = None
 ) -> Value:
     numerator, divisor = _fraction(who, settings, logits, target, weight)
-    if divisor is not None and (spread := current().spread):
-        # It is that of all ranks' labels. This rank's alone may even be 0.
+    if divisor is None:
+        return cast(numerator, logits.dtype)
+    if spread := current().spread:
+        # The divisor must cover all ranks' labels: this rank's alone may even be 0.
         divisor = record(AllReduce(spread.group), spread.counted(divisor) * spread.share)
-    return cast(_quotient(settings, numerator, divisor), logits.dtype)
+    if settings.ignored is not None:
+        # If every label is ignored, the loss is 0 rather than 0 / 0.
+        divisor = record(_OneForZero(), divisor)
+    return cast(numerator / divisor, logits.dtype)
 
 
 def _backward(
     who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None = None
 ) -> Value:
-    def forward(x: Value) -> Value:
-        return _forward(who, settings, x, target, weight)
-
     _check(who, settings, logits, target, weight)
-    return pulled_back(who, forward, views.full((), 1, logits.dtype), logits)[0]
+    one = views.full((), 1, logits.dtype)
+    return pulled_back(who, lambda x: _forward(who, settings, x, target, weight), one, logits)[0]
 
 
 def cross_entropy(

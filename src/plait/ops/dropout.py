@@ -39,12 +39,8 @@ class Dropout(Composite):
         own = (1,) * x.ndim if self.mask_stride is None else (1, *self.mask_stride)
         mask = tuple(size if stride else 1 for size, stride in zip(x.shape, own, strict=True))
         positions, key = record(Positions(mask)), bits.stream_key(seed, offset)
-        return [
-            cast(
-                mapped(_drop, x, positions, *key, constants=(self.keep, math.prod(mask) <= 2**32)),
-                x.dtype,
-            )
-        ]
+        is_short = math.prod(mask) <= 2**32
+        return [cast(mapped(_drop, x, positions, *key, constants=(self.keep, is_short)), x.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         op = DropoutBackward(self.keep, self.mask_stride)
@@ -86,7 +82,7 @@ def dropout(
     `mask_stride` has a 0 or 1 for each axis after the first; 0 shares the mask along that axis.
     """
     op = Dropout(*checked_options("dropout", keep, mask_stride))
-    return _call(op, x, seed, offset, out, blend)
+    return call(op, x, *bits.counters(op.name, seed, offset), out=out, blend=blend)
 
 
 def dropout_backward(
@@ -101,9 +97,4 @@ def dropout_backward(
 ) -> Tensor:
     """Applies to dy the mask that `dropout` makes from the same options."""
     op = DropoutBackward(*checked_options("dropout_backward", keep, mask_stride))
-    return _call(op, dy, seed, offset, out, blend)
-
-
-def _call(op: Dropout, x: Tensor, seed: Any, offset: Any, out: Tensor, blend: Blend) -> Tensor:
-    counters = bits.counter(op.name, "seed", seed), bits.counter(op.name, "offset", offset)
-    return call(op, x, *counters, out=out, blend=blend)
+    return call(op, dy, *bits.counters(op.name, seed, offset), out=out, blend=blend)

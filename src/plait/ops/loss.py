@@ -18,6 +18,7 @@ from plait.ops.checks import Blend, Tensor, expect_shape, float_type, only, pull
 from plait.ops.reduce import reduce
 
 
+@dataclass(frozen=True)
 class Mismatch(Elementwise):
     @abstractmethod
     def slopes(self, y: Term, target: Term) -> tuple[Term, Term]:
@@ -31,7 +32,6 @@ def _loss_backward(dy: Term, y: Term, target: Term, op: Mismatch) -> Sequence[Te
     return [dy * slope for slope in op.slopes(y, target)]
 
 
-@dataclass(frozen=True)
 class SquaredError(Mismatch):
     def formula(self, y: Term, target: Term) -> Term:
         return (y - target) * (y - target)
@@ -54,7 +54,6 @@ class Huber(Mismatch):
         return slope, -slope
 
 
-@dataclass(frozen=True)
 class BinaryCrossEntropy(Mismatch):
     """Written on each side of 0 so that a confident, right logit keeps its small loss and slope."""
 

@@ -6,6 +6,7 @@ than the spread costs no accuracy.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -84,9 +85,6 @@ class Normalize(Normalization):
 
     name = "batch_norm"
 
-    def infer(self, x: Value, *parameters: Value) -> Sequence[Type]:
-        return [x.type]
-
     def expand(
         self, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
     ) -> Sequence[Value]:
@@ -163,9 +161,6 @@ class DataGradient(Normalization):
 
     samples: int
 
-    def infer(self, x: Value, *others: Value) -> Sequence[Type]:
-        return [x.type]
-
     def expand(
         self, x: Value, dy: Value, scale: Value, mean: Value, variance: Value, *totals: Value
     ) -> Sequence[Value]:
@@ -220,7 +215,7 @@ class BatchNormBackward(Normalization):
             dx = record(DataGradient(*settings, x.shape[0]), x, dy, scale, *statistics, *totals)
         else:
             gain = cast(scale, FLOAT64) * self.centre(x, *statistics)[2]
-            dx = cast(mapped(_scaled, dy, *self.spread(x, gain)), x.dtype)
+            dx = cast(mapped(operator.mul, dy, *self.spread(x, gain)), x.dtype)
         return [dx, *(cast(total, scale.dtype) for total in totals)]
 
 
@@ -232,7 +227,3 @@ def _channel_groups(x: Value) -> list[range]:
     step = max(_CACHED_BYTES * len(channels) // max(x.size * x.dtype.itemsize, 1), 1)
     step = max(step, ceil_div(len(channels), _MOST_GROUPS))
     return [channels[n : n + step] for n in channels[::step]]
-
-
-def _scaled(dy: Term, gain: Term) -> Term:
-    return dy * gain

@@ -4,20 +4,21 @@ A packed tensor is (N, C / V, spatial..., V), with channel c at [c // V, ..., c 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from plait.core import options
 from plait.core.dtypes import BYTES, FLOAT64, FLOATS, DType
 from plait.core.errors import InvalidArgument
-from plait.core.layout import row_major
+from plait.core.layout import Shape, row_major
 from plait.graph import views
 from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import mapped
 from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
-from plait.ops.checks import Tensor
+from plait.ops.checks import Tensor, type_of
 
 _WIDTHS = (4, 32)
 
@@ -59,6 +60,12 @@ def _unpack(who: str, x: Value) -> Value:
     pixels = record(views.Transpose((0, *range(2, rank), 1, rank)), x)
     joined = views.reshape(pixels, (count, *maps, groups * width))
     return record(views.Transpose((0, rank - 1, *range(1, rank - 1))), joined)
+
+
+def unpacked_shape(who: str, x: Tensor, packed: Any) -> Shape:
+    """The shape of `x`, without the last axis if it is packed."""
+    shape = type_of(who, x).shape
+    return shape[:-1] if options.flag(who, "packed", packed) else shape
 
 
 def through_packing(who: str, packed: bool, function: Callable[[Value], Value], x: Value) -> Value:

@@ -195,9 +195,8 @@ def _swap(who: str, from_a: range, from_b: range, a: Value, b: Value) -> Sequenc
         box = views.along(kept.shape, 0, replaced)
         rest = list(views.complement(kept.shape, box))
         new = record(Slice(views.along(kept.shape, 0, taken)), other)
-        return record(
-            Assemble(kept.shape, (box, *rest)), new, *(record(Slice(r), kept) for r in rest)
-        )
+        old = [record(Slice(part), kept) for part in rest]
+        return record(Assemble(kept.shape, (box, *rest)), new, *old)
 
     return mixed(a, from_a, b, from_b), mixed(b, from_b, a, from_a)
 
@@ -222,11 +221,8 @@ def swap(
         raise InvalidArgument("swap: it takes two batches, and either every or halves")
     count = shape[0]
     if halves is None:
-        first, step = (
-            options.integer("swap", "start", start, 0),
-            options.integer("swap", "every", every),
-        )
-        samples = [range(first, count, step)] * 2
+        first = options.integer("swap", "start", start, 0)
+        samples = [range(first, count, options.integer("swap", "every", every))] * 2
     elif (
         not isinstance(halves, tuple | list)
         or len(halves) != 2
@@ -236,6 +232,5 @@ def swap(
     else:
         named = {"first": range(count // 2), "second": range(count - count // 2, count)}
         samples = [named[options.choice("swap", "a half", half, named)] for half in halves]
-    return tuple(
-        call_all(Recipe("swap", _swap, tuple(samples)), (a, b), places("swap", out, [blend] * 2))
-    )
+    recipe = Recipe("swap", _swap, tuple(samples))
+    return tuple(call_all(recipe, (a, b), places("swap", out, [blend] * 2)))

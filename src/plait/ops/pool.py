@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from plait.core import options
-from plait.core.dtypes import BYTES, FLOAT32, INT32, UINT8, DType
+from plait.core.dtypes import BYTES, FLOAT32, INT32, UINT8
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape, ceil_div, channels_last
 from plait.graph import views
@@ -29,7 +29,7 @@ from plait.ops.checks import (
     spatial_rank,
     type_of,
 )
-from plait.ops.packed import saturated, through_packing
+from plait.ops.packed import saturated, through_packing, unpacked_shape
 
 
 class Window(NamedTuple):
@@ -54,15 +54,10 @@ class Window(NamedTuple):
         steps = sizes if stride is None else options.integers(who, "stride", stride, rank)
         return Window(sizes, steps, pairs, options.flag(who, "ceil_mode", ceil_mode))
 
-    @property
-    def winner_type(self) -> DType:
-        return UINT8 if math.prod(self.size) <= 256 else INT32
-
     def output_shape(self, who: str, shape: Shape) -> Shape:
         counts = []
-        for n, size, step, (before, after) in zip(
-            shape[2:], self.size, self.stride, self.padding, strict=True
-        ):
+        axes = zip(shape[2:], self.size, self.stride, self.padding, strict=True)
+        for n, size, step, (before, after) in axes:
             slack = n + before + after - size
             count = (ceil_div(slack, step) if self.ceil_mode else slack // step) + 1
             # No window starts in the padding after the input.
@@ -110,7 +105,7 @@ class MaxPool(Pooling):
 
     def infer(self, x: Value) -> Sequence[Type]:
         y = self.pooled(x)
-        return [y, Type(y.shape, self.window.winner_type)]
+        return [y, Type(y.shape, UINT8 if math.prod(self.window.size) <= 256 else INT32)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         op = MaxPoolBackward(self.window, node.inputs[0].shape)
@@ -168,11 +163,6 @@ def _global_avg_pool(who: str, x: Value) -> Value:
     return views.reshape(cast(mean, x.dtype), x.shape[:2] + (1,) * rank)
 
 
-def _unpacked_shape(who: str, x: Tensor, packed: Any) -> Shape:
-    shape = type_of(who, x).shape
-    return shape[:-1] if options.flag(who, "packed", packed) else shape
-
-
 def max_pool(
     x: Tensor,
     window: PerAxis,
@@ -187,9 +177,8 @@ def max_pool(
 ) -> Tensor:
     """The largest element of each window. `stride` defaults to `window`; padding never wins."""
     who = "max_pool"
-    checked = Window.checked(
-        who, _unpacked_shape(who, x, packed), window, stride, padding, ceil_mode
-    )
+    shape = unpacked_shape(who, x, packed)
+    checked = Window.checked(who, shape, window, stride, padding, ceil_mode)
     op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
     return call(Recipe(who, _pool, (op, bool(packed)), selects=True), x, out=out, blend=blend)
 
@@ -210,9 +199,8 @@ def max_pool_backward(
     who = "max_pool_backward"
     checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
     op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))
-    return call(
-        Recipe(who, _max_pool_backward, (op,), leading_input=1), dy, x, out=out, blend=blend
-    )
+    recipe = Recipe(who, _max_pool_backward, (op,), leading_input=1)
+    return call(recipe, dy, x, out=out, blend=blend)
 
 
 def avg_pool(
@@ -229,9 +217,8 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window's real elements or, with `count_padding`, of its padded ones too."""
     who = "avg_pool"
-    checked = Window.checked(
-        who, _unpacked_shape(who, x, packed), window, stride, padding, ceil_mode
-    )
+    shape = unpacked_shape(who, x, packed)
+    checked = Window.checked(who, shape, window, stride, padding, ceil_mode)
     op = AvgPool(checked, options.flag(who, "count_padding", count_padding))
     return call(Recipe(who, _pool, (op, bool(packed))), x, out=out, blend=blend)
 

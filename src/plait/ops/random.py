@@ -1,7 +1,7 @@
 """Seeded random tensors. An element depends on the seed, the offset and its position alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,17 @@ from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape, row_major
 from plait.graph.call import call
 from plait.graph.formula import Term, where
-from plait.graph.kinds import cast, mapped
+from plait.graph.kinds import Map, cast
 from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
 from plait.graph.views import Positions
-from plait.ops import bits
+from plait.ops.bits import counters, stream_key, threefry
 from plait.ops.checks import Blend, Tensor, type_of
 
 
 def _fraction(key: Sequence[Term], counter: Term) -> Term:
     """Uniform in [0, 1), with 53 random bits."""
-    low, high = bits.threefry(key, counter)
+    low, high = threefry(key, counter)
     upper, lower = ((word >> n).cast(INT32).cast(FLOAT64) for word, n in ((high, 5), (low, 6)))
     return (upper * 2.0**26 + lower) * 2.0**-53
 
@@ -45,26 +45,11 @@ def _normal(position: Term, key0: Term, key1: Term, mean: float, std: float) -> 
     return ((1 - u).log() * -2).sqrt() * (sine * angle) * std + mean
 
 
-def _draw(
-    who: str,
-    formula: Callable[..., Term],
-    constants: tuple[float, ...],
-    shape: Shape,
-    dtype: DType,
-    seed: Value,
-    offset: Value,
-) -> Value:
-    key = bits.stream_key(seed, offset)
-    y = cast(mapped(formula, record(Positions(shape)), *key, constants=constants), dtype)
+def _draw(who: str, sample: Map, shape: Shape, dtype: DType, seed: Value, offset: Value) -> Value:
+    key = stream_key(seed, offset)
+    y = cast(record(sample, record(Positions(shape)), *key), dtype)
     y.order = row_major(len(shape))
     return y
-
-
-def _call(
-    who: str, settings: tuple[Any, ...], seed: Any, offset: Any, out: Tensor, blend: Blend
-) -> Tensor:
-    counters = bits.counter(who, "seed", seed), bits.counter(who, "offset", offset)
-    return call(Recipe(who, _draw, settings), *counters, out=out, blend=blend)
 
 
 def _inside(low: float, high: float, dtype: DType) -> tuple[float, float]:
@@ -99,8 +84,8 @@ def random_uniform(
         least, most = _inside(max(low, -largest(kind)), min(high, largest(kind)), kind)
     if not low <= least <= most < high:
         raise InvalidArgument(f"{who}: no {kind} is at least low={low} and below high={high}")
-    settings = _uniform, (low, high, least, most), options.shape(who, "shape", shape), kind
-    return _call(who, settings, seed, offset, out, blend)
+    settings = Map(_uniform, (low, high, least, most)), options.shape(who, "shape", shape), kind
+    return call(Recipe(who, _draw, settings), *counters(who, seed, offset), out=out, blend=blend)
 
 
 def random_normal(
@@ -117,5 +102,6 @@ def random_normal(
     """Normal, with the given mean and standard deviation."""
     who = "random_normal"
     constants = options.number(who, "mean", mean), options.number(who, "std", std, least=0)
-    settings = _normal, constants, options.shape(who, "shape", shape), as_float_dtype(dtype, who)
-    return _call(who, settings, seed, offset, out, blend)
+    sample = Map(_normal, constants)
+    settings = sample, options.shape(who, "shape", shape), as_float_dtype(dtype, who)
+    return call(Recipe(who, _draw, settings), *counters(who, seed, offset), out=out, blend=blend)

@@ -20,6 +20,7 @@ Axes = int | Sequence[int] | None
 
 _EXTREMES = ("min", "max", "abs_max")
 _KINDS = ("sum", "mean", "product", "nonzero_product", "l1", "l2", *_EXTREMES)
+_VALUES, _POSITIONS = 0, 1  # A reduction's results. Only an extreme has the second.
 
 
 @dataclass(frozen=True)
@@ -174,24 +175,16 @@ def _extreme_backward(x: Term, dy: Term, winner: Term, position: Term, kind: str
     return where(winner.eq(position), _signed(x, dy) if kind == "abs_max" else dy, 0)
 
 
-def _results(who: str, op: _Over, keepdims: bool, x: Value) -> Sequence[Value]:
+def _forward(who: str, which: int, op: _Over, keepdims: bool, x: Value) -> Value:
     float_type(who, x=x)
     if isinstance(op, Extreme) and not op.count(x):
         raise InvalidArgument(f"{who}: x has shape {x.shape}; axes {op.axes} hold no {op.kind}")
     ones = tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape))
-    return [views.reshape(y, ones if keepdims else y.shape) for y in record_all(op, x)]
-
-
-def _values(who: str, op: _Over, keepdims: bool, x: Value) -> Value:
-    return _results(who, op, keepdims, x)[0]
-
-
-def _positions(who: str, op: _Over, keepdims: bool, x: Value) -> Value:
-    return _results(who, op, keepdims, x)[1]
+    return [views.reshape(y, ones if keepdims else y.shape) for y in record_all(op, x)][which]
 
 
 def _backward(who: str, op: _Over, keepdims: bool, dy: Value, x: Value) -> Sequence[Value]:
-    return pulled_back(who, lambda x: _values(who, op, keepdims, x), dy, x)
+    return pulled_back(who, lambda x: _forward(who, _VALUES, op, keepdims, x), dy, x)
 
 
 def _options(
@@ -222,7 +215,7 @@ def reduce(
     who = "reduce"
     kind = options.choice(who, "kind", kind, _KINDS)
     settings = _options(who, x, kind, axes, keepdims, propagate_nan)
-    recipe = Recipe(who, _values, settings, selects=kind in _EXTREMES)
+    recipe = Recipe(who, _forward, (_VALUES, *settings), selects=kind in _EXTREMES)
     return call(recipe, x, out=out, blend=blend)
 
 
@@ -238,8 +231,8 @@ def reduce_positions(
     """Where the "min", "max" or "abs_max" first is, counted row-major among `axes`, as int64."""
     who = "reduce_positions"
     kind = options.choice(who, "kind", kind, _EXTREMES)
-    recipe = Recipe(who, _positions, _options(who, x, kind, axes, keepdims, propagate_nan))
-    return call(recipe, x, out=out)
+    settings = _options(who, x, kind, axes, keepdims, propagate_nan)
+    return call(Recipe(who, _forward, (_POSITIONS, *settings)), x, out=out)
 
 
 def reduce_backward(

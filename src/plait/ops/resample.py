@@ -77,9 +77,8 @@ def _mix(kind: str, old: int, new: int, position: int) -> Mix:
     if kind == "corners":
         source = Fraction(position * (old - 1), max(new - 1, 1))
     else:
-        source = min(
-            max(Fraction((2 * position + 1) * old - new, 2 * new), Fraction()), Fraction(old - 1)
-        )
+        centre = Fraction((2 * position + 1) * old - new, 2 * new)
+        source = min(max(centre, Fraction()), Fraction(old - 1))
     start, share = divmod(source, 1)
     return Mix(start, (float(1 - share), float(share)) if share else (1.0,))
 
@@ -214,10 +213,8 @@ def adaptive_max_pool(
     """The largest element of windows that are placed so that the maps come out at `size`."""
     who = "adaptive_max_pool"
     new = _sizes(who, type_of(who, x).shape, size)[1]
-    recipe = Recipe(
-        who, _adaptive_max, (new, options.flag(who, "propagate_nan", propagate_nan)), selects=True
-    )
-    return call(recipe, x, out=out, blend=blend)
+    flag = options.flag(who, "propagate_nan", propagate_nan)
+    return call(Recipe(who, _adaptive_max, (new, flag), selects=True), x, out=out, blend=blend)
 
 
 def adaptive_max_pool_backward(
@@ -226,9 +223,8 @@ def adaptive_max_pool_backward(
     """The gradient of `adaptive_max_pool` and, as its size 1, of `global_max_pool`."""
     who = "adaptive_max_pool_backward"
     flag = options.flag(who, "propagate_nan", propagate_nan)
-    return call(
-        Recipe(who, _adaptive_max_backward, (flag,), leading_input=1), dy, x, out=out, blend=blend
-    )
+    recipe = Recipe(who, _adaptive_max_backward, (flag,), leading_input=1)
+    return call(recipe, dy, x, out=out, blend=blend)
 
 
 def global_max_pool(
@@ -236,6 +232,5 @@ def global_max_pool(
 ) -> Tensor:
     """The largest element of each map. The spatial axes stay, with size 1."""
     flag = options.flag("global_max_pool", "propagate_nan", propagate_nan)
-    return call(
-        Recipe("global_max_pool", _adaptive_max, (1, flag), selects=True), x, out=out, blend=blend
-    )
+    recipe = Recipe("global_max_pool", _adaptive_max, (1, flag), selects=True)
+    return call(recipe, x, out=out, blend=blend)

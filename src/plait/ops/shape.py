@@ -22,10 +22,8 @@ _LAYOUTS = {"channels_first": row_major, "channels_last": channels_last}
 
 def reshape(x: Tensor, shape: Sequence[int], *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """The same elements in row-major order, in another shape. One size may be -1."""
-    if (
-        isinstance(shape, tuple | list)
-        and [options.integer("reshape", "a size", n, -1) for n in shape].count(-1) == 1
-    ):
+    given = shape if isinstance(shape, tuple | list) else ()
+    if [options.integer("reshape", "a size", n, -1) for n in given].count(-1) == 1:
         known = math.prod(options.shape("reshape", "shape", [n for n in shape if n != -1]))
         old = type_of("reshape", x).shape
         if not known or math.prod(old) % known:
@@ -67,7 +65,5 @@ def _to_layout(who: str, layout: str, x: Value) -> Value:
 
 def to_layout(x: Tensor, layout: str, *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """A copy in "channels_first" or "channels_last" memory order. Its shape stays (N, C, ...)."""
-    recipe = Recipe(
-        "to_layout", _to_layout, (options.choice("to_layout", "layout", layout, _LAYOUTS),)
-    )
-    return call(recipe, x, out=out, blend=blend)
+    layout = options.choice("to_layout", "layout", layout, _LAYOUTS)
+    return call(Recipe("to_layout", _to_layout, (layout,)), x, out=out, blend=blend)

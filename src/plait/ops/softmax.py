@@ -1,5 +1,6 @@
 """Softmax and log-softmax."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,12 +84,8 @@ class SoftmaxBackward(_Normalized):
 
     def expand(self, y: Value, dy: Value) -> Sequence[Value]:
         is_log = self.algorithm == "log"
-        total = self.spread(self.total(dy if is_log else mapped(_product, y, dy)), y)
+        total = self.spread(self.total(dy if is_log else mapped(operator.mul, y, dy)), y)
         return [cast(mapped(_log_gradient if is_log else _gradient, y, dy, total), y.dtype)]
-
-
-def _product(y: Term, dy: Term) -> Term:
-    return y * dy
 
 
 def _gradient(y: Term, dy: Term, total: Term) -> Term:

@@ -27,11 +27,8 @@ class Tiling(OnMaps):
         if 0 in shape[2:]:
             raise InvalidArgument(f"{who}: the uncut tensor has shape {shape}; its maps are empty")
         sizes = options.integers(who, "tile", tile, rank)
-        return (
-            shape,
-            sizes,
-            sizes if stride is None else options.integers(who, "stride", stride, rank),
-        )
+        steps = sizes if stride is None else options.integers(who, "stride", stride, rank)
+        return shape, sizes, steps
 
     @property
     def grid(self) -> Shape:

@@ -75,23 +75,16 @@ class SynchronizedBatchNorm(Normalization):
     def expand(self, x: Value, scale: Value, bias: Value) -> Sequence[Value]:
         own = record_all(BatchStatistics(self.eps, self.per_activation), x)
         size, shape = own[0].size, own[0].shape
-        sent = [
-            *(views.reshape(part, (size,)) for part in own),
-            views.full((1,), x.size // size, FLOAT64),
-        ]
+        sent = [views.reshape(part, (size,)) for part in own]
+        sent.append(views.full((1,), x.size // size, FLOAT64))
         every = record(AllGather(self.batch.group, 0), joined(sent, 0)[None])
         rows = [every[rank] for rank, samples in enumerate(self.batch.counts) if samples]
         count = added([row[-1] for row in rows])
-        statistics = merged(
-            [
-                (
-                    row[-1] / count,
-                    views.reshape(row[:size], shape),
-                    views.reshape(row[size:-1], shape),
-                )
-                for row in rows
-            ]
-        )
+        parts = [
+            (row[-1] / count, views.reshape(row[:size], shape), views.reshape(row[size:-1], shape))
+            for row in rows
+        ]
+        statistics = merged(parts)
         y = record(Normalize(self.eps, self.per_activation), x, scale, bias, *statistics)
         return [y, *statistics, count]
 

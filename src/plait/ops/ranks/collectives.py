@@ -86,9 +86,8 @@ class _AlongAxis(_Collective):
         return [Type(tuple(shape), x.dtype)]
 
     def scattered(self, x: Value) -> list[Value]:
-        return Exchange.start(
-            self.group, self.title(x), split(x, self.group.size, axis=self.axis)
-        ).wait()
+        pieces = split(x, self.group.size, axis=self.axis)
+        return Exchange.start(self.group, self.title(x), pieces).wait()
 
 
 class AllGather(_AlongAxis):
@@ -96,11 +95,8 @@ class AllGather(_AlongAxis):
         return self.resized(x, self.group.size, 1)
 
     def expand(self, x: Value) -> Sequence[Value]:
-        return [
-            joined(
-                Exchange.start(self.group, self.title(x), [x] * self.group.size).wait(), self.axis
-            )
-        ]
+        parts = Exchange.start(self.group, self.title(x), [x] * self.group.size).wait()
+        return [joined(parts, self.axis)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         return [record(ReduceScatter(self.group, self.axis), *grads)]
@@ -132,9 +128,6 @@ class AllToAll(_AlongAxis):
 @dataclass(frozen=True)
 class Broadcast(_Collective):
     root: int
-
-    def infer(self, x: Value) -> Sequence[Type]:
-        return [x.type]
 
     def expand(self, x: Value) -> Sequence[Value]:
         if self.group.size == 1:

@@ -59,10 +59,9 @@ class _Fused(Composite):
         """Sends each piece its shift forward in the expert group, and gets one from as far back."""
         if stage.shifts == range(1):
             return start(self.expert, title, [], [])
+        sends = list(zip(self.positions(stage, 1), pieces, strict=True))
         receives = [(q, pieces[0].type) for q in self.positions(stage, -1)]
-        return start(
-            self.expert, title, list(zip(self.positions(stage, 1), pieces, strict=True)), receives
-        )
+        return start(self.expert, title, sends, receives)
 
 
 @dataclass(frozen=True)
@@ -96,26 +95,19 @@ class AlltoallAllgatherBmm(_Fused):
         def spread_up_to(last: int) -> None:
             for n in range(len(spreading), min(last + 1, len(stages))):
                 # Word that a send has arrived queues behind the next stages, so it is awaited last.
-                come = (
-                    arriving[n].wait(arriving[:n])
-                    if n == len(stages) - 1
-                    else arriving[n].arrived()
-                )
-                own = joined(come or sent[n], 1)
+                is_last = n == len(stages) - 1
+                received = arriving[n].wait(arriving[:n]) if is_last else arriving[n].arrived()
+                own = joined(received or sent[n], 1)
                 spreading.append(Exchange.start(tensor, title, [own] * tensor.size))
 
         def multiply(stage: Stage, pieces: Sequence[_Parcel]) -> None:
             pieces = sorted(pieces, key=lambda piece: piece.box[1].start)
             rows = joined([piece.value for piece in pieces], 1)
-            y = _with_bias(
-                record(Matmul(), rows, _part(weight, stage.experts)), bias, stage.experts
-            )
+            product = record(Matmul(), rows, _part(weight, stage.experts))
+            y = _with_bias(product, bias, stage.experts)
+            result = activated(y, self.activation)
             places = runs([piece.box[1] for piece in pieces])
-            for found, value in (
-                (gathered, rows),
-                (results, activated(y, self.activation)),
-                (before, y),
-            ):
+            for found, value in (gathered, rows), (results, result), (before, y):
                 value, ends = cast(value, x.dtype), itertools.accumulate(map(len, places))
                 for place, end in zip(places, ends, strict=True):
                     piece = _part(value, range(len(stage.experts)), range(end - len(place), end))
@@ -136,10 +128,9 @@ class AlltoallAllgatherBmm(_Fused):
             if is_early and n < local:
                 del shards[tensor.rank]
             multiply(stage, self._rows(stage, shards))
-        types = self.infer(x, weight)
-        y1, y2 = (
-            _assembled(t.shape, own) for t, own in zip(types, (results, gathered), strict=False)
-        )
+        result_type, gathered_type, _ = self.infer(x, weight)
+        y1 = _assembled(result_type.shape, results)
+        y2 = _assembled(gathered_type.shape, gathered)
         return [y1, y2, _assembled(y1.shape, before) if self.activation else y1]
 
     def _rows(self, stage: Stage, shards: dict[int, Value]) -> list[_Parcel]:
@@ -165,11 +156,8 @@ class AlltoallAllgatherBmm(_Fused):
         g, extra = cast(exact, y1.dtype), [] if d2 is None else [d2]
         adjoint = BmmReducescatterAlltoall(self.expert, self.tensor, self.sharding, has_bias=False)
         dx = record(adjoint, g, transposed(weight), *extra)
-        return [
-            dx,
-            record(Matmul(), transposed(y2), g),
-            *(record(views.Sum((1,)), exact) for _ in bias),
-        ]
+        dweight = record(Matmul(), transposed(y2), g)
+        return [dx, dweight, *(record(views.Sum((1,)), exact) for _ in bias)]
 
 
 @dataclass(frozen=True)
@@ -191,11 +179,8 @@ class BmmReducescatterAlltoall(_Fused):
 
         @functools.cache
         def product(stage: Stage, *holders: int) -> Value:
-            boxes = [
-                sharding.gathered_box(stage, q, u)
-                for u in holders
-                for q in self.positions(stage, 1)
-            ]
+            positions = self.positions(stage, 1)
+            boxes = [sharding.gathered_box(stage, q, u) for u in holders for q in positions]
             rows = joined([_part(x, *box[:2]) for box in boxes], 1)
             columns = _part(weight, stage.experts, range(weight.shape[1]), boxes[0][2])
             extra = [joined([_part(addend, *box) for box in boxes], 1) for addend in addends]
@@ -238,12 +223,8 @@ class BmmReducescatterAlltoall(_Fused):
         apart = views.reshape(dz, (sharding.experts, sharding.ep, *sizes, sharding.width))
         own = apart[:, :, tensor.rank] if sharding.by_tokens else apart[:, :, :, tensor.rank]
         dbias = [record(views.Sum((1, 2)), wide(own))] * self.has_bias
-        return [
-            dx,
-            record(Matmul(), transposed(x), dz),
-            *dbias,
-            *[dz] * (len(others) - len(dbias)),
-        ]
+        daddends = [dz] * (len(others) - len(dbias))
+        return [dx, record(Matmul(), transposed(x), dz), *dbias, *daddends]
 
 
 def _cut(x: Value, axis: int, parts: int) -> list[Value]:

@@ -75,17 +75,10 @@ class Sharding:
 
     def gathered_box(self, stage: Stage, q: int, u: int) -> Box:
         """The stage's part of the gathered tensor that is rank (q, u)'s."""
+        columns = range(self.width)
         if self.by_tokens:
-            return (
-                stage.experts,
-                _moved(stage.rows, (q * self.tp + u) * self.rows),
-                range(self.width),
-            )
-        return (
-            stage.experts,
-            _moved(stage.rows, q * self.rows),
-            _moved(range(self.width), u * self.width),
-        )
+            return stage.experts, _moved(stage.rows, (q * self.tp + u) * self.rows), columns
+        return stage.experts, _moved(stage.rows, q * self.rows), _moved(columns, u * self.width)
 
 
 def _moved(part: range, by: int) -> range:
