@@ -60,7 +60,7 @@ def _conv(
     def integers(x: Value) -> Value:
         sums = _integer_sums(who, geometry, x, w)
         if scale is not None:
-            y = activated(_scaled(who, sums, scale, bias), activation)
+            y = _scaled(who, sums, scale, bias, activation)
             return saturated(y, x.dtype if dtype is None else as_dtype(dtype, who))
         if bias is not None or activation is not None:
             raise InvalidArgument(f"{who}: with 8-bit data, bias and activation need scale")
@@ -85,13 +85,17 @@ def _integer_sums(who: str, geometry: Geometry, x: Value, w: Value) -> Value:
     return record(Conv(geometry), x, w)
 
 
-def _scaled(who: str, sums: Value, scale: Value, bias: Value | None) -> Value:
+def _scaled(
+    who: str, sums: Value, scale: Value, bias: Value | None, activation: Unary | None
+) -> Value:
     for name, vector in ("scale", scale), ("bias", bias):
         if vector is not None and vector.dtype not in (FLOAT32, FLOAT64):
             raise InvalidArgument(f"{who}: {name} is {vector.dtype}; it must be float32 or float64")
     y = cast(sums, FLOAT64)
     y = y * _per_channel(who, "scale", scale, y)
-    return y if bias is None else y + _per_channel(who, "bias", bias, y)
+    if bias is not None:
+        y = y + _per_channel(who, "bias", bias, y)
+    return activated(y, activation)
 
 
 def _data_gradient(who: str, geometry: Geometry, shape: Shape, w: Value, dy: Value) -> Value:
