@@ -43,7 +43,10 @@ def backpropagate(
 def differentiable(
     nodes: Sequence[Node], results: Sequence[Value], sources: Sequence[Value]
 ) -> tuple[set[Value], set[Value]]:
-    """The results, and the sources, with no operator that lacks a gradient between them."""
+    """The results and the sources that can be differentiated.
+
+    Where a path from a source to a result crosses an operator with no gradient, both are left out.
+    """
     passable = [node for node in nodes if not isinstance(node.op, StopGradient)]
     forward = [(node.op, node.inputs, node.outputs) for node in passable]
     backward = [(node.op, node.outputs, node.inputs) for node in reversed(passable)]

@@ -67,7 +67,7 @@ def blended(
 
 @dataclass(frozen=True)
 class Blend(Elementwise):
-    """x * a, or x * a + y * b. A b of 0 hides y, even one that is known only at run time."""
+    """x * a, or x * a + y * b. If b turns out to be 0 at run time, even a NaN in y is ignored."""
 
     def formula(self, x: Term, a: Term, *rest: Term) -> Term:
         if not rest:

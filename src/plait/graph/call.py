@@ -32,7 +32,7 @@ def call_all(
     into: Sequence[Into] = (),
     optional: Mapping[str, Any] | None = None,
 ) -> Sequence[Any]:
-    """All the operator's results. `into` goes with the leading ones."""
+    """All the operator's results. `into` says where the first few of them go."""
     if optional and (given := {name: x for name, x in optional.items() if x is not None}):
         assert isinstance(op, Recipe)
         op, inputs = op._replace(keywords=tuple(given)), [*inputs, *given.values()]

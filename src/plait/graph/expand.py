@@ -11,7 +11,7 @@ from plait.graph.trace import Trace, tracing
 
 
 class _Expansion(Trace):
-    """A trace that opens composites, spells out broadcasts and records no node twice."""
+    """A trace that expands composites, makes broadcasts explicit and records no node twice."""
 
     is_expanding = True
 
@@ -19,7 +19,7 @@ class _Expansion(Trace):
         super().__init__()
         self._matrix_units = matrix_units
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
-        # Widened values and their sources. An anchor reads the source, which is half the size.
+        # Maps a float32 copy to its 16-bit source. An anchor reads the source, at half the bytes.
         self._narrow: dict[Value, Value] = {}
 
     def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:

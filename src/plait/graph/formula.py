@@ -17,8 +17,9 @@ TermLike: TypeAlias = "Term | float"
 
 
 class Instruction(NamedTuple):
-    """One instruction. `detail` is an input's position or a constant.
+    """A step of a formula. `operands` number earlier steps.
 
+    `detail` is the position of an "input", or the value of a "constant".
     Float constants are hexadecimal text, so that NaN equals NaN and -0.0 differs from 0.0.
     """
 
@@ -68,7 +69,7 @@ _COSTS = {
 
 
 class Recorder:
-    """Collects steps. A step that was taken before is not taken again."""
+    """Collects the steps of a formula. Equal steps are recorded only once."""
 
     def __init__(self) -> None:
         self._steps: dict[Instruction, int] = {}
@@ -106,7 +107,7 @@ def _binary(op: str, dtype: DType | None = None) -> Callable[[Term, TermLike], T
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """One element, while a formula is recorded. Python numbers take the type of their partner."""
+    """Stands for one element while a formula is recorded. In `term + 1`, 1 gets the term's type."""
 
     recorder: Recorder
     number: int

@@ -1,9 +1,10 @@
 """Fusing elementwise work and reductions into their neighbours.
 
-1. Join. In program order, a node joins the last group that makes one of its inputs, if that
-   group visits the same positions in the same order. All its other inputs are ready by then.
+1. Join. Nodes that share a loop form a *group*. Each node in turn joins the last group that makes
+   one of its inputs, if both visit the same positions in the same order. The node's other inputs
+   are ready by then.
 2. Recompute. A value in a group without an anchor is never stored, if its readers can compute it
-   from its inputs and that moves no more memory.
+   themselves without moving more memory.
 3. Each group becomes a task that stores only what later tasks read.
 """
 
@@ -34,16 +35,16 @@ def fuse(graph: LaidOut, matrix_units: bool) -> list[Task]:
 
 @dataclass(eq=False)
 class _Cluster:
-    """Nodes that share one loop. `given` are the values that the loop starts from."""
+    """A group: nodes that share one loop, behind the anchor or host node `head` if there is one."""
 
-    position: tuple[int, int]
+    position: tuple[int, int]  # Its place in running order, then 1 for a finish and else 0.
     shape: Shape
     order: Order
     head: Node | None = None
-    given: list[Value] = field(default_factory=list)
+    given: list[Value] = field(default_factory=list)  # The results of `head`, or of reductions.
     nodes: list[Node] = field(default_factory=list)
     reductions: list[tuple[Reduce, Node]] = field(default_factory=list)
-    finish: _Cluster | None = None
+    finish: _Cluster | None = None  # The group that takes the results of `reductions`.
 
     @property
     def values(self) -> list[Value]:
@@ -61,11 +62,11 @@ class _Fuser:
         self._maker: dict[Value, Node] = {}
         self._owner: dict[Value, _Cluster] = {}
         self._contents: dict[Storage | None, list[Value]] = defaultdict(list)
-        # For each value: the groups that read it, and as which of their anchor's inputs.
+        # The groups that read each value, with its position among the head's inputs, or None.
         self._readers: dict[Value, set[tuple[_Cluster, int | None]]] = defaultdict(set)
         results = (*graph.outputs, *(new for _, new in graph.updates))
         self._results = {graph.tensors[value].storage for value in results}
-        self._needed = set(self._results)  # Also what the tasks built so far read.
+        self._needed = set(self._results)  # Gains each storage that a task reads.
         self._viewed: set[Value] = set()
         self._recomputed: set[Value] = set()
         for node in _coefficients_first(graph):
@@ -215,9 +216,10 @@ class _Fuser:
         own: Iterable[Node],
         visited: list[Node],
     ) -> tuple[Formula, tuple[Tensor, ...]]:
-        """The formula of values to store and of values to pass to a kernel; and what it reads.
+        """The formula that gives the `stored` and then the `passed` values, and what it reads.
 
-        It computes `own` nodes and recomputed ones, and lists them in `visited`.
+        `passed` values go on to an anchor or a reducer. The formula computes the `own` nodes and
+        the recomputed values, and those nodes are appended to `visited`.
         """
         recorder, own, values = Recorder(), set(own), [*stored, *passed]
         terms = {v: recorder.input(n, widened(v.dtype)).cast(v.dtype) for n, v in enumerate(given)}
@@ -244,9 +246,9 @@ class _Fuser:
 
 
 def _coefficients_first(graph: LaidOut) -> list[Node]:
-    """Moves scalars and vectors that come straight from inputs to the front.
+    """Moves elementwise work on scalars and vectors to the front, if it needs only the inputs.
 
-    Left between an anchor and the node that uses both, they would keep the two apart.
+    For example, a bias that is cast after its convolution would keep the addition from fusing.
     """
     early, late = [], []
     late_storages: set[Storage | None] = set()

@@ -15,7 +15,7 @@ from plait.graph.views import Named
 
 @dataclass(frozen=True)
 class GraphValue:
-    """A tensor. `role` says what saved state it is, such as "argmax"."""
+    """A tensor. If an operator made it for its gradient, `role` names it, such as "argmax"."""
 
     name: str
     shape: Shape
@@ -39,7 +39,7 @@ class GraphNode:
 
     @property
     def saved(self) -> tuple[GraphValue, ...]:
-        """The inputs that a gradient node shares with, or takes from, its forward node."""
+        """The inputs of a gradient node that are inputs or outputs of its forward node."""
         kept = () if self.forward is None else self.forward.inputs + self.forward.outputs
         return tuple(value for value in self.inputs if value in kept)
 

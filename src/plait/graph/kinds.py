@@ -97,12 +97,12 @@ class Cast(Elementwise):
 
 
 class Anchor(Op):
-    """Has kernels of its own, which can compute their inputs and finish their results in passing.
+    """An operator with kernels of its own, such as convolution. Elementwise work fuses into them.
 
-    All results have one shape. The kernels see 16-bit floats widened, and make them so.
+    All results have one shape. The kernels take and give float32 in place of 16-bit floats.
     """
 
-    # Whether the results are of the widened type even where the inputs are not.
+    # Whether 16-bit inputs give float32 results.
     widens: ClassVar[bool] = False
     # Whether it multiplies its two inputs, which matrix units can do.
     is_product: ClassVar[bool] = False
@@ -117,7 +117,7 @@ class Anchor(Op):
 
     @abstractmethod
     def output_order(self, given: Order, wanted: Order | None) -> Order:
-        """The results' memory order, from the first input's and the one the caller asks for."""
+        """The results' memory order. The first input's is `given`; the caller's is `wanted`."""
 
     def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
         """Whether the kernels can reduce their results over `axes` as they make them."""
@@ -143,14 +143,14 @@ class Reduce(Op):
         return [Type(shape, FLOAT64)] * count
 
 
-# What each run of a plan must hold.
+# Makes a context manager that must be entered for each run of a plan.
 Hold: TypeAlias = Callable[[], AbstractContextManager[object]]
-# Makes that from all of the plan's host operators that name it, and the kind of its device.
+# Makes a Hold from the plan's host operators that share this guard, and from "cpu" or "cuda".
 Guard: TypeAlias = Callable[[Sequence["Host"], str], Hold]
 
 
 class Host(Op):
-    """Runs in Python, between two native segments of a plan."""
+    """An operator that runs in Python, between two stretches of a plan's compiled code."""
 
     # Whether its inputs and results must be dense and row-major.
     is_dense: ClassVar[bool] = False
@@ -185,7 +185,7 @@ def wide(x: Value) -> Value:
 
 
 def added(parts: Sequence[Value]) -> Value:
-    """Their sum from first to last, in the widened type."""
+    """Adds the parts from first to last. 16-bit parts are widened to float32 first."""
     return sum(map(wide, parts[1:]), wide(parts[0]))
 
 

@@ -26,9 +26,9 @@ _MAX_NESTING = 32
 
 @dataclass(frozen=True)
 class LaidOut:
-    """A graph without views: a view is now a value with another's storage.
+    """A graph whose values have strides. View nodes are gone: a view shares its source's storage.
 
-    The plan's tensors are numbered: the graph's inputs, then its outputs.
+    A storage's `slot` counts the graph's inputs first, and then its outputs.
     """
 
     nodes: tuple[Node, ...]
@@ -55,7 +55,7 @@ def choose_layouts(
     depths: dict[Value, int] = {}
     for node in graph.nodes:
         for piece in chooser.pieces(node):
-            # Placing a piece places every whole around it, by recursion.
+            # Placing a piece recurses through every Assemble around it, so the depth is limited.
             if (depth := depths.get(piece.value, 0)) < _MAX_NESTING:
                 chooser.goals.setdefault(piece.value, piece)
                 depths[node.outputs[0]] = max(depths.get(node.outputs[0], 0), depth + 1)
@@ -75,7 +75,7 @@ def is_ordered(tensor: Tensor, order: Order) -> bool:
 
 @dataclass(eq=False)
 class _Goal:
-    """A value that must end up in a storage of its own."""
+    """An output or an update, which must end up in a storage of its own."""
 
     value: Value
     strides: Strides | None
@@ -91,7 +91,7 @@ class _Goal:
 
 @dataclass(eq=False)
 class _Piece:
-    """A value that must end up in a box of an assembled one."""
+    """An input of an `Assemble` node, which must end up in its box of that node's result."""
 
     value: Value
     box: Slice

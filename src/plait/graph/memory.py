@@ -42,7 +42,7 @@ class Uses:
         # One task both reads `old` and stores `new`. The fragment that stores may read `old` only
         # at the position that it writes.
         if new in task.epilogue.stores:
-            # An anchor's operands are read while the epilogue stores, and a finish runs later.
+            # An anchor reads its operands while the epilogue stores, and a reduction ends later.
             storing = task.epilogue
             others = [fragment for fragment in task.fragments() if fragment is not storing]
             if any(t.storage is old.storage for fragment in others for t in fragment.reads):
@@ -54,10 +54,10 @@ class Uses:
 
 
 def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]]) -> list[Task]:
-    """Writes updates straight into their state, and results over inputs that die with them.
+    """Writes updates straight into their state, and results over inputs that are not read again.
 
-    An update that cannot be, because its old value is still read or because Python code that may
-    fail is still to run, is copied at the end.
+    An update is instead copied at the end if the state's old value is still to be read, or if a
+    host operator, which may fail, is still to run.
     """
     uses, tasks = Uses(tasks), list(tasks)
     last_host = max((n for n, task in enumerate(tasks) if isinstance(task.op, Host)), default=-1)
@@ -96,7 +96,7 @@ def _copy(source: Tensor, destination: Tensor) -> Task:
 def place(steps: Iterable[Iterable[Storage]]) -> tuple[Mapping[Storage, int], int]:
     """Gives each storage an offset in one arena, from the storages that each step touches.
 
-    Largest first, each takes the lowest gap among those that live at the same time.
+    The largest go first. Each takes the lowest gap between the storages that live when it does.
     """
     lifetimes: dict[Storage, tuple[int, int]] = {}
     for n, storages in enumerate(steps):

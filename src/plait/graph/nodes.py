@@ -73,9 +73,9 @@ class Op(ABC):
     in_place: ClassVar[bool] = False
     # The input whose memory order an eager call gives its results.
     leading_input: ClassVar[int] = 0
-    # Whether its results are picked from its inputs, so that nothing in them has been rounded.
+    # Whether it only picks elements of its inputs, as a maximum does, and so rounds nothing.
     selects: ClassVar[bool] = False
-    # What the results after the first are, for those who inspect a graph.
+    # Names for the results after the first, such as "argmax", which `Plan.graph` shows.
     saved_state: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -93,9 +93,9 @@ class Op(ABC):
         """Checks the inputs, and returns the types of the results."""
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        """Traces the gradient of every input from those of the results.
+        """Records the gradient of each input, given `grads`, the gradients of the results.
 
-        Unused ones are dropped, and the others are cast to their inputs' types.
+        The caller drops the gradients that it does not need, and casts each to its input's type.
         """
         raise Unsupported(f"{self.name}: this operator has no gradient")
 
@@ -121,9 +121,10 @@ def _snake_case(name: str) -> str:
 
 
 class Recipe(NamedTuple):
-    """A function that checks its inputs and records operators, which are differentiated one by one.
+    """A public operator that checks its inputs and records nodes, each with its own gradient rule.
 
-    It is called as `function(name, *options, *inputs)`, with the optional inputs as keywords.
+    It is called as `function(name, *options, *inputs)`, with the optional inputs as `keywords`.
+    `in_place`, `leading_input` and `selects` mean what they do in `Op`.
     """
 
     name: str
@@ -153,13 +154,13 @@ class Node:
     label: str = ""
     # The node whose gradient rule recorded this one.
     forward: Node | None = None
-    # The path of the model's layer that recorded it, or its forward node. The model's own is "".
+    # The path of the layer that recorded this node or its `forward` node. "" is the whole model.
     layer: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Dataflow:
-    """Nodes in an order that can run. Each update is an input and the value that replaces it."""
+    """A graph, its nodes in running order. An update pairs a state input with its next value."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]

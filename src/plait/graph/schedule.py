@@ -17,8 +17,7 @@ from plait.graph.views import Alias, Slice, View
 
 @dataclass(frozen=True)
 class RangeCheck:
-    """Every element of `tensor`, a window on one of the plan's inputs, must be below `count`,
-    or else `ignored`."""
+    """Each index in `tensor`, a view of a plan's input, must be in `range(count)` or `ignored`."""
 
     who: str
     tensor: Tensor
@@ -38,7 +37,7 @@ class Schedule:
     tensors: int  # The number of inputs and outputs.
 
     def holds(self, device: str) -> list[Hold]:
-        """What each run on that kind of device must hold."""
+        """Makers of the context managers that each run on "cpu" or "cuda" must enter."""
         guarded: dict[Guard, list[Host]] = {}
         for op in (task.op for task in self.tasks):
             if isinstance(op, Host) and op.guard:
@@ -56,7 +55,8 @@ def schedule(
 ) -> Schedule:
     """The last `states` inputs are state, whose changes the caller keeps track of.
 
-    For `matrix_units`, the inputs of products are stored, in 16 bits where their math mode allows.
+    With `matrix_units`, as on a GPU, a product reads its inputs from memory rather than computing
+    them. They are 16-bit where the product's math mode allows.
     """
     expanded = expand(graph, inputs, matrix_units)
     laid_out = choose_layouts(expanded, inputs, outputs)
@@ -111,7 +111,7 @@ def _range_checks(graph: Dataflow, known: dict[Value, Tensor]) -> tuple[RangeChe
             if window:
                 known[result] = source.window(result.shape, *window)
             elif not isinstance(node.op, Slice):
-                # The elements are the same, though their places may no longer be known.
+                # The view has all the source's elements, so checking the source is enough.
                 known[result] = source
                 if isinstance(node.op, View) or node.inputs[0] in copied:
                     copied.add(result)

@@ -12,7 +12,7 @@ from plait.core.layout import Order, Shape, dense_strides
 from plait.core.spec import Spec
 from plait.graph.syntax import Syntax
 
-# While a model is followed, it collects the states whose contents Python has looked at.
+# While `nn.following` watches a trace, this collects the states whose `value` Python has read.
 looked_at: ContextVar[list["State"] | None] = ContextVar("looked_at", default=None)
 
 
@@ -20,15 +20,15 @@ class State(Syntax):
     """One buffer that never moves, shared by every plan that reads or updates it.
 
     Only `load` and a plan's updates write it, and both then replace `version`. Plans on a GPU
-    share one copy there. Each side is brought up to date when it is next used.
+    share one copy there. The buffer and the copy are each brought up to date when next used.
     """
 
     version = object()
     loads = 0  # How many state dicts it has been loaded from.
     _copy: DeviceArray | None = None
     _copied: object = None  # The version that the copy holds.
-    _is_behind = False  # Whether only the copy holds it.
-    # For one that was split off another: that one, or the constant, which older state dicts have.
+    _is_behind = False  # Whether only the copy holds the current version.
+    # The state or constant that this state was split off. Older state dicts have only that one.
     former: "State | Array | None" = None
 
     def __init__(self, initial: Any, *, order: Order | None = None) -> None:

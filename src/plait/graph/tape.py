@@ -29,7 +29,7 @@ class Shelf:
 
     @contextmanager
     def reserved(self, nbytes: int, allocate: Callable[[int, str], AnyArray]) -> Iterator[None]:
-        """For the length of a run. Making more room loses the contents."""
+        """Reserves `nbytes` for the length of a run. If the memory grows, its contents are lost."""
         if self._is_busy:
             raise InvalidArgument("Network: a layer cannot run the phases of its own network")
         if self.memory is None or nbytes > self.memory.nbytes:
@@ -43,7 +43,7 @@ class Shelf:
 
 
 class _Shelved(State):
-    """A state for plans alone, which lies on a shelf."""
+    """A saved value. It lies on a shelf, and only plans read and write it."""
 
     def __init__(self, value: Value, shelf: Shelf, offset: int) -> None:
         self._spec = Spec(*value.type, dense_strides(value.shape, channels_last(value.ndim)))
@@ -61,7 +61,7 @@ class _Shelved(State):
 
 
 class Tape:
-    """Made at the end of a forward trace, which then saves all that the gradients need.
+    """Saves the values that a later backward pass needs. Make it at the end of a forward trace.
 
     Gradients may later start at any of `results`, and are wanted for `sources`.
     """
@@ -91,7 +91,10 @@ class Tape:
             self.nbytes += round_up(state.spec.nbytes, CACHE_LINE)
 
     def _cheap_nodes(self, needed: set[Value], at_hand: set[Value]) -> set[Node]:
-        """The nodes to run again, because their inputs are there anyway. Those join `needed`."""
+        """The nodes that the backward pass runs again, so that their results need not be saved.
+
+        Their inputs, which are at hand anyway or are smaller, are added to `needed`.
+        """
         for node in reversed(self._nodes):
             if isinstance(node.op, BroadcastTo) and node.outputs[0] in needed:
                 needed.update(node.inputs)
@@ -108,9 +111,10 @@ class Tape:
         return repeated
 
     def reopen(self) -> tuple[list[Node], Callable[[Value], Value]]:
-        """The forward nodes for the current trace to differentiate, and its twin of each value.
+        """The forward nodes, copied for the current trace, and a function that finds twins.
 
-        A value that was not saved has a twin that no node makes, and that no gradient needs.
+        A value's *twin* stands for it in the current trace. If the value is neither saved nor
+        computed again, no node makes its twin, and no gradient needs it.
         """
         trace, nodes = current(), []
         twins = {value: trace.value_of(state, "backward") for value, state in self._states.items()}

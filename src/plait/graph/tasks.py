@@ -16,9 +16,9 @@ from plait.graph.tensors import Tensor
 class Fragment:
     """A formula at every position of `shape`, which is also the shape of all its tensors.
 
-    Its inputs are the results of the kernel that it follows, if any, and then `reads`. Its
-    results go to `stores`, and the remaining ones to the task's reducers. At each position it
-    reads everything before it stores anything.
+    The formula's inputs are the results of the anchor or reduction before it, if any, and then
+    `reads`. Its first results go to `stores`, and the rest to the anchor or reduction after it.
+    At each position it reads everything before it stores anything.
     """
 
     shape: Shape
@@ -43,7 +43,7 @@ class Fragment:
 
 @dataclass(frozen=True)
 class Reduction:
-    """What an epilogue reduces, and the fragment that then takes the results."""
+    """How an epilogue's unstored results are reduced. `finish` then takes the reduced values."""
 
     reducers: tuple[Reducer, ...]
     axes: tuple[int, ...]
@@ -54,7 +54,9 @@ class Reduction:
 class Task:
     """One anchor, or none, with the elementwise work before and after it.
 
-    A host operator's operands are plain reads, and its epilogue holds only its stores.
+    Each of the `operands`, also called prologues, computes one input of the anchor. The `epilogue`
+    takes the anchor's results. For a host operator, the operands only read and the epilogue only
+    names the stores.
     """
 
     op: Anchor | Host | None
@@ -64,7 +66,7 @@ class Task:
     labels: tuple[str, ...]
     is_fixed: bool = False  # Whether it needs to run only when state has changed.
     types: tuple[DType, ...] = ()  # Of the anchor's results.
-    layer: str | None = None  # That of its anchor, or else of its last node that has one.
+    layer: str | None = None  # The layer of its anchor, or else of its last node that has one.
 
     def fragments(self) -> Iterator[Fragment]:
         """In the order in which they run."""

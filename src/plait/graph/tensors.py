@@ -13,9 +13,9 @@ from plait.core.layout import Order, Shape, Strides, dense_strides, is_broadcast
 
 @dataclass(eq=False)
 class Storage:
-    """A run of bytes: the plan's tensor number `slot`, or else a place in its workspace.
+    """A run of bytes: the plan's input or output number `slot`, or else part of its workspace.
 
-    A fixed one holds state that the plan does not update, or is computed from such state alone.
+    It is *fixed* if it holds state that the plan does not update, or depends on such state alone.
     """
 
     nbytes: int = 0
@@ -25,7 +25,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Tensor:
-    """A strided window on a storage. Without a storage, each element is its own offset."""
+    """A strided window on a storage. With no storage, an element's value is its own offset."""
 
     storage: Storage | None
     shape: Shape
@@ -44,7 +44,7 @@ class Tensor:
 
     @property
     def is_streamed(self) -> bool:
-        """Whether visiting every element moves as many elements through memory."""
+        """Whether each element has memory of its own: it is neither broadcast nor computed."""
         return self.storage is not None and not is_broadcast(self.shape, self.strides)
 
     def array(self, base: int, *, writable: bool = False) -> Array:

@@ -23,7 +23,7 @@ Converter: TypeAlias = Callable[[str, Sequence[Value]], Sequence[Value]]
 
 
 class ArrayCopy(NamedTuple):
-    """A plain array that an operator got, the state that has its copy, and who made the call."""
+    """A plain array given to an operator, the state that holds its copy, and the calling code."""
 
     source: Any
     state: State
@@ -34,7 +34,7 @@ class ArrayCopy(NamedTuple):
 class Reads(Protocol):
     """What a traced function has read from outside its arguments."""
 
-    # The error to raise if tracing it again at once gives other nodes or other constants.
+    # If set, the function is traced twice, and this error is raised if the two traces differ.
     doubt: Error | None
 
     def is_current(self) -> bool:
@@ -56,7 +56,7 @@ class Trace:
 
     # Whether the nodes come from a graph whose arguments have been checked already.
     is_expanding = False
-    # Whether a cache decided to trace now, so that other ranks may not be doing the same.
+    # Whether a miss in a plan cache began this trace. Other ranks may then not be tracing.
     is_for_a_cache = False
     # How the batch is spread over ranks, if it is.
     spread: Any = None
@@ -65,7 +65,7 @@ class Trace:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.captured: dict[State, Value] = {}
-        self.copies: list[ArrayCopy] | None = None  # They are noted while a model is followed.
+        self.copies: list[ArrayCopy] | None = None  # A list only while `nn.following` watches.
         self.followed: list[Reads] = []
         self.trained: Container[State] = ()  # The parameters that a step will update.
         self.label = ""
@@ -135,7 +135,7 @@ class Trace:
 
     @contextmanager
     def replacing(self, values: Mapping[Any, Value]) -> Iterator[None]:
-        """In this block, the values stand for their states. Assignments to those are forgotten."""
+        """In this block each state reads as its given value, and assignments to it do not last."""
         outer = {state: self._replaced[state] for state in values if state in self._replaced}
         self._replaced.update(values)
         try:
@@ -168,7 +168,7 @@ class Trace:
 
 
 def _caller() -> tuple[CodeType, int]:
-    """The innermost code outside the operators, and its instruction."""
+    """The code that called the current operator, and the bytecode offset of that call."""
     frame = inspect.currentframe()
     assert frame is not None
     inside = "plait.graph.", "plait.ops"

@@ -13,7 +13,7 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def flattened(tree: Any) -> tuple[list[Any], Hashable]:
-    """The arguments in nested tuples, where all else but None is a leaf; and their structure."""
+    """Nested tuples' leaves, and the nesting as a key. Lists and dicts are leaves; None is not."""
     found: list[Any] = []
     return found, _structure(tree, found)
 
@@ -29,7 +29,7 @@ def _structure(part: Any, found: list[Any]) -> Any:
 
 
 def in_order_of(model: Any, tree: Any) -> Any:
-    """`tree` as nested tuples, with the entries of its dicts in the order of those of `model`."""
+    """`tree` as nested tuples. A dict's values follow the key order of the same dict in `model`."""
     if isinstance(tree, dict):
         if not isinstance(model, dict) or not tree.keys() <= model.keys():
             wanted = f"the keys {list(model)}" if isinstance(model, dict) else "no dict"

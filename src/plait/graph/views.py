@@ -56,7 +56,7 @@ class Transpose(View):
         return [record(Transpose(inverse), *grads)]
 
 
-Box: TypeAlias = tuple[range, ...]
+Box: TypeAlias = tuple[range, ...]  # A part of a tensor: a range of indices along each axis.
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Alias(Composite):
 
 
 class StopGradient(Alias):
-    """Differentiation does not look behind it."""
+    """No gradient flows back through it."""
 
 
 @dataclass(frozen=True)

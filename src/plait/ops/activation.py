@@ -57,7 +57,7 @@ class Backward(Elementwise):
 
 @dataclass(frozen=True)
 class _FromOutput(Elementwise):
-    """The gradient of sigmoid or tanh from its result, all that an in-place call leaves."""
+    """The gradient of sigmoid or tanh from the result y, since an in-place call overwrites x."""
 
     is_tanh: bool
 
@@ -102,7 +102,7 @@ class ClippedRelu(Relu):
 
     @property
     def keeps_sign(self) -> bool:
-        # The result may be 16-bit, where another ceiling could round to below itself.
+        # In a 16-bit y, any other ceiling could round down, and clipped elements would be missed.
         return self.ceiling.is_integer() and self.ceiling <= 256
 
     def formula(self, x: Term) -> Term:
@@ -168,7 +168,7 @@ class Tanh(Unary):
 
 @dataclass(frozen=True)
 class Gated(Unary):
-    """x * sigmoid(a x + b x**3), which is SiLU and both of GELU's approximations."""
+    """x * sigmoid(a x + b x**3). SiLU and both approximations of GELU have this form."""
 
     title: str
     a: float
@@ -255,7 +255,7 @@ def activated(x: Value, activation: Unary | None) -> Value:
 
 
 def identity(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """x, which with `out` and `blend` is a copy, a conversion or a scaled sum."""
+    """x itself. Use it with `out` to copy or convert, and with `blend` to scale and add."""
     return call(Identity(), x, out=out, blend=blend)
 
 

@@ -201,7 +201,7 @@ def _binary(op: Binary, a: Tensor, b: Tensor, out: Tensor, blend: Blend) -> Tens
 
 
 def _scalar(op: Binary, number: Any, partner: Tensor) -> Any:
-    """A number takes its partner's widened type. It is data, so a new one compiles nothing."""
+    """`number` as a tensor of `partner`'s widened type, so that other numbers compile nothing."""
     dtype = type_of(op.name, partner).dtype
     if isinstance(number, bool):
         raise op.refuse(f"got {number}, not a number; comparing traced values gives no tensor")

@@ -19,7 +19,7 @@ _MODES = ("spatial", "per_activation", "spatial_persistent")
 
 
 class Statistics(NamedTuple):
-    """A batch's mean, and its variance with divisor m."""
+    """A batch's mean and its biased variance: the divisor is the number of values."""
 
     mean: Tensor
     variance: Tensor
@@ -37,7 +37,7 @@ def checked_statistics(who: str, stats: Any) -> Statistics:
 
 
 def checked_inputs(who: str, op: Normalization, x: Value, **others: Value | None) -> None:
-    """dy and the residual are like x. All the others are parameters or statistics."""
+    """`dy` and `residual` must be like x. Any other tensor is a parameter or a statistic."""
     dtype = widened(float_type(who, x=x))
     if x.ndim < 2:
         raise InvalidArgument(f"{who}: x has shape {x.shape}; it must be (N, C, ...)")
@@ -90,7 +90,7 @@ def batch_norm(
 ) -> tuple[Tensor, Statistics]:
     """activation((x - mean) / sqrt(variance + eps) * scale + bias + residual), and the statistics.
 
-    They are the batch's own unless `stats` gives them.
+    The mean and the variance are the batch's own, unless `stats` gives them.
     """
     who = "batch_norm"
     given = {} if stats is None else checked_statistics(who, stats)._asdict()

@@ -19,7 +19,7 @@ from plait.ops.normalization import BatchStatistics, DataGradient, StatisticsGra
 
 
 class GradientSums(NamedTuple):
-    """The gradients of scale and bias, summed over the parts so far, which hold `samples`."""
+    """The gradients of scale and bias, summed over the `samples` of a batch's parts so far."""
 
     dscale: Tensor
     dbias: Tensor
@@ -35,14 +35,14 @@ def _statistics(who: str, per_activation: bool, x: Value) -> Sequence[Value]:
 def batch_norm_statistics(
     x: Tensor, *, mode: str = "spatial", out: Sequence[Tensor] | None = None, blend: Blend = None
 ) -> Statistics:
-    """The mean and the variance, with divisor m, that `batch_norm` would find."""
+    """The mean and the biased variance that `batch_norm` would find."""
     who = "batch_norm_statistics"
     recipe = Recipe(who, _statistics, checked_options(who, 0, mode)[1:])
     return Statistics(*call_all(recipe, [x], places(who, out, [blend] * 2)))
 
 
 def _alike(who: str, values: Sequence[Value]) -> list[Value]:
-    """Statistics of one shape and type, in float64."""
+    """Checks that the statistics have one shape and type, and casts them to float64."""
     for value in values:
         float_type(who, mean=values[0], statistic=value)
         expect_shape(who, "a statistic", value, values[0].shape, "like the first")
@@ -56,7 +56,7 @@ def _merge(who: str, shares: Sequence[float], *flat: Value) -> Sequence[Value]:
 
 
 def merged(parts: Sequence[tuple[float | Value, Value, Value]]) -> tuple[Value, Value]:
-    """From each part's share of the values, and its mean and variance in float64."""
+    """A batch's mean and variance, from each part's (share of the values, mean, variance)."""
 
     def weighted(terms: Sequence[Value]) -> Value:
         first, *rest = (x * share for x, (share, _, _) in zip(terms, parts, strict=True))
@@ -122,10 +122,11 @@ def running_statistics(
     momentum: Any = 0.1,
     out: Sequence[Tensor] | None = None,
 ) -> Statistics:
-    """(1 - momentum) * running + momentum * batch, the batch's variance times count / (count - 1).
+    """(1 - momentum) * running + momentum * batch.
 
-    `count` is the number of values behind each of the batch's statistics. A momentum of 1 / n for
-    the n-th batch gives the cumulative average. `out=running` updates in place.
+    `count` is the number of values behind each of the batch's statistics. The batch's variance is
+    first multiplied by count / (count - 1). A momentum of 1 / n for the n-th batch gives the
+    cumulative average. `out=running` updates in place.
     """
     who = "running_statistics"
     if not isinstance(momentum, Value):
@@ -163,7 +164,7 @@ def batch_norm_backward_statistics(
     out: Sequence[Tensor] | None = None,
     blend: Blend = None,
 ) -> GradientSums:
-    """The first stage: adds one part to the `earlier` sums. `stats` are the whole batch's."""
+    """Adds one part of a batch to the `earlier` gradient sums. `stats` are the whole batch's."""
     who = "batch_norm_backward_statistics"
     before = GradientSums(None, None, 0) if earlier is None else _checked_sums(who, earlier)
     recipe = Recipe(who, _first_stage, (StatisticsGradient(*checked_options(who, eps, mode)),))
@@ -196,7 +197,7 @@ def batch_norm_backward_data(
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
-    """The second stage: dx of one part. `sums` must cover all `samples` of the whole batch."""
+    """dx for one part of a batch. `sums` must already cover all `samples` of the whole batch."""
     who = "batch_norm_backward_data"
     sums, samples = _checked_sums(who, sums), options.integer(who, "samples", samples)
     if sums.samples != samples:

@@ -96,7 +96,7 @@ def axis_numbers(who: str, axes: Any, rank: int) -> tuple[int, ...]:
 
 
 def pulled_back(who: str, forward: Callable[..., Value], dy: Value, *inputs: Value) -> list[Value]:
-    """Records the gradients of `forward`'s inputs: the body of a public backward operator."""
+    """Records the gradients of `forward`'s inputs, given `dy`. Public backward operators use it."""
     trace = current()
     sources = [record(views.Alias(), value) for value in inputs]
     start = len(trace.nodes)

@@ -1,4 +1,4 @@
-"""The graph's nodes for convolution: three products, each the others' gradient."""
+"""The graph's nodes for convolution: three products. The gradients of each are the other two."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,9 +50,9 @@ class Geometry(NamedTuple):
         )
 
     def transposed(self, who: str, output_padding: Any) -> "Geometry":
-        """The convolution whose data gradient is the transposed one with these options.
+        """The geometry of the convolution whose data gradient is this transposed convolution.
 
-        Output padding takes back padding at the end.
+        `output_padding` is subtracted from the padding at the end of each axis.
         """
         extra = options.integers(who, "output_padding", output_padding, len(self.stride), least=0)
         if any(e >= max(s, d) for e, s, d in zip(extra, self.stride, self.dilation, strict=True)):
@@ -120,7 +120,7 @@ class ConvPass(Anchor):
     """One of the three products among an input x, a filter w and an output y."""
 
     geometry: Geometry
-    # Which of "x", "w" and "y" its two inputs and its result are, or are the gradients of.
+    # "x", "w" or "y" for each of the two inputs and the result. A gradient dy counts as "y".
     roles: ClassVar[tuple[str, str, str]]
     widens: ClassVar[bool] = True
     is_product: ClassVar[bool] = True

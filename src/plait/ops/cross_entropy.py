@@ -45,7 +45,8 @@ class _OnLabels(Composite):
         return [IndexLimit(self.name, labels, logits.shape[1], self.ignored)]
 
     def softmax_parts(self, logits: Value, labels: Value) -> tuple[list[Value], Value, Value]:
-        """What `_shifted` takes; and per sample, the sum of exp and the label's shifted logit."""
+        """The inputs of `_exp_and_pick`, then each sample's sum of exp(x - top) and its label's
+        x - top. `top` is the sample's largest logit."""
         top = cast(record(Reduce(("max",), (1,)), logits), widened(logits.dtype))
         terms = [logits, _per_sample(top, logits), _classes(logits), _per_sample(labels, logits)]
         total, picked = sums([1], *record_all(Map(_exp_and_pick), *terms))
@@ -112,7 +113,7 @@ class CrossEntropyBackward(_OnLabels):
 
 
 def _gradient_factors(total: Term, picked: Term, count: int) -> Sequence[Term]:
-    """The label's own p - 1 is formed in float64, where it does not cancel to nothing."""
+    """At the label the gradient is (p - 1) / count. In float32, p - 1 could cancel to 0."""
     return 1 / (total * count), (picked.exp() - total) / (total * count)
 
 
@@ -152,7 +153,7 @@ def _one_hot(position: Term, label: Term, classes: int, dtype: DType, ignored: i
 
 @dataclass(frozen=True)
 class Surprise(Elementwise):
-    """-share * log_p, and 0 where the share is, so that a logit of -inf can mask a class."""
+    """-share * log_p. A share of 0 always gives 0, so that a logit of -inf can mask a class."""
 
     def formula(self, share: Term, log_p: Term) -> Term:
         return where(share.eq(0), 0, -share * log_p)
@@ -190,8 +191,8 @@ def _check(
 def _fraction(
     who: str, settings: LossOptions, logits: Value, target: Value, weight: Value | None = None
 ) -> tuple[Value, Value | None]:
-    """The loss's numerator, and its divisor unless that is 1. Both are means over all positions, so
-    those of a batch's parts can be averaged."""
+    """The loss's numerator and its divisor, or None for a divisor of 1. Both are means over all
+    positions, so they can be averaged over the parts of a batch."""
     _check(who, settings, logits, target, weight)
     is_indices, dtype, classes = target.dtype not in FLOATS, widened(logits.dtype), logits.shape[1]
     smoothing, ignored = settings
@@ -257,8 +258,8 @@ def cross_entropy(
     """The mean of -log softmax(logits)[label], for logits of (N, classes, ...).
 
     `target` is class indices of (N, ...), or probabilities in the shape of the logits. `weight` has
-    a factor for each class; with indices, the mean is then over the labels' weights. Labels
-    equal to `ignore_index` are left out of the mean, which is 0 if no other is left.
+    a factor for each class; with indices, the sum is then divided by the labels' total weight.
+    Labels equal to `ignore_index` are left out of the mean. If all are, the loss is 0.
     """
     who = "cross_entropy"
     recipe = Recipe(who, _forward, (LossOptions.checked(who, label_smoothing, ignore_index),))

@@ -1,4 +1,4 @@
-"""Operators written in NumPy. They run between the native segments of a plan."""
+"""Operators written in NumPy. They run in Python, between stretches of a plan's compiled code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -137,7 +137,7 @@ def custom_op(
     if not isinstance(who, str):
         raise InvalidArgument(f"custom_op: name is {name!r}; it must be text")
 
-    # The functions become part of a key, which not every callable object could be.
+    # The functions become part of a cache key. A partial is hashable even if its callable is not.
     functions = functools.partial(forward), backward and functools.partial(backward)
 
     def operator(*inputs: Tensor, out: Any = None, blend: Blend = None) -> Any:

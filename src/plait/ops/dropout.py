@@ -48,7 +48,7 @@ class Dropout(Composite):
 
 
 class DropoutBackward(Dropout):
-    """The same mask on the gradient. It is made again, which costs less than storing it."""
+    """Masks the gradient in the same way. Making the mask again costs less than storing it."""
 
 
 def _drop(x: Term, position: Term, key0: Term, key1: Term, keep: float, is_short: bool) -> Term:

@@ -32,7 +32,7 @@ class Threshold(Elementwise):
         return x * where(x > limit, above, below)
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        # The limit has no true gradient. Its surrogate is dy.
+        # The limit has no true gradient, so dy stands in for one.
         return [*record_all(Map(_threshold_backward), only(grads), *node.inputs), only(grads)]
 
 

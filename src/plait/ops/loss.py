@@ -55,7 +55,7 @@ class Huber(Mismatch):
 
 
 class BinaryCrossEntropy(Mismatch):
-    """Written on each side of 0 so that a confident, right logit keeps its small loss and slope."""
+    """Each sign of the logit has its own form, so that tiny losses and slopes do not round to 0."""
 
     def formula(self, y: Term, target: Term) -> Term:
         return y * where(y > 0, 1 - target, -target) + (-abs(y)).exp().log1p()

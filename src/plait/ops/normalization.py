@@ -1,8 +1,8 @@
 """The graph's nodes for batch normalisation.
 
-Everything per channel is worked out in float64. Passes over the data centre it on the mean as
-rounded to their own type, and the coefficients make up for that rounding. So a mean far larger
-than the spread costs no accuracy.
+Everything per channel is worked out in float64. A pass over the data subtracts the mean, rounded to
+the type that the pass works in. The per-channel coefficients make up for that rounding, so a mean
+far larger than the standard deviation costs no accuracy.
 """
 
 import math
@@ -186,9 +186,9 @@ def _data_gradient(dy: Term, x: Term, centre: Term, gain: Term, slope: Term, shi
 
 @dataclass(frozen=True)
 class BatchNormBackward(Normalization):
-    """Both stages: dx, dscale and dbias. `through_statistics` says that they are this batch's."""
+    """Both stages of the gradient: dx, dscale and dbias."""
 
-    through_statistics: bool
+    through_statistics: bool  # Whether the mean and the variance came from this batch.
 
     def infer(self, x: Value, dy: Value, scale: Value, *statistics: Value) -> Sequence[Type]:
         return [x.type, scale.type, scale.type]
@@ -220,7 +220,7 @@ class BatchNormBackward(Normalization):
 
 
 def _channel_groups(x: Value) -> list[range]:
-    """Where channels lie apart, a few go through both stages while they are still in cache."""
+    """Splits large channels-first data into groups that stay in cache through both stages."""
     if x.order != row_major(x.ndim) or math.prod(x.shape[2:]) < _LONG_MAP:
         return []
     channels = range(x.shape[1])

@@ -31,7 +31,7 @@ def saturated(x: Value, dtype: DType) -> Value:
 def _saturate(x: Term, dtype: DType) -> Term:
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     x = where(x.ne(x), 0, where(x < low, low, where(x > high, high, x)))
-    # At this size floats are whole numbers, so the addition does the rounding.
+    # Floats as large as `shifter` are whole numbers, so adding it does the rounding.
     shifter = 1.5 * 2.0 ** (52 if x.dtype == FLOAT64 else 23)
     return (x + shifter - shifter).cast(dtype)
 

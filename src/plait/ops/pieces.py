@@ -31,7 +31,7 @@ from plait.ops.checks import (
 
 
 def _selection(who: str, shape: Shape, index: Any) -> tuple[Box, Shape]:
-    """The box that a NumPy basic index takes, and the shape that it has then."""
+    """The box that a NumPy basic index takes, and the shape of the indexed result."""
     items = list(index) if isinstance(index, tuple) else [index]
     dots = [n for n, item in enumerate(items) if item is Ellipsis]
     missing = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
@@ -169,7 +169,7 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Cuts the channels, or `axis`, into the given sizes or into `parts` pieces.
 
-    Then each piece has C // parts channels, and the last also has the remainder.
+    With a number of `parts`, each has C // parts channels, and the last also has the remainder.
     """
     shape = type_of("split", x).shape
     (axis,) = axis_numbers("split", [axis], len(shape))

@@ -98,7 +98,7 @@ class Pooling(OnMaps):
 
 @dataclass(frozen=True)
 class MaxPool(Pooling):
-    """Also gives each winner's row-major position in its window, for the gradient."""
+    """Also gives, for the gradient, the row-major position of the maximum within each window."""
 
     propagate_nan: bool
     saved_state = ("argmax",)
@@ -195,7 +195,7 @@ def max_pool_backward(
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
-    """Sends each dy to its window's winner: on a tie, the first in row-major order."""
+    """Sends each dy to its window's largest element: on a tie, the first in row-major order."""
     who = "max_pool_backward"
     checked = Window.checked(who, type_of(who, x).shape, window, stride, padding, ceil_mode)
     op = MaxPool(checked, options.flag(who, "propagate_nan", propagate_nan))

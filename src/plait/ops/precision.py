@@ -9,7 +9,7 @@ from plait.graph.nodes import Value
 
 # Products take their two factors in 16 bits, and so make the 16-bit activations.
 _PRODUCTS = {"conv", "conv_transpose", "linear", "matmul"}
-# These can leave float16's range, or need the digits.
+# These get float32, since they can overflow float16 or need more precision.
 _WIDE = {
     "exp", "log", "reduce", "softmax",
     "binary_cross_entropy", "cross_entropy", "gan_loss", "huber", "mse",
@@ -20,7 +20,7 @@ _JOINS = {"add", "subtract", "multiply", "divide", "minimum", "maximum", "concat
 
 @dataclass(frozen=True)
 class MixedPrecision:
-    """A trace's converter. Any other operator works in the type of its data."""
+    """Casts an operator's inputs by the sets above. An unlisted operator keeps its data's type."""
 
     dtype: DType
 

@@ -36,7 +36,7 @@ def _uniform(position: Term, key0: Term, key1: Term, *bounds: float) -> Term:
 
 
 def _normal(position: Term, key0: Term, key1: Term, mean: float, std: float) -> Term:
-    """Box and Muller's method. The sine of half a turn is distributed like that of a whole one."""
+    """Box and Muller's method. Over half a turn, sines are distributed as over a whole turn."""
     u, v = (_fraction((key0, key1), position * 2 + n) for n in (0, 1))
     angle = (v - 0.5) * math.pi
     sine = angle.like(1)

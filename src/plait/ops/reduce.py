@@ -246,7 +246,7 @@ def reduce_backward(
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
-    """The gradient of `reduce`. That of an extreme goes to its first position."""
+    """The gradient of `reduce`. If elements tie for a minimum or maximum, the first gets it all."""
     who = "reduce_backward"
     kind = options.choice(who, "kind", kind, _KINDS)
     settings = _options(who, x, kind, axes, keepdims, propagate_nan)

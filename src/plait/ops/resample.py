@@ -32,7 +32,7 @@ LONGEST_AXIS = 1 << 20
 
 
 class Mix(NamedTuple):
-    """One position's recipe: the weights of consecutive positions on the other side."""
+    """How one result position is made: a weighted sum of the input positions from `start` on."""
 
     start: int
     weights: tuple[float, ...]
@@ -195,7 +195,7 @@ def adaptive_avg_pool(
 def adaptive_avg_pool_backward(
     dy: Tensor, input_shape: Sequence[int], *, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
-    """The gradient of `adaptive_avg_pool` and, as its size 1, of `global_avg_pool`."""
+    """The gradient of `adaptive_avg_pool`, and of `global_avg_pool`, which pools to size 1."""
     return call(_adjoint("adaptive_avg_pool", "area", dy, input_shape), dy, out=out, blend=blend)
 
 
@@ -220,7 +220,7 @@ def adaptive_max_pool(
 def adaptive_max_pool_backward(
     dy: Tensor, x: Tensor, *, propagate_nan: bool = True, out: Tensor = None, blend: Blend = None
 ) -> Tensor:
-    """The gradient of `adaptive_max_pool` and, as its size 1, of `global_max_pool`."""
+    """The gradient of `adaptive_max_pool`, and of `global_max_pool`, which pools to size 1."""
     who = "adaptive_max_pool_backward"
     flag = options.flag(who, "propagate_nan", propagate_nan)
     recipe = Recipe(who, _adaptive_max_backward, (flag,), leading_input=1)

@@ -60,7 +60,7 @@ def _exp(x: Term, top: Term) -> Term:
 
 
 def _tops_and_rest(x: Term, top: Term) -> Sequence[Term]:
-    """Summed apart, so that a winner keeps its tiny log-probability."""
+    """The maxima are summed apart from the rest, so that a tiny log-probability is not lost."""
     return where(x.eq(top), x.like(1), 0), where(x.eq(top), 0, _exp(x, top))
 
 

@@ -26,7 +26,7 @@ from plait.ops.ranks.transfer import Group
 
 @dataclass(frozen=True)
 class _Silenced(Elementwise):
-    """Unlike a constant, it keeps the collectives that its input comes from in the plan."""
+    """Zeros that depend on x, so that the collectives that make x stay in the plan."""
 
     def formula(self, x: Term) -> Term:
         return x.like(0)
@@ -36,7 +36,7 @@ class _Silenced(Elementwise):
 
 
 class Spread(NamedTuple):
-    """How many samples each rank has. One with none runs on a stand-in, which must not count."""
+    """How many samples each rank has. A rank with none runs a stand-in, which is ignored."""
 
     group: Group
     counts: tuple[int, ...]
@@ -47,11 +47,11 @@ class Spread(NamedTuple):
         return self.counts[self.group.rank] / sum(self.counts)
 
     def counted(self, x: Value) -> Value:
-        """x; or for a stand-in zeros, with a gradient of zeros, whatever it holds."""
+        """x, or on a rank without samples, zeros whose gradient is zeros too."""
         return x if self.share else record(_Silenced(), x)
 
     def most(self, rows: int) -> int:
-        """The longest that any rank has of an axis that has `rows` here."""
+        """The greatest length on any rank of a batch axis that has `rows` on this rank."""
         return rows * max(self.counts) // max(self.counts[self.group.rank], 1)
 
     def whole(self, rows: int) -> int:
@@ -61,8 +61,9 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class SynchronizedBatchNorm(Normalization):
-    """Gives the result; and without gradients the whole batch's mean and variance, and the number
-    of values behind each. That travels with the statistics, since ranks' images may differ in size.
+    """Gives y, then the whole batch's mean, variance and number of values per statistic.
+
+    Only y has a gradient. Ranks send their own counts, since their images may differ in size.
     """
 
     batch: Spread
@@ -89,12 +90,12 @@ class SynchronizedBatchNorm(Normalization):
         return [y, *statistics, count]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        """Those of scale and bias are this rank's part, like any other parameter's."""
+        """dscale and dbias cover only this rank's samples, like any other parameter's gradient."""
         (x, scale, _), (_, *statistics, count), dy = node.inputs, node.outputs, grads[0]
         settings, samples = (self.eps, self.per_activation), self.batch.whole(x.shape[0])
         own = record_all(StatisticsGradient(*settings), x, dy, *statistics)
         sent = self.batch.counted(joined([part[None] for part in own], 0))
-        # The data gradient divides by the count that samples like this rank's would have.
+        # DataGradient assumes that all images have this rank's size, so the sums are rescaled.
         assumed = x.size // x.shape[0] // scale.size * samples
         sums = record(AllReduce(self.batch.group), sent) * (assumed / count)
         dx = record(DataGradient(*settings, samples), x, dy, scale, *statistics, sums[0], sums[1])

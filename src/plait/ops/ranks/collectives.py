@@ -1,6 +1,6 @@
 """The collectives as nodes. Sums run on kernels, in the order of the ranks.
 
-Each gradient is that of the sum of all the ranks' losses.
+The gradient rules differentiate the sum of all the ranks' losses.
 """
 
 from __future__ import annotations
@@ -135,7 +135,7 @@ class Broadcast(_Collective):
         # The root sends to itself too, so that its result depends on the transfer.
         sends = [(rank, x) for rank in range(self.group.size) if self.group.rank == self.root]
         transfer = start(self.group, self.title(x), sends, [(self.root, x.type)])
-        # The others must not drop what makes x either, since that may hold transfers.
+        # The other ranks must also keep the nodes that make x, which may include transfers.
         return transfer._replace(held=[x]).wait()
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:

@@ -56,7 +56,8 @@ class _Fused(Composite):
         return [(self.expert.rank + sign * shift) % self.expert.size for shift in stage.shifts]
 
     def exchange(self, title: str, stage: Stage, pieces: Sequence[Value]) -> Transfer:
-        """Sends each piece its shift forward in the expert group, and gets one from as far back."""
+        """For each shift s, sends a piece s ranks ahead in the expert group and gets one from s
+        ranks behind."""
         if stage.shifts == range(1):
             return start(self.expert, title, [], [])
         sends = list(zip(self.positions(stage, 1), pieces, strict=True))
@@ -66,7 +67,7 @@ class _Fused(Composite):
 
 @dataclass(frozen=True)
 class AlltoallAllgatherBmm(_Fused):
-    """From x, the weight and any bias: the result, the gathered x, and the preactivation."""
+    """Takes x, the weight and any bias. Gives y, the gathered x, and y before its activation."""
 
     activation: Unary | None
 
@@ -94,7 +95,7 @@ class AlltoallAllgatherBmm(_Fused):
 
         def spread_up_to(last: int) -> None:
             for n in range(len(spreading), min(last + 1, len(stages))):
-                # Word that a send has arrived queues behind the next stages, so it is awaited last.
+                # A send's acknowledgement queues behind later stages, so all are awaited last.
                 is_last = n == len(stages) - 1
                 received = arriving[n].wait(arriving[:n]) if is_last else arriving[n].arrived()
                 own = joined(received or sent[n], 1)
@@ -162,7 +163,7 @@ class AlltoallAllgatherBmm(_Fused):
 
 @dataclass(frozen=True)
 class BmmReducescatterAlltoall(_Fused):
-    """From x, the weight, any bias, and any tensor to add to the product before it moves."""
+    """Takes x, the weight, any bias, and any tensor to add to the product before that is sent."""
 
     has_bias: bool
 
@@ -172,7 +173,7 @@ class BmmReducescatterAlltoall(_Fused):
     def expand(self, x: Value, weight: Value, *others: Value) -> Sequence[Value]:
         sharding, title, tensor = self.sharding, self.title(x, weight), self.tensor
         bias, addends = others[: self.has_bias], others[self.has_bias :]
-        # What stays in the expert position comes last: its product hides the others' way.
+        # Local stages come last, so that their products overlap with the other stages' transfers.
         stages = sorted(sharding.stages(), key=lambda stage: stage.shifts == range(1))
         peers = [u for u in range(tensor.size) if u != tensor.rank]
         summing, leaving = list[Transfer](), list[tuple[Transfer, list[Value]]]()
@@ -195,7 +196,7 @@ class BmmReducescatterAlltoall(_Fused):
 
         def send_up_to(last: int) -> None:
             for stage, sums in list(zip(stages, summing, strict=False))[len(leaving) : last + 1]:
-                # The own term comes after the wait, so that the sum can be its epilogue.
+                # This rank's product comes after the wait, so that the sum can be its epilogue.
                 terms = list(sums.wait())
                 terms.insert(tensor.rank, term(stage, tensor.rank))
                 y = cast(_with_bias(added(terms), bias, stage.experts), x.dtype)
@@ -218,7 +219,7 @@ class BmmReducescatterAlltoall(_Fused):
         (x, weight, *others), sharding, tensor = node.inputs, self.sharding, self.tensor
         adjoint = AlltoallAllgatherBmm(self.expert, tensor, sharding, None)
         dx, dz, _ = record_all(adjoint, only(grads), transposed(weight))
-        # This rank's bias met its own shard of each expert position's rows.
+        # This rank added its bias only to its own shard of each expert position's rows.
         sizes = (tensor.size, sharding.rows) if sharding.by_tokens else (sharding.rows, tensor.size)
         apart = views.reshape(dz, (sharding.experts, sharding.ep, *sizes, sharding.width))
         own = apart[:, :, tensor.rank] if sharding.by_tokens else apart[:, :, :, tensor.rank]

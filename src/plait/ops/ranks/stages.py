@@ -9,8 +9,8 @@ from typing import NamedTuple
 from plait.core.layout import ceil_div
 from plait.graph.views import Box
 
-# The transfer of the last stage overlaps with nothing, so more stages hide more. But each has a
-# message's cost, and reads its experts' weights again.
+# The last stage's transfer overlaps with no product, so more stages hide more transfer time. But
+# each stage costs a message, and reads its experts' weights again.
 _STAGES, _LEAST_ELEMENTS, _LEAST_ROWS = 8, 1 << 15, 128
 
 
@@ -29,9 +29,10 @@ def _cut(whole: range, parts: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Sharding:
-    """Each rank has `experts` experts, and for every expert of all `rows` rows of `width`.
+    """How rows and experts are shared among `ep` by `tp` ranks. Each owns `experts` experts.
 
-    That is its *scattered* tensor. Its *gathered* one has all ranks' rows for its own experts.
+    A rank's *scattered* tensor has `rows` rows of `width` for every expert, wherever that lives.
+    Its *gathered* tensor has all ranks' rows for its own experts.
     """
 
     ep: int
@@ -52,7 +53,7 @@ class Sharding:
         return self.experts, self.ep * self.rows, self.tp * self.width
 
     def stages(self) -> list[Stage]:
-        """Those of shift 0 come first. They are the same on every rank."""
+        """The stages, which are the same on every rank. Local ones, with shift 0, come first."""
         experts, rows = range(self.experts), range(self.rows)
         each = self.experts * self.rows * self.width * self.tp
         wanted = max(min(_STAGES, max(self.ep - 1, 1) * each // _LEAST_ELEMENTS), 1)
@@ -61,7 +62,7 @@ class Sharding:
             boxes = [(some, rows) for some in _cut(experts, parts)]
         else:
             height = self.gathered_shape[1] // self.ep
-            # Cutting rows costs the most, so it goes half as far.
+            # Cutting rows costs more than cutting between experts, so half as many parts are made.
             count = min(ceil_div(parts, 2 * self.experts), height // _LEAST_ROWS)
             cuts = _cut(rows, max(count, 1))
             boxes = list(itertools.product(_cut(experts, self.experts), cuts))
@@ -74,7 +75,7 @@ class Sharding:
         return _moved(stage.experts, owner * self.experts), stage.rows, range(self.width)
 
     def gathered_box(self, stage: Stage, q: int, u: int) -> Box:
-        """The stage's part of the gathered tensor that is rank (q, u)'s."""
+        """The stage's part of the gathered tensor from expert position q and tensor position u."""
         columns = range(self.width)
         if self.by_tokens:
             return stage.experts, _moved(stage.rows, (q * self.tp + u) * self.rows), columns

@@ -45,7 +45,7 @@ class Transport(Group, ABC):
 
     @abstractmethod
     def poll(self, who: str, is_done: Callable[[], bool]) -> None:
-        """Waits until it is done, or gives up."""
+        """Waits until `is_done()` is true, or gives up at the timeout."""
 
     @abstractmethod
     def all_gather(self, who: str, own: Array) -> Array:
@@ -60,9 +60,9 @@ class Transport(Group, ABC):
 
     @abstractmethod
     def running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
-        """What must be held by each run of a plan with these transfers.
+        """Makes the context manager for each run of a plan with the transfers `titles`.
 
-        If it `confirms`, the run ends only when that of every other rank has succeeded.
+        With `confirms`, a run ends only when every other rank's run has succeeded.
         """
 
     def guard(self, starts: Sequence[Host], device: str) -> Hold:
@@ -76,7 +76,7 @@ class Transport(Group, ABC):
 
 @dataclass(frozen=True)
 class Start(Host):
-    """Its results are the buffers being filled, a ticket for those, and one for the sends."""
+    """Starts a transfer. Gives the receive buffers, their ticket, and a ticket for the sends."""
 
     group: Transport
     title: str
@@ -100,7 +100,7 @@ class Start(Host):
 
 @dataclass(frozen=True)
 class Wait(Host):
-    """It takes `count` buffers, some `tickets`, and what was sent, whose memory it keeps."""
+    """Takes `count` receive buffers, the `tickets` to wait for, and sent tensors to keep alive."""
 
     group: Transport
     title: str
@@ -118,14 +118,14 @@ class Wait(Host):
 
 
 class Transfer(NamedTuple):
-    """One that has been started. A wait whose results nothing uses is dropped with its start."""
+    """A started transfer. If nothing uses what it receives, its start and its wait are dropped."""
 
     op: Start | None
     results: Sequence[Value] = ()
     held: Sequence[Value] = ()
 
     def wait(self, earlier: Sequence[Transfer] = ()) -> tuple[Value, ...]:
-        """What was received. It also ends the sends of `earlier` ones, which have `arrived`."""
+        """What was received. Also ends the sends of `earlier` transfers that used `arrived`."""
         every = [transfer for transfer in (*earlier, self) if transfer.op]
         return self._waiting([t.results[-1] for t in every], [x for t in every for x in t.held])
 
@@ -171,6 +171,6 @@ class Exchange(NamedTuple):
         return Exchange(start(group, title, sends, receives), group.rank, own)
 
     def wait(self) -> list[Value]:
-        """What each rank gave to this one, in their order."""
+        """The piece that each rank gave to this rank, in rank order."""
         received = self.transfer.wait()
         return [*received[: self.rank], self.own, *received[self.rank :]]
