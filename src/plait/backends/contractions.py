@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from plait.backends.output import Outlet
-from plait.backends.spaces import Affine, reindexed
+from plait.backends.spaces import Affine, reindexing
 from plait.core.layout import Shape
 from plait.graph.tasks import Fragment
 
@@ -64,5 +64,5 @@ def matrix_product(
     (a, a_axes, row), (b, b_axes, column) = reversed(operands) if turned else operands
     coordinates = tuple(Coordinate(sizes[x], 0, ((x, 1),)) for x in (*batch, *a_axes))
     loops = Contraction(sizes, tuple(batch), (row,), (k,), column, coordinates)
-    b = reindexed(b, sizes, plain(*b_axes))
-    return Product(loops, a, b, output.reindexed(sizes, plain(m, n)))
+    b = b.through(*reindexing(sizes, plain(*b_axes)))
+    return Product(loops, a, b, output.through(*reindexing(sizes, plain(m, n))))

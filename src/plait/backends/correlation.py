@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from plait.backends.contractions import Contraction, Coordinate, Product
 from plait.backends.output import Outlet
-from plait.backends.spaces import Affine, reindexed
+from plait.backends.spaces import Affine, reindexing
 from plait.core.layout import Shape, ceil_div
 from plait.graph.tasks import Fragment, Task
 from plait.ops.conv_passes import Conv, ConvBackwardData, ConvPass, Geometry
@@ -71,14 +71,8 @@ class Problem:
         """`column` is OUTPUT or, for a depthwise filter, GROUP."""
         axes, rank = self.axes, len(self.axes)
         places, taps = range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
-        sizes = (
-            self.groups,
-            self.x[0],
-            self.inputs,
-            self.outputs,
-            *(axis.positions for axis in axes),
-            *(axis.taps for axis in axes),
-        )
+        window = [axis.positions for axis in axes] + [axis.taps for axis in axes]
+        sizes = (self.groups, self.x[0], self.inputs, self.outputs, *window)
         coordinates = (
             Coordinate(self.x[0], 0, ((IMAGE, 1),)),
             Coordinate(self.x[1], 0, ((GROUP, self.inputs), (INPUT, 1))),
@@ -88,19 +82,14 @@ class Problem:
             ),
         )
         w_axes = self.filter_axes(GROUP, INPUT, OUTPUT, taps)
-        y_axes: list[Affine] = [
-            (0, {IMAGE: 1}),
-            (0, {GROUP: self.outputs, OUTPUT: 1}),
-            *(
-                (a.output_first, {place: a.output_step})
-                for a, place in zip(axes, places, strict=True)
-            ),
-        ]
+        y_axes: list[Affine] = [(0, {IMAGE: 1}), (0, {GROUP: self.outputs, OUTPUT: 1})]
+        y_axes += [(a.output_first, {p: a.output_step}) for a, p in zip(axes, places, strict=True)]
         rows, sums = (IMAGE, *places), (INPUT, *taps)
         if for_filter:
             rows, sums, w_axes, y_axes = sums, rows, y_axes, w_axes
         loops = Contraction(sizes, (GROUP + OUTPUT - column,), rows, sums, column, coordinates)
-        return Product(loops, x, reindexed(b, sizes, w_axes), output.reindexed(sizes, y_axes))
+        b = b.through(*reindexing(sizes, w_axes))
+        return Product(loops, x, b, output.through(*reindexing(sizes, y_axes)))
 
 
 def problems_of(task: Task) -> tuple[list[Problem], Fragment, Fragment]:
@@ -115,44 +104,27 @@ def problems_of(task: Task) -> tuple[list[Problem], Fragment, Fragment]:
 
 
 def forward(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Problem:
-    axes = tuple(
-        Taps(
-            positions,
-            taps,
-            -before,
-            stride,
-            dilation,
-            *((taps - 1, -1) if geometry.flip else (0, 1)),
-        )
-        for positions, taps, (before, _), stride, dilation in zip(
-            y[2:], w[2:], geometry.padding, geometry.stride, geometry.dilation, strict=True
-        )
-    )
-    return Problem(geometry.groups, x, y, axes)
+    axes = []
+    spatial = zip(y[2:], w[2:], geometry.padding, geometry.stride, geometry.dilation, strict=True)
+    for positions, taps, (before, _), stride, dilation in spatial:
+        filter_first, filter_step = (taps - 1, -1) if geometry.flip else (0, 1)
+        axes.append(Taps(positions, taps, -before, stride, dilation, filter_first, filter_step))
+    return Problem(geometry.groups, x, y, tuple(axes))
 
 
 def data_gradient(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Problem]:
     """Positions of x a stride apart meet the same taps, and form one product."""
 
     def phases(axis: Taps, size: int) -> Iterator[Taps]:
-        for phase in range(min(axis.stride, size)):
-            shifts = (
-                (t, phase - axis.first - t * axis.dilation) for t in reversed(range(axis.taps))
-            )
-            met = [(t, shift // axis.stride) for t, shift in shifts if shift % axis.stride == 0]
+        stride, taps = axis.stride, range(axis.taps)[::-1]
+        gap = stride // math.gcd(stride, axis.dilation)  # Between the taps of one phase.
+        for phase in range(min(stride, size)):
+            shifts = ((t, phase - axis.first - t * axis.dilation) for t in taps)
+            met = [(t, shift // stride) for t, shift in shifts if shift % stride == 0]
             tap, first = met[0] if met else (0, 0)
-            gap = axis.stride // math.gcd(axis.stride, axis.dilation)
-            yield Taps(
-                ceil_div(size - phase, axis.stride),
-                len(met),
-                first,
-                1,
-                gap * axis.dilation // axis.stride,
-                axis.filter_first + tap * axis.filter_step,
-                -gap * axis.filter_step,
-                phase,
-                axis.stride,
-            )
+            in_dy = first, 1, gap * axis.dilation // stride
+            in_filter = axis.filter_first + tap * axis.filter_step, -gap * axis.filter_step
+            yield Taps(ceil_div(size - phase, stride), len(met), *in_dy, *in_filter, phase, stride)
 
     for axes in itertools.product(*map(phases, forward(geometry, x, w, y).axes, x[2:])):
         yield Problem(geometry.groups, y, x, axes, turned=True)

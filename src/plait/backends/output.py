@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from plait.backends.reducers import REDUCERS
-from plait.backends.spaces import (
-    Affine,
-    joinable_runs,
-    joining,
-    leading_strides,
-    own_shape,
-    reindexer,
-)
+from plait.backends.spaces import Change, joinable_runs, joining, leading_strides
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import FLOAT64, DType
 from plait.core.layout import Shape, dense_strides, order_of, round_up
@@ -76,13 +68,9 @@ class Outlet:
     def reduces(self, axis: int) -> bool:
         return bool(self.fields) and not self.fields[0].strides[axis]
 
-    def through(self, change: Callable[[Tensor], Tensor], shape: Shape) -> Outlet:
+    def through(self, change: Change, shape: Shape) -> Outlet:
         fields = tuple(map(change, self.fields))
         return replace(self, fragment=self.fragment.through(change, shape), fields=fields)
-
-    def reindexed(self, sizes: Shape, axes: Sequence[Affine]) -> Outlet:
-        shape = own_shape(sizes, axes)
-        return self.through(reindexer(shape, axes), shape)
 
     def joined(self, *others: Tensor) -> tuple[Outlet, list[Tensor]]:
         """With the axes in memory order, and joined where every tensor walks them as one."""

@@ -5,8 +5,10 @@ and merges states. So rounding errors do not grow with the length of a reduction
 """
 
 import math
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from plait.backends.symbols import S
 from plait.core.dtypes import FLOAT64
@@ -38,8 +40,9 @@ class Reducer(ABC):
 class Fold(Reducer):
     """A reduction by one associative function."""
 
-    @abstractmethod
-    def combine(self, a: S, b: S) -> S: ...
+    def __init__(self, combine: Callable[[Any, Any], Any], neutral: float) -> None:
+        self.combine = combine
+        self.empty = (neutral,)
 
     def start(self, first: S) -> list[S]:
         return [first.like(self.empty[0])]
@@ -51,25 +54,8 @@ class Fold(Reducer):
         return [self.combine(a[0], b[0])]
 
 
-class SumFold(Fold):
-    empty = (0.0,)
-
-    def combine(self, a: S, b: S) -> S:
-        return a + b
-
-
-class ProductFold(Fold):
-    empty = (1.0,)
-
-    def combine(self, a: S, b: S) -> S:
-        return a * b
-
-
-class MaxFold(Fold):
-    empty = (-math.inf,)
-
-    def combine(self, a: S, b: S) -> S:
-        return ((b > a) | b.ne(b)).where(b, a)
+def _larger(a: S, b: S) -> S:
+    return ((b > a) | b.ne(b)).where(b, a)
 
 
 class Moments(Reducer):
@@ -103,8 +89,8 @@ class Moments(Reducer):
 
 
 REDUCERS: dict[str, Reducer] = {
-    "sum": SumFold(),
-    "product": ProductFold(),
-    "max": MaxFold(),
+    "sum": Fold(operator.add, 0.0),
+    "product": Fold(operator.mul, 1.0),
+    "max": Fold(_larger, -math.inf),
     "moments": Moments(),
 }

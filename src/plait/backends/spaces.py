@@ -13,8 +13,10 @@ from plait.graph.tensors import Tensor
 # For each axis of a tensor: its first position, and the weight of each new axis in it.
 Affine: TypeAlias = tuple[int, Mapping[int, int]]
 
+Change: TypeAlias = Callable[[Tensor], Tensor]
 
-def reindexer(sizes: Shape, axes: Sequence[Affine]) -> Callable[[Tensor], Tensor]:
+
+def reindexer(sizes: Shape, axes: Sequence[Affine]) -> Change:
     """The change that makes each old coordinate its offset plus a weighted sum of new ones."""
 
     def change(tensor: Tensor) -> Tensor:
@@ -28,15 +30,11 @@ def reindexer(sizes: Shape, axes: Sequence[Affine]) -> Callable[[Tensor], Tensor
     return change
 
 
-def own_shape(sizes: Shape, axes: Sequence[Affine]) -> Shape:
-    """`sizes`, with 1 for each axis that the tensor does not depend on."""
+def reindexing(sizes: Shape, axes: Sequence[Affine]) -> tuple[Change, Shape]:
+    """The arguments of `through` for new axes of these sizes. One that `axes` omits gets size 1."""
     used = {axis for _, weights in axes for axis in weights}
-    return tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
-
-
-def reindexed(fragment: Fragment, sizes: Shape, axes: Sequence[Affine]) -> Fragment:
-    shape = own_shape(sizes, axes)
-    return fragment.through(reindexer(shape, axes), shape)
+    shape = tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
+    return reindexer(shape, axes), shape
 
 
 def memory_order(fragment: Fragment) -> Order:
@@ -63,9 +61,7 @@ def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) 
     return runs
 
 
-def joining(
-    shape: Shape, runs: Sequence[Sequence[int]]
-) -> tuple[Shape, Callable[[Tensor], Tensor]]:
+def joining(shape: Shape, runs: Sequence[Sequence[int]]) -> tuple[Shape, Change]:
     """The shape with one axis for each run, and the change that gives a tensor that shape."""
     new = tuple(math.prod(shape[axis] for axis in run) for run in runs) or (1,)
     return new, lambda tensor: tensor.window(new, [tensor.strides[run[-1]] for run in runs] or [0])

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from plait.core.interrupts import uninterrupted
 from plait.graph.tasks import Task
 from plait.graph.tensors import Storage
 
 
-class KernelCall(Protocol):
-    @property
-    def items(self) -> int: ...
+@dataclass(frozen=True, kw_only=True)
+class KernelCall(ABC):
+    """A kernel with its arguments. Its `items` are the pieces of work that may run at once."""
 
-    @property
-    def detail(self) -> str: ...
+    items: int
+    detail: str  # For `Plan.explain`.
+    flops: int = 0
+    losers: Callable[[], str] | None = None  # Describes the algorithms that were not chosen.
 
-    @property
-    def flops(self) -> int: ...
-
-    @property
-    def losers(self) -> Callable[[], str] | None: ...
-
+    @abstractmethod
     def storages(self) -> list[Storage]: ...
 
 

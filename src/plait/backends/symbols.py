@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, TypeVar
 
 from plait.core.dtypes import DType
 
 S = TypeVar("S", bound="Symbol")
+
+
+def _operator(sign: str, neutral: int | None = None) -> Callable[[S, float | S], S]:
+    """The method for `sign`. On integers it emits nothing if the right operand is `neutral`."""
+
+    def method(left: S, right: float | S) -> S:
+        if isinstance(right, int) and right == neutral and left.dtype.kind != "f":
+            return left
+        return left.binary(sign, right)
+
+    return method
 
 
 class Symbol(ABC):
@@ -21,7 +32,7 @@ class Symbol(ABC):
         """`other` in this value's type."""
 
     @abstractmethod
-    def _binary(self, sign: str, other: float | Self) -> Self:
+    def binary(self, sign: str, other: float | Self) -> Self:
         """The operator that Python writes with that sign."""
 
     @abstractmethod
@@ -58,77 +69,32 @@ class Symbol(ABC):
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth while a kernel is generated")
 
-    def _is(self, other: float | Self, constant: int) -> bool:
-        """Whether integer arithmetic with `other` folds away."""
-        return self.dtype.kind != "f" and isinstance(other, int) and other == constant
-
-    def __add__(self, other: float | Self) -> Self:
-        return self if self._is(other, 0) else self._binary("+", other)
-
-    def __sub__(self, other: float | Self) -> Self:
-        return self if self._is(other, 0) else self._binary("-", other)
-
-    def __mul__(self, other: float | Self) -> Self:
-        return self if self._is(other, 1) else self._binary("*", other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _operator("+", neutral=0)
+    __sub__ = _operator("-", neutral=0)
+    __mul__ = __rmul__ = _operator("*", neutral=1)
+    __truediv__ = _operator("/")
+    __floordiv__ = _operator("//", neutral=1)  # Only for integers that are not negative.
+    __mod__ = _operator("%")
+    __and__ = __rand__ = _operator("&")
+    __or__ = __ror__ = _operator("|")
+    __xor__ = _operator("^")
+    __lshift__ = _operator("<<")
+    __rshift__ = _operator(">>")
+    __lt__ = _operator("<")
+    __le__ = _operator("<=")
+    __gt__ = _operator(">")
+    __ge__ = _operator(">=")
+    eq = _operator("==")
+    ne = _operator("!=")  # True also where either side is NaN.
 
     def __rsub__(self, other: float | Self) -> Self:
         return self.like(other) - self
 
-    def __truediv__(self, other: float | Self) -> Self:
-        return self._binary("/", other)
-
-    def __floordiv__(self, other: float | Self) -> Self:
-        """Division of integers that are not negative."""
-        return self if self._is(other, 1) else self._binary("//", other)
-
     def __rfloordiv__(self, other: float | Self) -> Self:
         return self.like(other) // self
 
-    def __mod__(self, other: float | Self) -> Self:
-        return self._binary("%", other)
-
     def __rmod__(self, other: float | Self) -> Self:
         return self.like(other) % self
-
-    def __and__(self, other: float | Self) -> Self:
-        return self._binary("&", other)
-
-    def __or__(self, other: float | Self) -> Self:
-        return self._binary("|", other)
-
-    def __xor__(self, other: float | Self) -> Self:
-        return self._binary("^", other)
-
-    __rand__ = __and__
-    __ror__ = __or__
-
-    def __lshift__(self, other: float | Self) -> Self:
-        return self._binary("<<", other)
-
-    def __rshift__(self, other: float | Self) -> Self:
-        return self._binary(">>", other)
-
-    def __lt__(self, other: float | Self) -> Self:
-        return self._binary("<", other)
-
-    def __le__(self, other: float | Self) -> Self:
-        return self._binary("<=", other)
-
-    def __gt__(self, other: float | Self) -> Self:
-        return self._binary(">", other)
-
-    def __ge__(self, other: float | Self) -> Self:
-        return self._binary(">=", other)
-
-    def eq(self, other: float | Self) -> Self:
-        return self._binary("==", other)
-
-    def ne(self, other: float | Self) -> Self:
-        """True also where either side is NaN."""
-        return self._binary("!=", other)
 
 
 def minimum(a: int | S, b: int | S) -> int | S:

@@ -56,9 +56,8 @@ def _runner(kernel: Kernel, items: int, nbytes: int, settings: Settings) -> Call
 
 def multiplying(settings: Settings, items: int) -> Callable[[], None]:
     """A function that does nothing but multiply-adds, on all threads."""
-    return _runner(
-        _MultiplyLoop(), items, items * _CHAINS * settings.machine.target.vector_bytes, settings
-    )
+    nbytes = items * _CHAINS * settings.machine.target.vector_bytes
+    return _runner(_MultiplyLoop(), items, nbytes, settings)
 
 
 def peak_flops(settings: Settings) -> float:

@@ -42,9 +42,8 @@ def _steps(
                 reads = (storage for storage, _ in call.arguments if storage is not call.made)
                 call.made.is_fixed = all(storage and storage.is_fixed for storage in reads)
             is_fixed = task.is_fixed or (call.made and call.made.is_fixed)
-            (fixed if is_fixed else steps).append(
-                ProgramStep(task, replace(call, backwards=backwards))
-            )
+            step = ProgramStep(task, replace(call, backwards=backwards))
+            (fixed if is_fixed else steps).append(step)
     return fixed, steps
 
 
@@ -67,10 +66,8 @@ class Program:
         self.threads = min(settings.threads, max((call.items for call in calls), default=1))
         self.scratch_bytes = scratch_stride(calls)
         self.workspace_bytes = self.arena_bytes + self.threads * self.scratch_bytes
-        self._fixed_parts, self._parts = (
-            self._parts_of(self.fixed_steps),
-            self._parts_of(self.steps),
-        )
+        self._fixed_parts = self._parts_of(self.fixed_steps)
+        self._parts = self._parts_of(self.steps)
         self._guards = schedule.holds("cpu")
 
     def _parts_of(self, steps: Sequence[ProgramStep[Call]]) -> list[Segment | _HostNode]:
@@ -119,9 +116,8 @@ class Program:
 
     def _bind(self, call: Call) -> NativeCall:
         code = compiler.load(call.kernel, self.settings.machine, self.settings.cache)
-        return NativeCall(
-            code, call.items, call.backwards, list(itertools.starmap(self._locate, call.arguments))
-        )
+        arguments = [self._locate(storage, amount) for storage, amount in call.arguments]
+        return NativeCall(code, call.items, call.backwards, arguments)
 
 
 @dataclass(frozen=True)

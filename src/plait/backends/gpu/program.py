@@ -78,17 +78,15 @@ class Program:
         self.fixed_steps, self.steps = list[ProgramStep[Launch]](), list[ProgramStep[Launch]]()
         for task in schedule.tasks:
             calls = [None] if isinstance(task.op, Host) else lower(task, chip)
-            (self.fixed_steps if task.is_fixed else self.steps).extend(
-                ProgramStep(task, c) for c in calls
-            )
+            steps = self.fixed_steps if task.is_fixed else self.steps
+            steps += [ProgramStep(task, call) for call in calls]
         self.launches = [step.call for step in self.fixed_steps + self.steps if step.call]
         tables = dict(table for launch in self.launches for table in launch.tables)
         self._table_offsets, table_bytes = place([tables])
         self.tables = np.zeros(table_bytes, UINT8)
         for storage, content in tables.items():
-            self.tables[self._table_offsets[storage] :][: len(content)] = np.frombuffer(
-                content, UINT8
-            )
+            start = self._table_offsets[storage]
+            self.tables[start : start + len(content)] = np.frombuffer(content, UINT8)
         kept = [storage for step in self.fixed_steps for storage in step.storages()]
         self._fixed_offsets, self.fixed_bytes = place([kept])
         used = [

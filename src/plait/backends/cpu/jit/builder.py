@@ -7,7 +7,7 @@ builder writes LLVM's text form directly, which is all that llvmlite's compiler 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from plait.backends.cpu.jit.pointers import Ptr
@@ -122,13 +122,8 @@ class Builder(Emitter):
     @contextmanager
     def loops(self, counts: Iterable[Index], *, unroll: bool = False) -> Iterator[list[Index]]:
         """Nested loops, the first one outermost."""
-        counts = list(counts)
-        if not counts:
-            yield []
-            return
-        with self.loop(counts[0], unroll=unroll) as outer:
-            with self.loops(counts[1:], unroll=unroll) as inner:
-                yield [outer, *inner]
+        with ExitStack() as opened:
+            yield [opened.enter_context(self.loop(count, unroll=unroll)) for count in counts]
 
     @contextmanager
     def repeat(self, condition: Callable[[], Val], *, unroll: bool = False) -> Iterator[None]:

@@ -38,9 +38,8 @@ def _to_float16(x: Val) -> Val:
     k = x.k
     if k.machine.converts_float16:
         half = k.assign(f"fptrunc {x} to {_half_type(x)}")
-        return k.value(
-            UINT16, x.lanes, f"bitcast {_half_type(x)} {half} to {type_name(UINT16, x.lanes)}"
-        )
+        bitcast = f"bitcast {_half_type(x)} {half} to {type_name(UINT16, x.lanes)}"
+        return k.value(UINT16, x.lanes, bitcast)
     size = x.magnitude()
     bits = size.bits(INT32)
     normal = (bits + (0xFFF - (112 << 23)) + ((bits >> 13) & 1)) >> 13

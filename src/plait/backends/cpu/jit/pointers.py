@@ -31,9 +31,9 @@ class Lanes:
     def mask(self, k: Emitter) -> Val:
         lane = k.vector(range(self.width), INT32)
         mask = lane < k.index(self.active).cast(INT32)
-        return (
-            mask if is_constant(self.first, 0) else mask & (lane >= k.index(self.first).cast(INT32))
-        )
+        if is_constant(self.first, 0):
+            return mask
+        return mask & (lane >= k.index(self.first).cast(INT32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +83,8 @@ class Ptr:
                 result = k.value(self.dtype, width, text)
             return result
         if isinstance(active, int) and is_constant(lanes.first, 0):
-            loaded = self._load(active)
-            return (
-                loaded if lanes.is_full else loaded.shuffle([min(n, active) for n in range(width)])
-            )
+            loaded, picks = self._load(active), [min(n, active) for n in range(width)]
+            return loaded if lanes.is_full else loaded.shuffle(picks)
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         return Val(k, self.dtype, width, k.call(name, zeros.type, self, lanes.mask(k), zeros))
 

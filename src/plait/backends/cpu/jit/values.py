@@ -145,7 +145,7 @@ class Val(Symbol):
         assert other.dtype == self.dtype, (self, other)
         return other if other.lanes else other.splat(self.lanes)
 
-    def _binary(self, sign: str, other: Operand) -> Val:
+    def binary(self, sign: str, other: Operand) -> Val:
         a, b = _matched(self, other)
         name = _INSTRUCTIONS[sign][{"f": 0, "i": 1}.get(self.dtype.kind, 2)]
         return self.k.value(BOOL if "cmp" in name else a.dtype, a.lanes, f"{name} {a}, {b.ref}")
@@ -213,11 +213,10 @@ class Val(Symbol):
         first = self.k.value(self.dtype, 1, f"insertelement {one} poison, {self}, i32 0")
         return first.shuffle([0] * lanes)
 
-    def shuffle(self, picks: Sequence[int], other: Val | None = None) -> Val:
-        """The picked lanes. Those past the last count on into `other`, or are zero."""
-        mask = self.k.vector(picks, INT32)
-        second = self.like(0) if other is None else other
-        return self.k.value(self.dtype, len(picks), f"shufflevector {self}, {second}, {mask}")
+    def shuffle(self, picks: Sequence[int]) -> Val:
+        """The picked lanes. A pick past the last lane gives zero."""
+        mask, zeros = self.k.vector(picks, INT32), self.like(0)
+        return self.k.value(self.dtype, len(picks), f"shufflevector {self}, {zeros}, {mask}")
 
     def lane(self, n: int) -> Val:
         return self.k.value(self.dtype, 0, f"extractelement {self}, i32 {n}")

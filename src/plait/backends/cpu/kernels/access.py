@@ -76,9 +76,8 @@ class Access:
     def load(self, k: Builder, site: Site) -> Val:
         offset, stride = self._locate(k, site)
         if self.is_positions:
-            return k.vector(range(site.lanes.width), INT64) * stride + (
-                k.integer(self.arg) + offset
-            )
+            steps = k.vector(range(site.lanes.width), INT64) * stride
+            return steps + (k.integer(self.arg) + offset)
         return self._pointer(k, site, offset).load(site.lanes, stride)
 
     def store(self, k: Builder, site: Site, value: Val) -> None:

@@ -14,6 +14,9 @@ from plait.backends.cpu.kernels.access import Site
 from plait.backends.symbols import maximum, minimum, unflatten
 from plait.core.layout import Shape, ceil_div, round_up
 
+# The float32 elements in a cache line. They are also whole vectors on every target.
+LINE = 16
+
 
 @dataclass(frozen=True)
 class Span:

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit.builder import Kernel
 from plait.backends.cpu.kernels.access import Access, Arg, Dim, Source
 from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet, Parts
+from plait.backends.steps import KernelCall
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage, Tensor
 
 
 @dataclass(frozen=True)
-class Call:
-    """A kernel, its number of work items, and each argument as a storage and a byte offset.
-
-    An argument without a storage is a plain integer. `detail` is for `Plan.explain`.
-    """
+class Call(KernelCall):
+    """Each argument is a storage and a byte offset into it, or None and a plain integer."""
 
     kernel: Kernel
-    items: int
     arguments: tuple[tuple[Storage | None, int], ...]
-    detail: str
-    flops: int = 0
     made: Storage | None = None  # The storage that it fills, if it only stages an operand.
     backwards: bool = False  # Whether its items run from the last to the first.
-    losers: Callable[[], str] | None = None  # Describes the algorithms that were not chosen.
 
     def storages(self) -> list[Storage]:
         return [storage for storage, _ in self.arguments if storage]
@@ -48,17 +42,13 @@ class Arguments:
     def size(self, value: int) -> Dim:
         return Arg(self.add(None, value)) if self._dynamic else value
 
-    def stride(self, value: int) -> Dim:
-        return value if value in (0, 1) else self.size(value)
-
     def access(self, tensor: Tensor) -> Access:
         is_positions = tensor.storage is None
-        arg = self.add(
-            tensor.storage, tensor.offset * (1 if is_positions else tensor.dtype.itemsize)
-        )
+        unit = 1 if is_positions else tensor.dtype.itemsize
+        arg = self.add(tensor.storage, tensor.offset * unit)
         part_stride = self.size(tensor.part_stride) if isinstance(tensor, Parts) else 0
         is_far = tensor.is_streamed and not isinstance(tensor, Parts)
-        strides = tuple(map(self.stride, tensor.strides))
+        strides = tuple(s if s in (0, 1) else self.size(s) for s in tensor.strides)
         return Access(arg, tensor.dtype, strides, part_stride, is_positions, is_far)
 
     def source(self, fragment: Fragment) -> Source:
@@ -69,12 +59,13 @@ class Arguments:
 
     def sink(self, output: Outlet, parts: int) -> Sink:
         """For a call whose items fill `parts` further parts of the output's fields."""
-        source, stores = self.source(output.fragment), map(self.access, output.fragment.stores)
-        accesses, fields = tuple(stores), output.claim(parts)
-        return Sink(source, accesses, self.partials(output.reducers, fields) if fields else None)
+        source = self.source(output.fragment)
+        stores = tuple(map(self.access, output.fragment.stores))
+        fields = output.claim(parts)
+        return Sink(source, stores, self.partials(output.reducers, fields) if fields else None)
 
     def call(self, kernel: Kernel, items: int, detail: str) -> Call:
-        return Call(kernel, items, tuple(self._entries), detail)
+        return Call(kernel, tuple(self._entries), items=items, detail=detail)
 
 
 def working_type(fragment: Fragment) -> DType:

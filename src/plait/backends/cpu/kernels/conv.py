@@ -13,7 +13,7 @@ from plait.backends.cpu.kernels.nests import Candidate, Ways, cheapest_calls, di
 from plait.backends.cpu.kernels.product import Choice, cheapest
 from plait.backends.cpu.kernels.transforms import TAPS, TILE_SIDES
 from plait.backends.output import Outlet
-from plait.backends.spaces import Affine, memory_order, reindexed
+from plait.backends.spaces import Affine, memory_order, reindexing
 from plait.core.dtypes import FLOAT32
 from plait.core.layout import channels_last
 from plait.graph.tasks import Fragment, Task
@@ -83,33 +83,22 @@ def _winograd(
     """The sizes and the tensors, as Winograd's schemes index them."""
     (rows, columns), (images, _, height, width) = problem.axes, problem.x
     groups, inputs, outputs = problem.groups, problem.inputs, problem.outputs
+    x_size, y_size = (height, width), (rows.positions, columns.positions)
 
     def map_axes(channels: int, *spatial: Affine) -> list[Affine]:
         return [(0, {1: 1}), (0, {0: channels, 4: 1}), *spatial]
 
     x_axes = map_axes(inputs, (0, {2: 1}), (0, {3: 1}))
-    x = reindexed(x, (groups, images, height, width, inputs), x_axes)
-    y_space = (
-        (groups, images, rows.positions, columns.positions, outputs),
-        map_axes(
-            outputs,
-            (rows.output_first, {2: rows.output_step}),
-            (columns.output_first, {3: columns.output_step}),
-        ),
-    )
-    w_space = (groups, TAPS, TAPS, inputs, outputs), problem.filter_axes(0, 3, 4, (1, 2))
-    b = reindexed(b, *(y_space if for_filter else w_space))
-    output = output.reindexed(*(w_space if for_filter else y_space))
-    maps = winograd.Maps(
-        groups,
-        images,
-        inputs,
-        outputs,
-        (height, width),
-        (rows.positions, columns.positions),
-        (-rows.first, -columns.first),
-        gathers_filter=not for_filter and memory_order(b)[-1] != 4,
-    )
+    x = x.through(*reindexing((groups, images, *x_size, inputs), x_axes))
+    y_places = [(a.output_first, {n: a.output_step}) for n, a in enumerate(problem.axes, 2)]
+    as_map = reindexing((groups, images, *y_size, outputs), map_axes(outputs, *y_places))
+    w_axes = problem.filter_axes(0, 3, 4, (1, 2))
+    as_filter = reindexing((groups, TAPS, TAPS, inputs, outputs), w_axes)
+    b = b.through(*(as_map if for_filter else as_filter))
+    output = output.through(*(as_filter if for_filter else as_map))
+    padding = -rows.first, -columns.first
+    gathers_filter = not for_filter and memory_order(b)[-1] != 4
+    maps = winograd.Maps(groups, images, inputs, outputs, x_size, y_size, padding, gathers_filter)
     return maps, x, b, output
 
 

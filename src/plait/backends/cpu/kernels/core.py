@@ -16,9 +16,9 @@ from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
-from plait.backends.cpu.kernels.boxes import Span
+from plait.backends.cpu.kernels.boxes import Span, even_block
 from plait.backends.symbols import dot
-from plait.core.dtypes import INT32, INT64
+from plait.core.dtypes import INT32, INT64, DType
 from plait.core.layout import ceil_div
 
 _UNROLL = 4
@@ -47,10 +47,9 @@ class BlockLayout:
     is_depthwise: bool = False
 
     def tiles(self, nr: int) -> int:
-        """The most register tiles that it has."""
-        return ceil_div(len(self.row_offsets), self.tile.mr) * ceil_div(
-            max(self.columns.counts or [0]), nr
-        )
+        """The most register tiles that the block can have."""
+        panels = ceil_div(max(self.columns.counts or [0]), nr)
+        return ceil_div(len(self.row_offsets), self.tile.mr) * panels
 
 
 def multiply(
@@ -181,11 +180,14 @@ def cycles(tile: Tile, rows: int, depth: float) -> float:
     return rows // tile.mr * one(tile.mr) + (one(rows % tile.mr) if rows % tile.mr else 0)
 
 
-def best_tile(target: Target, lanes: int, columns: int) -> Tile:
-    """The tile that gets through rows of `columns` fastest; the first listed among equals."""
+def column_blocks(target: Target, dtype: DType, columns: int) -> tuple[Tile, list[int]]:
+    """The fastest tile for that many columns, and the block widths to try, narrowest first."""
+    lanes = target.lanes(dtype)
 
     def per_row(tile: Tile) -> float:
         panels = ceil_div(columns, tile.nv * lanes)
         return round(panels * _step_cycles(tile.mr, tile.nv) / tile.mr, 6)
 
-    return min(target.tiles, key=per_row)
+    best = min(target.tiles, key=per_row)
+    nr = best.nv * lanes
+    return best, sorted({even_block(columns, panels * nr, nr) for panels in (1, 2, 4, 8, 16)})

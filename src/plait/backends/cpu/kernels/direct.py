@@ -23,11 +23,11 @@ from typing import NamedTuple
 from plait.backends.contractions import Contraction
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
-from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
-from plait.backends.cpu.kernels.boxes import Span, box_of, even_block, fill_block, positions, sweep
+from plait.backends.cpu.kernels.boxes import LINE, Span, box_of, fill_block, positions, sweep
 from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
@@ -36,13 +36,12 @@ from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import BYTES, FLOAT32, INT32, DType
 from plait.core.layout import Order, Shape, ceil_div, round_up
 
-_LINE = 16
 # The most products of two bytes whose sum is exact in float32.
 _EXACT_TERMS = 2**24 // (255 * 128)
 # In elements. Wide strides and dilation can make a block of A far larger than its data.
 _LARGEST_PATCH = 1 << 22
-# Blocks are tried at about these numbers of rows, panels and terms of the sum.
-_ROWS, _PANELS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (1, 2, 4, 8, 16), (64, 144, 288, 576)
+# Blocks are tried at about these numbers of rows, and of terms of the sum.
+_ROWS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (64, 144, 288, 576)
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,14 @@ class Nest(Contraction):
 
 
 class _Patch(NamedTuple):
-    """A staged block of A: for each of its axes, and then for each loop axis."""
+    """The layout of a staged block of A. All but `loop_strides` are by A's own axes."""
 
-    steps: Shape
-    extents: Shape
-    strides: Shape
+    steps: list[int]  # How far apart in A its positions are.
+    extents: list[int]
+    strides: list[int]
     order: Order
     size: int
-    loop_strides: Shape
+    loop_strides: list[int]
 
 
 def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]:
@@ -75,32 +74,27 @@ def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]
 
     is_integer = dtype in BYTES
     dtype = FLOAT32 if is_integer else dtype
-    columns, lanes = nest.sizes[nest.column], target.lanes(dtype)
-    tile = core.best_tile(target, lanes, columns)
-    nr = tile.nv * lanes
-    widths = dict.fromkeys(even_block(columns, panels * nr, nr) for panels in _PANELS)
-    for rows, sums, width in itertools.product(
-        blocks(nest.rows, _ROWS), blocks(nest.sums, _DEPTHS), widths
-    ):
-        chosen = dict(
-            zip((*nest.rows, *nest.sums, nest.column), (*rows, *sums, width), strict=True)
-        )
+    tile, widths = core.column_blocks(target, dtype, nest.sizes[nest.column])
+
+    def scheme_of(rows: Shape, sums: Shape, width: int) -> Direct:
+        axes = (*nest.rows, *nest.sums, nest.column)
+        chosen = dict(zip(axes, (*rows, *sums, width), strict=True))
         block = tuple(chosen.get(axis, 1) for axis in range(len(nest.sizes)))
-        scheme = Direct(target, dtype, nest, tile, block, is_integer)
-        if scheme.patch.size < _LARGEST_PATCH and not (
-            is_integer and math.prod(sums) > _EXACT_TERMS
-        ):
+        return Direct(target, dtype, tile, nest, block, is_integer)
+
+    heights, depths = blocks(nest.rows, _ROWS), blocks(nest.sums, _DEPTHS)
+    for rows, sums, width in itertools.product(heights, depths, widths):
+        scheme = scheme_of(rows, sums, width)
+        is_inexact = is_integer and math.prod(sums) > _EXACT_TERMS
+        if scheme.patch.size < _LARGEST_PATCH and not is_inexact:
             yield scheme
     # Single positions always fit, however far apart strides and dilation put them.
-    width = min(columns, nr)
-    block = tuple(width if axis == nest.column else 1 for axis in range(len(nest.sizes)))
-    yield Direct(target, dtype, nest, tile, block, is_integer)
+    yield scheme_of((1,) * len(nest.rows), (1,) * len(nest.sums), widths[0])
 
 
 @dataclass(frozen=True)
 class Direct(Scheme):
     nest: Nest
-    tile: Tile
     block: Shape
     is_integer: bool
 
@@ -127,14 +121,8 @@ class Direct(Scheme):
         for coordinate, step, stride in zip(self.nest.coordinates, steps, strides, strict=True):
             for axis, weight in coordinate.weights:
                 loop_strides[axis] += weight // step * stride if self.block[axis] > 1 else 0
-        size = round_up(size + max(self.nr, _LINE), _LINE)
-        return _Patch(
-            tuple(steps), tuple(extents), tuple(strides), order, size, tuple(loop_strides)
-        )
-
-    @property
-    def nr(self) -> int:
-        return self.tile.nv * self.target.lanes(self.dtype)
+        size = round_up(size + max(self.nr, LINE), LINE)
+        return _Patch(steps, extents, strides, order, size, loop_strides)
 
     @property
     def width(self) -> int:
@@ -158,11 +146,9 @@ class Direct(Scheme):
         return side == "b"
 
     def describe(self) -> str:
-        nest = self.nest
-        block = self._volume(nest.rows), self._volume(nest.sums), self.block[nest.column]
-        return "{}, blocks of {}x{}x{}".format(
-            "depthwise" if nest.is_depthwise else "direct", *block
-        )
+        nest, kind = self.nest, "depthwise" if self.nest.is_depthwise else "direct"
+        rows, depth = self._volume(nest.rows), self._volume(nest.sums)
+        return f"{kind}, blocks of {rows}x{depth}x{self.block[nest.column]}"
 
     def flops(self) -> int:
         return 2 * math.prod(self.nest.sizes)
@@ -174,7 +160,7 @@ class Direct(Scheme):
     def sizes(self) -> Sizes:
         b = self._volume(self.nest.sums) * self.width
         c = self._volume(self.nest.rows) * _staggered(self.width)
-        return Sizes(self.patch.size, round_up(b, _LINE), round_up(c, _LINE))
+        return Sizes(self.patch.size, round_up(b, LINE), round_up(c, LINE))
 
     def cycles(self) -> Cycles:
         nest, patch, n, lanes = self.nest, self.patch, self.blocks(), self.target.lanes(self.dtype)
@@ -209,9 +195,8 @@ class Direct(Scheme):
 
     def _box(self, at: At) -> list[Span]:
         nest, box = self.nest, [Span(0, 1)] * len(self.block)
-        for number, axes in zip(
-            at[:4], (nest.batch, nest.rows, nest.sums, [nest.column]), strict=True
-        ):
+        kinds = nest.batch, nest.rows, nest.sums, [nest.column]
+        for number, axes in zip(at[:4], kinds, strict=True):
             sizes, block = [nest.sizes[a] for a in axes], [self.block[a] for a in axes]
             for axis, span in zip(axes, box_of(number, sizes, block), strict=True):
                 box[axis] = span
@@ -224,9 +209,7 @@ class Direct(Scheme):
         for coordinate, step in zip(nest.coordinates, patch.steps, strict=True):
             axes, weights = zip(*coordinate.weights, strict=True)
             origin = dot([box[axis].start for axis in axes], weights) + coordinate.offset
-            moving = [
-                (box[axis], w // step) for axis, w in coordinate.weights if self.block[axis] > 1
-            ]
+            moving = [(box[x], w // step) for x, w in coordinate.weights if self.block[x] > 1]
             span = Span(0, dot([s.count - 1 for s, _ in moving], [w for _, w in moving]) + 1)
             if nest.is_padded(coordinate):
                 low = (maximum(-origin, 0) + step - 1) // step
@@ -248,7 +231,7 @@ class Direct(Scheme):
 
     def _zero_padding(self, k: Builder, real: Sequence[Span], a: Ptr) -> None:
         """Zeroes the patch outside the `real` box, and maybe a vector more, before the copy."""
-        patch, zeros = self.patch, k.const(0, self.dtype, _LINE)
+        patch, zeros = self.patch, k.const(0, self.dtype, LINE)
         for depth, axis in enumerate(patch.order):
             if not self.nest.is_padded(self.nest.coordinates[axis]):
                 continue
@@ -257,7 +240,7 @@ class Direct(Scheme):
             with positions(k, real, patch.order[:depth], [0] * len(real)) as index:
                 for start, stop in ends:
                     first = a + (dot(index, patch.strides) + start * patch.strides[axis])
-                    with k.loop((stop - start) * patch.strides[axis], _LINE) as n:
+                    with k.loop((stop - start) * patch.strides[axis], LINE) as n:
                         (first + n).store(zeros)
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
@@ -314,4 +297,4 @@ class Direct(Scheme):
 
 def _staggered(stride: int) -> int:
     """Rows a multiple of 1 KiB apart would crowd into a few sets of the L1 cache."""
-    return stride + _LINE if stride % 256 == 0 else stride
+    return stride + LINE if stride % 256 == 0 else stride

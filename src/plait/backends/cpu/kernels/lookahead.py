@@ -12,7 +12,6 @@ from typing import Literal
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.values import Index
-from plait.backends.cpu.kernels.calls import Arguments
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import UINT8
 from plait.core.layout import ceil_div, dense_strides, order_of
@@ -23,6 +22,8 @@ _LEAST_BYTES = 1 << 20
 # More than this between two tiles would stall the multiplying.
 _MOST_LINES = 48
 
+BlockAxis = Literal["row", "sum"]
+
 
 @dataclass(frozen=True)
 class Walked:
@@ -32,26 +33,14 @@ class Walked:
     """
 
     arg: int
-    axis: Literal["row", "sum"]
+    axis: BlockAxis
     step_bytes: int
     is_operand: bool
 
 
-def walked(
-    arguments: Arguments,
-    tensors: Sequence[Tensor],
-    axis: Literal["row", "sum"],
-    blocks: int,
-    *,
-    is_operand: bool,
-) -> list[Walked]:
-    return [
-        Walked(arguments.access(t).arg, axis, t.nbytes // blocks, is_operand)
-        for t in tensors
-        if t.is_streamed
-        and t.nbytes >= _LEAST_BYTES
-        and t.strides == dense_strides(t.shape, order_of(t.strides))
-    ]
+def is_worth_fetching(t: Tensor) -> bool:
+    is_dense = t.strides == dense_strides(t.shape, order_of(t.strides))
+    return is_dense and t.is_streamed and t.nbytes >= _LEAST_BYTES
 
 
 class Lookahead:

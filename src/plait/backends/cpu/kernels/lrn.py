@@ -30,10 +30,8 @@ class _Sums:
         size, total = op.below + 1 + op.above, k.variable(k.const(0, self.x.dtype, lanes.width))
 
         def add(start: Val, real: Lanes | None = None) -> None:
-            there = replace(
-                site, index=[site.index[0], start, *site.index[2:]], lanes=real or lanes
-            )
-            x = self.x.load(k, there)
+            index = [site.index[0], start, *site.index[2:]]
+            x = self.x.load(k, replace(site, index=index, lanes=real or lanes))
             x = x if real is None else real.mask(k).where(x, 0.0)
             total.value = x.fma(x, total.value) if op.squares else total.value + x
 

@@ -17,12 +17,6 @@ from plait.core.layout import Order
 from plait.graph.tasks import Fragment
 
 
-def output_order(output: Outlet, column: int) -> Order:
-    """Like `memory_order`. Results that are only reduced are best visited along the columns."""
-    order = memory_order(output.fragment)
-    return order if output.fragment.stores else tuple(sorted(order, key=lambda a: a == column))
-
-
 class Candidate(NamedTuple):
     """One way to do a product, with the tensors as its scheme indexes them.
 
@@ -65,8 +59,11 @@ def _losers(ways: Ways) -> str:
 
 def direct_candidate(product: Product, a_order: Order, target: Target) -> Candidate:
     loops, a, b, output = product
+    c_order = memory_order(output.fragment)
+    if not output.fragment.stores:  # Results that are only reduced are best visited along columns.
+        c_order = tuple(sorted(c_order, key=lambda axis: axis == loops.column))
     axes = loops.sizes, loops.batch, loops.rows, loops.sums, loops.column, loops.coordinates
-    nest = Nest(*axes, a_order, memory_order(b), output_order(output, loops.column))
+    nest = Nest(*axes, a_order, memory_order(b), c_order)
     choice = None if 0 in nest.sizes else _best_direct(nest, target, a.dtype, b.is_fixed)
     return Candidate(choice, a, b, output)
 

@@ -15,13 +15,13 @@ from typing import Literal, NamedTuple
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
-from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Source
 from plait.backends.cpu.kernels.boxes import Span
 from plait.backends.cpu.kernels.calls import Arguments, Call
-from plait.backends.cpu.kernels.lookahead import Lookahead, Walked, walked
+from plait.backends.cpu.kernels.lookahead import BlockAxis, Lookahead, Walked, is_worth_fetching
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.output import Outlet
@@ -29,7 +29,7 @@ from plait.backends.symbols import minimum, unflatten
 from plait.core.dtypes import DType
 from plait.core.layout import ceil_div
 from plait.graph.tasks import Fragment
-from plait.graph.tensors import Storage
+from plait.graph.tensors import Storage, Tensor
 
 Side = Literal["a", "b"]
 
@@ -81,6 +81,12 @@ class Cycles(NamedTuple):
 class Scheme(ABC):
     target: Target
     dtype: DType
+    tile: Tile
+
+    @property
+    def nr(self) -> int:
+        """The columns of a register tile, and so of a panel of B."""
+        return self.tile.nv * self.target.lanes(self.dtype)
 
     @property
     def result_type(self) -> DType:
@@ -137,9 +143,8 @@ def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
     """The cheapest choice, the first among equals. A lower bound rules some schemes out early."""
     best: tuple[float, int, Choice] | None = None
     priced = [(scheme.cycles(), n, scheme) for n, scheme in enumerate(schemes)]
-    for least, n, scheme, cost in sorted(
-        (c.multiply + c.a + c.drain, n, s, c) for c, n, s in priced
-    ):
+    bounded = sorted((c.multiply + c.a + c.drain, n, scheme, c) for c, n, scheme in priced)
+    for least, n, scheme, cost in bounded:
         if best and least > best[0]:
             break
         own = min(choices(scheme, b_is_fixed, cost), key=lambda choice: choice.cycles)
@@ -273,19 +278,18 @@ def _walked(
 ) -> tuple[Walked, ...]:
     """The tensors that are cut along one kind of axis only, so that blocks follow their memory."""
     n, found = choice.scheme.blocks(), list[Walked]()
-    if (
-        n.batch == 1
-        and not choice.share_a
-        and min(n.rows, n.sums) == 1
-        and (n.columns == 1 or choice.scheme.columns_share_a)
-    ):
-        found += walked(
-            arguments, a.reads, "row" if n.sums == 1 else "sum", n.rows * n.sums, is_operand=True
-        )
+
+    def walk(tensors: Iterable[Tensor], axis: BlockAxis, blocks: int, *, is_operand: bool) -> None:
+        for t in filter(is_worth_fetching, tensors):
+            found.append(Walked(arguments.access(t).arg, axis, t.nbytes // blocks, is_operand))
+
+    columns_cut_a = n.columns > 1 and not choice.scheme.columns_share_a
+    if n.batch == min(n.rows, n.sums) == 1 and not columns_cut_a and not choice.share_a:
+        walk(a.reads, "row" if n.sums == 1 else "sum", n.rows * n.sums, is_operand=True)
     if n.batch == n.columns == 1 and not choice.share_b:
-        found += walked(arguments, b.reads, "sum", n.sums, is_operand=True)
+        walk(b.reads, "sum", n.sums, is_operand=True)
     if n.batch == n.columns == n.sums == 1:
-        found += walked(arguments, c.reads + c.stores, "row", n.rows, is_operand=False)
+        walk(c.reads + c.stores, "row", n.rows, is_operand=False)
     return tuple(found)
 
 

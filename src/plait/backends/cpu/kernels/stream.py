@@ -10,7 +10,7 @@ from typing import Protocol
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
-from plait.backends.cpu.kernels.boxes import Span, block_counts, even_block
+from plait.backends.cpu.kernels.boxes import LINE, Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
 from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet
@@ -23,8 +23,6 @@ from plait.graph.tensors import Tensor
 
 # Elements in a work item: enough to hide the cost of claiming it, and to fill the prefetchers.
 _ITEM = 32768
-# Blocks end on cache lines, which are also whole vectors on every target.
-_LINE = 16
 # More partial results than this would cost more to merge than they gain in balance.
 _MAX_PARTS = 256
 
@@ -47,9 +45,8 @@ class StreamKernel:
     def emit(self, k: Builder) -> None:
         shape, block = ([resolve(k, dim) for dim in dims] for dims in (self.shape, self.block))
         counts = block_counts(shape, block)
-        numbers = dict(
-            zip(self.order, unflatten(k.item, [counts[a] for a in self.order]), strict=True)
-        )
+        coordinates = unflatten(k.item, [counts[a] for a in self.order])
+        numbers = dict(zip(self.order, coordinates, strict=True))
         box = [Span.block(numbers[a], block[a], shape[a]) for a in range(len(shape))]
         part: Index = 0
         for axis in self.order:
@@ -76,11 +73,11 @@ def stream_call(
         return []
     # Long items stream better, as long as there are plenty of them.
     volume = min(max(math.prod(output.shape) * weight // 64, _ITEM), 8 * _ITEM)
-    block = _block(output, order, max(volume // weight, _LINE))
+    block = _block(output, order, max(volume // weight, LINE))
     counts = list(map(ceil_div, output.shape, block))
     parts = math.prod(count for axis, count in enumerate(counts) if output.reduces(axis))
     # Rows shorter than a cache line would be all tail, and masked tails are slow.
-    fixed = order[-1] if len(order) > 1 and output.shape[order[-1]] < _LINE else None
+    fixed = order[-1] if len(order) > 1 and output.shape[order[-1]] < LINE else None
     shape, sizes = (
         tuple(n if axis == fixed else arguments.size(n) for axis, n in enumerate(dims))
         for dims in (output.shape, block)
@@ -96,13 +93,13 @@ def _block(output: Outlet, order: Order, volume: int) -> Shape:
     # A transposition needs whole cache lines on both sides, and a reduction whole runs.
     for tensor in output.tensors:
         if tensor.is_streamed and (moving := moving_axes(tensor.strides)) and moving[-1] != inner:
-            block[moving[-1]] = min(shape[moving[-1]], 4 * _LINE)
+            block[moving[-1]] = min(shape[moving[-1]], 4 * LINE)
     reduced = [axis for axis in order if output.reduces(axis) and shape[axis] > 1]
     if reduced and reduced[-1] != inner:
         block[reduced[-1]] = min(shape[reduced[-1]], 2 * RUN)
     for axis in reversed(order):
         room = volume // (math.prod(block) // block[axis])
-        block[axis] = even_block(shape[axis], max(room, block[axis]), _LINE if axis == inner else 1)
+        block[axis] = even_block(shape[axis], max(room, block[axis]), LINE if axis == inner else 1)
         if block[axis] < shape[axis]:
             break
     for axis in reversed(reduced):

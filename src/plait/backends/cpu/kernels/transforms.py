@@ -17,10 +17,13 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.boxes import Span, vectors
-from plait.core.dtypes import DType
+from plait.core.dtypes import FLOAT32
 from plait.core.layout import round_up
 
 Matrix: TypeAlias = tuple[tuple[Fraction, ...], ...]
+# These read and write one vector of a tile, at a row, a column and a first channel.
+Load: TypeAlias = Callable[[int, Index, Index, Lanes], Val]
+Store: TypeAlias = Callable[[Index, int, Index, Val], None]
 
 TAPS = 3
 # The positive interpolation points; their negatives, 0 and infinity join them. For m = 4, these
@@ -98,28 +101,22 @@ def _dot(coefficients: Sequence[Fraction], values: Sequence[Val]) -> Val:
     (first, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if first == 1 else total * float(first)
     for c, value in rest:
-        total = (
-            total + value if c == 1 else total - value if c == -1 else value.fma(float(c), total)
-        )
+        if abs(c) == 1:
+            total = total + value if c == 1 else total - value
+        else:
+            total = value.fma(float(c), total)
     return total
 
 
-def transform_tile(
-    k: Builder,
-    matrix: Matrix,
-    dtype: DType,
-    channels: Span,
-    load: Callable[[int, Index, Index, Lanes], Val],
-    store: Callable[[Index, int, Index, Val], None],
-) -> None:
+def transform_tile(k: Builder, matrix: Matrix, channels: Span, load: Load, store: Store) -> None:
     """matrix @ tile @ matrix.T for each channel: down the columns, then along the rows.
 
-    Both callbacks take a row, a column and a channel. `store` is given whole vectors.
+    `store` is given whole vectors, even where the channels end within one.
     """
-    outputs, inputs, lanes = len(matrix), len(matrix[0]), Lanes.full(k.target.lanes(dtype))
+    outputs, inputs, lanes = len(matrix), len(matrix[0]), Lanes.full(k.target.lanes(FLOAT32))
     assert channels.counts is not None
     pitch = round_up(min(max(channels.counts), _CHUNK), lanes.width)
-    half = k.scratch(outputs * inputs * pitch, dtype)
+    half = k.scratch(outputs * inputs * pitch, FLOAT32)
     with channels.chunks(k, _CHUNK) as chunk:
         with k.loop(inputs) as s:
 

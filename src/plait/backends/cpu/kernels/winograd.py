@@ -15,17 +15,18 @@ from dataclasses import dataclass
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
-from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
-from plait.backends.cpu.kernels.boxes import Span, even_block, sweep
+from plait.backends.cpu.kernels.boxes import LINE, Span, even_block, sweep
 from plait.backends.cpu.kernels.lookahead import Lookahead
-from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Sizes
+from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.transforms import (
     TAPS,
     Matrix,
+    Store,
     transform_tile,
     transforms,
     transposed,
@@ -34,10 +35,8 @@ from plait.backends.symbols import maximum, minimum, unflatten
 from plait.core.dtypes import FLOAT32, INT32
 from plait.core.layout import ceil_div, round_up
 
-_LINE = 16
 _ORDER = (0, 1, 2, 3, 4)
 Pair = tuple[int, int]
-Store = Callable[[Index, int, Index, Val], None]
 
 
 @dataclass(frozen=True)
@@ -51,31 +50,31 @@ class Maps:
     input_size: Pair
     output_size: Pair
     padding: Pair
-    gathers_filter: bool = False
+    gathers_filter: bool = False  # Whether the filter's output channels are apart in memory.
+
+    def grid(self, m: int) -> tuple[int, int, int]:
+        """The images, and the rows and columns of m x m tiles that cover one output map."""
+        return self.images, ceil_div(self.output_size[0], m), ceil_div(self.output_size[1], m)
 
 
 @dataclass(frozen=True)
 class Winograd(Scheme):
     maps: Maps
     m: int
-    tile: Tile
     rows: int
     depth: int
     columns: int
 
     @classmethod
     def schemes(cls, maps: Maps, target: Target, sides: Sequence[int]) -> Iterator[Scheme]:
-        lanes = target.lanes(FLOAT32)
-        tile = core.best_tile(target, lanes, maps.outputs)
-        nr = tile.nv * lanes
-        widths = {even_block(maps.outputs, panels * nr, nr) for panels in (1, 2, 4, 8, 16)}
+        tile, widths = core.column_blocks(target, FLOAT32, maps.outputs)
         for m in sides:
-            tiles = math.prod(_grid(maps, m))
+            tiles = math.prod(maps.grid(m))
             by_tile = {even_block(tiles, n * tile.mr, tile.mr) for n in (2, 4, 6, 8, 12, 16, 24)}
-            by_input = {even_block(maps.inputs, n, _LINE) for n in (16, 32, 48, 64, 96, 128, 256)}
+            by_input = {even_block(maps.inputs, n, LINE) for n in (16, 32, 48, 64, 96, 128, 256)}
             heights, depths = (by_tile, by_input) if cls is Forward else (by_input, by_tile)
-            for block in itertools.product(sorted(heights), sorted(depths), sorted(widths)):
-                yield cls(target, FLOAT32, maps, m, tile, *block)
+            for block in itertools.product(sorted(heights), sorted(depths), widths):
+                yield cls(target, FLOAT32, tile, maps, m, *block)
 
     @property
     def n(self) -> int:
@@ -83,11 +82,7 @@ class Winograd(Scheme):
 
     @property
     def tiles(self) -> int:
-        return math.prod(_grid(self.maps, self.m))
-
-    @property
-    def nr(self) -> int:
-        return self.tile.nv * self.target.lanes(self.dtype)
+        return math.prod(self.maps.grid(self.m))
 
     @property
     def width(self) -> int:
@@ -104,12 +99,9 @@ class Winograd(Scheme):
     def planes(self) -> Sizes:
         """The distance between two points' matrices: an odd number of lines, to spread them."""
         row, term = self.a_strides()
-        sizes = (
-            max(self.rows * row, self.depth * term),
-            self.depth * self.width,
-            self.rows * self.width,
-        )
-        return Sizes(*((ceil_div(size, _LINE) | 1) * _LINE for size in sizes))
+        a = max(self.rows * row, self.depth * term)
+        sizes = a, self.depth * self.width, self.rows * self.width
+        return Sizes(*((ceil_div(size, LINE) | 1) * LINE for size in sizes))
 
     def describe(self) -> str:
         side, block = f"{self.m}x{self.m}", f"{self.rows}x{self.depth}x{self.columns}"
@@ -121,11 +113,10 @@ class Winograd(Scheme):
         return 2 * TAPS**2 * pairs * maps.images * math.prod(maps.output_size)
 
     def blocks(self) -> Blocks:
-        rows, depth = self.extents()
-        counts = map(
-            ceil_div, (rows, depth, self.maps.outputs), (self.rows, self.depth, self.columns)
+        sizes = *self.extents(), self.maps.outputs
+        return Blocks(
+            self.maps.groups, *map(ceil_div, sizes, (self.rows, self.depth, self.columns))
         )
-        return Blocks(self.maps.groups, *counts)
 
     def sizes(self) -> Sizes:
         return Sizes(*(plane * self.n**2 for plane in self.planes()))
@@ -167,19 +158,14 @@ class Winograd(Scheme):
         return self.maps.groups * count * (vectors * each + starts)
 
     def spread_tile(
-        self,
-        k: Builder,
-        source: Source,
-        matrix: Matrix,
-        group: Index,
-        tile: Index,
-        channels: Span,
-        size: Pair,
-        padding: Pair,
-        store: Store,
+        self, k: Builder, side: Side, source: Source, at: At, tile: Index, span: Span, store: Store
     ) -> None:
-        """Transforms one tile of a map, which is 0 outside its `size`."""
-        grid = _grid(self.maps, self.m)
+        """Transforms one tile's `span` of channels: of the input for A, or of dy for B."""
+        maps, grid = self.maps, self.maps.grid(self.m)
+        if side == "a":
+            matrix, size, padding = transforms(self.m).bt, maps.input_size, maps.padding
+        else:
+            matrix, size, padding = transposed(transforms(self.m).at), maps.output_size, (0, 0)
         image, *corner = unflatten(tile, grid)
 
         def load(r: int, s: Index, c: Index, lanes: Lanes) -> Val:
@@ -192,28 +178,24 @@ class Winograd(Scheme):
                     inside = minimum(maximum(i, 0), size[axis] - 1)
                     keep, i = k.index(inside).eq(i).where(keep, 0), inside
                 place.append(i)
-            value = source.load(k, Site([group, image, *place, c], 4, lanes))
+            value = source.load(k, Site([at.batch, image, *place, c], 4, lanes))
             return (value.bits(INT32) & keep).bits(self.dtype)
 
-        transform_tile(k, matrix, self.dtype, channels, load, store)
+        transform_tile(k, matrix, span, load, store)
 
     def spread_inputs(
         self, k: Builder, source: Source, at: At, tiles: Span, inputs: Span, a: Ptr, pitch: int
     ) -> None:
         """Stages the input's tiles, `pitch` apart in each plane of A."""
-        own, maps, matrix = tiles.piece(*at.piece), self.maps, transforms(self.m).bt
+        own, plane = tiles.piece(*at.piece), self.planes().a
         with k.loop(own.count) as n:
             tile = own.start + n
-            store = self.into_a(a + (tile - tiles.start) * pitch, inputs)
-            self.spread_tile(
-                k, source, matrix, at.batch, tile, inputs, maps.input_size, maps.padding, store
-            )
+            line = a + (tile - tiles.start) * pitch
 
-    def into_a(self, line: Ptr, channels: Span) -> Store:
-        plane = self.planes().a
-        return lambda r, s, c, x: (
-            line + (r * self.n * plane + c - channels.start) + s * plane
-        ).store(x)
+            def store(r: Index, s: int, c: Index, value: Val) -> None:
+                (line + (r * self.n * plane + c - inputs.start) + s * plane).store(value)
+
+            self.spread_tile(k, "a", source, at, tile, inputs, store)
 
     def into_b(self, b: Ptr, term: Index, columns: Span) -> Store:
         plane, nr = self.planes().b, self.nr
@@ -238,14 +220,10 @@ class Winograd(Scheme):
         def store(r: Index, s: int, column: Index, value: Val) -> None:
             (result + (r * side * pitch + column) + s * pitch).store(value)
 
-        transform_tile(k, matrix, self.dtype, Span(0, columns.count, columns.known), load, store)
+        transform_tile(k, matrix, Span(0, columns.count, columns.known), load, store)
         return lambda r, s, site: [
             (result + ((r * side + s) * pitch + site.index[4] - columns.start)).load(site.lanes)
         ]
-
-
-def _grid(maps: Maps, m: int) -> tuple[int, int, int]:
-    return maps.images, ceil_div(maps.output_size[0], m), ceil_div(maps.output_size[1], m)
 
 
 class Forward(Winograd):
@@ -255,7 +233,7 @@ class Forward(Winograd):
         return self.tiles, self.maps.inputs
 
     def a_strides(self) -> tuple[int, int]:
-        return round_up(self.depth, _LINE), 1
+        return round_up(self.depth, LINE), 1
 
     def cycles(self) -> Cycles:
         maps = self.maps
@@ -277,8 +255,8 @@ class Forward(Winograd):
         _, inputs, outputs = self.spans(at)
         lanes, pitch = k.target.lanes(self.dtype), self.width
         # A line's worth of input channels is copied first, in whatever order reads the filter best.
-        copy = k.scratch(_LINE * TAPS**2 * pitch, self.dtype)
-        with inputs.piece(*at.piece).chunks(k, _LINE) as chunk:
+        copy = k.scratch(LINE * TAPS**2 * pitch, self.dtype)
+        with inputs.piece(*at.piece).chunks(k, LINE) as chunk:
 
             def place(r: Index, s: Index, i: Index, o: Index) -> Ptr:
                 return copy + (((i * TAPS + r) * TAPS + s) * pitch + o - outputs.start)
@@ -290,21 +268,19 @@ class Forward(Winograd):
             box = [Span(at.batch, 1), Span(0, TAPS), Span(0, TAPS), chunk, outputs]
             sweep(k, box, _ORDER, lanes, fetch, contiguous_axis(source.reads, 4))
             with k.loop(chunk.count) as i:
-                transform_tile(
-                    k,
-                    transforms(self.m).g,
-                    self.dtype,
-                    outputs,
-                    lambda r, s, o, _: place(r, s, i, o).load(Lanes.full(lanes)),
-                    self.into_b(b, chunk.start - inputs.start + i, outputs),
-                )
+
+                def load(r: int, s: Index, o: Index, _: Lanes) -> Val:
+                    return place(r, s, i, o).load(Lanes.full(lanes))
+
+                store = self.into_b(b, chunk.start - inputs.start + i, outputs)
+                transform_tile(k, transforms(self.m).g, outputs, load, store)
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
         (tiles, _, outputs), group = self.spans(at), Span(at.batch, 1)
         sink.open(k, [group, *[Span(0, 1)] * 3, outputs], _ORDER, part)
         with k.loop(tiles.count) as t:
             read = self.gather_row(k, transforms(self.m).at, c, t, outputs)
-            image, *corner = unflatten(tiles.start + t, _grid(self.maps, self.m))
+            image, *corner = unflatten(tiles.start + t, self.maps.grid(self.m))
             rows, columns = map(Span.block, corner, (self.m, self.m), self.maps.output_size)
 
             def results(site: Site) -> list[Val]:
@@ -320,7 +296,7 @@ class FilterGradient(Winograd):
         return self.maps.inputs, self.tiles
 
     def a_strides(self) -> tuple[int, int]:
-        return 1, (ceil_div(self.rows, _LINE) | 1) * _LINE
+        return 1, (ceil_div(self.rows, LINE) | 1) * LINE
 
     def cycles(self) -> Cycles:
         maps = self.maps
@@ -340,17 +316,8 @@ class FilterGradient(Winograd):
         own = tiles.piece(*at.piece)
         with k.loop(own.count) as n:
             t = own.start - tiles.start + n
-            self.spread_tile(
-                k,
-                source,
-                transposed(transforms(self.m).at),
-                at.batch,
-                tiles.start + t,
-                outputs,
-                self.maps.output_size,
-                (0, 0),
-                self.into_b(b, t, outputs),
-            )
+            store = self.into_b(b, t, outputs)
+            self.spread_tile(k, "b", source, at, tiles.start + t, outputs, store)
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
         (inputs, _, outputs), taps = self.spans(at), Span(0, TAPS)

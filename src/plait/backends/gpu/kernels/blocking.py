@@ -131,9 +131,8 @@ def _depthwise(product: Product, tile: Tile) -> Blocking:
     """The longer of its rows and its sums runs down the tile, and the other has blocks of 1."""
     loops = product.loops
     rows, sums = (Side.of(loops.sizes, axes, is_flat=True) for axes in (loops.rows, loops.sums))
-    columns = (
-        Side.of(loops.sizes, [loops.column]).cut(8, tile.columns, _DEPTHWISE_OVERHEAD).trusted()
-    )
+    columns = Side.of(loops.sizes, [loops.column])
+    columns = columns.cut(8, tile.columns, _DEPTHWISE_OVERHEAD).trusted()
     height = tile.rows * tile.columns // columns.block
     if rows.length >= sums.length:
         rows, sums = replace(rows, block=height), replace(sums, is_fixed=True)

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from plait.backends.gpu.chips import Chip
+from plait.backends.steps import KernelCall
 from plait.backends.symbols import Symbol
 from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
 from plait.core.errors import Unsupported
@@ -69,7 +70,7 @@ class Val(Symbol):
         dtype = self.dtype if dtype is None else dtype
         return self.k.value(template.format(*operands), dtype, shape)
 
-    def _binary(self, sign: str, other: Operand) -> Val:
+    def binary(self, sign: str, other: Operand) -> Val:
         if sign == "/" and self.dtype == FLOAT32:  # The plain one is an approximation.
             return self.apply("tl.div_rn({}, {})", other)
         if sign in ("//", "%") and isinstance(other, Size) and self.dtype == INT32:
@@ -193,22 +194,18 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Launch:
-    """`detail` is for `Plan.explain`. `tables` are the contents of storages that it looks up."""
+class Launch(KernelCall):
+    """A call of a GPU kernel. Triton's word for its items is *programs*."""
 
     kernel: Kernel
-    programs: int
     pointers: tuple[Pointer, ...]
     integers: tuple[int, ...]
     writes: frozenset[Storage]
-    tables: tuple[tuple[Storage, bytes], ...]
-    detail: str
-    flops: int = 0
-    losers = None  # Rules choose its algorithm, so there are no estimates to compare.
+    tables: tuple[tuple[Storage, bytes], ...]  # The constants that it looks up, by storage.
 
     @property
-    def items(self) -> int:
-        return self.programs
+    def programs(self) -> int:
+        return self.items
 
     def storages(self) -> list[Storage]:
         return list(dict.fromkeys(pointer.storage for pointer in self.pointers))
@@ -340,7 +337,6 @@ def launch(
     emit: Callable[[Builder], None],
     programs: int,
     detail: str,
-    *,
     warps: int = 4,
     stages: int = 1,
     registers: int | None = None,
@@ -357,4 +353,4 @@ def launch(
     types += [_signature_name(k.index_type)] * len(integers)
     kernel = Kernel(name, source, tuple(types), warps, stages, registers)
     writes, tables = frozenset(k.writes), tuple(k.tables)
-    return Launch(kernel, programs, pointers, integers, writes, tables, detail)
+    return Launch(kernel, pointers, integers, writes, tables, items=programs, detail=detail)

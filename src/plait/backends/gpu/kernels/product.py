@@ -32,6 +32,8 @@ from plait.core.layout import Shape
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Tensor
 
+_Places = tuple[Place, Place, Place]  # A program's batch, rows and columns.
+
 
 def _in_loop_axes(loops: Contraction, a: Fragment) -> Fragment:
     """With padding, its first position lies before its first element."""
@@ -70,14 +72,14 @@ class _ProductKernel:
         counts = cut.batch.count(k), k.size(cut.splits), cut.rows.count(k), cut.columns.count(k)
         batch, split, row, column = unflatten(k.program, counts)
         shared, rows = cut.batch.at(k, batch), cut.rows.at(k, row, down)
-        columns = cut.columns.at(k, column, 1 - down)
-        site = self._site(self._shape(cut.rows.block, cut.columns.block), shared, rows, columns)
+        places = shared, rows, cut.columns.at(k, column, 1 - down)
+        site = self._site(self._shape(cut.rows.block, cut.columns.block), *places)
         site = replace(self._within(k, site, self.sink.output.shape), part=split)
         reads = self.sink.fetch(k, site) if cut.tile.reads_early else []
-        total = self._sum(k, split, shared, rows, columns)
+        total = self._sum(k, split, places)
         self.sink.drain(k, site, [total, *reads], row, down)
 
-    def _sum(self, k: Builder, split: Index, shared: Place, rows: Place, columns: Place) -> Val:
+    def _sum(self, k: Builder, split: Index, places: _Places) -> Val:
         cut, unit, is_depthwise = self.blocking, self.unit, self.product.loops.is_depthwise
         height = max(cut.rows.block, cut.sums.block) if is_depthwise else cut.rows.block
         is_unrolled = cut.sums.block == 1 and cut.sums.blocks <= UNROLLED
@@ -95,14 +97,13 @@ class _ProductKernel:
             with k.loop(length, unroll=4 if is_depthwise else 1) as step:
                 block = first + number * run + step
                 take = self._depthwise_step if is_depthwise else self._step
-                total.value = take(k, block, total.value, shared, rows, columns)
+                total.value = take(k, block, total.value, places)
             if is_long:
                 outer.value += total.value
         return outer.value.reduced("sum", 0) if height > cut.rows.block else outer.value
 
-    def _depthwise_step(
-        self, k: Builder, block: Index, total: Val, shared: Place, rows: Place, columns: Place
-    ) -> Val:
+    def _depthwise_step(self, k: Builder, block: Index, total: Val, places: _Places) -> Val:
+        shared, rows, columns = places
         (_, a, b, _), sums = self.product, self.blocking.sums.at(k, block, 0)
         site = self._site(total.shape, shared, rows, sums, columns)
         x = self._operand(k, self._inside_a(k, site), a)
@@ -110,9 +111,8 @@ class _ProductKernel:
         w = site.masked(w, 0) if self.blocking.sums.block > 1 else w
         return total + x * w if total.dtype == INT32 else x.fma(w, total)
 
-    def _step(
-        self, k: Builder, block: Index, total: Val, shared: Place, rows: Place, columns: Place
-    ) -> Val:
+    def _step(self, k: Builder, block: Index, total: Val, places: _Places) -> Val:
+        shared, rows, columns = places
         (_, a, b, _), cut, down = self.product, self.blocking, self._down
         across, below = (cut.sums.at(k, block, axis) for axis in (1 - down, down))
         of_a = self._site(self._shape(cut.rows.block, cut.sums.block), shared, rows, across)
@@ -135,9 +135,8 @@ class _ProductKernel:
         loops = self.product.loops
         for size, offset, weights in filter(loops.is_padded, loops.coordinates):
             k.fits(abs(offset) + sum(weight * loops.sizes[axis] for axis, weight in weights))
-            indices, factors = zip(
-                *((site.index[a], k.argument(w)) for a, w in weights), strict=True
-            )
+            indices = [site.index[axis] for axis, _ in weights]
+            factors = [k.argument(weight) for _, weight in weights]
             place = k.index(k.argument(offset) + dot(indices, factors))
             site = site.limited(place.is_within(k.argument(size)))
         return site
@@ -169,14 +168,8 @@ def product_launches(chip: Chip, product: Product, mode: str, channel: int | Non
     program = _ProductKernel(product, unit, cut, Sink.of(made, cut.rows.blocks))
     blocks = "x".join(str(side.block) for side in (cut.rows, cut.sums, cut.columns))
     how = "depthwise" if loops.is_depthwise else f"product on {unit.precision or unit.dtype.name}"
-    first = launch(
-        chip,
-        program.emit,
-        cut.tiles * cut.splits,
-        f"{how}, tiles of {blocks}",
-        warps=cut.tile.warps,
-        stages=cut.tile.stages,
-        registers=cut.tile.registers,
-    )
+    detail, tile = f"{how}, tiles of {blocks}", cut.tile
+    options = tile.warps, tile.stages, tile.registers
+    first = launch(chip, program.emit, cut.tiles * cut.splits, detail, *options)
     terms = math.prod(map(max, b.shape, output.shape))
     return [replace(first, flops=2 * terms), *after]

@@ -89,9 +89,8 @@ def _moments(x: Val, site: Site, axis: int) -> Iterator[Val]:
         back, total = exponent.bits(FLOAT32).cast(FLOAT64), x.reduced("sum", axis)
         pivot = total * (x.like(1.0) / count)
     else:
-        pivot = (x * (1 / site.shape[axis])).reduced("sum", axis) * (
-            x.like(site.shape[axis]) / count
-        )
+        total = (x * (1 / site.shape[axis])).reduced("sum", axis)
+        pivot = total * (x.like(site.shape[axis]) / count)
     steps = site.masked(x - pivot, 0.0)
     yield count
     yield from (value.cast(FLOAT64) * back for value in (pivot, steps.reduced("sum", axis)))

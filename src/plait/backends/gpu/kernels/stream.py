@@ -48,9 +48,7 @@ def _tiling(output: Outlet, order: Order, volume: int) -> _Partition:
     across = [axis for axis in others if axis not in alike]
     # A transposition needs whole cache lines on both sides.
     ends = (moving_axes(t.strides)[-1:] for t in output.tensors if t.is_streamed)
-    turned = next(
-        (end[0] for end in ends if end and end[0] in across and shape[end[0]] >= 32), None
-    )
+    turned = next((a for end in ends for a in end if a in across and shape[a] >= 32), None)
     rows = Side.of(shape, sorted(across, key=lambda a: a == turned), is_flat=turned is None)
     along = output.reduces(inner) and shape[inner] > 1
     widest = volume if not across or along else 32 if turned is not None else _WIDEST
@@ -58,9 +56,8 @@ def _tiling(output: Outlet, order: Order, volume: int) -> _Partition:
     height = volume // columns.block
     # Few tile sizes make few kernels, so a short side is not cut closely.
     rows = replace(rows, block=1 if not rows.axes else min(height, _roomy(rows.length)))
-    columns = replace(
-        columns, block=columns.block if across else min(volume, _roomy(columns.length))
-    )
+    if not across:
+        columns = replace(columns, block=min(volume, _roomy(columns.length)))
     return _Partition(Side.of(shape, [] if along else alike), rows, columns, int(along))
 
 
@@ -120,11 +117,7 @@ def stream(
 
     programs = outer.blocks * sides[1 - reduced].blocks * parts
     detail = f"{detail}, tiles of {tile[0]}x{tile[1]}"
-    return [launch(chip, emit, programs, detail, warps=_warps(math.prod(tile)))]
-
-
-def _warps(volume: int) -> int:
-    return 8 if volume > 2048 else 4
+    return [launch(chip, emit, programs, detail, warps=8 if math.prod(tile) > 2048 else 4)]
 
 
 def elementwise(
@@ -207,9 +200,5 @@ def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: 
     if name != "moments":
         return list(tile_state(name, state[0].value, site, 0))
     count, _, total, squares = (field.value for field in state)
-    return [
-        (count - 1.0).reduced("sum", 0),
-        pivot,
-        total.reduced("sum", 0),
-        squares.reduced("sum", 0),
-    ]
+    count, total, squares = (x.reduced("sum", 0) for x in (count - 1.0, total, squares))
+    return [count, pivot, total, squares]

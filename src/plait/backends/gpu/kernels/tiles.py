@@ -73,7 +73,7 @@ class Side:
     def blocks(self) -> int:
         return math.prod(self.sizes) // self.length * ceil_div(self.length, self.block)
 
-    def cut(self, least: int, most: int, overhead: float = 16) -> Side:
+    def cut(self, least: int, most: int, overhead: float) -> Side:
         """With the block that wastes least, if each costs `overhead` positions more."""
         blocks = [1 << n for n in range(least.bit_length() - 1, max(most, least).bit_length())]
         best = min(blocks, key=lambda b: round_up(self.length, b) * (1 + overhead / b))
