@@ -1,4 +1,4 @@
-"""Products as nests of loops, in which the coordinates of A are sums of indices."""
+"""Products C = A B as nested loops. Each coordinate of A is a weighted sum of loop indices."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Contraction:
 
 
 class Product(NamedTuple):
-    """A has its own axes; B and the output have those of the loops."""
+    """A contraction with its tensors. A keeps its own axes; B and the output have one per loop."""
 
     loops: Contraction
     a: Fragment

@@ -93,7 +93,7 @@ class Problem:
 
 
 def problems_of(task: Task) -> tuple[list[Problem], Fragment, Fragment]:
-    """The products of a pass, the operand that their windows slide over, and the other."""
+    """A pass's products, then the operand that their windows slide over, then the other one."""
     op, (a, b), made = task.op, task.operands, task.epilogue.shape
     assert isinstance(op, ConvPass)
     if isinstance(op, Conv):
@@ -113,7 +113,7 @@ def forward(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Problem:
 
 
 def data_gradient(geometry: Geometry, x: Shape, w: Shape, y: Shape) -> Iterator[Problem]:
-    """Positions of x a stride apart meet the same taps, and form one product."""
+    """Positions of x a stride apart meet the same taps. Each such *phase* is one product."""
 
     def phases(axis: Taps, size: int) -> Iterator[Taps]:
         stride, taps = axis.stride, range(axis.taps)[::-1]

@@ -32,7 +32,7 @@ class _Filled:
 
 @dataclass(frozen=True)
 class Outlet:
-    """An epilogue on its way into calls, with the fields of its reduction if it has one."""
+    """A task's epilogue while it is lowered. `fields` hold its reduction's partial results."""
 
     fragment: Fragment
     reducers: tuple[str, ...] = ()
@@ -80,7 +80,7 @@ class Outlet:
         return self.through(change, shape), list(map(change, others))
 
     def claim(self, parts: int) -> list[Tensor]:
-        """The fields for a kernel that fills `parts` further parts of them."""
+        """Makes room for `parts` more partial results, and returns the fields from there on."""
         if not self.fields:
             return []
         first = self.fields[0]
@@ -97,7 +97,7 @@ class Outlet:
         return [f.window(shape, [f.strides[axis] for axis in kept]) for f in self.fields]
 
     def split(self, count: int, dtype: DType) -> tuple[Outlet, Parts]:
-        """Where the parts of a split sum go before they are added up and come here."""
+        """An outlet that only stores the `count` parts of a split sum, and the parts' tensor."""
         shape, size = self.shape, math.prod(self.shape)
         strides = dense_strides(shape, order_of(leading_strides(self.fragment)))
         parts = Parts(Storage(count * size * dtype.itemsize), shape, dtype, strides, 0, size)

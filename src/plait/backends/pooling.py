@@ -22,7 +22,7 @@ _SHORT_SUM = 64
 
 @dataclass(frozen=True)
 class Pooler:
-    """Computes an operator on maps. It is part of a CPU kernel, so its repr decides its code."""
+    """Computes an operator on maps. Its repr is part of a CPU kernel's key in the caches."""
 
     op: pool.OnMaps
     windows: Sliding | Tabled

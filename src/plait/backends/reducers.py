@@ -1,7 +1,7 @@
 """The arithmetic of reductions.
 
-A reducer adds a short run of values in registers, turns those into a state of float64 fields,
-and merges states. So rounding errors do not grow with the length of a reduction.
+A reducer adds a short run of values in registers, turns the registers into a *state* of float64
+*fields*, and merges states. So rounding errors do not grow with the length of a reduction.
 """
 
 import math
@@ -59,7 +59,7 @@ def _larger(a: S, b: S) -> S:
 
 
 class Moments(Reducer):
-    """Keeps (count, pivot, sum of x - pivot, sum of its squares), with a real value as pivot."""
+    """Keeps (count, pivot, sum of x - pivot, sum of its squares). The pivot lies among the data."""
 
     empty = (0.0, 0.0, 0.0, 0.0)
 

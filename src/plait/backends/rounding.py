@@ -1,4 +1,4 @@
-"""Conversions of 16-bit floats in integer operations, for where no instruction serves."""
+"""Conversions of 16-bit floats in integer operations, for targets that lack an instruction."""
 
 from plait.backends.symbols import S
 from plait.core.dtypes import FLOAT32, FLOAT64, UINT16, UINT32

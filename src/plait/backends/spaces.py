@@ -1,4 +1,4 @@
-"""Showing a task's tensors in the index space of a kernel."""
+"""Viewing a task's tensors with one axis for each loop of a kernel."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def reindexing(sizes: Shape, axes: Sequence[Affine]) -> tuple[Change, Shape]:
 
 
 def memory_order(fragment: Fragment) -> Order:
-    """The axes from outermost to innermost. Those that do not move come first."""
+    """The axes from outermost to innermost. Axes of stride 0 come first."""
     strides = leading_strides(fragment)
     return tuple(sorted(range(len(strides)), key=lambda a: (strides[a] != 0, -abs(strides[a]))))
 
@@ -51,7 +51,7 @@ def leading_strides(fragment: Fragment) -> Strides:
 
 
 def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) -> list[list[int]]:
-    """`axes`, in runs that every tensor walks as one."""
+    """`axes`, grouped into runs that could be one axis, with one stride, in every tensor."""
     runs: list[list[int]] = []
     for axis in axes:
         if runs and all(t.strides[runs[-1][-1]] == t.strides[axis] * shape[axis] for t in tensors):

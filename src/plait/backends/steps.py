@@ -33,7 +33,7 @@ C = TypeVar("C", bound=KernelCall)
 
 @dataclass(frozen=True)
 class ProgramStep(Generic[C]):
-    """A kernel call, or with no call a host node, and the task that it belongs to."""
+    """One kernel call of a task. If `call` is None, the task runs in Python."""
 
     task: Task
     call: C | None
@@ -55,7 +55,7 @@ class ProgramStep(Generic[C]):
         return sum(sizes.values())
 
     def storages(self) -> Iterator[Storage]:
-        """Those that it touches, apart from the plan's inputs and outputs."""
+        """The storages that the step touches, apart from the plan's inputs and outputs."""
         every = (t.storage for f in self.task.fragments() for t in (*f.reads, *f.stores))
         used = self.call.storages() if self.call else every
         return (storage for storage in used if storage is not None and storage.slot is None)
@@ -78,7 +78,7 @@ def timing() -> Iterator[Times]:
 
 
 def run_timed(steps: Iterable[tuple[ProgramStep[Any], Callable[[], float | None]]]) -> None:
-    """Each function runs its step to the end. It returns the seconds, if it has a better clock."""
+    """Times each step's function. One with a better clock returns the seconds itself."""
     times, token = _times.get(), _times.set(None)
     assert times is not None
     try:
@@ -95,7 +95,7 @@ def described(
 ) -> Iterator[str]:
     """One numbered line for each step, and below it any algorithms that lost.
 
-    The fixed steps depend on state alone.
+    The `fixed` steps depend on state alone, so they run only when state has changed.
     """
     every = [*((step, ", when state changes") for step in fixed), *((step, "") for step in steps)]
     for n, (step, when) in enumerate(every, 1):

@@ -23,7 +23,7 @@ def _operator(sign: str, neutral: int | None = None) -> Callable[[S, float | S],
 
 
 class Symbol(ABC):
-    """Its arithmetic is neither reordered nor contracted: a kernel's bits follow from its text."""
+    """A run-time value. Compilers may not reorder or fuse its arithmetic, so its bits are fixed."""
 
     dtype: DType
 

@@ -22,7 +22,7 @@ class Carried(Protocol[S]):
 
 
 class Cursor(Protocol[S]):
-    """The positions that a kernel works on at once, and what each back end does its own way.
+    """The positions that a kernel works on at once: a vector on the CPU, or a tile on a GPU.
 
     A CPU kernel branches around a position outside its tensor, and a GPU kernel masks it.
     """
@@ -37,26 +37,26 @@ class Cursor(Protocol[S]):
         """A size or stride, which the kernel may take as an argument."""
 
     def fits(self, *numbers: int) -> None:
-        """Indices must be able to hold these."""
+        """Makes the kernel's index type wide enough for these numbers."""
 
     def is_within(self, index: S, size: int) -> S: ...
 
     def variable(self, number: float, dtype: DType) -> Carried[S]: ...
 
     def read(self, operand: int = 0) -> S:
-        """The task's operand here. Outside the limits it is arbitrary, until it is `masked`."""
+        """The task's operand at the cursor. Outside the limits it is arbitrary until `masked`."""
 
     def masked(self, x: S, other: float) -> S: ...
 
     def moved(
         self, index: Sequence[int | S], *limits: Sequence[S]
     ) -> AbstractContextManager[Cursor[S]]:
-        """A cursor at `index`, for a block that only counts where each axis's `limits` hold."""
+        """A cursor at `index`. What the `with` block reads is valid only where `limits` hold."""
 
     def loops(self, counts: Sequence[int]) -> AbstractContextManager[Sequence[int | S]]: ...
 
     def starts(self, mixes: Sequence[Sequence[Mix]]) -> Sequence[S]:
-        """Where this position's mix starts, from a table for each axis of the map."""
+        """For each axis of the map, the first position that the cursor's `Mix` takes in."""
 
     def weighted(
         self, mixes: Sequence[Sequence[Mix]], dtype: DType
@@ -65,7 +65,7 @@ class Cursor(Protocol[S]):
 
 
 class Met(NamedTuple, Generic[S]):
-    """A member or a holder. `taps` is the element's place in the window, and `number` names it."""
+    """A member or a holder. `taps` and `number` both say where in the window the element is."""
 
     at: Cursor[S]
     taps: Sequence[int | S]

@@ -23,16 +23,16 @@ from plait.graph.schedule import Schedule
 from plait.graph.tasks import Task
 from plait.graph.tensors import Storage, Tensor
 
-_LARGE = 1 << 19
+_LARGE = 1 << 19  # Elements.
 
 
 def _steps(
     schedule: Schedule, target: Target
 ) -> tuple[list[ProgramStep[Call]], list[ProgramStep[Call]]]:
-    """Those that depend on state alone, and those of every run."""
+    """The steps that depend on state alone, and the steps of every run."""
     fixed, steps, backwards = list[ProgramStep[Call]](), list[ProgramStep[Call]](), True
     for task in schedule.tasks:
-        # Large tasks take turns in direction, so each starts on what the last left in cache.
+        # Large tasks run forwards and backwards in turn, so each starts on data still in cache.
         backwards ^= any(math.prod(part.shape) >= _LARGE for part in task.fragments())
         if isinstance(task.op, Host):
             steps.append(ProgramStep(task, None))
@@ -48,7 +48,7 @@ def _steps(
 
 
 class Program:
-    """Work on state alone goes into memory of its own, which is the tensor after the outputs."""
+    """The fixed steps store their results in one extra tensor, which follows the outputs."""
 
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
         self.settings = settings
@@ -88,9 +88,9 @@ class Program:
         return parts
 
     def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
-        """Runs on memory that matches the schedule. `refresh` first redoes the work on state."""
+        """Runs on memory that matches the schedule. `refresh` first runs the fixed steps."""
         parts = self._fixed_parts + self._parts if refresh else self._parts
-        if not self._guards and is_timing() is None:  # An eager call would feel the rest.
+        if not self._guards and is_timing() is None:  # Spares an eager call the ExitStack.
             for part in parts:
                 part.run(workspace, tensors)
             return
@@ -105,7 +105,7 @@ class Program:
             run_timed([(s, partial(self._parts_of([s])[0].run, workspace, tensors)) for s in steps])
 
     def _locate(self, storage: Storage | None, amount: int) -> tuple[int, int]:
-        """A position in the frame, and what to add to the address there."""
+        """Which of the `RunWords` holds the base address, and what to add to that address."""
         if storage is None:
             return RunWords.ZERO, amount
         if storage.slot is not None:

@@ -8,7 +8,7 @@ PROCESSORS = 128
 
 @dataclass(frozen=True)
 class Chip:
-    """`name` is such as "sm_90" or "gfx942". `shared_bytes` is what one program may use."""
+    """A kind of GPU, such as "sm_90" or "gfx942". `shared_bytes` is what one program may use."""
 
     name: str
     shared_bytes: int

@@ -32,13 +32,13 @@ class Variant(NamedTuple):
 
     @staticmethod
     def of(launch: Launch, addresses: Iterable[int] | None = None) -> Variant:
-        """Without the `addresses` of its pointers, it is for storages that are aligned."""
+        """Without the pointers' `addresses`, it assumes that every storage starts aligned."""
         places = enumerate((p.offset for p in launch.pointers) if addresses is None else addresses)
         return Variant(launch.kernel, tuple(n for n, place in places if place % _ALIGNMENT))
 
 
 def function_of(kernel: Kernel) -> Any:
-    """As Triton's compiler, or its interpreter, takes it."""
+    """The kernel as a Triton function, for the compiler or the interpreter."""
     triton, source = require("triton", "gpu"), kernel.source
     names = {"tl": triton.language, "__name__": __name__}
     # Triton reads a function's text through `inspect`, which looks in this cache.
@@ -75,7 +75,7 @@ def compiled(variant: Variant, chip: Chip) -> Any:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """In Python 3.11, one inside `ast.parse` can let another thread in, and spoil the parse."""
+    """In Python 3.11, a garbage collection in `ast.parse` can switch threads, which spoils it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,8 +1,8 @@
 """One GPU: its memory and its streams. PyTorch supplies the memory, and computes nothing.
 
-All of Plait's work on a GPU goes through one stream of its own. That waits for the caller's current
-stream before a call, and makes it wait afterwards. Under Triton's interpreter, the same code runs
-on host memory and on `torch.cpu`'s streams, which do nothing.
+All of Plait's kernels on a GPU go through one CUDA stream of its own. That stream waits for the
+caller's current stream before a call, and the caller's waits for it afterwards. Under Triton's
+interpreter, the same code runs on host memory and on `torch.cpu`'s streams, which do nothing.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Gpu(Accelerator):
         return DriverRunner(self.torch, driver, self.chip, handles[0]), made
 
     def selected(self) -> AbstractContextManager[Any]:
-        """Makes it this thread's current device."""
+        """Makes this GPU the calling thread's current device."""
         chosen: AbstractContextManager[Any] = self.torch.cuda.device(self.number)
         return chosen
 
@@ -81,7 +81,7 @@ class Gpu(Accelerator):
         self._await(self.computing)
 
     def handed_over(self, function: Callable[[], object]) -> Callable[[], None]:
-        """For another thread to call as if it were this one, and to wait for the GPU's part."""
+        """Wraps `function` so that another thread runs it on this thread's stream, and waits."""
         with self.selected():
             stream = self.streams.current_stream()
 
@@ -93,7 +93,7 @@ class Gpu(Accelerator):
         return call
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that are free, or held by PyTorch for reuse; and all there are."""
+        """The available bytes, counting those that PyTorch holds for reuse, and the total."""
         cuda, n = self.torch.cuda, self.number
         free, total = cuda.mem_get_info(n)
         return free + cuda.memory_reserved(n) - cuda.memory_allocated(n), total
@@ -114,7 +114,7 @@ class Gpu(Accelerator):
             ) from None
 
     def _pinned(self, nbytes: int) -> Any:
-        """PyTorch reuses it only once the copies that it was given to have ended."""
+        """Page-locked host memory. PyTorch reuses it only once the copies that use it end."""
         return self.torch.empty(nbytes, dtype=self.torch.uint8, device="cpu", pin_memory=True)
 
     def _share(self, memory: Any, stream: Any) -> None:
@@ -154,7 +154,7 @@ class Gpu(Accelerator):
             self._send(source, into, keep_gaps)
 
     def uploaded(self, source: Array, strides: Strides) -> DeviceArray:
-        """A new copy. It goes up beside the kernels that are running, and waits for none."""
+        """A new copy on the GPU. The upload overlaps with running kernels and waits for none."""
         with self.selected(), self.streams.stream(self._uploading):
             self._send(source, made := self._new(source.shape, source.dtype, strides, "an array"))
             self._share(made.region.memory, self.computing)
@@ -209,7 +209,7 @@ class Gpu(Accelerator):
         return self.region_of(memory).window(offset, tuple(tensor.shape), dtype, tensor.stride())
 
     def aligned(self, room: DeviceArray) -> DeviceArray:
-        """From its first cache line on, as memory that may be viewed as any type."""
+        """`room` from its first whole cache line on, so that it may be viewed as any type."""
         skipped = -room.region.address % CACHE_LINE
         if room.region.memory.data_ptr() % CACHE_LINE:
             return self.imported(room.region.bytes()[skipped:])

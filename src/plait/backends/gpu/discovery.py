@@ -24,7 +24,7 @@ def _packages() -> tuple[Any, Any]:
 
 
 def count() -> int:
-    """0 also where the packages are missing."""
+    """The number of GPUs, which is 0 if PyTorch or Triton is missing."""
     if not all(importlib.util.find_spec(name) for name in ("triton", "torch")):
         return 0
     torch, triton = _packages()
@@ -32,12 +32,12 @@ def count() -> int:
 
 
 def uuids() -> dict[str, str]:
-    """Of every GPU that this process can see, by its name; but none until it has opened one."""
+    """The UUID of each visible GPU, by name. It is empty until this process has opened a GPU."""
     return _uuids.copy()
 
 
 def gpu(number: int | None) -> Gpu:
-    """Without a number, each rank on a host takes the next of those that it can see."""
+    """Without a number, each rank on a host takes the next of the visible GPUs."""
     with _opening:
         if number is None:
             return _own(launcher.rank_on_this_host(), os.getpid())

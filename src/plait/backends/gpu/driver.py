@@ -65,7 +65,7 @@ class _HipNode(ctypes.Structure):
 
 
 class Driver:
-    """CUDA's. Its device must be the calling thread's current one."""
+    """CUDA's driver. Its device must be the calling thread's current one."""
 
     _prefix = "cu"
     _node: type[ctypes.Structure] = _CudaNode
@@ -117,7 +117,7 @@ class Driver:
     def graph(
         self, calls: Sequence[DriverCall | int], after: Sequence[Sequence[int]], stream: int
     ) -> Callable[[], None]:
-        """What launches them all at once. Each waits for those that `after` lists for it.
+        """A function that launches all calls at once. Call n waits for those in `after[n]`.
 
         An integer is an event to record.
         """

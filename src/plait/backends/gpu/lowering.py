@@ -29,6 +29,7 @@ _MANY_POSITIONS = 1024
 
 
 def _staged(chip: Chip, w: Fragment) -> tuple[Fragment, list[Launch]]:
+    """The filter with its channels innermost, and the launches that copy it if it needs any."""
     if stored_type(w) is None or memory_order(w)[-1] < 2:
         return w, []
     (given,) = w.reads

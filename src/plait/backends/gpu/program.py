@@ -71,7 +71,7 @@ def _end_of_results(steps: Sequence[ProgramStep[Launch]], results: Sequence[Tens
 
 
 class Program:
-    """Making one needs no GPU."""
+    """A schedule's launches and the layout of their memory. Making one needs no GPU."""
 
     def __init__(self, schedule: Schedule, chip: Chip) -> None:
         self.chip, self._tensors = chip, schedule.tensors
@@ -105,7 +105,7 @@ class Program:
         return RunMemory(gpu, arrays, self._place)
 
     def run(self, frame: RunMemory, collect: Callable[[], None], *, refresh: bool = False) -> None:
-        """`refresh` first redoes the work on state.
+        """Queues the launches. `refresh` first runs the fixed steps, which depend on state alone.
 
         `collect` is called once the launches that fill the results are queued. In a training step
         that is before the backward pass, during which the host can then prepare the next step.

@@ -20,7 +20,7 @@ _KERNELS = 4096
 
 
 class BoundLaunch(NamedTuple):
-    """A launch, and for each of its pointers an array and the bytes after that's first element."""
+    """A launch, and for each pointer an array and a byte offset from the array's first element."""
 
     launch: Launch
     places: Sequence[tuple[DeviceArray, int]]
@@ -29,7 +29,7 @@ class BoundLaunch(NamedTuple):
 class Runner(ABC):
     @abstractmethod
     def prepare(self, launches: Iterable[Launch]) -> None:
-        """Does what would otherwise hold up their first run."""
+        """Compiles and loads the launches' kernels, so that their first run need not."""
 
     @abstractmethod
     def launch(self, bound: BoundLaunch) -> None: ...
@@ -38,11 +38,11 @@ class Runner(ABC):
     def graph(
         self, every: Sequence[BoundLaunch], after: Sequence[Sequence[int]]
     ) -> Callable[[], None]:
-        """What launches them all. Each waits only for those that `after` lists for it."""
+        """A function that starts every launch. Launch n waits only for those in `after[n]`."""
 
     @abstractmethod
     def timed(self, bound: BoundLaunch) -> float | None:
-        """Runs it to its end. Returns the seconds by the GPU's own clock, if there is one."""
+        """Runs the launch to its end, and returns the seconds by the GPU's clock if it has one."""
 
 
 class DriverRunner(Runner):
@@ -80,7 +80,7 @@ class DriverRunner(Runner):
         """In a graph, the GPU does not wait for the host between the events."""
         start, end = (self._torch.cuda.Event(enable_timing=True) for _ in range(2))
         for event in start, end:
-            event.record()  # Only that makes it.
+            event.record()  # PyTorch creates an event only when it is first recorded.
         calls = [start.cuda_event, self._call(bound), end.cuda_event]
         self._driver.graph(calls, [[], [0], [1]], self._stream)()
         self._torch.cuda.current_stream().synchronize()

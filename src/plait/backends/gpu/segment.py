@@ -45,7 +45,7 @@ class RunMemory:
         )
 
     def span(self, storage: Storage) -> tuple[int, int]:
-        """Its lowest address, and the one after its highest."""
+        """The storage's lowest address, and the one after its highest."""
         array, start = self._at(storage, 0)
         first = array.region.address
         if storage.slot is None:
@@ -77,7 +77,7 @@ def waits(steps: Sequence[ProgramStep[Launch]], frame: RunMemory) -> list[list[i
         np.int64,
     ).reshape(-1, 4)
     owner, low, high, filler = uses.T
-    found, ancestors = [], list[int]()  # Each of those is a set of launches, as bits.
+    found, ancestors = [], list[int]()  # A launch's ancestors are a set of launches, as bits.
     for n in range(len(steps)):
         first, end = np.searchsorted(owner, [n, n + 1])
         own, earlier = (slice(first, end), None), slice(first)

@@ -51,7 +51,7 @@ def _gathered(group: Transport, text: str) -> list[str]:
 
 
 def _refuse_a_shared_gpu(gpu: Gpu, group: Transport) -> None:
-    """NCCL would too, unless NCCL_HOSTID makes it take the ranks for those of different hosts."""
+    """NCCL refuses two ranks on one GPU too, unless NCCL_HOSTID puts them on different hosts."""
     uuid = discovery.uuids().get(gpu.name)
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname()
     own = f"{uuid} {hashlib.sha256(os.fsencode(host)).hexdigest()}" if uuid else ""
@@ -65,7 +65,7 @@ def _refuse_a_shared_gpu(gpu: Gpu, group: Transport) -> None:
 
 
 def _store(distributed: Any, group: Transport) -> Callable[..., Any]:
-    """Opens where the ranks meet. The first serves it, on loopback unless they span hosts."""
+    """Makes the opener of the store where ranks meet. Rank 0 serves it, on loopback if it can."""
     hosts = _gathered(group, socket.gethostname())
     is_local = len(set(hosts)) == 1
     host, serving, port = "127.0.0.1" if is_local else hosts[0], {}, 0
@@ -171,7 +171,7 @@ class _Link:
 
 
 class DeviceTransfer:
-    """Started when it is made. The arrays are dense."""
+    """One exchange of dense arrays among a group's GPUs. It starts when it is made."""
 
     def __init__(
         self, gpu: Gpu, group: Transport, title: str, sends: Messages, receives: Messages
@@ -194,7 +194,7 @@ class DeviceTransfer:
             self._work = self._link.start(title, self._arriving, self._leaving, incoming, outgoing)
 
     def wait(self) -> None:
-        """The kernels that are queued go on meanwhile."""
+        """Blocks the host until the data has arrived. Queued kernels go on meanwhile."""
         if self._work is None:
             return
         gpu = self._gpu

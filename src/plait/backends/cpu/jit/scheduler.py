@@ -22,7 +22,7 @@ WORDS_PER_LINE = 8
 
 
 class RunWords(IntEnum):
-    """The words that describe one run. The addresses of its tensors follow them."""
+    """The words that describe one run: its *frame*. The addresses of its tensors follow them."""
 
     TABLE = 0
     TEAM = 1  # 0 runs everything on the caller's thread.
@@ -225,7 +225,7 @@ class _TeamState:
             self._pthread(Shared.UNLOCK, Shared.MUTEX)
 
     def wake(self) -> None:
-        """Follows a change of state. A sleeper counts itself before its last look at the state."""
+        """Wakes the sleepers after a change. None is missed: each counts itself, then looks."""
         with self.k.when(self.read(Shared.SLEEPERS) > 0):
             self._pthread(Shared.LOCK, Shared.MUTEX)
             self._pthread(Shared.BROADCAST, Shared.CONDITION)

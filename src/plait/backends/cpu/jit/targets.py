@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """One table of sizes. It alone, with the shapes, fixes the order of every sum.
+    """The table of sizes for one instruction set. With the shapes, it fixes the order of every sum.
 
     Cache sizes are typical ones, not this machine's, so that all machines of a target agree.
     """

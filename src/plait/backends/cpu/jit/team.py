@@ -88,7 +88,7 @@ class Segment:
             self._enter(self._frame(shared, workspace, tensors), 0, None)
 
     def _frame(self, team: int, workspace: int, tensors: Sequence[int]) -> bytes:
-        """The words that `Frame` names."""
+        """The run's words, in the order of `RunWords`."""
         return array.array("Q", (self._address, team, 0, workspace, *tensors)).tobytes()
 
 
@@ -121,7 +121,7 @@ class _Team:
         while self._size < threads:
             self._words[Shared.SPINS] = _SPINS if threads <= usable_processors() else _CROWDED_SPINS
             code = compiler.load(Worker(), host_machine(), cache)
-            # Counted first: after an interrupt a missing worker is harmless, but twins are not.
+            # Counted first: an interrupt may skip a worker's number, but must never repeat one.
             self._size += 1
             worker = threading.Thread(
                 target=self._serve, args=(code, self._size - 1), name="plait-worker", daemon=True

@@ -52,13 +52,13 @@ class Site:
 
 @dataclass(frozen=True)
 class Access:
-    """A tensor whose address is argument `arg`. Positions have a first value there instead."""
+    """A tensor whose address is argument `arg`."""
 
     arg: int
     dtype: DType
     strides: tuple[Dim, ...]
     part_stride: Dim = 0
-    is_positions: bool = False
+    is_positions: bool = False  # Whether it has no memory: an element is `arg` plus its offset.
     is_far: bool = False  # Whether it is streamed from beyond the nearest caches.
 
     def _locate(self, k: Builder, site: Site) -> tuple[Index, Index]:
@@ -86,7 +86,7 @@ class Access:
 
 
 def contiguous_axis(accesses: Sequence[Access], axis: int) -> int | None:
-    """If vectors along `axis` must gather or scatter, the axis along which their elements run."""
+    """The stride-1 axis of the first tensor that vectors along `axis` must gather or scatter."""
     for access in accesses:
         if access.strides[axis] not in (0, 1) and 1 in access.strides and not access.is_positions:
             return access.strides.index(1)

@@ -58,7 +58,7 @@ class Arguments:
         return Partials(reducers, tuple(map(self.access, fields)))
 
     def sink(self, output: Outlet, parts: int) -> Sink:
-        """For a call whose items fill `parts` further parts of the output's fields."""
+        """The sink of a call whose items make `parts` partial results, if the output reduces."""
         source = self.source(output.fragment)
         stores = tuple(map(self.access, output.fragment.stores))
         fields = output.claim(parts)

@@ -55,7 +55,7 @@ def _ways(
         ways["vectors across groups"] = direct(problem, x, b, GROUP)
     if can_mirror:
         # The data gradient's product has the same filter, and its vectors run along the inputs.
-        # It pads dy with zeros, which would turn an inf that no window meets into NaN.
+        # It is not strict: it pads dy with zeros, and 0 * inf is NaN even where no window meets.
         if is_strict or set(geometry.stride) != {1}:
             ways["vectors across inputs"] = "math is strict" if is_strict else "needs stride 1"
         else:

@@ -23,7 +23,8 @@ TILE_CYCLES = 16  # Entering and leaving a tile's loops.
 ACCUMULATOR_CYCLES = 1.5  # Zeroing one vector of a tile, and adding it to C.
 LOOP_START_STEPS = 0.5  # Starting the sum's innermost loop, in steps of that loop.
 
-# Staging and draining. A *run* is a stretch of neighbouring elements.
+# Staging (copying an operand into blocks) and draining (storing a block of results).
+# A *run* is a stretch of neighbouring elements.
 VECTOR_CYCLES = 1  # Copying one vector of a run.
 GATHER_CYCLES = 1  # Copying one element, where a vector must be put together lane by lane.
 RUN_CYCLES = 4  # The addresses and the loop of one run.

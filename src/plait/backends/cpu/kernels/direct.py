@@ -46,7 +46,7 @@ _ROWS, _DEPTHS = (12, 24, 48, 96, 192, 384, 768), (64, 144, 288, 576)
 
 @dataclass(frozen=True)
 class Nest(Contraction):
-    """Among rows and among sums, blocks take the axes listed last whole.
+    """A contraction with its tensors' layouts. A block fills the last axes of rows and sums first.
 
     The orders list the axes as they lie in memory: A's own, and the loop axes of B and of C.
     """

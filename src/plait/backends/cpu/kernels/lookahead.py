@@ -1,7 +1,7 @@
 """Fetching what a product stages or drains next, while it multiplies.
 
-Staging and draining wait for memory and the multiplying does not use it, so without this their
-times would add up.
+Staging and draining wait for main memory, while multiplying leaves it idle. Prefetching lets the
+two overlap.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from plait.core.dtypes import UINT8
 from plait.core.layout import ceil_div, dense_strides, order_of
 from plait.graph.tensors import Tensor
 
-# Smaller tensors are near enough already.
+# Smaller tensors are likely to be in a cache already.
 _LEAST_BYTES = 1 << 20
-# More than this between two tiles would stall the multiplying.
+# Fetching more cache lines than this between two tiles would stall the multiplying.
 _MOST_LINES = 48
 
 BlockAxis = Literal["row", "sum"]
@@ -39,8 +39,8 @@ class Walked:
 
 
 def is_worth_fetching(t: Tensor) -> bool:
-    is_dense = t.strides == dense_strides(t.shape, order_of(t.strides))
-    return is_dense and t.is_streamed and t.nbytes >= _LEAST_BYTES
+    is_far = t.is_streamed and t.nbytes >= _LEAST_BYTES
+    return is_far and t.strides == dense_strides(t.shape, order_of(t.strides))
 
 
 class Lookahead:

@@ -50,7 +50,7 @@ class _Sums:
 def lrn_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ChannelSums)
     arguments, (x,) = Arguments(), task.operands
-    # A map is one long row where it can be, so that it has only one tail.
+    # A map's axes are joined where possible, so that only its last vector is partly empty.
     spatial = joinable_runs([*output.tensors, *x.reads], x.shape, range(2, len(x.shape)))
     shape, joined = joining(x.shape, [[0], [1], *spatial])
     x, output = x.through(joined, shape), output.through(joined, shape)

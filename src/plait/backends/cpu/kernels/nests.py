@@ -38,7 +38,7 @@ Ways: TypeAlias = dict[str, Candidate | str]
 
 
 def cheapest_calls(ways: Ways, in_detail: Callable[[], Ways] | None = None) -> list[Call]:
-    """`in_detail` gives the ways for `Plan.explain`, if it shows more than planning works out."""
+    """The cheapest way's calls. `in_detail` prices more ways, but only for `Plan.explain`."""
     choice, a, b, output = _ranked(ways)[0][1]
     if choice is None:
         return zero_calls(output, INT32 if a.dtype in BYTES else a.dtype)

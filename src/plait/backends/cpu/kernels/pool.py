@@ -98,7 +98,7 @@ class _Pooled:
 def pool_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
     arguments, pooler = Arguments(), Pooler.of(task)
     producer = _Pooled(pooler, tuple(map(arguments.source, task.operands)))
-    # The others read about one element for each that they make.
+    # The other operators read about one element for each that they make.
     reads_many = isinstance(task.op, MaxPool | AvgPool | AdaptiveMaxPool | Resample)
     reads = pooler.windows.longest(pooler.adjoint) if reads_many else 1
     order = channels_last(len(output.shape))

@@ -1,5 +1,8 @@
 """The outline that all products share: stage blocks of A and B, multiply them, drain C.
 
+To *stage* a block is to copy it into the layout that the multiplying reads. To *drain* one is to
+run the task's epilogue on it, which stores the results.
+
 A scheme says what the blocks are. This module decides, by estimated cycles, whether an operand
 is staged by every item that needs it or once for all, and whether a long sum is split.
 """
@@ -156,7 +159,7 @@ def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
 def choices(
     scheme: Scheme, b_is_fixed: bool = False, cost: Cycles | None = None
 ) -> Iterator[Choice]:
-    """A fixed B is the same from run to run, so staging it for all items is done only once."""
+    """Each way to share operands and split the sum. A fixed B is staged once for all runs."""
     n, cost, l2 = scheme.blocks(), cost or scheme.cycles(), scheme.target.l2_bytes
     a, b, c = (size * scheme.dtype.itemsize for size in scheme.sizes())
     tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
@@ -232,7 +235,7 @@ class StagingKernel:
 
 @dataclass(frozen=True)
 class ProductKernel:
-    """An item makes `run` blocks of C. An operand is a source, or the argument with it staged."""
+    """An item makes `run` blocks of C. An integer operand is the argument that holds it staged."""
 
     scheme: Scheme
     a: Source | int
@@ -276,7 +279,7 @@ class ProductKernel:
 def _walked(
     choice: Choice, arguments: Arguments, a: Fragment, b: Fragment, c: Fragment
 ) -> tuple[Walked, ...]:
-    """The tensors that are cut along one kind of axis only, so that blocks follow their memory."""
+    """The tensors to prefetch: those cut along one kind of axis, whose blocks lie in a row."""
     n, found = choice.scheme.blocks(), list[Walked]()
 
     def walk(tensors: Iterable[Tensor], axis: BlockAxis, blocks: int, *, is_operand: bool) -> None:

@@ -17,7 +17,7 @@ from plait.backends.reducers import REDUCERS, RUN, Reducer
 from plait.backends.symbols import is_constant
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 
-_LONG_FORMULA = 60
+_LONG_FORMULA = 60  # In the units of `Formula.cost`.
 _AHEAD = 512  # Elements.
 
 Results: TypeAlias = Callable[[Site], Sequence[Val]]
@@ -83,8 +83,8 @@ class Sink:
         across = contiguous_axis([*self.source.reads, *self.stores], order[-1])
         width = k.target.sweep_lanes(dtype) if across is None else k.target.lanes(dtype)
         if self.partials is None:
-            # A long formula is a chain of dependent instructions; more chains at once hide it. It
-            # also fills the processor's window, so that the next loads would start too late.
+            # A long formula is a chain of dependent instructions, so it gets several vectors at
+            # once. It also keeps the processor from loading ahead, so its tensors are prefetched.
             is_long = self.source.formula.cost > _LONG_FORMULA and across is None
             if is_long and box[order[-1]].counts is None:
                 width = 4 * k.target.lanes(dtype)
@@ -129,7 +129,7 @@ class _ShortRuns:
             if inside and math.prod(max(c) if c else RUN for c in counts) > RUN:
                 break
             inside.insert(0, axis)
-        # With no axis to run along, the vectors' own stands in, whole.
+        # If no reduced axis is longer than 1, the vectors' axis stands in and is not cut.
         cut = inside[0] if inside else along
         with positions(k, box, [axis for axis in order[:-1] if axis not in inside]) as index:
             with box[cut].chunks(k, RUN) if inside else nullcontext(box[cut]) as chunk:

@@ -1,4 +1,4 @@
-"""The kernel that visits each position once: elementwise work, reductions and window operators."""
+"""*Streams*: kernels that visit each position once, for elementwise work, reductions and pools."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ def elementwise_calls(
 ) -> list[Call]:
     """A stream whose sizes and strides are arguments, so that a new shape compiles nothing.
 
-    Axes that every tensor walks as one are joined first. `producer` is given `parts` so joined.
+    Axes are first joined where every tensor allows it. `producer` gets `parts` with the new axes.
     """
     output, joined = output.joined(*parts)
     arguments = Arguments(dynamic=output.shape != (1,))

@@ -71,7 +71,7 @@ def transforms(m: int) -> Transforms:
 
 
 def apply(matrix: Matrix, values: Sequence[Val]) -> list[Val]:
-    """matrix @ values. The lines of a point and of its negative share their even and odd halves."""
+    """matrix @ values. A point's row or column shares work with that of the point's negative."""
     columns, values = list(transposed(matrix)), list(values)
     for n in range(1, len(columns) - 1, 2):
         if halves := _halves(columns[n], columns[n + 1]):

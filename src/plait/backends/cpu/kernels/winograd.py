@@ -97,7 +97,7 @@ class Winograd(Scheme):
         """The steps in a staged plane of A from row to row, and from term to term."""
 
     def planes(self) -> Sizes:
-        """The distance between two points' matrices: an odd number of lines, to spread them."""
+        """The size of one point's matrix. An odd number of lines spreads them over the cache."""
         row, term = self.a_strides()
         a = max(self.rows * row, self.depth * term)
         sizes = a, self.depth * self.width, self.rows * self.width
@@ -114,9 +114,8 @@ class Winograd(Scheme):
 
     def blocks(self) -> Blocks:
         sizes = *self.extents(), self.maps.outputs
-        return Blocks(
-            self.maps.groups, *map(ceil_div, sizes, (self.rows, self.depth, self.columns))
-        )
+        counts = map(ceil_div, sizes, (self.rows, self.depth, self.columns))
+        return Blocks(self.maps.groups, *counts)
 
     def sizes(self) -> Sizes:
         return Sizes(*(plane * self.n**2 for plane in self.planes()))

@@ -1,4 +1,4 @@
-"""How a product is cut into programs, and what multiplies in them. Only shapes decide it."""
+"""How a product is cut into programs, and in which type they multiply. Nothing is timed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ VECTOR = 4
 _SMALL, _LARGE = 64, 128
 # The bytes of each row that one step of a sum reads: a whole cache line.
 _STEP_BYTES = 128
-# A sum can give a further program for each this many terms, if it is split.
+# Splitting a sum is expected to give one program for this many terms.
 _SPLIT_TERMS = 2048
 # An epilogue that reads more whole tensors than this leaves no registers for a large tile.
 _MOST_STREAMS = 3
@@ -36,7 +36,7 @@ _SHARING_REGISTERS = 128
 
 
 def stored_type(operand: Fragment) -> DType | None:
-    """Its type in memory, if it is one tensor that is at most widened."""
+    """The operand's type in memory, if its formula only reads one tensor and perhaps widens it."""
     steps = operand.formula.steps
     is_widened = [step.op for step in steps] == ["input", "cast"] and steps[0].dtype in HALVES
     is_plain = len(steps) == 1 or (is_widened and operand.dtype == FLOAT32)
@@ -44,7 +44,7 @@ def stored_type(operand: Fragment) -> DType | None:
 
 
 class Unit(NamedTuple):
-    """What multiplies: the type of its operands, and for float32 whether it is "ieee" or "tf32"."""
+    """A product's arithmetic. `precision` is "ieee" or "tf32", or empty for 16-bit operands."""
 
     dtype: DType
     precision: str
@@ -100,7 +100,7 @@ class Blocking:
         return ceil_div(self.sums.blocks, self.steps)
 
     def split(self, terms: int) -> Blocking:
-        """Enough parts to keep a GPU busy. Each step adds `terms` to a sum."""
+        """Splits the sum into enough parts to keep a GPU busy. One step adds `terms` terms."""
         blocks = self.sums.blocks
         wanted = min(self.tile.busy // self.tiles, blocks // _PART)
         steps = min(ceil_div(blocks, max(wanted, 1)), _RUN * _RUNS // terms)
@@ -158,7 +158,7 @@ def tile_for(product: Product, unit: Unit, chip: Chip) -> Tile:
         return small
     if columns <= _SMALL or (streams > 1 and small.is_turned):
         return small._replace(rows=_LARGE)
-    # Under the limit, the epilogue's inputs or a second sum would spill.
+    # With registers capped, the epilogue's inputs or an integer product's extra sum would spill.
     registers = None if streams or unit.result == INT32 else _SHARING_REGISTERS
     return small._replace(rows=_LARGE, columns=_LARGE, warps=8, registers=registers)
 

@@ -183,7 +183,7 @@ class Pointer(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """`types` are Triton's names for those of its parameters: pointers, then integers."""
+    """`types` has Triton's name for each parameter's type. Pointers come before integers."""
 
     name: str
     source: str
@@ -218,7 +218,7 @@ class Builder:
         self.writes: set[Storage] = set()
         self._pointers: dict[Pointer, str] = {}
         self._integers: dict[str, int] = {}
-        # Each line has the name of the value that it only defines, if that is all it does.
+        # Pairs of a defined name and a line. With no name, the line has an effect and must stay.
         self._head, self._body = list[tuple[str, str]](), list[tuple[str, str]]()
         self._known: list[dict[str, Val]] = [{}]  # What has been computed, in each open loop.
         self._sizes: dict[Hashable, Size] = {}
@@ -226,7 +226,7 @@ class Builder:
         self.program = self.value("tl.program_id(0)", INT32, ()).cast(index_type)
 
     def finished(self, name: str) -> tuple[str, tuple[Pointer, ...], tuple[int, ...]]:
-        """The source and its arguments. What is unused goes, so that more kernels are equal."""
+        """The source and its arguments. Unused ones are dropped, so that more kernels are equal."""
         used, lines = set[str](), list[str]()
         for defined, text in reversed(self._head + self._body):
             if not defined or defined in used:
@@ -276,7 +276,7 @@ class Builder:
         return self.value(f"tl.arange(0, {count})[{spread}]", INT32, shape).cast(self.index_type)
 
     def fits(self, *numbers: int) -> None:
-        """Indices must be able to hold these."""
+        """Makes the kernel's index type wide enough for these numbers."""
         self.reach = max(self.reach, *map(abs, numbers))
 
     def size(self, number: int, key: Hashable = None, *, aligned: bool = False) -> Index:
@@ -293,7 +293,7 @@ class Builder:
         return self.integer(number, key, factor)
 
     def integer(self, number: int, key: Hashable, factor: int = 1) -> Size:
-        """An argument that is no index, and so does not decide their type."""
+        """An argument that is no index, and so never forces 64-bit indices."""
         if key is None or (key, number) not in self._sizes:
             name, made = self._name("n"), Size(self, self.index_type, (), self._name("t"), number)
             self._integers[name] = number // factor

@@ -36,7 +36,7 @@ _Places = tuple[Place, Place, Place]  # A program's batch, rows and columns.
 
 
 def _in_loop_axes(loops: Contraction, a: Fragment) -> Fragment:
-    """With padding, its first position lies before its first element."""
+    """A with one axis for each loop. Padding puts its first position before its first element."""
     reindex = reindexer(loops.sizes, [(c.offset, dict(c.weights)) for c in loops.coordinates])
 
     def change(old: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def _in_loop_axes(loops: Contraction, a: Fragment) -> Fragment:
 
 @dataclass(frozen=True)
 class _ProductKernel:
-    """All of the product is in the axes of its loops. A may have more channels than B or C."""
+    """Here A too has one axis for each loop. If A was padded, it has more channels than B or C."""
 
     product: Product
     unit: Unit
@@ -122,7 +122,7 @@ class _ProductKernel:
         return self._multiply(k, *((w, x) if down else (x, w)), total)
 
     def _multiply(self, k: Builder, left: Val, right: Val, total: Val) -> Val:
-        if k.chip.is_interpreted and self.unit.dtype in HALVES:  # It has no bfloat16 arithmetic.
+        if k.chip.is_interpreted and self.unit.dtype in HALVES:  # No bfloat16 arithmetic there.
             left, right = convert(left, FLOAT32), convert(right, FLOAT32)
         if total.dtype == INT32:
             return total + k.value(f"tl.dot({left}, {right})", FLOAT32, total.shape).cast(INT32)
@@ -131,7 +131,7 @@ class _ProductKernel:
         return k.value(text, total.dtype, total.shape)
 
     def _inside_a(self, k: Builder, site: Site) -> Site:
-        """Padding is outside its limits."""
+        """The site, with limits that leave out A's padding."""
         loops = self.product.loops
         for size, offset, weights in filter(loops.is_padded, loops.coordinates):
             k.fits(abs(offset) + sum(weight * loops.sizes[axis] for axis, weight in weights))
@@ -142,7 +142,7 @@ class _ProductKernel:
         return site
 
     def _within(self, k: Builder, site: Site, shape: Shape) -> Site:
-        """The channels that only A has are outside its limits."""
+        """The site, with limits that leave out the channels that only a padded A has."""
         sizes = zip(site.index, shape, self.product.loops.sizes, strict=True)
         return site.limited(*(k.index(i) < own for i, own, most in sizes if 1 < own < most))
 

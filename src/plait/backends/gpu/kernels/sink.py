@@ -26,9 +26,9 @@ class Sink:
         return Sink(output, output.claim(parts), parts == 1)
 
     def fetch(self, k: Builder, site: Site) -> list[Val]:
-        """What the epilogue reads, for a kernel to put after its results.
+        """Loads the epilogue's reads early, so that they arrive while the kernel works.
 
-        Asked for early, it arrives while the kernel works.
+        The kernel then passes them to `drain` after its own results.
         """
         return [load(k, site, tensor) for tensor in self.output.fragment.reads]
 
@@ -59,7 +59,7 @@ class Sink:
 
 
 def tile_state(reducer: str, x: Val, site: Site, axis: int) -> Iterator[Val]:
-    """The fields of a reducer that has met one tile."""
+    """The fields of the reducer's state for one tile, reduced along `axis`."""
     if reducer == "sum":
         yield site.masked(x, 0.0).reduced("sum", axis)
     elif reducer == "max":

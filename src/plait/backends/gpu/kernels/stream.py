@@ -1,4 +1,4 @@
-"""The kernel that visits each position once: elementwise work, reductions and window operators."""
+"""*Streams*: kernels that visit each position once, for elementwise work, reductions and pools."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class _Partition(NamedTuple):
     outer: Side
     rows: Side
     columns: Side
-    reduced: int  # The axis of the tile.
+    reduced: int  # The axis of the tile that reductions go along: 0 for rows, 1 for columns.
 
 
 def _tiling(output: Outlet, order: Order, volume: int) -> _Partition:
@@ -149,7 +149,7 @@ def sum_of_parts(chip: Chip, output: Outlet, parts: Tensor, count: int) -> list[
 
 
 def _merging_tile(count: int, results: int) -> tuple[int, int, int]:
-    """Parts, results and warps. With many parts, the threads of a program share them out."""
+    """A tile's parts and results, and its warps. With many parts, the threads share them out."""
     if results == 1:
         return 256, 1, 4
     if count <= 8:

@@ -30,13 +30,13 @@ class FlatIndex(NamedTuple):
     flat: Index
 
     def is_walked_by(self, strides: Sequence[int]) -> bool:
-        """Whether an offset is that index times one stride, and so needs no division."""
+        """Whether an offset is `flat` times one stride, and so needs no division."""
         pairs = zip(self.axes, self.axes[1:], self.sizes[1:], strict=False)
         return all(strides[outer] == strides[inner] * size for outer, inner, size in pairs)
 
 
 class Place(NamedTuple):
-    """The indices of some axes, and conditions that hold where those are inside."""
+    """The indices of some axes. Its *limits* are conditions that hold inside the tensor."""
 
     indices: Mapping[int, Index]
     limits: tuple[Val, ...] = ()
@@ -47,9 +47,9 @@ class Place(NamedTuple):
 class Side:
     """Axes that are cut into blocks along one side of a tile.
 
-    A flat side runs through all its axes. Any other stays on one line of its last axis, so the
-    compiler can see that neighbours in the tile are neighbours in memory. It sees that in a flat
-    side too if that `is_fixed`, which compiles its sizes in.
+    A flat side counts through all its axes as one. In any other side, a block stays within one
+    line of the last axis, so the compiler can see that its positions are neighbours in memory.
+    `is_fixed` makes a flat side's sizes constants of the kernel, which has the same effect.
     """
 
     axes: tuple[int, ...]
@@ -66,7 +66,7 @@ class Side:
 
     @property
     def length(self) -> int:
-        """Of what one block is cut from."""
+        """The length of the line that is cut into blocks."""
         return math.prod(self.sizes if self.is_flat else self.sizes[-1:])
 
     @property
@@ -74,20 +74,20 @@ class Side:
         return math.prod(self.sizes) // self.length * ceil_div(self.length, self.block)
 
     def cut(self, least: int, most: int, overhead: float) -> Side:
-        """With the block that wastes least, if each costs `overhead` positions more."""
+        """The side with the cheapest block size, if each block costs `overhead` extra positions."""
         blocks = [1 << n for n in range(least.bit_length() - 1, max(most, least).bit_length())]
         best = min(blocks, key=lambda b: round_up(self.length, b) * (1 + overhead / b))
         return replace(self, block=best)
 
     def trusted(self) -> Side:
-        """Without its limit if no block needs one. Other lengths then get another kernel."""
+        """Drops the side's limit if all blocks are full. Other lengths then need another kernel."""
         return replace(self, is_whole=self.length % self.block == 0)
 
     def count(self, k: Builder) -> Index:
         return k.argument(self.blocks) if self.axes else 1
 
     def at(self, k: Builder, number: Index, axis: int = 0) -> Place:
-        """That block, along `axis` of the tile."""
+        """The positions of block `number`, along `axis` of the tile."""
         k.fits(math.prod(self.sizes), self.blocks)
         counts = [*(() if self.is_flat else self.sizes[:-1]), ceil_div(self.length, self.block)]
         *index, along = unflatten(number, [k.argument(n, (self, a)) for a, n in enumerate(counts)])
@@ -129,7 +129,7 @@ class Site:
         return replace(self.limited(*limits), index=index, runs=())
 
     def mask(self, shape: Shape | None = None) -> Val | None:
-        """Where all is inside, of what varies within `shape`."""
+        """Where all limits hold, ignoring any that do not broadcast to `shape`. None means all."""
         shape, mask = self.shape if shape is None else shape, None
         for limit in sorted(self.limits, key=_breadth):
             if np.broadcast_shapes(limit.shape, shape) == shape:
@@ -143,7 +143,7 @@ class Site:
 
 
 def _breadth(index: Index) -> tuple[bool, ...]:
-    """An order in which numbers come first, and then what varies along each side of a tile."""
+    """A sort key: scalars come first, and then indices by the sides of a tile that they vary on."""
     return () if isinstance(index, int) else tuple(size > 1 for size in index.shape)
 
 
@@ -176,7 +176,7 @@ def _offset(k: Builder, site: Site, tensor: Tensor) -> Val:
 
 
 def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
-    """With `whole`, all of the tile, and 0 outside. Otherwise, as little as is different."""
+    """With `whole`, the full tile with 0 outside. Otherwise a broadcast axis keeps length 1."""
     offset = _offset(k, site, tensor)
     if tensor.storage is None:
         k.fits(2 * tensor.offset, 2 * math.prod(tensor.shape))
