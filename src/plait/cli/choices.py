@@ -23,7 +23,7 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 _AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, "colour": 0.2}
 # A run cannot go on with another value of these.
 _FIXED = ("model", "weights", "size", "batch_size", "seed", "balance")
-_STEPS_FROM_SCRATCH, _STEPS_TO_TUNE = 1500, 200
+_FROM_SCRATCH, _TO_TUNE = (1500, 30), (200, 10)  # The steps to aim for, and the most epochs.
 
 
 @dataclass
@@ -47,16 +47,15 @@ class Choices:
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             flag = flag_of(name)
-            if name in ("model", "precision"):
-                options.choice(
-                    "train", flag, value, models.names() if name == "model" else PRECISIONS
-                )
+            if name == "model":
+                options.choice("train", flag, value, models.names())
+            elif name == "precision":
+                options.choice("train", flag, value, PRECISIONS)
             elif name in ("epochs", "batch_size", "patience"):
                 options.integer("train", flag, value, most=10**9)
             elif name == "size":
-                options.integer(
-                    "train", flag, max(options.integers("train", flag, value, 2)), most=MAX_SIDE
-                )
+                sides = options.integers("train", flag, value, 2)
+                options.integer("train", flag, max(sides), most=MAX_SIDE)
             elif name == "lr":
                 options.number("train", flag, value, least=0)
             elif name == "seed":
@@ -90,12 +89,10 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     # A small set gets small batches, so that an epoch has some steps.
     largest = min(task.largest_batch, 128 if side <= 64 and not given.weights else 32)
     batch_size = given.batch_size or min(max(1 << (count // 64).bit_length(), 8), largest)
-    steps = _STEPS_TO_TUNE if given.weights else _STEPS_FROM_SCRATCH
+    steps, most_epochs = _TO_TUNE if given.weights else _FROM_SCRATCH
     usual = Choices(
         model=model,
-        epochs=min(
-            max(ceil_div(steps, ceil_div(count, batch_size)), 5), 10 if given.weights else 30
-        ),
+        epochs=min(max(ceil_div(steps, ceil_div(count, batch_size)), 5), most_epochs),
         batch_size=batch_size,
         lr=5e-3 if model == "small" else 1e-4 if model in ("vgg16", "alexnet") else 1e-3,
         augment="none" if is_plain else "shrink,colour" if channels in (1, 3) else "shrink",
@@ -110,9 +107,8 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
 def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
     if not (saved := checkpoint.notes.get(COMMAND)):
         raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
-    if checkpoint.preprocessing.size == (
-        given.size and options.integers("train", "--size", given.size, 2)
-    ):
+    size = given.size and options.integers("train", "--size", given.size, 2)
+    if size == checkpoint.preprocessing.size:
         given = dataclasses.replace(given, size=None)
     for name, value in given.given().items():
         if name in _FIXED and value != saved[name]:

@@ -6,7 +6,7 @@ from plait import models
 from plait.cli.choices import Choices, completed
 from plait.cli.picture import write_predictions
 from plait.cli.train import DeviceOption, PrecisionOption, ReplaceOption, RunOption
-from plait.cli.training import Job, train_and_test
+from plait.cli.training import train_and_test
 from plait.core import seeding
 from plait.core.files import as_path, numbered
 from plait.core.notices import printable
@@ -25,16 +25,14 @@ def demo(
     device: DeviceOption = "cpu",
 ) -> None:
     """Train on the bundled Fashion-MNIST images, and draw some predictions."""
-    data, path = (
-        fashion_mnist_sample(),
-        as_path("demo", out) if out else numbered(Path("runs", "demo")),
-    )
+    data = fashion_mnist_sample()
+    path = as_path("demo", out) if out else numbered(Path("runs", "demo"))
     picture = OutputFile(path / "predictions.png", "demo", overwrite=overwrite)
     given = Choices("small", epochs=12, batch_size=100, precision=precision)
     chosen = completed(given, data, Classification)
     seeding.seed(chosen.seed)
     with RunFolder(path, overwrite=overwrite) as folder:
-        net = train_and_test(Job(models.create("small"), data, chosen), folder, device=device)
+        net = train_and_test(models.create("small"), data, chosen, folder, device)
     assert data.test is not None
     shown = data.test.take(slice(_SHOWN))
     guesses = net.predict(data.preprocessing(shown.images)).argmax(1)

@@ -15,10 +15,8 @@ def devices(
 ) -> None:
     """List the devices, with their kernel targets, threads and memory."""
     for device in runtime.devices():
-        memory = (
-            f"{format_bytes(device.available_bytes)} of {format_bytes(device.memory_bytes)} free"
-        )
+        memory = f"{format_bytes(device.available_bytes)} of {format_bytes(device.memory_bytes)}"
         units = "threads" if device.name == "cpu" else "multiprocessors"
-        line = f"{device.description}, {device.target}, {units}: {device.threads}, {memory}"
+        line = f"{device.description}, {device.target}, {units}: {device.threads}, {memory} free"
         line += f", reaches {' '.join(device.peers)}" * bool(device.peers)
         print(json.dumps(dataclasses.asdict(device)) if as_json else f"{device.name}  {line}")

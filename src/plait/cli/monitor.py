@@ -75,15 +75,11 @@ def monitor(
     token = os.environ.get("PLAIT_MONITOR_TOKEN") or secrets.token_urlsafe(18)
     names = [host, *(allow_host or ())]
     app = application(opened, token, names=names, is_public=not bound.is_loopback)
-    server = uvicorn.Server(
-        uvicorn.Config(app, log_level="error", lifespan="off", proxy_headers=False)
-    )
+    config = uvicorn.Config(app, log_level="error", lifespan="off", proxy_headers=False)
+    server = uvicorn.Server(config)
     shown = socket.gethostname() if bound.is_unspecified else f"[{host}]" if ":" in host else host
-    print(
-        f"monitor at http://{shown}:{port}/?token={quote(token)}",
-        file=sys.stderr if alongside else None,
-        flush=True,
-    )
+    url = f"http://{shown}:{port}/?token={quote(token)}"
+    print(f"monitor at {url}", file=sys.stderr if alongside else None, flush=True)
 
     def end_with_the_training() -> None:
         os.read(0, 1)
@@ -123,9 +119,8 @@ def report(
 ) -> None:
     """Write what the monitor shows as one HTML file that needs nothing else."""
     opened, path = open_runs(runs), out or runs[0] / "report.html"
-    file = OutputFile(
-        path, "report", overwrite=overwrite or page.is_report(as_path("report", path))
-    )
+    may_replace = overwrite or page.is_report(as_path("report", path))
+    file = OutputFile(path, "report", overwrite=may_replace)
     for run in opened:
         if not is_run(run.folder) and any(run.folder.iterdir()):
             raise DataError(f"{run.folder}: there is no log here; is it a run folder?")

@@ -71,15 +71,13 @@ def write_samples(file: OutputFile, data: Dataset) -> None:
     else:
         chosen = _of_each_class(np.asarray(train.labels))
     cells = []
-    for image, label in zip(
-        _visible(train.images[chosen], data), train.labels[chosen], strict=True
-    ):
+    images = _visible(train.images[chosen], data)
+    for image, label in zip(images, train.labels[chosen], strict=True):
         if not has_masks:
             # The font has Latin letters only, so the number tells other names apart.
             name = data.classes[label]
-            cells.append(
-                _Cell(image, [(name if name.isascii() else f"{label + 1}. {name}", _PLAIN)])
-            )
+            caption = name if name.isascii() else f"{label + 1}. {name}"
+            cells.append(_Cell(image, [(caption, _PLAIN)]))
             continue
         present = [n for n in np.unique(label).tolist() if n != data.ignore_index]
         mask = np.where(label == data.ignore_index, np.uint8(255), coloured(label))

@@ -11,7 +11,7 @@ import typer
 from plait import models, ops, optim
 from plait.backends.cpu import peaks, settings
 from plait.cli.reading import OverwriteOption
-from plait.cli.summary import blank_batch
+from plait.cli.summary import SideOption, blank_batch
 from plait.cli.train import DeviceOption
 from plait.core import options
 from plait.core.arrays import format_bytes
@@ -25,9 +25,7 @@ from plait.train.step.network import Network
 def profile(
     model: Annotated[str, typer.Argument(help=f"One of: {', '.join(models.names())}.")],
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 16,
-    size: Annotated[
-        int | None, typer.Option(help="Their side. By default the model's usual.")
-    ] = None,
+    size: SideOption = None,
     inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
     repeats: Annotated[int, typer.Option(help="Runs to take the median of.")] = 5,
     trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
@@ -45,9 +43,8 @@ def profile(
         planned = plan(network, *inputs, device=device)
     else:
         inputs.append(labels)
-        planned = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9), device=device).plan(
-            *inputs
-        )
+        net = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9), device=device)
+        planned = net.plan(*inputs)
     timings = timing.profile(planned, inputs, repeats)
     _print(timings, planned.workspace_bytes)
     if planned.device == "cpu":

@@ -1,9 +1,9 @@
 """The flags that say how to read a data set, which `train`, `evaluate` and `data` share."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
@@ -49,9 +49,8 @@ class Flags:
     """`options` are for the layout, `task` is the trainer's, and the others are for the pixels."""
 
     def __init__(self, who: str, given: dict[str, Any]) -> None:
-        self.alpha, self.channels, crop = (
-            given.pop(name) for name in ("alpha", "channels", "crop")
-        )
+        self.alpha, self.channels = given.pop("alpha"), given.pop("channels")
+        crop = given.pop("crop")
         self.crop = None if crop is None else _crop(who, crop)
         self.task = given["task"] if given["task"] in TASKS else None
         given["task"] = TASKS[self.task].reads_as if self.task else given["task"]
@@ -70,9 +69,8 @@ def _crop(who: str, text: str) -> bool | float:
 def size_from(who: str, text: str | None) -> int | tuple[int, int] | None:
     if text is None:
         return None
-    if not (
-        match := re.fullmatch(r"\s*(-?\d{1,9})(?:\s*[x\u00d7*,]\s*(\d{1,9}))?\s*", text.lower())
-    ):
+    match = re.fullmatch(r"\s*(-?\d{1,9})(?:\s*[x\u00d7*,]\s*(\d{1,9}))?\s*", text.lower())
+    if not match:
         raise InvalidArgument(f"{who}: --size is {text!r}; it must be such as 224, or 192x256")
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
@@ -85,16 +83,12 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         flags = Flags(command.__name__, {name: given.pop(name) for name in _FLAGS})
         command(**given, flags=flags)
 
-    own = [x for x in inspect.signature(command).parameters.values() if x.name != "flags"]
+    own = [x for x in signature(command).parameters.values() if x.name != "flags"]
     for name, (kind, value, text) in _FLAGS.items():
         option = typer.Option(metavar=value, help=text, rich_help_panel="Reading the data")
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-        own.append(
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-            )
-        )
-    run.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+        own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    run.__signature__ = Signature(own)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
     return run
 

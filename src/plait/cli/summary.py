@@ -21,6 +21,8 @@ from plait.models.registry import description_of
 from plait.train.step.network import Network
 from plait.train.storage.checkpoint import load_checkpoint
 
+SideOption = Annotated[int | None, typer.Option(help="Their side. By default the model's usual.")]
+
 
 def summary(
     model: Annotated[
@@ -28,9 +30,7 @@ def summary(
         typer.Argument(help=f"A run folder, a checkpoint, or one of: {', '.join(models.names())}."),
     ],
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 1,
-    size: Annotated[
-        int | None, typer.Option(help="Their side. By default the model's usual.")
-    ] = None,
+    size: SideOption = None,
     classes: Annotated[int | None, typer.Option(help="By default the model's usual.")] = None,
     precision: PrecisionOption = "float32",
 ) -> None:

@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,7 +15,7 @@ from plait.cli.data import DataArgument, loaded_for
 from plait.cli.monitor import monitoring
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.cli.resuming import data_to_resume, run_to_resume
-from plait.cli.training import Job, train_and_test
+from plait.cli.training import train_and_test
 from plait.core import launcher
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path, numbered
@@ -127,15 +127,13 @@ def train(
         else:
             made, dataset, chosen = _new_model(as_path("train", data), given, flags)
             task = flags.task
-        job = Job(made, dataset, chosen, task)
-        train_and_test(job, folder, save_every=save_every, device=device, mesh=mesh)
+        train_and_test(made, dataset, chosen, folder, device, task, save_every, mesh)
 
 
 def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
-    trained = (
-        None if given.weights is None else plait.load_pretrained(given.weights, model=given.model)
-    )
-    if trained:
+    trained = None
+    if given.weights is not None:
+        trained = plait.load_pretrained(given.weights, model=given.model)
         given.model = trained.name
     data = loaded_for("train", path, given.size, flags, trained)
     if len(data.classes) < 2:
@@ -143,7 +141,8 @@ def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dat
     chosen = choices.completed(given, data, TASKS[flags.task or usual_task(data.train.labels)])
     plait.seed(chosen.seed)
     channels, height, width = data.train.images.shape[1:]
+    size = height, width
     if trained:
-        return trained.model(data.classes, size=(height, width)), data, chosen
-    options: dict[str, Any] = {"classes": len(data.classes), "channels": channels}
-    return models.create(chosen.model, **options, size=(height, width)), data, chosen
+        return trained.model(data.classes, size=size), data, chosen
+    made = models.create(chosen.model, classes=len(data.classes), channels=channels, size=size)
+    return made, data, chosen

@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import plait
 from plait import dist, nn, optim
@@ -18,13 +17,6 @@ from plait.train.storage.settings import COMMAND
 from plait.train.tasks import TASKS, usual_task
 
 
-class Job(NamedTuple):
-    model: nn.Module
-    data: Dataset
-    chosen: Choices
-    task: str | None = None
-
-
 class _Heading(plait.Observer):
     """It waits for the run, whose splits may differ from those that were loaded."""
 
@@ -35,9 +27,8 @@ class _Heading(plait.Observer):
 
     def before_run(self, run: plait.Run) -> None:
         self.run, own, device = run, self._chosen, run.net.device
-        where = f", on {self._ranks} ranks" * (self._ranks > 1) + f", on {device}" * (
-            device != "cpu"
-        )
+        where = f", on {self._ranks} ranks" if self._ranks > 1 else ""
+        where += f", on {device}" if device != "cpu" else ""
         print(
             f"{report.brief(facts(run.data))}\n"
             f"training {own.model}{where}\n"
@@ -48,15 +39,16 @@ class _Heading(plait.Observer):
 
 
 def train_and_test(
-    job: Job,
+    model: nn.Module,
+    data: Dataset,
+    chosen: Choices,
     folder: plait.RunFolder,
-    *,
     device: str,
+    task: str | None = None,
     save_every: float = SAVE_EVERY,
     mesh: dist.Mesh | None = None,
 ) -> plait.Network:
     """Returns the network at its best checkpoint, whose test score it prints."""
-    model, data, chosen, task = job
     if chosen.freeze:
         if not chosen.weights:
             raise InvalidArgument("train: --freeze would keep random weights; give --weights too")

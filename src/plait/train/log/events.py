@@ -17,10 +17,9 @@ from typing import Any
 
 import psutil
 
-from plait.core.errors import DataError
 from plait.core.notices import notify
 from plait.train.log.machine import Gauges
-from plait.train.storage.run_folder import EVENTS
+from plait.train.storage.run_folder import EVENTS, writing_in
 
 FORMAT = 1
 _FLUSH_SECONDS, _FLUSHES_PER_SAMPLE = 1.0, 5
@@ -58,13 +57,11 @@ class Events:
 
     def __init__(self, folder: Path, *first: dict[str, Any]) -> None:
         self._path = folder / EVENTS
-        try:
+        with writing_in(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
             size = os.fstat(self._file).st_size
             self._is_torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
-        except OSError as error:
-            raise DataError(f"{folder}: cannot write there: {error.strerror or error}") from error
         self._waiting: deque[tuple[float, dict[str, Any]]] = deque((time.time(), x) for x in first)
         self._closing, self._has_failed, self._process = threading.Event(), False, os.getpid()
         self._flush()

@@ -34,12 +34,10 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
     leaves = layers - {name.rpartition(".")[0] for name in layers if name}
     rows: list[dict[str, Any]] = []
     row_of: dict[Value, int] = {}
-    inputs, counted = set(graph.inputs[: len(plan.inputs)]), set[State]()
+    inputs, counted = set(graph.inputs[: len(plan.inputs)]), set[Parameter]()
     forward = [node for node in graph.nodes if node.layer is not None and node.forward is None]
     forward = [n for n in forward if n.layer in parts or str(n.layer).split(".")[0] != "loss"]
-    weights: dict[Value, set[State]] = {
-        x: {s} for x, s in owned.items() if isinstance(s, Parameter)
-    }
+    weights = {x: {s} for x, s in owned.items() if isinstance(s, Parameter)}
     same: dict[Value, Value] = {}  # Marks and changes of axis order, which no layer has made.
     for node in graph.nodes:
         if node.layer is None and isinstance(node.op, View | Alias):
@@ -61,9 +59,8 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
             rows.append({"layer": node.layer, "name": node.layer, "kind": kind, "inputs": []})
         row, number = rows[-1], len(rows) - 1
         row["inputs"] = sorted({*row["inputs"], *sources} - {number})
-        row["parameters"] = row.get("parameters", 0) + sum(
-            math.prod(s.shape) for s in met - counted
-        )
+        new_parameters = sum(math.prod(s.shape) for s in met - counted)
+        row["parameters"] = row.get("parameters", 0) + new_parameters
         counted |= met
         if not row["kind"] and not isinstance(node.op, View | Alias):
             row["kind"] = "concat" if isinstance(node.op, Assemble) else node.label

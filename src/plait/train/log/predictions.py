@@ -9,15 +9,7 @@ from typing import Any
 from plait.core.arrays import Array
 from plait.train.log.pictures import picture
 from plait.train.tasks import TASKS, usual_task
-from plait.train.tasks.base import (
-    Confusion,
-    Pictures,
-    Restore,
-    Shown,
-    Task,
-    are_images,
-    side_by_side,
-)
+from plait.train.tasks.base import Pictures, Restore, Scores, Shown, Task, are_images, side_by_side
 
 _SIDE = 112
 # The confusion matrix has the classes that take part in the most mistakes.
@@ -52,19 +44,18 @@ class Predictions:
             self._task = TASKS[usual_task(target)](self._task, ignored)
         if self._pictures is None:
             is_picture = are_images(outputs) and target.shape == outputs.shape
-            self._pictures = (_Reconstructions if is_picture else self._task.pictures)(
-                self._restore
-            )
+            make = _Reconstructions if is_picture else self._task.pictures
+            self._pictures = make(self._restore)
         self._pictures.add(x, target, outputs)
 
-    def events(self, confusion: Confusion | None = None) -> Iterator[dict[str, Any]]:
-        """The `confusion` of a split's scores is exact, so it is preferred to the pictures' own."""
+    def events(self, scores: Scores | None = None) -> Iterator[dict[str, Any]]:
+        """The confusion matrix is that of the `scores` if any, since the pictures may sample."""
         if self._pictures is None or not isinstance(self._task, Task):
             return
         for name, gallery in self._pictures.galleries().items():
             images = [picture(own.image, _SIDE, own.caption, **own.marks) for own in gallery]
             yield {"kind": "images", "name": name, "images": images}
-        if pairs := confusion or self._pictures.confusion:
+        if pairs := (scores and scores.confusion) or self._pictures.confusion:
             mistakes: Counter[int] = Counter()
             totals: Counter[int] = Counter()
             for (true, guess), count in pairs.items():

@@ -22,7 +22,7 @@ from plait.train.step.fused import StepResult
 from plait.train.step.losses import ignored_by, is_cross_entropy
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
-from plait.train.tasks.base import Confusion
+from plait.train.tasks.base import Scores
 
 # The share of the time that each kind of closer look may take, and the least seconds between two.
 _SHARE, _PAUSE = 0.002, 2.0
@@ -69,7 +69,7 @@ class Recorder:
         self.step, self._plan, self._seconds = 0, 0, 0.0
         self._returned: float | None = None  # When the previous step did, if nothing came between.
         self._update: Update | None = None
-        self._layers, self._predictions = _Allowance("layers"), _Allowance("predictions")
+        self._layers, self.predictions = _Allowance("layers"), _Allowance("predictions")
 
     def begin(self, folder: Path, step: int, **about: Any) -> None:
         self.step = step
@@ -109,15 +109,10 @@ class Recorder:
         if plan and result.times is not None:
             with self._layers.spending():
                 self.add({"kind": "model", **layers_of(net, plan, result.times)})
-                self.add(
-                    {"kind": "statistics", "parameters": update.statistics() if update else []}
-                )
+                statistics = update.statistics() if update else []
+                self.add({"kind": "statistics", "parameters": statistics})
             self._layers.settle(max(seconds - self._seconds, 0))  # What the timing itself cost.
         self._seconds = seconds
-
-    @property
-    def wants_predictions(self) -> bool:
-        return self._predictions.is_due
 
     def after_batch(
         self, net: Network, x: Any, target: Any, outputs: Any, found: Predictions | None
@@ -132,10 +127,8 @@ class Recorder:
             host = to_array(array, "RunLog")
             return np.moveaxis(host, -1, 1) if is_last and has_channels and host.ndim > 2 else host
 
-        with self._predictions.spending():
-            pairs = [
-                pair for pair in net.state.losses.pairs(outputs, target) if pair[0] is not None
-            ]
+        with self.predictions.spending():
+            pairs = [own for own in net.state.losses.pairs(outputs, target) if own[0] is not None]
             loss, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
             if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
                 return  # Only the loss knows which goes with which.
@@ -145,16 +138,13 @@ class Recorder:
                 found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, ignored_by(loss))
 
     def after_validation(
-        self,
-        metrics: Metrics,
-        found: Predictions | None,
-        ranks: int,
-        confusion: Confusion | None = None,
+        self, net: Network, metrics: Metrics, found: Predictions | None, scores: Scores | None
     ) -> None:
         self.add({"loss: validation": metrics.loss} | curves_of(metrics, "validation"))
+        ranks = net.state.world.size
         note = f"step {self.step:,}, the share of one rank in {ranks}"
         if found:
-            with self._predictions.spending():
-                for event in found.events(confusion):
+            with self.predictions.spending():
+                for event in found.events(scores):
                     self.add(event | ({"note": note} if ranks > 1 else {}))
-            self._predictions.settle()
+            self.predictions.settle()

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from plait.core import options
@@ -22,6 +21,7 @@ from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
 from plait.train.storage import aside
 from plait.train.storage.run_folder import EVENTS
+from plait.train.tasks.base import are_images
 
 _RESERVED = ("step", "time", "kind")
 _MOST_IMAGES, _LARGEST_SIDE = 64, 1024
@@ -46,9 +46,9 @@ class RunLog:
         overwrite: bool = False,
     ) -> None:
         total = None if steps is None else options.integer("RunLog", "steps", steps)
-        if options.flag("RunLog", "resume", resume) & options.flag(
-            "RunLog", "overwrite", overwrite
-        ):
+        resume = options.flag("RunLog", "resume", resume)
+        overwrite = options.flag("RunLog", "overwrite", overwrite)
+        if resume and overwrite:
             raise InvalidArgument("RunLog: a log can be resumed or overwritten, not both")
         self.recorder, self._replaced, self._is_open = Recorder(), list[Path](), True
         if folder is None:
@@ -81,7 +81,7 @@ class RunLog:
         found = Predictions(list(map(str, classes)), lambda images: images)
         metrics, outputs = net.evaluate_in_full(x, target)
         self.recorder.after_batch(net, x, target, outputs, found)
-        self.recorder.after_validation(metrics, found, net.state.world.size)
+        self.recorder.after_validation(net, metrics, found, scores=None)
         return metrics
 
     def scalar(self, name: str, value: Any, *, step: int | None = None) -> None:
@@ -103,12 +103,7 @@ class RunLog:
         who, name = "RunLog.images", self._checked_name("images", name)
         batch = to_array(images, who)
         batch = batch[None] if batch.ndim == 3 else batch
-        if (
-            batch.ndim != 4
-            or batch.shape[1] not in (1, 3)
-            or not batch.size
-            or len(batch) > _MOST_IMAGES
-        ):
+        if not are_images(batch) or len(batch) > _MOST_IMAGES:
             raise InvalidArgument(
                 f"{who}: {name} has shape {batch.shape}; it must be (N, 1 or 3, H, W), with N "
                 f"from 1 to {_MOST_IMAGES}"
@@ -122,9 +117,8 @@ class RunLog:
 
     def text(self, name: str, text: object, *, step: int | None = None) -> None:
         """It is shown as it is, never as markup."""
-        self._add(
-            {"kind": "text", "name": self._checked_name("text", name), "text": str(text)}, step
-        )
+        name = self._checked_name("text", name)
+        self._add({"kind": "text", "name": name, "text": str(text)}, step)
 
     def close(self) -> None:
         self._end("finished")
@@ -132,7 +126,7 @@ class RunLog:
     def __enter__(self) -> RunLog:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         if isinstance(error, Exception):
             self._end("failed", message=str(error) or type(error).__name__)
         self._end("finished" if error is None else "interrupted")

@@ -85,7 +85,10 @@ def fit(
             every += [display, *observers]
             every += [AfterEpoch(after_epoch, logging.log)] if after_epoch else []
             every += [EarlyStopping(chosen.patience, display.line)] if chosen.patience else []
-            with _watched(run, every):
+            with ExitStack() as stack:
+                stack.callback(setattr, net.optimizer, "lr_factor", net.optimizer.lr_factor)
+                for observer in reversed(every):  # They nest, with the first innermost.
+                    stack.enter_context(_watching(run, observer))
                 _train(run, every)
     return run.epochs
 
@@ -113,18 +116,7 @@ def _train(run: Run, observers: Sequence[Observer]) -> None:
 
 
 @contextmanager
-def _watched(run: Run, observers: Sequence[Observer]) -> Iterator[None]:
-    """The observers nest like `with` blocks, with the first innermost."""
-    assert run.net.optimizer is not None
-    with ExitStack() as stack:
-        stack.callback(setattr, run.net.optimizer, "lr_factor", run.net.optimizer.lr_factor)
-        for observer in reversed(observers):
-            stack.enter_context(_told(run, observer))
-        yield
-
-
-@contextmanager
-def _told(run: Run, observer: Observer) -> Iterator[None]:
+def _watching(run: Run, observer: Observer) -> Iterator[None]:
     observer.before_run(run)
     try:
         yield
@@ -138,9 +130,9 @@ def _opened(
     net: Network, out: Any, resume: bool, overwrite: bool
 ) -> AbstractContextManager[RunFolder | None]:
     is_asked = options.flag("fit", "resume", resume) | options.flag("fit", "overwrite", overwrite)
-    if is_asked and isinstance(out, RunFolder | None):
+    if not isinstance(out, RunFolder | None):
+        mesh = net.state.ranks.mesh if net.state.ranks else None
+        return RunFolder(as_path("fit", out), resume=resume, overwrite=overwrite, mesh=mesh)
+    if is_asked:
         raise InvalidArgument("fit: resume and overwrite need out, the path of the run's folder")
-    if isinstance(out, RunFolder | None):
-        return nullcontext(out)
-    mesh = net.state.ranks.mesh if net.state.ranks else None
-    return RunFolder(as_path("fit", out), resume=resume, overwrite=overwrite, mesh=mesh)
+    return nullcontext(out)

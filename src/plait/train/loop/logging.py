@@ -54,16 +54,15 @@ class Logging(Observer):
     def after_validation_batch(self, run: Run, batch: ScoredBatch) -> None:
         if not self._is_validating:
             is_last = run.position.epoch + 1 == run.options.epochs
-            looks = is_last or self._recorder.wants_predictions
-            self._found = Predictions(run.task, run.data.preprocessing.restored) if looks else None
+            if is_last or self._recorder.predictions.is_due:
+                self._found = Predictions(run.task, run.data.preprocessing.restored)
         self._is_validating = True
         self._recorder.after_batch(run.net, batch.x, batch.target, batch.outputs, self._found)
 
     def after_epoch(self, run: Run, epoch: Epoch) -> None:
         if run.validation:
-            (metrics, scores), ranks = run.validation, run.net.state.world.size
-            confusion = scores.confusion if scores else None
-            self._recorder.after_validation(metrics, self._found, ranks, confusion)
+            metrics, scores = run.validation
+            self._recorder.after_validation(run.net, metrics, self._found, scores)
         self._is_validating, self._found = False, None
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
@@ -85,7 +84,7 @@ def tested(run: Run, folder: Path, best: Network, epoch: int, name: str, split: 
     found = Predictions(run.task, run.data.preprocessing.restored)
     metrics, scores = evaluated(best, split, run.data.preprocessing, run.task, found)
     with suppress(DataError), closing(Events(folder)) as events:
-        for event in found.events(scores.confusion):
+        for event in found.events(scores):
             events.add({"step": run.step, **event, "note": f"{name} split, epoch {epoch}"})
         if name == "test":
             events.add({"step": run.step, **curves_of(metrics, name)})

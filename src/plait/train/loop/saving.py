@@ -47,10 +47,8 @@ class Saving(Observer):
             self._folder.finish()
 
     def _save_if_due(self, run: Run) -> None:
-        world, is_due = (
-            run.net.state.world,
-            time.monotonic() - self._saved_at >= run.options.save_every,
-        )
+        world = run.net.state.world
+        is_due = time.monotonic() - self._saved_at >= run.options.save_every
         # The ranks' clocks and signals differ, so they go by the most urgent.
         urgency = max(gathered("saving", world, 2 * (self._interrupts.caught or 0) + is_due))
         if urgency:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -29,7 +28,7 @@ from plait.train.step.network import Network
 from plait.train.tasks.base import Scores, Task
 
 _PIXELS_AT_ONCE = 800_000
-_UPLOADS_AHEAD = 2
+_AHEAD = 2  # Batches that are uploaded before they are needed.
 
 
 def scoring_batch(shape: Sequence[int]) -> int:
@@ -39,18 +38,14 @@ def scoring_batch(shape: Sequence[int]) -> int:
 
 def as_taken(net: Network, batches: Iterable[tuple[Array, Array]]) -> Iterator[tuple[Any, Array]]:
     """In the axis order that the model takes. Images go up to a GPU while the step before runs."""
-    is_last, supply = is_channels_last(net.model), iter(batches)
-
-    def take(_: int = 0) -> tuple[Any, Array] | None:
-        for x, labels in supply:
-            x = x.transpose(channels_last(x.ndim)) if is_last else x
-            return x if net.device == "cpu" else to_device(x, net.device), labels
-        return None
-
+    if is_channels_last(net.model):
+        batches = ((x.transpose(channels_last(x.ndim)), target) for x, target in batches)
     if net.device == "cpu":
-        yield from iter(take, None)
+        yield from batches
         return
-    with closing(ahead(take, range(sys.maxsize), threads=1, depth=_UPLOADS_AHEAD)) as taken:
+    uploads = ((to_device(x, net.device), target) for x, target in batches)
+    taken = ahead(lambda _: next(uploads, None), range(sys.maxsize), threads=1, depth=_AHEAD)
+    with closing(taken):
         while (batch := next(taken)) is not None:
             yield batch
 
@@ -68,17 +63,15 @@ class Evaluation(NamedTuple):
     metrics: Metrics
     scores: Scores | None
 
-    @staticmethod
-    def of(metrics: Metrics, scores: Scores | None) -> Evaluation:
-        if scores:
-            accuracy = scores.accuracy and round(scores.accuracy, 12)
-            metrics = replace(metrics, accuracy=accuracy, scores=scores.figures)
-        return Evaluation(metrics, scores)
-
     @property
     def merit(self) -> list[float]:
         """Higher is better. The loss breaks ties."""
         return [self.scores.merit if self.scores else 0.0, -self.metrics.loss]
+
+
+def _with_scores(metrics: Metrics, scores: Scores) -> Metrics:
+    accuracy = scores.accuracy and round(scores.accuracy, 12)
+    return replace(metrics, accuracy=accuracy, scores=scores.figures)
 
 
 def validated(
@@ -105,9 +98,10 @@ def validated(
                 yield task.count(split, samples, target, task.shifted(real))
 
     if not is_scored:
-        deque(counts())  # It yields nothing, but runs every batch.
-    scores = task.scores(counts(), world) if is_scored else None
-    return Evaluation.of(pooled(parts), scores)
+        list(counts())  # It yields nothing, but runs every batch.
+    elif scores := task.scores(counts(), world):
+        return Evaluation(_with_scores(pooled(parts), scores), scores)
+    return Evaluation(pooled(parts), None)
 
 
 def evaluated(
@@ -134,4 +128,4 @@ def evaluated(
     if (scores := task.scores(counts(), ALONE)) is None:
         raise DataError("evaluate: every label of these images is ignored, so there is no score")
     loss = sum(mean * count for mean, count in losses) / (sum(count for _, count in losses) or 1)
-    return Evaluation.of(Metrics(loss, None, len(split)), scores).metrics, scores
+    return _with_scores(Metrics(loss, None, len(split)), scores), scores

@@ -13,6 +13,7 @@ from plait.dist.group import gathered
 from plait.graph import trace, tree
 from plait.nn import passes, states
 from plait.ops.ranks.batch import Spread
+from plait.ops.ranks.transfer import ALONE
 from plait.runtime.inputs import to_any_array
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.step.logits import unfit_target
@@ -45,23 +46,18 @@ class Batch(NamedTuple):
             return record(*inputs)
 
         inputs, is_fit = (self.x, self.target, *others), False
-        if self.spread is None:
-            return self._unless_refused(who, plans.bind(who, record, inputs, (key, None)))
         try:
-            (bound := plans.bind(who, spread_out, inputs, (key, self.spread))).check()
-            self._unless_refused(who, bound)
+            bound = plans.bind(who, spread_out, inputs, (key, self.spread))
+            if self.spread:
+                bound.check()
+            if self.refusal:  # Only after planning, whose errors about shapes say more.
+                raise InvalidArgument(f"{who}: {self.refusal}")
             is_fit = True
         finally:
             # A rank that refused by itself would be a call ahead of the others from then on.
-            fit = gathered(who, self.spread.group, is_fit, "planned")
+            fit = gathered(who, self.spread.group if self.spread else ALONE, is_fit, "planned")
         if not all(fit):
             raise InvalidArgument(f"{who}: rank {fit.index(0)} has refused its part of the batch")
-        return bound
-
-    def _unless_refused(self, who: str, bound: Bound[F]) -> Bound[F]:
-        """After planning, since a wrong shape is the better thing to be told."""
-        if self.refusal:
-            raise InvalidArgument(f"{who}: {self.refusal}")
         return bound
 
 

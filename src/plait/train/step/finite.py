@@ -146,13 +146,12 @@ class LossScale:
         while True:
             try:
                 result = attempt()
+                break
             except NonFiniteError:
                 if self.value <= _LEAST_SCALE:
                     self.value = first
                     raise
                 self.value /= 2
-            else:
-                break
         self.good_runs = self.good_runs + 1 if self.value == first else 0
         if self.good_runs == _RUNS_PER_DOUBLING:
             self.value, self.good_runs = min(2 * first, _MOST_SCALE), 0

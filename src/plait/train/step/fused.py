@@ -98,10 +98,8 @@ class FusedPlans:
             agree("update", [self.state.world], f"with {self._settings()}")
 
         def record(divisor: Value) -> Any:
-            now, trained = trace.current(), self.objective.trained()
-            held = {
-                p: now.value_of(sums.buffers[p], "update") for p in trained if p in sums.waiting
-            }
+            waiting = [p for p in self.objective.trained() if p in sums.waiting]
+            held = {p: trace.current().value_of(sums.buffers[p], "update") for p in waiting}
             means = {p: total / cast(divisor, total.dtype) for p, total in held.items()}
             return self._record_update(optimizer, means) if means else None, None
 
@@ -114,19 +112,19 @@ class FusedPlans:
 
     def evaluate(self, x: Any, target: Any, *, with_outputs: bool) -> tuple[Metrics, Any, Any]:
         """Also returns each loss, and the outputs as (N, C, ...) whatever the model's layout."""
-        objective = self.objective
 
         def record(x: Any, target: Any) -> Any:
-            traced = objective.record(x, target, training=False, with_loss=True)
+            traced = self.objective.record(x, target, training=False, with_loss=True)
             accuracy = record_accuracy(self.state.losses, traced)
             figures = record_means((traced.loss, traced.losses, accuracy))
             outputs = traced.inner if with_outputs else None
-            return (*figures, outputs, objective.gate("evaluate")), None
+            return (*figures, outputs, self.objective.gate("evaluate")), None
 
-        batch = batch_of(objective, "evaluate", x, target)
+        batch = batch_of(self.objective, "evaluate", x, target)
         key = self.state.version(), with_outputs
         loss, losses, accuracy, outputs, _ = batch.bind(self.plans, "evaluate", record, key).run()
-        return metrics_of(self.state.losses, loss, accuracy, batch.samples), losses, outputs
+        metrics = metrics_of(self.state.losses, loss, accuracy, batch.samples)
+        return metrics, as_floats(losses), outputs
 
     def bind_prediction(self, x: Any) -> Bound[None]:
         def record(x: Any, _: None) -> Any:
@@ -147,12 +145,12 @@ class FusedPlans:
         self, scored: bool, x: Any, target: Any, factors: tuple[Value, Value] | None
     ) -> tuple[Any, tuple[Parameter, ...]]:
         state, objective, optimizer = self.state, self.objective, self._optimizer("step")
-        now, trained = trace.current(), objective.trained()
+        trained = objective.trained()
         traced = objective.record(x, target, training=True, with_loss=True)
         loss, losses = traced.loss, traced.losses
         assert loss is not None
         objective.check_strays("step")
-        nodes = tuple(now.nodes)
+        nodes = tuple(trace.current().nodes)
         accuracy = record_accuracy(state.losses, traced) if scored else None
         gradients, gate = objective.record_gradients("step", nodes, [loss_seed(loss)], trained)
         figures = record_means((loss, losses, accuracy))

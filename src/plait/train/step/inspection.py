@@ -87,9 +87,7 @@ def inspect(
         weights = {name: now.value_of(p, "inspect") for name, p in named.items()}
         with now.rehearsing():
             with_loss = target is not None
-            loss = objective.record(
-                x, target, training=True, with_loss=with_loss, watcher=watch
-            ).loss
+            traced = objective.record(x, target, training=True, with_loss=with_loss, watcher=watch)
         paths = [name.split(":")[0] for name in (*weights, *outputs)]
         wanted = matching("inspect", "layer", paths, layers) if layers else set(paths)
         weights, outputs = (
@@ -97,7 +95,7 @@ def inspect(
             for group in (weights, outputs)
         )
         grads: dict[tuple[int, str], Value] = {}
-        if loss is not None:
+        if (loss := traced.loss) is not None:
             sources = {(0, name): w for name, w in weights.items() if not named[name].frozen}
             sources |= {(1, name): y for name, y in outputs.items()}
             seeds, nodes = [(loss, views.full((), 1, loss.dtype))], tuple(now.nodes)

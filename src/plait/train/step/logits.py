@@ -85,11 +85,8 @@ class Logits:
 
     def _bounded(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
         """For probabilities that have been averaged or clamped, and so still lie from 0 to 1."""
-        numbers = {
-            value: x
-            for x, value in trace.current().captured.items()
-            if type(x) is State and not x.shape
-        }
+        captured = trace.current().captured
+        numbers = {value: x for x, value in captured.items() if type(x) is State and not x.shape}
         names = list[str]()
 
         def bounds(x: Value, depth: int) -> tuple[float, ...] | None:
@@ -104,9 +101,7 @@ class Logits:
             if not (combine or isinstance(node.op, views.View | views.Alias | Cast)):
                 return None
             own = [bounds(source, depth - 1) for source in node.inputs]
-            if not (own[0] and own[-1]) or (
-                combine is operator.truediv and min(own[1] or [0]) <= 0
-            ):
+            if not (own[0] and own[-1]) or (combine is operator.truediv and min(own[-1]) <= 0):
                 return None
             corners = [combine(a, b) for a in own[0] for b in own[-1]] if combine else own[0]
             return min(corners), max(corners)
@@ -133,11 +128,8 @@ class Logits:
                 return None
             endings.append(found)
         logits = [ending.logits for ending in endings if ending.logits is not None]
-        if (
-            isinstance(op, _MIXING)
-            or len(logits) < len(endings)
-            or len({x.name for x in endings}) > 1
-        ):
+        are_alike = len({ending.name for ending in endings}) == 1
+        if isinstance(op, _MIXING) or len(logits) < len(endings) or not are_alike:
             return _Ending(endings[0].name, None)
         return _Ending(endings[0].name, trace.record_all(op, *logits)[place])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 from plait import nn, ops
@@ -27,13 +26,10 @@ _LOSSES = {
 }
 
 
-def _checked_loss(loss: Any) -> Callable[..., Any]:
+def _checked_loss(loss: Any) -> Any:
     if isinstance(loss, type):
         raise InvalidArgument(f"Network: loss is the class {loss.__name__}; call it to make one")
-    made: Callable[..., Any] = (
-        loss if callable(loss) else _LOSSES[options.choice("Network", "loss", loss, _LOSSES)]()
-    )
-    return made
+    return loss if callable(loss) else _LOSSES[options.choice("Network", "loss", loss, _LOSSES)]()
 
 
 class _Holder(nn.Module):
@@ -85,8 +81,7 @@ class Losses:
         if not self.is_paired:
             return [(self.each[0], outputs, target)]
         for name, given in ("output", outputs), ("target", target):
-            count = len(given) if isinstance(given, tuple | list) else 1
-            if count != len(self.each) or not isinstance(given, tuple | list):
+            if not isinstance(given, tuple | list) or len(given) != len(self.each):
                 raise InvalidArgument(
                     f"Network: there are {len(self.each)} losses, so the {name} must be a tuple "
                     f"of as many; it is {tree.mapped(lambda x: x.shape, given)}"

@@ -56,15 +56,12 @@ def metrics_of(losses: Losses, loss: Any, accuracy: Any, samples: int) -> Metric
 
 def pooled(parts: Sequence[Metrics]) -> Metrics:
     weights = [p.weights if isinstance(p, _OfCountedLabels) else (p.samples,) * 2 for p in parts]
-    losses = [(p.loss, weight) for p, (weight, _) in zip(parts, weights, strict=True)]
-    scores = [
-        (p.accuracy, w) for p, (_, w) in zip(parts, weights, strict=True) if p.accuracy is not None
-    ]
-    loss = sum(x * w for x, w in losses) / (sum(w for _, w in losses) or 1)
+    weighted = list(zip(parts, weights, strict=True))
+    loss = sum(p.loss * w for p, (w, _) in weighted) / (sum(w for w, _ in weights) or 1)
+    scores = [(p.accuracy, w) for p, (_, w) in weighted if p.accuracy is not None]
     hits, counted = math.fsum(x * w for x, w in scores), sum(w for _, w in scores)
-    return Metrics(
-        loss, round(hits / counted, 12) if scores else None, sum(p.samples for p in parts)
-    )
+    accuracy = round(hits / counted, 12) if scores else None
+    return Metrics(loss, accuracy, sum(p.samples for p in parts))
 
 
 def record_accuracy(losses: Losses, traced: Traced) -> Any:

@@ -131,7 +131,8 @@ class Network:
         """
         result = self.fused.step(x, target, scored=self._results is not None)
         self.losses = result.losses
-        self._note_norm(result.gradient_norm)
+        if result.gradient_norm is not None:
+            self.gradient_norm = result.gradient_norm
         if self._results is not None:
             self._results.append(result)
         return result.loss
@@ -196,7 +197,8 @@ class Network:
 
     def update(self) -> None:
         """Clips the waiting gradients, applies them, and forgets them."""
-        self._note_norm(self.fused.update())
+        if (norm := self.fused.update()) is not None:
+            self.gradient_norm = norm
 
     def gradients(self) -> dict[str, Array]:
         """Copies of the gradients that wait for `update`, by parameter name."""
@@ -220,14 +222,12 @@ class Network:
 
     def evaluate(self, x: Any, target: Any) -> Metrics:
         """Scores one batch in inference. Nothing is learned."""
-        metrics, losses, _ = self.fused.evaluate(x, target, with_outputs=False)
-        self.losses = as_floats(losses)
+        metrics, self.losses, _ = self.fused.evaluate(x, target, with_outputs=False)
         return metrics
 
     def evaluate_in_full(self, x: Any, target: Any) -> tuple[Metrics, Any]:
         """`evaluate`, with the outputs too. They are (N, C, ...), whatever the model's layout."""
-        metrics, losses, outputs = self.fused.evaluate(x, target, with_outputs=True)
-        self.losses = as_floats(losses)
+        metrics, self.losses, outputs = self.fused.evaluate(x, target, with_outputs=True)
         return metrics, outputs
 
     def state_dict(self) -> dict[str, Array]:
@@ -257,6 +257,3 @@ class Network:
         `layers` has patterns of names; by default all are shown. No state changes.
         """
         return inspect(self.fused.objective, self.fused.plans, x, target, layers)
-
-    def _note_norm(self, norm: float | None) -> None:
-        self.gradient_norm = self.gradient_norm if norm is None else norm

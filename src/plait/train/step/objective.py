@@ -161,9 +161,8 @@ class Objective:
             probed(gradients.get(parameter), f"the gradient of {name} is the first to hold")
         gate = self.gate(who)
         if scale:
-            gradients = scale.unscaled(
-                gradients, record_overflow_gate(who, gradients, gate, self.state.ranks)
-            )
+            overflow_gate = record_overflow_gate(who, gradients, gate, self.state.ranks)
+            gradients = scale.unscaled(gradients, overflow_gate)
         return gradients, gate
 
     def attempt(self, run: Callable[[], Any]) -> Any:

@@ -59,9 +59,8 @@ class Ranks:
         listed = f"sync_batch_norm={sync_batch_norm!r}, state {states}"
         agree("Network", [self.world], listed)
         self._is_chosen = sync_batch_norm is not None
-        self.syncs_batch_norm = not self._is_chosen or options.flag(
-            "Network", "sync_batch_norm", sync_batch_norm
-        )
+        wanted = sync_batch_norm if self._is_chosen else True
+        self.syncs_batch_norm = options.flag("Network", "sync_batch_norm", wanted)
         for state in dict.fromkeys(states.values()):
             flat = np.ascontiguousarray(state.value).reshape(-1)
             state.load(dist.broadcast(flat, group=self._sharers(state)).reshape(state.shape))
@@ -127,11 +126,8 @@ class Ranks:
         if started:
             started[-1][1].add()
         for bucket, summing in started:
-            flat, sizes = summing.result(), [wanted[parameter].size for parameter in bucket]
-            for parameter, end, size in zip(
-                bucket, itertools.accumulate(sizes), sizes, strict=True
-            ):
-                summed[parameter] = _unflattened(parameter, flat[end - size : end])
+            pieces = _pieces(summing.result(), [wanted[parameter] for parameter in bucket])
+            summed |= {p: _unflattened(p, piece) for p, piece in zip(bucket, pieces, strict=True)}
         return summed
 
     def _buckets(self, ready: Iterable[Parameter]) -> Iterator[tuple[Group, list[Parameter]]]:
@@ -155,10 +151,15 @@ class Ranks:
         """A sharded parameter, or something of its shape, put together on every rank."""
         padded = np.zeros(shard.shape, array.dtype)
         padded[shard.box] = array
-        found: Array = dist.all_reduce(
-            dist.all_reduce(padded, group=self.mesh.tensor), group=self.mesh.expert
-        )
-        return found
+        for group in self.mesh.tensor, self.mesh.expert:
+            padded = dist.all_reduce(padded, group=group)
+        return padded
+
+
+def _pieces(flat: Value, like: Sequence[Value]) -> Iterator[Value]:
+    """Cuts a vector into pieces with the sizes of these values."""
+    ends = itertools.accumulate(x.size for x in like)
+    return (flat[end - x.size : end] for x, end in zip(like, ends, strict=True))
 
 
 def _flattened(parameter: Parameter, gradient: Value) -> Value:
@@ -184,15 +185,9 @@ def record_means(figures: Any) -> Any:
     if not own:
         return figures
     flat = joined([views.reshape(cast(x, FLOAT64), (x.size,)) for x in own], 0)
-    counted = spread.counted(flat) * spread.share
-    summed, ends = (
-        record(AllReduce(spread.group), counted),
-        itertools.accumulate(x.size for x in own),
-    )
-    means = [
-        cast(views.reshape(summed[end - x.size : end], x.shape), x.dtype)
-        for x, end in zip(own, ends, strict=True)
-    ]
+    summed = record(AllReduce(spread.group), spread.counted(flat) * spread.share)
+    pieces = zip(own, _pieces(summed, own), strict=True)
+    means = [cast(views.reshape(piece, x.shape), x.dtype) for x, piece in pieces]
     for state, mean in zip(states, means[len(own) - len(states) :], strict=True):
         now.assign(state, mean)
     return tree.rebuilt(figures, means)

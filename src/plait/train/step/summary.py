@@ -60,9 +60,8 @@ class Summary:
             f"predict: {_flops(self.flops) or '0 '}FLOPs, {format_bytes(self.predict_bytes)}",
         ]
         if self.step_flops is not None and self.step_bytes is not None:
-            lines.append(
-                f"step: {_flops(self.step_flops) or '0 '}FLOPs, {format_bytes(self.step_bytes)}"
-            )
+            flops = _flops(self.step_flops) or "0 "
+            lines.append(f"step: {flops}FLOPs, {format_bytes(self.step_bytes)}")
         return "\n".join(lines)
 
 

@@ -30,7 +30,7 @@ from plait.train.step.state import Position
 from plait.train.storage import migration
 from plait.train.storage.history import History, StateDict
 from plait.train.storage.migration import FirstPreprocessing
-from plait.train.storage.shift import Shift
+from plait.train.storage.shift import Shift, unshifted_bias
 from plait.train.storage.tensor_files import read_tensors
 from plait.train.tasks import TASKS
 from plait.train.tasks.base import Task
@@ -88,11 +88,8 @@ class Checkpoint:
 
     @property
     def trained_state(self) -> StateDict:
-        """Without the shift."""
-        found = Shift.stored_in(self.training)
-        return StateDict(
-            found.removed(self.state, self.training) if found else self.state, self.history
-        )
+        """`state` without the shift."""
+        return StateDict({**self.state, **unshifted_bias(self.training)}, self.history)
 
     def model(self) -> Module:
         """The model with its trained state, if it came from `plait.models.create`."""
@@ -104,9 +101,7 @@ class Checkpoint:
         try:
             with seeding.drawing_from(np.random.default_rng(0)):
                 model = models.create(**dataclasses.asdict(self.description))
-            # The loss may have had parameters of its own.
-            own = {name: x for name, x in self.state.items() if not matches(name, "loss")}
-            model.load_state_dict(StateDict(own, self.history))
+            model.load_state_dict(model_state(self))
         except InvalidArgument as error:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
         return model
@@ -131,6 +126,12 @@ class Checkpoint:
         }
         about["checksum"] = _checksum(about, arrays)
         return safetensors.numpy.save(arrays, {KEY: json.dumps(about, sort_keys=True)})
+
+
+def model_state(saved: Checkpoint) -> StateDict:
+    """Its state without the parameters that the loss may have had."""
+    own = {name: x for name, x in saved.state.items() if not matches(name, "loss")}
+    return StateDict(own, saved.history)
 
 
 def task_of(saved: Checkpoint) -> Task:

@@ -126,12 +126,11 @@ def upgraded(about: dict[str, Any]) -> dict[str, Any]:
     if settings.get("augmentation"):
         settings["augmentation"] = {**settings["augmentation"], "shrink": 0.0}
     # Batch norm was each rank's own, unless it was asked to be that of the whole batch.
-    is_whole = settings.get("ranks", 1) == 1 or dict(settings.get("command") or {}).get(
-        "sync_batch_norm"
-    )
-    if is_whole or settings.get("command"):  # What a program asked for is not known.
+    command = settings.pop("command", None) or {}
+    is_whole = settings.get("ranks", 1) == 1 or dict(command).get("sync_batch_norm")
+    if is_whole or command:  # What a Python program asked for is not known.
         settings[BATCH_NORM] = BY_BATCH if is_whole else BY_RANK
-    if command := settings.pop("command", None):
+    if command:
         newer = {"sync_batch_norm": bool(is_whole), "balance": False}
         settings["notes"] = {COMMAND: command | newer}
     # A preprocessing could name a size that the training images did not have.
@@ -212,10 +211,8 @@ def resume_with(
         return False
     old = source and preprocessing.own_data(source.path, source.options, source.share)
     if not old:
-        if (data.preprocessing.mean, data.preprocessing.std) == (
-            preprocessing.mean,
-            preprocessing.std,
-        ):
+        given = data.preprocessing
+        if given.mean == preprocessing.mean and given.std == preprocessing.std:
             data.preprocessing = preprocessing
         return False
     vars(data).update(vars(old))

@@ -27,8 +27,9 @@ from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train.storage import checkpoint, timm_config
 from plait.train.storage.history import StateDict, history_of
+from plait.train.storage.shift import unshifted_bias
 from plait.train.storage.tensor_files import read_tensors
-from plait.train.storage.timm_config import CONFIG, read_config
+from plait.train.storage.timm_config import CONFIG, classes_of, preprocessing_of, read_config
 
 _WEIGHTS = "model.safetensors"
 _HUB_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)")
@@ -138,12 +139,9 @@ def _unknown(source: object) -> DataError:
 def _from_checkpoint(source: object, saved: checkpoint.Checkpoint, name: str | None) -> Pretrained:
     if (name := saved.description.name if saved.description else name) is None:
         raise _unknown(source)
-    state = {key: x for key, x in saved.state.items() if not matches(key, "loss")}
     preprocessing = Preprocessing(**as_record(saved.preprocessing), may_change=_freedom(name))
-    own = {key: x for key, x in saved.trained_state.items() if x is not saved.state[key]}
-    return Pretrained(
-        name, StateDict(state, saved.history), preprocessing, saved.classes, str(source), own
-    )
+    state, bias = checkpoint.model_state(saved), unshifted_bias(saved.training)
+    return Pretrained(name, state, preprocessing, saved.classes, str(source), bias)
 
 
 def _freedom(name: str) -> str:
@@ -160,12 +158,8 @@ def _from_foreign(
     if not known:
         return Pretrained(name, state, None, None, str(source))
     channels, count = _ends(name, state)
-    preprocessing = timm_config.preprocessing_of(
-        source, config, channels or 3, count, _freedom(name)
-    )
-    return Pretrained(
-        name, state, preprocessing, timm_config.classes_of(config, count), str(source)
-    )
+    preprocessing = preprocessing_of(source, config, channels or 3, count, _freedom(name))
+    return Pretrained(name, state, preprocessing, classes_of(config, count), str(source))
 
 
 def _ends(name: str, state: Mapping[str, Array]) -> tuple[int | None, int]:

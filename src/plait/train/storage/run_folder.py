@@ -76,11 +76,9 @@ class RunFolder:
         # Not at the top, so that a program that only runs operators starts sooner.
         from filelock import FileLock, Timeout
 
-        self._made = [
-            folder for folder in (self.path, *self.path.parents) if not os.path.lexists(folder)
-        ]
+        self._made = [x for x in (self.path, *self.path.parents) if not os.path.lexists(x)]
         lock = FileLock(self.path / _LOCK, blocking=False, thread_local=False)
-        with self._writing():
+        with writing_in(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -90,7 +88,7 @@ class RunFolder:
                 ) from None
         self._lock = lock
         try:
-            with self._writing(), suppress(FileExistsError):
+            with writing_in(self.path), suppress(FileExistsError):
                 (self.path / LOG).touch(exist_ok=False)
             read_bytes(self.path / LOG)  # It refuses what is no file.
             if self._resume:
@@ -176,7 +174,7 @@ class RunFolder:
         if self._group.rank:
             return
         content = checkpoint.content()
-        with self._writing():
+        with writing_in(self.path):
             self._tidy(content)
             with (self.path / LOG).open("a") as log:
                 log.write("" if record is None else json.dumps(record) + "\n")
@@ -214,14 +212,13 @@ class RunFolder:
             if b"<title>Plait</title>" in file.read(1024):
                 yield report
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DataError(
-                f"{self.path}: cannot write there: {error.strerror or error}"
-            ) from error
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{folder}: cannot write there: {error.strerror or error}") from error
 
 
 def _epoch_of(line: bytes) -> int:

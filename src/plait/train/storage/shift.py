@@ -22,14 +22,13 @@ class Shift(NamedTuple):
 
     @staticmethod
     def stored_in(training: Mapping[str, Array]) -> Shift | None:
-        names = (name.removeprefix(_UNSHIFTED) for name in training if name.startswith(_UNSHIFTED))
-        return next((Shift(name, training[_SHIFT]) for name in names), None)
+        return next((Shift(name, training[_SHIFT]) for name in unshifted_bias(training)), None)
 
     def store(self, state: dict[str, Array], training: dict[str, Array]) -> None:
         training |= {_SHIFT: self.values, _UNSHIFTED + self.bias: state[self.bias]}
         state[self.bias] = state[self.bias] + self.values
 
-    def removed(
-        self, state: Mapping[str, Array], training: Mapping[str, Array]
-    ) -> dict[str, Array]:
-        return {**state, self.bias: training[_UNSHIFTED + self.bias]}
+
+def unshifted_bias(training: Mapping[str, Array]) -> dict[str, Array]:
+    """The bias as it was trained, under its name in the state dict. Empty without a shift."""
+    return {n.removeprefix(_UNSHIFTED): x for n, x in training.items() if n.startswith(_UNSHIFTED)}

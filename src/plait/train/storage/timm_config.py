@@ -88,16 +88,11 @@ def read_config(path: Path) -> dict[str, Any]:
         if isinstance(config, dict) and "architecture" in config:
             inner = config.get("pretrained_cfg") or {}
             # Older files have no inner part. Where there is one, it alone tells about the images.
-            outer = {
-                n: x for n, x in config.items() if not inner or n not in (*_IMAGENET, "crop_mode")
-            }
-            outer["architecture"] = str(config["architecture"]).partition(".")[0]
-            return (
-                _given(outer)
-                | _given(inner)
-                | {"architecture": outer["architecture"]}
-                | {"model_args": _given(config.get("model_args") or {})}
-            )
+            outdated = (*_IMAGENET, "crop_mode") if inner else ()
+            fields = _given({n: x for n, x in config.items() if n not in outdated}) | _given(inner)
+            fields["architecture"] = str(config["architecture"]).partition(".")[0]
+            fields["model_args"] = _given(config.get("model_args") or {})
+            return fields
     except (AttributeError, ValueError, RecursionError) as error:
         raise DataError(f"{path}: it is damaged ({error})") from error
     notify(f"{path} is not timm's, so it is not followed")
@@ -127,10 +122,8 @@ def preprocessing_of(
         if problems := list(_problems(config, channels, classes) if config else ()):
             raise DataError(f"{source}: Plait cannot follow its {CONFIG}: {'; '.join(problems)}")
         return Preprocessing(
-            *(
-                _per_channel(about[name], channels) if config else about[name]
-                for name in ("mean", "std")
-            ),
+            _per_channel(about["mean"], channels) if config else about["mean"],
+            _per_channel(about["std"], channels) if config else about["std"],
             size=about["input_size"][1:],
             crop=None if about.get("crop_mode") == "squash" else about["crop_pct"],
             interpolation=about["interpolation"],
@@ -146,10 +139,8 @@ def _problems(config: Mapping[str, Any], channels: int, classes: int) -> Iterato
         rule = f"must be {' or '.join(map(json.dumps, allowed)) or 'left out'}"
         return [] if value in allowed else [f"{name} is {json.dumps(value)}, and {rule}"]
 
-    arguments = _ARGUMENTS[config["architecture"]] | {
-        "in_chans": [channels],
-        "num_classes": [classes],
-    }
+    ends = {"in_chans": [channels], "num_classes": [classes]}
+    arguments = _ARGUMENTS[config["architecture"]] | ends
     for name, value in config["model_args"].items():
         if name not in _HARMLESS:
             yield from unless(f"model_args.{name}", value, arguments.get(name, []))

@@ -14,7 +14,7 @@ from plait.core.arrays import Array
 from plait.data import Split
 from plait.data.lazy import Samples
 from plait.data.options import CLASSIFICATION
-from plait.train.tasks.base import Answer, Pictures, Restore, Scores, Shown, are_images
+from plait.train.tasks.base import Answer, Restore, Scores, Shown, are_images
 from plait.train.tasks.classes import GOLDEN, ClassPictures, ClassTask
 from plait.train.tasks.tally import ClassScores, Tally
 
@@ -53,7 +53,7 @@ class Classification(ClassTask):
     def answers(self, outputs: Array) -> list[Answer]:
         return list(map(self.answer, self.decide(outputs), ops.softmax(self.unshifted(outputs))))
 
-    def pictures(self, restore: Restore) -> Pictures:
+    def pictures(self, restore: Restore) -> ClassPictures:
         return _LabelPictures(self, restore)
 
 

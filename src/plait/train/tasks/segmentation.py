@@ -19,15 +19,7 @@ from plait.data.lazy import Samples, spread
 from plait.data.options import SEGMENTATION
 from plait.data.pixels import masks
 from plait.data.workers import ahead
-from plait.train.tasks.base import (
-    SHOWN_MAPS,
-    Answer,
-    Pictures,
-    Restore,
-    Scores,
-    Shown,
-    side_by_side,
-)
+from plait.train.tasks.base import SHOWN_MAPS, Answer, Restore, Scores, Shown, side_by_side
 from plait.train.tasks.classes import GOLDEN, ClassPictures, ClassTask
 from plait.train.tasks.tally import ClassScores, Tally, mean
 
@@ -98,7 +90,7 @@ class Segmentation(ClassTask):
         Image.fromarray(table[mask_of(chances, size)]).save(content := io.BytesIO(), "PNG")
         return content.getvalue()
 
-    def pictures(self, restore: Restore) -> Pictures:
+    def pictures(self, restore: Restore) -> ClassPictures:
         return _MaskPictures(self, restore)
 
 
