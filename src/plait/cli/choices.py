@@ -28,7 +28,7 @@ _FROM_SCRATCH, _TO_TUNE = (1500, 30), (200, 10)  # The steps to aim for, and the
 
 @dataclass
 class Choices:
-    """None means not given. `completed` leaves that only where it has a meaning."""
+    """None means not given. `completed` fills in each option that has a default."""
 
     model: Any = None
     weights: str | None = None
@@ -77,7 +77,7 @@ def augmentation(text: str) -> Augmentation | None:
 
 
 def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
-    """With the choices that suit the data. They depend on nothing else, such as the machine."""
+    """Fills in the options that were left out, from the data alone and never from the machine."""
     count, (channels, height, width) = len(data.train), data.train.images.shape[1:]
     side = max(height, width)
     is_plain = channels == 1 and side <= 32 and not given.weights

@@ -66,7 +66,7 @@ def _named(data: Dataset, name: str) -> set[str]:
 def loaded_for(
     who: str, path: Path, size: Any, flags: Flags, trained: Pretrained | None
 ) -> Dataset:
-    """A run that is trained on keeps its groups, where this data has that column too."""
+    """Loads the data. To fine-tune a run, it uses that run's group column if the data has it."""
     model, options = trained.preprocessing if trained else None, flags.options
     wishes = Wishes.checked(who, size, flags.channels, model, flags.crop, flags.alpha)
     history = history_of(trained.state) if trained else None

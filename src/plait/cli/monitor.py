@@ -94,7 +94,7 @@ def monitor(
 
 @contextmanager
 def monitoring(folder: Path) -> Iterator[None]:
-    """A process of its own, which ends when its input does, however this one ends."""
+    """Runs the monitor in a child process. It ends when its stdin closes, so even after a kill."""
     _require_the_extra()
     # With -P, a random.py in the current folder cannot stand in for the standard library's.
     words = [sys.executable, "-P", "-m", "plait", "monitor", "--alongside", str(folder.absolute())]

@@ -77,7 +77,7 @@ def run_to_resume(stem: Path, path: Path, given: Choices, flags: Flags) -> Path:
 
 
 def _runs(stem: Path) -> list[Path]:
-    """The data's namesakes come first, since they are likely to read it."""
+    """The runs beside `stem`. Those named after the data come first, as the likeliest to fit."""
     found = sorted(filter(_has_saved, stem.parent.glob("*")))
     return sorted(found, key=lambda folder: not _is_namesake(folder, stem))
 
@@ -97,7 +97,7 @@ def _is_namesake(folder: Path, stem: Path) -> bool:
 
 
 def _may_know(saved: Checkpoint, hashes: Array) -> bool:
-    """Whether it has trained on most of these images, as far as it has a record."""
+    """Whether the run has trained on most of these images, or has no record to tell by."""
     return saved.record is None or bool(identity.recorded(saved.record, hashes).mean() > 0.5)
 
 

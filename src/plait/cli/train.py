@@ -114,7 +114,7 @@ def train(
     path = (out and as_path("train", out)) or (
         run_to_resume(stem, as_path("train", data), given, flags) if resume else numbered(stem)
     )
-    gathered("choosing the folder", group, 0)  # None may make it while another still looks.
+    gathered("choosing the folder", group, 0)  # No rank may make it while another still chooses.
     with (
         muted(when=group.rank > 0),
         plait.RunFolder(path, resume=resume, overwrite=overwrite, mesh=mesh) as folder,

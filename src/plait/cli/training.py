@@ -18,7 +18,7 @@ from plait.train.tasks import TASKS, usual_task
 
 
 class _Heading(plait.Observer):
-    """It waits for the run, whose splits may differ from those that were loaded."""
+    """Prints the data and the options once the run starts, since `fit` may change the splits."""
 
     run: plait.Run
 

@@ -38,10 +38,11 @@ def _plain(value: Any) -> Any:
 
 
 def last_step(folder: Path) -> int:
-    """That of the last `RunLog.step`, or change of state. In a text, quotes would be escaped."""
+    """The step of the log's last training step or change of state."""
     with suppress(OSError, ValueError), (folder / EVENTS).open("rb") as file:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             end = content.rfind(b"\n") + 1
+            # A logged text cannot match these keys, since its quotes are escaped.
             mark = max(content.rfind(key, 0, end) for key in (b'"learning rate":', b'"state":'))
             start = content.rfind(b'"step":', 0, max(mark, 0))
             if found := re.match(rb'"step": ?(\d{1,15})', content[start : start + 32]):
@@ -50,9 +51,9 @@ def last_step(folder: Path) -> int:
 
 
 class Events:
-    """Writes the `first` at once, and the rest every second from a thread.
+    """Writes the `first` events at once, and later ones every second from a thread.
 
-    Once the file is open, its faults stop nothing else.
+    Once the file is open, a failed write gives a notice and no error.
     """
 
     def __init__(self, folder: Path, *first: dict[str, Any]) -> None:

@@ -89,8 +89,8 @@ def _figures(x: Array) -> list[float]:
 
 
 class Update:
-    """Made before a step. Afterwards the optimiser's state tells what gradient it was given, so no
-    plan has to keep the gradients."""
+    """Samples the weights and moments before a step. Their change gives away the gradients, so no
+    plan has to keep those."""
 
     def __init__(self, net: Network) -> None:
         assert net.optimizer is not None

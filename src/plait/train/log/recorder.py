@@ -24,7 +24,8 @@ from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
 from plait.train.tasks.base import Scores
 
-# The share of the time that each kind of closer look may take, and the least seconds between two.
+# A *look* is a costly record, of the layers or of the predictions. These are the share of the time
+# that each kind may take, and the least seconds between two looks.
 _SHARE, _PAUSE = 0.002, 2.0
 
 
@@ -46,7 +47,7 @@ class _Allowance:
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        """A model that the look cannot make sense of must still train."""
+        """Times a part of a look. An error in it is only reported, so that training goes on."""
         start = time.monotonic()
         try:
             yield
@@ -67,7 +68,7 @@ class Recorder:
     def __init__(self) -> None:
         self.events: Events | None = None
         self.step, self._plan, self._seconds = 0, 0, 0.0
-        self._returned: float | None = None  # When the previous step did, if nothing came between.
+        self._returned: float | None = None  # When the last step returned, if nothing ran since.
         self._update: Update | None = None
         self._layers, self.predictions = _Allowance("layers"), _Allowance("predictions")
 
@@ -81,7 +82,7 @@ class Recorder:
             self.events.add({"step": self.step, **event})
 
     def before_step(self, net: Network) -> bool:
-        """Whether it wants this step timed kernel by kernel, to look at the layers."""
+        """Whether to time the coming step kernel by kernel, for a look at the layers."""
         # Never the very first step, which compiles and touches its memory for the first time.
         is_fit = self.events and self._plan and net.optimizer and net.fused.next_step_updates
         if looks := bool(is_fit and self._layers.is_due):
@@ -92,7 +93,7 @@ class Recorder:
     def after_step(self, net: Network, result: StepResult) -> None:
         assert net.optimizer is not None
         now, plan, is_timed = time.perf_counter(), result.plan, result.times is not None
-        # A GPU goes on after the loss has come, so a whole step lies between two returns.
+        # A GPU is still updating when the loss arrives, so time it from one return to the next.
         since = None if self._returned is None else now - self._returned
         seconds = result.seconds if net.device == "cpu" else since
         is_warm, self._plan = not plan or id(plan) == self._plan, id(plan) if plan else 0
@@ -117,7 +118,7 @@ class Recorder:
     def after_batch(
         self, net: Network, x: Any, target: Any, outputs: Any, found: Predictions | None
     ) -> None:
-        """Of several outputs, `found` gets that of the first cross-entropy, or the first loss."""
+        """Gives `found` the output of the first cross-entropy, or else of the first loss."""
         self._returned = None
         if not (self.events and found):
             return
@@ -131,7 +132,7 @@ class Recorder:
             pairs = [own for own in net.state.losses.pairs(outputs, target) if own[0] is not None]
             loss, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
             if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
-                return  # Only the loss knows which goes with which.
+                return  # Only the loss knows which output goes with which target.
             wanted, made = tree.leaves(wanted)[0], taken(tree.leaves(y)[0], False)
             if made.ndim and len(wanted.shape):
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)

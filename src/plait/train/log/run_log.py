@@ -28,13 +28,13 @@ _MOST_IMAGES, _LARGEST_SIDE = 64, 1024
 
 
 class RunLog:
-    """Records a run in `folder`; with None, as for all ranks but the first, nowhere.
+    """Records a run in `folder`. With None it writes nothing, which suits all ranks but the first.
 
     `steps` is how many the run will have, for its progress. A log that is there already needs
     `resume`, which goes on from its last step, or `overwrite`.
 
-    What is logged belongs to the latest step unless it names another. Logging a step again replaces
-    it and the later ones of that name.
+    An entry belongs to the latest step, unless `step` is given. Logging a name again at an earlier
+    or equal step replaces that name's entries from there on.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class RunLog:
             raise DataError(
                 f"{path}: it already holds a log; resume it, overwrite it, or choose another folder"
             )
-        with suppress(OSError):  # Opening it says what is wrong.
+        with suppress(OSError):  # `begin` reports a folder that cannot be written.
             if overwrite and os.path.lexists(path / EVENTS):
                 self._replaced = [aside.set_aside(path, {EVENTS: path / EVENTS})]
         self.recorder.begin(path, last_step(path) if resume else 0, steps=total)
@@ -116,7 +116,7 @@ class RunLog:
             self._add({"kind": "images", "name": name, "images": shown}, step)
 
     def text(self, name: str, text: object, *, step: int | None = None) -> None:
-        """It is shown as it is, never as markup."""
+        """Logs a text, which is shown as it is, never as markup."""
         name = self._checked_name("text", name)
         self._add({"kind": "text", "name": name, "text": str(text)}, step)
 

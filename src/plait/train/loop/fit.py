@@ -51,10 +51,10 @@ def fit(
 
     `schedule` scales the optimiser's rate. `seed` fixes the order and the augmentation. The run
     stops early once `patience` epochs have passed without a better validation score. The `task`
-    says how that is scored, and by default follows from the labels. With `balance`, validation and
+    says how to score, and by default follows from the labels. With `balance`, validation and
     the checkpoints name a rare class as readily as a common one.
 
-    With a mesh, `batch_size` is that of all ranks together, and the first shows and saves the run.
+    With a mesh, `batch_size` counts the samples of all ranks, and rank 0 shows and saves the run.
 
     With `out`, checkpoints go to that folder after each epoch, every `save_every` seconds, and on
     Ctrl-C or SIGTERM. They keep the `notes`. A run that is there already needs `resume` or
@@ -79,7 +79,7 @@ def fit(
         run = started(net, data, chosen, folder)
         display, logging = Display(enabled=progress and not net.state.world.rank), Logging(folder)
         with uninterrupted(enabled=bool(folder)) as interrupts, suppress(InterruptedRunError):
-            # The log must see a step that has diverged, and no checkpoint may.
+            # The order matters: a step that has diverged is logged, but never saved.
             every = [logging, Divergence()]
             every += [Saving(folder, interrupts, display.line)] if folder else []
             every += [display, *observers]

@@ -43,7 +43,7 @@ class Observer:
     """Watches a run of `fit`. Subclass it, and override the methods that you need."""
 
     def before_run(self, run: Run) -> None:
-        """A resumed run has been loaded by now."""
+        """Called before the first step. A resumed run has been loaded by now."""
 
     def wants_times(self, run: Run) -> bool:
         """Whether the next step should be timed kernel by kernel."""
@@ -54,15 +54,15 @@ class Observer:
     def after_validation_batch(self, run: Run, batch: ScoredBatch) -> None: ...
 
     def after_epoch(self, run: Run, epoch: Epoch) -> None:
-        """Its checkpoints have been written by now."""
+        """Called once the epoch has been validated, and its checkpoints written."""
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
-        """It is called however the run ends. The error, if there is one, is raised afterwards."""
+        """Called however the run ends. The error, if there is one, is raised afterwards."""
 
 
 @dataclass(eq=False)
 class Run:
-    """A call of `fit`, as its observers see it. `epochs` has those that this call has ended.
+    """A call of `fit`, as its observers see it. `epochs` lists the epochs that it has ended.
 
     `record` has the hashes of all images that the weights have trained on, and `settings` what a
     resumed run is compared with.
@@ -90,7 +90,7 @@ class Run:
 
     @property
     def step(self) -> int:
-        """How many steps it has taken, with those before it was resumed."""
+        """How many steps the run has taken, including any before it was resumed."""
         at = self.position
         return at.epoch * self.steps_per_epoch + ceil_div(at.samples, self.options.batch_size)
 
@@ -99,7 +99,7 @@ class Run:
         self.is_stopping = True
 
     def batches(self) -> Iterator[tuple[Any, Array]]:
-        """Those that this epoch has left."""
+        """The remaining batches of this epoch. It also starts the clock for the speed."""
         own, at = self.options, self.position
         shuffled = epoch_batches(
             self.data.train,
@@ -122,13 +122,13 @@ class Run:
         if count != self.options.batch_size or at.samples == self._first:
             self._began += result.planning_seconds  # Compiling does not count against the speed.
         at.samples, at.loss_sum = at.samples + count, at.loss_sum + result.loss * count
-        if at.samples == size:  # A GPU goes on after the loss has come.
+        if at.samples == size:  # A GPU is still updating when the loss arrives.
             devices.finish(self.net.device)
         self.samples_per_second = (at.samples - self._first) / (time.perf_counter() - self._began)
         return result
 
     def apply_waiting_gradients(self) -> None:
-        """With `accumulate`, an epoch's last few steps do not wait for the next one's."""
+        """With `accumulate`, gradients left over at an epoch's end are applied at once."""
         if self.net.state.gradients.steps:
             self._set_rate(self.step - 1)
             self.net.update()

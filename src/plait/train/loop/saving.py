@@ -42,21 +42,21 @@ class Saving(Observer):
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
         if error is None:
-            if run.position.samples:  # An observer has stopped it within an epoch.
+            if run.position.samples:  # An observer has stopped the run within an epoch.
                 self._folder.save(self._checkpoint(run))
             self._folder.finish()
 
     def _save_if_due(self, run: Run) -> None:
         world = run.net.state.world
         is_due = time.monotonic() - self._saved_at >= run.options.save_every
-        # The ranks' clocks and signals differ, so they go by the most urgent.
+        # 1 means that a save is due, and more is twice a signal's number. Ranks follow the highest.
         urgency = max(gathered("saving", world, 2 * (self._interrupts.caught or 0) + is_due))
         if urgency:
             self._folder.save(self._checkpoint(run))
         if urgency > 1:
             self._interrupts.caught = urgency // 2
             self._say(f"interrupted, and saved after {run.where()}")
-            gathered("stopping", world, 0)  # A rank that ends takes the others with it.
+            gathered("stopping", world, 0)  # Waits for the save: a rank's exit kills the others.
             raise InterruptedRunError
 
     def _checkpoint(self, run: Run) -> Checkpoint:

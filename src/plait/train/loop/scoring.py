@@ -37,7 +37,7 @@ def scoring_batch(shape: Sequence[int]) -> int:
 
 
 def as_taken(net: Network, batches: Iterable[tuple[Array, Array]]) -> Iterator[tuple[Any, Array]]:
-    """In the axis order that the model takes. Images go up to a GPU while the step before runs."""
+    """The batches in the model's axis order. On a GPU, they are uploaded while a step runs."""
     if is_channels_last(net.model):
         batches = ((x.transpose(channels_last(x.ndim)), target) for x, target in batches)
     if net.device == "cpu":
@@ -81,7 +81,7 @@ def validated(
     batch_size: int,
     watch: Callable[[ScoredBatch], object] = lambda _: None,
 ) -> Evaluation:
-    """For the network in training, whose outputs lack the task's shift."""
+    """Scores the network that is in training, whose outputs lack the task's shift."""
     split, world, parts = data.validation, net.state.world, list[Metrics]()
     assert split is not None
     order, is_scored = np.arange(len(split)), task.can_score(net.state.losses.each[0])
@@ -111,7 +111,7 @@ def evaluated(
     task: Task,
     found: Predictions | None = None,
 ) -> tuple[Metrics, Scores]:
-    """For a saved model, whose outputs include the task's shift."""
+    """Scores a saved model, whose outputs include the task's shift."""
     size, losses = scoring_batch(split.images.shape[1:]), list[tuple[float, int]]()
 
     def counts() -> Iterator[Any]:

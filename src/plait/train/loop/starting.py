@@ -68,7 +68,10 @@ def started(net: Network, data: Dataset, options: FitOptions, folder: RunFolder 
 
 
 def _with_history(model: Module, data: Dataset, saved: Checkpoint | None) -> tuple[Dataset, Array]:
-    """Images that the weights have trained on before are never scored, and stay in the record."""
+    """Takes images that the weights have trained on out of the validation and test splits.
+
+    Also returns the hashes of those images and of this run's training images.
+    """
     if saved and isinstance(saved.preprocessing, FirstPreprocessing):
         if migration.resume_with(data, model, saved.preprocessing, saved.state):
             describe(model, description_of(model) and saved.description)

@@ -40,11 +40,11 @@ class Accumulator:
             now.assign(state, blended("backward", cast(grad, old.dtype), old, factors, old.dtype))
 
     def factors(self, a: float, b: float) -> tuple[Array, Array]:
-        """The factors of a run. The first one overwrites, so buffers need no clearing."""
+        """The a and b for `record`. If nothing is waiting, b is 0, so buffers need no clearing."""
         return np.array(float(a)), np.array(float(b) if self.waiting else 0.0)
 
     def scale(self, parameters: Collection[Parameter], factor: float) -> None:
-        """The blend of the waiting gradients that a pass has added nothing to."""
+        """Applies a blend's b to waiting gradients that a backward pass did not reach."""
         for state in (self.buffers[parameter] for parameter in parameters if factor != 1):
             state.load(ops.multiply(state, factor) if factor else np.broadcast_to(0.0, state.shape))
 

@@ -88,9 +88,9 @@ def own_batch(objective: Objective, who: str, x: Any, target: Any) -> Batch:
 
 
 def _refusal(state: TrainState, target: Any) -> str | None:
-    """A loss that was only named may be the default, left in by mistake. So check its target.
+    """Why the target does not suit a loss given by name, which may be a default left in by mistake.
 
-    One on a GPU is not checked, since fetching it would stall the device.
+    A target on a GPU is not checked, since fetching it would stall the device.
     """
     if state.losses.named is None or target is None or isinstance(target, tuple):
         return None

@@ -74,7 +74,7 @@ class FusedPlans:
         start = time.perf_counter()
         bound = self.bind_step(batch, scored)
         planning = time.perf_counter() - start
-        # These have more to do after their plan has run, and Ctrl-C must not come between.
+        # Accumulation and loss scaling keep counts after the plan, which Ctrl-C must not cut off.
         with uninterrupted(enabled=waits or bool(self.state.loss_scale)):
             sums.prepare(bound.facts)
             loss, losses, accuracy, norm, _ = self.objective.attempt(bound.run_for_the_host)
@@ -135,7 +135,7 @@ class FusedPlans:
         return batch.bind(self.plans, "predict", record, self.state.version())
 
     def bind_step(self, batch: Batch, scored: bool) -> Bound[tuple[Parameter, ...]]:
-        """Its facts are the parameters whose gradients it leaves waiting."""
+        """The result's `facts` are the parameters whose gradients the step leaves waiting."""
         waits = self.steps_per_update > 1
         factors = self.state.gradients.factors(batch.samples, 1) if waits else None
         record = functools.partial(self._record_step, scored)

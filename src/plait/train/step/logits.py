@@ -26,7 +26,7 @@ from plait.ops.softmax import Softmax
 CROSS_ENTROPY, BINARY = "cross_entropy", "binary_cross_entropy"
 _APPLIES = {CROSS_ENTROPY: "softmax", BINARY: "sigmoid"}
 _MOVING = views.View, views.Alias, views.Assemble, Split, Cast
-# What these make of probabilities is still no logits.
+# These mix probabilities, so the logits behind their result cannot be recovered.
 _MIXING = Resample, Pooling, Accumulation, Dropout
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
     "add": operator.add,

@@ -65,8 +65,8 @@ def pooled(parts: Sequence[Metrics]) -> Metrics:
 
 
 def record_accuracy(losses: Losses, traced: Traced) -> Any:
-    """That of the first cross-entropy, or None. If that ignores a label, it is a pair: the shares
-    of all labels that are right, and that count."""
+    """The accuracy for the first cross-entropy, or None. If that loss ignores a label, the result
+    is a pair: the share of all labels that are right, and the share that are not ignored."""
     for loss, logits, target in losses.pairs(traced.inner, traced.targets):
         if is_cross_entropy(loss):
             labels: Value = target

@@ -40,7 +40,7 @@ from plait.train.step.summary import Summary, summarize
 
 
 class Network:
-    """Each kind of call is one plan, made the first time that it meets a shape.
+    """A model with its losses and optimiser. Each kind of call compiles one plan for each shape.
 
     `loss` is "cross_entropy", "mse", "huber", "binary_cross_entropy", a loss of `nn`, or a function
     of the output and the target that gives a tensor of shape (). A tuple of losses, in which any
@@ -165,7 +165,7 @@ class Network:
     ) -> Any:
         """The pass that `backward` follows. Returns the loss, or if no target, the outputs.
 
-        The two flags say which gradients that will compute.
+        The two flags say which gradients `backward` will compute.
         """
         self.outputs, loss, losses = self._phases.forward(
             x,

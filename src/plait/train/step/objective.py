@@ -24,7 +24,7 @@ from plait.train.step.state import TrainState
 class Traced(NamedTuple):
     """One pass. `outputs` are in the caller's axis order; `inner` and `targets` are (N, C, ...).
 
-    Where a cross-entropy takes one of `inner`, that is logits.
+    In `inner`, an output that goes to a cross-entropy is logits, even after a final softmax.
     """
 
     outputs: Any
@@ -52,7 +52,7 @@ def mixed_precision(precision: Any) -> MixedPrecision | None:
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """Records passes over a state into the current trace. Every plan of a network is made so."""
+    """Records a model's passes into the current trace, for each of a network's plans."""
 
     state: TrainState
     mixed: MixedPrecision | None

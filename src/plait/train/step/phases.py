@@ -43,7 +43,7 @@ class _Waiting(NamedTuple):
     recorded: _Recorded
     inputs: tuple[Spec, ...]
     versions: dict[State, object]
-    is_on_a_gpu: bool  # Whether its inputs were, so that their gradient stays there.
+    is_on_a_gpu: bool  # Whether the inputs were on a GPU. If so, their gradient stays there.
 
 
 class Phases:
@@ -135,7 +135,7 @@ class Phases:
     def _record_backward(
         self, recorded: _Recorded, inputs: tuple[Spec, ...], dy: Any, factors: tuple[Value, Value]
     ) -> tuple[Any, tuple[Parameter, ...]]:
-        """Its facts are the parameters that get a gradient."""
+        """Returns the plan's outputs, and the parameters that get a gradient."""
         trace.current().spread = recorded.spread
         nodes, twin = recorded.tape.reopen()
         loss, seeds = recorded.traced.loss, _seeds(recorded.traced.outputs, dy)

@@ -66,7 +66,7 @@ class Ranks:
             state.load(dist.broadcast(flat, group=self._sharers(state)).reshape(state.shape))
 
     def _check_the_weights(self, who: str, parts: Sequence[tuple[str, Any]]) -> None:
-        """A state dict that one rank alone has loaded would have each train a model of its own."""
+        """If only some ranks had loaded a state dict, the ranks would train different models."""
         total = 0
         for _, part in parts:
             if isinstance(part, State) and not shard_of(part):
@@ -88,7 +88,7 @@ class Ranks:
             )
 
     def _sharers(self, part: object) -> Group:
-        """The ranks that have the same values of it."""
+        """The ranks that hold the same values of this part."""
         return self.mesh.data if shard_of(part) else self.world
 
     def spread(

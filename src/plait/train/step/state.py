@@ -88,7 +88,7 @@ class TrainState:
         return arrays
 
     def load_training_arrays(self, arrays: Mapping[str, Array]) -> None:
-        """What the saved network had not made yet starts at 0."""
+        """A moment or counter that the arrays lack starts at 0."""
         assert self.optimizer is not None
         parameters, sums = self.parameters(), self.gradients
         self.optimizer.moments.make(parameters, (n.removeprefix("optimizer/") for n in arrays))
@@ -130,7 +130,7 @@ class TrainState:
         return {f"seed/{name}": part for name, part in parts if isinstance(part, Random)}
 
     def _shards(self, names: Iterable[str]) -> dict[str, Shard]:
-        """For the arrays that have a sharded parameter's shape: it, its moments, its gradient."""
+        """The shard of each name that is a sharded parameter, or a moment or gradient of one."""
         parts, found = dict(self.parts()), dict[str, Shard]()
         for name in names:
             shard = shard_of(parts.get(re.sub(r"^(optimizer/\d+|gradient)/", "", name)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from plait.core.files import numbered
 
 _NAME = "overwritten"
-# It has the folder's own name, and then the files that were moved. Nothing else is ever deleted,
+# This file lists its folder's name, and then the files moved there. Nothing else is ever deleted,
 # and neither is a folder that someone has renamed or copied.
 _LIST = ".set-aside"
 
@@ -34,7 +34,7 @@ def _listed(place: Path) -> list[str]:
 
 
 def keep_for_good(place: Path) -> None:
-    """For a run that was set aside, and that someone has taken up again."""
+    """Protects a run that was set aside from `discard`, once someone trains in it again."""
     (place / _LIST).unlink(missing_ok=True)
 
 

@@ -135,7 +135,7 @@ def model_state(saved: Checkpoint) -> StateDict:
 
 
 def task_of(saved: Checkpoint) -> Task:
-    """For one that has a description. Older ones name no task, so their model tells it."""
+    """Needs a checkpoint of one of `plait.models`. If it names no task, the model decides."""
     assert saved.description is not None
     gives_maps, name = saved.description.name not in classifiers(), saved.settings.get("task")
     if name is not None and name not in TASKS:
@@ -167,7 +167,7 @@ def load_checkpoint(path: str | PathLike[str]) -> Checkpoint:
 
 
 def first_whole(folder: Path, names: Sequence[str]) -> Checkpoint | None:
-    """The first of these files that loads. One that does not is named."""
+    """The first of these files that loads. A damaged one before it gets a notice."""
     files = [folder / name for name in names if os.path.lexists(folder / name)]
     errors = []
     for file in files:

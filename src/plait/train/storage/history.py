@@ -1,7 +1,7 @@
 """The images that a model's weights have been trained on, which must never be scored.
 
-A model has a history from a checkpoint or from `fit`. It goes with the weights: loading a state
-dict replaces it by that state's, which has one only if it came from a checkpoint.
+A model gets its history from a checkpoint or from `fit`. The history follows the weights, so
+loading a state dict replaces it. A state dict has a history only if it came from a checkpoint.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from plait.train.storage.migration import FirstPreprocessing
 
 
 class History:
-    """`record` has the hashes of the images and of their groups, sorted. `options` read them.
+    """`record` has the sorted hashes of the images and groups, which were read with `options`.
 
-    A checkpoint of format 1 has neither, but the preprocessing `first`, which may find them.
+    A checkpoint of format 1 has neither. Its preprocessing, `first`, may find the images again.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class History:
         return History, (self.record, self.options)  # A preprocessing has plans, which stay here.
 
     def of_data(self, path: Path, given: Options) -> History:
-        """With a record, for scoring the data set at `path`."""
+        """This history, with a missing record rebuilt from the data set at `path` if possible."""
         if self.record is not None:
             return self
         found = self._first.own_data(path, given, None) if self._first else None
@@ -71,13 +71,13 @@ def history_of(owner: object) -> History | None:
 
 
 def histories_in(model: Module) -> list[History]:
-    """Its own, and those of its parts."""
+    """The histories of the model and of its parts."""
     modules = (part for _, part in [("", model), *walk(model)] if isinstance(part, Module))
     return list(filter(None, map(history_of, modules)))
 
 
 def avoiding(data: Dataset, histories: list[History]) -> tuple[Dataset, Array]:
-    """The data set without these histories' images among those that it scores, and their record."""
+    """Takes these histories' images out of the scored splits. Also returns their joint record."""
     source, record = data.origin, identity.NOTHING
     for history in histories:
         own = history.of_data(source.path, source.options) if source else history

@@ -93,7 +93,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 class FirstPreprocessing(loading.OwnRules):
-    """It decodes files as its model has always had them. `_run` has its classes and settings."""
+    """Decodes files by the rules of format 1. `_run` has the run's classes and settings."""
 
     _run: tuple[Sequence[str], Mapping[str, Any]] | None = None
 

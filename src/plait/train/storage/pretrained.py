@@ -51,9 +51,9 @@ class Pretrained:
     def model(
         self, classes: Sequence[str] | None = None, *, size: int | tuple[int, int] | None = None
     ) -> Module:
-        """The network with these weights. For `classes` not its own, its last layer is new.
+        """The network with these weights. If `classes` differ from theirs, the last layer is new.
 
-        Given any `classes`, it is ready for training, and so lacks a run's shift.
+        With any `classes`, the model is meant for training, so a run's shift is taken out.
         """
         if isinstance(classes, str) or not isinstance(classes, Sequence | None):
             raise InvalidArgument(f"model: classes is {classes!r}; it must be a list of names")

@@ -65,7 +65,7 @@ class RunFolder:
         return self
 
     def claim(self, ranks: Group) -> None:
-        """A second run would start from a `saved` that is out of date."""
+        """Allows one run only, since a second would start from an outdated `saved`."""
         if not self._is_ready:
             raise InvalidArgument("fit: a RunFolder serves one call, inside its `with` block")
         if ranks is not self._group:
@@ -90,7 +90,7 @@ class RunFolder:
         try:
             with writing_in(self.path), suppress(FileExistsError):
                 (self.path / LOG).touch(exist_ok=False)
-            read_bytes(self.path / LOG)  # It refuses what is no file.
+            read_bytes(self.path / LOG)  # Raises unless the log is a readable file.
             if self._resume:
                 self.saved = first_whole(self.path, (LAST, BEST))
                 if not self.saved and not self._is_unbegun():
@@ -109,7 +109,7 @@ class RunFolder:
         return True
 
     def _is_unbegun(self) -> bool:
-        """Whether it has at most what a run leaves that is killed before its first checkpoint."""
+        """Whether the logs could be those of a run that was killed before its first checkpoint."""
         first, _, rest = read_bytes(self.path / LOG).partition(b"\n")
         is_ours = first[: len(_FIRST_LINE)] == _FIRST_LINE[: len(first)] and not rest
         return is_ours and not self._holds_a_log()
@@ -170,7 +170,7 @@ class RunFolder:
     def save(
         self, checkpoint: Checkpoint, record: Mapping[str, Any] | None = None, is_best: bool = False
     ) -> None:
-        """The last checkpoint comes last: after a kill, what it does not cover is done again."""
+        """LAST is written last, since a resumed run does again whatever LAST does not cover."""
         if self._group.rank:
             return
         content = checkpoint.content()

@@ -40,7 +40,7 @@ def fingerprint(split: Split) -> dict[str, Any]:
 
 
 def _marks(labels: Samples) -> Array:
-    """Equal for equal labels or masks."""
+    """Hashes of the labels or masks."""
     if isinstance(labels, LazyArray):
         return identity.of_images(labels)[:, 0]
     return np.array([zlib.crc32(labels.tobytes())], np.uint64)

@@ -12,5 +12,5 @@ TASKS: dict[str, type[Task]] = {
 
 
 def usual_task(targets: Samples) -> str:
-    """The first that suits them."""
+    """The name of the first task that suits these targets."""
     return next(name for name, kind in TASKS.items() if kind.suits(targets))

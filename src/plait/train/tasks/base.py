@@ -84,8 +84,8 @@ class Pictures(ABC):
 class Task(ABC):
     """What the targets are, with their loss, scores, decision rule and pictures.
 
-    A target equal to `ignore_index` does not count. The `shift` is added to the outputs to decide
-    on them, and never for a loss or a probability. `measured` is the result of `measure`.
+    A target equal to `ignore_index` does not count. The `shift` is added to the outputs before an
+    answer is chosen, but never for a loss or a probability. `measured` is the result of `measure`.
     """
 
     classes: Sequence[str]
@@ -131,11 +131,11 @@ class Task(ABC):
 
     @abstractmethod
     def answers(self, outputs: Array) -> list[Answer]:
-        """For a batch of outputs that include the shift."""
+        """An answer for each sample of a batch. The outputs include the shift."""
 
     @abstractmethod
     def pictures(self, restore: Restore) -> Pictures:
-        """It will get outputs without the shift."""
+        """A new picker of pictures. It will get outputs without the shift."""
 
     def name_of(self, label: int) -> str:
         """A model may have more outputs than there are names."""
@@ -153,7 +153,7 @@ def are_images(x: Array) -> bool:
 
 
 def side_by_side(x: Array, restore: Restore, maps: Mapping[str, Array]) -> list[Shown]:
-    """The first few samples of each titled batch, after their inputs unless those are the same."""
+    """For each of a few samples: its input, unless that equals the first map, and then its maps."""
     first, rows = next(iter(maps.values())), dict(maps)
     if are_images(x) and len(x) >= len(first) and not np.array_equal(x, first):
         rows = {"input": restore(x[:SHOWN_MAPS])} | rows

@@ -16,7 +16,7 @@ from plait.train.step.losses import is_cross_entropy
 from plait.train.tasks.base import Answer, Pictures, Restore, Scores, Shown, Task
 from plait.train.tasks.tally import Tally
 
-# The fractions of its multiples spread evenly, however many there are.
+# n * GOLDEN % 1 spreads evenly from 0 to 1, however far n counts.
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -50,7 +50,7 @@ class ClassTask(Task):
 
 
 class ClassPictures(Pictures):
-    """With a loss of the user's own, the outputs may be no logits. Then it shows nothing."""
+    """Shows nothing if the outputs are not logits, as may happen with a loss of the user's own."""
 
     def __init__(self, task: Task, restore: Restore) -> None:
         self.task, self.restore, self.tally = task, restore, Tally()

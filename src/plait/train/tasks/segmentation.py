@@ -40,7 +40,7 @@ class Segmentation(ClassTask):
         return targets.ndim > 1
 
     def measure(self, train: Split) -> dict[str, Any]:
-        """The background is known by its name. Some of the masks tell whether it is white."""
+        """Finds the background by its name. It is 255, not 0, if the masks are mostly white."""
         places = {name.strip("_ ").lower(): n for n, name in enumerate(self.classes)}
         white = places.get(_WHITE)
         is_inverted = (
@@ -80,7 +80,7 @@ class Segmentation(ClassTask):
         return found
 
     def _png(self, chances: Array, size: tuple[int, int]) -> bytes:
-        """With the values or colours that the training masks had."""
+        """The predicted mask, in the values or colours that the training masks had."""
         codes = (masks.code_of(name) for name in self.classes)
         table = np.array([n if code is None else code for n, code in enumerate(codes)])
         if table.max() >= masks.COLOUR:

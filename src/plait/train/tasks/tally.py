@@ -55,7 +55,7 @@ def _shares(parts: Array, wholes: Array) -> Array:
 
 
 def mean(scores: Array) -> float:
-    """Of those that are not NaN. It does not depend on their order, so that equal scores tie."""
+    """The mean of the scores that are not NaN. Their order has no effect, so equal sets tie."""
     known = scores[~np.isnan(scores)].tolist()
     return round(math.fsum(known) / len(known), 12)
 
