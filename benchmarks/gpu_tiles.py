@@ -23,7 +23,7 @@ from plait.backends.gpu.kernels.builder import Launch
 from plait.backends.gpu.lowering import lower
 from plait.backends.gpu.runners import BoundLaunch
 from plait.core.layout import reach
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 
 # Rows, sums, columns, warps and stages, with the most registers.
 SHAPES = [
@@ -47,7 +47,7 @@ def identity(launches: list[Launch]) -> tuple:
     return tuple((launch.kernel, launch.programs, launch.integers) for launch in launches)
 
 
-def choices(task: Task, tiles: list[Tile]) -> dict[Tile | None, list[Launch]]:
+def choices(task: FusedTask, tiles: list[Tile]) -> dict[Tile | None, list[Launch]]:
     """The task's launches for each tile that changes them. None stands for its own."""
     found = {identity(own := lower(task, gpu().chip)): (None, own)}
     for tile in tiles:
@@ -57,7 +57,7 @@ def choices(task: Task, tiles: list[Tile]) -> dict[Tile | None, list[Launch]]:
     return dict(found.values())
 
 
-def microseconds(task: Task, launches: list[Launch]) -> float:
+def microseconds(task: FusedTask, launches: list[Launch]) -> float:
     sizes = {storage: storage.nbytes for launch in launches for storage in launch.storages()}
     for x in (x for part in task.fragments() for x in (*part.reads, *part.stores) if x.storage):
         end = (x.offset + reach(x.shape, x.strides)[1]) * x.dtype.itemsize

@@ -205,7 +205,9 @@ def test_a_forward_that_takes_the_keyword_training_gets_it():
         np.testing.assert_array_equal(call(x), 2 * x)
 
 
-def test_two_values_for_one_tied_parameter_are_refused():
+@pytest.mark.parametrize("other", [1, np.nan])
+@pytest.mark.parametrize("name", ["0.bias", "1.bias"])
+def test_two_values_for_one_tied_parameter_are_refused(name, other):
     model = nn.Sequential(layer := nn.Linear(2, 2), layer)
     with pytest.raises(plait.InvalidArgument, match=r"'0\.bias' and '1\.bias' differ"):
-        model.load_state_dict(model.state_dict() | {"1.bias": np.ones(2, np.float32)})
+        model.load_state_dict(model.state_dict() | {name: np.full(2, other, np.float32)})

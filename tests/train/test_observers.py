@@ -70,6 +70,27 @@ def test_a_stopped_run_resumes_to_the_bytes_of_an_unbroken_one(tmp_path, step, e
         assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
+def test_a_run_that_is_stopped_within_an_epoch_keeps_the_one_that_it_overwrites(tmp_path):
+    fitted(out=tmp_path)
+    old = (tmp_path / "best.safetensors").read_bytes()
+    fitted(out=tmp_path, overwrite=True, observers=[Notes(stop_at=1)])
+    assert (tmp_path / "overwritten/best.safetensors").read_bytes() == old
+
+
+def test_accumulated_gradients_go_through_the_update_of_a_subclass():
+    class Counting(plait.Network):
+        updates = 0
+
+        def update(self):
+            self.updates += 1
+            super().update()
+
+    net = Counting(network().model, optimizer=optim.SGD(0.1), accumulate=2, clip_norm=1)
+    fitted(net, epochs=1, observers=[notes := Notes()])
+    assert net.updates == 2
+    assert [x.gradient_norm is None for x in notes.results] == [True, False, False]
+
+
 def test_an_observer_that_fails_ends_the_run_and_the_others_hear_of_it(tmp_path):
     class Failing(plait.Observer):
         def after_epoch(self, run, epoch):

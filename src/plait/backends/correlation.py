@@ -11,7 +11,7 @@ from plait.backends.contractions import Contraction, Coordinate, Product
 from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, reindexing
 from plait.core.layout import Shape, ceil_div
-from plait.graph.tasks import Fragment, Task
+from plait.graph.tasks import Fragment, FusedTask
 from plait.ops.conv_passes import Conv, ConvBackwardData, ConvPass, Geometry
 
 # The loop axes of a convolution. One for each output position follows, then one for each tap.
@@ -92,7 +92,7 @@ class Problem:
         return Product(loops, x, b, output.through(*reindexing(sizes, y_axes)))
 
 
-def problems_of(task: Task) -> tuple[list[Problem], Fragment, Fragment]:
+def problems_of(task: FusedTask) -> tuple[list[Problem], Fragment, Fragment]:
     """A pass's products, then the operand that their windows slide over, then the other one."""
     op, (a, b), made = task.op, task.operands, task.epilogue.shape
     assert isinstance(op, ConvPass)

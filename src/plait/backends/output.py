@@ -11,7 +11,7 @@ from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import FLOAT64, DType
 from plait.core.layout import Shape, dense_strides, order_of, round_up
 from plait.graph.formula import identity
-from plait.graph.tasks import Fragment, Reduction, Task
+from plait.graph.tasks import Fragment, FusedTask, Reduction
 from plait.graph.tensors import Storage, Tensor
 from plait.graph.views import other_axes
 
@@ -40,7 +40,7 @@ class Outlet:
     tally: _Filled = field(default_factory=_Filled)
 
     @staticmethod
-    def of(task: Task) -> Outlet:
+    def of(task: FusedTask) -> Outlet:
         epilogue = task.epilogue
         if not (reduction := task.reduction):
             return Outlet(epilogue)

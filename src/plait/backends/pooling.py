@@ -13,7 +13,7 @@ from plait.backends.symbols import S, dot, unflatten
 from plait.backends.windows import Axis, Cursor, Sliding, Tabled
 from plait.core.dtypes import FLOAT64, INT32, DType, largest
 from plait.core.layout import dense_strides
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.ops import pool, resample, tiles
 
 # A longer sum would lose accuracy in float32.
@@ -31,7 +31,7 @@ class Pooler:
     types: tuple[DType, ...]  # Of the results.
 
     @staticmethod
-    def of(task: Task) -> Pooler:
+    def of(task: FusedTask) -> Pooler:
         op, x, made = task.op, task.operands[0], task.epilogue.shape
         windows: Sliding | Tabled
         if isinstance(op, resample.Resample):

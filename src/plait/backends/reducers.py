@@ -58,7 +58,7 @@ def _larger(a: S, b: S) -> S:
     return ((b > a) | b.ne(b)).where(b, a)
 
 
-class Moments(Reducer):
+class MomentsReducer(Reducer):
     """Keeps (count, pivot, sum of x - pivot, sum of its squares). The pivot lies among the data."""
 
     empty = (0.0, 0.0, 0.0, 0.0)
@@ -92,5 +92,5 @@ REDUCERS: dict[str, Reducer] = {
     "sum": Fold(operator.add, 0.0),
     "product": Fold(operator.mul, 1.0),
     "max": Fold(_larger, -math.inf),
-    "moments": Moments(),
+    "moments": MomentsReducer(),
 }

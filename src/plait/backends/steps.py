@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from plait.core.interrupts import uninterrupted
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Storage
 
 
@@ -35,7 +35,7 @@ C = TypeVar("C", bound=KernelCall)
 class ProgramStep(Generic[C]):
     """One kernel call of a task. If `call` is None, the task runs in Python."""
 
-    task: Task
+    task: FusedTask
     call: C | None
 
     @property

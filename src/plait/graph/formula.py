@@ -68,7 +68,7 @@ _COSTS = {
 }
 
 
-class Recorder:
+class FormulaRecorder:
     """Collects the steps of a formula. Equal steps are recorded only once."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ def _binary(op: str, dtype: DType | None = None) -> Callable[[Term, TermLike], T
 class Term:
     """Stands for one element while a formula is recorded. In `term + 1`, 1 gets the term's type."""
 
-    recorder: Recorder
+    recorder: FormulaRecorder
     number: int
     dtype: DType
 

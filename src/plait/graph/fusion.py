@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 
 from plait.core.dtypes import widened
 from plait.core.layout import Order, Shape, order_of
-from plait.graph.formula import Formula, Recorder, identity
+from plait.graph.formula import Formula, FormulaRecorder, identity
 from plait.graph.kinds import Anchor, Elementwise, Host, Reduce
 from plait.graph.layouts import LaidOut, is_ordered
 from plait.graph.nodes import Node, Value
-from plait.graph.tasks import Fragment, Reduction, Task
+from plait.graph.tasks import Fragment, FusedTask, Reduction
 from plait.graph.tensors import Storage, Tensor
 
 # Bounds compile time, and the number of streams that one loop walks.
@@ -29,7 +29,7 @@ _MAX_NODES = 24
 _CHEAP = 10
 
 
-def fuse(graph: LaidOut, matrix_units: bool) -> list[Task]:
+def fuse(graph: LaidOut, matrix_units: bool) -> list[FusedTask]:
     return _Fuser(graph, matrix_units).tasks()
 
 
@@ -163,7 +163,7 @@ class _Fuser:
 
     # Building tasks.
 
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[FusedTask]:
         tasks = []
         for group in reversed(self._groups):
             if task := self._task(group):
@@ -171,7 +171,7 @@ class _Fuser:
                 self._needed.update(t.storage for part in task.fragments() for t in part.reads)
         return tasks[::-1]
 
-    def _task(self, group: _Cluster) -> Task | None:
+    def _task(self, group: _Cluster) -> FusedTask | None:
         head, reduction = group.head, None
         visited: list[Node] = []
         if head and isinstance(head.op, Host):
@@ -195,18 +195,18 @@ class _Fuser:
         anchor = head.op if head and isinstance(head.op, Anchor) else None
         layers = (n.layer for n in ([head] if head else visited[::-1]) if n.layer is not None)
         types, layer = tuple(value.dtype for value in group.given), next(layers, None)
-        return Task(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
+        return FusedTask(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
 
     def _epilogue(self, group: _Cluster, reduced: list[Value], visited: list[Node]) -> Fragment:
         stored = [value for value in group.values if self._tensors[value].storage in self._needed]
         formula, reads = self._record(stored, reduced, group.given, group.nodes, visited)
         return Fragment(group.shape, formula, reads, tuple(self._tensors[v] for v in stored))
 
-    def _host_task(self, node: Node, op: Host) -> Task:
+    def _host_task(self, node: Node, op: Host) -> FusedTask:
         operands = (Fragment(v.shape, identity(v.dtype), (self._tensors[v],)) for v in node.inputs)
         stores = tuple(self._tensors[value] for value in node.outputs)
         epilogue = Fragment((), Formula((), ()), (), stores)
-        return Task(op, tuple(operands), epilogue, None, (node.label,), layer=node.layer)
+        return FusedTask(op, tuple(operands), epilogue, None, (node.label,), layer=node.layer)
 
     def _record(
         self,
@@ -221,7 +221,7 @@ class _Fuser:
         `passed` values go on to an anchor or a reducer. The formula computes the `own` nodes and
         the recomputed values, and those nodes are appended to `visited`.
         """
-        recorder, own, values = Recorder(), set(own), [*stored, *passed]
+        recorder, own, values = FormulaRecorder(), set(own), [*stored, *passed]
         terms = {v: recorder.input(n, widened(v.dtype)).cast(v.dtype) for n, v in enumerate(given)}
         reads: dict[Tensor, int] = {}
         # Without recursion: a chain of recomputed values may be long.

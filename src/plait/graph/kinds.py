@@ -14,7 +14,7 @@ from plait.core.arrays import Array
 from plait.core.dtypes import FLOAT64, HALVES, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape
-from plait.graph.formula import Recorder, Term
+from plait.graph.formula import FormulaRecorder, Term
 from plait.graph.nodes import Gradients, Node, Op, Type, Value
 from plait.graph.trace import current, record, record_all
 
@@ -54,7 +54,7 @@ class Elementwise(Op):
         if not current().is_expanding:
             self.check(*inputs)
         shape = broadcast_shape(self.name, [value.shape for value in inputs])
-        recorder = Recorder()
+        recorder = FormulaRecorder()
         terms = [recorder.input(n, value.dtype) for n, value in enumerate(inputs)]
         return [Type(shape, term.dtype) for term in self.terms(terms)]
 

@@ -8,14 +8,14 @@ from plait.core.arrays import CACHE_LINE
 from plait.core.layout import round_up
 from plait.graph.formula import identity
 from plait.graph.kinds import Host
-from plait.graph.tasks import Fragment, Task
+from plait.graph.tasks import Fragment, FusedTask
 from plait.graph.tensors import Storage, Tensor
 
 
 class Uses:
     """Which task writes each storage, and which is the last to read it."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[FusedTask]) -> None:
         self._tasks = tasks
         self.writer: dict[Storage | None, int] = {}
         self.stored: dict[Storage | None, set[Tensor]] = defaultdict(set)
@@ -53,7 +53,9 @@ class Uses:
         return all(t == old for t in storing.reads if t.storage is old.storage)
 
 
-def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]]) -> list[Task]:
+def share_storage(
+    tasks: Sequence[FusedTask], updates: Sequence[tuple[Tensor, Tensor]]
+) -> list[FusedTask]:
     """Writes updates straight into their state, and results over inputs that are not read again.
 
     An update is instead copied at the end if the state's old value is still to be read, or if a
@@ -88,9 +90,9 @@ def share_storage(tasks: Sequence[Task], updates: Sequence[tuple[Tensor, Tensor]
     ]
 
 
-def _copy(source: Tensor, destination: Tensor) -> Task:
+def _copy(source: Tensor, destination: Tensor) -> FusedTask:
     fragment = Fragment(source.shape, identity(source.dtype), (source,), (destination,))
-    return Task(None, (), fragment, None, ("copy",))
+    return FusedTask(None, (), fragment, None, ("copy",))
 
 
 def place(steps: Iterable[Iterable[Storage]]) -> tuple[Mapping[Storage, int], int]:

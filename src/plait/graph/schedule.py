@@ -10,7 +10,7 @@ from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.layouts import choose_layouts
 from plait.graph.memory import Uses, share_storage
 from plait.graph.nodes import Dataflow, Value
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Tensor
 from plait.graph.views import Alias, Slice, View
 
@@ -29,7 +29,7 @@ class RangeCheck:
 class Schedule:
     """`in_place` holds each (output, input) pair of positions that may be one array."""
 
-    tasks: tuple[Task, ...]
+    tasks: tuple[FusedTask, ...]
     outputs: tuple[Tensor, ...]
     in_place: frozenset[tuple[int, int]]
     checks: tuple[RangeCheck, ...]
@@ -79,7 +79,7 @@ def schedule(
     return Schedule(tuple(tasks), tuple(results), in_place, checks, strict, count)
 
 
-def _with_fixed_work(tasks: Sequence[Task], states: Sequence[Tensor]) -> list[Task]:
+def _with_fixed_work(tasks: Sequence[FusedTask], states: Sequence[Tensor]) -> list[FusedTask]:
     """Marks the elementwise tasks that depend on state alone, and the storages that they fill."""
     uses, marked = Uses(tasks), []
 

@@ -51,7 +51,7 @@ class Reduction:
 
 
 @dataclass(frozen=True)
-class Task:
+class FusedTask:
     """One anchor, or none, with the elementwise work before and after it.
 
     Each of the `operands`, also called prologues, computes one input of the anchor. The `epilogue`
@@ -75,7 +75,7 @@ class Task:
         if self.reduction:
             yield self.reduction.finish
 
-    def through(self, change: Callable[[Tensor], Tensor]) -> Task:
+    def through(self, change: Callable[[Tensor], Tensor]) -> FusedTask:
         reduction = self.reduction
         if reduction:
             reduction = replace(reduction, finish=reduction.finish.through(change))

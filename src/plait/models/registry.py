@@ -26,7 +26,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class _Family:
+class _Design:
     build: Callable[[int, int, tuple[int, int]], Module]
     ends: tuple[str, str] = ("conv1", "fc")
     classes: int = 1000
@@ -37,7 +37,7 @@ class _Family:
 
 
 _MODELS = {
-    "small": _Family(
+    "small": _Design(
         compact.small,
         ("0.0", "8"),
         classes=10,
@@ -46,17 +46,17 @@ _MODELS = {
         least_size=4,
         takes_any_size=False,
     ),
-    "resnet9": _Family(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
-    "resnet18": _Family(partial(resnet.ResNet, depths=(2, 2, 2, 2))),
-    "resnet34": _Family(partial(resnet.ResNet, depths=(3, 4, 6, 3))),
-    "resnet50": _Family(partial(resnet.ResNet, depths=(3, 4, 6, 3), bottleneck=True)),
-    "alexnet": _Family(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
-    "vgg16": _Family(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
-    "mobilenet_v2": _Family(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
-    "autoencoder": _Family(
+    "resnet9": _Design(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
+    "resnet18": _Design(partial(resnet.ResNet, depths=(2, 2, 2, 2))),
+    "resnet34": _Design(partial(resnet.ResNet, depths=(3, 4, 6, 3))),
+    "resnet50": _Design(partial(resnet.ResNet, depths=(3, 4, 6, 3), bottleneck=True)),
+    "alexnet": _Design(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
+    "vgg16": _Design(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
+    "mobilenet_v2": _Design(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
+    "autoencoder": _Design(
         dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65, takes_any_size=False
     ),
-    "unet": _Family(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
+    "unet": _Design(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
 }
 
 

@@ -74,8 +74,7 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
                 f"{name!r} is {array.dtype} {array.shape}, not {state.dtype} {state.shape}"
             )
         elif (first := firsts.setdefault(state, name)) != name:
-            tied = given[first]
-            if not ((tied == array) | (tied != tied)).all():  # A NaN in the first is no difference.
+            if not np.array_equal(given[first], array, equal_nan=True):
                 problems.append(f"{first!r} and {name!r} differ, and the model has them tied")
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""

@@ -12,7 +12,7 @@ from plait.graph import views
 from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Composite, Map, Reduce, Reducer, cast, mapped
-from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
+from plait.graph.nodes import Gradients, Node, Op, Recipe, Type, Value
 from plait.graph.trace import record, record_all
 from plait.ops.checks import Blend, Tensor, axis_numbers, float_type, only, pulled_back, type_of
 
@@ -84,8 +84,7 @@ class AccumulationBackward(Accumulation):
             dx = mapped(_product_gradient, x, *spread, constants=(self.kind == "product",))
         return [cast(dx, x.dtype)]
 
-    def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return Composite.gradient(self, node, grads)
+    gradient = Op.gradient  # It has none, unlike the class above.
 
 
 def _term(x: Term, kind: str) -> Term:

@@ -10,13 +10,13 @@ from plait.backends.cpu.kernels.matmul import matmul_calls
 from plait.backends.cpu.kernels.pool import pool_calls
 from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
 from plait.backends.output import Outlet
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.ops.conv_passes import ConvPass
 from plait.ops.lrn import ChannelSums
 from plait.ops.matmul import Matmul
 from plait.ops.pool import OnMaps
 
-_FAMILIES: dict[type, Callable[[Task, Outlet, Target], list[Call]]] = {
+_FAMILIES: dict[type, Callable[[FusedTask, Outlet, Target], list[Call]]] = {
     ConvPass: conv_calls,
     Matmul: matmul_calls,
     OnMaps: pool_calls,
@@ -24,7 +24,7 @@ _FAMILIES: dict[type, Callable[[Task, Outlet, Target], list[Call]]] = {
 }
 
 
-def lower(task: Task, target: Target) -> list[Call]:
+def lower(task: FusedTask, target: Target) -> list[Call]:
     output = Outlet.of(task)
     if task.op is None:
         calls = elementwise_calls(output, "elementwise")

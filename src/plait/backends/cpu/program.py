@@ -20,7 +20,7 @@ from plait.backends.steps import ProgramStep, is_timing, run_timed
 from plait.graph.kinds import Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Storage, Tensor
 
 _LARGE = 1 << 19  # Elements.
@@ -122,7 +122,7 @@ class Program:
 
 @dataclass(frozen=True)
 class _HostNode:
-    task: Task
+    task: FusedTask
     locate: Callable[[Storage | None, int], tuple[int, int]]
 
     def run(self, workspace: int, tensors: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ from plait.backends.spaces import memory_order
 from plait.core.dtypes import HALVES
 from plait.core.layout import channels_last, round_up
 from plait.graph.formula import identity
-from plait.graph.tasks import Fragment, Task
+from plait.graph.tasks import Fragment, FusedTask
 from plait.graph.tensors import Tensor
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass, filter_order
 from plait.ops.lrn import ChannelSums
@@ -67,7 +67,7 @@ def _with_channels(product: Product, a: Fragment) -> Product:
     return product._replace(loops=replace(loops, sizes=sizes, coordinates=coordinates), a=a)
 
 
-def _conv_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
+def _conv_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch]:
     assert isinstance(task.op, ConvPass)
     (problems, a, b), launches = problems_of(task), list[Launch]()
     for_filter, mode = isinstance(task.op, ConvBackwardFilter), task.op.geometry.math
@@ -87,7 +87,7 @@ def _conv_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
     return launches
 
 
-def _matmul_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
+def _matmul_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch]:
     left, right = task.operands
     return product_launches(chip, matrix_product(left, right, output), "default", None)
 
@@ -100,7 +100,7 @@ _FAMILIES = {
 }
 
 
-def lower(task: Task, chip: Chip) -> list[Launch]:
+def lower(task: FusedTask, chip: Chip) -> list[Launch]:
     output = Outlet.of(task)
     if task.op is None:
         launches = elementwise(chip, output)

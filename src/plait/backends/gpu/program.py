@@ -23,7 +23,7 @@ from plait.core.layout import is_dense
 from plait.graph.kinds import Host
 from plait.graph.memory import place
 from plait.graph.schedule import Schedule
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Storage, Tensor
 from plait.ops.ranks.transfer import Start, Wait
 
@@ -32,7 +32,9 @@ from plait.ops.ranks.transfer import Start, Wait
 _SLACK = 4
 
 
-def _run_on_the_host(task: Task, frame: RunMemory, transfers: dict[Tensor, DeviceTransfer]) -> None:
+def _run_on_the_host(
+    task: FusedTask, frame: RunMemory, transfers: dict[Tensor, DeviceTransfer]
+) -> None:
     op, stores = task.op, task.epilogue.stores
     reads = [tensor for operand in task.operands for tensor in operand.reads]
     if isinstance(op, Start):
@@ -54,8 +56,8 @@ def _run_on_the_host(task: Task, frame: RunMemory, transfers: dict[Tensor, Devic
             frame.gpu.upload(result, frame.window(tensor), keep_gaps=has_gaps)
 
 
-def _parts_of(steps: Sequence[ProgramStep[Launch]]) -> list[Segment | Task]:
-    parts: list[Segment | Task] = []
+def _parts_of(steps: Sequence[ProgramStep[Launch]]) -> list[Segment | FusedTask]:
+    parts: list[Segment | FusedTask] = []
     for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
         own = list(run)
         parts += [Segment(own)] if is_native else [step.task for step in own]
@@ -112,7 +114,7 @@ class Program:
         """
         transfers: dict[Tensor, DeviceTransfer] = {}
 
-        def run(part: Segment | Task) -> None:
+        def run(part: Segment | FusedTask) -> None:
             if isinstance(part, Segment):
                 part.run(frame)
             else:

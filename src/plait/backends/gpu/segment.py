@@ -15,7 +15,7 @@ from plait.core.device_array import DeviceArray
 from plait.core.interrupts import uninterrupted
 from plait.core.layout import reach
 from plait.core.lru import Lru
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Storage, Tensor
 
 # Fewer launches than this cost less than a graph's upkeep.
@@ -62,7 +62,7 @@ def waits(steps: Sequence[ProgramStep[Launch]], frame: RunMemory) -> list[list[i
     """
     fillers: dict[tuple[int, Storage], int] = {}
 
-    def filler_of(task: Task, launch: Launch, storage: Storage) -> int:
+    def filler_of(task: FusedTask, launch: Launch, storage: Storage) -> int:
         """A number for the task and the storage, or 0 for a launch that only reads."""
         is_written = storage in launch.writes
         return fillers.setdefault((id(task), storage), len(fillers) + 1) if is_written else 0

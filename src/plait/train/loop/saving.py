@@ -41,9 +41,9 @@ class Saving(Observer):
         self._folder.save(self._checkpoint(run), _log_line(epoch), is_best)
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
-        if error is None:
-            if run.position.samples:  # An observer has stopped the run within an epoch.
-                self._folder.save(self._checkpoint(run))
+        if error is None and run.position.samples:  # An observer has stopped it within an epoch.
+            self._folder.save(self._checkpoint(run))
+        elif error is None:
             self._folder.finish()
 
     def _save_if_due(self, run: Run) -> None:

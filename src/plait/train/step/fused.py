@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,8 +63,8 @@ class FusedPlans:
     def next_step_updates(self) -> bool:
         return self.state.gradients.steps + 1 >= self.steps_per_update
 
-    def step(self, x: Any, target: Any, *, scored: bool) -> StepResult:
-        """Only a step that is `scored` works out its accuracy."""
+    def step(self, x: Any, target: Any, *, scored: bool, update: Callable[[], None]) -> StepResult:
+        """Only a `scored` step works out its accuracy. `update` applies accumulated gradients."""
         sums, waits = self.state.gradients, self.steps_per_update > 1
         if sums.waiting and not sums.steps:
             raise InvalidArgument(
@@ -81,7 +81,8 @@ class FusedPlans:
             if waits:
                 sums.waiting.update(bound.facts)
                 sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
-                norm = self.update() if sums.steps >= self.steps_per_update else None
+                if sums.steps >= self.steps_per_update:
+                    update()
         if accuracy is not None:
             accuracy = metrics_of(self.state.losses, loss, accuracy, batch.samples).accuracy
         norm = None if norm is None else float(norm)

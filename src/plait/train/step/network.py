@@ -129,7 +129,7 @@ class Network:
         With `accumulate=n`, every n-th step updates, by the mean gradient of their samples.
         Inputs and labels are checked first, so a refused step changes nothing.
         """
-        result = self.fused.step(x, target, scored=self._results is not None)
+        result = self.fused.step(x, target, scored=self._results is not None, update=self.update)
         self.losses = result.losses
         if result.gradient_norm is not None:
             self.gradient_norm = result.gradient_norm

@@ -16,11 +16,11 @@ from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, memory_order, reindexing
 from plait.core.dtypes import FLOAT32
 from plait.core.layout import channels_last
-from plait.graph.tasks import Fragment, Task
+from plait.graph.tasks import Fragment, FusedTask
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 
 
-def conv_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
+def conv_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ConvPass)
     (problems, x, b), calls = problems_of(task), []
     for problem in problems:

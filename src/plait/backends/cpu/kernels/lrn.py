@@ -13,7 +13,7 @@ from plait.backends.cpu.kernels.stream import stream_call
 from plait.backends.output import Outlet
 from plait.backends.spaces import joinable_runs, joining, memory_order
 from plait.backends.symbols import maximum, minimum
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.ops.lrn import ChannelSums
 
 _UNROLLED = 9
@@ -47,7 +47,7 @@ class _Sums:
         return [total.value]
 
 
-def lrn_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
+def lrn_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ChannelSums)
     arguments, (x,) = Arguments(), task.operands
     # A map's axes are joined where possible, so that only its last vector is partly empty.

@@ -6,10 +6,10 @@ from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.nests import Ways, cheapest_calls, direct_candidate
 from plait.backends.output import Outlet
 from plait.backends.spaces import memory_order
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 
 
-def matmul_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
+def matmul_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     (left, right), ways = task.operands, Ways()
     for side, turned in ("columns", False), ("rows", True):
         product = matrix_product(left, right, output, turned=turned)

@@ -20,7 +20,7 @@ from plait.backends.output import Outlet
 from plait.backends.pooling import Pooler
 from plait.core.dtypes import BOOL, INT32, INT64, DType
 from plait.core.layout import channels_last
-from plait.graph.tasks import Task
+from plait.graph.tasks import FusedTask
 from plait.ops.pool import AvgPool, MaxPool
 from plait.ops.resample import AdaptiveMaxPool, Mix, Resample
 
@@ -95,7 +95,7 @@ class _Pooled:
         return self.pooler.results(_VectorCursor(k, site, self.operands))
 
 
-def pool_calls(task: Task, output: Outlet, target: Target) -> list[Call]:
+def pool_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     arguments, pooler = Arguments(), Pooler.of(task)
     producer = _Pooled(pooler, tuple(map(arguments.source, task.operands)))
     # The other operators read about one element for each that they make.

@@ -20,7 +20,7 @@ from plait.backends.symbols import minimum, unflatten
 from plait.backends.windows import widest
 from plait.core.dtypes import INT32, DType
 from plait.core.layout import channels_last
-from plait.graph.tasks import Fragment, Task
+from plait.graph.tasks import Fragment, FusedTask
 from plait.ops.lrn import ChannelSums
 from plait.ops.resample import Mix
 
@@ -81,14 +81,14 @@ class _TileCursor:
                 yield there, weight
 
 
-def pool_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
+def pool_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch]:
     def pooled(k: Builder, site: Site) -> Sequence[Val]:
         return Pooler.of(task).results(_TileCursor(k, site, task.operands))
 
     return stream(chip, output, channels_last(len(output.shape)), pooled, "windows")
 
 
-def channel_launches(chip: Chip, task: Task, output: Outlet) -> list[Launch]:
+def channel_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch]:
     op, (x,) = task.op, task.operands
     assert isinstance(op, ChannelSums)
     below, above = (min(reach, x.shape[1]) for reach in (op.below, op.above))
