@@ -1,7 +1,5 @@
 """The steps of a program, as every back end lists them."""
 
-from __future__ import annotations
-
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The options of `plait train`, and what they become when they are left out."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path

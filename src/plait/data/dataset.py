@@ -1,7 +1,5 @@
 """Data sets: splits with their classes and preprocessing."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Iterable, Sequence

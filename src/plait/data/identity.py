@@ -4,8 +4,6 @@ An image has two. The hash of its pixels is shared by copies in other formats. T
 stays the same even if a later decoder rounds differently. An array has the pixels' hash twice.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable
 from typing import Any

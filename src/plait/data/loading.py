@@ -1,7 +1,5 @@
 """From a path to a data set."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from os import PathLike

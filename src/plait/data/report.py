@@ -1,7 +1,5 @@
 """Telling how a data set was read."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading a data set for a trained model to be scored on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple

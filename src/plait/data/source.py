@@ -1,7 +1,5 @@
 """Where a loaded data set came from, and how it was read."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The fused expert-parallel matmuls: their arguments and checks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A mixture-of-experts layer on the two fused operators."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 No kernel uses data as an address, so these run in NumPy. They count and copy, and compute nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The kinds of operator that the graph's passes tell apart."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """Operators that show the same memory another way, and so need no kernel."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence

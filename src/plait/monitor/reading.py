@@ -1,7 +1,5 @@
 """Following a run's events. Whatever cannot be understood is counted and skipped."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import stat

@@ -1,7 +1,5 @@
 """Curves of any length, and their outlines for a chart."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

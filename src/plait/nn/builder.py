@@ -1,7 +1,5 @@
 """One place for the settings that a model's layers share."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

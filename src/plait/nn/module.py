@@ -1,7 +1,5 @@
 """The base of layers and models."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence

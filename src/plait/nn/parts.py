@@ -1,7 +1,5 @@
 """Finding a model's parts by name, and noticing when one changes."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import math

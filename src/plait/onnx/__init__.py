@@ -1,7 +1,5 @@
 """Models to and from ONNX files. Both directions need the extra `onnx`."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from typing import Any

@@ -1,7 +1,5 @@
 """A compiled graph, and the checks of its arrays' overlaps and contents."""
 
-from __future__ import annotations
-
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Sequence

@@ -1,7 +1,5 @@
 """Plans: check, compile and size once, then run as often as wanted."""
 
-from __future__ import annotations
-
 import inspect
 import threading
 from collections import defaultdict

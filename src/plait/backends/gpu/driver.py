@@ -5,8 +5,6 @@ captured from a stream, which fails in both threads if another thread waits for 
 of our own, and graphs that are built node by node, have neither fault.
 """
 
-from __future__ import annotations
-
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence

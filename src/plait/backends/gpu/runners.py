@@ -1,7 +1,5 @@
 """Starting kernels: on a GPU, or in Triton's interpreter."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Decoding with NVIDIA's nvJPEG, through torchvision."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Masks whose values were blurred, by smooth resizing or by JPEG."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import numpy as np

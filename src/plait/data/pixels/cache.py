@@ -4,8 +4,6 @@ A *pack* is a file with the pixels of as many images as there is room for, then 
 image, then that text's length and checksum. What a pack lacks is decoded again when it is needed.
 """
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Fitting pictures to the size that a model takes."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple

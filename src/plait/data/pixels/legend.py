@@ -1,7 +1,5 @@
 """Deciding, for all the masks of a data set together, what their values mean."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 

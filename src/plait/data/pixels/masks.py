@@ -3,8 +3,6 @@
 A value's *code* is the grey or the whole number itself, and for a colour `COLOUR` + 0xRRGGBB.
 """
 
-from __future__ import annotations
-
 import io
 import re
 import zlib

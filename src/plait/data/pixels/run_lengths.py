@@ -1,7 +1,5 @@
 """Masks as run lengths: pairs of a first pixel, counted from 1, and a number of pixels."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The one scale that the files of a data set are read on."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

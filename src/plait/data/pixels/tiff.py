@@ -1,7 +1,5 @@
 """TIFF files that Pillow would not read in full: those with many bits or many bands."""
 
-from __future__ import annotations
-
 import io
 import logging
 import math

@@ -1,7 +1,5 @@
 """Data sets whose pixels are in a few files: IDX, CIFAR, .npz, and tables of pixels."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path

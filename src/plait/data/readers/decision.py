@@ -4,8 +4,6 @@ The files are listed once. Masks, tables, folders and names each offer a labelli
 The options choose among those, and a choice that stays unclear is refused.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re

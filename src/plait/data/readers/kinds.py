@@ -5,8 +5,6 @@ give the file's kind. The others, here the number, are its *key*, and name the s
 samples of k kinds, a mark occurs about n times and a key k times. The root of n * k lies between.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import Counter, defaultdict

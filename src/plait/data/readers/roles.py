@@ -1,7 +1,5 @@
 """Sorting the columns of a table of files by what they may be."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Mapping
 

@@ -1,7 +1,5 @@
 """The splits that a data set gives: by its folders, and by lists of files."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Making images and labels of the arrays that a file stores."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What a folder holds, before any reading is chosen: images, masks, tables and arrays."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path

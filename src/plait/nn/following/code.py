@@ -4,8 +4,6 @@ Instructions differ between versions of Python, so this goes by each one's *span
 source. The expression around an instruction is the next instruction whose span contains its span.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Refusing random numbers that are drawn while a model is traced, since they would never change."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import random

@@ -1,7 +1,5 @@
 """What one pass of a model has read, for the cache of plans to check before each run."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

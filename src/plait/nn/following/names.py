@@ -1,7 +1,5 @@
 """How the user's code uses each name, and which code counts as the user's."""
 
-from __future__ import annotations
-
 import sys
 import sysconfig
 from collections import defaultdict

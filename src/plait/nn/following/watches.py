@@ -1,7 +1,5 @@
 """Variables and arrays as they were when a model was traced, to compare before each run."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -4,8 +4,6 @@ A rule takes an `Applied` and the node's inputs, of which at least one is `Sampl
 node that works along the samples' axis.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Recording a parsed graph's nodes in the current trace."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An ONNX graph that is being written."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A whole ONNX file: the graph, its weights, and what a user of it needs to know."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Each of Plait's operators, written with the operators of ONNX's opset 17."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ A trace has fixed shapes. To see which sizes follow the batch, the model is trac
 sizes. A step's *twin* is the same step in the other trace.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """A batch that is spread over ranks, and batch norm over the whole of it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

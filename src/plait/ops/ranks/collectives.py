@@ -3,8 +3,6 @@
 The gradient rules differentiate the sum of all the ranks' losses.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

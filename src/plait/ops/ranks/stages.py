@@ -1,7 +1,5 @@
 """How a fused expert matmul is cut up, and where each piece lies. Index arithmetic alone."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 from typing import NamedTuple

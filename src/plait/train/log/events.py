@@ -1,7 +1,5 @@
 """Appending to a run's events. docs/monitor.md has the format."""
 
-from __future__ import annotations
-
 import atexit
 import json
 import math

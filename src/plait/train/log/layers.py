@@ -1,7 +1,5 @@
 """Looking into a step that runs anyway: its layers, their times, their weights and gradients."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """What a model makes of its validation data. It reuses the outputs of the validation pass."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A network's losses, each with its output, its target and its weight."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

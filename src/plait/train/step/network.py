@@ -1,7 +1,5 @@
 """A model with its losses and an optimiser, trained by fused steps or in separate phases."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Mapping, Sequence

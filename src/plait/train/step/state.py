@@ -1,7 +1,5 @@
 """All that a network's next step depends on, which is what a checkpoint holds."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Checkpoints: a safetensors file of a run's arrays, with one JSON entry in its metadata."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

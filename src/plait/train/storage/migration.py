@@ -5,8 +5,6 @@ and held out images by their places. Such a checkpoint has no record of its imag
 fingerprint of the training split, by which the split is found again.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import itertools

@@ -1,7 +1,5 @@
 """Trained weights from a file, a run or the Hugging Face Hub, as a model to use or to fine-tune."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

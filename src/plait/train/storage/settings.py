@@ -1,7 +1,5 @@
 """The settings that a checkpoint keeps, and which of them a resumed run may change."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping
 from pathlib import Path

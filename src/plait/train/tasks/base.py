@@ -1,7 +1,5 @@
 """What a task must provide. The loop, the log and the commands know nothing else about it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

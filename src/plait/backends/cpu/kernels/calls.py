@@ -1,7 +1,5 @@
 """Binding tensors to kernels: the calls that a task becomes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
