@@ -73,9 +73,10 @@ def load_state_dict(parts: Parts, arrays: Mapping[str, Any]) -> None:
             problems.append(
                 f"{name!r} is {array.dtype} {array.shape}, not {state.dtype} {state.shape}"
             )
-        elif (first := firsts.setdefault(state, name)) != name:
-            if not np.array_equal(given[first], array, equal_nan=True):
-                problems.append(f"{first!r} and {name!r} differ, and the model has them tied")
+        elif firsts.setdefault(state, name) != name and not np.array_equal(
+            given[firsts[state]], array, equal_nan=True
+        ):
+            problems.append(f"{firsts[state]!r} and {name!r} differ, and the model has them tied")
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise InvalidArgument(f"{who}: {'; '.join(problems[:8])}{more}")
