@@ -27,7 +27,7 @@ def test_a_side_depends_on_no_option_name_or_other_file(tmp_path):
 
     def held(**options):
         data = plait.data.load(tmp_path, **options)
-        pool, chosen = data.origin.division.members["validation"]
+        pool, chosen = data.loaded_from.division.members["validation"]
         return {pool.part.images[n].read_bytes() for n in np.flatnonzero(chosen)}
 
     before = held()
@@ -44,7 +44,7 @@ def test_copies_in_any_format_are_on_one_side_and_named(tmp_path, caplog):
         with Image.open(save(tmp_path / f"{'ab'[n % 2]}/{n}.jpg", photo(str(n), 64))) as image:
             save(tmp_path / f"{'ab'[n % 2 and n > 1]}/copy{n}.png", image.convert("RGBA"))
     data = plait.data.load(tmp_path, size=4)
-    pool, chosen = data.origin.division.members["validation"]
+    pool, chosen = data.loaded_from.division.members["validation"]
     numbers = [pool.part.images[n].stem.removeprefix("copy") for n in np.flatnonzero(chosen)]
     assert len(numbers) == 2 * len(set(numbers)) > 0
     assert (

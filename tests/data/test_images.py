@@ -166,3 +166,15 @@ def test_arrays_on_another_scale_are_converted_or_refused():
     np.testing.assert_allclose(how(pixels.astype(np.uint16) * 257), how(pixels), atol=1e-5)
     with pytest.raises(plait.InvalidArgument, match="run from 0 to 1"):
         how(pixels / 255)
+
+
+@pytest.mark.parametrize(("stored", "edited"), [(6, 1), (1, 6), (6, 6)])
+def test_an_image_of_pillow_s_is_turned_as_its_exif_says_now(tmp_path, stored, edited):
+    pixels = np.random.default_rng(0).integers(256, size=(4, 4), dtype=np.uint8)
+    (exif := Image.Exif())[274] = stored
+    Image.fromarray(pixels).save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as image:
+        image.getexif()[274] = edited
+        read = plait.data.read_image(image, plait.data.Preprocessing([0], [1], size=(4, 4)))
+        np.testing.assert_array_equal(image, pixels)
+    np.testing.assert_array_equal(read[0, 0], np.rot90(pixels, -1) if edited == 6 else pixels)

@@ -20,11 +20,11 @@ _SPECIAL = re.compile(
 # Plait's own modules use these, so they have no underscore. No page shows them to users.
 _INTERNAL = {
     "Checkpoint": "content history position record settings trained_state training",
-    "Dataset": "loaded_splits origin",
+    "Dataset": "loaded_from loaded_splits",
     "DeviceArray": "region",
     "Network": "evaluate_in_full fused state step_in_full",
     "Observer": "after_validation_batch wants_times",
-    "Optimizer": "CHECKS for_parameter implied_gradient moments rate record_update rule rules "
+    "Optimizer": "CHECKS for_parameter implied_gradient lr_state moments record_update rule rules "
     "settings version",
     "Parameter": "shard",
     "Plain": "operator",

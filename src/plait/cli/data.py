@@ -58,7 +58,7 @@ def data(
 
 def _named(data: Dataset, name: str) -> set[str]:
     """The real paths of the samples' files that have this name."""
-    parts = data.origin.reading.parts.values() if data.origin else ()
+    parts = data.loaded_from.reading.parts.values() if data.loaded_from else ()
     files = (x for part in parts if isinstance(part.images, list) for x in part.images)
     return {os.path.realpath(file) for file in files if file.name == name}
 

@@ -18,5 +18,5 @@ def table(rows: Sequence[Sequence[str]], left: int) -> str:
     grid, text = Table.grid(*columns, padding=(0, 2)), io.StringIO()
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    Console(file=text, width=sys.maxsize, force_jupyter=False, color_system=None).print(grid)
+    Console(file=text, width=sys.maxsize, force_terminal=False, force_jupyter=False).print(grid)
     return "\n".join(map(str.rstrip, text.getvalue().splitlines()))

@@ -30,7 +30,7 @@ class Dataset:
     """
 
     skipped: tuple[str, ...] = ()
-    origin: Origin | None = None
+    loaded_from: Origin | None = None
     loaded_splits: tuple[Split | None, ...] = ()
 
     def __init__(
@@ -87,14 +87,16 @@ def dataset_of(origin: Origin) -> Dataset:
         preprocessing=origin.pools.preprocessing,
         ignore_index=origin.pools.ignore_index,
     )
-    data.skipped, data.origin = origin.skipped, origin
+    data.skipped, data.loaded_from = origin.skipped, origin
     data.loaded_splits = data.train, data.validation, data.test
     return data
 
 
 def intact_origin(data: Dataset) -> Origin | None:
     """The origin, if `load` made the data set and none of its splits has been replaced since."""
-    return data.origin if data.loaded_splits == (data.train, data.validation, data.test) else None
+    return (
+        data.loaded_from if data.loaded_splits == (data.train, data.validation, data.test) else None
+    )
 
 
 def record_of(data: Dataset) -> Array:
@@ -123,7 +125,9 @@ def facts(data: Dataset) -> dict[str, Any]:
     """What `plait data --json` prints."""
     given = {TRAIN: data.train, VALIDATION: data.validation, TEST: data.test}
     splits = {name: split for name, split in given.items() if split}
-    return report.facts(splits, data.classes, data.preprocessing, data.ignore_index, data.origin)
+    return report.facts(
+        splits, data.classes, data.preprocessing, data.ignore_index, data.loaded_from
+    )
 
 
 def _check_split(

@@ -71,7 +71,7 @@ class Optimizer(ABC):
 
     def __init__(self, lr: float, l1: float, l2: float, groups: Groups) -> None:
         """A subclass sets its own settings first. Each is checked by `CHECKS` when it is set."""
-        self.rate, self._lr_factor = _Rate(0), _Rate(1)
+        self.lr_state, self._lr_factor = _Rate(0), _Rate(1)
         self.lr, self.l1, self.l2 = lr, l1, l2
         self.rule()  # Refuses settings that do not go together.
         self._groups: dict[str, dict[str, Any]] = {}
@@ -94,11 +94,11 @@ class Optimizer(ABC):
     @property
     def lr(self) -> float:
         """The learning rate of every parameter whose group has none of its own."""
-        return float(self.rate.value)
+        return float(self.lr_state.value)
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        self.rate.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr", rate)))
+        self.lr_state.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr", rate)))
 
     @property
     def lr_factor(self) -> float:
@@ -129,7 +129,7 @@ class Optimizer(ABC):
         }
         group = self._groups.setdefault(pattern, {})
         if "lr" in checked:
-            group.setdefault("rate", _Rate(0)).load(np.array(checked.pop("lr")))
+            group.setdefault("lr_state", _Rate(0)).load(np.array(checked.pop("lr")))
         group.update(checked)
 
     def penalties(self, model: Module) -> Penalties:
@@ -180,7 +180,7 @@ class Optimizer(ABC):
         for parameter, (own, rule) in self.rules(names).items():
             if (grad := gradients.get(parameter)) is None:
                 continue
-            scalars: Sequence[Value] = [own.rate * self._lr_factor]
+            scalars: Sequence[Value] = [own.lr_state * self._lr_factor]
             if rule.scalars:
                 steps = self.moments.steps(parameter).advance()
                 scalars = record_all(rule.scalars, *scalars, steps)
@@ -194,7 +194,9 @@ class Optimizer(ABC):
 
     def settings(self) -> dict[str, Any]:
         groups = {
-            pattern: dict(("lr", float(x.value)) if k == "rate" else (k, x) for k, x in own.items())
+            pattern: dict(
+                ("lr", float(x.value)) if k == "lr_state" else (k, x) for k, x in own.items()
+            )
             for pattern, own in self._groups.items()
         }
         return {"lr": self.lr, **{name: getattr(self, name) for name in self.CHECKS}, **groups}

@@ -90,9 +90,10 @@ def in_memory(source: Image.Image | IO[bytes], unnamed: str) -> InMemory:
         if source.width * source.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         source.load()
-        plain, file = _plain(upright(source.copy())), io.BytesIO()
-        # A new image has no EXIF data, which would turn it a second time.
-        bare = Image.fromarray(np.asarray(plain))
+        # The caller's image must not be turned, so a copy is, which has no other metadata.
+        bare, file = Image.fromarray(np.asarray(_plain(source))), io.BytesIO()
+        bare.getexif()[ExifTags.Base.Orientation] = orientation_of(source)
+        bare = upright(bare)
         is_tiff = bare.mode in ("I", "F") or source.format == "TIFF"
         bare.save(file, "TIFF" if is_tiff else "PNG", compress_level=0)
         return InMemory(name, file.getvalue())

@@ -42,7 +42,7 @@ def _is_left_behind(thing: object, depth: int = _DEEPEST) -> bool:
     return len(own) < _MANY and any(_is_left_behind(x, depth - 1) for x in own)
 
 
-def host_address(source: Any) -> Array:
+def _on_the_host(source: Any) -> Array:
     """`source` as a NumPy array. It is not cached, since a tensor may move to other memory."""
     if isinstance(source, np.ndarray):
         return np.asarray(source)
@@ -53,7 +53,7 @@ def host_address(source: Any) -> Array:
 
 def _bits(source: Any) -> Any:
     """The array's bytes, in a form that a bytearray compares quickly, by memcmp."""
-    array = host_address(source)
+    array = _on_the_host(source)
     return array.tobytes() if array.dtype.hasobject else array.ravel("K").view(np.uint8).data
 
 
@@ -101,7 +101,7 @@ class ArrayWatch:
         if len(self.names) > 1 or not self.names[0]:
             return False
         if not self.copies:  # An equal array needs no other plan.
-            return np.array_equal(host_address(other), host_address(self.source))
+            return np.array_equal(_on_the_host(other), _on_the_host(self.source))
         if not all(copy.source is self.source for copy in self.copies):
             return False
         self.source, self.copies = other, [copy._replace(source=other) for copy in self.copies]
@@ -117,7 +117,7 @@ class ArrayWatch:
     def refresh(self) -> None:
         for copy, copied in zip(self.copies, self._copied, strict=True):
             if copied != (bits := _bits(copy.source)):
-                copy.state.load(host_address(copy.source))
+                copy.state.load(_on_the_host(copy.source))
                 copied[:] = bits
 
 

@@ -114,7 +114,7 @@ def _settings(net: Network, data: Dataset, options: FitOptions, **more: Any) -> 
         "optimiser": type(net.optimizer).__name__,
         "classes": data.classes,
         **fingerprint(data.train),
-        "reading": data.origin.remembered() if data.origin else {},
+        "reading": data.loaded_from.remembered() if data.loaded_from else {},
         "preprocessing": as_record(data.preprocessing),
         "epochs": options.epochs,
         "ranks": net.state.world.size,

@@ -47,8 +47,8 @@ class History:
         if self.record is not None:
             return self
         found = self._first.own_data(path, given, None) if self._first else None
-        if found and found.origin:
-            return History(record_of(found), found.origin.remembered())
+        if found and found.loaded_from:
+            return History(record_of(found), found.loaded_from.remembered())
         notify(
             "this run is from an earlier release, and has no record of its images. This is not its "
             "data set as it was, so any of them that are here cannot be left out of the score"
@@ -78,7 +78,7 @@ def histories_in(model: Module) -> list[History]:
 
 def avoiding(data: Dataset, histories: list[History]) -> tuple[Dataset, Array]:
     """Takes these histories' images out of the scored splits. Also returns their joint record."""
-    source, record = data.origin, identity.NOTHING
+    source, record = data.loaded_from, identity.NOTHING
     for history in histories:
         own = history.of_data(source.path, source.options) if source else history
         record = record if own.record is None else np.union1d(record, own.record)
