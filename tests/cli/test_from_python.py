@@ -57,6 +57,8 @@ def test_the_task_that_contributing_adds_goes_through_every_command(folder, tmp_
         scores = opened(run).scalars["mean F1: validation"].y
         assert f"validation mean F1 {scores.max():.2%}" in said
         assert f"mean F1 {scores.max():.2%}" in inside("evaluate", run, folder)
+        report = json.loads(inside("evaluate", run, folder, "--json"))
+        assert report["mean_f1"] == pytest.approx(scores.max())
         for line in map(json.loads, inside("predict", run, folder, "--json").splitlines()):
             median = (np.cumsum(list(line["probabilities"].values())) < 0.5).sum()
             assert line["label"] == "abc"[median]

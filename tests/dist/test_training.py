@@ -171,7 +171,7 @@ def mixture_steps(ep, tp):
             x, target = normal(step, (24, 3), (24, 5), dtype="float64")
             own = [np.split(array, 4)[mesh.world.rank] for array in (x, target)]
             assert many.step(*own) == pytest.approx(one.step(x, target), 1e-9)
-        assert_same_state(many.state.joined(many.state_dict()), one.state_dict())
+        assert_same_state(many.train_state.joined(many.state_dict()), one.state_dict())
         assert_close(many.predict(own[0])[0], np.split(one.predict(x)[0], 4)[mesh.world.rank], 1e-9)
 
 
@@ -289,7 +289,7 @@ def awkward_batches():
     with pytest.raises(plait.InvalidArgument, match="has label 6" if mesh.world.rank else "rank 1"):
         many.step(own[0], own[1] + 6 * mesh.world.rank)
     assert many.step(*own) == pytest.approx(one.step(x, labels), 1e-9)
-    assert_same_state(many.state.joined(many.state_dict()), one.state_dict())
+    assert_same_state(many.train_state.joined(many.state_dict()), one.state_dict())
     assert many.summary(*own).layers[-1].shapes == ((len(own[0]), 6),)
     assert many.inspect(*own, layers=["norm"]).outputs["norm"].std > 0
 
@@ -333,3 +333,22 @@ def resuming_by_rank(folder):
 
 def test_a_resumed_run_keeps_the_batch_norm_that_it_had(tmp_path):
     on_ranks(2, resuming_by_rank, str(tmp_path))
+
+
+def stopping(folder):
+    class Stop(plait.Observer):
+        def after_step(self, run, result):
+            run.stop() if run.step == 2 else None
+
+    mesh, train = dist.Mesh(), plait.data.Split(normal(0, (40, 4)), np.arange(40) % 2)
+    net = plait.Network(nn.Linear(4, 2), optimizer=optim.SGD(0.1), mesh=mesh)
+    observers = [Stop()] if mesh.world.rank else []
+    plait.fit(
+        net, plait.data.Dataset(train), epochs=3, batch_size=8, out=folder, observers=observers
+    )
+    assert net.train_state.position.samples == 16
+
+
+def test_one_rank_s_observer_stops_them_all(tmp_path):
+    on_ranks(2, stopping, str(tmp_path))
+    assert plait.load_checkpoint(tmp_path).position.samples == 16

@@ -22,7 +22,7 @@ _INTERNAL = {
     "Checkpoint": "content history position record settings trained_state training",
     "Dataset": "loaded_from loaded_splits",
     "DeviceArray": "region",
-    "Network": "evaluate_in_full fused state step_in_full",
+    "Network": "evaluate_in_full fused step_in_full train_state",
     "Observer": "after_validation_batch wants_times",
     "Optimizer": "CHECKS for_parameter implied_gradient lr_state moments record_update rule rules "
     "settings version",
@@ -31,10 +31,11 @@ _INTERNAL = {
     "Plan": "dataflow executable followed states who",
     "Preprocessing": "frame may_change prepared read restored scale suited_to",
     "Random": "next_draw offset",
-    "Run": "apply_waiting_gradients batches end_epoch is_stopping options position record "
+    "Run": "agrees_to_stop apply_waiting_gradients batches end_epoch has_stalled is_complete "
+    "is_stopping options position record "
     "samples_per_second settings shift steps_per_epoch take_step task validation where",
-    "RunFolder": "claim finish for_events save",
-    "RunLog": "recorder",
+    "RunFolder": "check_usable finish for_events save",
+    "RunLog": "end recorder",
     "Split": "hashes whole_mask",
     "State": "accepts former gpu_copy host_address loads note_write spec version",
     "StepResult": "plan planning_seconds seconds times",

@@ -55,7 +55,9 @@ def test_a_label_beyond_the_classes_is_left_out_of_a_batchs_scores_and_its_log(t
     x, labels = normal(0, shape), np.arange(np.prod(shape)).reshape(5, *shape[2:]) % 3
     net = network(255)
     if labels.size == 5:
-        net = plait.Network(nn.Sequential(net.model, nn.Flatten()), loss=net.state.losses.each[0])
+        net = plait.Network(
+            nn.Sequential(net.model, nn.Flatten()), loss=net.train_state.losses.each[0]
+        )
         labels = labels.ravel()
     labels[1], labels[4] = 255, 255
     with plait.RunLog(tmp_path) as log:

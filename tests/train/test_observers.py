@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -70,11 +72,28 @@ def test_a_stopped_run_resumes_to_the_bytes_of_an_unbroken_one(tmp_path, step, e
         assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
-def test_a_run_that_is_stopped_within_an_epoch_keeps_the_one_that_it_overwrites(tmp_path):
+@pytest.mark.parametrize(("step", "is_finished"), [(1, False), (3, False), (6, True)])
+def test_a_stopped_run_is_unfinished_and_keeps_the_one_that_it_overwrites(
+    tmp_path, step, is_finished
+):
     fitted(out=tmp_path)
-    old = (tmp_path / "best.safetensors").read_bytes()
-    fitted(out=tmp_path, overwrite=True, observers=[Notes(stop_at=1)])
-    assert (tmp_path / "overwritten/best.safetensors").read_bytes() == old
+    fitted(out=tmp_path, overwrite=True, observers=[Notes(stop_at=step)])
+    assert (tmp_path / "overwritten/best.safetensors").exists() != is_finished
+    assert opened(tmp_path).progress()["state"] == ("finished" if is_finished else "interrupted")
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_ctrl_c_reaches_observers_as_itself(tmp_path, is_saved):
+    class Pressing(plait.Observer):
+        def after_step(self, run, result):
+            signal.raise_signal(signal.SIGINT) if run.step == 1 else None
+
+        def after_run(self, run, error):
+            self.error = error
+
+    with pytest.raises(KeyboardInterrupt):
+        fitted(out=tmp_path if is_saved else None, observers=[pressing := Pressing()])
+    assert isinstance(pressing.error, KeyboardInterrupt)
 
 
 def test_accumulated_gradients_go_through_the_update_of_a_subclass():
@@ -124,11 +143,12 @@ def test_wrong_options_are_refused_before_anything_is_written(tmp_path):
         ({"observers": [print]}, "expected a list of plait.Observer"),
         ({"notes": {"a": object()}}, "JSON can hold"),
         ({"notes": "text"}, "JSON can hold"),
+        ({"notes": {"a": "x" * 10**6}}, "the limit is 1,000,000"),
         ({"task": "tags"}, "task is 'tags'"),
         ({"task": "segmentation"}, "one label for each image, which the task"),
         ({"balance": True}, "one of plait.models"),
         ({"out": plait.RunFolder(tmp_path / "run")}, "inside its `with` block"),
-        ({"out": plait.RunFolder(tmp_path / "run"), "resume": True}, "the path of the run"),
+        ({"out": plait.RunFolder(tmp_path / "run"), "resume": True}, "takes its own"),
     ]:
         with pytest.raises(plait.InvalidArgument, match=message):
             fitted(**{"out": tmp_path / "run"} | options)

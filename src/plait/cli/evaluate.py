@@ -20,7 +20,7 @@ from plait.data.scoring import Scored
 from plait.train.loop.scoring import evaluated
 from plait.train.step.network import Network
 from plait.train.storage.checkpoint import Checkpoint, load_checkpoint, task_of
-from plait.train.tasks.base import Task
+from plait.train.tasks.base import Task, as_keys
 
 RunArgument = Annotated[Path, typer.Argument(help="A run folder, or one checkpoint file.")]
 
@@ -60,7 +60,7 @@ def evaluate(
     if as_json:
         about = {"loss": metrics.loss, "samples": metrics.samples, "split": name}
         counts = {"skipped": len(found.source.skipped), "left_out": found.left_out}
-        print(json.dumps(about | counts | scores.report()))
+        print(json.dumps(about | counts | as_keys(scores.figures) | scores.report()))
         return
     others = f" ({found.left_out:,} left out)" if found.left_out else ""
     is_rest = name == WHOLE or (name == TRAIN and found.left_out)

@@ -19,7 +19,7 @@ _CUDA, _ROCM, _MANAGED = 2, 10, 13
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -37,7 +37,7 @@ class _Opened:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
         if (name := _capsule_name(capsule)) in _TENSOR_OFFSETS:
-            self._look(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+            self._look(capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
         return capsule
 
 

@@ -97,7 +97,7 @@ class Managed:
 
     def __dlpack__(self, **_):
         capsule = torch.utils.dlpack.to_dlpack(self.tensor)
-        pointer = plait.core.dlpack._capsule_pointer(capsule, b"dltensor")
+        pointer = plait.core.dlpack.capsule_pointer(capsule, b"dltensor")
         (ctypes.c_int32 * 4).from_address(pointer)[2] = 13
         return capsule
 
@@ -105,7 +105,7 @@ class Managed:
 def test_managed_memory_is_shown_to_pytorch_as_the_gpus():
     shown = plait.core.dlpack.for_pytorch(Managed(torch.ones(3)))
     capsule = shown.__dlpack__()
-    pointer = plait.core.dlpack._capsule_pointer(capsule, b"dltensor")
+    pointer = plait.core.dlpack.capsule_pointer(capsule, b"dltensor")
     assert (shown.__dlpack_device__(), (ctypes.c_int32 * 4).from_address(pointer)[2]) == ((2, 0), 2)
 
 

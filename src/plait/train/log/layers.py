@@ -92,7 +92,7 @@ class Update:
 
     def __init__(self, net: Network) -> None:
         assert net.optimizer is not None
-        self._optimizer, self._names = net.optimizer, states.names(net.state.parts())
+        self._optimizer, self._names = net.optimizer, states.names(net.train_state.parts())
         self._before = {p: (p.version, self._state_of(p)) for p in self._names if p.spec.nbytes}
 
     def _state_of(self, parameter: Parameter) -> list[Array]:

@@ -129,7 +129,9 @@ class Recorder:
             return np.moveaxis(host, -1, 1) if is_last and has_channels and host.ndim > 2 else host
 
         with self.predictions.spending():
-            pairs = [own for own in net.state.losses.pairs(outputs, target) if own[0] is not None]
+            pairs = [
+                own for own in net.train_state.losses.pairs(outputs, target) if own[0] is not None
+            ]
             loss, y, wanted = next((pair for pair in pairs if is_cross_entropy(pair[0])), pairs[0])
             if len(tree.leaves(y)) != 1 or len(tree.leaves(wanted)) != 1:
                 return  # Only the loss knows which output goes with which target.
@@ -142,7 +144,7 @@ class Recorder:
         self, net: Network, metrics: Metrics, found: Predictions | None, scores: Scores | None
     ) -> None:
         self.add({"loss: validation": metrics.loss} | curves_of(metrics, "validation"))
-        ranks = net.state.world.size
+        ranks = net.train_state.world.size
         note = f"step {self.step:,}, the share of one rank in {ranks}"
         if found:
             with self.predictions.spending():

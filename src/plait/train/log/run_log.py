@@ -60,7 +60,7 @@ class RunLog:
             )
         with suppress(OSError):  # `begin` reports a folder that cannot be written.
             if overwrite and os.path.lexists(path / EVENTS):
-                self._replaced = [aside.set_aside(path, {EVENTS: path / EVENTS})]
+                self._replaced = [aside.set_aside(path, {EVENTS: path / EVENTS}, {})]
         self.recorder.begin(path, last_step(path) if resume else 0, steps=total)
 
     def step(self, net: Network, x: Any, target: Any) -> float:
@@ -121,15 +121,13 @@ class RunLog:
         self._add({"kind": "text", "name": name, "text": str(text)}, step)
 
     def close(self) -> None:
-        self._end("finished")
+        self.end("finished")
 
     def __enter__(self) -> RunLog:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        if isinstance(error, Exception):
-            self._end("failed", message=str(error) or type(error).__name__)
-        self._end("finished" if error is None else "interrupted")
+        self.end("finished" if error is None else "interrupted", error)
 
     def _check(self, method: str, net: Any) -> None:
         if not isinstance(net, Network):
@@ -148,9 +146,12 @@ class RunLog:
             event["step"] = options.integer("RunLog", "step", step, 0, 2**53)
         self.recorder.add(event)
 
-    def _end(self, state: str, **details: Any) -> None:
+    def end(self, state: str, error: BaseException | None = None) -> None:
+        event = {"kind": "run", "state": state}
+        if isinstance(error, Exception):
+            event |= {"state": "failed", "message": str(error) or type(error).__name__}
         if self._is_open:
-            self._add({"kind": "run", "state": state, **details})
+            self._add(event)
             aside.discard(self._replaced if state == "finished" else ())
         self._is_open = False
         if self.recorder.events:

@@ -75,9 +75,12 @@ def fit(
     )
     with _opened(net, out, resume, overwrite) as folder:
         if folder:
-            folder.claim(net.state.world)
+            folder.check_usable(net.train_state.world)
         run = started(net, data, chosen, folder)
-        display, logging = Display(enabled=progress and not net.state.world.rank), Logging(folder)
+        display, logging = (
+            Display(enabled=progress and not net.train_state.world.rank),
+            Logging(folder),
+        )
         with uninterrupted(enabled=bool(folder)) as interrupts, suppress(InterruptedRunError):
             # The order matters: a step that has diverged is logged, but never saved.
             every = [logging, Divergence()]
@@ -98,13 +101,13 @@ def _train(run: Run, observers: Sequence[Observer]) -> None:
         for observer in observers:
             observer.after_validation_batch(run, batch)
 
-    while run.position.epoch < run.options.epochs and not run.is_stopping:
+    while not run.is_complete and not run.agrees_to_stop():
         for x, target in run.batches():
             wishes = [observer.wants_times(run) for observer in observers]
             result = run.take_step(x, target, timed=any(wishes))
             for observer in observers:
                 observer.after_step(run, result)
-            if run.is_stopping and run.position.samples < len(run.data.train):
+            if run.position.samples < len(run.data.train) and run.agrees_to_stop():
                 return
         run.apply_waiting_gradients()
         validation = None
@@ -131,8 +134,10 @@ def _opened(
 ) -> AbstractContextManager[RunFolder | None]:
     is_asked = options.flag("fit", "resume", resume) | options.flag("fit", "overwrite", overwrite)
     if not isinstance(out, RunFolder | None):
-        mesh = net.state.ranks.mesh if net.state.ranks else None
+        mesh = net.train_state.ranks.mesh if net.train_state.ranks else None
         return RunFolder(as_path("fit", out), resume=resume, overwrite=overwrite, mesh=mesh)
     if is_asked:
-        raise InvalidArgument("fit: resume and overwrite need out, the path of the run's folder")
+        raise InvalidArgument(
+            "fit: resume and overwrite need a path as out; a RunFolder takes its own"
+        )
     return nullcontext(out)

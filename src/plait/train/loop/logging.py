@@ -30,7 +30,7 @@ class Logging(Observer):
         if not (self._folder and (path := self._folder.for_events())):
             return
         net, epochs, about = run.net, run.options.epochs, description_of(run.net.model)
-        ranks = net.state.world.size
+        ranks = net.train_state.world.size
         facts = [
             about.name if about else type(net.model).__name__,
             f"{len(run.data.train):,} images",
@@ -66,7 +66,7 @@ class Logging(Observer):
         self._is_validating, self._found = False, None
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
-        self.log.__exit__(None, error, None)
+        self.log.end("finished" if run.is_complete and not error else "interrupted", error)
 
 
 class AfterEpoch(Observer):

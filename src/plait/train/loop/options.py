@@ -13,6 +13,7 @@ from plait.optim.schedules import Schedule, check_schedule
 from plait.train.tasks import TASKS
 
 SAVE_EVERY = 300.0
+_MOST_NOTES = 1_000_000
 
 
 @dataclass
@@ -45,8 +46,11 @@ class FitOptions:
             options.choice("fit", "task", self.task, TASKS)
         self.balance = options.flag("fit", "balance", self.balance)
         try:
-            self.notes = None if self.notes is None else json.loads(json.dumps({**self.notes}))
+            text = json.dumps(None if self.notes is None else {**self.notes})
+            if len(text) > _MOST_NOTES:
+                raise ValueError(f"they take {len(text):,} bytes, and the limit is {_MOST_NOTES:,}")
         except (RecursionError, TypeError, ValueError) as error:
             raise InvalidArgument(
-                f"fit: notes must be a dict that JSON can hold ({error})"
+                f"fit: notes must be a dict that JSON can hold: {error}"
             ) from None
+        self.notes = json.loads(text)

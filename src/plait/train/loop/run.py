@@ -11,6 +11,7 @@ from plait.core.arrays import Array
 from plait.core.layout import ceil_div
 from plait.data import Dataset
 from plait.data.split import epoch_batches
+from plait.dist.group import gathered
 from plait.runtime import devices
 from plait.train.loop.options import FitOptions
 from plait.train.loop.scoring import Evaluation, ScoredBatch, as_taken
@@ -79,10 +80,11 @@ class Run:
     validation: Evaluation | None = None
     samples_per_second: float = 0.0
     is_stopping: bool = False
+    has_stalled: bool = False  # Whether its patience has run out.
 
     @property
     def position(self) -> Position:
-        return self.net.state.position
+        return self.net.train_state.position
 
     @property
     def steps_per_epoch(self) -> int:
@@ -94,9 +96,20 @@ class Run:
         at = self.position
         return at.epoch * self.steps_per_epoch + ceil_div(at.samples, self.options.batch_size)
 
+    @property
+    def is_complete(self) -> bool:
+        return self.has_stalled or self.position.epoch >= self.options.epochs
+
     def stop(self) -> None:
         """Ends the run after this step. If that ends an epoch, the epoch is validated first."""
         self.is_stopping = True
+
+    def agrees_to_stop(self) -> bool:
+        """All ranks call it, and it is true for all if any has been asked to stop."""
+        self.is_stopping = any(
+            gathered("the next step", self.net.train_state.world, self.is_stopping)
+        )
+        return self.is_stopping
 
     def batches(self) -> Iterator[tuple[Any, Array]]:
         """The remaining batches of this epoch. It also starts the clock for the speed."""
@@ -109,7 +122,7 @@ class Run:
             seed=own.seed,
             epoch=at.epoch + 1,
             start=at.samples,
-            group=self.net.state.world,
+            group=self.net.train_state.world,
         )
         self._first, self._began, self.samples_per_second = at.samples, time.perf_counter(), 0.0
         return as_taken(self.net, shuffled)
@@ -129,7 +142,7 @@ class Run:
 
     def apply_waiting_gradients(self) -> None:
         """With `accumulate`, gradients left over at an epoch's end are applied at once."""
-        if self.net.state.gradients.steps:
+        if self.net.train_state.gradients.steps:
             self._set_rate(self.step - 1)
             self.net.update()
 
@@ -139,7 +152,7 @@ class Run:
         epoch = Epoch(at.epoch + 1, at.loss_sum / at.samples, self.samples_per_second, metrics)
         is_best = not merit or merit > list(at.best_merit)
         best = (epoch.epoch, merit) if is_best else (at.best_epoch, at.best_merit)
-        self.net.state.position = Position(epoch.epoch, 0, 0.0, *best)
+        self.net.train_state.position = Position(epoch.epoch, 0, 0.0, *best)
         self.epochs.append(epoch)
         return epoch
 

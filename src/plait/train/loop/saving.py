@@ -15,9 +15,10 @@ from plait.train.loop.stopping import check_finite
 from plait.train.step.fused import StepResult
 from plait.train.storage.checkpoint import Checkpoint
 from plait.train.storage.run_folder import RunFolder
+from plait.train.tasks.base import as_keys
 
 
-class InterruptedRunError(BaseException):
+class InterruptedRunError(KeyboardInterrupt):
     """Ends the loop once a signal has been answered with a checkpoint."""
 
 
@@ -41,13 +42,13 @@ class Saving(Observer):
         self._folder.save(self._checkpoint(run), _log_line(epoch), is_best)
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
-        if error is None and run.position.samples:  # An observer has stopped it within an epoch.
-            self._folder.save(self._checkpoint(run))
-        elif error is None:
+        if error is None and run.is_complete:
             self._folder.finish()
+        elif error is None and run.position.samples:  # An observer has stopped it within an epoch.
+            self._folder.save(self._checkpoint(run))
 
     def _save_if_due(self, run: Run) -> None:
-        world = run.net.state.world
+        world = run.net.train_state.world
         is_due = time.monotonic() - self._saved_at >= run.options.save_every
         # 1 means that a save is due, and more is twice a signal's number. Ranks follow the highest.
         urgency = max(gathered("saving", world, 2 * (self._interrupts.caught or 0) + is_due))
@@ -60,7 +61,7 @@ class Saving(Observer):
             raise InterruptedRunError
 
     def _checkpoint(self, run: Run) -> Checkpoint:
-        state = run.net.state
+        state = run.net.train_state
         weights, training = map(state.joined, (run.net.state_dict(), state.training_arrays()))
         for name, array in (weights | training).items():
             check_finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
@@ -74,6 +75,5 @@ class Saving(Observer):
 def _log_line(epoch: Epoch) -> dict[str, Any]:
     if (own := epoch.validation) is None:
         return vars(epoch)
-    scores = {title.lower().replace(" ", "_"): figure for title, figure in own.scores.items()}
     usual = {"loss": own.loss, "accuracy": own.accuracy, "samples": own.samples}
-    return vars(epoch) | {"validation": usual | scores}
+    return vars(epoch) | {"validation": usual | as_keys(own.scores)}

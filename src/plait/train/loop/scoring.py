@@ -82,9 +82,9 @@ def validated(
     watch: Callable[[ScoredBatch], object] = lambda _: None,
 ) -> Evaluation:
     """Scores the network that is in training, whose outputs lack the task's shift."""
-    split, world, parts = data.validation, net.state.world, list[Metrics]()
+    split, world, parts = data.validation, net.train_state.world, list[Metrics]()
     assert split is not None
-    order, is_scored = np.arange(len(split)), task.can_score(net.state.losses.each[0])
+    order, is_scored = np.arange(len(split)), task.can_score(net.train_state.losses.each[0])
 
     def counts() -> Iterator[Any]:
         own = as_taken(net, batches(split, batch_size, data.preprocessing, order, group=world))

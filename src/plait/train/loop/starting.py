@@ -38,7 +38,7 @@ _NOISE = 1e-4
 
 
 def started(net: Network, data: Dataset, options: FitOptions, folder: RunFolder | None) -> Run:
-    saved, state = folder.saved if folder else None, net.state
+    saved, state = folder.saved if folder else None, net.train_state
     before = saved.settings if saved else {}
     data, record = _with_history(net.model, data, saved)
     if options.patience and not data.validation:
@@ -86,7 +86,7 @@ def _task(name: str, net: Network, data: Dataset) -> Task:
     if name not in TASKS or not TASKS[name].suits(data.train.labels):
         own = TASKS[usual_task(data.train.labels)].targets
         raise InvalidArgument(f"fit: the data has {own}, which the task {name!r} cannot take")
-    task = TASKS[name](data.classes, ignored_by(net.state.losses.each[0]))
+    task = TASKS[name](data.classes, ignored_by(net.train_state.losses.each[0]))
     return dataclasses.replace(task, measured=task.measure(data.train))
 
 
@@ -96,7 +96,11 @@ def _balancing(net: Network, task: Task, data: Dataset) -> Shift | None:
     about = description_of(net.model)
     name = f"{ends_of(about.name)[1]}.bias" if about else ""
     bias = net.model.parameters().get(name)
-    if bias is None or bias.shape != values.shape or not task.can_score(net.state.losses.each[0]):
+    if (
+        bias is None
+        or bias.shape != values.shape
+        or not task.can_score(net.train_state.losses.each[0])
+    ):
         raise InvalidArgument(
             "fit: balance needs a cross-entropy, and one of plait.models with an output for each "
             "class"
@@ -107,7 +111,7 @@ def _balancing(net: Network, task: Task, data: Dataset) -> Shift | None:
 def _settings(net: Network, data: Dataset, options: FitOptions, **more: Any) -> dict[str, Any]:
     """What decides a run's course, as JSON holds it. Large things are there as checksums."""
     assert net.optimizer is not None
-    ranks, objective, schedule = net.state.ranks, net.fused.objective, options.schedule
+    ranks, objective, schedule = net.train_state.ranks, net.fused.objective, options.schedule
     settings = {
         "batch size": options.batch_size,
         "seed": options.seed,
@@ -117,13 +121,13 @@ def _settings(net: Network, data: Dataset, options: FitOptions, **more: Any) -> 
         "reading": data.loaded_from.remembered() if data.loaded_from else {},
         "preprocessing": as_record(data.preprocessing),
         "epochs": options.epochs,
-        "ranks": net.state.world.size,
+        "ranks": net.train_state.world.size,
         BATCH_NORM: BY_RANK if ranks and not ranks.syncs_batch_norm else BY_BATCH,
         "batch norm warm-up": objective.warms_up_batch_norm,
         "optimiser settings": net.optimizer.settings(),
         "schedule": schedule and [float(schedule(n / 5)) for n in range(5)],
         "augmentation": options.augmentation and dataclasses.asdict(options.augmentation),
-        "frozen parameters": sum(own.frozen for own in net.state.parameters().values()),
+        "frozen parameters": sum(own.frozen for own in net.train_state.parameters().values()),
         "precision": objective.mixed and objective.mixed.dtype.name,
         "accumulation": net.fused.steps_per_update,
         "clipping": dataclasses.astuple(net.fused.clipping),
@@ -133,7 +137,7 @@ def _settings(net: Network, data: Dataset, options: FitOptions, **more: Any) -> 
 
 
 def _resume(run: Run, folder: RunFolder, saved: Checkpoint) -> None:
-    state, epochs = run.net.state, run.options.epochs
+    state, epochs = run.net.train_state, run.options.epochs
     state.position = at = dataclasses.replace(saved.position)
     agree("fit", [state.world], f"from the position {at}, and {epochs} epochs")
     try:
@@ -158,7 +162,7 @@ def _score_the_best_again(run: Run, folder: RunFolder) -> None:
         notify(f"{error}; the best epoch will be one of those to come")
         at.best_epoch, at.best_merit = at.epoch, ()
         return
-    run.net.load_state_dict(run.net.state.divided(best.trained_state))
+    run.net.load_state_dict(run.net.train_state.divided(best.trained_state))
     now = validated(run.net, run.data, run.task, run.options.batch_size).merit
     if best.epoch == at.best_epoch and at.best_merit and abs(now[0] - at.best_merit[0]) > _NOISE:
         notify(

@@ -26,17 +26,15 @@ class Divergence(Observer):
 
 class EarlyStopping(Observer):
     def __init__(self, patience: int, say: Callable[[str], None]) -> None:
-        self._patience, self._say, self._has_stalled = patience, say, False
+        self._patience, self._say = patience, say
 
     def before_run(self, run: Run) -> None:
-        at = run.position
-        if self._patience <= at.epoch - at.best_epoch and at.epoch < run.options.epochs:
-            self._has_stalled = True
-            run.stop()
+        if not run.is_complete:
+            run.has_stalled = run.position.epoch - run.position.best_epoch >= self._patience
 
     def after_epoch(self, run: Run, epoch: Epoch) -> None:
         self.before_run(run)
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
-        if self._has_stalled:
+        if run.has_stalled:
             self._say(f"stopping early: epoch {run.position.best_epoch} is still the best")

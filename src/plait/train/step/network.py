@@ -79,7 +79,7 @@ class Network:
             debug = os.environ.get("PLAIT_DEBUG", "").strip().lower() not in ("", "0", "false")
         debug = options.flag("Network", "debug", debug)
         warms_up = options.flag("Network", "warm_up_batch_norm", warm_up_batch_norm)
-        self.state = state = TrainState(model, Losses(loss, loss_weights))
+        self.train_state = state = TrainState(model, Losses(loss, loss_weights))
         self.optimizer = optimizer
         mixed = mixed_precision(precision)
         state.loss_scale = LossScale() if mixed and mixed.dtype == FLOAT16 else None
@@ -97,7 +97,7 @@ class Network:
 
     @property
     def model(self) -> Module:
-        return self.state.model
+        return self.train_state.model
 
     @property
     def device(self) -> str:
@@ -106,7 +106,7 @@ class Network:
 
     @property
     def optimizer(self) -> Optimizer | None:
-        return self.state.optimizer
+        return self.train_state.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
@@ -114,12 +114,12 @@ class Network:
             raise InvalidArgument(
                 f"Network: optimizer is {optimizer!r}; expected one such as optim.SGD(0.01)"
             )
-        self.state.optimizer = optimizer
+        self.train_state.optimizer = optimizer
 
     @property
     def loss_scale(self) -> float:
         """What gradients are multiplied by inside a float16 backward pass. Otherwise 1."""
-        return self.state.loss_scale.value if self.state.loss_scale else 1.0
+        return self.train_state.loss_scale.value if self.train_state.loss_scale else 1.0
 
     def step(self, x: Any, target: Any) -> float:
         """Runs forward, loss, backward and update, and returns the loss before the update.
@@ -187,7 +187,7 @@ class Network:
         Returns the input's gradient if that was asked for, with `out` and `blend` as for operators.
         The parameters' gradients are blended into those that wait for `update`; by default added.
         """
-        if self.state.gradients.steps:
+        if self.train_state.gradients.steps:
             raise InvalidArgument(
                 "backward: gradients from step are waiting; call update or discard_gradients first"
             )
@@ -200,21 +200,21 @@ class Network:
 
     def gradients(self) -> dict[str, Array]:
         """Copies of the gradients that wait for `update`, by parameter name."""
-        sums = self.state.gradients
+        sums = self.train_state.gradients
         return {
             name: np.array(sums.buffers[parameter].value / (sums.samples or 1), order="C")
-            for name, parameter in self.state.parameters().items()
+            for name, parameter in self.train_state.parameters().items()
             if parameter in sums.waiting
         }
 
     def discard_gradients(self) -> None:
         """Forgets the gradients that wait for `update`."""
-        self.state.gradients.clear()
+        self.train_state.gradients.clear()
 
     def predict(self, x: Any) -> Any:
         """The model's outputs in inference."""
         outputs = self.fused.bind_prediction(x).run()[0]
-        if self.state.is_sharded and not len(tree.flattened(x)[0][0]):
+        if self.train_state.is_sharded and not len(tree.flattened(x)[0][0]):
             return tree.mapped(lambda y: y[:0] if y.ndim else y, outputs)
         return outputs
 
@@ -230,11 +230,11 @@ class Network:
 
     def state_dict(self) -> dict[str, Array]:
         """The model's state dict, and under "loss." that of the losses."""
-        return self.state.weights()
+        return self.train_state.weights()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads every entry or none."""
-        self.state.load_weights(state)
+        self.train_state.load_weights(state)
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""

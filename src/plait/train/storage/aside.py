@@ -12,10 +12,12 @@ _NAME = "overwritten"
 _LIST = ".set-aside"
 
 
-def set_aside(folder: Path, moved: dict[str, Path]) -> Path:
+def set_aside(folder: Path, moved: dict[str, Path], copied: dict[str, bytes]) -> Path:
     """Makes a folder inside `folder`, with these files under these names."""
     (place := numbered(folder / _NAME)).mkdir()
-    (place / _LIST).write_text("\n".join([place.name, *moved]))
+    for name, content in copied.items():
+        (place / name).write_bytes(content)
+    (place / _LIST).write_text("\n".join([place.name, *moved, *copied]))
     for name, path in moved.items():
         with suppress(FileNotFoundError):
             path.replace(place / name)

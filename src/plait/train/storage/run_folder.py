@@ -13,7 +13,7 @@ from typing import Any
 
 from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
-from plait.core.files import as_path, read_bytes, write_result
+from plait.core.files import as_path, write_result
 from plait.core.notices import listed, notify
 from plait.dist import Mesh
 from plait.dist.group import gathered
@@ -22,7 +22,7 @@ from plait.train.storage import aside
 from plait.train.storage.checkpoint import BEST, LAST, Checkpoint, first_whole
 
 LOG, EVENTS = "log.jsonl", "events.jsonl"
-_LOCK, _OLD_EVENTS = ".lock", f".{EVENTS}.overwritten"
+_OLD_EVENTS = f".{EVENTS}.overwritten"
 _FIRST_LINE = b'{"epoch": 1, "loss": '
 
 
@@ -64,33 +64,31 @@ class RunFolder:
         self._is_ready = True
         return self
 
-    def claim(self, ranks: Group) -> None:
-        """Allows one run only, since a second would start from an outdated `saved`."""
+    def check_usable(self, ranks: Group) -> None:
+        """A second run would start from an outdated `saved`."""
         if not self._is_ready:
             raise InvalidArgument("fit: a RunFolder serves one call, inside its `with` block")
         if ranks is not self._group:
             raise InvalidArgument("fit: the RunFolder and the network must have the same mesh")
-        self._is_ready = False
 
     def _hold(self) -> bool:
-        # Not at the top, so that a program that only runs operators starts sooner.
-        from filelock import FileLock, Timeout
+        """The lock is on the log itself, so a kill releases it and leaves no file behind."""
+        from filelock import lock_descriptor  # Not at the top, since it is slow to import.
 
         self._made = [x for x in (self.path, *self.path.parents) if not os.path.lexists(x)]
-        lock = FileLock(self.path / _LOCK, blocking=False, thread_local=False)
         with writing_in(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise DataError(
-                    f"{self.path}: another process is training in this folder"
-                ) from None
-        self._lock = lock
+            self._log = os.open(self.path / LOG, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         try:
-            with writing_in(self.path), suppress(FileExistsError):
-                (self.path / LOG).touch(exist_ok=False)
-            read_bytes(self.path / LOG)  # Raises unless the log is a readable file.
+            # A process that saved nothing removes the log as it leaves.
+            is_ours = lock_descriptor(self._log, blocking=False) and os.fstat(self._log).st_nlink
+            problem = "" if is_ours else "another process is training in this folder"
+        except OSError as error:
+            problem = f"cannot lock it: {error}"
+        if problem:
+            os.close(self._log)
+            raise DataError(f"{self.path}: {problem}")
+        try:
             if self._resume:
                 self.saved = first_whole(self.path, (LAST, BEST))
                 if not self.saved and not self._is_unbegun():
@@ -108,9 +106,12 @@ class RunFolder:
             raise
         return True
 
+    def _logged(self) -> bytes:
+        return os.pread(self._log, os.fstat(self._log).st_size, 0)
+
     def _is_unbegun(self) -> bool:
         """Whether the logs could be those of a run that was killed before its first checkpoint."""
-        first, _, rest = read_bytes(self.path / LOG).partition(b"\n")
+        first, _, rest = self._logged().partition(b"\n")
         is_ours = first[: len(_FIRST_LINE)] == _FIRST_LINE[: len(first)] and not rest
         return is_ours and not self._holds_a_log()
 
@@ -129,12 +130,9 @@ class RunFolder:
         with suppress(OSError):
             if not self._holds_a_run():
                 (self.path / LOG).unlink()
-        with suppress(OSError):
-            (self.path / _LOCK).unlink()  # Whoever has opened it by now notices, and makes another.
-        self._lock.release()
-        with suppress(OSError):
-            for folder in self._made:
-                folder.rmdir()
+                for folder in self._made:
+                    folder.rmdir()
+        os.close(self._log)
         if self._is_tidy and (kept := aside.kept_in(self.path)):
             notify(
                 f"the overwritten run is kept in {listed(kept)} until this one has finished; to "
@@ -165,18 +163,19 @@ class RunFolder:
 
     def _holds_a_run(self) -> bool:
         has_checkpoint = any(os.path.lexists(self.path / name) for name in (BEST, LAST))
-        return has_checkpoint or (self.path / LOG).stat().st_size > 0
+        return has_checkpoint or os.fstat(self._log).st_size > 0
 
     def save(
         self, checkpoint: Checkpoint, record: Mapping[str, Any] | None = None, is_best: bool = False
     ) -> None:
         """LAST is written last, since a resumed run does again whatever LAST does not cover."""
+        self._is_ready = False
         if self._group.rank:
             return
         content = checkpoint.content()
         with writing_in(self.path):
             self._tidy(content)
-            with (self.path / LOG).open("a") as log:
+            with open(self._log, "a", closefd=False) as log:
                 log.write("" if record is None else json.dumps(record) + "\n")
         for name in (BEST, LAST) if is_best else (LAST,):
             write_result(self.path / name, content)
@@ -190,19 +189,18 @@ class RunFolder:
         aside.keep_for_good(self.path)
         if self._overwrite and (self._holds_a_run() or os.path.lexists(self.path / _OLD_EVENTS)):
             self._set_aside(content)
-        lines = read_bytes(self.path / LOG).splitlines(keepends=True) if self.saved else []
+        lines = self._logged().splitlines(keepends=True) if self.saved else []
         done = self.saved.epoch if self.saved else 0
         kept = itertools.takewhile(lambda x: x.endswith(b"\n") and _epoch_of(x) <= done, lines)
-        with (self.path / LOG).open("ab") as log:
-            log.truncate(sum(map(len, kept)))
+        os.ftruncate(self._log, sum(map(len, kept)))
         self._is_tidy = True
 
     def _set_aside(self, content: bytes) -> None:
         """If the new checkpoint cannot be written, the old run has not been touched."""
         write_result(new := self.path / f".{LAST}.new.partial", content)
-        moved = {name: self.path / name for name in (BEST, LAST, LOG)}
+        moved = {name: self.path / name for name in (BEST, LAST)}
         moved |= {EVENTS: self.path / _OLD_EVENTS} | {x.name: x for x in self._reports()}
-        aside.set_aside(self.path, moved)
+        aside.set_aside(self.path, moved, {LOG: self._logged()})  # That file has the lock.
         new.replace(self.path / LAST)
 
     def _reports(self) -> Iterator[Path]:

@@ -45,6 +45,11 @@ class Scores(ABC):
         """The same, for `plait evaluate --json`."""
 
 
+def as_keys(figures: Mapping[str, float]) -> dict[str, float]:
+    """For JSON: "mean IoU" becomes mean_iou."""
+    return {title.lower().replace(" ", "_"): figure for title, figure in figures.items()}
+
+
 class Answer(NamedTuple):
     """What `plait predict` tells of one image.
 

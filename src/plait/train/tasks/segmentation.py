@@ -134,7 +134,7 @@ class MaskScores(ClassScores):
         ]
 
     def report(self) -> dict[str, Any]:
-        return {"mean_iou": self.merit, "background": self.background} | super().report()
+        return {"background": self.background} | super().report()
 
 
 class _MaskPictures(ClassPictures):
