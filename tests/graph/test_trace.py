@@ -9,7 +9,7 @@ SPEC = plait.spec((2, 3))
 
 
 @pytest.mark.parametrize(
-    "misuse", [bool, float, np.asarray, list, lambda x: x > 0, lambda x: x == 0, np.exp]
+    "misuse", [bool, float, np.asarray, list, lambda x: bool(x > 0), lambda x: bool(x == 0), np.exp]
 )
 def test_a_value_says_why_it_has_no_data(misuse):
     with pytest.raises(plait.InvalidArgument, match="has no data: the function is traced"):

@@ -89,15 +89,36 @@ def test_bad_layers_are_refused(make, message):
 
 
 X, LAST = normal(0, (4, 6, 8, 8)), {"layout": "channels_last"}
+N, V = np.array([1, 3, 3, 2]), np.array([0.5, 2, -1, 3], np.float32)
 LAYERS = [
     *((getattr(nn, name)(), (X,), op, {}) for name, op in [
         ("Identity", "identity"), ("ReLU", "relu"), ("Sigmoid", "sigmoid"), ("Tanh", "tanh"),
         ("SiLU", "silu"), ("FastGELU", "fast_gelu"), ("Absolute", "absolute"), ("Sqrt", "sqrt"),
         ("Exp", "exp"), ("Log", "log"), ("StopGradient", "stop_gradient"),
+        ("Negative", "negative"), ("Rsqrt", "rsqrt"), ("Sin", "sin"), ("Cos", "cos"),
+        ("Floor", "floor"), ("Erf", "erf"),
         ("GlobalAvgPool", "global_avg_pool"), ("GlobalMaxPool", "global_max_pool"),
     ]),
     *((getattr(nn, op.title())(), (X, X[::-1]), op, {})
       for op in ("add", "subtract", "multiply", "divide", "minimum", "maximum", "matmul")),
+    *((getattr(nn, op.title().replace("_", ""))(), (N, N[::-1]), op, {})
+      for op in ("floor_divide", "remainder", "equal", "not_equal", "less", "less_equal",
+                 "greater", "greater_equal", "logical_and", "logical_or", "logical_xor",
+                 "bitwise_and", "bitwise_or", "bitwise_xor")),
+    (nn.LogicalNot(), (N,), "logical_not", {}),
+    (nn.BitwiseNot(), (N,), "bitwise_not", {}),
+    (nn.Power(), (V, V), "power", {}),
+    (nn.Where(), (N > 1, V, -V), "where", {}),
+    (nn.Take(axis=0), (V, N), "take", {"axis": 0}),
+    (nn.Gather(), (V, N), "gather", {}),
+    (nn.ScatterAdd(), (V, N, V), "scatter_add", {}),
+    (nn.Argmax(axis=0), (V,), "argmax", {"axis": 0}),
+    (nn.Argmin(), (V,), "argmin", {}),
+    (nn.TopK(1, largest=False), (V,), "top_k", {"k": 1, "largest": False}),
+    (nn.Cumsum(), (V,), "cumsum", {}),
+    (nn.VectorNorm(order=1), (V,), "vector_norm", {"order": 1}),
+    (nn.Roll(1), (V,), "roll", {"shift": 1}),
+    (nn.BroadcastTo((2, 4)), (V,), "broadcast_to", {"shape": (2, 4)}),
     (nn.LeakyReLU(0.3), (X,), "leaky_relu", {"slope": 0.3}),
     (nn.ClippedReLU(0.5), (X,), "clipped_relu", {"ceiling": 0.5}),
     (nn.ELU(2), (X,), "elu", {"coefficient": 2}),
@@ -130,7 +151,8 @@ def test_a_plain_layer_is_its_operator(layer, inputs, op, options):
 
 def test_every_forward_operator_has_a_layer():
     held = {"conv", "conv_transpose", "linear", "batch_norm", "prelu", "threshold", "dropout"}
-    held |= {"concat", "random_normal", "random_uniform"}
+    held |= {"concat", "random_normal", "random_uniform", "attention", "embedding"}
+    held |= {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
     losses = {"cross_entropy", "mse", "huber", "binary_cross_entropy", "gan_loss"}
     applied = {"name", "pack", "unpack", "reduce_positions"}
     forward = {n for n in ops.__all__ if n.islower() and not re.search("backward|statistics", n)}

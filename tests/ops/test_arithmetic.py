@@ -8,7 +8,6 @@ from hypothesis import given
 import plait
 from plait import ops
 from tests.support import (
-    TOLERANCE,
     assert_close,
     check_gradients,
     float_types,
@@ -74,17 +73,6 @@ def test_extremes_with_nan_and_ties(name):
     )
     assert [grad[3] for grad in plait.vjp(ours, a, b)[1](np.ones(5))] == [0.5, 0.5]
     check_gradients(ours, *normal(0, (4, 5), 5, dtype="float64"))
-
-
-@pytest.mark.parametrize("name", ["sqrt", "exp", "log", "absolute"])
-def test_functions_of_one_input(name):
-    x = np.linspace(-3 if name in ("exp", "absolute") else 0.1, 5, 100)
-    for dtype in TOLERANCE:
-        assert_close(
-            run(getattr(ops, name), x.astype(dtype)),
-            getattr(np, name)(x.astype(dtype).astype(float)),
-        )
-    check_gradients(getattr(ops, name), x)
 
 
 def test_a_number_is_not_rounded_to_16_bits_first():

@@ -105,7 +105,12 @@ def _resampling_matrix(kind, old, new):
     if kind == "area":
         inside = (n >= p * old // new) & (n * new < (p + 1) * old)
         return inside / inside.sum(1, keepdims=True)
-    source = p * (old - 1) / max(new - 1, 1) if kind == "corners" else (p + 0.5) * old / new - 0.5
+    source = p * (old - 1) / max(new - 1, 1) if "corners" in kind else (p + 0.5) * old / new - 0.5
+    if "bicubic" in kind:
+        beyond = np.arange(-2, old + 2)
+        d = np.abs(source - beyond)
+        near, far = np.polyval([1.25, -2.25, 0, 1], d), np.polyval([-0.75, 3.75, -6, 3], d)
+        return np.select([d <= 1, d < 2], [near, far]) @ (np.clip(beyond, 0, old - 1)[:, None] == n)
     return np.maximum(1 - np.abs(np.clip(source, 0, old - 1) - n), 0)
 
 

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -130,7 +131,9 @@ def test_every_operator_takes_out_and_all_with_float_results_take_blend():
     }
     marks = {"name", "stop_gradient"}
     assert lacking["out"] == marks
-    assert lacking["blend"] == marks | {"pack", "unpack", "reduce_positions", "running_statistics"}
+    pattern = "logical_|bitwise_|less|greater|(not_)?equal|argm|floor_divide|remainder|(un)?pack"
+    whole = {name for name in ops.__all__ if re.match(pattern, name)}
+    assert lacking["blend"] == marks | whole | {"reduce_positions", "running_statistics"}
 
 
 def test_a_tensor_with_a_lazy_sign_is_refused():

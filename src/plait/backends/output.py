@@ -48,12 +48,12 @@ class Outlet:
         walked = leading_strides(epilogue)
         dense = dense_strides(shape, order_of(tuple(walked[axis] for axis in kept)))
         strides = tuple(dense[kept.index(a)] if a in kept else 0 for a in range(len(walked)))
-        count = sum(len(REDUCERS[name].empty) for name in reduction.reducers)
+        types = [REDUCERS[name].dtype for name in reduction.reducers for _ in REDUCERS[name].empty]
         # Whole cache lines, so that threads do not fight over one.
         size, storage = round_up(math.prod(shape), CACHE_LINE // FLOAT64.itemsize), Storage()
         fields = tuple(
-            Parts(storage, epilogue.shape, FLOAT64, strides, n * size, count * size)
-            for n in range(count)
+            Parts(storage, epilogue.shape, dtype, strides, n * size, len(types) * size)
+            for n, dtype in enumerate(types)
         )
         return Outlet(epilogue, reduction.reducers, fields)
 

@@ -1,6 +1,6 @@
 """The arithmetic of reductions.
 
-A reducer adds a short run of values in registers, turns the registers into a *state* of float64
+A reducer adds a short run of values in registers, turns the registers into a *state* of 64-bit
 *fields*, and merges states. So rounding errors do not grow with the length of a reduction.
 """
 
@@ -8,30 +8,40 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from plait.backends.symbols import S
-from plait.core.dtypes import FLOAT64
+from plait.backends.vmath import decay
+from plait.core.dtypes import FLOAT64, INT64, DType
 
 # About the most values that one lane adds before its registers are merged into a state.
 RUN = 16
 
+Combine: TypeAlias = Callable[[Any, Any], Any]
+# Combines the lanes of a value into one, by `operator.add` or `larger`, say.
+Folding: TypeAlias = Callable[[S, Combine], S]
+
 
 class Reducer(ABC):
     empty: tuple[float, ...]  # The state of no values.
+    dtype: DType = FLOAT64  # Of the fields.
 
-    @abstractmethod
     def start(self, first: S) -> list[S]:
         """The registers before a run. `first` is the value that will be added first."""
+        return [first.like(field) for field in self.empty]
 
     @abstractmethod
     def add(self, registers: Sequence[S], x: S) -> list[S]: ...
 
     @abstractmethod
+    def folded(self, registers: Sequence[S], fold: Folding[S]) -> list[S]:
+        """The registers of all lanes as those of one. The lanes started from one `first`."""
+
+    @abstractmethod
     def merge(self, a: Sequence[S], b: Sequence[S]) -> list[S]: ...
 
     def state(self, registers: Sequence[S], count: S) -> list[S]:
-        return [register.cast(FLOAT64) for register in registers]
+        return [register.cast(self.dtype) for register in registers]
 
     def results(self, state: Sequence[S]) -> list[S]:
         return list(state)
@@ -40,21 +50,20 @@ class Reducer(ABC):
 class Fold(Reducer):
     """A reduction by one associative function."""
 
-    def __init__(self, combine: Callable[[Any, Any], Any], neutral: float) -> None:
-        self.combine = combine
-        self.empty = (neutral,)
-
-    def start(self, first: S) -> list[S]:
-        return [first.like(self.empty[0])]
+    def __init__(self, combine: Combine, neutral: float, dtype: DType = FLOAT64) -> None:
+        self.combine, self.empty, self.dtype = combine, (neutral,), dtype
 
     def add(self, registers: Sequence[S], x: S) -> list[S]:
         return [self.combine(registers[0], x)]
+
+    def folded(self, registers: Sequence[S], fold: Folding[S]) -> list[S]:
+        return [fold(registers[0], self.combine)]
 
     def merge(self, a: Sequence[S], b: Sequence[S]) -> list[S]:
         return [self.combine(a[0], b[0])]
 
 
-def _larger(a: S, b: S) -> S:
+def larger(a: S, b: S) -> S:
     return ((b > a) | b.ne(b)).where(b, a)
 
 
@@ -72,6 +81,10 @@ class MomentsReducer(Reducer):
         step = x.cast(FLOAT64) - pivot
         return [pivot, total + step, step.fma(step, squares)]
 
+    def folded(self, registers: Sequence[S], fold: Folding[S]) -> list[S]:
+        pivot, *sums = registers
+        return [fold(pivot, lambda a, _: a), *(fold(x, operator.add) for x in sums)]
+
     def state(self, registers: Sequence[S], count: S) -> list[S]:
         return [registers[0].like(count), *registers]
 
@@ -88,9 +101,39 @@ class MomentsReducer(Reducer):
         return [pivot + shift, (variance < 0.0).where(0.0, variance)]
 
 
+class ExponentialsReducer(Reducer):
+    """Keeps (top, rest): the maximum so far, and the sum of e**(x - top) less the top's own 1."""
+
+    empty = (-math.inf, -1.0)
+
+    def add(self, registers: Sequence[S], x: S) -> list[S]:
+        return self.merge(registers, [x, x.like(0.0)])
+
+    def folded(self, registers: Sequence[S], fold: Folding[S]) -> list[S]:
+        top, rest = registers
+        is_top = top.eq(highest := fold(top, larger))
+        ties = fold(is_top.where(top.like(1.0), 0.0), operator.add)
+        others = is_top.where(rest, (rest + 1.0) * decay(top - highest))
+        return [highest, fold(others, operator.add) + (ties - 1.0)]
+
+    def merge(self, a: Sequence[S], b: Sequence[S]) -> list[S]:
+        rises = b[0] > a[0]
+        # Equal infinities have no difference.
+        factor = decay(a[0].eq(b[0]).where(0.0, -(a[0] - b[0]).magnitude()))
+        high, low = rises.where(b[1], a[1]), rises.where(a[1], b[1])
+        return [rises.where(b[0], a[0]), (low + 1.0).fma(factor, high)]
+
+    def results(self, state: Sequence[S]) -> list[S]:
+        top, rest = state
+        return [top, rest + (top - top)]  # An infinite maximum makes the whole sum NaN.
+
+
 REDUCERS: dict[str, Reducer] = {
     "sum": Fold(operator.add, 0.0),
     "product": Fold(operator.mul, 1.0),
-    "max": Fold(_larger, -math.inf),
+    "max": Fold(larger, -math.inf),
     "moments": MomentsReducer(),
+    "exponentials": ExponentialsReducer(),
+    "integer_sum": Fold(operator.add, 0, INT64),
+    "integer_max": Fold(larger, -(2**63), INT64),
 }

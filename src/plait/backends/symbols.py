@@ -55,6 +55,9 @@ class Symbol(ABC):
     def sqrt(self) -> Self: ...
 
     @abstractmethod
+    def floor(self) -> Self: ...
+
+    @abstractmethod
     def with_sign_of(self, other: Self) -> Self: ...
 
     @abstractmethod
@@ -134,3 +137,11 @@ def unflatten(flat: int | S, sizes: Sequence[int | S]) -> list[int | S]:
             coordinates.append(flat % sizes[axis])
             flat = flat // sizes[axis]
     return coordinates[::-1]
+
+
+def polynomial(x: S, coefficients: Sequence[float]) -> S:
+    """Horner's rule; the constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.fma(x, coefficient)
+    return total

@@ -6,13 +6,14 @@ are approximations.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from plait.backends.symbols import S, Symbol
-from plait.core.dtypes import FLOAT32, INT32, INT64
+from plait.backends import waves
+from plait.backends.symbols import S, Symbol, polynomial
+from plait.core.dtypes import FLOAT32, INT32, INT64, DType
 
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 _LN2_FLOAT32 = (0.693359375, -2.1219444005469057e-4)
@@ -33,37 +34,50 @@ _ERFC_FLOAT64 = 4.0, 27.5, (
 )  # fmt: skip
 
 
-def polynomial(x: S, coefficients: Sequence[float]) -> S:
-    """Horner's rule; the constant term comes first."""
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.fma(x, coefficient)
-    return total
+def _whole(x: Symbol) -> DType:
+    return INT32 if x.dtype == FLOAT32 else INT64
+
+
+def _shifter(x: S) -> float:
+    """Floats this large are whole numbers, and their low bits are those of the number."""
+    return 1.5 * 2.0 ** int(np.finfo(x.dtype).nmant)
+
+
+def _reduced_exp(x: S, bias: int) -> tuple[S, S]:
+    """(q, s) with e**x = (1 + q) * 2**n for a whole n. The low bits of s hold n + `bias`."""
+    single = x.dtype == FLOAT32
+    high, low = _LN2_FLOAT32 if single else _LN2_FLOAT64
+    shifted = x.fma(1 / math.log(2), _shifter(x) + bias)
+    n = shifted - (_shifter(x) + bias)
+    r = n.fma(-low, n.fma(-high, x))
+    series = polynomial(r, [1 / math.factorial(i) for i in range(2, 8 if single else 14)])
+    return series.fma(r * r, r), shifted
 
 
 def _split_exp(x: S) -> tuple[S, S, S]:
     """(q, a, b) with e**x = (1 + q) * a * b. The powers of two a and b are both normal numbers."""
-    info, single = np.finfo(x.dtype), x.dtype == FLOAT32
-    high, low = _LN2_FLOAT32 if single else _LN2_FLOAT64
+    info = np.finfo(x.dtype)
     # Past these bounds the result is 0 or infinite anyway. NaN passes through.
     bound = (info.maxexp + info.nmant + 2) * math.log(2)
-    x = (x < -bound).where(-bound, (x > bound).where(bound, x))
-    # Adding this leaves n, the integer nearest to x / ln 2, in the low bits of the sum.
-    shifter = x.like(1.5 * 2.0**info.nmant)
-    shifted = x.fma(1 / math.log(2), shifter)
-    n = shifted - shifter
-    r = n.fma(-low, n.fma(-high, x))
-    series = polynomial(r, [1 / math.factorial(i) for i in range(2, 8 if single else 14)])
-    whole = INT32 if single else INT64
-    exponent = shifted.bits(whole) - shifter.bits(whole)
+    q, shifted = _reduced_exp((x < -bound).where(-bound, (x > bound).where(bound, x)), 0)
+    exponent = shifted.bits(_whole(x)) - x.like(_shifter(x)).bits(_whole(x))
     half = exponent >> 1
     a, b = (((e + (info.maxexp - 1)) << info.nmant).bits(x.dtype) for e in (half, exponent - half))
-    return series.fma(r * r, r), a, b
+    return q, a, b
 
 
 def exp(x: S) -> S:
     q, a, b = _split_exp(x)
     return (q + 1.0) * a * b
+
+
+def decay(x: S) -> S:
+    """e**x for x up to 0, in fewer steps than `exp`. Denormal results become 0."""
+    info = np.finfo(x.dtype)
+    lowest = (info.minexp - 1) * math.log(2)
+    q, shifted = _reduced_exp((x < lowest).where(lowest, x), info.maxexp - 1)
+    power = (shifted.bits(_whole(x)) << info.nmant).bits(x.dtype)
+    return q.fma(power, power)
 
 
 def expm1(x: S) -> S:
@@ -90,7 +104,7 @@ def log(x: S) -> S:
     """ln x = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m and m is near 1."""
     info, single = np.finfo(x.dtype), x.dtype == FLOAT32
     high, low = _LN2_FLOAT32 if single else _LN2_FLOAT64
-    whole = INT32 if single else INT64
+    whole = _whole(x)
     denormal = x < float(info.smallest_normal)
     bits = denormal.where(x * 2.0**info.nmant, x).bits(whole)
     exponent = (bits - x.like(math.sqrt(0.5)).bits(whole)) >> info.nmant
@@ -104,12 +118,13 @@ def log(x: S) -> S:
     return ((x > 0.0) & (x < math.inf)).where(result, special)
 
 
-# What each step of a formula does, apart from inputs, constants and casts.
+# What each step of a formula does, apart from inputs, constants and conversions.
 STEPS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    "quotient": operator.floordiv,
     "neg": operator.neg,
     "abs": lambda x: x.magnitude(),
     "and": operator.and_,
@@ -129,4 +144,7 @@ STEPS: dict[str, Callable[..., Any]] = {
     "log": log,
     "tanh": tanh,
     "erfc": erfc,
+    "sin": waves.sin,
+    "cos": waves.cos,
+    "floor": lambda x: x.floor(),
 }

@@ -51,6 +51,16 @@ def widened(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 
 
+def in_memory(dtype: DType) -> DType:
+    """The type that kernels load and store. A bool is a byte, and true unless that is 0."""
+    return UINT8 if dtype == BOOL else dtype
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of bool."""
+    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
 def largest(dtype: DType) -> float:
     """The largest finite value of a float type."""
     is_bfloat16 = dtype in HALVES and dtype != FLOAT16
@@ -74,9 +84,9 @@ def as_dtype(dtype: DTypeLike, who: str) -> DType:
         found = None
     if found is None:
         raise InvalidArgument(f"{who}: {dtype!r} is not a data type")
-    if found not in FLOATS and found not in INTEGERS:
+    if found not in FLOATS and found not in INTEGERS and found != BOOL:
         raise InvalidArgument(
-            f"{who}: type {found} is not supported; use float32, float64, float16, bfloat16 or an "
-            "integer type, in this machine's byte order"
+            f"{who}: type {found} is not supported; use float32, float64, float16, bfloat16, bool "
+            "or an integer type, in this machine's byte order"
         )
     return np.dtype(found.type if found in FLOATS else found.str)

@@ -88,3 +88,14 @@ def choice(who: str, name: str, value: Any, choices: Collection[str]) -> str:
         listed = ", ".join(map(repr, choices))
         raise InvalidArgument(f"{who}: {name} is {value!r}; it must be one of {listed}")
     return value
+
+
+def axis_numbers(who: str, axes: Any, rank: int) -> tuple[int, ...]:
+    """Sorted axes from one, several, or None for all. Negative ones count from the end."""
+    if axes is None:
+        return tuple(range(rank))
+    given = axes if isinstance(axes, tuple | list) else [axes]
+    found = sorted(integer(who, "an axis", axis, -rank, rank - 1) % rank for axis in given)
+    if len(set(found)) != len(found):
+        raise InvalidArgument(f"{who}: axes {axes} name an axis twice")
+    return tuple(found)

@@ -8,7 +8,7 @@ from plait.core.errors import InvalidArgument
 from plait.dist.group import agree
 from plait.graph import trace
 from plait.graph.call import call
-from plait.ops.checks import Blend, Tensor, axis_numbers, type_of
+from plait.ops.checks import Blend, Tensor, type_of
 from plait.ops.ranks import collectives
 from plait.ops.ranks.transfer import Group
 
@@ -34,7 +34,9 @@ def _described(tensor: Any) -> str:
 
 def _along(kind: Any, who: str, x: Tensor, group: Group, axis: int, **into: Any) -> Tensor:
     agree_on(who, [group], {"x": x}, axis=axis)
-    return call(kind(group, *axis_numbers(who, [axis], len(type_of(who, x).shape))), x, **into)
+    return call(
+        kind(group, *options.axis_numbers(who, [axis], len(type_of(who, x).shape))), x, **into
+    )
 
 
 def all_reduce(x: Tensor, *, group: Group, out: Tensor = None, blend: Blend = None) -> Tensor:

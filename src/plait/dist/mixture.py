@@ -21,8 +21,7 @@ from plait.dist.experts import (
 from plait.dist.mesh import Mesh
 from plait.dist.routing import AssignSlots, TakeRows
 from plait.graph import views
-from plait.graph.formula import Term, where
-from plait.graph.kinds import cast, mapped, wide
+from plait.graph.kinds import cast, wide
 from plait.graph.nodes import Value
 from plait.graph.trace import record, record_all
 from plait.nn.parts import Shard
@@ -83,8 +82,7 @@ class MixtureOfExperts(nn.Module):
         last = ops.transpose(x, channels_last(len(x.shape)))
         tokens = ops.reshape(last, (-1, features))
         chances = ops.softmax(wide(self.router(tokens)))
-        choices, picks = _top(chances, self.top_k)
-        gates = ops.reduce(picks * chances, "sum", axes=2)
+        gates, choices = (found.T for found in ops.top_k(chances, self.top_k))
         if self.top_k > 1:
             gates = gates / ops.reduce(gates, "sum", axes=0)
         slots, holders = record_all(self._slots(tokens.shape[0]), choices)
@@ -97,7 +95,7 @@ class MixtureOfExperts(nn.Module):
         answers = _take_rows(ops.reshape(y, (-1, features)), 1, slots, holders, self.top_k)
         mixed = cast(ops.reduce(wide(answers) * gates[..., None], "sum", axes=0), x.dtype)
         back = np.argsort(channels_last(len(x.shape))).tolist()
-        return ops.transpose(ops.reshape(mixed, last.shape), back), self._balance(chances, picks)
+        return ops.transpose(ops.reshape(mixed, last.shape), back), self._balance(chances, choices)
 
     def _slots(self, tokens: int) -> AssignSlots:
         """Every rank needs as many slots as the rank with the most tokens."""
@@ -107,12 +105,13 @@ class MixtureOfExperts(nn.Module):
         capacity = min(math.ceil(self.capacity * self.top_k * length / experts), length)
         return AssignSlots(experts, ceil_div(most, length), length, capacity)
 
-    def _balance(self, chances: Value, picks: Value) -> Tensor:
+    def _balance(self, chances: Value, choices: Value) -> Tensor:
         """E * sum of (share of the choices * mean chance): 1 if even, and E if one expert has all.
 
         The shares are the whole batch's, so the ranks' losses average to the whole batch's.
         """
-        shares = ops.reduce(picks, "mean", axes=(0, 1))
+        picks = choices[..., None] == record(views.Positions(chances.shape[1:]))
+        shares = cast(picks, chances.dtype).mean((0, 1))
         if spread := current_spread():
             shares = all_reduce(shares * spread.share, group=spread.group)
         return ops.reduce(shares * ops.reduce(chances, "mean", axes=0), "sum") * chances.shape[1]
@@ -143,19 +142,3 @@ def shard(
     parameter = nn.Parameter(np.stack(drawn))
     parameter.shard = None if parameter.shape == shape else Shard(mesh, shape, index)
     return parameter
-
-
-def _top(chances: Value, k: int) -> tuple[Value, Value]:
-    """Each token's likeliest experts as (k, tokens); and one-hot, as (k, tokens, experts)."""
-    rest, choices, picks = ops.stop_gradient(chances), [], []
-    experts = record(views.Positions(chances.shape[1:]))
-    for _ in range(k):
-        choices.append(ops.reduce_positions(rest, "max", axes=1))
-        picks.append(mapped(_one_hot, rest, experts, choices[-1][:, None]))
-        rest = rest - picks[-1] * 2
-    stacked_choices = ops.concat([choice[None] for choice in choices], axis=0)
-    return stacked_choices, ops.concat([pick[None] for pick in picks], axis=0)
-
-
-def _one_hot(like: Term, expert: Term, choice: Term) -> Term:
-    return where(expert.eq(choice), like.like(1), 0)

@@ -15,9 +15,9 @@ class _Expansion(Trace):
 
     is_expanding = True
 
-    def __init__(self, matrix_units: bool) -> None:
+    def __init__(self, on_a_gpu: bool) -> None:
         super().__init__()
-        self._matrix_units = matrix_units
+        self.is_for_a_gpu = on_a_gpu
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         # Maps a float32 copy to its 16-bit source. An anchor reads the source, at half the bytes.
         self._narrow: dict[Value, Value] = {}
@@ -29,7 +29,7 @@ class _Expansion(Trace):
             shape = broadcast_shape(op.name, [value.shape for value in inputs])
             inputs = [views.broadcast(value, shape) for value in inputs]
         if isinstance(op, Anchor) and op.widens:
-            dtype = op.matrix_type(inputs) if self._matrix_units else None
+            dtype = op.matrix_type(inputs) if self.is_for_a_gpu else None
             inputs = [self._narrow.get(value, value) for value in inputs]
             inputs = inputs if dtype is None else [cast(value, dtype) for value in inputs]
         key = (op, *inputs)
@@ -40,8 +40,8 @@ class _Expansion(Trace):
         return self._seen[key]
 
 
-def expand(graph: Dataflow, strides: Sequence[Strides], matrix_units: bool) -> Dataflow:
-    with tracing(_Expansion(matrix_units)) as trace:
+def expand(graph: Dataflow, strides: Sequence[Strides], on_a_gpu: bool) -> Dataflow:
+    with tracing(_Expansion(on_a_gpu)) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
         for value, own in zip(trace.inputs, strides, strict=True):
             value.order = order_of(own)

@@ -65,6 +65,9 @@ _COSTS = {
     "log": 30,
     "tanh": 30,
     "erfc": 50,
+    "quotient": 100,
+    "sin": 150,
+    "cos": 150,
 }
 
 
@@ -127,6 +130,7 @@ class Term:
     __sub__ = _binary("sub")
     __mul__ = __rmul__ = _binary("mul")
     __truediv__ = _binary("div")
+    __floordiv__ = _binary("quotient")  # Of unsigned integers. The divisor must not be 0.
     __and__ = _binary("and")
     __or__ = _binary("or")
     __xor__ = _binary("xor")
@@ -145,6 +149,12 @@ class Term:
     tanh = _unary("tanh")
     erfc = _unary("erfc")
     log = _unary("log")
+    sin = _unary("sin")
+    cos = _unary("cos")
+    floor = _unary("floor")
+
+    def __invert__(self) -> Term:
+        return self ^ (1 if self.dtype == BOOL else -1)
 
     def __rsub__(self, other: float) -> Term:
         return self.like(other) - self
@@ -168,7 +178,14 @@ class Term:
         return where(rounded.eq(1), self, rounded.log() * (self / (rounded - 1)))
 
     def cast(self, dtype: DType) -> Term:
-        return self if dtype == self.dtype else _apply("cast", self, dtype=dtype)
+        """Converts. A float must fit the integer type that it becomes."""
+        if dtype == self.dtype:
+            return self
+        return self.widen().ne(0) if dtype == BOOL else _apply("cast", self, dtype=dtype)
+
+    def bits(self, dtype: DType) -> Term:
+        """The same bits as another type of the same size."""
+        return _apply("bits", self, dtype=dtype)
 
     def widen(self) -> Term:
         """A 16-bit float can only be cast; arithmetic on it starts with this."""
@@ -187,3 +204,8 @@ def where(condition: Term, yes: TermLike, no: TermLike) -> Term:
 def identity(dtype: DType) -> Formula:
     """The formula whose result is its first input."""
     return Formula((Instruction("input", dtype),), (0,))
+
+
+def converting(old: DType, new: DType) -> Formula:
+    recorder = FormulaRecorder()
+    return recorder.formula([recorder.input(0, old).cast(new)])

@@ -29,8 +29,8 @@ _MAX_NODES = 24
 _CHEAP = 10
 
 
-def fuse(graph: LaidOut, matrix_units: bool) -> list[FusedTask]:
-    return _Fuser(graph, matrix_units).tasks()
+def fuse(graph: LaidOut, on_a_gpu: bool) -> list[FusedTask]:
+    return _Fuser(graph, on_a_gpu).tasks()
 
 
 @dataclass(eq=False)
@@ -54,10 +54,16 @@ class _Cluster:
     def is_plain(self) -> bool:
         return not self.given and not self.reductions
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether its head takes no epilogue."""
+        op = self.head and self.head.op
+        return isinstance(op, Host) or (isinstance(op, Anchor) and not op.takes_an_epilogue)
+
 
 class _Fuser:
-    def __init__(self, graph: LaidOut, matrix_units: bool) -> None:
-        self._tensors, self._matrix_units = graph.tensors, matrix_units
+    def __init__(self, graph: LaidOut, on_a_gpu: bool) -> None:
+        self._tensors, self._on_a_gpu = graph.tensors, on_a_gpu
         self._groups: list[_Cluster] = []
         self._maker: dict[Value, Node] = {}
         self._owner: dict[Value, _Cluster] = {}
@@ -124,7 +130,7 @@ class _Fuser:
 
     def _fits(self, node: Node, viewed: Sequence[Value], group: _Cluster) -> bool:
         anchor = group.head and group.head.op
-        if isinstance(anchor, Host) or len(group.nodes) + len(group.reductions) >= _MAX_NODES:
+        if group.is_closed or len(group.nodes) + len(group.reductions) >= _MAX_NODES:
             return False
         # Through a view, a node would read positions that the loop has not reached.
         if any(self._owner[base] is group for base in viewed):
@@ -150,7 +156,7 @@ class _Fuser:
         if any(isinstance(op, Host) for op in heads) or len(reads) > _MAX_NODES:
             return False
         # Matrix units are fed straight from memory.
-        if self._matrix_units and any(isinstance(op, Anchor) and op.is_product for op in heads):
+        if self._on_a_gpu and any(isinstance(op, Anchor) and op.is_product for op in heads):
             return False
         # An anchor, or a loop that follows one, wants its tensors in the order that was chosen.
         is_mixed = not all(is_ordered(tensor, group.order) for tensor in streams)
@@ -174,12 +180,9 @@ class _Fuser:
     def _task(self, group: _Cluster) -> FusedTask | None:
         head, reduction = group.head, None
         visited: list[Node] = []
-        if head and isinstance(head.op, Host):
-            return self._host_task(head, head.op)
-        operands = tuple(
-            Fragment(value.shape, *self._record([], [value], [], [], visited))
-            for value in (head.inputs if head else ())
-        )
+        if head and group.is_closed:
+            return self._closed_task(head)
+        operands = tuple(self._prologues(head, visited)) if head else ()
         visited += [head] if head else []
         finish_nodes = [node for _, node in group.reductions]
         if group.finish:
@@ -202,11 +205,21 @@ class _Fuser:
         formula, reads = self._record(stored, reduced, group.given, group.nodes, visited)
         return Fragment(group.shape, formula, reads, tuple(self._tensors[v] for v in stored))
 
-    def _host_task(self, node: Node, op: Host) -> FusedTask:
-        operands = (Fragment(v.shape, identity(v.dtype), (self._tensors[v],)) for v in node.inputs)
-        stores = tuple(self._tensors[value] for value in node.outputs)
-        epilogue = Fragment((), Formula((), ()), (), stores)
-        return FusedTask(op, tuple(operands), epilogue, None, (node.label,), layer=node.layer)
+    def _closed_task(self, node: Node) -> FusedTask:
+        op, visited = node.op, list[Node]()
+        assert isinstance(op, Anchor | Host)
+        if isinstance(op, Host):
+            operands = [
+                Fragment(v.shape, identity(v.dtype), (self._tensors[v],)) for v in node.inputs
+            ]
+        else:
+            operands = self._prologues(node, visited)
+        epilogue = Fragment((), Formula((), ()), (), tuple(self._tensors[v] for v in node.outputs))
+        labels = tuple(dict.fromkeys(one.label for one in (*visited, node)))
+        return FusedTask(op, tuple(operands), epilogue, None, labels, layer=node.layer)
+
+    def _prologues(self, head: Node, visited: list[Node]) -> list[Fragment]:
+        return [Fragment(v.shape, *self._record([], [v], [], [], visited)) for v in head.inputs]
 
     def _record(
         self,
@@ -239,7 +252,7 @@ class _Fuser:
             else:
                 assert isinstance(node.op, Elementwise)
                 made = node.op.terms([terms[source] for source in node.inputs])
-                terms[value] = made[node.outputs.index(value)]
+                terms[value] = made[node.place_of(value)]
                 visited.append(node)
         results = [*(terms[v] for v in stored), *(terms[v].widen() for v in passed)]
         return recorder.formula(results), tuple(reads)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from plait.core.arrays import Array
-from plait.core.dtypes import FLOAT64, HALVES, DType, widened
+from plait.core.dtypes import FLOAT64, HALVES, INT64, DType, widened
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Order, Shape
 from plait.graph.formula import FormulaRecorder, Term
@@ -97,13 +97,15 @@ class Cast(Elementwise):
 class Anchor(Op):
     """An operator with kernels of its own, such as convolution. Elementwise work fuses into them.
 
-    All results have one shape. The kernels take and give float32 in place of 16-bit floats.
+    Its results have one shape. The kernels take and give float32 in place of 16-bit floats.
     """
 
     # Whether 16-bit inputs give float32 results.
     widens: ClassVar[bool] = False
     # Whether it multiplies its two inputs, which matrix units can do.
     is_product: ClassVar[bool] = False
+    # If not, its kernels store their results themselves, which may then differ in shape.
+    takes_an_epilogue: ClassVar[bool] = True
 
     def matrix_type(self, inputs: Sequence[Value]) -> DType | None:
         """The 16-bit type to which a product's inputs may be rounded for matrix units."""
@@ -117,19 +119,27 @@ class Anchor(Op):
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         """The results' memory order. The first input's is `given`; the caller's is `wanted`."""
 
+    def model_of(self, result: int) -> int:
+        """The input whose memory order is `given` for a result, if it takes no epilogue."""
+        return 0
+
     def fuses_reduction(self, axes: tuple[int, ...], shape: Shape) -> bool:
         """Whether the kernels can reduce their results over `axes` as they make them."""
         return False
 
 
-Reducer: TypeAlias = Literal["sum", "product", "max", "moments"]
+Reducer: TypeAlias = Literal[
+    "sum", "product", "max", "moments", "exponentials", "integer_sum", "integer_max"
+]
 
 
 @dataclass(frozen=True)
 class Reduce(Op):
     """Reduces each input over `axes`, which the results lack, in a fixed order.
 
-    Results are float64. "moments" gives two: the mean, and the variance with divisor n.
+    The integer reducers take and give int64, and the others give float64. "moments" gives two
+    results: the mean, and the variance with divisor n. So does "exponentials": the maximum, and the
+    sum of e**(x - maximum) less 1, which keeps the small terms.
     """
 
     reducers: tuple[Reducer, ...]
@@ -137,8 +147,11 @@ class Reduce(Op):
 
     def infer(self, *inputs: Value) -> Sequence[Type]:
         shape = tuple(size for axis, size in enumerate(inputs[0].shape) if axis not in self.axes)
-        count = len(self.reducers) + self.reducers.count("moments")
-        return [Type(shape, FLOAT64)] * count
+        return [
+            Type(shape, INT64 if name.startswith("integer") else FLOAT64)
+            for name in self.reducers
+            for _ in range(2 if name in ("moments", "exponentials") else 1)
+        ]
 
 
 # Makes a context manager that must be entered for each run of a plan.

@@ -133,7 +133,8 @@ class _Chooser:
                 node = replace(node, inputs=tuple(map(self._in_order, node.inputs, orders)))
             for value in node.outputs:
                 order = self._natural_order(node, value)
-                self._place(value, order, any_order=isinstance(op, Elementwise))
+                is_free = isinstance(op, Anchor) and not op.takes_an_epilogue
+                self._place(value, order, any_order=is_free or isinstance(op, Elementwise))
             self.nodes.append(node)
 
     def pieces(self, node: Node) -> list[_Piece]:
@@ -167,6 +168,9 @@ class _Chooser:
     def _natural_order(self, node: Node, result: Value) -> Order:
         op = node.op
         if isinstance(op, Anchor):
+            if not op.takes_an_epilogue:
+                like = self.tensors[node.inputs[op.model_of(node.place_of(result))]].strides
+                return op.output_order(order_of(like[: result.ndim]), None)
             goal = self.goals.get(node.outputs[0])
             wanted = None if goal is None or goal.strides is None else order_of(goal.strides)
             return op.output_order(order_of(self.tensors[node.inputs[0]].strides), wanted)

@@ -15,7 +15,7 @@ import numpy as np
 from plait.core.dtypes import DType
 from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.layout import Order, Shape
-from plait.graph.syntax import Syntax
+from plait.graph.syntax import Syntax, calls
 
 
 class Type(NamedTuple):
@@ -54,15 +54,22 @@ class Value(Syntax):
         )
 
     __bool__ = __array__ = __float__ = __int__ = __index__ = __iter__ = _needs_data
-    __lt__ = __le__ = __gt__ = __ge__ = _needs_data
     __hash__ = object.__hash__
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | np.generic | np.ndarray):
-            self._needs_data()
-        return self is other
+    # Values are told apart by `is`. Sets and dicts do that by themselves, and lists do not.
+    def __eq__(self, other: object) -> Any:
+        return calls("equal")(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return calls("not_equal")(self, other) if isinstance(other, _COMPARABLE) else NotImplemented
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self!r} has no axis, and so no length")
+        return self.shape[0]
 
 
+_COMPARABLE = int, float, np.generic, np.ndarray, Syntax
 Gradients: TypeAlias = Sequence["Value | None"]
 
 
@@ -156,6 +163,9 @@ class Node:
     forward: Node | None = None
     # The path of the layer that recorded this node or its `forward` node. "" is the whole model.
     layer: str | None = None
+
+    def place_of(self, result: Value) -> int:
+        return next(n for n, value in enumerate(self.outputs) if value is result)
 
 
 @dataclass(frozen=True, eq=False)

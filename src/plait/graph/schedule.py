@@ -51,16 +51,16 @@ def schedule(
     outputs: Sequence[Strides | None],
     states: int = 0,
     *,
-    matrix_units: bool = False,
+    on_a_gpu: bool = False,
 ) -> Schedule:
     """The last `states` inputs are state, whose changes the caller keeps track of.
 
-    With `matrix_units`, as on a GPU, a product reads its inputs from memory rather than computing
+    On a GPU, a product reads its inputs from memory rather than computing
     them. They are 16-bit where the product's math mode allows.
     """
-    expanded = expand(graph, inputs, matrix_units)
+    expanded = expand(graph, inputs, on_a_gpu)
     laid_out = choose_layouts(expanded, inputs, outputs)
-    tensors, tasks = laid_out.tensors, fuse(laid_out, matrix_units)
+    tensors, tasks = laid_out.tensors, fuse(laid_out, on_a_gpu)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
     if states and not graph.updates:

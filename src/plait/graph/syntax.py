@@ -1,19 +1,42 @@
-"""Python's operators on traced values and state."""
+"""Python's operators, and NumPy's methods, on traced values and state."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from plait.core import upward
+from plait.core import options, upward
+from plait.core.dtypes import FLOAT32, FLOATS, widened
+from plait.core.errors import InvalidArgument
 
 
-def _calls(name: str, *, swapped: bool = False) -> Callable[[Any, Any], Any]:
-    """A method that hands its two operands to the function `name` of `plait.ops`."""
+def _ops() -> Any:
+    return upward.module("ops")
 
-    def method(self: Any, other: Any) -> Any:
-        function = getattr(upward.module("ops"), name)
-        return function(other, self) if swapped else function(self, other)
+
+def calls(name: str, *, swapped: bool = False) -> Callable[..., Any]:
+    """A method that hands its operands to the function `name` of `plait.ops`."""
+
+    def method(*operands: Any) -> Any:
+        return getattr(_ops(), name)(*(reversed(operands) if swapped else operands))
 
     return method
+
+
+def _reduces(kind: str) -> Callable[..., Any]:
+    """NumPy's functions, such as `np.sum`, pass `dtype` and `out` on to the method."""
+
+    def method(
+        self: Any, axis: Any = None, *, keepdims: bool = False, dtype: Any = None, out: Any = None
+    ) -> Any:
+        x = self if dtype is None else self.astype(dtype)
+        return _ops().reduce(x, kind, axes=axis, keepdims=keepdims, out=out)
+
+    return method
+
+
+def _sizes(given: tuple[Any, ...]) -> Any:
+    """Sizes or axes that came as several arguments, or as one sequence."""
+    return given[0] if len(given) == 1 and isinstance(given[0], tuple | list | None) else given
 
 
 class Syntax:
@@ -21,22 +44,84 @@ class Syntax:
     # Makes NumPy hand `array + value` to `__radd__`.
     __array_priority__ = 1000
 
-    __add__ = _calls("add")
-    __radd__ = _calls("add", swapped=True)
-    __sub__ = _calls("subtract")
-    __rsub__ = _calls("subtract", swapped=True)
-    __mul__ = _calls("multiply")
-    __rmul__ = _calls("multiply", swapped=True)
-    __truediv__ = _calls("divide")
-    __rtruediv__ = _calls("divide", swapped=True)
-    __matmul__ = _calls("matmul")
-    __rmatmul__ = _calls("matmul", swapped=True)
+    __add__, __radd__ = calls("add"), calls("add", swapped=True)
+    __sub__, __rsub__ = calls("subtract"), calls("subtract", swapped=True)
+    __mul__, __rmul__ = calls("multiply"), calls("multiply", swapped=True)
+    __truediv__, __rtruediv__ = calls("divide"), calls("divide", swapped=True)
+    __floordiv__, __rfloordiv__ = calls("floor_divide"), calls("floor_divide", swapped=True)
+    __mod__, __rmod__ = calls("remainder"), calls("remainder", swapped=True)
+    __pow__, __rpow__ = calls("power"), calls("power", swapped=True)
+    __matmul__, __rmatmul__ = calls("matmul"), calls("matmul", swapped=True)
+    __and__ = __rand__ = calls("bitwise_and")
+    __or__ = __ror__ = calls("bitwise_or")
+    __xor__ = __rxor__ = calls("bitwise_xor")
+    __lt__, __le__ = calls("less"), calls("less_equal")
+    __gt__, __ge__ = calls("greater"), calls("greater_equal")
+    __neg__, __abs__, __invert__ = calls("negative"), calls("absolute"), calls("bitwise_not")
 
-    def __neg__(self) -> Any:
-        return upward.module("ops").multiply(self, -1)
-
-    def __pow__(self, exponent: Any) -> Any:
-        return upward.module("ops.arithmetic").power(self, exponent)
+    sum, mean, prod = _reduces("sum"), _reduces("mean"), _reduces("product")
+    max, min, any, all = _reduces("max"), _reduces("min"), _reduces("any"), _reduces("all")
 
     def __getitem__(self, index: Any) -> Any:
-        return upward.module("ops").slice(self, index)
+        return upward.module("ops.indexing").subscript(self, index)
+
+    def var(self: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+        """The sum of squared deviations from the mean, over their number less `ddof`."""
+        x = self.astype(widened(self.dtype) if self.dtype in FLOATS else FLOAT32)
+        mean = x.mean(axis, keepdims=True)
+        count = x.size // (mean.size or 1) - options.integer("var", "ddof", ddof, 0)
+        variance = ((x - mean) ** 2).sum(axis, keepdims=keepdims) / (count if count > 0 else 0)
+        return variance.astype(self.dtype) if self.dtype in FLOATS else variance
+
+    def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+        return _ops().sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        return _ops().argmax(self, axis=axis, keepdims=keepdims, out=out)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False, out: Any = None) -> Any:
+        return _ops().argmin(self, axis=axis, keepdims=keepdims, out=out)
+
+    def cumsum(self, axis: int | None = None) -> Any:
+        return _ops().cumsum(self.flatten()) if axis is None else _ops().cumsum(self, axis=axis)
+
+    def take(self, indices: Any, axis: int | None = None) -> Any:
+        return _ops().take(self, indices, axis=axis)
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        x = self if min is None else _ops().where(self < min, min, self)
+        return x if max is None else _ops().where(x > max, max, x)
+
+    def astype(self, dtype: Any) -> Any:
+        """Floats become integers by rounding toward 0."""
+        return upward.module("ops.shape").astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Any:
+        return _ops().reshape(self, _sizes(shape))
+
+    def flatten(self: Any) -> Any:
+        return self.reshape(math.prod(self.shape))
+
+    ravel = flatten
+
+    def squeeze(self: Any, axis: Any = None) -> Any:
+        """Without the given axes, which must have length 1; by default without all such axes."""
+        rank, ones = len(self.shape), [a for a, size in enumerate(self.shape) if size == 1]
+        axes = ones if axis is None else options.axis_numbers("squeeze", axis, rank)
+        if not set(axes) <= set(ones):
+            raise InvalidArgument(f"squeeze: axis {axis} of {self.shape} must have length 1")
+        return self.reshape([size for a, size in enumerate(self.shape) if a not in axes])
+
+    def transpose(self, *axes: Any) -> Any:
+        """Axis n of the result is axis `axes[n]`. By default the axes are reversed."""
+        return _ops().transpose(self, _sizes(axes) if axes else None)
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return self.transpose()
+
+    def swapaxes(self: Any, axis1: int, axis2: int) -> Any:
+        order, rank = list(range(len(self.shape))), len(self.shape)
+        a, b = (options.integer("swapaxes", "an axis", n, -rank, rank - 1) for n in (axis1, axis2))
+        order[a], order[b] = order[b], order[a]
+        return self.transpose(order)

@@ -55,8 +55,8 @@ class FusedTask:
     """One anchor, or none, with the elementwise work before and after it.
 
     Each of the `operands`, also called prologues, computes one input of the anchor. The `epilogue`
-    takes the anchor's results. For a host operator, the operands only read and the epilogue only
-    names the stores.
+    takes the anchor's results. For a host operator, the operands only read. For that, and for an
+    anchor that takes no epilogue, the epilogue only names the stores.
     """
 
     op: Anchor | Host | None

@@ -56,6 +56,8 @@ class Trace:
 
     # Whether the nodes come from a graph whose arguments have been checked already.
     is_expanding = False
+    # Whether the graph that is being expanded will run on a GPU.
+    is_for_a_gpu = False
     # Whether a miss in a plan cache began this trace. Other ranks may then not be tracing.
     is_for_a_cache = False
     # How the batch is spread over ranks, if it is.

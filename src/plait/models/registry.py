@@ -7,7 +7,7 @@ from functools import partial
 
 from plait.core import options
 from plait.core.errors import InvalidArgument
-from plait.models import classic, compact, dense, resnet
+from plait.models import classic, compact, dense, modern, resnet
 from plait.nn import Identity, Module
 from plait.nn.noise import Random
 from plait.nn.parts import walk
@@ -53,6 +53,13 @@ _MODELS = {
     "alexnet": _Design(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
     "vgg16": _Design(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
     "mobilenet_v2": _Design(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
+    "convnext_tiny": _Design(modern.ConvNeXt, ("stem.0", "head.fc"), least_size=32),
+    "vit_small": _Design(
+        modern.VisionTransformer,
+        ("patch_embed.proj", "head"),
+        least_size=modern.PATCH,
+        takes_any_size=False,
+    ),
     "autoencoder": _Design(
         dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65, takes_any_size=False
     ),

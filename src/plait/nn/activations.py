@@ -91,8 +91,9 @@ class FastGELU(Pointwise):
 
 @dataclass(eq=False, kw_only=True)
 class Softmax(Plain):
-    """Normalises e**x over the channels or, as "instance", over each sample."""
+    """Normalises e**x over `axis`: by default the channels or, as "instance", each sample."""
 
+    axis: int | Sequence[int] | None = None
     mode: str = "channel"
     algorithm: str = "accurate"
     operator = ops.softmax

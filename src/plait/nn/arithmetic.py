@@ -77,6 +77,60 @@ class Log(Pointwise):
     operator = ops.log
 
 
+class Power(Plain):
+    """a**b."""
+
+    operator = ops.power
+
+
+class FloorDivide(Plain):
+    """a // b, of integers."""
+
+    operator = ops.floor_divide
+
+
+class Remainder(Plain):
+    """a % b, of integers."""
+
+    operator = ops.remainder
+
+
+class Negative(Pointwise):
+    """-x."""
+
+    operator = ops.negative
+
+
+class Rsqrt(Pointwise):
+    """1 / sqrt(x)."""
+
+    operator = ops.rsqrt
+
+
+class Sin(Pointwise):
+    """The sine."""
+
+    operator = ops.sin
+
+
+class Cos(Pointwise):
+    """The cosine."""
+
+    operator = ops.cos
+
+
+class Floor(Pointwise):
+    """The greatest whole number that is at most x."""
+
+    operator = ops.floor
+
+
+class Erf(Pointwise):
+    """The error function."""
+
+    operator = ops.erf
+
+
 class StopGradient(Pointwise):
     """x, as a constant: no gradient flows back through it."""
 
@@ -93,3 +147,21 @@ class Reduce(Plain):
     keepdims: bool = False
     propagate_nan: bool = True
     operator = ops.reduce
+
+
+@dataclass(eq=False, kw_only=True)
+class VectorNorm(Plain):
+    """The norm of that `order` over `axes`, by default all."""
+
+    order: float = 2
+    axes: int | Sequence[int] | None = None
+    keepdims: bool = False
+    operator = ops.vector_norm
+
+
+@dataclass(eq=False, kw_only=True)
+class Cumsum(Plain):
+    """Running sums along `axis`."""
+
+    axis: int = -1
+    operator = ops.cumsum

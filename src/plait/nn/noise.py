@@ -54,6 +54,21 @@ class Dropout(Random):
         return ops.dropout(x, keep=self.keep, mask_stride=self.mask_stride, **stream)
 
 
+class StochasticDepth(Random):
+    """In training, keeps each whole sample with probability `keep`, and scales it by 1 / keep.
+
+    At the end of a residual branch, it makes some samples skip the branch.
+    """
+
+    def __init__(self, *, keep: float) -> None:
+        self.keep, _ = checked_options("StochasticDepth", keep, None)
+        super().__init__()
+
+    def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
+        whole = [0] * (len(type_of("StochasticDepth", x).shape) - 1)
+        return ops.dropout(x, keep=self.keep, mask_stride=whole, **stream)
+
+
 class Noise(Random):
     """In training, adds noise of mean 0 and deviation `std`, "normal" or "uniform"."""
 

@@ -66,7 +66,7 @@ class AdaptiveAvgPool(Plain):
 
 @dataclass(eq=False)
 class Resize(Plain):
-    """Resizes each map to `size`, by its "nearest" element or "bilinear"."""
+    """Resizes each map to `size`, by its "nearest" element, "bilinear" or "bicubic"."""
 
     size: PerAxis
     _: KW_ONLY

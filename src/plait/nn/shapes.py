@@ -45,6 +45,14 @@ class Transpose(Plain):
 
 
 @dataclass(eq=False)
+class BroadcastTo(Plain):
+    """Repeats x to `shape`, by NumPy's rule."""
+
+    shape: Sequence[int]
+    operator = ops.broadcast_to
+
+
+@dataclass(eq=False)
 class Slice(Plain):
     """x[index], for an index such as `np.s_[:, :, 1:-1]`."""
 
@@ -54,12 +62,23 @@ class Slice(Plain):
 
 @dataclass(eq=False)
 class Pad(Plain):
-    """Surrounds each map with `value`."""
+    """Surrounds each map with `value` or, by `mode`, with its own elements."""
 
     padding: Padding
     _: KW_ONLY
+    mode: str = "constant"
     value: float = 0.0
     operator = ops.pad
+
+
+@dataclass(eq=False)
+class Roll(Plain):
+    """Moves the elements `shift` places on along each `axis`, and round to the start."""
+
+    shift: PerAxis
+    _: KW_ONLY
+    axis: PerAxis | None = None
+    operator = ops.roll
 
 
 @dataclass(eq=False)

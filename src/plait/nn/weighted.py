@@ -19,13 +19,15 @@ from plait.ops.checks import Padding, PerAxis, Tensor, type_of
 from plait.ops.conv_passes import Geometry, filter_order
 
 
-def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | None) -> Parameter:
-    """Uniform in +-1 / sqrt(fan_in)."""
+def uniform_weights(
+    who: str, shape: Shape, bound: float, dtype: DType, order: Order | None
+) -> Parameter:
+    """Uniform from -bound to bound."""
     size = math.prod(options.shape(who, "a parameter's shape", shape))
     values = allocate(4 * size, f"{who}: a parameter").view(np.float32)
     seeding.generator().random(dtype=np.float32, out=values)
     values -= 0.5
-    values *= 2 / math.sqrt(fan_in)
+    values *= 2 * bound
     # Drawn in memory order, so that the parameter is a plain copy of it.
     steps = [4 * stride for stride in dense_strides(shape, order)]
     laid_out = np.lib.stride_tricks.as_strided(values, shape, steps)
@@ -35,10 +37,10 @@ def _uniform(who: str, shape: Shape, fan_in: int, dtype: DType, order: Order | N
 class _Weighted(Module):
     def __init__(self, shape: Shape, outputs: int, bias: bool, dtype: DTypeLike) -> None:
         who = type(self).__name__
-        kind, fan_in = as_float_dtype(dtype, who), math.prod(shape[1:])
+        kind, bound = as_float_dtype(dtype, who), 1 / math.sqrt(math.prod(shape[1:]))
         has_bias = options.flag(who, "bias", bias)
-        self.weight = _uniform(who, shape, fan_in, kind, filter_order(len(shape)))
-        self.bias = _uniform(who, (outputs,), fan_in, kind, None) if has_bias else None
+        self.weight = uniform_weights(who, shape, bound, kind, filter_order(len(shape)))
+        self.bias = uniform_weights(who, (outputs,), bound, kind, None) if has_bias else None
 
 
 class Conv(_Weighted):

@@ -25,18 +25,8 @@ from plait.ops.activation import (
     tanh,
     tanh_backward,
 )
-from plait.ops.arithmetic import (
-    absolute,
-    add,
-    divide,
-    exp,
-    log,
-    maximum,
-    minimum,
-    multiply,
-    sqrt,
-    subtract,
-)
+from plait.ops.arithmetic import add, divide, maximum, minimum, multiply, negative, subtract
+from plait.ops.attention import attention, attention_backward
 from plait.ops.batch_norm import Statistics, batch_norm, batch_norm_backward
 from plait.ops.batch_norm_parts import (
     GradientSums,
@@ -46,6 +36,7 @@ from plait.ops.batch_norm_parts import (
     merge_statistics,
     running_statistics,
 )
+from plait.ops.borders import pad, roll
 from plait.ops.conv import (
     conv,
     conv_backward_bias,
@@ -57,8 +48,36 @@ from plait.ops.conv import (
     linear,
 )
 from plait.ops.cross_entropy import cross_entropy, cross_entropy_backward
+from plait.ops.cumsum import cumsum
 from plait.ops.dropout import dropout, dropout_backward
+from plait.ops.elementary import absolute, cos, erf, exp, floor, log, power, rsqrt, sin, sqrt
+from plait.ops.group_norm import (
+    group_norm,
+    group_norm_backward,
+    instance_norm,
+    instance_norm_backward,
+)
+from plait.ops.indexing import embedding, gather, scatter_add, take
+from plait.ops.integers import floor_divide, remainder
+from plait.ops.layer_norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from plait.ops.learned import prelu, prelu_backward, threshold, threshold_backward
+from plait.ops.logic import (
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    not_equal,
+    where,
+)
 from plait.ops.loss import (
     binary_cross_entropy,
     binary_cross_entropy_backward,
@@ -73,10 +92,10 @@ from plait.ops.lrn import lrn, lrn_backward
 from plait.ops.marks import name, stop_gradient
 from plait.ops.matmul import matmul, matmul_backward
 from plait.ops.packed import pack, unpack
-from plait.ops.pieces import concat, pad, slice, slice_backward, split, swap
+from plait.ops.pieces import concat, slice, slice_backward, split, swap
 from plait.ops.pool import avg_pool, avg_pool_backward, global_avg_pool, max_pool, max_pool_backward
 from plait.ops.random import random_normal, random_uniform
-from plait.ops.reduce import reduce, reduce_backward, reduce_positions
+from plait.ops.reduce import argmax, argmin, reduce, reduce_backward, reduce_positions
 from plait.ops.resample import (
     adaptive_avg_pool,
     adaptive_avg_pool_backward,
@@ -86,9 +105,11 @@ from plait.ops.resample import (
     resize,
     resize_backward,
 )
-from plait.ops.shape import cast, reshape, to_layout, transpose
+from plait.ops.shape import broadcast_to, cast, reshape, to_layout, transpose
 from plait.ops.softmax import softmax, softmax_backward
 from plait.ops.tiles import batch_to_space, space_to_batch
+from plait.ops.top_k import top_k
+from plait.ops.vector_norm import vector_norm
 
 __all__ = [
     "GradientSums",
@@ -99,6 +120,10 @@ __all__ = [
     "adaptive_max_pool",
     "adaptive_max_pool_backward",
     "add",
+    "argmax",
+    "argmin",
+    "attention",
+    "attention_backward",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
@@ -109,6 +134,11 @@ __all__ = [
     "batch_to_space",
     "binary_cross_entropy",
     "binary_cross_entropy_backward",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "broadcast_to",
     "cast",
     "clipped_relu",
     "clipped_relu_backward",
@@ -120,29 +150,51 @@ __all__ = [
     "conv_transpose",
     "conv_transpose_backward_data",
     "conv_transpose_backward_filter",
+    "cos",
     "cross_entropy",
     "cross_entropy_backward",
+    "cumsum",
     "divide",
     "dropout",
     "dropout_backward",
     "elu",
     "elu_backward",
+    "embedding",
+    "equal",
+    "erf",
     "exp",
     "fast_gelu",
     "fast_gelu_backward",
+    "floor",
+    "floor_divide",
     "gan_loss",
     "gan_loss_backward",
+    "gather",
     "gelu",
     "gelu_backward",
     "global_avg_pool",
     "global_max_pool",
+    "greater",
+    "greater_equal",
+    "group_norm",
+    "group_norm_backward",
     "huber",
     "huber_backward",
     "identity",
+    "instance_norm",
+    "instance_norm_backward",
+    "layer_norm",
+    "layer_norm_backward",
     "leaky_relu",
     "leaky_relu_backward",
+    "less",
+    "less_equal",
     "linear",
     "log",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
     "lrn",
     "lrn_backward",
     "matmul",
@@ -156,8 +208,11 @@ __all__ = [
     "mse_backward",
     "multiply",
     "name",
+    "negative",
+    "not_equal",
     "pack",
     "pad",
+    "power",
     "prelu",
     "prelu_backward",
     "random_normal",
@@ -167,14 +222,21 @@ __all__ = [
     "reduce_positions",
     "relu",
     "relu_backward",
+    "remainder",
     "reshape",
     "resize",
     "resize_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "roll",
+    "rsqrt",
     "running_statistics",
+    "scatter_add",
     "sigmoid",
     "sigmoid_backward",
     "silu",
     "silu_backward",
+    "sin",
     "slice",
     "slice_backward",
     "softmax",
@@ -185,11 +247,15 @@ __all__ = [
     "stop_gradient",
     "subtract",
     "swap",
+    "take",
     "tanh",
     "tanh_backward",
     "threshold",
     "threshold_backward",
     "to_layout",
+    "top_k",
     "transpose",
     "unpack",
+    "vector_norm",
+    "where",
 ]

@@ -3,22 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from plait.core import options
-from plait.core.dtypes import FLOAT64, FLOATS, widened
+from plait.core.dtypes import BOOL, FLOAT32, FLOATS, UINT8, limits, widened
+from plait.core.errors import InvalidArgument
 from plait.graph.call import call
 from plait.graph.formula import Term, where
-from plait.graph.kinds import Elementwise, Map, wide
-from plait.graph.nodes import Gradients, Node, Value
-from plait.graph.trace import record_all
+from plait.graph.kinds import Elementwise, Map, cast, wide
+from plait.graph.nodes import Gradients, Node, Recipe, Value
+from plait.graph.trace import record, record_all
 from plait.graph.views import unbroadcast
-from plait.ops.activation import Unary
 from plait.ops.checks import Blend, Tensor, float_type, only, type_of
-
-_NUMBERS = int, float, np.integer, np.floating
+from plait.ops.promotion import operands, promoted
 
 
 @dataclass(frozen=True)
@@ -31,9 +27,9 @@ class Binary(Elementwise):
 
     def check(self, a: Value, b: Value) -> None:
         pairs = (a, b), (b, a)
-        if not any(not one.shape and one.dtype == widened(other.dtype) for one, other in pairs):
+        is_wide_number = any(not x.shape and x.dtype == widened(y.dtype) for x, y in pairs)
+        if a.dtype != b.dtype and not is_wide_number:
             float_type(self.name, a=a, b=b)
-        float_type(self.name, a=a)
 
     def terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
         narrow = min((term.dtype for term in inputs), key=lambda dtype: dtype.itemsize)
@@ -104,38 +100,6 @@ def _extremum_backward(dy: Term, a: Term, b: Term, op: Extremum) -> Sequence[Ter
     return where(tie, dy * 0.5, where(first, dy, 0)), where(tie, dy * 0.5, where(first, 0, dy))
 
 
-class Sqrt(Unary):
-    def formula(self, x: Term) -> Term:
-        return x.sqrt()
-
-    def backward(self, dy: Term, x: Term) -> Term:
-        return dy * 0.5 / x.sqrt()
-
-
-class Exp(Unary):
-    def formula(self, x: Term) -> Term:
-        return x.exp()
-
-    def backward(self, dy: Term, x: Term) -> Term:
-        return dy * x.exp()
-
-
-class Log(Unary):
-    def formula(self, x: Term) -> Term:
-        return x.log()
-
-    def backward(self, dy: Term, x: Term) -> Term:
-        return dy / x
-
-
-class Absolute(Unary):
-    def formula(self, x: Term) -> Term:
-        return abs(x)
-
-    def backward(self, dy: Term, x: Term) -> Term:
-        return where(x > 0, dy, where(x < 0, -dy, 0))
-
-
 def add(a: Tensor, b: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
     """a + b."""
     return _binary(Add(), a, b, out, blend)
@@ -152,7 +116,7 @@ def multiply(a: Tensor, b: Tensor, *, out: Tensor = None, blend: Blend = None) -
 
 
 def divide(a: Tensor, b: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """a / b."""
+    """a / b. Integers give float32."""
     return _binary(Divide(), a, b, out, blend)
 
 
@@ -172,50 +136,25 @@ def maximum(
     return _binary(op, a, b, out, blend)
 
 
-def sqrt(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """The square root."""
-    return call(Sqrt(), x, out=out, blend=blend)
-
-
-def exp(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """e**x."""
-    return call(Exp(), x, out=out, blend=blend)
-
-
-def log(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """The natural logarithm."""
-    return call(Log(), x, out=out, blend=blend)
-
-
-def absolute(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """|x|."""
-    return call(Absolute(), x, out=out, blend=blend)
+def negative(x: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
+    """-x."""
+    dtype = type_of("negative", x).dtype
+    if dtype == BOOL:
+        raise InvalidArgument("negative: x is bool; use logical_not")
+    return multiply(x, limits(dtype)[1] if dtype.kind == "u" else -1, out=out, blend=blend)
 
 
 def _binary(op: Binary, a: Tensor, b: Tensor, out: Tensor, blend: Blend) -> Tensor:
-    if isinstance(b, _NUMBERS):
-        b = _scalar(op, b, a)
-    elif isinstance(a, _NUMBERS):
-        a = _scalar(op, a, b)
-    return call(op, a, b, out=out, blend=blend)
+    recipe = Recipe(op.name, _in_one_type, (op,), in_place=True)
+    return call(recipe, *operands(op.name, a, b), out=out, blend=blend)
 
 
-def _scalar(op: Binary, number: Any, partner: Tensor) -> Any:
-    """`number` as a tensor of `partner`'s widened type, so that other numbers compile nothing."""
-    dtype = type_of(op.name, partner).dtype
-    if isinstance(number, bool):
-        raise op.refuse(f"got {number}, not a number; comparing traced values gives no tensor")
-    try:
-        with np.errstate(over="ignore"):
-            return np.array(float(number), widened(dtype) if dtype in FLOATS else FLOAT64)
-    except OverflowError:
-        raise op.refuse("the number is too large for any float type") from None
-
-
-def power(x: Tensor, exponent: Any) -> Tensor:
-    """`x ** exponent`, by squaring."""
-    result = x
-    for bit in f"{options.integer('**', 'the exponent', exponent):b}"[1:]:
-        result = multiply(result, result)
-        result = multiply(result, x) if bit == "1" else result
-    return result
+def _in_one_type(who: str, op: Binary, a: Value, b: Value) -> Value:
+    a, b = promoted(who, a, b)
+    if a.dtype not in FLOATS and isinstance(op, Divide):
+        return record(op, cast(a, FLOAT32), cast(b, FLOAT32))
+    if a.dtype != BOOL:
+        return record(op, a, b)
+    if isinstance(op, Subtract):
+        raise InvalidArgument(f"{who}: a and b are both bool; use logical_xor, or cast one")
+    return cast(record(op, cast(a, UINT8), cast(b, UINT8)), BOOL)

@@ -5,7 +5,7 @@ Easy as 1, 2, 3" (2011). It needs only 32-bit additions, rotations and exclusive
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,12 +18,15 @@ from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record_all
 
+# An integer in a formula, or in a kernel that draws its own numbers.
+Word = TypeVar("Word", bound=Any)
+
 _ROUNDS = 13
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 
-def threefry(key: Sequence[Term], counter: Term) -> tuple[Term, Term]:
+def threefry(key: Sequence[Word], counter: Word) -> tuple[Word, Word]:
     """Two random 32-bit words from a key of two words and a 64-bit counter."""
     keys = [*key, key[0] ^ key[1] ^ _PARITY]
     low, high = _words(counter)
@@ -39,7 +42,7 @@ def threefry(key: Sequence[Term], counter: Term) -> tuple[Term, Term]:
     return a, b
 
 
-def _words(x: Term) -> tuple[Term, Term]:
+def _words(x: Word) -> tuple[Word, Word]:
     wide = x.cast(UINT64)
     return wide.cast(UINT32), (wide >> 32).cast(UINT32)
 

@@ -84,15 +84,10 @@ def parameter_type(who: str, x: Value, **parameters: Value) -> DType:
     return dtype
 
 
-def axis_numbers(who: str, axes: Any, rank: int) -> tuple[int, ...]:
-    """Sorted axes from one, several, or None for all. Negative ones count from the end."""
-    if axes is None:
-        return tuple(range(rank))
-    given = axes if isinstance(axes, tuple | list) else [axes]
-    found = sorted(options.integer(who, "an axis", axis, -rank, rank - 1) % rank for axis in given)
-    if len(set(found)) != len(found):
-        raise InvalidArgument(f"{who}: axes {axes} name an axis twice")
-    return tuple(found)
+def axis_number(who: str, axis: Any, shape: Shape) -> int:
+    if not shape:
+        raise InvalidArgument(f"{who}: x has shape (); it needs at least one axis")
+    return options.integer(who, "axis", axis, -len(shape), len(shape) - 1) % len(shape)
 
 
 def pulled_back(who: str, forward: Callable[..., Value], dy: Value, *inputs: Value) -> list[Value]:

@@ -209,7 +209,7 @@ def _fraction(
         spread = views.broadcast(cast(weight, dtype), logits.shape, [1])
         shares = shares * spread
         divisor = record(total, given * spread) / count if is_indices else None
-    surprise = record(Surprise(), shares, record(Softmax("channel", "log"), wide(logits)))
+    surprise = record(Surprise(), shares, record(Softmax((1,), "log"), wide(logits)))
     return record(total, surprise) / count, divisor
 
 

@@ -15,6 +15,7 @@ from plait.graph.nodes import Gradients, Node, Type, Value
 from plait.graph.trace import record
 from plait.graph.views import Positions
 from plait.ops import bits
+from plait.ops.bits import Word
 from plait.ops.checks import Blend, Tensor, float_type, only
 
 
@@ -52,8 +53,14 @@ class DropoutBackward(Dropout):
 
 
 def _drop(x: Term, position: Term, key0: Term, key1: Term, keep: float, is_short: bool) -> Term:
-    _, word = bits.threefry((key0, key1), position.cast(UINT32) if is_short else position)
-    return where(word < int(keep * 2**32), x * (1 / keep), 0)
+    return where(is_kept(position, (key0, key1), keep, is_short), x * (1 / keep), 0)
+
+
+def is_kept(position: Word, key: Sequence[Word], keep: float, is_short: bool) -> Word:
+    """`is_short` says that all positions fit in 32 bits, which saves work."""
+    _, word = bits.threefry(key, position.cast(UINT32) if is_short else position)
+    kept: Word = word < int(keep * 2**32)
+    return kept
 
 
 def checked_options(who: str, keep: Any, mask_stride: Any) -> tuple[float, tuple[int, ...] | None]:

@@ -46,10 +46,10 @@ class Normalization(Composite):
     def centre(self, x: Value, mean: Value, variance: Value) -> tuple[Value, ...]:
         """The rounded mean, what the rounding lost, and 1 / sqrt(variance + eps)."""
         statistics = cast(mean, FLOAT64), cast(variance, FLOAT64)
-        return record_all(Map(_centre, (widened(x.dtype), self.eps)), *statistics)
+        return record_all(Map(centre_of, (widened(x.dtype), self.eps)), *statistics)
 
 
-def _centre(mean: Term, variance: Term, dtype: DType, eps: float) -> Sequence[Term]:
+def centre_of(mean: Term, variance: Term, dtype: DType, eps: float) -> Sequence[Term]:
     centre = mean.cast(dtype)
     return centre, mean - centre.cast(FLOAT64), 1 / (variance + eps).sqrt()
 
@@ -91,7 +91,7 @@ class Normalize(Normalization):
         centre, residue, inverse = self.centre(x, mean, variance)
         gain = cast(scale, FLOAT64) * inverse
         shift = cast(bias, FLOAT64) - residue * gain
-        return [cast(mapped(_normalize, x, *self.spread(x, centre, gain, shift)), x.dtype)]
+        return [cast(mapped(normalized, x, *self.spread(x, centre, gain, shift)), x.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         x, scale, _, mean, variance = node.inputs
@@ -101,7 +101,7 @@ class Normalize(Normalization):
         return [dx, dscale, dbias, *record_all(Map(_to_statistics, (self.eps,)), *inputs)]
 
 
-def _normalize(x: Term, centre: Term, gain: Term, shift: Term) -> Term:
+def normalized(x: Term, centre: Term, gain: Term, shift: Term) -> Term:
     return (x - centre).fma(gain, shift)
 
 
@@ -146,12 +146,12 @@ class StatisticsGradient(Normalization):
 
     def expand(self, x: Value, dy: Value, mean: Value, variance: Value) -> Sequence[Value]:
         centre, residue, inverse = self.centre(x, mean, variance)
-        product = mapped(_centred_product, dy, x, *self.spread(x, centre))
+        product = mapped(centred_product, dy, x, *self.spread(x, centre))
         dbias, dot = sums(self.batch_axes(x), dy, product)
         return [(dot - residue * dbias) * inverse, dbias]
 
 
-def _centred_product(dy: Term, x: Term, centre: Term) -> Term:
+def centred_product(dy: Term, x: Term, centre: Term) -> Term:
     return dy * (x - centre)
 
 
@@ -168,19 +168,19 @@ class DataGradient(Normalization):
         gain = cast(scale, FLOAT64) * inverse
         count = self.samples * math.prod(x.shape[axis] for axis in self.batch_axes(x)[1:])
         inputs = gain, *(cast(total, FLOAT64) for total in totals), residue, inverse
-        slope, shift = record_all(Map(_data_factors, (max(count, 1),)), *inputs)
-        dx = mapped(_data_gradient, dy, x, *self.spread(x, centre, gain, slope, shift))
+        slope, shift = record_all(Map(data_factors, (max(count, 1),)), *inputs)
+        dx = mapped(data_gradient, dy, x, *self.spread(x, centre, gain, slope, shift))
         return [cast(dx, x.dtype)]
 
 
-def _data_factors(
+def data_factors(
     gain: Term, dscale: Term, dbias: Term, residue: Term, inverse: Term, count: int
 ) -> Sequence[Term]:
     slope = gain * inverse * dscale * (-1 / count)
     return slope, gain * dbias * (-1 / count) - residue * slope
 
 
-def _data_gradient(dy: Term, x: Term, centre: Term, gain: Term, slope: Term, shift: Term) -> Term:
+def data_gradient(dy: Term, x: Term, centre: Term, gain: Term, slope: Term, shift: Term) -> Term:
     return dy.fma(gain, (x - centre).fma(slope, shift))
 
 

@@ -1,4 +1,4 @@
-"""Taking tensors apart and putting them together: slices, padding, concatenation and swaps."""
+"""Taking tensors apart and putting them together: slices, concatenation and swaps."""
 
 import builtins
 import itertools
@@ -7,12 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from plait.core import options
-from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
-from plait.core.layout import Shape
+from plait.core.layout import Shape, with_size
 from plait.graph import views
 from plait.graph.call import call, call_all, places
 from plait.graph.kinds import Composite
@@ -21,11 +18,8 @@ from plait.graph.trace import record
 from plait.graph.views import Assemble, Box, Slice
 from plait.ops.checks import (
     Blend,
-    Padding,
     Tensor,
-    axis_numbers,
     expect_shape,
-    padding_pairs,
     type_of,
 )
 
@@ -85,31 +79,6 @@ def slice_backward(
     return call(recipe, dy, out=out, blend=blend)
 
 
-def _pad(who: str, pairs: Sequence[tuple[int, int]], fill: str, x: Value) -> Value:
-    value = float.fromhex(fill)
-    if x.dtype not in FLOATS:
-        limits = np.iinfo(x.dtype)
-        if not (value.is_integer() and limits.min <= value <= limits.max):
-            raise InvalidArgument(f"{who}: value is {value}, which {x.dtype} cannot hold")
-    axes = list(zip(x.shape, [(0, 0), (0, 0), *pairs], strict=True))
-    box = tuple(range(before, before + size) for size, (before, _) in axes)
-    shape = options.shape(who, "the result's shape", [size + sum(pair) for size, pair in axes])
-    return views.embed(x, shape, box, value)
-
-
-def pad(
-    x: Tensor, padding: Padding, *, value: float = 0.0, out: Tensor = None, blend: Blend = None
-) -> Tensor:
-    """Surrounds each map with `value`, which may be infinite."""
-    shape = type_of("pad", x).shape
-    if len(shape) < 3:
-        raise InvalidArgument(f"pad: x has shape {shape}; it must be (N, C, spatial...)")
-    is_float = isinstance(value, float | np.floating)
-    fill = float(value) if is_float else float(options.integer("pad", "value", value, None, 2**53))
-    recipe = Recipe("pad", _pad, (padding_pairs("pad", padding, len(shape) - 2), fill.hex()))
-    return call(recipe, x, out=out, blend=blend)
-
-
 def _boxes(shape: Shape, axis: int, sizes: Sequence[int]) -> tuple[Box, ...]:
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(views.along(shape, axis, range(*end)) for end in ends)
@@ -126,8 +95,12 @@ def _concat(who: str, axis: int, *parts: Value) -> Value:
                 f"{who}: tensor {n} is {part.dtype} {part.shape} and tensor 0 is {first.dtype} "
                 f"{first.shape}; they may differ only along axis {axis}"
             )
+    return end_to_end(parts, axis)
+
+
+def end_to_end(parts: Sequence[Value], axis: int) -> Value:
     sizes = [part.shape[axis] for part in parts]
-    shape = (*first.shape[:axis], sum(sizes), *first.shape[axis + 1 :])
+    shape = with_size(parts[0].shape, axis, sum(sizes))
     return record(Assemble(shape, _boxes(shape, axis, sizes)), *parts)
 
 
@@ -137,7 +110,7 @@ def concat(
     """Joins tensors along the channels, or along `axis`."""
     if not isinstance(tensors, tuple | list) or not tensors:
         raise InvalidArgument("concat: tensors must be a list or tuple of at least one tensor")
-    checked = axis_numbers("concat", [axis], len(type_of("concat", tensors[0]).shape))
+    checked = options.axis_numbers("concat", [axis], len(type_of("concat", tensors[0]).shape))
     return call(Recipe("concat", _concat, checked), *tensors, out=out, blend=blend)
 
 
@@ -172,7 +145,7 @@ def split(
     With a number of `parts`, each has C // parts channels, and the last also has the remainder.
     """
     shape = type_of("split", x).shape
-    (axis,) = axis_numbers("split", [axis], len(shape))
+    (axis,) = options.axis_numbers("split", [axis], len(shape))
     if isinstance(parts, tuple | list):
         sizes = [options.integer("split", "a size", size, 0) for size in parts]
         if sum(sizes) != shape[axis] or not sizes:

@@ -7,15 +7,19 @@ from plait.core.dtypes import FLOAT32, HALVES, DType
 from plait.graph.kinds import cast, wide
 from plait.graph.nodes import Value
 
-# Products take their two factors in 16 bits, and so make the 16-bit activations.
-_PRODUCTS = {"conv", "conv_transpose", "linear", "matmul"}
+# Products take their factors in 16 bits, and so make the 16-bit activations.
+_FACTORS = {"conv": 2, "conv_transpose": 2, "linear": 2, "matmul": 2, "attention": 3}
 # These get float32, since they can overflow float16 or need more precision.
 _WIDE = {
-    "exp", "log", "reduce", "softmax",
+    "cumsum", "exp", "log", "power", "reduce", "rsqrt", "softmax", "vector_norm",
     "binary_cross_entropy", "cross_entropy", "gan_loss", "huber", "mse",
 }  # fmt: skip
 # These need one type, so where 16 and 32 bits meet, the wider wins.
 _JOINS = {"add", "subtract", "multiply", "divide", "minimum", "maximum", "concat", "swap"}
+# So do these, and for them a float32 of shape () counts too.
+_EXACT_JOINS = {
+    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "where", "scatter_add",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,12 @@ class MixedPrecision:
     dtype: DType
 
     def __call__(self, name: str, inputs: Sequence[Value]) -> Sequence[Value]:
-        if name in _PRODUCTS:
-            factors = [cast(x, self.dtype) if x.dtype == FLOAT32 else x for x in inputs[:2]]
-            return [*factors, *inputs[2:]]
-        is_mixed = any(x.dtype == FLOAT32 and x.ndim for x in inputs)
-        if name in _WIDE or (name in _JOINS and is_mixed):
+        if count := _FACTORS.get(name):
+            factors = [cast(x, self.dtype) if x.dtype == FLOAT32 else x for x in inputs[:count]]
+            return [*factors, *inputs[count:]]
+        singles = [x for x in inputs if x.dtype == FLOAT32]
+        is_mixed = any(x.ndim for x in singles) if name in _JOINS else bool(singles)
+        if name in _WIDE or (is_mixed and name in _JOINS | _EXACT_JOINS):
             return [wide(x) for x in inputs]
         if name == "batch_norm" and inputs[0].dtype in HALVES:
             # A residual is the one input that has the data's shape.

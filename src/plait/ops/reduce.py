@@ -1,12 +1,12 @@
-"""Reductions over any axes. They work in float64 and round once."""
+"""Reductions over any axes. They work in float64 and round once, or in int64."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from plait.core import options
-from plait.core.dtypes import FLOAT64, INT64, largest
+from plait.core.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, UINT64, DType, largest
 from plait.core.errors import InvalidArgument
 from plait.graph import views
 from plait.graph.call import call
@@ -14,12 +14,14 @@ from plait.graph.formula import Term, where
 from plait.graph.kinds import Composite, Map, Reduce, Reducer, cast, mapped
 from plait.graph.nodes import Gradients, Node, Op, Recipe, Type, Value
 from plait.graph.trace import record, record_all
-from plait.ops.checks import Blend, Tensor, axis_numbers, float_type, only, pulled_back, type_of
+from plait.ops.checks import Blend, Tensor, float_type, only, pulled_back, type_of
+from plait.ops.logic import Bitwise
+from plait.ops.sorting import sort_key
 
 Axes = int | Sequence[int] | None
 
 _EXTREMES = ("min", "max", "abs_max")
-_KINDS = ("sum", "mean", "product", "nonzero_product", "l1", "l2", *_EXTREMES)
+_KINDS = ("sum", "mean", "product", "nonzero_product", "l1", "l2", *_EXTREMES, "any", "all")
 _VALUES, _POSITIONS = 0, 1  # A reduction's results. Only an extreme has the second.
 
 
@@ -48,7 +50,7 @@ class Accumulation(_Over):
     name = "reduce"
 
     def infer(self, x: Value) -> Sequence[Type]:
-        return [Type(self.kept_shape(x), x.dtype)]
+        return [Type(self.kept_shape(x), x.dtype if x.dtype in FLOATS else INT64)]
 
     def _total(self, x: Value) -> Value:
         reducer: Reducer = "product" if "product" in self.kind else "sum"
@@ -56,6 +58,8 @@ class Accumulation(_Over):
         return mapped(_result, total, constants=(self.kind, self.count(x)))
 
     def expand(self, x: Value) -> Sequence[Value]:
+        if x.dtype not in FLOATS:
+            return record_all(Reduce(("integer_sum",), self.axes), cast(x, INT64))
         return [cast(self._total(x), x.dtype)]
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
@@ -133,6 +137,8 @@ class Extreme(_Over):
         return views.broadcast(record(views.Positions(shape)), x.shape, self.axes)
 
     def expand(self, x: Value) -> Sequence[Value]:
+        if x.dtype not in FLOATS:
+            return self._of_integers(x)
         settings = self.kind, self.propagate_nan
         top, any_real = self.reduced(["max", "max"], Map(_rank, settings), x)
         inputs = x, self.spread(top, x), self.positions(x)
@@ -140,10 +146,26 @@ class Extreme(_Over):
         y = mapped(_extreme, top, any_real, constants=(*settings, -largest(x.dtype)))
         return [cast(y, x.dtype), mapped(_position, first)]
 
+    def _of_integers(self, x: Value) -> Sequence[Value]:
+        largest = self.kind == "max"
+        (top,) = self.reduced(["integer_max"], Map(sort_key, (largest,)), x)
+        inputs = x, self.spread(top, x), self.positions(x)
+        (first,) = self.reduced(["integer_max"], Map(_flipped_position, (largest,)), *inputs)
+        return record_all(Map(_integer_extreme, (largest, x.dtype)), top, first)
+
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (x,), (_, position) = node.inputs, node.outputs
         spread = (self.spread(value, x) for value in (only(grads), position))
         return [mapped(_extreme_backward, x, *spread, self.positions(x), constants=(self.kind,))]
+
+
+def _flipped_position(x: Term, top: Term, position: Term, largest: bool) -> Term:
+    return where(sort_key(x, largest).eq(top), ~position, -(2**63))
+
+
+def _integer_extreme(top: Term, first: Term, largest: bool, dtype: DType) -> Sequence[Term]:
+    # On 64 bits, the key of an integer is its own inverse.
+    return sort_key(top.cast(dtype if dtype == UINT64 else INT64), largest).cast(dtype), ~first
 
 
 def _key(x: Term, kind: str) -> Term:
@@ -175,7 +197,15 @@ def _extreme_backward(x: Term, dy: Term, winner: Term, position: Term, kind: str
 
 
 def _forward(who: str, which: int, op: _Over, keepdims: bool, x: Value) -> Value:
-    float_type(who, x=x)
+    if op.kind in ("any", "all"):
+        is_all = op.kind == "all"
+        found = record(Bitwise("not"), cast(x, BOOL)) if is_all else cast(x, BOOL)
+        some = cast(_forward(who, which, replace(op, kind="sum"), keepdims, found), BOOL)
+        return record(Bitwise("not"), some) if is_all else some
+    if x.dtype not in FLOATS and op.kind == "mean":
+        return cast(_forward(who, which, op, keepdims, cast(x, FLOAT64)), FLOAT32)
+    if op.kind not in ("sum", "min", "max"):
+        float_type(who, x=x)
     if isinstance(op, Extreme) and not op.count(x):
         raise InvalidArgument(f"{who}: x has shape {x.shape}; axes {op.axes} hold no {op.kind}")
     ones = tuple(1 if axis in op.axes else size for axis, size in enumerate(x.shape))
@@ -191,7 +221,7 @@ def _options(
 ) -> tuple[_Over, bool]:
     op = (Extreme if kind in _EXTREMES else Accumulation)(
         kind,
-        axis_numbers(who, axes, len(type_of(who, x).shape)),
+        options.axis_numbers(who, axes, len(type_of(who, x).shape)),
         options.flag(who, "propagate_nan", propagate_nan),
     )
     return op, options.flag(who, "keepdims", keepdims)
@@ -209,7 +239,8 @@ def reduce(
 ) -> Tensor:
     """Reduces over `axes`, by default all.
 
-    `kind` is "sum", "mean", "product", "nonzero_product", "l1", "l2", "min", "max" or "abs_max".
+    `kind` is "sum", "mean", "product", "nonzero_product", "l1", "l2", "min", "max", "abs_max",
+    "any" or "all".
     """
     who = "reduce"
     kind = options.choice(who, "kind", kind, _KINDS)
@@ -230,6 +261,26 @@ def reduce_positions(
     """Where the "min", "max" or "abs_max" first is, counted row-major among `axes`, as int64."""
     who = "reduce_positions"
     kind = options.choice(who, "kind", kind, _EXTREMES)
+    return _positions(who, x, kind, axes, keepdims, propagate_nan, out)
+
+
+def argmax(
+    x: Tensor, *, axis: int | None = None, keepdims: bool = False, out: Tensor = None
+) -> Tensor:
+    """The first position of the largest element along `axis`, or in all of x, as int64."""
+    return _positions("argmax", x, "max", axis, keepdims, True, out)
+
+
+def argmin(
+    x: Tensor, *, axis: int | None = None, keepdims: bool = False, out: Tensor = None
+) -> Tensor:
+    """The first position of the least element along `axis`, or in all of x, as int64."""
+    return _positions("argmin", x, "min", axis, keepdims, True, out)
+
+
+def _positions(
+    who: str, x: Tensor, kind: str, axes: Any, keepdims: Any, propagate_nan: Any, out: Tensor
+) -> Tensor:
     settings = _options(who, x, kind, axes, keepdims, propagate_nan)
     return call(Recipe(who, _forward, (_POSITIONS, *settings)), x, out=out)
 

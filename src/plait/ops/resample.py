@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -29,6 +30,7 @@ from plait.ops.pool import OnMaps
 
 # Each axis has a table in its kernel, with an entry for every position.
 LONGEST_AXIS = 1 << 20
+_CUBIC_SLOPE = -0.75  # As in PyTorch and OpenCV.
 
 
 class Mix(NamedTuple):
@@ -74,13 +76,30 @@ def _mix(kind: str, old: int, new: int, position: int) -> Mix:
     if kind == "area":
         count = ceil_div((position + 1) * old, new) - start
         return Mix(start, (1 / count,) * count)
-    if kind == "corners":
+    if kind.endswith("corners"):
         source = Fraction(position * (old - 1), max(new - 1, 1))
     else:
-        centre = Fraction((2 * position + 1) * old - new, 2 * new)
-        source = min(max(centre, Fraction()), Fraction(old - 1))
-    start, share = divmod(source, 1)
+        source = Fraction((2 * position + 1) * old - new, 2 * new)
+    if kind.startswith("bicubic"):
+        return _cubic_mix(source, old)
+    start, share = divmod(min(max(source, Fraction()), Fraction(old - 1)), 1)
     return Mix(start, (float(1 - share), float(share)) if share else (1.0,))
+
+
+def cubic_weight(distance: float, a: float) -> float:
+    """Keys's kernel, whose slope at a distance of 1 is `a`."""
+    if (d := abs(distance)) <= 1:
+        return ((a + 2) * d - (a + 3)) * d * d + 1
+    return a * (d - 1) * (d - 2) ** 2 if d < 2 else 0.0
+
+
+def _cubic_mix(source: Fraction, old: int) -> Mix:
+    """The four positions around `source`. One outside the map counts as the edge."""
+    weights: dict[int, float] = defaultdict(float)
+    for n in range(math.floor(source) - 1, math.floor(source) + 3):
+        if weight := cubic_weight(float(n - source), _CUBIC_SLOPE):
+            weights[min(max(n, 0), old - 1)] += weight
+    return Mix(min(weights), tuple(weights.values()))
 
 
 @dataclass(frozen=True)
@@ -148,10 +167,10 @@ def _adjoint(title: str, kind: str, dy: Tensor, input_shape: Any) -> Resample:
 
 
 def _resize_kind(who: str, mode: Any, align_corners: Any) -> str:
-    mode = options.choice(who, "mode", mode, ("nearest", "bilinear"))
+    mode = options.choice(who, "mode", mode, ("nearest", "bilinear", "bicubic"))
     if options.flag(who, "align_corners", align_corners) and mode == "nearest":
-        raise InvalidArgument(f"{who}: align_corners goes with mode 'bilinear'")
-    return "corners" if align_corners else mode
+        raise InvalidArgument(f"{who}: align_corners goes with mode 'bilinear' or 'bicubic'")
+    return f"{mode} corners" if align_corners else mode
 
 
 def resize(
@@ -163,7 +182,7 @@ def resize(
     out: Tensor = None,
     blend: Blend = None,
 ) -> Tensor:
-    """Resizes each map, by its "nearest" element or "bilinear": linear along every axis."""
+    """Resizes each map, by its "nearest" element, or "bilinear" or "bicubic" along every axis."""
     kind = _resize_kind("resize", mode, align_corners)
     op = Resample("resize", kind, *_sizes("resize", type_of("resize", x).shape, size))
     return call(op, x, out=out, blend=blend)

@@ -8,13 +8,14 @@ from numpy.typing import DTypeLike
 from plait.core import options
 from plait.core.dtypes import BYTES, FLOAT32, FLOATS, DType, as_dtype
 from plait.core.errors import InvalidArgument
-from plait.core.layout import channels_last, row_major
+from plait.core.layout import Shape, channels_last, row_major
 from plait.graph.call import call
 from plait.graph.kinds import Cast
 from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
-from plait.graph.views import Alias, Reshape, Transpose
+from plait.graph.views import Alias, Reshape, Transpose, broadcast
 from plait.ops.checks import Blend, Tensor, type_of
+from plait.ops.integers import converted
 from plait.ops.packed import saturated
 
 _LAYOUTS = {"channels_first": row_major, "channels_last": channels_last}
@@ -43,14 +44,39 @@ def transpose(
     return call(op, x, out=out, blend=blend)
 
 
+def _broadcast_to(who: str, shape: Shape, x: Value) -> Value:
+    sizes = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(old not in (1, new) for old, new in sizes):
+        raise InvalidArgument(
+            f"{who}: {x.shape} does not broadcast to {shape}; counted from the last axis, its "
+            "sizes must be equal or 1"
+        )
+    return broadcast(x, shape)
+
+
+def broadcast_to(
+    x: Tensor, shape: Sequence[int], *, out: Tensor = None, blend: Blend = None
+) -> Tensor:
+    """Repeats x to `shape`, by NumPy's rule."""
+    wanted = options.shape("broadcast_to", "shape", shape)
+    return call(Recipe("broadcast_to", _broadcast_to, (wanted,)), x, out=out, blend=blend)
+
+
 def cast(x: Tensor, dtype: DTypeLike, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """Converts to a float type, or to int8 or uint8 with saturation. Ties round to even."""
+    """Converts to any type.
+
+    Floats become 8-bit integers by rounding to nearest, and wider ones by rounding toward 0.
+    """
     wanted = as_dtype(dtype, "cast")
-    if wanted in BYTES:
-        return call(Recipe("cast", _to_bytes, (wanted,), in_place=True), x, out=out, blend=blend)
-    if wanted not in FLOATS:
-        raise InvalidArgument(f"cast: dtype is {wanted}; it must be a float type, int8 or uint8")
-    return call(Cast(wanted), x, out=out, blend=blend)
+    if wanted in FLOATS:
+        return call(Cast(wanted), x, out=out, blend=blend)
+    recipe = Recipe("cast", _to_bytes if wanted in BYTES else converted, (wanted,), in_place=True)
+    return call(recipe, x, out=out, blend=blend)
+
+
+def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """As `cast`, but floats round toward 0 for 8-bit integers too."""
+    return call(Recipe("astype", converted, (as_dtype(dtype, "astype"),)), x)
 
 
 def _to_bytes(who: str, dtype: DType, x: Value) -> Value:

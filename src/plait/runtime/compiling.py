@@ -33,7 +33,7 @@ def compiled(
     if found := _compiled.get(key):
         return found
     strides = [spec.strides for spec in inputs]
-    planned = schedule(graph, strides, outputs, states * derives, matrix_units=gpu is not None)
+    planned = schedule(graph, strides, outputs, states * derives, on_a_gpu=gpu is not None)
     return _compiled.put(
         key, OnGpu(planned, inputs, states, gpu) if gpu else OnCpu(planned, inputs)
     )

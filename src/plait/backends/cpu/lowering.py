@@ -3,24 +3,36 @@
 from collections.abc import Callable
 
 from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.kernels.attention import attention_calls
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.conv import conv_calls
+from plait.backends.cpu.kernels.cumsum import cumsum_calls
+from plait.backends.cpu.kernels.lookups import lookup_calls, scatter_calls
 from plait.backends.cpu.kernels.lrn import lrn_calls
 from plait.backends.cpu.kernels.matmul import matmul_calls
 from plait.backends.cpu.kernels.pool import pool_calls
 from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
 from plait.backends.output import Outlet
 from plait.graph.tasks import FusedTask
+from plait.ops.attention_passes import AttentionPass
 from plait.ops.conv_passes import ConvPass
+from plait.ops.cumsum import Cumsum
+from plait.ops.lookups import Gather, ScatterSum
 from plait.ops.lrn import ChannelSums
 from plait.ops.matmul import Matmul
 from plait.ops.pool import OnMaps
+from plait.ops.sorting import Merge
 
 _FAMILIES: dict[type, Callable[[FusedTask, Outlet, Target], list[Call]]] = {
     ConvPass: conv_calls,
     Matmul: matmul_calls,
     OnMaps: pool_calls,
     ChannelSums: lrn_calls,
+    Gather: lookup_calls,
+    Merge: lookup_calls,
+    ScatterSum: scatter_calls,
+    Cumsum: cumsum_calls,
+    AttentionPass: attention_calls,
 }
 
 

@@ -6,8 +6,11 @@ from dataclasses import replace
 from plait.backends.contractions import Product, matrix_product
 from plait.backends.correlation import GROUP, INPUT, OUTPUT, problems_of
 from plait.backends.gpu.chips import Chip
+from plait.backends.gpu.kernels.attention import attention_launches
 from plait.backends.gpu.kernels.blocking import VECTOR, Unit, stored_type
 from plait.backends.gpu.kernels.builder import Builder, Launch, Val
+from plait.backends.gpu.kernels.cumsum import cumsum_launches
+from plait.backends.gpu.kernels.lookups import lookup_launches, scatter_launches
 from plait.backends.gpu.kernels.pool import channel_launches, pool_launches
 from plait.backends.gpu.kernels.product import product_launches
 from plait.backends.gpu.kernels.stream import elementwise, finish, stream
@@ -19,10 +22,14 @@ from plait.core.layout import channels_last, round_up
 from plait.graph.formula import identity
 from plait.graph.tasks import Fragment, FusedTask
 from plait.graph.tensors import Tensor
+from plait.ops.attention_passes import AttentionPass
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass, filter_order
+from plait.ops.cumsum import Cumsum
+from plait.ops.lookups import Gather, ScatterSum
 from plait.ops.lrn import ChannelSums
 from plait.ops.matmul import Matmul
 from plait.ops.pool import OnMaps
+from plait.ops.sorting import Merge
 
 # With this many output positions, it pays to put a filter's channels innermost first.
 _MANY_POSITIONS = 1024
@@ -97,6 +104,11 @@ _FAMILIES = {
     Matmul: _matmul_launches,
     OnMaps: pool_launches,
     ChannelSums: channel_launches,
+    Gather: lookup_launches,
+    Merge: lookup_launches,
+    ScatterSum: scatter_launches,
+    Cumsum: cumsum_launches,
+    AttentionPass: attention_launches,
 }
 
 

@@ -11,9 +11,9 @@ from plait import ops
 from plait.graph import views
 from plait.graph.kinds import cast
 from plait.graph.trace import current, record
-from plait.onnx.formulas import Erf, Power
 from plait.onnx.reading.table import NodeContext, Readers, axis_of
 from plait.ops.checks import Tensor
+from plait.ops.elementary import Erf, Power
 from plait.ops.learned import Prelu
 
 reads = Readers()

@@ -52,9 +52,9 @@ def resample(w: Writer, op: Resample, x: Value) -> str:
         scales = np.array([1, 1, *times], np.float32)
         settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return w.node("Resize", x, "", scales, **settings)
-    if kind in ("bilinear", "corners") and x.ndim > 3:
+    if kind in ("bilinear", "bilinear corners") and x.ndim > 3:
         sizes = w.node("Concat", w.node("Shape", x, start=0, end=2), list(op.new), axis=0)
-        coordinates = "align_corners" if kind == "corners" else "half_pixel"
+        coordinates = "align_corners" if kind.endswith("corners") else "half_pixel"
         return w.node(
             "Resize", x, "", "", sizes, mode="linear", coordinate_transformation_mode=coordinates
         )

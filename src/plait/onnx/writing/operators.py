@@ -10,11 +10,10 @@ from onnx import helper
 from plait.core.errors import Unsupported
 from plait.graph import kinds, views
 from plait.graph.nodes import Recipe, Value
-from plait.onnx import formulas
 from plait.onnx.writing import maps
 from plait.onnx.writing.graph import Writer
 from plait.onnx.writing.steps import Operation, depends_on_the_batch
-from plait.ops import activation, arithmetic, learned, pieces
+from plait.ops import activation, arithmetic, elementary, learned, pieces
 from plait.ops.lrn import Lrn
 from plait.ops.normalization import Normalize
 from plait.ops.pool import AvgPool, MaxPool
@@ -31,13 +30,13 @@ _SAME: dict[Any, str] = {
     arithmetic.Subtract: "Sub",
     arithmetic.Multiply: "Mul",
     arithmetic.Divide: "Div",
-    arithmetic.Sqrt: "Sqrt",
-    arithmetic.Exp: "Exp",
-    arithmetic.Log: "Log",
-    arithmetic.Absolute: "Abs",
+    elementary.Sqrt: "Sqrt",
+    elementary.Exp: "Exp",
+    elementary.Log: "Log",
+    elementary.Absolute: "Abs",
     learned.Prelu: "PRelu",
-    formulas.Erf: "Erf",
-    formulas.Power: "Pow",
+    elementary.Erf: "Erf",
+    elementary.Power: "Pow",
     "matmul": "MatMul",
     "global_avg_pool": "GlobalAveragePool",
 }
@@ -115,8 +114,8 @@ def _lrn(w: Writer, op: Lrn, x: Value) -> str:
 
 def _softmax(w: Writer, op: Softmax, x: Value) -> str:
     name = "LogSoftmax" if op.algorithm == "log" else "Softmax"
-    if op.mode == "channel":
-        return w.node(name, x, axis=1)
+    if len(op.axes) == 1:
+        return w.node(name, x, axis=op.axes[0])
     return w.node("Reshape", w.node(name, w.node("Flatten", x), axis=1), w.node("Shape", x))
 
 
@@ -135,7 +134,7 @@ def _reduce(w: Writer, op: Accumulation | Extreme, x: Value) -> str:
 
 
 def _pad(w: Writer, op: Recipe, x: Value) -> str:
-    before, after = zip((0, 0), (0, 0), *op.options[0], strict=True)
+    before, after = zip(*op.options[0], strict=True)
     return w.node("Pad", x, [*before, *after], float.fromhex(op.options[1]))
 
 

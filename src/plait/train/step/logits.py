@@ -113,12 +113,12 @@ class Logits:
     def _ending(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
         if (node := makers.get(y)) is None:
             return None
-        op, place = node.op, node.outputs.index(y)
+        op, place = node.op, node.place_of(y)
         if node in self._by_the_model and isinstance(op, Sigmoid):
             return _Ending("sigmoid", node.inputs[0])
         if node in self._by_the_model and isinstance(op, Softmax) and op.algorithm != "log":
             # Its logarithm serves as logits whatever the axis, and however it is reshaped later.
-            return _Ending("softmax", trace.record(Softmax(op.mode, "log"), *node.inputs))
+            return _Ending("softmax", trace.record(Softmax(op.axes, "log"), *node.inputs))
         is_sum = isinstance(op, Accumulation) and op.kind != "mean"
         if is_sum or not isinstance(op, _MOVING + _MIXING):
             return None

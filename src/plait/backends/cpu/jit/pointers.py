@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit.values import Emitter, Index, Operand, Val, type_name
@@ -76,17 +77,27 @@ class Ptr:
             return self[0].splat(width)
         zeros = k.const(0, self.dtype, width)
         if not is_constant(stride, 1):
-            result = zeros
-            for lane in range(active if isinstance(active, int) else width):
-                element = self[maximum(minimum(lane, active - 1), lanes.first) * stride]
-                text = f"insertelement {result}, {element}, i32 {lane}"
-                result = k.value(self.dtype, width, text)
-            return result
+            real = range(active if isinstance(active, int) else width)
+            places = (maximum(minimum(lane, active - 1), lanes.first) * stride for lane in real)
+            return self._assembled(places, width)
         if isinstance(active, int) and is_constant(lanes.first, 0):
             loaded, picks = self._load(active), [min(n, active) for n in range(width)]
             return loaded if lanes.is_full else loaded.shuffle(picks)
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         return Val(k, self.dtype, width, k.call(name, zeros.type, self, lanes.mask(k), zeros))
+
+    def gather(self, offsets: Val, lanes: Lanes) -> Val:
+        """The elements at a vector of offsets. Inactive lanes read what the first one does."""
+        if not lanes.is_full:
+            offsets = lanes.mask(self.k).where(offsets, offsets.lane(0))
+        return self._assembled([offsets.lane(n) for n in range(lanes.width)], lanes.width)
+
+    def _assembled(self, offsets: Iterable[Index], width: int) -> Val:
+        result = self.k.const(0, self.dtype, width)
+        for lane, offset in enumerate(offsets):
+            text = f"insertelement {result}, {self[offset]}, i32 {lane}"
+            result = self.k.value(self.dtype, width, text)
+        return result
 
     def store(self, value: Val, lanes: Lanes | None = None, stride: Index = 1) -> None:
         """Stores the active lanes, by default all, `stride` elements apart."""

@@ -164,6 +164,9 @@ class Val(Symbol):
     def sqrt(self) -> Val:
         return self.intrinsic("sqrt")
 
+    def floor(self) -> Val:
+        return self.intrinsic("floor")
+
     def with_sign_of(self, other: Val) -> Val:
         return self.intrinsic("copysign", other)
 
@@ -213,10 +216,10 @@ class Val(Symbol):
         first = self.k.value(self.dtype, 1, f"insertelement {one} poison, {self}, i32 0")
         return first.shuffle([0] * lanes)
 
-    def shuffle(self, picks: Sequence[int]) -> Val:
-        """The picked lanes. A pick past the last lane gives zero."""
-        mask, zeros = self.k.vector(picks, INT32), self.like(0)
-        return self.k.value(self.dtype, len(picks), f"shufflevector {self}, {zeros}, {mask}")
+    def shuffle(self, picks: Sequence[int], more: Operand = 0) -> Val:
+        """The picked lanes. Picks past the last lane go on into `more`, by default zeros."""
+        mask, second = self.k.vector(picks, INT32), self.like(more)
+        return self.k.value(self.dtype, len(picks), f"shufflevector {self}, {second}, {mask}")
 
     def lane(self, n: int) -> Val:
         return self.k.value(self.dtype, 0, f"extractelement {self}, i32 {n}")

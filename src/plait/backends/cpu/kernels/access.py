@@ -13,7 +13,7 @@ from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.symbols import dot
 from plait.backends.vmath import STEPS
 from plait.core.arrays import CACHE_LINE
-from plait.core.dtypes import INT64, DType
+from plait.core.dtypes import BOOL, INT64, UINT8, DType, in_memory
 from plait.graph.formula import Formula, Instruction
 
 
@@ -35,6 +35,7 @@ def resolve(k: Builder, dim: Dim) -> Index:
 class Site:
     """The positions of one vector: from `index` on along `axis`, `step` apart.
 
+    An index that is itself a vector gives each lane its own place. Only loads take one.
     `part` picks one of a tensor's partial results. `ahead` is an index, which may lie outside the
     tensor, whose memory is needed soon and is prefetched.
     """
@@ -66,7 +67,7 @@ class Access:
         return dot([site.part, *site.index], strides), strides[1 + site.axis] * site.step
 
     def _pointer(self, k: Builder, site: Site, offset: Index) -> Ptr:
-        start = k.pointer(self.arg, self.dtype)
+        start = k.pointer(self.arg, in_memory(self.dtype))
         if site.ahead and self.is_far and self.strides[site.axis] == 1:
             soon = start + self._locate(k, site.moved(site.ahead))[0]
             for line in range(0, site.lanes.width, CACHE_LINE // self.dtype.itemsize):
@@ -76,12 +77,17 @@ class Access:
     def load(self, k: Builder, site: Site) -> Val:
         offset, stride = self._locate(k, site)
         if self.is_positions:
-            steps = k.vector(range(site.lanes.width), INT64) * stride
-            return steps + (k.integer(self.arg) + offset)
-        return self._pointer(k, site, offset).load(site.lanes, stride)
+            return k.vector(range(site.lanes.width), INT64) * stride + k.integer(self.arg) + offset
+        if isinstance(offset, Val) and offset.lanes:
+            offsets = k.vector(range(offset.lanes), INT64) * stride + offset
+            value = k.pointer(self.arg, in_memory(self.dtype)).gather(offsets, site.lanes)
+        else:
+            value = self._pointer(k, site, offset).load(site.lanes, stride)
+        return value.ne(0) if self.dtype == BOOL else value
 
     def store(self, k: Builder, site: Site, value: Val) -> None:
         offset, stride = self._locate(k, site)
+        value = value.cast(UINT8) if self.dtype == BOOL else value
         self._pointer(k, site, offset).store(value, site.lanes, stride)
 
 
@@ -115,6 +121,8 @@ class Source:
                 return k.const(step.constant, step.dtype, site.lanes.width)
             if step.op == "cast":
                 return convert(operands[0], step.dtype)
+            if step.op == "bits":
+                return operands[0].bits(step.dtype)
             result: Val = STEPS[step.op](*operands)
             return result
 

@@ -30,6 +30,10 @@ class Span:
     def counts(self) -> frozenset[int] | None:
         return frozenset([self.count]) if isinstance(self.count, int) else self.known
 
+    @property
+    def from_zero(self) -> Span:
+        return Span(0, self.count, self.known)
+
     @staticmethod
     def block(number: Index, size: Index, extent: Index) -> Span:
         """Block `number` of an axis that is cut every `size` positions."""

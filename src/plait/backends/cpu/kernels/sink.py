@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -13,7 +13,7 @@ from plait.backends.cpu.jit.pointers import Lanes
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Access, Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.boxes import Box, Span, positions, sweep, vectors
-from plait.backends.reducers import REDUCERS, RUN, Reducer
+from plait.backends.reducers import REDUCERS, RUN, Combine, Reducer
 from plait.backends.symbols import is_constant
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 
@@ -56,7 +56,7 @@ class Sink:
         def clear(site: Site) -> None:
             for reducer, fields in partials:
                 for field, value in zip(fields, reducer.empty, strict=True):
-                    field.store(k, replace(site, part=part), k.const(value, FLOAT64, width))
+                    field.store(k, replace(site, part=part), k.const(value, field.dtype, width))
 
         width = k.target.lanes(FLOAT64)
         kept = [Span(0, 1) if partials.reduces(axis) else span for axis, span in enumerate(box)]
@@ -111,6 +111,14 @@ def _ahead(box: Box, here: Sequence[Index], row: int, column: int, width: int) -
     return ahead
 
 
+def folded(x: Val, combine: Combine) -> Val:
+    """The lanes combined pairwise, in every lane."""
+    half, lanes = x.lanes, range(x.lanes)
+    while half := half // 2:
+        x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
+    return x.shuffle([0 for _ in lanes])
+
+
 class _ShortRuns:
     """Generates the loops that reduce short runs in registers and merge them into the partials."""
 
@@ -141,8 +149,7 @@ class _ShortRuns:
                     with positions(k, box, inside, first.index) as here:
                         ahead = _ahead(box, here, cut, along, width) if inside == [cut] else None
                         self._add(self.finish(replace(first, index=here, ahead=ahead)))
-                    count = k.index(math.prod(box[axis].count for axis in inside))
-                    self._merge(first, self._states(count.cast(FLOAT64)))
+                    self._merge(first, self._states(math.prod(box[a].count for a in inside)))
 
                 vectors(k, box[along], width, run)
 
@@ -160,16 +167,7 @@ class _ShortRuns:
                 self._add(self.finish(Site(here, axis, lanes)), mask)
 
             vectors(k, chunk, width, add)
-            whole = k.index(chunk.count // width).cast(FLOAT64).splat(width)
-            count = Lanes(width, chunk.count % width).mask(k).where(whole + 1.0, whole)
-            states = self._states(count)
-            while (half := states[0][0].lanes // 2) >= 1:
-                low, high = range(half), range(half, 2 * half)
-                states = [
-                    reducer.merge([f.shuffle(low) for f in state], [f.shuffle(high) for f in state])
-                    for (reducer, _), state in zip(self.partials, states, strict=True)
-                ]
-            self._merge(first, states)
+            self._merge(first, self._states(chunk.count, folds=True))
 
     def _start(self, values: Sequence[Val]) -> None:
         self._registers = [
@@ -183,13 +181,15 @@ class _ShortRuns:
             for register, before, after in zip(registers, old, reducer.add(old, x), strict=True):
                 register.value = after if mask is None else mask.where(after, before)
 
-    def _states(self, count: Val) -> list[list[Val]]:
-        return [
-            reducer.state([register.value for register in registers], count)
-            for (reducer, _), registers in zip(self.partials, self._registers, strict=True)
-        ]
+    def _states(self, count: Index, *, folds: bool = False) -> Iterator[list[Val]]:
+        """With `folds`, all lanes together make one state. It has `count` values."""
+        for (reducer, _), registers in zip(self.partials, self._registers, strict=True):
+            values = [register.value for register in registers]
+            if folds:
+                values = [x.shuffle([0]) for x in reducer.folded(values, folded)]
+            yield reducer.state(values, self.k.index(count).cast(FLOAT64))
 
-    def _merge(self, site: Site, states: Sequence[Sequence[Val]]) -> None:
+    def _merge(self, site: Site, states: Iterable[Sequence[Val]]) -> None:
         site = replace(site, part=self.part)
         for (reducer, fields), state in zip(self.partials, states, strict=True):
             merged = reducer.merge([field.load(self.k, site) for field in fields], state)

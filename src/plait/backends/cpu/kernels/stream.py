@@ -16,7 +16,7 @@ from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet
 from plait.backends.reducers import RUN
 from plait.backends.symbols import unflatten
-from plait.core.dtypes import FLOAT64, DType
+from plait.core.dtypes import DType
 from plait.core.layout import Order, Shape, ceil_div, moving_axes, row_major
 from plait.graph.tasks import Reduction
 from plait.graph.tensors import Tensor
@@ -167,7 +167,7 @@ class _MergedParts:
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
         results = []
         for reducer, fields in self.partials:
-            state = [k.variable(k.const(x, FLOAT64, site.lanes.width)) for x in reducer.empty]
+            state = [k.variable(k.const(x, reducer.dtype, site.lanes.width)) for x in reducer.empty]
             with k.loop(resolve(k, self.count)) as part:
                 there = Site(site.index, site.axis, site.lanes, part=part)
                 other = [field.load(k, there) for field in fields]

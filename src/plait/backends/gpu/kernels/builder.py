@@ -17,7 +17,7 @@ import numpy as np
 from plait.backends.gpu.chips import Chip
 from plait.backends.steps import KernelCall
 from plait.backends.symbols import Symbol
-from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
+from plait.core.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType, in_memory
 from plait.core.errors import Unsupported
 from plait.core.layout import Shape, ceil_div
 from plait.graph.tensors import Storage, Tensor
@@ -39,8 +39,6 @@ def type_name(dtype: DType) -> str:
 
 
 def _signature_name(dtype: DType) -> str:
-    if dtype == BOOL:
-        return "u1"
     kind = "bf" if dtype.name == "bfloat16" else dtype.kind.replace("f", "fp")
     return f"{kind}{8 * dtype.itemsize}"
 
@@ -93,6 +91,9 @@ class Val(Symbol):
 
     def sqrt(self) -> Val:
         return self.apply("tl.sqrt_rn({})" if self.dtype == FLOAT32 else "tl.sqrt({})")
+
+    def floor(self) -> Val:
+        return self.apply("tl.floor({})")
 
     def with_sign_of(self, other: Val) -> Val:
         whole = np.dtype(f"u{self.dtype.itemsize}")
@@ -304,7 +305,8 @@ class Builder:
 
     def pointer(self, tensor: Tensor) -> str:
         assert tensor.storage is not None
-        wanted = Pointer(tensor.storage, tensor.offset * tensor.dtype.itemsize, tensor.dtype)
+        dtype = in_memory(tensor.dtype)
+        wanted = Pointer(tensor.storage, tensor.offset * dtype.itemsize, dtype)
         return self._pointers.setdefault(wanted, self._name("p"))
 
     def table(self, array: np.ndarray) -> Tensor:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from plait.backends.gpu.kernels.builder import Builder, Index, Val
 from plait.backends.gpu.kernels.tiles import Site, evaluate, load, store
 from plait.backends.output import Outlet
+from plait.backends.reducers import REDUCERS, Combine, Folding, larger
 from plait.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from plait.graph.tensors import Tensor
 
@@ -52,27 +54,39 @@ class Sink:
         for name, x in zip(self.output.reducers, values, strict=True):
             # Most GPUs are slow in float64, and a tree of float32 sums loses little.
             is_exact = name == "product" or (name == "sum" and self.is_short) or x.dtype != FLOAT32
-            states += tile_state(name, x.cast(FLOAT64) if is_exact else x, site, axis)
+            states += tile_state(name, x.cast(REDUCERS[name].dtype) if is_exact else x, site, axis)
         shape = tuple(1 if n == axis else size for n, size in enumerate(site.shape))
         for field, state in zip(self.fields, states, strict=True):
-            store(k, replace(site, shape=shape, part=part), field, state.cast(FLOAT64))
+            store(k, replace(site, shape=shape, part=part), field, state.cast(field.dtype))
 
 
-def tile_state(reducer: str, x: Val, site: Site, axis: int) -> Iterator[Val]:
+def tile_state(name: str, x: Val, site: Site, axis: int) -> Iterable[Val]:
     """The fields of the reducer's state for one tile, reduced along `axis`."""
-    if reducer == "sum":
-        yield site.masked(x, 0.0).reduced("sum", axis)
-    elif reducer == "max":
-        is_nan = (x := site.masked(x, -math.inf)).ne(x)
-        has_nan = is_nan.cast(INT32).reduced("max", axis) > 0
-        yield has_nan.where(math.nan, is_nan.where(-math.inf, x).reduced("max", axis))
-    elif reducer == "product":
-        x, length = site.masked(x, 1.0), site.shape[axis]
-        running = x.k.value(f"tl.cumprod({x}, {axis})", x.dtype, x.shape) if length > 1 else x
-        last = x.k.arange(length, axis).eq(length - 1).where(running.bits(INT64), 0)
-        yield last.reduced("sum", axis).bits(x.dtype)
-    else:
-        yield from _moments(x, site, axis)
+    if name == "moments":
+        return _moments(x, site, axis)
+    reducer = REDUCERS[name]
+    alone = [x, x.like(0.0)] if name == "exponentials" else [x]
+    return reducer.folded(list(map(site.masked, alone, reducer.empty)), folding(axis))
+
+
+def folding(axis: int) -> Folding[Val]:
+    """Combines a whole tile along `axis`."""
+
+    def fold(x: Val, combine: Combine) -> Val:
+        if combine is operator.add:
+            return x.reduced("sum", axis)
+        if combine is operator.mul:
+            length = x.shape[axis]
+            running = x.k.value(f"tl.cumprod({x}, {axis})", x.dtype, x.shape) if length > 1 else x
+            last = x.k.arange(length, axis).eq(length - 1).where(running.bits(INT64), 0)
+            return last.reduced("sum", axis).bits(x.dtype)
+        assert combine is larger
+        if x.dtype == INT64:
+            return x.reduced("max", axis)
+        has_nan = (is_nan := x.ne(x)).cast(INT32).reduced("max", axis) > 0
+        return has_nan.where(math.nan, is_nan.where(-math.inf, x).reduced("max", axis))
+
+    return fold
 
 
 def _moments(x: Val, site: Site, axis: int) -> Iterator[Val]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from plait.backends.gpu.chips import PROCESSORS, Chip
 from plait.backends.gpu.kernels.builder import Builder, Index, Launch, Val, launch
-from plait.backends.gpu.kernels.sink import Sink, tile_state
+from plait.backends.gpu.kernels.sink import Sink, folding
 from plait.backends.gpu.kernels.tiles import Side, Site, load
 from plait.backends.output import Outlet
 from plait.backends.reducers import REDUCERS
@@ -183,8 +183,8 @@ def finish(chip: Chip, reduced: Outlet, reduction: Reduction) -> list[Launch]:
 def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: Side) -> list[Val]:
     reducer = REDUCERS[name]
     if not parts.length:
-        return [k.const(empty, FLOAT64) for empty in reducer.empty]
-    state = [k.variable(empty, FLOAT64, site.shape) for empty in reducer.empty]
+        return [k.const(empty, reducer.dtype) for empty in reducer.empty]
+    state = [k.variable(empty, reducer.dtype, site.shape) for empty in reducer.empty]
     if name == "moments":
         # All threads keep the first part's pivot. The count of 1 that holds it is taken back below.
         pivot = load(k, site, fields[1])
@@ -198,7 +198,7 @@ def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: 
         for field, value in zip(state, reducer.merge([f.value for f in state], other), strict=True):
             field.value = value
     if name != "moments":
-        return list(tile_state(name, state[0].value, site, 0))
+        return reducer.folded([field.value for field in state], folding(0))
     count, _, total, squares = (field.value for field in state)
     count, total, squares = (x.reduced("sum", 0) for x in (count - 1.0, total, squares))
     return [count, pivot, total, squares]

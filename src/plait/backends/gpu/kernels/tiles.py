@@ -15,7 +15,7 @@ from plait.backends.output import Parts
 from plait.backends.rounding import from_bfloat16, rounded_to_odd, to_bfloat16
 from plait.backends.symbols import dot, unflatten
 from plait.backends.vmath import STEPS
-from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, DType
+from plait.core.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, DType, in_memory
 from plait.core.layout import Shape, ceil_div, round_up
 from plait.graph.formula import Instruction
 from plait.graph.tasks import Fragment
@@ -185,7 +185,8 @@ def load(k: Builder, site: Site, tensor: Tensor, *, whole: bool = False) -> Val:
     mask = site.mask(offset.shape)
     guard = "" if mask is None else f", mask={mask}, other=0"
     text = f"tl.load({k.pointer(tensor)} + {offset}{guard})"
-    return k.value(text, tensor.dtype, offset.shape, is_pure=False)
+    value = k.value(text, in_memory(tensor.dtype), offset.shape, is_pure=False)
+    return value.ne(0) if tensor.dtype == BOOL else value
 
 
 def store(k: Builder, site: Site, tensor: Tensor, value: Val) -> None:
@@ -193,6 +194,7 @@ def store(k: Builder, site: Site, tensor: Tensor, value: Val) -> None:
     assert value.dtype == tensor.dtype
     assert tensor.storage is not None
     k.writes.add(tensor.storage)
+    value = value.cast(in_memory(tensor.dtype))
     guard = "" if mask is None else f", mask={mask}"
     k.line(f"tl.store({k.pointer(tensor)} + {offset}, {value}{guard})")
 
@@ -221,6 +223,8 @@ def evaluate(k: Builder, site: Site, fragment: Fragment, given: Sequence[Val] = 
             return k.const(step.constant, step.dtype)
         if step.op == "cast":
             return convert(operands[0], step.dtype)
+        if step.op == "bits":
+            return operands[0].bits(step.dtype)
         result: Val = STEPS[step.op](*operands)
         return result
 
