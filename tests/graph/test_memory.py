@@ -90,7 +90,7 @@ def test_a_host_node_runs_between_native_segments():
     x = normal(0, (5, 9))
     y = np.maximum(x, 0).T
     assert_close(run(function, x), np.sort(2 * y) + y)
-    assert kernels(function, x) == [("relu", "multiply"), ("sort",), ("add",)]
+    assert kernels(function, x) == [("relu", "multiply"), ("sort",), ("relu", "add")]
 
 
 def test_a_host_node_that_fails_leaves_state_alone():

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass, field, replace
 
 from plait.backends.reducers import REDUCERS
-from plait.backends.spaces import Change, joinable_runs, joining, leading_strides
+from plait.backends.spaces import Change, joinable_runs, joining
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import FLOAT64, DType
 from plait.core.layout import Shape, dense_strides, order_of, round_up
 from plait.graph.formula import identity
-from plait.graph.tasks import Fragment, FusedTask, Reduction
+from plait.graph.tasks import Fragment, FusedTask, Reduction, leading_strides
 from plait.graph.tensors import Storage, Tensor
 from plait.graph.views import other_axes
 

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from plait.core.layout import Order, Shape, Strides, channels_last, dense_strides
-from plait.graph.tasks import Fragment
+from plait.core.layout import Shape
 from plait.graph.tensors import Tensor
 
 # For each axis of a tensor: its first position, and the weight of each new axis in it.
@@ -35,19 +34,6 @@ def reindexing(sizes: Shape, axes: Sequence[Affine]) -> tuple[Change, Shape]:
     used = {axis for _, weights in axes for axis in weights}
     shape = tuple(size if axis in used else 1 for axis, size in enumerate(sizes))
     return reindexer(shape, axes), shape
-
-
-def memory_order(fragment: Fragment) -> Order:
-    """The axes from outermost to innermost. Axes of stride 0 come first."""
-    strides = leading_strides(fragment)
-    return tuple(sorted(range(len(strides)), key=lambda a: (strides[a] != 0, -abs(strides[a]))))
-
-
-def leading_strides(fragment: Fragment) -> Strides:
-    """The strides of the tensor whose memory order a loop over the fragment should follow."""
-    streamed = (t.strides for t in (*fragment.stores, *fragment.reads) if t.is_streamed)
-    rank = len(fragment.shape)
-    return next(streamed, None) or dense_strides(fragment.shape, channels_last(rank))
 
 
 def joinable_runs(tensors: Sequence[Tensor], shape: Shape, axes: Sequence[int]) -> list[list[int]]:

@@ -1,12 +1,13 @@
 """Reverse-mode differentiation of the nodes in a trace."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from plait.core.dtypes import FLOATS
 from plait.graph.kinds import cast
 from plait.graph.nodes import Dataflow, Node, Op, Value
-from plait.graph.trace import current
-from plait.graph.views import StopGradient
+from plait.graph.trace import current, record
+from plait.graph.views import Assemble, Slice, StopGradient, along
 
 
 def backpropagate(
@@ -21,6 +22,8 @@ def backpropagate(
         if not affected.isdisjoint(node.inputs) and not isinstance(node.op, StopGradient):
             affected.update(value for value in node.outputs if value.dtype in FLOATS)
     gradients: dict[Value, Value] = {}
+    # The slices of each value whose gradients are waiting, so that they can be laid side by side.
+    sliced: dict[Value, list[tuple[Node, Value]]] = defaultdict(list)
 
     def accumulate(value: Value, grad: Value | None) -> None:
         if grad is not None and value in affected:
@@ -28,16 +31,42 @@ def backpropagate(
             grad = cast(grad, value.dtype)
             gradients[value] = grad + gradients[value] if value in gradients else grad
 
+    def total(value: Value) -> Value | None:
+        if parts := sliced.pop(value, None):
+            with trace.setting(forward=parts[0][0], converter=None):
+                found = _spread_out(value, parts)
+            for grad in found:
+                accumulate(value, grad)
+        return gradients.get(value)
+
     for value, seed in seeds:
         accumulate(value, seed)
     for node in reversed(nodes):
-        grads = [gradients.get(value) for value in node.outputs]
-        if any(grad is not None for grad in grads) and not affected.isdisjoint(node.inputs):
-            with trace.setting(forward=node, converter=None):
-                found = node.op.gradient(node, grads)
-            for value, grad in zip(node.inputs, found, strict=True):
-                accumulate(value, grad)
-    return [gradients.get(source) for source in sources]
+        grads = list(map(total, node.outputs))
+        if all(grad is None for grad in grads) or affected.isdisjoint(node.inputs):
+            continue
+        if isinstance(node.op, Slice) and grads[0] is not None:
+            sliced[node.inputs[0]].append((node, grads[0]))
+            continue
+        with trace.setting(forward=node, converter=None):
+            found = node.op.gradient(node, grads)
+        for value, grad in zip(node.inputs, found, strict=True):
+            accumulate(value, grad)
+    return list(map(total, sources))
+
+
+def _spread_out(x: Value, parts: Sequence[tuple[Node, Value]]) -> list[Value | None]:
+    """Gradients of x from those of its slices: one if they cut x into pieces, else one each."""
+    boxes = tuple(node.op.box for node, _ in parts if isinstance(node.op, Slice))
+    for axis, size in enumerate(x.shape):
+        cuts = sorted((box[axis] for box in boxes), key=lambda cut: cut.start)
+        ends = [0, *(cut.stop for cut in cuts)]
+        is_tiled = ends == [*(cut.start for cut in cuts), size] and all(
+            cut and cut.step == 1 for cut in cuts
+        )
+        if is_tiled and all(box == along(x.shape, axis, box[axis]) for box in boxes):
+            return [record(Assemble(x.shape, boxes), *(grad for _, grad in parts))]
+    return [node.op.gradient(node, [grad])[0] for node, grad in parts]
 
 
 def differentiable(

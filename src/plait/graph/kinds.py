@@ -40,6 +40,11 @@ class Elementwise(Op):
     def check(self, *inputs: Any, **_: Any) -> None:
         """Refuses inputs of the wrong type."""
 
+    @property
+    def repeated(self) -> "Elementwise | None":
+        """For a gradient of (dy, x): the forward operator, if it does most of that one's work."""
+        return None
+
     def terms(self, inputs: Sequence[Term]) -> Sequence[Term]:
         """The results, computed in the widened type and rounded once to the first input's."""
         return [term.cast(inputs[0].dtype) for term in self.wide_terms(inputs)]

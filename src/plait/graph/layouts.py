@@ -6,6 +6,8 @@ results lie where the caller wants them. A copy is added wherever two of these d
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 
 from plait.core.layout import (
     Order,
@@ -19,7 +21,7 @@ from plait.core.layout import (
 from plait.graph.kinds import Anchor, Cast, Elementwise, Host, Reduce
 from plait.graph.nodes import Dataflow, Node, Value
 from plait.graph.tensors import Storage, Tensor
-from plait.graph.views import Assemble, Positions, Slice, View, other_axes
+from plait.graph.views import Assemble, Positions, Reshape, Slice, Transpose, View, other_axes
 
 _MAX_NESTING = 32
 
@@ -59,6 +61,9 @@ def choose_layouts(
             if (depth := depths.get(piece.value, 0)) < _MAX_NESTING:
                 chooser.goals.setdefault(piece.value, piece)
                 depths[node.outputs[0]] = max(depths.get(node.outputs[0], 0), depth + 1)
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Reshape | Transpose):
+            chooser.look_back(node.op, node.inputs[0], node.outputs[0])
     for node in graph.nodes:
         chooser.add(node)
     met = [chooser.meet(goal) for goal in goals]
@@ -104,12 +109,41 @@ class _Piece:
         return whole.window(self.value.shape, *self.box.window(whole.shape, whole.strides))
 
 
+@dataclass(eq=False)
+class _Behind:
+    """A value that meets `goal` through reshapes and transposes. `ops` lead there."""
+
+    value: Value
+    ops: tuple[Reshape | Transpose, ...]
+    goal: _Goal | _Piece
+    strides = None
+
+    def tensor(self, order: Order) -> Tensor | None:
+        shapes = list(
+            accumulate(self.ops, lambda shape, op: op.shape_of(shape), initial=self.value.shape)
+        )
+        strides = dense_strides(self.value.shape, order)
+        for op, shape in zip(self.ops, shapes, strict=False):
+            if (window := op.window(shape, strides)) is None:
+                return None
+            strides = window[0]
+        tensor = self.goal.tensor(order_of(strides))
+        for op, shape in zip(reversed(self.ops), reversed(shapes[:-1]), strict=True):
+            if (window := op.inverse(shape).window(tensor.shape, tensor.strides)) is None:
+                return None
+            tensor = tensor.window(shape, *window)
+        return tensor if is_ordered(tensor, order) else None
+
+
 class _Chooser:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Tensor] = {}
-        self.goals: dict[Value, _Goal | _Piece] = {}
+        self.goals: dict[Value, _Goal | _Piece | _Behind] = {}
+        # Strides with which a later reshape of the value needs no copy.
+        self._wishes: dict[Value, Strides] = {}
         self._pieces: dict[Node, list[_Piece]] = {}
+        self._wholes: set[Value] = set()
         self._copies: dict[tuple[Value, Order], Value] = {}
 
     def add(self, node: Node) -> None:
@@ -133,9 +167,19 @@ class _Chooser:
                 node = replace(node, inputs=tuple(map(self._in_order, node.inputs, orders)))
             for value in node.outputs:
                 order = self._natural_order(node, value)
-                is_free = isinstance(op, Anchor) and not op.takes_an_epilogue
-                self._place(value, order, any_order=is_free or isinstance(op, Elementwise))
+                self._place(value, order, any_order=isinstance(op, Elementwise))
             self.nodes.append(node)
+
+    def look_back(self, op: Reshape | Transpose, source: Value, result: Value) -> None:
+        """Hands what is asked of a view on to its source."""
+        if goal := self.goals.get(result):
+            ops, end = ((op, *goal.ops), goal.goal) if isinstance(goal, _Behind) else ((op,), goal)
+            if len(ops) < _MAX_NESTING and not (isinstance(end, _Piece) and source in self._wholes):
+                self.goals.setdefault(source, _Behind(source, ops, end))
+        joins_axes = source.ndim - source.shape.count(1) > result.ndim - result.shape.count(1)
+        wish = self._wishes.get(result, dense_strides(result.shape) if joins_axes else None)
+        if wish is not None and (window := op.inverse(source.shape).window(result.shape, wish)):
+            self._wishes.setdefault(source, window[0])
 
     def pieces(self, node: Node) -> list[_Piece]:
         """The pieces that a node assembles. The first one to be placed sets the whole's order."""
@@ -143,13 +187,18 @@ class _Chooser:
             return []
         (result,) = node.outputs
 
-        def whole(order: Order) -> Tensor:
+        self._wholes.add(result)
+
+        def whole(piece: Value, order: Order) -> Tensor:
             if result not in self.tensors:
-                self._place(result, order, any_order=True)
+                # A piece says nothing about the axes along which it has length 1.
+                wished = order_of(self._wishes[result]) if result in self._wishes else order
+                suits = is_ordered(Tensor.dense(*piece.type, order), wished)
+                self._place(result, wished if suits else order, any_order=True)
             return self.tensors[result]
 
         boxes = zip(node.inputs, node.op.boxes, strict=True)
-        self._pieces[node] = [_Piece(value, Slice(box), whole) for value, box in boxes]
+        self._pieces[node] = [_Piece(x, Slice(box), partial(whole, x)) for x, box in boxes]
         return self._pieces[node]
 
     def meet(self, goal: _Goal | _Piece) -> Value:
@@ -186,8 +235,10 @@ class _Chooser:
 
     def _place(self, value: Value, order: Order, *, any_order: bool) -> None:
         goal = self.goals.get(value)
-        if goal and (any_order or is_ordered(goal.tensor(order), order)):
-            self.tensors[value], goal.is_met = goal.tensor(order), True
+        tensor = goal and goal.tensor(order)
+        if goal and tensor and (any_order or is_ordered(tensor, order)):
+            self.tensors[value] = tensor
+            (goal.goal if isinstance(goal, _Behind) else goal).is_met = True
         else:
             self.tensors[value] = Tensor.dense(*value.type, order)
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from plait.core.layout import Strides
+from plait.graph.chains import chained
 from plait.graph.expand import expand
 from plait.graph.fusion import fuse
 from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.layouts import choose_layouts
 from plait.graph.memory import Uses, share_storage
 from plait.graph.nodes import Dataflow, Value
+from plait.graph.repeating import with_repeats
 from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Tensor
 from plait.graph.views import Alias, Slice, View
@@ -59,7 +61,7 @@ def schedule(
     them. They are 16-bit where the product's math mode allows.
     """
     expanded = expand(graph, inputs, on_a_gpu)
-    laid_out = choose_layouts(expanded, inputs, outputs)
+    laid_out = with_repeats(choose_layouts(expanded, inputs, outputs))
     tensors, tasks = laid_out.tensors, fuse(laid_out, on_a_gpu)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
@@ -73,6 +75,7 @@ def schedule(
         if new.shape == old.shape and uses.may_overwrite(new, old)
     )
     tasks = share_storage(tasks, [(tensors[old], tensors[new]) for old, new in laid_out.updates])
+    tasks = chained(tasks, on_a_gpu)
     checks = _range_checks(graph, dict(zip(graph.inputs, given, strict=True)))
     strict = any(node.op.keeps_denormals for node in graph.nodes)
     count = len(given) + len(results)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from plait.core.dtypes import DType
-from plait.core.layout import Shape
+from plait.core.layout import Order, Shape, Strides, channels_last, dense_strides
 from plait.graph.formula import Formula
 from plait.graph.kinds import Anchor, Host, Reducer
 from plait.graph.tensors import Tensor
@@ -51,6 +51,18 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Chain:
+    """Tasks that run slab by slab, each on what the one before has left in cache. See `chains`.
+
+    Every fragment's positions, in memory order, are seen as (outer, middle, inner).
+    """
+
+    outer: int
+    inner: int
+    before: tuple[FusedTask, ...]  # The tasks before the one that has this chain.
+
+
+@dataclass(frozen=True)
 class FusedTask:
     """One anchor, or none, with the elementwise work before and after it.
 
@@ -67,9 +79,12 @@ class FusedTask:
     is_fixed: bool = False  # Whether it needs to run only when state has changed.
     types: tuple[DType, ...] = ()  # Of the anchor's results.
     layer: str | None = None  # The layer of its anchor, or else of its last node that has one.
+    chain: Chain | None = None
 
     def fragments(self) -> Iterator[Fragment]:
         """In the order in which they run."""
+        for task in self.chain.before if self.chain else ():
+            yield from task.fragments()
         yield from self.operands
         yield self.epilogue
         if self.reduction:
@@ -82,3 +97,16 @@ class FusedTask:
         operands = tuple(operand.through(change) for operand in self.operands)
         epilogue = self.epilogue.through(change)
         return replace(self, operands=operands, epilogue=epilogue, reduction=reduction)
+
+
+def memory_order(fragment: Fragment) -> Order:
+    """The axes from outermost to innermost. Axes of stride 0 come first."""
+    strides = leading_strides(fragment)
+    return tuple(sorted(range(len(strides)), key=lambda a: (strides[a] != 0, -abs(strides[a]))))
+
+
+def leading_strides(fragment: Fragment) -> Strides:
+    """The strides of the tensor whose memory order a loop over the fragment should follow."""
+    streamed = (t.strides for t in (*fragment.stores, *fragment.reads) if t.is_streamed)
+    rank = len(fragment.shape)
+    return next(streamed, None) or dense_strides(fragment.shape, channels_last(rank))

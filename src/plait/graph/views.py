@@ -33,8 +33,14 @@ class Reshape(View):
         found = reshaped_strides(shape, strides, self.shape)
         return None if found is None else (found, 0)
 
+    def shape_of(self, source: Shape) -> Shape:
+        return self.shape
+
+    def inverse(self, source: Shape) -> "Reshape":
+        return Reshape(source)
+
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return [record(Reshape(node.inputs[0].shape), *grads)]
+        return [record(self.inverse(node.inputs[0].shape), *grads)]
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,19 @@ class Transpose(View):
     def infer(self, x: Value) -> Sequence[Type]:
         if sorted(self.axes) != list(range(x.ndim)):
             raise self.refuse(f"axes {self.axes} must name each axis of {x.shape} once")
-        return [Type(tuple(x.shape[axis] for axis in self.axes), x.dtype)]
+        return [Type(self.shape_of(x.shape), x.dtype)]
 
     def window(self, shape: Shape, strides: Strides) -> tuple[Strides, int]:
         return tuple(strides[axis] for axis in self.axes), 0
 
+    def shape_of(self, source: Shape) -> Shape:
+        return tuple(source[axis] for axis in self.axes)
+
+    def inverse(self, source: Shape) -> "Transpose":
+        return Transpose(tuple(map(self.axes.index, range(len(self.axes)))))
+
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        inverse = tuple(self.axes.index(axis) for axis in range(len(self.axes)))
-        return [record(Transpose(inverse), *grads)]
+        return [record(self.inverse(node.inputs[0].shape), *grads)]
 
 
 Box: TypeAlias = tuple[range, ...]  # A part of a tensor: a range of indices along each axis.

@@ -54,6 +54,10 @@ class Backward(Elementwise):
     def formula(self, dy: Term, x: Term) -> Term:
         return self.forward.backward(dy, x)
 
+    @property
+    def repeated(self) -> Elementwise | None:
+        return self.forward if isinstance(self.forward, Gelu | Gated) else None
+
 
 @dataclass(frozen=True)
 class _FromOutput(Elementwise):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels.attention import attention_calls
 from plait.backends.cpu.kernels.calls import Call
+from plait.backends.cpu.kernels.chains import chain_calls
 from plait.backends.cpu.kernels.conv import conv_calls
 from plait.backends.cpu.kernels.cumsum import cumsum_calls
 from plait.backends.cpu.kernels.lookups import lookup_calls, scatter_calls
@@ -38,6 +39,8 @@ _FAMILIES: dict[type, Callable[[FusedTask, Outlet, Target], list[Call]]] = {
 
 def lower(task: FusedTask, target: Target) -> list[Call]:
     output = Outlet.of(task)
+    if task.chain:
+        return chain_calls(task, output)
     if task.op is None:
         calls = elementwise_calls(output, "elementwise")
     else:

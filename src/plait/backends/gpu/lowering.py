@@ -9,6 +9,7 @@ from plait.backends.gpu.chips import Chip
 from plait.backends.gpu.kernels.attention import attention_launches
 from plait.backends.gpu.kernels.blocking import VECTOR, Unit, stored_type
 from plait.backends.gpu.kernels.builder import Builder, Launch, Val
+from plait.backends.gpu.kernels.chains import chain_launches
 from plait.backends.gpu.kernels.cumsum import cumsum_launches
 from plait.backends.gpu.kernels.lookups import lookup_launches, scatter_launches
 from plait.backends.gpu.kernels.pool import channel_launches, pool_launches
@@ -16,11 +17,10 @@ from plait.backends.gpu.kernels.product import product_launches
 from plait.backends.gpu.kernels.stream import elementwise, finish, stream
 from plait.backends.gpu.kernels.tiles import Site, load
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
 from plait.core.dtypes import HALVES
 from plait.core.layout import channels_last, round_up
 from plait.graph.formula import identity
-from plait.graph.tasks import Fragment, FusedTask
+from plait.graph.tasks import Fragment, FusedTask, memory_order
 from plait.graph.tensors import Tensor
 from plait.ops.attention_passes import AttentionPass
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass, filter_order
@@ -114,6 +114,8 @@ _FAMILIES = {
 
 def lower(task: FusedTask, chip: Chip) -> list[Launch]:
     output = Outlet.of(task)
+    if task.chain:
+        return chain_launches(chip, task, output)
     if task.op is None:
         launches = elementwise(chip, output)
     else:

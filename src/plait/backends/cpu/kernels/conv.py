@@ -13,10 +13,10 @@ from plait.backends.cpu.kernels.nests import Candidate, Ways, cheapest_calls, di
 from plait.backends.cpu.kernels.product import Choice, cheapest
 from plait.backends.cpu.kernels.transforms import TAPS, TILE_SIDES
 from plait.backends.output import Outlet
-from plait.backends.spaces import Affine, memory_order, reindexing
+from plait.backends.spaces import Affine, reindexing
 from plait.core.dtypes import FLOAT32
 from plait.core.layout import channels_last
-from plait.graph.tasks import Fragment, FusedTask
+from plait.graph.tasks import Fragment, FusedTask, memory_order
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 
 

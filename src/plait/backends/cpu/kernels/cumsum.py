@@ -11,11 +11,10 @@ from plait.backends.cpu.kernels.boxes import LINE, box_of, fill_block
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
 from plait.backends.symbols import dot
 from plait.core.dtypes import FLOAT64, FLOATS
 from plait.core.layout import Order, Shape, ceil_div, dense_strides, with_size
-from plait.graph.tasks import FusedTask
+from plait.graph.tasks import FusedTask, memory_order
 from plait.ops.cumsum import Cumsum
 
 _ITEM = 32768  # Elements.

@@ -18,11 +18,10 @@ from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import stream_call
 from plait.backends.lookups import gathered, merged, sizes_of
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
 from plait.backends.symbols import dot
 from plait.core.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
 from plait.core.layout import Order, Shape, ceil_div, dense_strides
-from plait.graph.tasks import FusedTask
+from plait.graph.tasks import FusedTask, memory_order
 from plait.ops.lookups import Gather, ScatterSum
 from plait.ops.sorting import Merge
 

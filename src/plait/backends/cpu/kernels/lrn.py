@@ -11,9 +11,9 @@ from plait.backends.cpu.kernels.access import Site, Source
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.stream import stream_call
 from plait.backends.output import Outlet
-from plait.backends.spaces import joinable_runs, joining, memory_order
+from plait.backends.spaces import joinable_runs, joining
 from plait.backends.symbols import maximum, minimum
-from plait.graph.tasks import FusedTask
+from plait.graph.tasks import FusedTask, memory_order
 from plait.ops.lrn import ChannelSums
 
 _UNROLLED = 9

@@ -5,8 +5,7 @@ from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.nests import Ways, cheapest_calls, direct_candidate
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
-from plait.graph.tasks import FusedTask
+from plait.graph.tasks import FusedTask, memory_order
 
 
 def matmul_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:

@@ -11,10 +11,9 @@ from plait.backends.cpu.kernels.direct import Nest, direct_schemes
 from plait.backends.cpu.kernels.product import Choice, cheapest, product_calls
 from plait.backends.cpu.kernels.stream import zero_calls
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
 from plait.core.dtypes import BYTES, INT32, DType
 from plait.core.layout import Order
-from plait.graph.tasks import Fragment
+from plait.graph.tasks import Fragment, memory_order
 
 
 class Candidate(NamedTuple):

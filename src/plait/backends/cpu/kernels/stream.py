@@ -160,7 +160,7 @@ def sum_calls(output: Outlet, parts: Tensor, count: int) -> list[Call]:
 
 
 @dataclass(frozen=True)
-class _MergedParts:
+class MergedParts:
     partials: Partials
     count: Dim
 
@@ -183,7 +183,7 @@ def finish_calls(output: Outlet, reduction: Reduction) -> list[Call]:
     fields, count = output.kept_fields(reduction), output.tally.parts
 
     def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
-        return _MergedParts(arguments.partials(output.reducers, joined), arguments.size(count))
+        return MergedParts(arguments.partials(output.reducers, joined), arguments.size(count))
 
     detail, weight = f"merge of {count} parts", 2 * len(fields) * max(count, 1)
     return elementwise_calls(Outlet(reduction.finish), detail, fields, producer, weight)

@@ -7,9 +7,8 @@ from plait.backends.gpu.kernels.builder import Builder, Launch, launch
 from plait.backends.gpu.kernels.sink import Sink
 from plait.backends.gpu.kernels.tiles import Side, Site, read
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
 from plait.core.dtypes import FLOAT64, FLOATS
-from plait.graph.tasks import FusedTask
+from plait.graph.tasks import FusedTask, memory_order
 from plait.ops.cumsum import Cumsum
 
 _TILE, _LINES = 1024, 32

@@ -14,9 +14,8 @@ from plait.backends.gpu.kernels.stream import stream, zeros
 from plait.backends.gpu.kernels.tiles import Site, read
 from plait.backends.lookups import first_false, gathered, merged, sizes_of
 from plait.backends.output import Outlet
-from plait.backends.spaces import memory_order
 from plait.core.dtypes import FLOAT64, FLOATS, INT64
-from plait.graph.tasks import Fragment, FusedTask
+from plait.graph.tasks import Fragment, FusedTask, memory_order
 from plait.ops.lookups import Gather, ScatterSum
 from plait.ops.sorting import Merge
 

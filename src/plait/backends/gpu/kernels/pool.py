@@ -15,12 +15,11 @@ from plait.backends.gpu.kernels.stream import stream
 from plait.backends.gpu.kernels.tiles import Site, load, read
 from plait.backends.output import Outlet
 from plait.backends.pooling import Pooler
-from plait.backends.spaces import memory_order
 from plait.backends.symbols import minimum, unflatten
 from plait.backends.windows import widest
 from plait.core.dtypes import INT32, DType
 from plait.core.layout import channels_last
-from plait.graph.tasks import Fragment, FusedTask
+from plait.graph.tasks import Fragment, FusedTask, memory_order
 from plait.ops.lrn import ChannelSums
 from plait.ops.resample import Mix
 

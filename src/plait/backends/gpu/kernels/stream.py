@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from plait.backends.gpu.chips import PROCESSORS, Chip
 from plait.backends.gpu.kernels.builder import Builder, Index, Launch, Val, launch
 from plait.backends.gpu.kernels.sink import Sink, folding
-from plait.backends.gpu.kernels.tiles import Side, Site, load
+from plait.backends.gpu.kernels.tiles import Place, Side, Site, load
 from plait.backends.output import Outlet
 from plait.backends.reducers import REDUCERS
 from plait.backends.symbols import unflatten
@@ -73,6 +73,24 @@ def _volume(output: Outlet, has_producer: bool) -> int:
     return _TILE if math.prod(output.shape) >= 4 * PROCESSORS * _TILE or output.fields else 1024
 
 
+class Work(NamedTuple):
+    """Tiles that do not depend on each other. `emit` writes the code for one, given its number.
+
+    It also gets the place along the axes that the tiles leave out, and that place's number.
+    """
+
+    emit: Callable[[Builder, Index, Place, Index], None]
+    tiles: int
+    detail: str
+    warps: int
+
+    def launches(self, chip: Chip) -> list[Launch]:
+        def emit(k: Builder) -> None:
+            self.emit(k, k.program, Place({}), 0)
+
+        return [launch(chip, emit, self.tiles, self.detail, warps=self.warps)]
+
+
 def stream(
     chip: Chip,
     output: Outlet,
@@ -83,26 +101,41 @@ def stream(
 ) -> list[Launch]:
     if 0 in output.shape:
         return []
-    outer, *sides, reduced = _tiling(output, order, volume or _volume(output, bool(producer)))
+    volume = volume or _volume(output, bool(producer))
+    return streaming(output, order, producer, detail, volume).launches(chip)
+
+
+def streaming(
+    output: Outlet,
+    order: Order,
+    producer: Producer | None,
+    detail: str,
+    volume: int,
+    places: int = 1,
+) -> Work:
+    """It covers the axes in `order`. A reduction gets parts for `places` along the others."""
+    outer, *sides, reduced = _tiling(output, order, volume)
     tile, blocks = tuple(side.block for side in sides), sides[reduced].blocks
     # A program adds up several tiles, so that there are few partial results to merge.
-    turns = math.prod(side.blocks for side in (outer, *sides)) // _BUSY
+    turns = places * math.prod(side.blocks for side in (outer, *sides)) // _BUSY
     turns = max(min(turns, blocks, _SHORT_SUM), 1) if set(output.reducers) == {"sum"} else 1
     parts = ceil_div(blocks, turns)
-    sink = Sink(output, output.claim(parts), blocks == 1)
+    sink = Sink(output, output.claim(places * parts), places * blocks == 1)
 
-    def emit(k: Builder) -> None:
+    def emit(k: Builder, program: Index, given: Place, place: Index) -> None:
         counts = [side.count(k) for side in sides]
         counts[reduced] = counts[reduced] if turns == 1 else k.argument(parts)
-        number, *numbers = unflatten(k.program, [outer.count(k), *counts])
-        kept = outer.at(k, number), sides[1 - reduced].at(k, numbers[1 - reduced], 1 - reduced)
+        number, *numbers = unflatten(program, [outer.count(k), *counts])
+        across = sides[1 - reduced].at(k, numbers[1 - reduced], 1 - reduced)
+        kept, part = (given, outer.at(k, number), across), numbers[reduced]
+        part = part if places == 1 else place * counts[reduced] + part
 
         def visit(block: Index) -> tuple[Site, list[Val]]:
             site = Site.of(tile, len(output.shape), *kept, sides[reduced].at(k, block, reduced))
             return site, sink.store(k, site, producer(k, site) if producer else ())
 
         if turns == 1:
-            sink.reduce(k, *visit(numbers[reduced]), numbers[reduced], reduced)
+            sink.reduce(k, *visit(numbers[reduced]), part, reduced)
             return
         formula = output.fragment.formula
         types = [formula.steps[n].dtype for n in formula.results[len(output.fragment.stores) :]]
@@ -113,11 +146,13 @@ def stream(
             for total, value in zip(totals, values, strict=True):
                 total.value += site.masked(value.cast(total.value.dtype), 0.0)
         site = Site.of(tile, len(output.shape), *kept)
-        sink.reduce(k, site, [total.value for total in totals], numbers[reduced], reduced)
+        sink.reduce(k, site, [total.value for total in totals], part, reduced)
 
-    programs = outer.blocks * sides[1 - reduced].blocks * parts
-    detail = f"{detail}, tiles of {tile[0]}x{tile[1]}"
-    return [launch(chip, emit, programs, detail, warps=8 if math.prod(tile) > 2048 else 4)]
+    programs, detail = (
+        outer.blocks * sides[1 - reduced].blocks * parts,
+        f"{detail}, tiles of {tile[0]}x{tile[1]}",
+    )
+    return Work(emit, programs, detail, 8 if math.prod(tile) > 2048 else 4)
 
 
 def elementwise(
@@ -161,23 +196,27 @@ def finish(chip: Chip, reduced: Outlet, reduction: Reduction) -> list[Launch]:
     """Merges a reduction's parts in a fixed order, and runs what follows it."""
     if 0 in reduction.finish.shape:
         return []
-    count = reduced.tally.parts
     output, fields = Outlet(reduction.finish).joined(*reduced.kept_fields(reduction))
-    rank, results = len(output.shape), math.prod(output.shape)
-    height, width, warps = _merging_tile(count, results)
-    columns = replace(Side.of(output.shape, range(rank), is_flat=True), block=width)
+    return finishing(output, row_major(len(output.shape)), reduced, fields).launches(chip)
+
+
+def finishing(output: Outlet, order: Order, reduced: Outlet, fields: Sequence[Tensor]) -> Work:
+    """It covers the axes in `order`. `fields` are those of `reduced`, in the shape of `output`."""
+    count, rank = reduced.tally.parts, len(output.shape)
+    height, width, warps = _merging_tile(count, math.prod(output.shape[axis] for axis in order))
+    columns = replace(Side.of(output.shape, order, is_flat=True), block=width)
     parts = Side((rank,), (count,), height)
     tile, sink = (parts.block, width), Sink.of(output, 0)
 
-    def emit(k: Builder) -> None:
-        site, supply = Site.of(tile, rank, columns.at(k, k.program, 1)), iter(fields)
+    def emit(k: Builder, program: Index, given: Place, place: Index) -> None:
+        site, supply = Site.of(tile, rank, given, columns.at(k, program, 1)), iter(fields)
         merged, reads = [], sink.fetch(k, replace(site, shape=(1, width)))
-        for name in reduction.reducers:
+        for name in reduced.reducers:
             own = [next(supply) for _ in REDUCERS[name].empty]
             merged += REDUCERS[name].results(_merged(k, site, name, own, parts))
         sink.drain(k, replace(site, shape=(1, width)), merged + reads, 0, 0)
 
-    return [launch(chip, emit, columns.blocks, f"merge of {count} parts", warps=warps)]
+    return Work(emit, columns.blocks, f"merge of {count} parts", warps)
 
 
 def _merged(k: Builder, site: Site, name: str, fields: Sequence[Tensor], parts: Side) -> list[Val]:
