@@ -6,6 +6,8 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
+from benchmarks import torch_modern
+
 
 def named(**parts: nn.Module) -> nn.Sequential:
     return nn.Sequential(OrderedDict(parts))
@@ -199,8 +201,10 @@ BUILDERS = {
     "mobilenet_v2": mobilenet_v2,
     "autoencoder": autoencoder,
     "unet": UNet,
+    "convnext_tiny": torch_modern.convnext_tiny,
+    "vit_small": torch_modern.VisionTransformer,
 }
 
 
-def create(name: str) -> nn.Module:
-    return BUILDERS[name]()
+def create(name: str, **options: object) -> nn.Module:
+    return BUILDERS[name](**options)

@@ -29,6 +29,8 @@ WORKLOADS = {
     "vgg16": Workload("vgg16", (4, 3, 224, 224), 1000),
     "unet": Workload("unet", (4, 3, 128, 128), 2, per_pixel=True),
     "resnet18_200x150": Workload("resnet18", (13, 3, 200, 150), 1000),
+    "convnext_tiny": Workload("convnext_tiny", (8, 3, 224, 224), 1000),
+    "vit_small": Workload("vit_small", (8, 3, 224, 224), 1000),
 }
 # Those of the headline figures.
 SIX = list(WORKLOADS)[:6]
