@@ -18,15 +18,9 @@ def batches(count, size):
     return list(data.train.take(slice(count * size)).batches(size, data.preprocessing))
 
 
-def twins(name):
-    """PyTorch's model in float64 and ours in float32, with the same random state.
-
-    A fresh state would hide faults behind its zeros and ones.
-    """
-    torch.manual_seed(0)
-    theirs, ours = torch_models.create(name), plait.models.create(name)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    for key, tensor in theirs.state_dict().items():
+def randomize(model):
+    """A fresh state would hide faults behind its zeros and ones."""
+    for key, tensor in model.state_dict().items():
         if tensor.ndim > 1:  # At this scale, the input still counts in the last layer.
             bound = (6 / tensor[0].numel()) ** 0.5
             tensor.uniform_(-bound, bound)
@@ -36,6 +30,15 @@ def twins(name):
             tensor.uniform_(-0.5, 0.5)
         else:
             tensor.random_(1, 100)
+
+
+def twins(name, size=None):
+    """PyTorch's model in float64 and ours in float32, with the same random state."""
+    torch.manual_seed(0)
+    options = {"size": size} if name == "vit_small" else {}
+    theirs, ours = torch_models.create(name, **options), plait.models.create(name, **options)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    randomize(theirs)
     ours.load_state_dict(theirs.state_dict())
     return theirs.double(), ours
 
@@ -43,14 +46,14 @@ def twins(name):
 def widen(model):
     """Makes a model float64 in place. Its parameters keep their orders in memory."""
     state = model.state_dict()
-    for _, layer in walk(model):
+    for _, layer in [("", model), *walk(model)]:
         if isinstance(layer, nn.BatchNorm):
             wide = nn.BatchNorm(layer.weight.shape[0], dtype="float64")
             layer.running_mean, layer.running_var = wide.running_mean, wide.running_var
-        if isinstance(layer, nn.BatchNorm | nn.Conv | nn.ConvTranspose | nn.Linear):
-            for name, parameter in layer.parameters().items():
-                order = np.argsort(np.negative(parameter.value.strides), kind="stable").tolist()
-                setattr(layer, name, nn.Parameter(np.zeros(parameter.shape), order=order))
+        for name, part in vars(layer).items() if isinstance(layer, nn.Module) else ():
+            if isinstance(part, nn.Parameter):
+                order = np.argsort(np.negative(part.value.strides), kind="stable").tolist()
+                setattr(layer, name, nn.Parameter(np.zeros(part.shape), order=order))
     model.load_state_dict(state)
 
 
@@ -108,6 +111,8 @@ def full(*values):
         ("resnet18", (2, 3, 33, 50)),
         ("autoencoder", (2, 3, 13, 17)),
         ("unet", (2, 3, 32, 32)),
+        ("vit_small", (2, 3, 35, 50)),
+        full("convnext_tiny", (2, 3, 35, 70)),
         full("small", (4, 1, 28, 28)),
         full("mobilenet_v2", (4, 3, 64, 64)),
         full("alexnet", (2, 3, 227, 227)),
@@ -117,7 +122,7 @@ def full(*values):
     ],
 )
 def test_inference_and_a_step_match_pytorch(name, shape):
-    (theirs, ours), narrow = twins(name), normal(0, shape)
+    (theirs, ours), narrow = twins(name, shape[2:]), normal(0, shape)
     x = narrow.astype(np.float64)
     with torch.no_grad():
         exact = theirs.eval()(torch.tensor(x))
@@ -161,6 +166,43 @@ def test_weights_after_ten_steps_have_the_same_bits_at_any_thread_count(name, si
             assert f"threads: {threads}," in net.plan(*steps[0]).explain()
         found.add((losses, b"".join(array.tobytes() for array in model.state_dict().values())))
     assert len(found) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["convnext_tiny", "vit_small"])
+def test_modern_networks_have_the_same_bits_at_any_thread_count(name):
+    found, x, labels = set(), normal(0, (3, 3, 64, 64)), np.arange(3)
+    for threads in 1, 2, 7:
+        with configured(threads=threads):
+            plait.seed(0)
+            model = plait.models.create(name, classes=3, size=64)
+            net = plait.Network(model, optimizer=optim.SGD(0.01))
+            losses = tuple(net.step(x, labels) for _ in range(2))
+            assert f"threads: {threads}," in net.plan(x, labels).explain()
+        found.add((losses, b"".join(array.tobytes() for array in model.state_dict().values())))
+    assert len(found) == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "timms"), [("convnext_tiny", "convnext_tiny"), ("vit_small", "vit_small_patch16_224")]
+)
+def test_timm_has_the_same_state_and_outputs(name, timms):
+    import timm  # It takes seconds, which the quick suite need not spend.
+
+    torch.manual_seed(0)
+    theirs, twin = timm.create_model(timms).eval(), torch_models.create(name).eval()
+    ours, x = plait.models.create(name), normal(0, (1, 3, 224, 224))
+    randomize(theirs)
+    state = theirs.state_dict()
+    for model in ours, twin:
+        shapes = [(key, tuple(array.shape)) for key, array in model.state_dict().items()]
+        assert shapes == [(key, tuple(tensor.shape)) for key, tensor in state.items()]
+        model.load_state_dict(state)
+    with torch.no_grad():
+        assert torch.equal(twin(torch.tensor(x)), theirs(torch.tensor(x)))
+        exact = theirs.double()(torch.tensor(x).double())
+    assert_matches("the output", ours(x), exact, WINOGRAD_TOLERANCE)
 
 
 def test_other_sizes_and_bad_requests():
