@@ -29,6 +29,7 @@ measure: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.operators
+	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.photos
 	$(BIN)/python -m benchmarks.jpeg
 	$(BIN)/python -m benchmarks.ranks fused training

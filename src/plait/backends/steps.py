@@ -38,7 +38,9 @@ class ProgramStep(Generic[C]):
 
     @property
     def name(self) -> str:
-        shape = "x".join(map(str, self.task.epilogue.shape)) or "scalar"
+        epilogue = self.task.epilogue
+        made = epilogue.stores[0] if epilogue.stores and not epilogue.formula.results else epilogue
+        shape = "x".join(map(str, made.shape)) or "scalar"
         how = self.call.detail if self.call else "in Python"
         return f"{' + '.join(self.task.labels)} [{shape}]: {how}"
 
