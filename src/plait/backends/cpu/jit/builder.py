@@ -46,16 +46,17 @@ class Variable:
 
 
 class Builder(Emitter):
-    """Builds `void kernel(i64 *arguments, i64 item, i8 *scratch)`.
+    """Builds `void kernel(i64 *arguments, i64 item, i8 *scratch, i64 next_item)`.
 
-    `scratch` is the running thread's own memory; nothing in it outlives a work item.
+    `scratch` is the running thread's own memory; nothing in it outlives a work item. `next_item` is
+    the one that this thread is likely to run next, or else `item`. It is only for prefetching.
     """
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.target = machine.target
         self.arguments = Ptr(self, INT64, "%arguments")
-        self.item = Val(self, INT64, 0, "%item")
+        self.item, self.next_item = Val(self, INT64, 0, "%item"), Val(self, INT64, 0, "%next")
         self.scratch_bytes = 0
         self._loaded: dict[tuple[int, str], str] = {}
 
@@ -159,6 +160,7 @@ class Builder(Emitter):
             f'nounwind "no-builtins" "prefer-vector-width"="{bits}" '
             f'"min-legal-vector-width"="{bits}"'
         )
-        head = f"define void @{ENTRY_POINT}(ptr %arguments, i64 %item, ptr %scratch) {attributes}"
+        parameters = "ptr %arguments, i64 %item, ptr %scratch, i64 %next"
+        head = f"define void @{ENTRY_POINT}({parameters}) {attributes}"
         preamble = [f'target triple = "{self.machine.triple}"', *self._globals.values()]
         return "\n".join([*preamble, head, "{", "entry:", *self._entry, *self._body, "ret void }"])

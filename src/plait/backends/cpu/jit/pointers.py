@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from plait.backends.cpu.jit.values import Emitter, Index, Operand, Val, type_name
 from plait.backends.symbols import is_constant, maximum, minimum
-from plait.core.dtypes import INT32, DType
+from plait.core.dtypes import INT32, INT64, DType
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Ptr:
 
     def __str__(self) -> str:
         return f"ptr {self.ref}"
+
+    @property
+    def address(self) -> Val:
+        return self.k.value(INT64, 0, f"ptrtoint {self} to i64")
 
     def __add__(self, offset: Index) -> Ptr:
         if is_constant(offset, 0):

@@ -82,7 +82,7 @@ class Leader:
             with k.loop(table[CallWords.THREADS]) as n:
                 team.counter(n)[0] = 0
             team.words[Shared.DONE] = 0
-            team.words[Shared.FRAME] = k.value(INT64, 0, f"ptrtoint {frame} to i64")
+            team.words[Shared.FRAME] = frame.address
             team.add(Shared.EPOCH, 1)
             team.wake()
             team.work(frame, 0)
@@ -136,8 +136,9 @@ def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_OpenCall]:
         position.value += 4 + 2 * count
 
         def run(n: Index, start: Index, stop: Index) -> None:
-            item = backwards.where(k.index(stop - 1 - n), start + n)
-            k.call(function, "void", arguments, item, scratch)
+            numbers = n, minimum(n + 1, stop - start - 1)
+            item, following = (backwards.where(k.index(stop - 1 - m), start + m) for m in numbers)
+            k.call(function, "void", arguments, item, scratch, following)
 
         yield _OpenCall(items, run)
 

@@ -47,7 +47,7 @@ TARGETS = {
     for target in (
         Target("sse4", 16, False, (Tile(4, 2), Tile(8, 1)), 32 * _KIB, 256 * _KIB),
         Target("avx2", 32, True, (Tile(6, 2), Tile(4, 3), Tile(8, 1)), 32 * _KIB, 512 * _KIB),
-        Target("avx512", 64, True, (Tile(6, 4), Tile(8, 3), Tile(8, 2), Tile(8, 1)), 32 * _KIB,
+        Target("avx512", 64, True, (Tile(8, 3), Tile(6, 4), Tile(8, 2), Tile(8, 1)), 32 * _KIB,
                1024 * _KIB),
         Target("neon", 16, True, (Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)), 64 * _KIB,
                1024 * _KIB),

@@ -7,7 +7,8 @@ In a depthwise product each column has its own A, whose elements are then loaded
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.boxes import Span, even_block
+from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.symbols import dot
 from plait.core.dtypes import INT32, INT64, DType
 from plait.core.layout import ceil_div
@@ -46,10 +48,14 @@ class BlockLayout:
     c_stride: int
     is_depthwise: bool = False
 
-    def tiles(self, nr: int) -> int:
-        """The most register tiles that the block can have."""
-        panels = ceil_div(max(self.columns.counts or [0]), nr)
-        return ceil_div(len(self.row_offsets), self.tile.mr) * panels
+    def lookahead(self, k: Builder, dtype: DType, nbytes: int, repeats: int = 1) -> Lookahead:
+        """A list with room for the lines that `repeats` such products can prefetch."""
+        panels = ceil_div(max(self.columns.counts or ()), self.tile.nv * k.target.lanes(dtype))
+        tiles = ceil_div(len(self.row_offsets), self.tile.mr) * panels * repeats
+        *outer, inner = (walk.span for walk in _joined(self.walks))
+        each = _steps_per_turn(inner)
+        turns = math.prod(max(span.counts or ()) for span in (*outer, inner)) // each
+        return Lookahead(k, nbytes, tiles, max(turns, 1), each * self.tile.mr * self.tile.nv)
 
 
 def multiply(
@@ -59,7 +65,7 @@ def multiply(
     b: Ptr,
     c: Ptr,
     accumulate: bool | Val,
-    before_tile: Callable[[], None],
+    ahead: Lookahead | None = None,
 ) -> None:
     """Sets C to A B, or adds A B to it. One panel of B stays in L1 while the rows pass by."""
     mr, nr = block.tile.mr, block.tile.nv * k.target.lanes(a.dtype)
@@ -74,13 +80,14 @@ def multiply(
         own = a + column if block.is_depthwise else a
 
         def tile(row: Index, height: int) -> None:
-            before_tile()
+            if ahead:
+                ahead.begin_tile()
             if table is None:
                 rows = [own + row * stride + n * stride for n in range(height)]
             else:
                 rows = [own + table[row + n].cast(INT64) for n in range(height)]
             out = c + (row * block.c_stride + column)
-            _tile(k, block, rows, panel, walks, out, accumulate)
+            _tile(k, block, rows, panel, walks, out, accumulate, ahead)
 
         whole = block.rows.count // mr * mr
         if max(counts) >= mr:
@@ -108,6 +115,11 @@ def _joined(walks: Sequence[Walk]) -> list[Walk]:
     return joined[::-1] or [Walk(Span(0, 1), 0, 0)]
 
 
+def _steps_per_turn(inner: Span) -> int:
+    is_short = isinstance(inner.count, int) and inner.count <= _UNROLL_WHOLE
+    return max(inner.counts or ()) if is_short else _UNROLL
+
+
 def _tile(
     k: Builder,
     block: BlockLayout,
@@ -116,6 +128,7 @@ def _tile(
     walks: Sequence[Walk],
     out: Ptr,
     accumulate: bool | Val,
+    ahead: Lookahead | None,
 ) -> None:
     lanes, nv = Lanes.full(k.target.lanes(panel.dtype)), block.tile.nv
     nr, (*outer, inner) = nv * lanes.width, walks
@@ -140,16 +153,14 @@ def _tile(
 
     with k.loops(walk.span.count for walk in outer) as at:
         starts = dot(at, [w.a_stride for w in outer]), dot(at, [w.b_stride for w in outer])
-        count = inner.span.count
-        if isinstance(count, int) and count <= _UNROLL_WHOLE:
-            steps(*starts, 0, count)
-        else:
-            whole = count // _UNROLL * _UNROLL
-            with k.loop(whole, _UNROLL) as first:
-                steps(*starts, first, _UNROLL)
-            if any(n % _UNROLL for n in inner.span.counts or [1]):
-                with k.loop(count - whole) as extra:
-                    steps(*starts, whole + extra, 1)
+        count, each = inner.span.count, _steps_per_turn(inner.span)
+        with k.loop(whole := count // each * each, each) as first:
+            if ahead:
+                ahead.turn()
+            steps(*starts, first, each)
+        if any(n % each for n in inner.span.counts or [1]):
+            with k.loop(count - whole) as extra:
+                steps(*starts, whole + extra, 1)
 
     # Each block is summed from zero and added afterwards, which also keeps long sums accurate.
     cells = [

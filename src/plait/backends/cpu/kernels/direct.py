@@ -17,6 +17,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,9 +28,8 @@ from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
-from plait.backends.cpu.kernels.boxes import LINE, Span, box_of, fill_block, positions, sweep
-from plait.backends.cpu.kernels.lookahead import Lookahead
-from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Side, Sizes
+from plait.backends.cpu.kernels.boxes import LINE, Box, Span, box_of, fill_block, positions, sweep
+from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.symbols import dot, maximum, minimum
 from plait.core.arrays import CACHE_LINE
@@ -202,9 +202,9 @@ class Direct(Scheme):
                 box[axis] = span
         return box
 
-    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
+    def _patch_at(self, at: At) -> tuple[list[Index], list[Span]]:
+        """Where in A a block's patch starts, and the box of the patch that is not padding."""
         nest, patch, box = self.nest, self.patch, self._box(at)
-        width = k.target.sweep_lanes(self.dtype)
         origins, real = [], []
         for coordinate, step in zip(nest.coordinates, patch.steps, strict=True):
             axes, weights = zip(*coordinate.weights, strict=True)
@@ -219,7 +219,18 @@ class Direct(Scheme):
                 span = Span(0, span.count, moving[0][0].counts)
             origins.append(origin)
             real.append(span)
+        return origins, real
 
+    @contextmanager
+    def footprint(self, k: Builder, role: Role, at: At) -> Iterator[tuple[Box, list[int] | None]]:
+        if role != "a":
+            yield self._box(at), None
+            return
+        spans = zip(*self._patch_at(at), self.patch.steps, strict=True)
+        yield [Span(o + s.start * step, s.count) for o, s, step in spans], self.patch.steps
+
+    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
+        patch, (origins, real) = self.patch, self._patch_at(at)
         self._zero_padding(k, real, a)
 
         def copy(site: Site) -> None:
@@ -227,7 +238,7 @@ class Direct(Scheme):
             value = source.load(k, Site(index, site.axis, site.lanes, patch.steps[site.axis]))
             (a + dot(site.index, patch.strides)).store(value.cast(self.dtype), site.lanes)
 
-        sweep(k, real, patch.order, width, copy)
+        sweep(k, real, patch.order, k.target.sweep_lanes(self.dtype), copy)
 
     def _zero_padding(self, k: Builder, real: Sequence[Span], a: Ptr) -> None:
         """Zeroes the patch outside the `real` box, and maybe a vector more, before the copy."""
@@ -260,9 +271,7 @@ class Direct(Scheme):
         own[longest] = box[longest].piece(*at.piece)
         sweep(k, own, order, nr if across is None else k.target.lanes(self.dtype), pack, across)
 
-    def multiply(
-        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
-    ) -> None:
+    def layout(self, at: At) -> core.BlockLayout:
         nest, box, strides = self.nest, self._box(at), self.patch.loop_strides
         flat = self._flattened(nest.rows)
         offsets = [
@@ -275,10 +284,9 @@ class Direct(Scheme):
         walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
         panel, columns = self._volume(nest.sums) * self.nr, box[nest.column]
         c_stride = _staggered(self.width)
-        block = core.BlockLayout(
+        return core.BlockLayout(
             self.tile, rows, offsets, walks, columns, panel, c_stride, nest.is_depthwise
         )
-        core.multiply(k, block, a, b, c, add, ahead.spread(block.tiles(self.nr)))
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
         nest, box, flat = self.nest, self._box(at), self._flattened(self.nest.rows)

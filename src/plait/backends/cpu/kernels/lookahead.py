@@ -1,69 +1,84 @@
 """Fetching what a product stages or drains next, while it multiplies.
 
-Staging and draining wait for main memory, while multiplying leaves it idle. Prefetching lets the
-two overlap.
+Staging and draining wait for main memory, while multiplying leaves it idle. So the cache lines that
+are needed next are listed first, and each turn of the core's innermost loop prefetches a few.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
 
 from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.values import Index
+from plait.backends.cpu.kernels.access import Access
+from plait.backends.cpu.kernels.boxes import Box, positions
+from plait.backends.symbols import dot, is_constant, minimum
 from plait.core.arrays import CACHE_LINE
-from plait.core.dtypes import UINT8
-from plait.core.layout import ceil_div, dense_strides, order_of
+from plait.core.dtypes import INT64, in_memory
+from plait.core.layout import ceil_div
 from plait.graph.tensors import Tensor
 
 # Smaller tensors are likely to be in a cache already.
-_LEAST_BYTES = 1 << 20
-# Fetching more cache lines than this between two tiles would stall the multiplying.
-_MOST_LINES = 48
-
-BlockAxis = Literal["row", "sum"]
-
-
-@dataclass(frozen=True)
-class Walked:
-    """A tensor that the blocks along one axis cover from start to end, `step_bytes` each.
-
-    An operand is fetched one block ahead; a result's memory is fetched for the present block.
-    """
-
-    arg: int
-    axis: BlockAxis
-    step_bytes: int
-    is_operand: bool
+LEAST_BYTES = 1 << 19
+# A turn has at least this many multiply-adds for each prefetch. More prefetches would stall it.
+_WORK_PER_LINE = 32
+_WIDTH = 8  # The addresses that are listed at once.
 
 
 def is_worth_fetching(t: Tensor) -> bool:
-    is_far = t.is_streamed and t.nbytes >= _LEAST_BYTES
-    return is_far and t.strides == dense_strides(t.shape, order_of(t.strides))
+    return t.is_streamed and t.nbytes >= LEAST_BYTES and 1 in t.strides
 
 
 class Lookahead:
-    """The ranges of memory to fetch during one block's multiplying."""
+    """The list of one block's multiplying. Lines beyond its room are left out."""
 
-    def __init__(self, k: Builder, ranges: Sequence[tuple[Walked, Index]]) -> None:
-        """Each range is a tensor and the number of the block to fetch."""
-        self._k, self._done = k, k.variable(0)
-        self._ranges = [
-            (k.pointer(w.arg, UINT8) + n * w.step_bytes, w.step_bytes) for w, n in ranges
-        ]
+    def __init__(self, k: Builder, nbytes: int, tiles: int, turns: int, work: int) -> None:
+        """For about `nbytes`. Each of `tiles` has up to `turns`, of `work` multiply-adds each."""
+        wanted = ceil_div(nbytes, CACHE_LINE * tiles * turns)
+        self._k, self._rate = k, min(wanted, ceil_div(work, _WORK_PER_LINE))
+        self._room = min(self._rate * tiles * turns, 2 * nbytes // CACHE_LINE)
+        self._slack = self._rate * turns
+        self._lines = k.scratch(self._room + self._slack + _WIDTH, INT64)
+        self._listed, self._fetched = k.variable(0), k.variable(0)
 
-    def spread(self, tiles: int) -> Callable[[], None]:
-        """A function that generates one of `tiles` equal shares of the prefetches."""
+    def add(self, start: Ptr, count: Index) -> None:
+        """Lists the lines of `count` elements."""
+        k, listed = self._k, self._listed.value
+        end = start.address % CACHE_LINE + count * start.dtype.itemsize
+        taken = minimum((end + CACHE_LINE - 1) // CACHE_LINE, self._room - listed)
+        first = k.vector(range(0, _WIDTH * CACHE_LINE, CACHE_LINE), INT64) + start.address
+        with k.loop(taken, _WIDTH) as n:
+            (self._lines + listed + n).store(first + n * CACHE_LINE)
+        self._listed.value = listed + taken
 
-        def share() -> None:
-            done = self._done.value
-            for start, nbytes in self._ranges:
-                step = ceil_div(nbytes, tiles * CACHE_LINE) * CACHE_LINE
-                if step <= _MOST_LINES * CACHE_LINE:
-                    with self._k.when(done < ceil_div(nbytes, step)):
-                        for offset in range(0, step, CACHE_LINE):
-                            (start + done * step + offset).prefetch(level=2)
-            self._done.value = done + 1
+    def add_box(
+        self, access: Access, box: Box, steps: Sequence[int] | None = None, part: Index = 0
+    ) -> None:
+        """Lists a box of a tensor. `steps` are the distances between the box's positions."""
+        apart, *strides = (n for n in (access.part_stride, *access.strides) if isinstance(n, int))
+        moves = [s * step for s, step in zip(strides, steps or [1] * len(box), strict=True)]
+        axes = [a for a, span in enumerate(box) if moves[a] and not is_constant(span.count, 1)]
+        axes.sort(key=lambda axis: -abs(moves[axis]))
+        run: Index = 1
+        while axes and isinstance(run, int) and moves[axes[-1]] == run:
+            run *= box[axes.pop()].count
+        if is_constant(run, 1):
+            return
+        first = self._k.pointer(access.arg, in_memory(access.dtype)) + part * apart
+        first += dot([span.start for span in box], strides)
+        with positions(self._k, [span.from_zero for span in box], axes) as index:
+            self.add(first + dot(index, moves), run)
 
-        return share
+    def close(self) -> None:
+        """Turns that come after the list's end prefetch a line that is in cache."""
+        with self._k.loop(self._slack, _WIDTH) as n:
+            (self._lines + self._listed.value + n).store(self._lines.address.splat(_WIDTH))
+
+    def begin_tile(self) -> None:
+        self._fetched.value = minimum(self._fetched.value, self._listed.value)
+
+    def turn(self) -> None:
+        for n in range(self._rate):
+            self._k.at(self._lines[self._fetched.value + n]).prefetch(level=2)
+        self._fetched.value += self._rate

@@ -114,7 +114,7 @@ class Matrix:
         offsets = [n * a.row_step for n in range(max(rows.counts or ()))]
         walk = core.Walk(terms, a.column_step, b.stride // self.panel)
         block = core.BlockLayout(self.tile, rows, offsets, [walk], columns, self.panel, self.stride)
-        core.multiply(self.k, block, a.start, b.start, self.start, adds, lambda: None)
+        core.multiply(self.k, block, a.start, b.start, self.start, adds)
 
     def _each_vector(
         self, rows: Span, columns: Span, visit: Callable[[Index, Index, Lanes], None]

@@ -12,7 +12,8 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -20,28 +21,27 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
-from plait.backends.cpu.kernels import costs
-from plait.backends.cpu.kernels.access import Source
-from plait.backends.cpu.kernels.boxes import Span
+from plait.backends.cpu.kernels import core, costs
+from plait.backends.cpu.kernels.access import Access, Source
+from plait.backends.cpu.kernels.boxes import Box, Span
 from plait.backends.cpu.kernels.calls import Arguments, Call
-from plait.backends.cpu.kernels.lookahead import BlockAxis, Lookahead, Walked, is_worth_fetching
+from plait.backends.cpu.kernels.lookahead import LEAST_BYTES, Lookahead, is_worth_fetching
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.output import Outlet
-from plait.backends.symbols import minimum, unflatten
+from plait.backends.symbols import unflatten
 from plait.core.dtypes import DType
 from plait.core.layout import ceil_div
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage, Tensor
 
 Side = Literal["a", "b"]
+Role = Literal["a", "b", "c"]
 
 # An item adds at most this many blocks one after another, which bounds its rounding error.
 _LONGEST_SUM = 1024
 # The fewest staged elements that are worth an item.
 _PIECE = 16384
-# The most blocks of C that one item makes.
-_LONGEST_RUN = 8
 
 
 class Blocks(NamedTuple):
@@ -96,6 +96,11 @@ class Scheme(ABC):
         return self.dtype
 
     @property
+    def points(self) -> int:
+        """How many independent products a block holds, one after another."""
+        return 1
+
+    @property
     def columns_share_a(self) -> bool:
         return True
 
@@ -125,9 +130,21 @@ class Scheme(ABC):
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None: ...
 
     @abstractmethod
+    def layout(self, at: At) -> core.BlockLayout: ...
+
+    @abstractmethod
+    def footprint(
+        self, k: Builder, role: Role, at: At
+    ) -> AbstractContextManager[tuple[Box, Sequence[int] | None]]:
+        """Loops over boxes of about what a block reads or writes, with their positions' steps."""
+
     def multiply(
-        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
-    ) -> None: ...
+        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead | None
+    ) -> None:
+        with k.loop(self.points) as point:
+            sizes = (size // self.points for size in self.sizes())
+            a, b, c = (x + point * size for x, size in zip((a, b, c), sizes, strict=True))
+            core.multiply(k, self.layout(at), a, b, c, add, ahead)
 
     @abstractmethod
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None: ...
@@ -233,39 +250,76 @@ class StagingKernel:
         (scheme.stage_a if self.side == "a" else scheme.stage_b)(k, self.source, at, block)
 
 
+class Far(NamedTuple):
+    """What is worth prefetching: a matrix's tensors or, if there are none, its staged blocks."""
+
+    role: Role
+    tensors: tuple[Access, ...]
+    nbytes: int  # For one block.
+
+
 @dataclass(frozen=True)
 class ProductKernel:
-    """An item makes `run` blocks of C. An integer operand is the argument that holds it staged."""
+    """An item makes one block of C. An integer operand is the argument that holds it staged."""
 
     scheme: Scheme
     a: Source | int
     b: Source | int
     splits: int
-    run: int
     sink: Sink
-    walked: tuple[Walked, ...]
+    far: tuple[Far, ...]
 
     def emit(self, k: Builder) -> None:
-        scheme, n = self.scheme, self.scheme.blocks()
-        grid = [n.batch, self.splits, ceil_div(n.rows, self.run), n.columns]
-        batch, split, run, column = unflatten(k.item, grid)
-        c = k.scratch(scheme.sizes().c, scheme.result_type)
-        rows = Span.block(run, self.run, n.rows)
-        steps = Span.block(split, ceil_div(n.sums, self.splits), n.sums)
-        with k.loop(rows.count) as row:
-            with k.loop(steps.count) as step:
-                at = At(batch, rows.start + row, steps.start + step, column)
-                a, b = self._operand(k, "a", at), self._operand(k, "b", at)
-                present = {"row": at.row, "sum": at.sum}
-                # The block after an item's last is another thread's.
-                coming = {
-                    "row": rows.start + minimum(row + 1, rows.count - 1),
-                    "sum": steps.start + minimum(step + 1, steps.count - 1),
-                }
-                ranges = [(w, (coming if w.is_operand else present)[w.axis]) for w in self.walked]
-                scheme.multiply(k, at, a, b, c, step > 0, Lookahead(k, ranges))
-            at = At(batch, rows.start + row, 0, column)
-            scheme.drain(k, self.sink, at, c, split if self.splits > 1 else at.row)
+        scheme, c = self.scheme, k.scratch(self.scheme.sizes().c, self.scheme.result_type)
+        split, first, steps = self._item(k.item)
+        _, following, _ = self._item(k.next_item)
+        part = split if self.splits > 1 else first.row
+        with k.loop(steps) as step:
+            at, is_last = first._replace(sum=first.sum + step), k.index(step + 1).eq(steps)
+            a, b = self._operand(k, "a", at), self._operand(k, "b", at)
+            coming = At(
+                is_last.where(following.batch, at.batch),
+                is_last.where(following.row, at.row),
+                is_last.where(following.sum, at.sum + 1),
+                is_last.where(following.column, at.column),
+            )
+            ahead = self._lookahead(k, at, coming, is_last, part) if self.far else None
+            scheme.multiply(k, at, a, b, c, step > 0, ahead)
+        scheme.drain(k, self.sink, first._replace(sum=0), c, part)
+
+    def _item(self, item: Index) -> tuple[Index, At, Index]:
+        """Its part of the sum, its first block, and its number of blocks."""
+        scheme, n, sizes = self.scheme, self.scheme.blocks(), self.scheme.sizes()
+        each = ceil_div(n.sums, self.splits)
+        # Neighbouring items share their block of A. If B is larger and leaves the cache, then B.
+        nbytes = sizes.b * each * n.columns * scheme.dtype.itemsize
+        if sizes.b > sizes.a and nbytes > scheme.target.l2_bytes * costs.L2_SHARE:
+            batch, split, column, row = unflatten(item, [n.batch, self.splits, n.columns, n.rows])
+        else:
+            batch, split, row, column = unflatten(item, [n.batch, self.splits, n.rows, n.columns])
+        steps = Span.block(split, each, n.sums)
+        return split, At(batch, row, steps.start, column), steps.count
+
+    def _lookahead(self, k: Builder, at: At, coming: At, is_last: Val, part: Index) -> Lookahead:
+        """Lists the present block of C before it is drained, and the operands' coming blocks."""
+        scheme, nbytes = self.scheme, sum(far.nbytes for far in self.far)
+        ahead = scheme.layout(at).lookahead(k, scheme.dtype, nbytes, scheme.points)
+        for role, tensors, _ in self.far:
+            if role == "c":
+                with k.when(is_last), scheme.footprint(k, role, at) as (box, _):
+                    for tensor in tensors:
+                        ahead.add_box(tensor, box, part=part)
+                continue
+            now, then = (_staged_block(scheme, role, block) for block in (at, coming))
+            with k.when(k.index(then).ne(now)):
+                if not tensors:
+                    ahead.add(self._operand(k, role, coming), getattr(scheme.sizes(), role))
+                    continue
+                with scheme.footprint(k, role, coming) as (box, steps):
+                    for tensor in tensors:
+                        ahead.add_box(tensor, box, steps)
+        ahead.close()
+        return ahead
 
     def _operand(self, k: Builder, side: Side, at: At) -> Ptr:
         scheme, operand = self.scheme, self.a if side == "a" else self.b
@@ -276,24 +330,24 @@ class ProductKernel:
         return block
 
 
-def _walked(
+def _far(
     choice: Choice, arguments: Arguments, a: Fragment, b: Fragment, c: Fragment
-) -> tuple[Walked, ...]:
-    """The tensors to prefetch: those cut along one kind of axis, whose blocks lie in a row."""
-    n, found = choice.scheme.blocks(), list[Walked]()
-
-    def walk(tensors: Iterable[Tensor], axis: BlockAxis, blocks: int, *, is_operand: bool) -> None:
-        for t in filter(is_worth_fetching, tensors):
-            found.append(Walked(arguments.access(t).arg, axis, t.nbytes // blocks, is_operand))
-
-    columns_cut_a = n.columns > 1 and not choice.scheme.columns_share_a
-    if n.batch == min(n.rows, n.sums) == 1 and not columns_cut_a and not choice.share_a:
-        walk(a.reads, "row" if n.sums == 1 else "sum", n.rows * n.sums, is_operand=True)
-    if n.batch == n.columns == 1 and not choice.share_b:
-        walk(b.reads, "sum", n.sums, is_operand=True)
-    if n.batch == n.columns == n.sums == 1:
-        walk(c.reads + c.stores, "row", n.rows, is_operand=False)
-    return tuple(found)
+) -> Iterator[Far]:
+    scheme, n = choice.scheme, choice.scheme.blocks()
+    columns_cut_a = 1 if scheme.columns_share_a else n.columns
+    matrices: tuple[tuple[Role, Sequence[Tensor], int, bool], ...] = (
+        ("c", c.reads + c.stores, n.batch * n.rows * n.columns, False),
+        ("a", a.reads, n.batch * n.rows * n.sums * columns_cut_a, choice.share_a),
+        ("b", b.reads, n.batch * n.sums * n.columns, choice.share_b),
+    )
+    for role, tensors, blocks, is_staged in matrices:
+        if is_staged:
+            nbytes = getattr(scheme.sizes(), role) * scheme.dtype.itemsize
+            if nbytes * blocks >= LEAST_BYTES:
+                yield Far(role, (), nbytes)
+        elif large := list(filter(is_worth_fetching, tensors)):
+            nbytes = ceil_div(sum(tensor.nbytes for tensor in large), blocks)
+            yield Far(role, tuple(map(arguments.access, large)), nbytes)
 
 
 def product_calls(
@@ -321,10 +375,8 @@ def product_calls(
     if splits > 1:
         made, parts = output.split(splits, scheme.result_type)
         after = sum_calls(output, parts, splits)
-    # Where blocks are plentiful, an item takes several in a row, so that it knows what comes next.
-    run = min(max(n.rows // costs.MANY_ITEMS, 1), _LONGEST_RUN) if n.columns == 1 else 1
-    ahead = _walked(choice, arguments, a, b, made.fragment)
-    kernel = ProductKernel(scheme, *operands, splits, run, arguments.sink(made, n.rows), ahead)
-    items = n.batch * splits * ceil_div(n.rows, run) * n.columns
+    far = tuple(_far(choice, arguments, a, b, made.fragment))
+    kernel = ProductKernel(scheme, *operands, splits, arguments.sink(made, n.rows), far)
+    items = n.batch * splits * n.rows * n.columns
     call = arguments.call(kernel, items, scheme.describe())
     return [*calls, replace(call, flops=scheme.flops(), losers=losers), *after]

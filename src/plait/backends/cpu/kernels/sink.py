@@ -17,7 +17,7 @@ from plait.backends.reducers import REDUCERS, RUN, Combine, Reducer
 from plait.backends.symbols import is_constant
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
 
-_LONG_FORMULA = 60  # In the units of `Formula.cost`.
+_LONG_FORMULA = 36  # In the units of `Formula.cost`.
 _AHEAD = 512  # Elements.
 
 Results: TypeAlias = Callable[[Site], Sequence[Val]]

@@ -11,6 +11,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from plait.backends.cpu.jit.builder import Builder
@@ -19,9 +20,8 @@ from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
-from plait.backends.cpu.kernels.boxes import LINE, Span, even_block, sweep
-from plait.backends.cpu.kernels.lookahead import Lookahead
-from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Scheme, Side, Sizes
+from plait.backends.cpu.kernels.boxes import LINE, Box, Span, even_block, sweep
+from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.transforms import (
     TAPS,
@@ -81,6 +81,10 @@ class Winograd(Scheme):
         return self.m + TAPS - 1
 
     @property
+    def points(self) -> int:
+        return self.n**2
+
+    @property
     def tiles(self) -> int:
         return math.prod(self.maps.grid(self.m))
 
@@ -128,17 +132,29 @@ class Winograd(Scheme):
             Span.block(at.column, self.columns, self.maps.outputs),
         )
 
-    def multiply(
-        self, k: Builder, at: At, a: Ptr, b: Ptr, c: Ptr, add: bool | Val, ahead: Lookahead
-    ) -> None:
+    def layout(self, at: At) -> core.BlockLayout:
         (rows, terms, columns), (row, term) = self.spans(at), self.a_strides()
         offsets, walks = range(0, self.rows * row, row), [core.Walk(terms, term, 1)]
         panel = self.depth * self.nr
-        block = core.BlockLayout(self.tile, rows, offsets, walks, columns, panel, self.width)
-        before_tile = ahead.spread(self.n**2 * block.tiles(self.nr))
-        with k.loop(self.n**2) as point:
-            a, b, c = (x + point * plane for x, plane in zip((a, b, c), self.planes(), strict=True))
-            core.multiply(k, block, a, b, c, add, before_tile)
+        return core.BlockLayout(self.tile, rows, offsets, walks, columns, panel, self.width)
+
+    @abstractmethod
+    def is_filter(self, role: Role) -> bool: ...
+
+    @contextmanager
+    def footprint(self, k: Builder, role: Role, at: At) -> Iterator[tuple[Box, None]]:
+        """A tile of the input stands for its last m rows and columns, which no earlier tile has."""
+        rows, terms, outputs = self.spans(at)
+        tiles, inputs = (rows, terms) if self.is_filter("b") else (terms, rows)
+        group, maps = Span(at.batch, 1), self.maps
+        if self.is_filter(role):
+            yield [group, Span(0, TAPS), Span(0, TAPS), inputs, outputs], None
+            return
+        shifts = [TAPS - 1 - n for n in maps.padding] if role == "a" else [0, 0]
+        with k.loop(tiles.count) as n:
+            image, *corner = unflatten(tiles.start + n, maps.grid(self.m))
+            sides = (Span(i * self.m + by, self.m) for i, by in zip(corner, shifts, strict=True))
+            yield [group, Span(image, 1), *sides, inputs if role == "a" else outputs], None
 
     def multiply_cycles(self) -> float:
         (rows, depth), n = self.extents(), self.blocks()
@@ -231,6 +247,9 @@ class Forward(Winograd):
     def extents(self) -> tuple[int, int]:
         return self.tiles, self.maps.inputs
 
+    def is_filter(self, role: Role) -> bool:
+        return role == "b"
+
     def a_strides(self) -> tuple[int, int]:
         return round_up(self.depth, LINE), 1
 
@@ -293,6 +312,9 @@ class FilterGradient(Winograd):
 
     def extents(self) -> tuple[int, int]:
         return self.maps.inputs, self.tiles
+
+    def is_filter(self, role: Role) -> bool:
+        return role == "c"
 
     def a_strides(self) -> tuple[int, int]:
         return 1, (ceil_div(self.rows, LINE) | 1) * LINE
