@@ -75,7 +75,10 @@ def norms() -> None:
             "their copy": partial(tout.copy_, tx),
         }
         passes = {
-            "forward": (partial(forward, x, scale, bias, out=out), partial(peer, tx, tscale, tbias)),
+            "forward": (
+                partial(forward, x, scale, bias, out=out),
+                partial(peer, tx, tscale, tbias),
+            ),
             "backward": (
                 partial(backward, x, dy, scale, out=(out, *gradients)),
                 partial(torch.autograd.grad, peer(*leaves), leaves, tdy, retain_graph=True),

@@ -18,19 +18,19 @@ from plait.core.dtypes import FLOAT32, INT32, INT64, DType
 # ln 2 in two parts. The first has few enough bits that its product with an exponent is exact.
 _LN2_FLOAT32 = (0.693359375, -2.1219444005469057e-4)
 _LN2_FLOAT64 = (0.6931471803691238, 1.9082149292705877e-10)
-# (c, reach, coefficients): the Chebyshev interpolant of (1 + 2z) exp(z**2) erfc(z) for z up to
-# the reach, as a polynomial in (z - c) / (z + c). Beyond the reach, erfc is 0 in that type.
-_ERFC_FLOAT32 = 2.0, 10.5, (
-    1.27697838, -0.0927639847, -0.166030462, 0.164055616, -0.0542132211, -0.0080638744,
-    0.00865847001, 0.00133004456, -0.00125541392, -0.000420062296,
+# (c, coefficients): the Chebyshev interpolant of (z + c) exp(z**2) erfc(z), as a polynomial in
+# (z - c) / (z + c), for z from 0 to where exp(-z**2) is denormal.
+_ERFCX_FLOAT32 = 2.75, (
+    1.06514155, -0.847797367, 0.52659867, -0.241949085, 0.070657956, -0.00465337356, -0.00583544441,
+    0.00165614967, 0.000693594723,
 )  # fmt: skip
-_ERFC_FLOAT64 = 4.0, 27.5, (
-    1.2329951186255526, -0.1396211168405626, 0.015379652102606335, 0.06809705425470826,
-    -0.10103906603558883, 0.09373283499780011, -0.06633036582719405, 0.03716751554495891,
-    -0.016197733896081708, 0.0050319699333652435, -0.000757774311953688, -0.00019925661348791846,
-    0.00015062572040252812, -2.4398824898573882e-05, -1.1232269801279568e-05,
-    5.707145040289054e-06, 3.103102566197293e-07, -8.189831956867985e-07, 5.845493461944841e-08,
-    1.018127501213623e-07, -9.297814102078909e-09, -8.85115922344989e-09,
+_ERFCX_FLOAT64 = 4.0, (
+    1.095995661000491, -0.976548729080882, 0.7732087022652442, -0.5408538313132394,
+    0.3308515878776192, -0.17401093723995348, 0.076381514917744, -0.026370053336886305,
+    0.006112055563426062, -0.0002809589270112512, -0.0004550521053500569, 0.00017681332864146685,
+    -3.6373597999430827e-06, -1.8863257336011165e-05, 4.699420157105295e-06, 1.4307246175426368e-06,
+    -8.527306827574537e-07, -8.61207549749801e-08, 1.2802297060425068e-07, 1.0210078303430181e-08,
+    -1.520699903686964e-08, -3.322453509951651e-09,
 )  # fmt: skip
 
 
@@ -91,13 +91,11 @@ def tanh(x: S) -> S:
     return (t / (t + 2.0)).with_sign_of(x)
 
 
-def erfc(x: S) -> S:
-    """1 - erf(x). Far in the tail, the relative error grows to x**2 units in the last place."""
-    centre, reach, coefficients = _ERFC_FLOAT32 if x.dtype == FLOAT32 else _ERFC_FLOAT64
-    z = (x.magnitude() > reach).where(reach, x.magnitude())
-    scaled = polynomial((z - centre) / (z + centre), coefficients) / z.fma(2.0, 1.0)
-    tail = scaled * exp(-(z * z))
-    return (x < 0.0).where(2.0 - tail, tail)
+def erfcx(z: S) -> S:
+    """exp(z**2) (1 - erf(z)) for z from 0 on. It is accurate wherever `decay(-z**2)` is not 0."""
+    centre, coefficients = _ERFCX_FLOAT32 if z.dtype == FLOAT32 else _ERFCX_FLOAT64
+    inverse = z.like(1.0) / (z + centre)
+    return polynomial(inverse.fma(-2 * centre, 1.0), coefficients) * inverse
 
 
 def log(x: S) -> S:
@@ -140,10 +138,11 @@ STEPS: dict[str, Callable[..., Any]] = {
     "fma": lambda x, factor, addend: x.fma(factor, addend),
     "sqrt": lambda x: x.sqrt(),
     "exp": exp,
+    "decay": decay,
     "expm1": expm1,
     "log": log,
     "tanh": tanh,
-    "erfc": erfc,
+    "erfcx": erfcx,
     "sin": waves.sin,
     "cos": waves.cos,
     "floor": lambda x: x.floor(),

@@ -64,7 +64,8 @@ _COSTS = {
     "expm1": 20,
     "log": 30,
     "tanh": 30,
-    "erfc": 50,
+    "decay": 14,
+    "erfcx": 18,
     "quotient": 100,
     "sin": 150,
     "cos": 150,
@@ -147,7 +148,8 @@ class Term:
     exp = _unary("exp")
     expm1 = _unary("expm1")
     tanh = _unary("tanh")
-    erfc = _unary("erfc")
+    decay = _unary("decay")  # e**x for x up to 0. Denormal results become 0.
+    erfcx = _unary("erfcx")  # e**(x**2) (1 - erf(x)) for x from 0 on, to be used with `decay`.
     log = _unary("log")
     sin = _unary("sin")
     cos = _unary("cos")

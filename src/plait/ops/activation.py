@@ -195,15 +195,18 @@ class Gated(Unary):
 
 
 class Gelu(Unary):
-    def _normal_cdf(self, x: Term) -> Term:
-        return (x * -math.sqrt(0.5)).erfc() * 0.5
+    def _normal(self, x: Term) -> tuple[Term, Term]:
+        """The normal distribution function, and e**(-x**2 / 2)."""
+        bell = (x * -0.5 * x).decay()
+        tail = (abs(x) * math.sqrt(0.5)).erfcx() * (bell * 0.5)
+        return where(x < 0, tail, 1 - tail), bell
 
     def formula(self, x: Term) -> Term:
-        return x * self._normal_cdf(x)
+        return x * self._normal(x)[0]
 
     def backward(self, dy: Term, x: Term) -> Term:
-        density = (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
-        return dy * x.fma(density, self._normal_cdf(x))
+        cdf, bell = self._normal(x)
+        return dy * (x * (1 / math.sqrt(2 * math.pi))).fma(bell, cdf)
 
 
 _SILU, _FAST_GELU = Gated("silu", 1.0), Gated("fast_gelu", 1.702)

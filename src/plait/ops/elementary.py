@@ -90,8 +90,9 @@ class Erf(Unary):
         wide = x.cast(FLOAT64)
         # Near 0 the subtraction cancels, and a short series takes over.
         series = wide * (wide * wide).fma((wide * wide).fma(1 / 10, -1 / 3), 1)
-        y = where(abs(wide) < 2.0**-8, series * (2 / math.sqrt(math.pi)), 1 - wide.erfc())
-        return y.cast(x.dtype)
+        far = 1 - abs(wide).erfcx() * (-wide * wide).decay()
+        far = where(wide < 0, -far, far)
+        return where(abs(wide) < 2.0**-8, series * (2 / math.sqrt(math.pi)), far).cast(x.dtype)
 
     def backward(self, dy: Term, x: Term) -> Term:
         return dy * (-(x * x)).exp() * (2 / math.sqrt(math.pi))
