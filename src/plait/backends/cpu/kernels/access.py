@@ -67,12 +67,15 @@ class Access:
         return dot([site.part, *site.index], strides), strides[1 + site.axis] * site.step
 
     def _pointer(self, k: Builder, site: Site, offset: Index) -> Ptr:
-        start = k.pointer(self.arg, in_memory(self.dtype))
-        if site.ahead and self.is_far and self.strides[site.axis] == 1:
-            soon = start + self._locate(k, site.moved(site.ahead))[0]
+        if site.ahead and self.is_far:
+            self.prefetch(k, site.moved(site.ahead))
+        return k.pointer(self.arg, in_memory(self.dtype)) + offset
+
+    def prefetch(self, k: Builder, site: Site, level: int = 1) -> None:
+        if self.strides[site.axis] == 1:
+            first = k.pointer(self.arg, in_memory(self.dtype)) + self._locate(k, site)[0]
             for line in range(0, site.lanes.width, CACHE_LINE // self.dtype.itemsize):
-                (soon + line).prefetch()
-        return start + offset
+                (first + line).prefetch(level)
 
     def load(self, k: Builder, site: Site) -> Val:
         offset, stride = self._locate(k, site)

@@ -24,6 +24,7 @@ from plait.backends.cpu.kernels.access import Access, Site, Source
 from plait.backends.cpu.kernels.boxes import Span, even_block, vectors
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.core import column_blocks
+from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.cpu.kernels.matrices import Cutout, Matrix
 from plait.backends.cpu.kernels.sink import folded
 from plait.backends.cpu.kernels.stream import sum_calls
@@ -38,8 +39,7 @@ from plait.ops.attention_passes import Attention, AttentionBackward, AttentionPa
 
 # The most queries in a block, and the fewest that still repay copying the keys for them.
 _MOST_QUERIES, _FEWEST_QUERIES = 256, 64
-# A panel of scores fills this much of the L1 cache. A backward pass has two, and more beside them.
-_FORWARD_SHARE, _BACKWARD_SHARE = 1 / 2, 1 / 4
+_L1_SHARE = 1 / 2  # What a panel of scores may fill.
 _MOST_KEYS = 256
 # With fewer heads than `_BUSY`, up to `_MOST_SPLITS` items share one head's backward pass.
 _BUSY, _MOST_SPLITS = 32, 8
@@ -58,6 +58,11 @@ class _Blocked:
     @property
     def query_blocks(self) -> int:
         return ceil_div(self.heads.queries, self.query_block)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether an item is a whole head, which fits in cache."""
+        return self.query_blocks == 1 and self.heads.keys <= _MOST_KEYS
 
     def queries(self, number: Index) -> Span:
         return Span.block(number, self.query_block, self.heads.queries)
@@ -82,6 +87,47 @@ class _Scorer:
         self.values = self.by_feature(kernel.key_block, self.heads.outputs)
         self.width, self.panel = self.q.lanes.width, Span(0, self.q.panel)
         self.words = [word.load(k, Site([0], 0, Lanes(self.width, 1))) for word in self.given.key]
+        self.ahead: Lookahead | None = None
+
+    def _listing(self, nbytes: int, blocks: int) -> Lookahead:
+        """A list that is prefetched while the scores of that many blocks of keys are made."""
+        sizes = Span(0, self.kernel.key_block), self.features, Span(0, self.kernel.query_block)
+        layout = self.scores.layout(self.keys.factor, self.q, sizes)
+        self.ahead = layout.lookahead(self.k, self.heads.dtype, nbytes, blocks)
+        return self.ahead
+
+    def fetch_next_head(self, head: Sequence[Index]) -> None:
+        """A short head prefetches its own results, and the inputs of the next item."""
+        heads, kernel, given = self.heads, self.kernel, self.given
+        if not kernel.is_short:
+            return
+        q, k = (heads.queries, heads.features), (heads.keys, heads.features)
+        y, v = (heads.queries, heads.outputs), (heads.keys, heads.outputs)
+        inputs = zip((given.q, given.k, given.v, given.dy), (q, k, v, y), strict=True)
+        results = zip(kernel.stores, (q, k, v) if given.dy else (y,), strict=False)
+        coming = unflatten(self.k.next_item, heads.batch)
+        matrices = [(store, head, shape) for store, shape in results]
+        matrices += [(read, coming, shape) for x, shape in inputs if x for read in x.reads]
+        nbytes = sum(x.dtype.itemsize * math.prod(shape) for x, _, shape in matrices)
+        ahead = self._listing(nbytes, heads.keys // kernel.key_block)
+        for tensor, index, shape in matrices:
+            ahead.add_box(tensor, [*(Span(i, 1) for i in index), *(Span(0, n) for n in shape)])
+        ahead.close()
+
+    def fetch_next_keys(self, *sums: Matrix) -> None:
+        """A long head prefetches its next block of keys and values, and its rows of the `sums`."""
+        heads, keys, size = self.heads, self.span, self.kernel.key_block
+        if self.kernel.is_short:
+            return
+        row = heads.features + heads.outputs + sum(total.stride for total in sums)
+        ahead = self._listing(row * size * heads.dtype.itemsize, 1)
+        for total in sums:
+            ahead.add(total.moved(keys.start, 0).start, keys.count * total.stride)
+        box = [*(Span(i, 1) for i in self.head), Span((keys.start + size) % heads.keys, size)]
+        for source, columns in (self.given.k, self.features), (self.given.v, self.outputs):
+            for tensor in source.reads:
+                ahead.add_box(tensor, [*box, columns])
+        ahead.close()
 
     def by_query(self, rows: int) -> Matrix:
         """A matrix with a column for each query of a block."""
@@ -113,7 +159,7 @@ class _Scorer:
         with self.k.loop(self.queries.count, self.q.panel) as first:
             sizes, has_mask = (self.span, self.features, self.panel), self.heads.scoring.has_mask
             scores, q = self.scores.moved(0, first), self.q.moved(0, first)
-            scores.multiply(self.keys.factor, q, sizes, adds=has_mask)
+            scores.multiply(self.keys.factor, q, sizes, adds=has_mask, ahead=self.ahead)
             yield first, [first + n for n in range(0, self.q.panel, self.width)]
 
     def score(self, row: Index, column: Index) -> Val:
@@ -147,12 +193,14 @@ class AttentionKernel(_Blocked):
         *head, number = unflatten(k.item, [*self.heads.batch, self.query_blocks])
         at = _Scorer(k, self)
         sums, highest, totals = at.by_query(self.heads.outputs), at.by_query(1), at.by_query(1)
+        at.fetch_next_head(head)
         at.take_queries(head, self.queries(number))
         sums.clear(self.heads.outputs)
         highest.clear(1, -math.inf)
         totals.clear(1)
         with k.loop(self.key_blocks_for(at.queries)) as block:
             at.take_keys(self.keys(block))
+            at.fetch_next_keys()
             with at.panels() as (first, columns):
                 factors = self._weigh(at, columns, highest, totals)
                 with k.when(block > 0), k.loop(self.heads.outputs) as row:
@@ -238,6 +286,7 @@ class AttentionBackwardKernel(_Blocked):
         sizes, dq = (heads.features, heads.outputs), at.by_query(heads.features)
         q, dy = (at.by_feature(self.query_block, size) for size in sizes)
         dk, dv = (at.by_feature(heads.keys, size) for size in sizes)
+        at.fetch_next_head(head)
         dk.clear(heads.keys)
         dv.clear(heads.keys)
         assert self.given.dy is not None
@@ -248,6 +297,7 @@ class AttentionBackwardKernel(_Blocked):
             dq.clear(heads.features)
             with k.loop(self.key_blocks_for(queries)) as block:
                 at.take_keys(keys := self.keys(block))
+                at.fetch_next_keys(dk, dv)
                 with at.panels() as (first, _):
                     slopes, shape = at.slopes.moved(0, first), (at.features, keys, at.panel)
                     dq.moved(0, first).multiply(at.keys.turned_factor, slopes, shape, adds=True)
@@ -301,8 +351,7 @@ def _blocks(heads: Heads, target: Target, *, is_forward: bool) -> tuple[int, int
         most //= 2
     tile, _ = column_blocks(target, heads.dtype, min(heads.queries, most))
     panel = tile.nv * target.lanes(heads.dtype)
-    room = target.l1_bytes * (_FORWARD_SHARE if is_forward else _BACKWARD_SHARE)
-    keys = min(int(room) // (panel * heads.dtype.itemsize), _MOST_KEYS)
+    keys = min(int(target.l1_bytes * _L1_SHARE) // (panel * heads.dtype.itemsize), _MOST_KEYS)
     return even_block(heads.queries, most, panel), even_block(heads.keys, keys, tile.mr)
 
 

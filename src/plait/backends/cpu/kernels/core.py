@@ -116,8 +116,8 @@ def _joined(walks: Sequence[Walk]) -> list[Walk]:
 
 
 def _steps_per_turn(inner: Span) -> int:
-    is_short = isinstance(inner.count, int) and inner.count <= _UNROLL_WHOLE
-    return max(inner.counts or ()) if is_short else _UNROLL
+    count = inner.count
+    return count if isinstance(count, int) and 0 < count <= _UNROLL_WHOLE else _UNROLL
 
 
 def _tile(

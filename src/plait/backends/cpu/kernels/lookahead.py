@@ -63,7 +63,7 @@ class Lookahead:
         run: Index = 1
         while axes and isinstance(run, int) and moves[axes[-1]] == run:
             run *= box[axes.pop()].count
-        if is_constant(run, 1):
+        if is_constant(run, 1) or access.is_positions:
             return
         first = self._k.pointer(access.arg, in_memory(access.dtype)) + part * apart
         first += dot([span.start for span in box], strides)

@@ -19,6 +19,7 @@ from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core
 from plait.backends.cpu.kernels.access import Access, Site, Source
 from plait.backends.cpu.kernels.boxes import Span, vectors
+from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.symbols import minimum
 from plait.core.dtypes import DType
 from plait.core.layout import ceil_div
@@ -108,13 +109,24 @@ class Matrix:
         with self.k.loop(rows * self.stride, self.lanes.width) as n:
             self[0, n] = self.k.const(value, self.start.dtype, self.lanes.width)
 
-    def multiply(self, a: Factor, b: Matrix, sizes: Sequence[Span], *, adds: bool) -> None:
-        """Sets it to a b, or adds that. `sizes` are the rows, a sum's terms and the columns."""
+    def layout(self, a: Factor, b: Matrix, sizes: Sequence[Span]) -> core.BlockLayout:
+        """For making it as a b. `sizes` are the rows, a sum's terms and the columns."""
         rows, terms, columns = sizes
         offsets = [n * a.row_step for n in range(max(rows.counts or ()))]
         walk = core.Walk(terms, a.column_step, b.stride // self.panel)
-        block = core.BlockLayout(self.tile, rows, offsets, [walk], columns, self.panel, self.stride)
-        core.multiply(self.k, block, a.start, b.start, self.start, adds)
+        return core.BlockLayout(self.tile, rows, offsets, [walk], columns, self.panel, self.stride)
+
+    def multiply(
+        self,
+        a: Factor,
+        b: Matrix,
+        sizes: Sequence[Span],
+        *,
+        adds: bool,
+        ahead: Lookahead | None = None,
+    ) -> None:
+        """Sets it to a b, or adds that."""
+        core.multiply(self.k, self.layout(a, b, sizes), a.start, b.start, self.start, adds, ahead)
 
     def _each_vector(
         self, rows: Span, columns: Span, visit: Callable[[Index, Index, Lanes], None]
