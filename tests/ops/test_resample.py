@@ -26,6 +26,8 @@ KINDS = {
     "nearest": ("resize", {}, F.interpolate),
     "bilinear": ("resize", {"mode": "bilinear"}, F.interpolate),
     "corners": ("resize", {"mode": "bilinear", "align_corners": True}, F.interpolate),
+    "bicubic": ("resize", {"mode": "bicubic"}, F.interpolate),
+    "bicubic corners": ("resize", {"mode": "bicubic", "align_corners": True}, F.interpolate),
     "area": ("adaptive_avg_pool", {}, F.adaptive_avg_pool2d),
     "max": ("adaptive_max_pool", {}, F.adaptive_max_pool2d),
 }

@@ -17,6 +17,7 @@ from tests.support import (
     normal,
     run,
     seeds,
+    with_gradients,
 )
 
 ALGORITHMS = "accurate", "fast", "log"
@@ -48,6 +49,15 @@ def test_pytorch_and_finite_differences_agree(mode, algorithm):
     check_gradients(lambda x: ops.softmax(x, mode=mode, algorithm=algorithm), x)
 
 
+@pytest.mark.parametrize("axis", [0, -1, (0, 2)])
+def test_any_axis(axis):
+    x, dy = normal(0, (3, 5, 37), (3, 5, 37))
+    axes = tuple(np.atleast_1d(axis) % 3)
+    y, dx = run(with_gradients(lambda x: ops.softmax(x, axis=axis)), x, dy)
+    assert_close(y, operators.softmax(x, axes, False))
+    assert_close(dx, operators.softmax_backward(y, dy, axes, False))
+
+
 def test_only_the_fast_algorithm_overflows():
     x = np.array([[1000, 1000, -np.inf]], np.float32)
     assert ops.softmax(x).tolist() == [[0.5, 0.5, 0]]
@@ -59,3 +69,5 @@ def test_bad_arguments_are_refused():
         ops.softmax(normal(0, 3))
     with pytest.raises(plait.InvalidArgument, match="mode is 'row'"):
         ops.softmax(normal(0, (2, 3)), mode="row")
+    with pytest.raises(plait.InvalidArgument, match="either an axis or mode"):
+        ops.softmax(normal(0, (2, 3)), axis=1, mode="instance")

@@ -6,6 +6,7 @@ or None if it does not suit that value.
 
 import math
 import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -160,7 +161,7 @@ def _pool(d, x):
 
 
 def _resample(d, x):
-    size, mode = (d.pick(1, 3, 8), d.pick(2, 7)), d.pick("nearest", "bilinear", "area")
+    size, mode = (d.pick(1, 3, 8), d.pick(2, 7)), d.pick("nearest", "bilinear", "bicubic", "area")
     if mode == "area":
         return lambda x: ops.adaptive_avg_pool(x, size), torch.nn.AdaptiveAvgPool2d(size), x
     return lambda x: ops.resize(x, size, mode=mode), torch.nn.Upsample(size, mode=mode), x
@@ -190,6 +191,65 @@ def _normalise(d, x):
         _batch_norm,
         *(x, d.given(x.shape[1]), d.given(x.shape[1])),
     )
+
+
+def _sample_norm(d, x):
+    axis, kind = d.pick(1, 3, 3, 2), d.pick("layer", "layer", "rms", "group", "softmax")
+    if kind == "softmax":
+        return lambda x: ops.softmax(x, axis=axis), lambda x: x.softmax(axis), x
+    if kind == "group":
+        groups = math.gcd(x.shape[1], d.pick(1, 4, 24))
+
+        def by_group(x, scale, bias):
+            rows = functional.layer_norm(y := x.reshape(len(x), groups, -1), y.shape[2:], eps=0.1)
+            return rows.reshape(x.shape) * scale[:, None, None] + bias[:, None, None]
+
+        inputs = x, d.given(x.shape[1]), d.given(x.shape[1])
+        return partial(ops.group_norm, groups=groups, eps=0.1), by_group, *inputs
+    parameters = [d.given(x.shape[axis]) for _ in range(2 if kind == "layer" else 1)]
+
+    def by_row(x, *own):
+        norm = getattr(functional, f"{kind}_norm")
+        return norm(x.movedim(axis, -1), own[0].shape, *own, eps=0.1).movedim(-1, axis)
+
+    return partial(getattr(ops, f"{kind}_norm"), axis=axis, eps=0.1), by_row, x, *parameters
+
+
+def _attention(d, x):
+    k = d.earlier(lambda y: y.shape[:2] == x.shape[:2] and y.shape[3] == x.shape[3])
+    v = d.earlier(lambda y: y.shape[:3] == k.shape[:3])
+    mask = [d.given(d.pick(1, x.shape[2]), k.shape[2]) for _ in range(d.pick(0, 1))]
+    causal = not mask and d.pick(False, True)
+    theirs = partial(functional.scaled_dot_product_attention, scale=0.1, is_causal=causal)
+    return partial(ops.attention, scale=0.1, causal=causal), theirs, x, k, v, *mask
+
+
+def _mlp(d, x):
+    """Its activation is computed again in the backward pass."""
+    name, size, width = d.pick("gelu", "silu"), x.shape[-1], d.pick(5, 16)
+
+    def written_in(library):
+        return lambda x, a, b: library.linear(getattr(library, name)(library.linear(x, a)), b)
+
+    weights = d.given(width, size, scale=size**-0.5), d.given(size, width, scale=width**-0.5)
+    return written_in(ops), written_in(functional), x, *weights
+
+
+def _reorder(d, x):
+    axis, kind = d.pick(0, 1, 2, 3), d.pick("take", "gather", "scatter", "cumsum", "roll", "where")
+    places = np.array(d.random.choices(range(x.shape[axis]), k=x.numel())).reshape(x.shape)
+    few, same = places.ravel()[:3], torch.tensor(places)
+    return *{
+        "take": (lambda x: x.take(few, axis), lambda x: x.index_select(axis, torch.tensor(few))),
+        "gather": (lambda x: ops.gather(x, places, axis=axis), lambda x: x.gather(axis, same)),
+        "scatter": (
+            lambda x: ops.scatter_add(x, places, x * 0.5, axis=axis),
+            lambda x: x.scatter_add(axis, same, x * 0.5),
+        ),
+        "cumsum": (lambda x: x.cumsum(axis) * 0.3,) * 2,
+        "roll": (lambda x: ops.roll(x, 2, axis=axis), lambda x: x.roll(2, axis)),
+        "where": (lambda x: ops.where(places > 0, x, -x), lambda x: x.where(same > 0, -x)),
+    }[kind], x
 
 
 def _reduce(d, x):
@@ -247,6 +307,7 @@ def _assemble(d, x):
 _MOVES = [
     *[_activation, _binary, _conv, _view, _assemble] * 2,
     *(_conv_transpose, _product, _pool, _resample, _normalise, _reduce),
+    *(_sample_norm, _sample_norm, _attention, _mlp, _reorder),
 ]
 
 

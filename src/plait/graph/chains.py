@@ -153,9 +153,10 @@ def _longest(tasks: Sequence[FusedTask], on_a_gpu: bool) -> tuple[int, int, int]
         is_last = count > 1 and crosses(task, outer, inner)
         if task.reduction and not is_last:
             leading, trailing = _ends(task, reduced=False)
-            if leading == math.prod(task.epilogue.shape):
+            if leading < math.prod(task.epilogue.shape):
+                outer, inner = math.gcd(outer, leading), math.gcd(inner, trailing)
+            elif count == 1:  # It reduces axes of length 1, which suits any slabs but finds none.
                 break
-            outer, inner = math.gcd(outer, leading), math.gcd(inner, trailing)
         if not (
             _is_balanced(tasks[:count], outer, inner, on_a_gpu)
             and _are_independent(tasks[:count], outer, inner)

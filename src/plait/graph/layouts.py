@@ -225,7 +225,9 @@ class _Chooser:
             return op.output_order(order_of(self.tensors[node.inputs[0]].strides), wanted)
         streamed = [self.tensors[v] for v in node.inputs if self.tensors[v].is_streamed]
         if isinstance(op, Elementwise):
-            return order_of(streamed[0].strides) if streamed else channels_last(result.ndim)
+            wishes = (self._wishes[value] for value in node.outputs if value in self._wishes)
+            like = streamed[0].strides if streamed else next(wishes, None)
+            return channels_last(result.ndim) if like is None else order_of(like)
         if isinstance(op, Reduce) and streamed:
             kept = other_axes(node.inputs[0].ndim, op.axes)
             return order_of(tuple(streamed[0].strides[axis] for axis in kept))

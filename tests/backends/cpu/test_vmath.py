@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -33,3 +35,16 @@ def test_special_values(target, dtype):
     x = np.array([np.nan, np.inf, -np.inf, 0, -1, 1], dtype)
     expected = [np.nan, np.inf, np.nan, -np.inf, np.nan, 0]
     np.testing.assert_array_equal(run(lambda x: mapped(log, x), x), expected)
+
+
+def tail(z):
+    return z.erfcx() * (-z * z).decay()
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [(np.float32, 9), (np.float64, 26)])
+def test_the_tail_of_erfc_keeps_its_relative_accuracy(dtype, reach):
+    """The square of a multiple of 1/256 is exact."""
+    z = np.arange(256 * reach) / 256
+    exact = np.array([math.erfc(one) for one in z])
+    error = np.abs(run(lambda z: mapped(tail, z), z.astype(dtype)) / exact - 1)
+    assert error.max() <= 6 * np.finfo(dtype).eps

@@ -78,6 +78,7 @@ def test_no_kernel_of_resnet50_spills_registers_on_sm_90(images):
     ("chip", "precision", "names"),
     [
         ("sm_90", "float32", SIX),
+        ("sm_90", "bfloat16", ["convnext_tiny", "vit_small"]),
         ("sm_89", "float16", ["resnet9"]),
         ("gfx942", "bfloat16", ["resnet9", "alexnet"]),
     ],
@@ -122,9 +123,39 @@ def families(chip):
     for family in "depthwise", "merge", "windows", "channel windows", "elementwise":
         assert f": {family}" in plan.explain()
     check(planned(lambda x: ops.reduce(x, "product", axes=1), (3, 40), dtype="float64"), chip)
+    rows = planned(lambda x: ops.attention(x, x, ops.layer_norm(x)), (2, 64, 16), dtype="bfloat16")
+    assert "bf16" in check(rows, chip)
     huge = plait.plan(lambda x: ops.relu(x)[::2], plait.spec((2**16, 2**16)), device="cuda")
     assert "tl.int64" in huge.executable.program.launches[0].kernel.source
     check(huge, chip)
+
+
+def transformer_parts(chip, dtype):
+    pretend(chip)
+
+    def block(x, mask, table, indices):
+        x = ops.layer_norm(x + ops.embedding(indices, table)).cumsum(1)
+        y = ops.attention(x, x, x, mask, causal=True, keep=0.9, seed=1)
+        return ops.top_k(ops.group_norm(ops.sin(y), groups=4), 2)[0]
+
+    def passes(indices, *floats):
+        y, pullback = plait.vjp(lambda *own: block(*own, indices), *floats)
+        return y, *pullback(y)
+
+    floats = [plait.spec(shape, dtype) for shape in ((2, 200, 64), (200, 200), (50, 64))]
+    plan = plait.plan(passes, plait.spec((2, 200), "int64"), *floats, device="cuda")
+    instructions = check(plan, chip)
+    assert ("bf16" in instructions) == (dtype == "bfloat16")
+    assert "chain of" in plan.explain()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("chip", "dtype"),
+    [("sm_90", "bfloat16"), ("sm_89", "float32"), ("sm_80", "float64"), ("gfx942", "bfloat16")],
+)
+def test_attention_norms_and_lookups_compile(chip, dtype):
+    in_a_new_process(transformer_parts, chip, dtype)
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
