@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from plait.core.errors import InvalidArgument
 from plait.core.extras import require
 from plait.core.files import as_path, write_result
@@ -38,15 +40,18 @@ def save(
     path: str | PathLike[str],
     shape: Sequence[Any],
     *,
+    dtype: DTypeLike | Sequence[DTypeLike] = "float32",
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
 ) -> None:
     """Writes a float32 model's inference, for any batch size.
 
-    `shape` is the shape of one sample, or a tuple of shapes for several inputs. With
-    `preprocessing`, the file takes plain pixels and standardises them itself.
+    `shape` is the shape of one sample, or a tuple of shapes for several inputs. `dtype` is the
+    type of all inputs, or of each. With `preprocessing`, the file takes plain pixels and
+    standardises them itself.
     """
     require("onnx", "onnx")
     from plait.onnx.writing.model import serialized
 
-    write_result(as_path("onnx.save", path), serialized(model, shape, classes, preprocessing, {}))
+    target = as_path("onnx.save", path)
+    write_result(target, serialized(model, shape, classes, preprocessing, {}, dtype))

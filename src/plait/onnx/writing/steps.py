@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait.core.dtypes import FLOAT32
 from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.interrupts import contained
-from plait.core.layout import Shape
 from plait.graph import tree
 from plait.graph.nodes import Op, Recipe, Type, Value
 from plait.graph.trace import Trace, tracing
@@ -22,6 +20,9 @@ BATCHES = 1009, 1013
 
 
 class Operation(NamedTuple):
+    """`label` names the public operator that the step is, or is a part of."""
+
+    label: str
     op: Any
     inputs: Sequence[Value]
     keywords: Mapping[str, Value]
@@ -38,16 +39,17 @@ class _Recording(Trace):
 
     def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         outputs = super().add(op, inputs)
-        self.steps.append(Operation(op, inputs, {}, outputs))
+        self.steps.append(Operation(self.label or op.name, op, inputs, {}, outputs))
         return outputs
 
     def follow(
         self, recipe: Recipe, inputs: Sequence[Value], keywords: Mapping[str, Value]
     ) -> list[Value]:
         start = len(self.steps)
-        outputs = super().follow(recipe, inputs, keywords)
+        with self.setting(label=self.label or recipe.name):
+            outputs = super().follow(recipe, inputs, keywords)
         if recipe.name in self._whole:
-            self.steps[start:] = [Operation(recipe, inputs, keywords, outputs)]
+            self.steps[start:] = [Operation(recipe.name, recipe, inputs, keywords, outputs)]
         return outputs
 
 
@@ -60,11 +62,13 @@ class TracedModel(NamedTuple):
 
 @contained
 def _traced(
-    function: Callable[..., Any], shapes: Sequence[Shape], whole: Collection[str]
+    function: Callable[..., Any], batch: int, samples: Sequence[Type], whole: Collection[str]
 ) -> TracedModel:
     recording = _Recording(whole)
     with tracing(recording):
-        results = function(*(recording.input(Type(shape, FLOAT32)) for shape in shapes))
+        results = function(
+            *(recording.input(Type((batch, *shape), dtype)) for shape, dtype in samples)
+        )
         outputs = [recording.value_of(y, "the model's output") for y in tree.leaves(results)]
     needed, kept = set(outputs), []
     for step in reversed(recording.steps):
@@ -80,12 +84,12 @@ def depends_on_the_batch(what: str) -> Unsupported:
 
 
 def twins(
-    function: Callable[..., Any], samples: Sequence[Shape], whole: Collection[str]
+    function: Callable[..., Any], samples: Sequence[Type], whole: Collection[str]
 ) -> tuple[TracedModel, TracedModel]:
     # If the model fails at every batch size, the error should show shapes with a batch of 1.
-    _traced(function, [(1, *shape) for shape in samples], whole)
+    _traced(function, 1, samples, whole)
     try:
-        one, other = (_traced(function, [(n, *s) for s in samples], whole) for n in BATCHES)
+        one, other = (_traced(function, n, samples, whole) for n in BATCHES)
     except InvalidArgument as error:
         raise depends_on_the_batch("whether the model fits together") from error
     if [step.op.name for step in one.steps] != [step.op.name for step in other.steps]:
