@@ -11,19 +11,15 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import plait
+from plait.graph import tree
+from plait.onnx.reading.operators import READERS
+from plait.onnx.reading.program import FIRST_OPSET
 from tests.onnx.peer import run_in_onnxruntime
 from tests.support import assert_close
 
-OPERATORS = """
-    Conv ConvTranspose MaxPool AveragePool GlobalMaxPool GlobalAveragePool BatchNormalization LRN
-    Dropout Relu LeakyRelu PRelu Elu Sigmoid Tanh Gelu Clip HardSwish HardSigmoid Softmax
-    LogSoftmax Gemm MatMul Add Sub Mul Div Pow Neg Abs Sqrt Exp Log Erf Reciprocal Sum Mean Min Max
-    ReduceMean ReduceSum Concat Split Slice Pad Resize Upsample Flatten Reshape Transpose Squeeze
-    Unsqueeze Identity Shape Expand Gather DepthToSpace
-""".split()  # noqa: SIM905
-FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16
-# Cubic resizing is not supported, and these dropout results are one generator's random numbers.
-LEFT_OUT = re.compile(r".*cubic.*|test_training_dropout(_default)?(_mask)?")
+TYPES = "BOOL FLOAT DOUBLE FLOAT16 BFLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
+# These dropout results are one generator's random numbers, and these powers are of integers.
+LEFT_OUT = re.compile(r"test_training_dropout(_default)?(_mask)?|test_pow_types_int.._.*")
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 
@@ -38,33 +34,43 @@ def node_cases():
         for case in every
         if case.model
         and len(case.model.graph.node) == 1
-        and case.model.graph.input
-        and case.model.graph.input[0].type.tensor_type.elem_type in FLOATS
-        and case.model.opset_import[0].version >= 9
+        and all(
+            TensorProto.DataType.Name(value.type.tensor_type.elem_type) in TYPES.split()
+            for value in (*case.model.graph.input, *case.model.graph.output)
+        )
         and not LEFT_OUT.fullmatch(case.name)
     ]
+
+
+def as_array(x):
+    return numpy_helper.to_array(x) if isinstance(x, TensorProto) else x
 
 
 def check_cases(operator, folder, chosen):
     cases = [case for case in node_cases() if case.model.graph.node[0].op_type == operator]
     assert cases
     for case in cases[chosen]:
+        opset = case.model.opset_import[0]
+        opset.version = max(opset.version, FIRST_OPSET)  # Not has been the same since opset 1.
         onnx.save(case.model, folder / "node.onnx")
         model = plait.onnx.load(folder / "node.onnx")
         for inputs, expected in case.data_sets:
-            found = model(*inputs)
-            for ours, theirs in zip(found if len(expected) > 1 else [found], expected, strict=True):
+            found = tree.leaves(model(*map(as_array, inputs)))
+            for ours, theirs in zip(found, map(as_array, expected), strict=True):
                 assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), case.name
-                np.testing.assert_allclose(ours, theirs, case.rtol, case.atol, err_msg=case.name)
+                rtol = case.rtol
+                if ours.dtype.name == "bfloat16":  # As in ONNX's own runner.
+                    ours, theirs, rtol = ours.astype("f4"), theirs.astype("f4"), 2**-6
+                np.testing.assert_allclose(ours, theirs, rtol, case.atol, err_msg=case.name)
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", READERS)
 def test_some_node_cases(operator, tmp_path):
-    check_cases(operator, tmp_path, slice(None, None, 3))
+    check_cases(operator, tmp_path, slice(0, 21, 3))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", READERS)
 def test_all_node_cases(operator, tmp_path):
     check_cases(operator, tmp_path, slice(None))
 

@@ -8,6 +8,7 @@ from onnx import parser
 
 import plait
 from plait import optim
+from tests.onnx.files import node, saved
 from tests.onnx.peer import run_in_onnxruntime
 from tests.support import assert_close, normal, python
 
@@ -86,7 +87,13 @@ def test_dropout_drops_in_training_alone(tmp_path):
 @pytest.mark.parametrize(
     ("opset", "body"),
     [
+        (7, 'y = Upsample<scales=[1.0,1.0,2.0,1.5], mode="linear">(x)'),
+        (7, "a, i = TopK<k=2, axis=2>(x) b = Cast<to=1>(i) y = Add(a, b)"),
+        (7, "a = Unsqueeze<axes=[0,3]>(x) b = Dropout(a) y = Squeeze<axes=[3,0]>(b)"),
+        (7, "y = Pad<pads=[0,0,1,2,0,0,2,0], value=1.5>(x)"),
+        (8, "a = ReduceL2<axes=[1]>(x) b = Greater(x, a) c = Not(b) y = Cast<to=1>(c)"),
         (9, "y = Softmax<axis=2>(x)"),
+        (11, "y = LogSoftmax(x)"),
         (9, "y = Slice<starts=[1], ends=[-1], axes=[3]>(x)"),
         (9, 'y = Pad<pads=[0,0,1,2,0,0,2,0], mode="edge">(x)'),
         (9, "y = Clip<min=-0.5, max=0.25>(x)"),
@@ -106,18 +113,74 @@ def test_older_and_rarer_forms_match_onnxruntime(opset, body, tmp_path):
 @pytest.mark.parametrize(
     ("opset", "body", "message"),
     [
-        (17, "a = Sin(x) y = Softplus(a)", "support the operator Sin, the operator Softplus"),
-        (17, "y = Floor(x)", "the operator Floor on data"),
+        (17, "a = Tan(x) y = Softplus(a)", "support the operator Tan, the operator Softplus"),
+        (17, "y = Size(x)", "the operator Size on data"),
         (17, "y = com.example.Relu(x)", "the operator com.example.Relu"),
         (17, "y = Relu<steep=1>(x)", "the attribute steep of Relu"),
-        (17, 's = Shape(x) y = Resize<mode="cubic">(x, , , s)', "mode='cubic' in Resize"),
+        (17, 's = Shape(x) y = Resize<mode="area">(x, , , s)', "mode='area' in Resize"),
         (17, "s = Relu(x) y = Reshape(x, s)", "input 1 of Reshape that is computed from data"),
-        (8, "y = Relu(x)", "its opset is 8"),
+        (6, "y = Relu(x)", "its opset is 6"),
     ],
 )
 def test_what_is_not_supported_is_named(opset, body, message, tmp_path):
     with pytest.raises(plait.Unsupported, match=rf"m\.onnx: .*{message}"):
         plait.onnx.load(written(tmp_path, body, opset))
+
+
+def test_batch_norm_for_each_element_of_a_sample(tmp_path):
+    x, arrays = normal(0, (5, 2, 3)), normal(1, *[(2, 3)] * 4)
+    stored = dict(zip("sbmv", np.abs(arrays), strict=True))
+    nodes = [node("BatchNormalization", "x s b m v", "y", spatial=0, momentum=0.0)]
+    model = plait.onnx.load(path := saved(tmp_path, nodes, ("N", 2, 3), stored, opset=7))
+    assert_close(model(x), run_in_onnxruntime(path, x)[0])
+    plait.Network(model).forward(x)
+    assert_close(model.state_dict()["v"], x.var(0, ddof=1))
+
+
+def test_group_norm_has_a_scale_for_each_group_in_opset_18(tmp_path):
+    x, scale, bias = normal(0, (3, 4, 5), (2,), (2,))
+    nodes = [node("GroupNormalization", "x s b", "y", num_groups=2)]
+    model = plait.onnx.load(saved(tmp_path, nodes, x.shape, {"s": scale, "b": bias}, opset=18))
+    per_channel = torch.tensor(np.repeat([scale, bias], 2, 1))
+    assert_close(model(x), torch.group_norm(torch.tensor(x), 2, *per_channel))
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements", "ScatterElements"])
+def test_a_bad_index_is_named(operator, tmp_path):
+    others = ", x" * operator.startswith("Scatter")
+    x, bad = normal(0, (2, 3)), np.array([[0, -3, 2], [1, -4, 0]])
+    message = rf"node 'y' \({operator}\): .*indices\[1, 1\] is -4; .* from -3 to 2"
+    body = f"y = {operator}<axis=1>(x, i{others})"
+    signature = "(float[2,3] x, int64[2,3] i) => (float[] y)"
+    with pytest.raises(plait.InvalidArgument, match=message):
+        plait.onnx.load(written(tmp_path, body, 17, signature))(x, bad)
+    body = f"i = Constant<value=int64[2,3]{{0,-3,2,1,-4,0}}>() {body}"
+    with pytest.raises(plait.InvalidArgument, match=message):
+        plait.onnx.load(written(tmp_path, body, 17, "(float[2,3] x) => (float[] y)"))(x)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+def test_scatters_reach_a_corner_and_pass_gradients(reduction, tmp_path):
+    x, updates, dy = normal(0, (2, 5, 3), (1, 2, 2), (2, 5, 3))
+    indices = np.array([[[4, 0], [-2 if reduction == "none" else -1, 1]]])
+    nodes = [node("ScatterElements", "x i u", "y", axis=1, reduction=reduction)]
+    model = plait.onnx.load(saved(tmp_path, nodes, {"x": x.shape, "u": (1, 2, 2)}, {"i": indices}))
+    a, b = (torch.tensor(own, requires_grad=True) for own in (x, updates))
+    given = 1, torch.tensor(indices % 5), b
+    kind = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}.get(reduction)
+    expected = a.scatter_reduce(*given, kind) if kind else a.scatter(*given)
+    expected.backward(torch.tensor(dy))
+    y, pullback = plait.vjp(model, x, updates)
+    for ours, theirs in zip((y, *pullback(dy)), (expected, a.grad, b.grad), strict=True):
+        assert_close(ours, theirs.detach())
+
+
+def test_masks_and_thresholds_are_not_trained(tmp_path):
+    nodes = [node("Less", "x t", "c"), node("Where", "c w x", "a"), node("Add", "a m", "y")]
+    stored = {"t": [1, 2], "w": [3, 4], "m": [0, -np.inf]}
+    path = saved(tmp_path, nodes, ("N", 2), {name: np.float32(x) for name, x in stored.items()})
+    assert list(plait.onnx.load(path).parameters()) == ["w"]
 
 
 def test_damaged_files_are_named(tmp_path):

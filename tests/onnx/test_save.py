@@ -101,14 +101,32 @@ def test_each_family_of_layers(family, tmp_path):
     check(LAYERS[family](), tmp_path / "m.onnx", (4, 6, 7))
 
 
-def test_what_only_goes_one_way(tmp_path):
+def test_a_threshold_and_other_reductions(tmp_path):
     kinds = "l1", "l2", "product", "nonzero_product"
     reductions = (nn.Sequential(nn.ReLU(), nn.Reduce(kind, axes=1)) for kind in kinds)
-    model = disturbed(nn.Parallel(nn.Threshold(3), *reductions))
-    plait.onnx.save(model, tmp_path / "m.onnx", (3, 5))
-    x = normal(0, (4, 3, 5))
-    for theirs, ours in zip(run_in_onnxruntime(tmp_path / "m.onnx", x), model(x), strict=True):
-        assert_close(theirs, ours)
+    check(nn.Parallel(nn.Threshold(3), *reductions), tmp_path / "m.onnx", (3, 5))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        self.table, self.first = nn.Embedding(9, 8, padding_index=0), nn.RMSNorm(8)
+        self.attend = nn.MultiheadAttention(8, 2, keep=0.5)
+        self.skip, self.last = nn.StochasticDepth(keep=0.5), nn.LayerNorm(8)
+
+    def forward(self, words, is_real):
+        x = self.table(words)
+        return self.last(x + self.skip(self.attend(self.first(x), mask=is_real[:, None, None])))
+
+
+def test_inputs_of_other_types(tmp_path):
+    model, path = disturbed(Encoder()), tmp_path / "m.onnx"
+    plait.onnx.save(model, path, [(5,), (5,)], dtype=["int32", "bool"])
+    words = np.arange(15, dtype=np.int32).reshape(3, 5) % 9
+    inputs = words, np.arange(5) < np.array([[5], [0], [2]])
+    assert_close(run_in_onnxruntime(path, *inputs)[0], model(*inputs), 1e-5)
+    assert_close(plait.onnx.load(path)(*inputs), model(*inputs), 1e-5)
+    with pytest.raises(plait.InvalidArgument, match="one type, or one for each of the 2 inputs"):
+        plait.onnx.save(model, path, [(5,), (5,)], dtype=["int32"])
 
 
 def test_several_inputs_and_other_ranks(tmp_path):

@@ -16,20 +16,26 @@ from tests.onnx.peer import run_in_onnxruntime
 from tests.support import assert_close, normal
 
 SAMPLE = (2, 4, 4)
+PLANE = normal(0, (4, 4))
 
 
-def chain(folder, steps, shape, name="m.onnx"):
-    """A step is an operator, its other inputs and its attributes. A tuple is a weight's shape."""
+def chain(folder, steps, shape, name="m.onnx", opset=19):
+    """A step is an operator, its other inputs and its attributes. A tuple is a weight's shape.
+
+    The first input is the last step's result, unless `...` stands in its place.
+    """
     nodes, stored, last = [], {}, "x"
     for n, (operator, *others) in enumerate(steps):
         attributes, names = others.pop() if others and isinstance(others[-1], dict) else {}, [last]
+        if others and others[0] is ...:
+            names, others = [], others[1:]
         for k, other in enumerate(others):
             names.append(other if isinstance(other, str) else f"c{n}_{k}")
             if not isinstance(other, str):
                 stored[names[-1]] = abs(normal(n + k, other)) if isinstance(other, tuple) else other
         last = "y" if n + 1 == len(steps) else f"t{n}"
         nodes.append(node(operator, " ".join(names), last, **attributes))
-    return saved(folder, nodes, shape, stored, name=name)
+    return saved(folder, nodes, shape, stored, name=name, opset=opset)
 
 
 def one_by_one(path, x, declared):
@@ -83,6 +89,40 @@ WORKING = {
     ],
     "attention": attention,
 }
+OF_OPSET_23 = {
+    "norms": lambda b: [
+        ("InstanceNormalization", (2,), (2,)),
+        ("LayerNormalization", (4, 4), (4, 4), {"axis": 2}),
+        ("LpNormalization", {"axis": 1}),
+    ],
+    "lookups": lambda b: [
+        ("ArgMax", {"axis": 2}),
+        ("GatherElements", ..., "x", "t0", {"axis": 2}),
+        ("ScatterElements", ..., "x", "t0", "t1", {"axis": 3, "reduction": "add"}),
+    ],
+    "embedding": lambda b: [
+        ("ArgMin", {"axis": 1, "keepdims": 0}),
+        ("Gather", ..., np.float32([[1, 2, 3], [4, 5, 6]]), "t0"),
+    ],
+    "samples as indices of columns": lambda b: [
+        ("ArgMin", {"axis": -1}),
+        ("Gather", ..., PLANE, "t0", {"axis": 1}),
+        ("Transpose", {"perm": [1, 0, 2, 3, 4]}),
+    ],
+    "logic": lambda b: [("Greater", (4,)), ("Where", (4, 1), "x"), ("CumSum", np.int64(2))],
+    "indices that all samples share": lambda b: [
+        ("GatherElements", np.tile([3, -4], (b, 2, 4, 1)), {"axis": 3})
+    ],
+    "triangles": lambda b: [("Tile", [1, 2, 1, 2]), ("Trilu",)],
+    "cast": lambda b: [("CastLike", ..., np.float64([1, 2, 3, 4]), "x"), ("Mul", "x")],
+    "heads": lambda b: [
+        ("RMSNormalization", (4,)),
+        ("Attention", "x", "x", (4, 4), {"is_causal": 1}),
+        ("GroupNormalization", (2,), (2,), {"num_groups": 1}),
+    ],
+    "masked heads": lambda b: [("Greater", (4, 4)), ("Attention", ..., "x", "x", "x", "t0")],
+    "shared keys": lambda b: [("Attention", *[np.tile(PLANE, (b, 1, 1, 1))] * 2)],
+}
 WITH_ONE = {
     "flatten at 0": [("Flatten", {"axis": 0})],
     "reshape to a vector": [("Reshape", [-1]), ("MatMul", (32, 3)), ("Unsqueeze", [0])],
@@ -105,6 +145,12 @@ REFUSED = {
     "axes after a squeeze": [("Squeeze",), ("ReduceMean", [1])],
     "gram matrix": [("Reshape", [2, 16]), ("Gemm", "t0", {"transB": 1})],
     "shape": [("Shape",)],
+    "position in the batch": [("ArgMax",)],
+    "running sum": [("CumSum", np.int64(0))],
+    "layer norm of all": [("LayerNormalization", (4,), {"axis": 0})],
+    "tile": [("Tile", [2, 1, 1, 1])],
+    "elements of the batch": [("GatherElements", np.zeros((1, *SAMPLE), np.int64))],
+    "indices into the samples": [("ArgMax", {"axis": 1}), ("Gather", ..., "x", "t0", {"axis": 3})],
 }
 
 
@@ -125,6 +171,14 @@ def test_a_built_in_batch_size_gives_way(steps, declared, tmp_path):
     assert_close(model(x), expected)
     if declared > 1:
         assert_close(model(x[:1]), expected[:1])
+
+
+@pytest.mark.parametrize("declared", [1, pytest.param(3, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", OF_OPSET_23)
+def test_it_gives_way_in_norms_lookups_and_attention(name, declared, tmp_path):
+    path = chain(tmp_path, OF_OPSET_23[name](declared), (declared, *SAMPLE), opset=23)
+    x = normal(0, (4, *SAMPLE))
+    assert_close(plait.onnx.load(path)(x), one_by_one(path, x, declared), 1e-5)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -228,6 +282,11 @@ def random_step(r, shape):
         ("Gather", r.choice([np.int64(0), [0, -1]]), {"axis": axis}),
         ("Slice", [0], [r.randint(1, 3)], [axis]),
         ("Pad", pads),
+        ("CumSum", np.int64(axis), {"exclusive": r.randint(0, 1), "reverse": r.randint(0, 1)}),
+        ("LayerNormalization", shape[-1:], {"axis": axis, "epsilon": 0.1}),
+        ("ReduceL2", [axis], {"keepdims": r.randint(0, 1)}),
+        ("GatherElements", -np.ones(shape, np.int64), {"axis": axis}),
+        ("Tile", pads[:rank] + pads[rank:] + 1),
         ("Concat", shape, {"axis": axis}),
         ("Expand", [r.choice([1, 2]) if n == 1 else n for n in (1, *shape)][r.randint(0, 1) :]),
         ("MatMul", r.choice([(shape[-1],), (shape[-1], 2), (1, shape[-1], 2)])),

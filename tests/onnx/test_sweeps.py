@@ -130,6 +130,9 @@ def resizing_case(r):
     is_crop = (chosen := r.choice(coordinates)) == "crop"
     given["coordinate_transformation_mode"] = "tf_crop_and_resize" if is_crop else chosen
     given["extrapolation_value"] = r.choice([0.0, 7.0])
+    if mode == "linear" and len(old) == 2 and r.random() < 0.6:  # onnxruntime's only cubic rank.
+        slope = r.choice([-0.75, -0.5])
+        given |= {"mode": "cubic", "cubic_coeff_a": slope, "exclude_outside": r.randint(0, 1)}
     if mode == "nearest":
         given["nearest_mode"] = r.choice(
             ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

@@ -6,7 +6,7 @@ from plait.nn import Parameter
 TIED = "tied"
 # These operators only rearrange or cast their first input. A use of the result is a use of it.
 MOVES = frozenset(
-    {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Cast"}
+    "Identity Transpose Reshape Flatten Squeeze Unsqueeze Expand Cast CastLike".split()  # noqa: SIM905
 )
 
 

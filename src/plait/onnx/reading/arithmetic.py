@@ -1,4 +1,4 @@
-"""Activations, arithmetic, products and reductions."""
+"""Activations, arithmetic and products."""
 
 import functools
 import math
@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from plait import ops
+from plait.core.dtypes import FLOATS
 from plait.graph import views
-from plait.graph.kinds import cast
-from plait.graph.trace import current, record
-from plait.onnx.reading.table import NodeContext, Readers, axis_of
+from plait.graph.trace import record
+from plait.onnx.reading.table import Readers, traced
 from plait.ops.checks import Tensor
-from plait.ops.elementary import Erf, Power
 from plait.ops.learned import Prelu
 
 reads = Readers()
@@ -25,13 +24,14 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Exp": ops.exp,
     "Log": ops.log,
     "Sqrt": ops.sqrt,
-    "Erf": lambda x: record(Erf(), x),
-    "Neg": lambda x: ops.multiply(x, -1),
+    "Erf": ops.erf,
+    "Sin": ops.sin,
+    "Cos": ops.cos,
+    "Neg": ops.negative,
     "Reciprocal": lambda x: ops.divide(1, x),
     "Add": ops.add,
     "Sub": ops.subtract,
     "Mul": ops.multiply,
-    "Div": ops.divide,
     "MatMul": ops.matmul,
     "Sum": lambda *xs: functools.reduce(ops.add, xs),
     "Min": lambda *xs: functools.reduce(ops.minimum, xs),
@@ -40,12 +40,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "GlobalAveragePool": ops.global_avg_pool,
     "GlobalMaxPool": ops.global_max_pool,
 }
-_REDUCTIONS = {"ReduceMean": "mean", "ReduceSum": "sum", "ReduceMax": "max", "ReduceMin": "min"}
-
-
-def _without_attributes(function: Callable[..., Any], *inputs: Tensor) -> Any:
-    """Hides the function's keywords, such as `out`, which would count as attributes."""
-    return function(*inputs)
+reads.plain(_PLAIN)
 
 
 @reads("HardSigmoid")
@@ -55,7 +50,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @reads("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return record(Prelu(), x, views.broadcast(current().value_of(slope, "PRelu"), x.shape))
+    return record(Prelu(), x, views.broadcast(traced(slope), x.shape))
 
 
 @reads("LeakyRelu")
@@ -79,7 +74,7 @@ def clip(
 ) -> Tensor:
     low, high = min if low is None else low, max if high is None else high
     is_known = all(isinstance(limit, float | np.ndarray) for limit in (low, high))
-    if is_known and low == 0 < high < math.inf:
+    if is_known and x.dtype in FLOATS and low == 0 < high < math.inf:
         return ops.clipped_relu(x, ceiling=np.asarray(high).item())
     x = x if low is None else ops.maximum(x, low)
     return x if high is None else ops.minimum(x, high)
@@ -87,21 +82,9 @@ def clip(
 
 @reads("Pow")
 def power(x: Tensor, exponent: Tensor) -> Tensor:
-    base = current().value_of(x, "Pow")
     if isinstance(exponent, np.ndarray) and exponent.shape == () and exponent in range(1, 9):
-        return base ** int(exponent)
-    return record(Power(), base, cast(current().value_of(exponent, "Pow"), base.dtype))
-
-
-def _softmax(algorithm: str, site: NodeContext, x: Tensor, *, axis: int | None = None) -> Tensor:
-    """Before opset 13, a softmax is over all the axes from `axis` on."""
-    is_old, shape = site.opset < 13, x.shape
-    first = axis_of((1 if is_old else -1) if axis is None else axis, len(shape))
-    if first == 1:
-        return ops.softmax(x, mode="instance" if is_old else "channel", algorithm=algorithm)
-    end = len(shape) if is_old else first + 1
-    grouped = [math.prod(sizes) for sizes in (shape[:first], shape[first:end], shape[end:])]
-    return ops.reshape(ops.softmax(ops.reshape(x, grouped), algorithm=algorithm), shape)
+        return ops.power(x, int(exponent))
+    return ops.power(x, traced(exponent).astype(x.dtype))
 
 
 @reads("Gemm")
@@ -125,26 +108,4 @@ def gemm(
     return y if c is None or not beta else y + (c if beta == 1 else ops.multiply(c, beta))
 
 
-def _reduce(
-    kind: str,
-    x: Tensor,
-    listed: Any = None,
-    *,
-    axes: Any = None,
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
-) -> Tensor:
-    given = axes if listed is None else listed
-    chosen = sorted({axis_of(axis, len(x.shape)) for axis in (() if given is None else given)})
-    if not chosen and noop_with_empty_axes:
-        return x
-    return ops.reduce(x, kind, axes=chosen or None, keepdims=bool(keepdims))
-
-
-for _name, _function in _PLAIN.items():
-    reads(_name)(functools.partial(_without_attributes, _function))
-for _name, _kind in _REDUCTIONS.items():
-    reads(_name, static=[1])(functools.partial(_reduce, _kind))
-reads("Softmax")(functools.partial(_softmax, "accurate"))
-reads("LogSoftmax")(functools.partial(_softmax, "log"))
 reads("HardSwish")(lambda x: ops.multiply(x, hard_sigmoid(x, alpha=1 / 6)))

@@ -45,7 +45,7 @@ def batched(
     if any(isinstance(x, Samples) for x in inputs):
         return RULES[operator](call, *inputs)
     results = call(*inputs)
-    if operator == "Expand":
+    if operator in ("Expand", "Tile"):
         batch.expanded.append((results[0], inputs[0].shape))
     return results
 
@@ -95,12 +95,39 @@ def _gemm(call: Applied, a: Any, b: Any, c: Any = None) -> Sequence[Any]:
     return _each(result, call(*((a, x.tensor) if side else (x.tensor, b)), bias))
 
 
-def _softmax(call: Applied, x: Samples) -> Sequence[Any]:
-    is_old = call.site.opset < 13
-    (first,) = x.spared([call.attributes.get("axis", 1 if is_old else -1)])
-    if is_old and first < x.axis:
+def _along_one_axis(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
+    operator = call.step.node.op_type
+    default = others[0].item() if operator == "CumSum" else 0 if operator == "Split" else -1
+    x.spared([call.attributes.get("axis", default)])
+    return _each(x, call(x.tensor, *others))
+
+
+def _from_an_axis_on(call: Applied, x: Any, *weights: Any, default: int = -1) -> Sequence[Any]:
+    if not isinstance(x, Samples) or x.spared([call.attributes.get("axis", default)])[0] < x.axis:
         raise mixing()
-    return _each(x, call(x.tensor))
+    return _elementwise(call, x, *weights)
+
+
+def _softmax(call: Applied, x: Samples) -> Sequence[Any]:
+    return (
+        _from_an_axis_on(call, x, default=1) if call.site.opset < 13 else _along_one_axis(call, x)
+    )
+
+
+def _triangle(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
+    x.spared([-2, -1])
+    return _each(x, call(x.tensor, *others))
+
+
+def _cast_like(call: Applied, x: Any, like: Any) -> Sequence[Any]:
+    results = call(*(own.tensor if isinstance(own, Samples) else own for own in (x, like)))
+    return _each(x, results) if isinstance(x, Samples) else results
+
+
+def _position(call: Applied, x: Samples) -> Sequence[Any]:
+    (axis,) = x.spared([call.attributes.get("axis", 0)])
+    is_gone = axis < x.axis and not call.attributes.get("keepdims", 1)
+    return [x.like(call(x.tensor)[0], x.axis - is_gone)]
 
 
 def _reduce(call: Applied, x: Samples, listed: Any = None) -> Sequence[Any]:
@@ -119,7 +146,7 @@ def _shape(call: Applied, x: Samples) -> Sequence[Any]:
 def _reshape(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
     with trace.tracing() as scratch:
         (y,) = call(scratch.input(Type(x.shape, x.tensor.dtype)), *others)
-    hides = x.is_hidden or call.step.node.op_type == "Squeeze"
+    hides = x.is_hidden or (call.step.node.op_type == "Squeeze" and x.size == 1)
     return [call.batch.reshaped(x, y.shape, hides=hides)]
 
 
@@ -147,25 +174,57 @@ def _expand(call: Applied, x: Samples, sizes: Any) -> Sequence[Any]:
     return _each(x, call(x.tensor, wanted))
 
 
-def _concat(call: Applied, *parts: Any) -> Sequence[Any]:
-    real, x = call.batch.aligned(parts)
-    x.spared([call.attributes["axis"]])
-    for n, part in enumerate(parts):
-        if not isinstance(part, Samples):
-            sizes = [1] * x.is_hidden + list(part.shape)
-            sizes[x.axis] = x.tensor.shape[x.axis]
-            real[n] = shapes.expand(real[n], sizes)
-    return _each(x, call(*real))
+def _tile(call: Applied, x: Samples, repeats: Any) -> Sequence[Any]:
+    wanted = [1] * x.is_hidden + integers(repeats)
+    if wanted[x.axis] != 1:
+        raise mixing()
+    return _each(x, call(x.tensor, wanted))
 
 
-def _split(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
+def _for_each_sample(call: Applied, part: Any, x: Samples) -> Tensor:
+    """The real tensor of an input that does not broadcast along the axis of x's samples."""
+    if part is None:
+        return None
+    if isinstance(part, Samples):
+        if part.like(None) != x.like(None):
+            raise mixing()
+        return part.tensor
+    sizes = [1] * x.is_hidden + list(part.shape)
+    if sizes[x.axis] != x.size:
+        raise mixing()
+    real = ops.reshape(part, sizes) if x.is_hidden else part
+    sizes[x.axis] = x.tensor.shape[x.axis]
+    return shapes.expand(call.batch.beside(real, x.like(np.broadcast_to(0, sizes))), sizes)
+
+
+def _joining(call: Applied, *parts: Any) -> Sequence[Any]:
+    """For operators whose inputs lie side by side along one axis."""
+    x = next(part for part in parts if isinstance(part, Samples))
     x.spared([call.attributes.get("axis", 0)])
-    return _each(x, call(x.tensor, *others))
+    return _each(x, call(*(_for_each_sample(call, part, x) for part in parts)))
 
 
-def _gather(call: Applied, x: Samples, indices: Any) -> Sequence[Any]:
-    (axis,) = x.spared([call.attributes.get("axis", 0)])
-    return [x.like(call(x.tensor, indices)[0], x.axis + (indices.ndim - 1) * (axis < x.axis))]
+def _attention(call: Applied, *inputs: Any) -> Sequence[Any]:
+    x = next(part for part in inputs if isinstance(part, Samples))
+    q, k, v, mask, *others = (*inputs, None)[: max(len(inputs), 4)]
+    if x.axis or x.is_hidden or (isinstance(mask, Samples) and len(mask.shape) < 4):
+        raise mixing()
+    real = [_for_each_sample(call, part, x) for part in (q, k, v, *others)]
+    scores = x.like(np.broadcast_to(0, (x.tensor.shape[0], 1, 1, 1)))
+    (_, mask), _ = call.batch.aligned([scores, mask])
+    return _each(x, call(*real[:3], mask, *real[3:]))
+
+
+def _gather(call: Applied, x: Any, indices: Any) -> Sequence[Any]:
+    given = call.attributes.get("axis", 0)
+    if not isinstance(indices, Samples):
+        (axis,) = x.spared([given])
+        moved = (len(indices.shape) - 1) * (axis < x.axis)
+        return [x.like(call(x.tensor, indices)[0], x.axis + moved)]
+    axis = axis_of(given, len(x.shape))
+    if isinstance(x, Samples) or (indices.is_hidden and axis):
+        raise mixing()
+    return [indices.like(call(x, indices.tensor)[0], axis + indices.axis)]
 
 
 def _slice(call: Applied, x: Samples, *given: Any) -> Sequence[Any]:
@@ -205,7 +264,7 @@ def _resize(
             is_kept, sizes = is_stretched and sizes[n] == x.size, sizes.copy()
             sizes[n] = x.tensor.shape[x.axis]
         else:
-            is_kept = (roi if call.site.opset < 11 else scales)[n] == 1
+            is_kept = given.get("scales", roi if call.site.opset < 11 else scales)[n] == 1
         is_crop = given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
         if not is_kept or (is_crop and roi.reshape(2, -1)[:, n].tolist() != [0, 1]):
             raise mixing()
@@ -214,20 +273,28 @@ def _resize(
 
 _BY_RULE: dict[Callable[..., Sequence[Any]], str] = {
     _elementwise: "Relu LeakyRelu PRelu Elu Sigmoid Tanh Gelu Clip HardSwish HardSigmoid Add Sub "
-    "Mul Div Pow Sum Mean Min Max Neg Abs Reciprocal Sqrt Exp Log Erf Identity Cast Dropout",
+    "Mul Div Pow Sum Mean Min Max Neg Abs Reciprocal Sqrt Exp Log Erf Identity Cast Dropout Sin "
+    "Cos Mod Floor Ceil Round Sign IsNaN IsInf Equal Less LessOrEqual Greater GreaterOrEqual And "
+    "Or Xor Not BitwiseAnd BitwiseOr BitwiseXor BitwiseNot Where",
     _layer: "Conv ConvTranspose BatchNormalization LRN MaxPool AveragePool GlobalMaxPool "
-    "GlobalAveragePool DepthToSpace",
+    "GlobalAveragePool DepthToSpace GroupNormalization InstanceNormalization",
     _matmul: "MatMul",
     _gemm: "Gemm",
     _softmax: "Softmax LogSoftmax",
-    _reduce: "ReduceMean ReduceSum ReduceMin ReduceMax",
+    _reduce: "ReduceMean ReduceSum ReduceMin ReduceMax ReduceProd ReduceL1 ReduceL2",
+    _position: "ArgMax ArgMin",
+    _along_one_axis: "Split TopK CumSum LpNormalization",
+    _from_an_axis_on: "LayerNormalization RMSNormalization",
+    _attention: "Attention",
+    _triangle: "Trilu",
+    _cast_like: "CastLike",
+    _tile: "Tile",
     _shape: "Shape",
     _reshape: "Reshape Flatten Squeeze",
     _unsqueeze: "Unsqueeze",
     _transpose: "Transpose",
     _expand: "Expand",
-    _concat: "Concat",
-    _split: "Split",
+    _joining: "Concat GatherElements ScatterElements Scatter",
     _gather: "Gather",
     _slice: "Slice",
     _pad: "Pad",

@@ -13,7 +13,8 @@ from plait.core.arrays import Array
 FOLDED = frozenset(
     "Constant ConstantOfShape Range Size Identity Cast Gather Slice Concat Split Squeeze Unsqueeze "  # noqa: SIM905
     "Reshape Flatten Transpose Expand Add Sub Mul Div Mod Pow Neg Abs Sqrt Reciprocal Floor Ceil "
-    "Round Min Max Equal Less Greater Not And Or Where ReduceProd ReduceSum".split()
+    "Round Min Max Equal Less Greater Not And Or Where ReduceProd ReduceSum ReduceMin ReduceMax "
+    "LessOrEqual GreaterOrEqual Xor Tile Trilu ScatterND CumSum Sin Cos".split()
 )
 MAX_ELEMENTS = 1 << 28
 
@@ -41,6 +42,8 @@ def _most_elements(operator: str, inputs: Sequence[Array]) -> int:
     if operator == "Range":
         start, end, step = (x.item() for x in inputs)
         return max(math.ceil((end - start) / step), 0)
+    if operator == "Tile":
+        return inputs[0].size * int(math.prod(inputs[1].tolist()))
     if operator == "Gather":
         return inputs[0].size // max(min(inputs[0].shape, default=1), 1) * inputs[1].size
     try:

@@ -1,4 +1,4 @@
-"""Convolution, normalisation and dropout."""
+"""Convolution, batch norm, LRN and dropout."""
 
 import math
 from collections.abc import Sequence
@@ -102,10 +102,11 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
 ) -> Any:
     """Trains like `nn.BatchNorm`, unless the scale and bias are frozen or constant."""
-    running = ops.Statistics(mean, variance)
+    running, mode = ops.Statistics(mean, variance), "spatial" if spatial else "per_activation"
     is_trained = any(isinstance(p, Parameter) and not p.frozen for p in (scale, bias))
     learns = site.training and is_trained and all(isinstance(s, State) for s in running)
     stats = None if learns or training_mode else running
@@ -114,13 +115,13 @@ def batch_norm(
         for p in (scale, bias, *(stats or ()))
     )
     y, batch = ops.batch_norm(
-        x, scale, bias, eps=epsilon, stats=ops.Statistics(*given) if given else None
+        x, scale, bias, eps=epsilon, mode=mode, stats=ops.Statistics(*given) if given else None
     )
     if stats is not None:
         return y
     if learns and is_spread_over_ranks():
-        return over_the_ranks(x, scale, bias, running, 1 - momentum, epsilon, "spatial")
-    count = math.prod(x.shape) // x.shape[1]
+        return over_the_ranks(x, scale, bias, running, 1 - momentum, epsilon, mode)
+    count = math.prod(x.shape) // math.prod(scale.shape)
     # ONNX's own update takes the variance with divisor n.
     kept = batch.variance * (1 if training_mode else count / max(count - 1, 1))
     updated = [
@@ -152,7 +153,7 @@ def dropout(
 ) -> Any:
     """Drops only in training passes. `always`, the node's training_mode, is ignored."""
     keep = 1 - (ratio if share is None else share.item())
-    mask = np.broadcast_to(True, x.shape)
+    mask = np.broadcast_to(np.ones((), x.dtype if site.opset < 10 else bool), x.shape)
     if not site.training or keep == 1:
         return x, mask
     return ops.dropout(x, keep=keep, **site.random.next_draw()), None

@@ -1,5 +1,28 @@
 """The table of the operators that can be read."""
 
-from plait.onnx.reading import arithmetic, layers, pooling, resize, shapes
+from plait.onnx.reading import (
+    arithmetic,
+    attention,
+    layers,
+    logic,
+    lookups,
+    norms,
+    pooling,
+    reductions,
+    resize,
+    shapes,
+)
 
-READERS = arithmetic.reads | layers.reads | pooling.reads | resize.reads | shapes.reads
+_FAMILIES = (
+    arithmetic,
+    attention,
+    layers,
+    logic,
+    lookups,
+    norms,
+    pooling,
+    reductions,
+    resize,
+    shapes,
+)
+READERS = {name: reader for family in _FAMILIES for name, reader in family.reads.items()}

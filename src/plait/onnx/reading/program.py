@@ -20,7 +20,7 @@ from plait.onnx.reading.scopes import branches
 from plait.onnx.reading.uses import deciding
 from plait.onnx.reading.weights import Tied, weights_of
 
-FIRST_OPSET = 9
+FIRST_OPSET = 7
 
 
 class ParsedNode(NamedTuple):
@@ -76,7 +76,8 @@ def _steps(path: Path, nodes: Iterable[onnx.NodeProto], known: set[str]) -> list
             ]
             steps.append(ParsedNode(node, {}, both))
         elif is_ours and node.op_type in READERS:
-            known.update(node.output if node.op_type == "Shape" else ())
+            casts_a_constant = node.op_type == "CastLike" and node.input[0] in known
+            known.update(node.output if node.op_type == "Shape" or casts_a_constant else ())
             steps.append(ParsedNode(node, {a.name: _attribute(a) for a in node.attribute}))
             problems += _problems(steps[-1], known)
         else:

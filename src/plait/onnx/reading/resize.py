@@ -1,4 +1,4 @@
-"""Resize, nearest and linear. Its many options all come down to a table of weights per axis."""
+"""Resize. Its many options all come down to a table of weights per axis."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from plait.core import options
 from plait.graph.trace import record
 from plait.onnx.reading.table import NodeContext, Readers, axis_of
 from plait.ops.checks import Tensor
-from plait.ops.resample import LONGEST_AXIS, Mix, Resample
+from plait.ops.resample import LONGEST_AXIS, Mix, Resample, cubic_weight
 
 reads = Readers()
 # A position this near to halfway is a tie, as in onnxruntime.
@@ -64,15 +64,27 @@ def _nearest(rounding: str, axis: _ResizedAxis, source: float) -> Mix:
     return Mix(min(max(_ROUNDINGS[rounding](round(source, 9)), 0), axis.old - 1), (1.0,))
 
 
-def _linear(antialias: int, exclude_outside: int, axis: _ResizedAxis, source: float) -> Mix:
-    radius = 1 / min(axis.scale, 1) if antialias else 1
-    weights: dict[int, float] = {}
-    for n in range(math.floor(source - radius) + 1, math.ceil(source + radius)):
-        inside = min(max(n, 0), axis.old - 1)
-        if n == inside or not exclude_outside:
-            weights[inside] = weights.get(inside, 0) + 1 - abs(n - source) / radius
-    total = sum(weights.values()) or 1
-    return Mix(min(weights, default=0), tuple(weight / total for weight in weights.values()))
+def _linear_weight(distance: float) -> float:
+    return 1 - abs(distance)
+
+
+class _Filter(NamedTuple):
+    """`weight` is a function of the distance, which is 0 from `radius` on."""
+
+    weight: Callable[[float], float]
+    radius: int
+    antialias: int
+    exclude_outside: int
+
+    def mix(self, axis: _ResizedAxis, source: float) -> Mix:
+        stretch = 1 / min(axis.scale, 1) if self.antialias else 1
+        reach, weights = self.radius * stretch, dict[int, float]()
+        for n in range(math.floor(source - reach) + 1, math.ceil(source + reach)):
+            inside = min(max(n, 0), axis.old - 1)
+            if n == inside or not self.exclude_outside:
+                weights[inside] = weights.get(inside, 0) + self.weight((n - source) / stretch)
+        total = sum(weights.values()) or 1
+        return Mix(min(weights, default=0), tuple(weight / total for weight in weights.values()))
 
 
 def _changed_axes(
@@ -101,7 +113,8 @@ def _changed_axes(
     "Resize",
     "Upsample",
     static=[1, 2, 3],
-    mode=("nearest", "linear"),
+    extra=["scales"],
+    mode=("nearest", "linear", "cubic"),
     nearest_mode=_ROUNDINGS,
     coordinate_transformation_mode=_COORDINATES,
     keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
@@ -112,20 +125,23 @@ def resize(
     roi: Any = None,
     scales: Any = None,
     sizes: Any = None,
+    /,
     *,
     antialias: int = 0,
     axes: Any = None,
     coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = 0.0,
+    cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
+    **older: Any,
 ) -> Tensor:
+    """The scales are an attribute before opset 9, and the second input before opset 11."""
     coordinates, rank = coordinate_transformation_mode, len(x.shape)
     if site.opset < 11:
-        scales, coordinates = roi, "asymmetric"
+        scales, coordinates = np.asarray(older.get("scales", roi), np.float32), "asymmetric"
     is_crop = coordinates == "tf_crop_and_resize"
     chosen = [axis_of(axis, rank) for axis in axes or range(rank)]
     sizes = sizes if sizes is not None and sizes.size else None
@@ -136,13 +152,14 @@ def resize(
     )
     # A scale such as 1.1 may leave a length as it is. In these cases onnxruntime then copies.
     resized = {n: axis for n, axis in changed.items() if axis.new != axis.old}
-    if not is_crop and (not resized or (antialias and mode == "linear")):
+    if not is_crop and (not resized or (antialias and mode != "nearest")):
         changed = resized
-    tables = {}
+    cubic = functools.partial(cubic_weight, a=cubic_coeff_a)
+    weight, radius = (cubic, 2) if mode == "cubic" else (_linear_weight, 1)
+    tables, smooth = {}, _Filter(weight, radius, antialias, exclude_outside)
     for n, axis in changed.items():
         rounding = nearest_mode if site.opset >= 11 else "floor" if axis.scale >= 1 else "ceil"
-        linear = functools.partial(_linear, antialias, exclude_outside)
-        mix = linear if mode == "linear" else functools.partial(_nearest, rounding)
+        mix = functools.partial(_nearest, rounding) if mode == "nearest" else smooth.mix
         sources = axis.sources(coordinates, np.float32 if is_rough else np.float64)
         tables[n] = tuple(
             Mix(0, ()) if is_crop and not 0 <= at <= axis.old - 1 else mix(axis, at)

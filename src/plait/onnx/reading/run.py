@@ -61,7 +61,8 @@ class Replay:
             steps, outputs = step.branches[not known[node.input[0]].item()]
             self._follow(steps, known, outputs)
             return [known[name] for name in outputs]
-        site = NodeContext(opset, len(node.output), self.training, self.randoms.get(node.output[0]))
+        random = self.randoms.get(node.output[0])
+        site = NodeContext(title(node), opset, len(node.output), self.training, random)
         return self.call(step, site, [known[name] if name else None for name in node.input])
 
 

@@ -17,8 +17,7 @@ from plait import ops
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
 from plait.graph import views
-from plait.graph.trace import current
-from plait.onnx.reading.table import along, axis_of
+from plait.onnx.reading.table import along, axis_of, traced
 from plait.ops.checks import Tensor
 
 
@@ -70,7 +69,7 @@ class Samples:
 class SampleAxis:
     """The graph was written for `declared` samples, and gets `given`.
 
-    `expanded` has each result of an Expand that holds no samples, with the shape of its input.
+    `expanded` has each result of Expand or Tile that holds no samples, with its input's shape.
     """
 
     declared: int
@@ -121,7 +120,7 @@ class SampleAxis:
         apart += shape[axis + 1 :]
         if self.declared > 1 and not self._repeats(shared, apart, axis):
             raise mixing()
-        one = along(ops.reshape(current().value_of(shared, "onnx"), apart), axis + 1, slice(1))
+        one = along(ops.reshape(traced(shared), apart), axis + 1, slice(1))
         repeated = views.broadcast(one, _with(apart, axis + 1, self.given))
         return ops.reshape(repeated, _with(shape, axis, x.tensor.shape[x.axis]))
 

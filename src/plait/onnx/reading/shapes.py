@@ -5,24 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from plait import ops
+from plait.core import options
 from plait.core.errors import InvalidArgument
 from plait.core.layout import ceil_div
 from plait.graph import views
 from plait.graph.kinds import broadcast_shape
-from plait.graph.nodes import Value
-from plait.graph.trace import current
-from plait.onnx.reading.table import NodeContext, Readers, along, axis_of, integers
+from plait.onnx.reading.lookups import taken
+from plait.onnx.reading.table import NodeContext, Readers, along, axis_of, integers, traced
+from plait.ops.borders import padded
 from plait.ops.checks import Tensor
+from plait.ops.resample import LONGEST_AXIS
 
 reads = Readers()
-_MOST_RUNS = 1024
-
-
-def _value(x: Tensor) -> Value:
-    return current().value_of(x, "onnx")
+_PADDING_MODES = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "edge": "replicate",
+    "wrap": "circular",
+}
 
 
 def either(given: Any, attribute: Any) -> list[int] | None:
@@ -34,14 +36,6 @@ def either(given: Any, attribute: Any) -> list[int] | None:
 @reads("Identity")
 def identity(x: Tensor) -> Tensor:
     return x
-
-
-@reads("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
-    dtype = helper.tensor_dtype_to_np_dtype(to)
-    if dtype.kind in "iub" and dtype != x.dtype:
-        raise InvalidArgument(f"only constants can be cast to {dtype}")
-    return x if dtype == x.dtype else ops.cast(x, dtype)
 
 
 @reads("Shape")
@@ -94,7 +88,7 @@ def unsqueeze(x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
 
 @reads("Expand", static=[1])
 def expand(x: Tensor, sizes: Any) -> Tensor:
-    return views.broadcast(_value(x), broadcast_shape("Expand", [x.shape, tuple(integers(sizes))]))
+    return views.broadcast(traced(x), broadcast_shape("Expand", [x.shape, tuple(integers(sizes))]))
 
 
 @reads("Concat")
@@ -132,31 +126,27 @@ def slice_(
     return ops.slice(x, tuple(index))
 
 
-def _taken(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
-    """Each run of evenly spaced indices is one view."""
-    pieces, start, x = [], 0, _value(x)
-    while start < len(indices):
-        first, count = indices[start], 1
-        step = indices[start + 1] - first if start + 1 < len(indices) else 1
-        while start + count < len(indices) and indices[start + count] == first + count * step:
-            count += 1
-        stop = first + count * step if step else first + 1
-        piece = along(x, axis, slice(first, stop if stop >= 0 else None, step or 1))
-        pieces.append(views.broadcast(piece, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
-        start += count
-        if len(pieces) > _MOST_RUNS:
-            raise InvalidArgument(f"the indices make over {_MOST_RUNS} evenly spaced runs")
-    return ops.concat(pieces or [along(x, axis, slice(0))], axis=axis)
+@reads("Tile", static=[1])
+def tile(x: Tensor, repeats: Any) -> Tensor:
+    pairs = list(zip(integers(repeats), x.shape, strict=True))
+    spread = ops.reshape(x, [n for _, size in pairs for n in (1, size)])
+    repeated = ops.broadcast_to(spread, [n for pair in pairs for n in pair])
+    return ops.reshape(repeated, list(map(math.prod, pairs)))
 
 
-@reads("Gather", static=[1])
-def gather(x: Tensor, indices: Any, *, axis: int = 0) -> Tensor:
-    axis = axis_of(axis, len(x.shape))
-    taken = _taken(x, axis, [range(x.shape[axis])[n] for n in indices.flat])
-    return ops.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+@reads("Trilu", static=[1])
+def triangle(x: Tensor, diagonal: Any = None, *, upper: int = 1) -> Tensor:
+    rows, columns = map(np.arange, x.shape[-2:])
+    above, k = ops.subtract(columns, rows[:, None]), 0 if diagonal is None else diagonal.item()
+    return ops.where(above >= k if upper else above <= k, x, np.zeros((), x.dtype))
 
 
-@reads("Pad", static=[1, 2, 3], mode=("constant", "reflect", "edge", "wrap"))
+def padded_along(x: Tensor, axis: int, pair: tuple[int, int], fill: float = 0) -> Tensor:
+    pairs = tuple(pair if n == axis else (0, 0) for n in range(len(x.shape)))
+    return padded(x, pairs, "constant", float(fill))
+
+
+@reads("Pad", static=[1, 2, 3], mode=_PADDING_MODES)
 def pad(
     x: Tensor,
     listed: Any = None,
@@ -167,20 +157,23 @@ def pad(
     pads: Any = None,
     value: float = 0.0,
 ) -> Tensor:
-    amounts, x = either(listed, pads) or [], _value(x)
+    amounts, x = either(listed, pads) or [], traced(x)
     chosen = range(x.ndim) if axes is None else [axis_of(axis, x.ndim) for axis in axes]
     value = value if fill is None else fill.item()
+    pairs = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        length = x.shape[axis]
+        if length + before + after < 0:
+            raise InvalidArgument(f"({before}, {after}) cuts more than axis {axis} of {x.shape}")
         if min(before, after) < 0:
-            x = along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
-        if max(pair := (max(before, 0), max(after, 0))) == 0:
-            continue
-        if mode == "constant":
-            shapes = ((*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in pair)
-            head, tail = (views.full(own, value, x.dtype) for own in shapes)
-            x = ops.concat([part for part in (head, x, tail) if part.shape[axis]], axis=axis)
-        elif max(pair) > _MOST_RUNS * x.shape[axis]:
-            raise InvalidArgument(f"the padding {pair} is too long for mode {mode!r}")
-        else:
-            x = _taken(x, axis, np.pad(np.arange(x.shape[axis]), pair, mode).tolist())
-    return x
+            x = along(x, axis, slice(max(-before, 0), max(length + min(after, 0), 0)))
+        pair, size = (max(before, 0), max(after, 0)), x.shape[axis]
+        # A cut that is longer than the axis goes on into the padding at the other end.
+        if excess := min(length + min(before, 0) + min(after, 0), 0):
+            pair = (pair[0] + excess, 0) if before > 0 else (0, pair[1] + excess)
+        if mode in ("constant", "edge") or max(pair) < size:
+            pairs[axis] = pair
+        elif any(pair):  # Plait's padding goes over the axis only once.
+            options.integer("pad", "a padded side", size + sum(pair), most=LONGEST_AXIS)
+            x = taken(x, axis, np.pad(np.arange(size), pair, mode))
+    return padded(x, tuple(pairs), _PADDING_MODES[mode], float(value))

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from plait.core.errors import InvalidArgument
+from plait.graph.nodes import Value
+from plait.graph.trace import current
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -17,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class NodeContext(NamedTuple):
     """`outputs` is the node's number of outputs. `random` is a Dropout node's random layer."""
 
+    title: str
     opset: int
     outputs: int
     training: bool
@@ -30,7 +33,7 @@ class Reader(NamedTuple):
     takes_site: bool
     attributes: Collection[str]
     static: Collection[int]
-    choices: Mapping[str, Collection[str]]  # The values that text attributes may have.
+    choices: Mapping[str, Collection[Any]]  # The values that some attributes may have.
 
 
 class Readers(dict[str, Reader]):
@@ -41,7 +44,7 @@ class Readers(dict[str, Reader]):
         *names: str,
         static: Collection[int] = (),
         extra: Collection[str] = (),
-        **choices: Collection[str],
+        **choices: Collection[Any],
     ) -> Callable[[F], F]:
         """`extra` names the attributes that the function takes through its `**` parameter."""
 
@@ -54,6 +57,16 @@ class Readers(dict[str, Reader]):
 
         return add
 
+    def plain(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+        """Adds readers that have no attributes, whatever keywords their functions take."""
+        for name, function in functions.items():
+            self[name] = Reader(function, False, (), (), {})
+
+
+def traced(x: Any) -> Value:
+    """With this, arithmetic on a constant or a parameter is recorded like any other."""
+    return current().value_of(x, "onnx")
+
 
 def axis_of(axis: Any, rank: int) -> int:
     if not -rank <= axis < rank:
@@ -65,5 +78,5 @@ def integers(values: Any) -> list[int]:
     return [int(value) for value in values]
 
 
-def along(x: Any, axis: int, part: slice) -> Any:
+def along(x: Any, axis: int, part: slice | None) -> Any:
     return x[(slice(None),) * axis + (part,)]

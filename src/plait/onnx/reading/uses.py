@@ -12,6 +12,8 @@ from plait.onnx.reading.scopes import UniqueNames, branches, every
 from plait.onnx.ties import MOVES
 
 WEIGHT, CONSTANT = "weight", "constant"
+# Only the shape or the type of these inputs matters.
+_UNREAD = {("Shape", 0), ("CastLike", 1)}
 _STATISTICS = {("BatchNormalization", 3): "running_mean", ("BatchNormalization", 4): "running_var"}
 
 
@@ -36,6 +38,8 @@ def deciding(graph: onnx.GraphProto) -> set[str]:
     for node in reversed(list(every(graph.node))):
         if node.op_type in FOLDED and not found.isdisjoint(node.output):
             found.update(node.input)
+        elif node.op_type == "CastLike" and node.output[0] in found:
+            found.add(node.input[0])
         elif reader := READERS.get(node.op_type):
             found.update(name for n, name in enumerate(node.input) if n in reader.static)
     return found - {""}
@@ -66,7 +70,7 @@ def uses_in(graph: onnx.GraphProto, keys: Mapping[str, str]) -> list[tuple[Array
                 yield from visit(branch, inner := before.copy())
                 counts |= inner
             for position, given in enumerate(node.input):
-                if given not in sources or node.op_type == "Shape":
+                if given not in sources or (node.op_type, position) in _UNREAD:
                     continue
                 name, moves = sources[given]
                 if node.op_type in MOVES and not position and node.output[0] not in results:

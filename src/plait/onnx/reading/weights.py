@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -25,7 +26,15 @@ from plait.ops.conv_passes import filter_order
 
 Tied: TypeAlias = bool | Collection[str] | None
 # An initializer that these operators use is a weight, even if it has only one element.
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization"}
+_LAYERS = {
+    "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization", "LayerNormalization",
+    "RMSNormalization", "GroupNormalization", "InstanceNormalization",
+}  # fmt: skip
+# No gradient passes through these.
+_FLAT = {
+    "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Floor", "Ceil",
+    "Round", "Sign", "ArgMax", "ArgMin",
+}  # fmt: skip
 _FILTERS = {("Conv", 1), ("ConvTranspose", 1), ("Gemm", 1)}
 
 
@@ -87,8 +96,9 @@ def _is_number(array: Array, operators: Iterable[str]) -> bool:
 
 
 def _is_constant(array: Array, operators: set[str]) -> bool:
-    is_trainable = array.dtype in FLOATS and operators and operators <= READERS.keys()
-    return not is_trainable or _is_number(array, operators)
+    is_trainable = array.dtype in FLOATS and operators - _FLAT and operators <= READERS.keys()
+    # An infinity marks a mask, which training must leave alone.
+    return not is_trainable or _is_number(array, operators) or bool(np.isinf(array).any())
 
 
 def _ties(model: onnx.ModelProto, stored: _Initializers, tied: Tied) -> tuple[set[str], set[str]]:
