@@ -177,8 +177,9 @@ def test_scatters_reach_a_corner_and_pass_gradients(reduction, tmp_path):
 
 
 def test_masks_and_thresholds_are_not_trained(tmp_path):
-    nodes = [node("Less", "x t", "c"), node("Where", "c w x", "a"), node("Add", "a m", "y")]
-    stored = {"t": [1, 2], "w": [3, 4], "m": [0, -np.inf]}
+    nodes = [node("Less", "x t", "c"), node("Where", "c w x", "a"), node("Add", "a m", "b")]
+    nodes += [node("Cast", "f", "i", to=onnx.TensorProto.INT64), node("Gather", "b i", "y", axis=1)]
+    stored = {"t": [1, 2], "f": [1, 0], "w": [3, 4], "m": [0, -np.inf]}
     path = saved(tmp_path, nodes, ("N", 2), {name: np.float32(x) for name, x in stored.items()})
     assert list(plait.onnx.load(path).parameters()) == ["w"]
 

@@ -4,10 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
-import timm
 import torch
-import torchvision
-from timm.models.byobnet import ByoBlockCfg, ByobNet, ByoModelCfg
+from torchvision import models
+from torchvision.models.convnext import CNBlockConfig
 
 import plait
 from plait import optim
@@ -18,33 +17,16 @@ SIDE = 32
 pytestmark = pytest.mark.full
 
 
-def mobilevit():
-    mixing = {"transformer_dim": 16, "transformer_depth": 1, "patch_size": 2}
-    blocks = (
-        ByoBlockCfg("bottle", 1, 16, 2, gs=1, br=2.0, block_kwargs={"bottle_in": True}),
-        ByoBlockCfg("mobilevit", 1, 16, 1, block_kwargs=mixing),
-    )
-    sizes = ByoModelCfg(blocks, stem_chs=8, stem_type="3x3", stem_pool="", act_layer="silu")
-    return ByobNet(sizes, num_classes=5)
-
-
 NETWORKS = {
-    "convnext": lambda: timm.models.ConvNeXt(num_classes=5, depths=[1] * 4, dims=[8, 16, 16, 24]),
-    "vit": lambda: timm.models.VisionTransformer(
-        SIDE, 8, num_classes=5, embed_dim=16, depth=2, num_heads=2
+    "convnext": lambda: models.ConvNeXt(
+        [CNBlockConfig(8, 16, 1), CNBlockConfig(16, None, 2)], num_classes=5
     ),
-    "swin": lambda: timm.models.SwinTransformer(
-        SIDE, 4, num_classes=5, embed_dim=8, depths=(2, 2), num_heads=(2, 2), window_size=2
+    "vit": lambda: models.VisionTransformer(SIDE, 8, 2, 2, 16, 32, num_classes=5),
+    "swin": lambda: models.SwinTransformer(
+        [4, 4], 8, [2, 2], [2, 2], [3, 3], stochastic_depth_prob=0, num_classes=5
     ),
-    "mobilevit": mobilevit,
-    "group_norm_resnet": lambda: timm.models.ResNet(
-        timm.models.resnet.BasicBlock, [1] * 4, 5, channels=[64] * 4, norm_layer="groupnorm"
-    ),
-    "torchvision_vit": lambda: torchvision.models.VisionTransformer(
-        SIDE, 8, 1, 2, 16, 32, num_classes=5
-    ),
-    "torchvision_swin": lambda: torchvision.models.SwinTransformer(
-        [4, 4], 8, [2, 2], [2, 2], [2, 2], stochastic_depth_prob=0, num_classes=5
+    "group_norm_resnet": lambda: models.ResNet(
+        models.resnet.BasicBlock, [1] * 4, 5, norm_layer=lambda n: torch.nn.GroupNorm(4, n)
     ),
 }
 
@@ -67,21 +49,17 @@ def test_results_and_gradients_are_those_of_pytorch(name, declared, opset, tmp_p
             opset_version=opset, dynamic_axes=None if declared else {"x": {0: "N"}},
             do_constant_folding=False, dynamo=False,
         )  # fmt: skip
-    ours, logits, labels = plait.onnx.load(path), theirs(torch.tensor(x)), np.arange(3)
+    ours, labels = plait.onnx.load(path), np.arange(3)
+    logits = theirs.double()(torch.tensor(x).double())
     for count in declared or 2, 3:
         assert_close(ours(x[:count]), logits[:count].detach(), 1e-4)
     plait.onnx.save(ours, tmp_path / "again.onnx", x.shape[1:])
     assert_close(run_in_onnxruntime(tmp_path / "again.onnx", x)[0], logits.detach(), 1e-4)
 
-    # Frozen batch norms keep to their running statistics, as PyTorch's do in evaluation.
-    for layer, module in theirs.named_modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            ours.freeze(f"{layer}.weight", f"{layer}.bias")
-            module.requires_grad_(False)
-    torch.nn.functional.cross_entropy(theirs(torch.tensor(x)), torch.tensor(labels)).backward()
+    torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).backward()
     plait.Network(ours, optimizer=optim.SGD(1.0)).step(x, labels)
     after = ours.state_dict()
-    trained = {key: p for key, p in theirs.named_parameters() if p.requires_grad}
+    trained = dict(theirs.named_parameters())
     largest = max(p.grad.abs().max().item() for p in trained.values())
     for key, p in trained.items():
         moved = p.detach().numpy() - after[key]

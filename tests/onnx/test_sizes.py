@@ -121,12 +121,16 @@ OF_OPSET_23 = {
         ("GroupNormalization", (2,), (2,), {"num_groups": 1}),
     ],
     "masked heads": lambda b: [("Greater", (4, 4)), ("Attention", ..., "x", "x", "x", "t0")],
-    "shared keys": lambda b: [("Attention", *[np.tile(PLANE, (b, 1, 1, 1))] * 2)],
+    "shared keys": lambda b: [
+        ("Expand", ..., PLANE, [b, 1, 4, 4]),
+        ("Attention", ..., "x", "t0", "t0"),
+    ],
 }
 WITH_ONE = {
     "flatten at 0": [("Flatten", {"axis": 0})],
     "reshape to a vector": [("Reshape", [-1]), ("MatMul", (32, 3)), ("Unsqueeze", [0])],
     "squeeze the batch": [("Squeeze", [0]), ("Mul", (4,)), ("Add", "x")],
+    "strided view": [("Reshape", [-1]), ("Gather", [[[9, 1], [4, 30]]]), ("Softmax", {"axis": 1})],
     "class token": [("Reshape", [1, 8, 4]), ("Concat", (1, 1, 4), {"axis": 1})],
     "rows of pixels": [("Reshape", [8, 4]), ("Add", (8, 4)), ("Reshape", [1, 32])],
 }

@@ -12,7 +12,7 @@ import numpy as np
 from plait import ops
 from plait.graph import trace
 from plait.graph.nodes import Type
-from plait.onnx.reading import shapes
+from plait.onnx.reading import lookups, shapes
 from plait.onnx.reading.program import ParsedNode
 from plait.onnx.reading.run import as_written
 from plait.onnx.reading.samples import SampleAxis, Samples, mixing
@@ -216,12 +216,15 @@ def _attention(call: Applied, *inputs: Any) -> Sequence[Any]:
 
 
 def _gather(call: Applied, x: Any, indices: Any) -> Sequence[Any]:
-    given = call.attributes.get("axis", 0)
+    axis = axis_of(call.attributes.get("axis", 0), len(x.shape))
+    if isinstance(x, Samples) and x.is_hidden and not isinstance(indices, Samples):
+        # PyTorch writes `as_strided` so, on a flattened tensor. The batch axis may come back.
+        y = x.like(lookups.gather(call.site, x.tensor, indices, axis=axis + 1))
+        return [call.batch.reshaped(y, y.shape, hides=True)]
     if not isinstance(indices, Samples):
-        (axis,) = x.spared([given])
+        x.spared([axis])
         moved = (len(indices.shape) - 1) * (axis < x.axis)
         return [x.like(call(x.tensor, indices)[0], x.axis + moved)]
-    axis = axis_of(given, len(x.shape))
     if isinstance(x, Samples) or (indices.is_hidden and axis):
         raise mixing()
     return [indices.like(call(x, indices.tensor)[0], axis + indices.axis)]

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from plait.core.arrays import Array
 from plait.core.dtypes import FLOATS
@@ -30,11 +30,11 @@ _LAYERS = {
     "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu", "BatchNormalization", "LayerNormalization",
     "RMSNormalization", "GroupNormalization", "InstanceNormalization",
 }  # fmt: skip
-# No gradient passes through these.
 _FLAT = {
     "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Floor", "Ceil",
     "Round", "Sign", "ArgMax", "ArgMin",
 }  # fmt: skip
+_FLOAT_TYPES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 _FILTERS = {("Conv", 1), ("ConvTranspose", 1), ("Gemm", 1)}
 
 
@@ -85,10 +85,15 @@ def _stored(graph: onnx.GraphProto) -> _Initializers:
         del graph.node[place]
     operators = defaultdict(set)
     for node in every(graph.node):
-        for name in node.input:
+        for name in node.input if _passes_gradients(node) else ():
             operators[name].add(node.op_type)
     constants = {name for name, array in arrays.items() if _is_constant(array, operators[name])}
     return _Initializers(arrays, roots, constants | (deciding(graph) & arrays.keys()))
+
+
+def _passes_gradients(node: onnx.NodeProto) -> bool:
+    targets = (a.i for a in node.attribute if node.op_type == "Cast" and a.name == "to")
+    return node.op_type not in _FLAT and all(to in _FLOAT_TYPES for to in targets)
 
 
 def _is_number(array: Array, operators: Iterable[str]) -> bool:
@@ -96,7 +101,7 @@ def _is_number(array: Array, operators: Iterable[str]) -> bool:
 
 
 def _is_constant(array: Array, operators: set[str]) -> bool:
-    is_trainable = array.dtype in FLOATS and operators - _FLAT and operators <= READERS.keys()
+    is_trainable = array.dtype in FLOATS and operators and operators <= READERS.keys()
     # An infinity marks a mask, which training must leave alone.
     return not is_trainable or _is_number(array, operators) or bool(np.isinf(array).any())
 
