@@ -83,6 +83,7 @@ def test_labels_are_checked_through_views_and_per_pixel():
     ("logits", "labels", "message"),
     [
         ((3, 2), np.zeros(3, np.float32), "labels are float32 .*; they must be integer"),
+        ((2, 2), np.eye(2, dtype=bool), r"labels are bool .* or float probabilities of \(2, 2\)"),
         ((3, 2), np.zeros((3, 1), int), r"labels has shape \(3, 1\); it must be \(3,\)"),
         ((3,), np.zeros(3, int), r"must be \(N, classes, ...\)"),
         ((0, 2), np.zeros(0, int), "not empty"),

@@ -174,10 +174,10 @@ def _check(
     shape = (logits.shape[0], *logits.shape[2:])
     if target.dtype in INTEGERS:
         expect_shape(who, "labels", target, shape, f"to match logits of {logits.shape}")
-    elif target.shape != logits.shape:
+    elif target.dtype not in FLOATS or target.shape != logits.shape:
         raise InvalidArgument(
             f"{who}: labels are {target.dtype} {target.shape}; they must be integer class indices "
-            f"of {shape}, or probabilities of {logits.shape}"
+            f"of {shape}, or float probabilities of {logits.shape}"
         )
     elif settings.ignored is not None:
         raise InvalidArgument(
