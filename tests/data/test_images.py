@@ -164,8 +164,9 @@ def test_arrays_on_another_scale_are_converted_or_refused():
     how = plait.data.Preprocessing((100,), (50,), size=(2, 2))
     pixels = np.arange(0, 200, 50, np.uint8).reshape(1, 1, 2, 2)
     np.testing.assert_allclose(how(pixels.astype(np.uint16) * 257), how(pixels), atol=1e-5)
-    with pytest.raises(plait.InvalidArgument, match="run from 0 to 1"):
-        how(pixels / 255)
+    for small in pixels / 255, pixels > 0:
+        with pytest.raises(plait.InvalidArgument, match="run from 0 to 1"):
+            how(small)
 
 
 @pytest.mark.parametrize(("stored", "edited"), [(6, 1), (1, 6), (6, 6)])

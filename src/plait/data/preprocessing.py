@@ -176,7 +176,7 @@ class Preprocessing:
 
     def _is_for_larger_values(self, images: Any) -> bool:
         is_large = self.white == 255 and min(self.std) > _SMALL_DEVIATION
-        return is_large and images.dtype.kind == "f" and 0 < _largest(images) <= 1
+        return is_large and images.dtype.kind in "fb" and 0 < _largest(images) <= 1
 
     def suited_to(self, images: Samples) -> Preprocessing:
         """A preprocessing that reads files at the scale and size of these training images."""
