@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import ml_dtypes  # noqa: F401 - Teaches NumPy the name "bfloat16".
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import plait
@@ -40,6 +41,11 @@ def configured(*, target=None, threads=None, cache=None):
     )
     with settings.using(new):
         yield new
+
+
+def full(*values):
+    """A case of a parametrised test that only `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def normal(seed, *shapes, dtype="float32"):

@@ -5,8 +5,9 @@ import torch
 import plait
 from benchmarks import torch_models
 from plait import nn, optim
+from plait.models.registry import fitting_size
 from plait.nn.parts import walk
-from tests.support import WINOGRAD_TOLERANCE, configured, normal
+from tests.support import WINOGRAD_TOLERANCE, configured, full, normal
 
 # Float64 rounds at 1e-16, and long sums and dozens of batch norms magnify that to as much as 1e-12.
 # This leaves room for other orders of summing, and is far below one rounding to float32, 6e-8.
@@ -98,10 +99,6 @@ def is_cancelled(name, key):
     MobileNetV2 has any: each block's last bias meets nothing but sums and 1x1 convolutions first.
     """
     return name == "mobilenet_v2" and key.endswith((".conv.3.bias", "features.1.conv.2.bias"))
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize(
@@ -212,3 +209,12 @@ def test_other_sizes_and_bad_requests():
         plait.models.create("big")
     with pytest.raises(plait.InvalidArgument, match="images are 4x4; it needs at least 8x8"):
         plait.models.create("resnet9", size=4)
+
+
+def test_a_transformer_says_which_sizes_it_takes(caplog):
+    model = plait.models.create("vit_small", size=(20, 32))
+    assert "the images are 20x32, and it sees only their top left 16x32" in caplog.text
+    with pytest.raises(plait.InvalidArgument, match=r"of 16x32 images; .* size=\(32, 16\)"):
+        model(normal(0, (1, 3, 32, 16)))
+    assert fitting_size("vit_small", (20, 32)) == (32, 32)
+    assert fitting_size("convnext_tiny", (20, 33)) == (32, 33)

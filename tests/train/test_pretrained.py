@@ -32,6 +32,7 @@ def test_timms_resnet18_gives_pytorchs_logits_and_its_own_preprocessing():
 @pytest.mark.parametrize("name", [n for n in plait.models.names() if n != "vgg16"])
 def test_the_first_and_last_layers_are_the_ones_that_the_table_names(name):
     layers = [key.rpartition(".")[0] for key in plait.models.create(name).parameters()]
+    layers = list(filter(None, layers))  # A transformer's tokens belong to no layer.
     assert ends_of(name) == (layers[0], layers[-1])
 
 

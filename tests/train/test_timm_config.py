@@ -8,11 +8,14 @@ import safetensors.numpy
 import plait
 
 REVISION = "0123456789" * 4
+VIT = "vit_small_patch16_224"
 # A name that tells each network, and those of its first and last layers.
 LAYERS = {
     "resnet18": ("layer4.1.conv1", "conv1", "fc"),
     "vgg16": ("features.28", "features.0", "head.fc"),
     "mobilenetv2_100": ("conv_head", "conv_stem", "classifier"),
+    "convnext_tiny": ("stages.0.blocks.0.conv_dw", "stem.0", "head.fc"),
+    VIT: ("blocks.0.attn.qkv", "patch_embed.proj", "head"),
 }
 USUAL = {"input_size": [3, 160, 192], "interpolation": "bicubic", "crop_pct": 0.95}
 USUAL |= {"crop_mode": "center", "mean": [0.2, 0.4, 0.9], "std": [0.5] * 3}
@@ -21,6 +24,7 @@ USUAL |= {"crop_mode": "center", "mean": [0.2, 0.4, 0.9], "std": [0.5] * 3}
 def write_weights(folder, architecture="resnet18", channels=3):
     mark, first, head = LAYERS[architecture]
     shapes = {f"{mark}.weight": 1, f"{first}.weight": (1, channels, 1, 1), f"{head}.bias": 2}
+    shapes |= {"pos_embed": (1, 1 + 10 * 12, 1)} if architecture == VIT else {}
     arrays = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     safetensors.numpy.save_file(arrays, folder / "model.safetensors")
 
@@ -50,6 +54,11 @@ def loaded(folder, architecture="resnet18", channels=3, **fields):
         ({"architecture": "mobilenetv2_100", "model_args": {"bn_eps": 0.001}}, "bn_eps is 0.001"),
         ({"architecture": "mobilenetv2_100", "model_args": {"pad_type": "same"}}, "pad_type"),
         ({"architecture": "vgg16", "inner": {"input_size": [3, 224, 256]}}, "below 256"),
+        ({"architecture": "convnext_tiny", "global_pool": "max"}, 'global_pool is "max"'),
+        ({"architecture": "convnext_tiny", "model_args": {"norm_layer": "rmsnorm2d"}}, "rmsnorm"),
+        ({"architecture": VIT, "global_pool": "avg"}, 'global_pool is "avg", and must be "token"'),
+        ({"architecture": VIT, "model_args": {"num_heads": 12}}, "num_heads is 12, and must be 6"),
+        ({"architecture": VIT, "model_args": {"img_size": 32}}, "32x32 have 4 patches, .* for 120"),
         ({"inner": {"crop_mode": "border"}}, 'crop_mode is "border"'),
         ({"inner": {"crop_mode": "squash"}}, '"squash", crop_pct is 0.95, and must be 1'),
         ({"inner": {"crop_pct": 1.15}}, "crop_pct is 1.15, and must be at most 1"),
@@ -71,6 +80,13 @@ def test_what_cannot_be_followed_is_refused(fields, message, tmp_path):
         {"model_args": {"layers": [2, 2, 2, 2], "output_stride": 32, "act_layer": "relu"}},
         {"architecture": "mobilenetv2_100", "model_args": {"act_layer": "relu6", "bn_eps": 1e-5}},
         {"architecture": "vgg16", "inner": {"crop_mode": None}},
+        {"architecture": "convnext_tiny", "model_args": {"ls_init_value": 1, "norm_eps": 1e-6}},
+        {"architecture": VIT, "global_pool": "token", "model_args": {"attn_drop_rate": 0.1}},
+        {
+            "architecture": VIT,
+            "model_args": {"img_size": [160, 192]},
+            "inner": {"input_size": [3, 224, 224]},
+        },
         {"inner": {"test_input_size": [3, 288, 288], "test_crop_pct": 1.0}},
     ],
 )

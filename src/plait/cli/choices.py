@@ -22,6 +22,9 @@ _AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, 
 # A run cannot go on with another value of these.
 _FIXED = ("model", "weights", "size", "batch_size", "seed", "balance")
 _FROM_SCRATCH, _TO_TUNE = (1500, 30), (200, 10)  # The steps to aim for, and the most epochs.
+# The networks that learn better at another peak rate than 0.001.
+_RATES = {"small": 5e-3, "alexnet": 1e-4, "vgg16": 1e-4, "vit_small": 1e-4}
+_RATES_TO_TUNE = _RATES | {"convnext_tiny": 1e-4}
 
 
 @dataclass
@@ -92,7 +95,7 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
         model=model,
         epochs=min(max(ceil_div(steps, ceil_div(count, batch_size)), 5), most_epochs),
         batch_size=batch_size,
-        lr=5e-3 if model == "small" else 1e-4 if model in ("vgg16", "alexnet") else 1e-3,
+        lr=(_RATES_TO_TUNE if given.weights else _RATES).get(model, 1e-3),
         augment="none" if is_plain else "shrink,colour" if channels in (1, 3) else "shrink",
         seed=0,
         precision="float32",

@@ -19,9 +19,10 @@ from plait.cli.training import train_and_test
 from plait.core import launcher
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path, numbered
-from plait.core.notices import muted
+from plait.core.notices import muted, notify
 from plait.data import Dataset
 from plait.dist.group import gathered
+from plait.models.registry import fitting_size
 from plait.ops.ranks.transfer import ALONE
 from plait.runtime.devices import resolve
 from plait.train.loop.options import SAVE_EVERY
@@ -138,6 +139,8 @@ def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dat
     data = loaded_for("train", path, given.size, flags, trained)
     if len(data.classes) < 2:
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
+    if given.model and not given.size and not trained:
+        data = _enlarged_for(given.model, data, path, flags)
     chosen = choices.completed(given, data, TASKS[flags.task or usual_task(data.train.labels)])
     plait.seed(chosen.seed)
     channels, height, width = data.train.images.shape[1:]
@@ -146,3 +149,13 @@ def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dat
         return trained.model(data.classes, size=size), data, chosen
     made = models.create(chosen.model, classes=len(data.classes), channels=channels, size=size)
     return made, data, chosen
+
+
+def _enlarged_for(model: str, data: Dataset, path: Path, flags: Flags) -> Dataset:
+    """The data again at a larger size, if the model needs one."""
+    height, width = data.train.images.shape[2:]
+    if (size := fitting_size(model, (height, width))) == (height, width):
+        return data
+    notify(f"the images are enlarged from {height}x{width} to {size[0]}x{size[1]} for {model}")
+    with muted():  # The first reading has told all there is about the files.
+        return loaded_for("train", path, size, flags, None)

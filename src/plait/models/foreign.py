@@ -12,6 +12,10 @@ TIMM_NAMES = {
     "resnet50": "resnet50",
     "vgg16": "vgg16",
     "mobilenetv2_100": "mobilenet_v2",
+    "convnext_tiny": "convnext_tiny",
+    "vit_small_patch16_224": "vit_small",
+    "vit_small_patch16_384": "vit_small",
+    "deit_small_patch16_224": "vit_small",
 }
 # The first of these names that a state dict has tells which network it is for.
 _MARKS = {
@@ -20,6 +24,8 @@ _MARKS = {
     "layer4.1.conv1.weight": "resnet18",
     "features.18.0.weight": "mobilenet_v2",
     "features.28.weight": "vgg16",
+    "stages.0.blocks.0.conv_dw.weight": "convnext_tiny",
+    "blocks.0.attn.qkv.weight": "vit_small",
 }
 _VGG = {
     "pre_logits.fc1": "classifier.0",
@@ -49,9 +55,10 @@ def with_our_names(state: Mapping[str, Array]) -> dict[str, Array]:
     """Renames timm's parameters to torchvision's, and drops prefixes such as "module."."""
     plain = {re.sub(r"^((module|model|_orig_mod)\.)+", "", name): x for name, x in state.items()}
     renamed, is_mobilenet = {}, "conv_stem.weight" in plain
+    layers = _VGG if "features.0.weight" in plain else {}  # ConvNeXt has a "head.fc" too.
     for name, array in plain.items():
         layer, dot, leaf = name.rpartition(".")
-        ours = _mobilenet_layer(layer) if is_mobilenet else _VGG.get(layer, layer)
+        ours = _mobilenet_layer(layer) if is_mobilenet else layers.get(layer, layer)
         # timm's VGG has convolutions where torchvision's has fully connected layers.
         is_flattened = layer.startswith("pre_logits") and array.ndim == 4
         renamed[ours + dot + leaf] = array.reshape(len(array), -1) if is_flattened else array

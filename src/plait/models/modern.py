@@ -7,6 +7,7 @@ from plait.core import seeding
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
+from plait.core.notices import notify
 from plait.nn.attention import join_heads, split_heads
 from plait.nn.parts import walk
 from plait.ops.checks import Tensor
@@ -15,6 +16,11 @@ _EPS = 1e-6
 _DEVIATION = 0.02  # Of the initial weights.
 _LAYER_SCALE = 1e-6  # A ConvNeXt block starts out close to doing nothing.
 PATCH = 16
+
+
+def grid_of(size: Shape) -> tuple[int, int]:
+    """The rows and columns of whole patches. As in timm, the pixels beyond them are not used."""
+    return size[0] // PATCH, size[1] // PATCH
 
 
 def _normal(shape: Shape, deviation: float = _DEVIATION) -> Array:
@@ -84,11 +90,8 @@ class ConvNeXt(nn.Module):
 
 class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
-        self.heads, self.qkv, self.proj = (
-            heads,
-            nn.Linear(width, 3 * width),
-            nn.Linear(width, width),
-        )
+        self.heads = heads
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.proj(join_heads(ops.attention(*split_heads(self.qkv(x), self.heads, 3))))
@@ -120,9 +123,14 @@ class VisionTransformer(nn.Module):
 
     def __init__(self, classes: int, channels: int, size: Shape) -> None:
         width, heads, depth = 384, 6, 12
-        self.grid = size[0] // PATCH, size[1] // PATCH
+        self.grid = rows, columns = grid_of(size)
+        if size[0] % PATCH or size[1] % PATCH:
+            notify(
+                f"vit_small: the images are {size[0]}x{size[1]}, and it sees only their top left "
+                f"{rows * PATCH}x{columns * PATCH}; choose a size in multiples of {PATCH}"
+            )
         self.cls_token = nn.Parameter(_normal((1, 1, width), 1e-6))
-        self.pos_embed = nn.Parameter(_normal((1, 1 + self.grid[0] * self.grid[1], width)))
+        self.pos_embed = nn.Parameter(_normal((1, 1 + rows * columns, width)))
         self.patch_embed = Patches(channels, width)
         self.blocks = nn.Sequential(*(TransformerBlock(width, heads) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(width, eps=_EPS), nn.Linear(width, classes)
@@ -130,11 +138,11 @@ class VisionTransformer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         patches = self.patch_embed(x)
-        if tuple(side // PATCH for side in x.shape[2:]) != self.grid:
+        if grid_of(x.shape[2:]) != self.grid:
             height, width = (count * PATCH for count in self.grid)
             raise InvalidArgument(
                 f"vit_small: x has shape {x.shape}, and the model has learned the positions of "
-                f"{height}x{width} images; resize them, or make it with another size"
+                f"{height}x{width} images; resize them, or make it with size={x.shape[2:]}"
             )
         first = ops.broadcast_to(self.cls_token, (len(patches), *self.cls_token.shape[1:]))
         tokens = ops.concat([first, patches], axis=1) + self.pos_embed

@@ -7,6 +7,7 @@ from functools import partial
 
 from plait.core import options
 from plait.core.errors import InvalidArgument
+from plait.core.layout import ceil_div
 from plait.models import classic, compact, dense, modern, resnet
 from plait.nn import Identity, Module
 from plait.nn.noise import Random
@@ -33,6 +34,7 @@ class _Design:
     channels: int = 3
     size: int = 224
     least_size: int = 1
+    patch: int = 1
     takes_any_size: bool = True
 
 
@@ -58,6 +60,7 @@ _MODELS = {
         modern.VisionTransformer,
         ("patch_embed.proj", "head"),
         least_size=modern.PATCH,
+        patch=modern.PATCH,
         takes_any_size=False,
     ),
     "autoencoder": _Design(
@@ -103,8 +106,15 @@ def ends_of(name: str) -> tuple[str, str]:
 
 
 def takes_any_size(name: str) -> bool:
-    """Whether weights that were trained at one size work at others."""
+    """Whether weights that were trained at one size work at others as they are."""
     return _MODELS[name].takes_any_size
+
+
+def fitting_size(name: str, size: tuple[int, int]) -> tuple[int, int]:
+    """The least size from `size` on that the network takes, and sees all of."""
+    least, patch = _MODELS[name].least_size, _MODELS[name].patch
+    height, width = (ceil_div(max(side, least), patch) * patch for side in size)
+    return height, width
 
 
 def _layers(model: Module) -> int:

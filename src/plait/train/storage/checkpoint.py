@@ -19,7 +19,7 @@ from plait.core import options, seeding
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path, write_result
-from plait.core.notices import notify
+from plait.core.notices import muted, notify
 from plait.data.preprocessing import Preprocessing, as_record
 from plait.models.registry import Description, classifiers
 from plait.nn import Module
@@ -97,7 +97,8 @@ class Checkpoint:
                 "Python and call model.load_state_dict(plait.load_checkpoint(path).state)"
             )
         try:
-            with seeding.drawing_from(np.random.default_rng(0)):
+            # Notices about the model's size were given when it was first made.
+            with seeding.drawing_from(np.random.default_rng(0)), muted():
                 model = models.create(**dataclasses.asdict(self.description))
             model.load_state_dict(model_state(self))
         except InvalidArgument as error:

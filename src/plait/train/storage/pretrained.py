@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,11 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
 from plait.core.files import as_path
-from plait.core.notices import listed, notify
+from plait.core.notices import notify
 from plait.data import Preprocessing
 from plait.data.preprocessing import as_record
-from plait.models import foreign
-from plait.models.registry import ends_of, takes_any_size
+from plait.models import foreign, positions
+from plait.models.registry import description_of, ends_of, takes_any_size
 from plait.nn import Module
 from plait.nn.parts import matches
 from plait.train.storage import checkpoint, timm_config
@@ -52,15 +52,18 @@ class Pretrained:
         """The network with these weights. If `classes` differ from theirs, the last layer is new.
 
         With any `classes`, the model is meant for training, so a run's shift is taken out.
+        For another `size`, a vision transformer's table of positions is resized.
         """
         if isinstance(classes, str) or not isinstance(classes, Sequence | None):
             raise InvalidArgument(f"model: classes is {classes!r}; it must be a list of names")
-        if size is None and self.preprocessing:
-            size = self.preprocessing.size
+        own = self.preprocessing.size if self.preprocessing else None
+        size = own if size is None else size
         state, head = dict(self.state), ends_of(self.name)[1]
         channels, count = _ends(self.name, state)
         count = len(classes) if classes else count or 1
         made = models.create(self.name, classes=count, channels=channels, size=size)
+        if own and (about := description_of(made)):
+            state |= positions.resized(state, own, about.size)
         state |= self._unshifted if classes else {}
         if classes and tuple(classes) != self.classes:
             state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
@@ -122,15 +125,16 @@ def _download_config(hub: Any, repository: str, revision: str) -> None:
         if isinstance(error, hub.errors.LocalEntryNotFoundError):
             notify(
                 f"{repository}: its {CONFIG} is not in the cache, and Hugging Face cannot be asked "
-                "whether it has one. The usual network and ImageNet's preprocessing are assumed; "
+                "whether it has one. The usual network and preprocessing are assumed; "
                 "load it once online to be sure"
             )
 
 
 def _unknown(source: object) -> DataError:
+    known = ", ".join(dict.fromkeys(foreign.TIMM_NAMES.values()))
     return DataError(
-        f"{source}: its parameters are not named like torchvision's or timm's "
-        f"{listed(foreign.TIMM_NAMES.values())}; if it is another of Plait's models, name that"
+        f"{source}: its parameters are not named like torchvision's or timm's {known}; "
+        "if it is another of Plait's models, name that"
     )
 
 
@@ -156,8 +160,26 @@ def _from_foreign(
     if not known:
         return Pretrained(name, state, None, None, str(source))
     channels, count = _ends(name, state)
-    preprocessing = preprocessing_of(source, config, channels or 3, count, _freedom(name))
+    weights = timm_config.Weights(name, channels or 3, count, positions.patches_in(state))
+    preprocessing = preprocessing_of(source, config, weights, _freedom(name))
+    if not config and weights.patches is not None:
+        preprocessing = replace(preprocessing, size=_guessed_size(source, weights.patches))
     return Pretrained(name, state, preprocessing, classes_of(config, count), str(source))
+
+
+def _guessed_size(source: object, patches: int) -> tuple[int, int]:
+    """For a transformer without a configuration. The weights do not tell its heads or means."""
+    if (size := positions.square_size(patches)) is None:
+        raise DataError(
+            f"{source}: its positions for {patches} patches make no square, and there is no "
+            f"{CONFIG} of timm's beside it to tell the size of the images"
+        )
+    notify(
+        f"{source} has no {CONFIG} of timm's beside it, so it is taken for a ViT-S/16 with 6 "
+        f"heads, for {size[0]}x{size[1]} images with mean and deviation 0.5. DeiT's and DINO's "
+        "weights need ImageNet's mean and deviation instead"
+    )
+    return size
 
 
 def _ends(name: str, state: Mapping[str, Array]) -> tuple[int | None, int]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import read_bytes
-from plait.core.notices import listed, notify
+from plait.core.notices import notify
 from plait.data import Preprocessing
 from plait.data.preprocessing import INTERPOLATIONS
 from plait.models.foreign import TIMM_NAMES
+from plait.models.modern import grid_of
 
 CONFIG = "config.json"
 # What torchvision's classifiers expect.
@@ -26,9 +29,13 @@ _IMAGENET: dict[str, Any] = {
     "interpolation": "bilinear",
 }
 _TIMM: dict[str, Any] = {**_IMAGENET, "interpolation": "bicubic"}
+# Networks that only timm names so, with what its default weights for them expect.
+_TIMMS_OWN: dict[str, dict[str, Any]] = {
+    "convnext_tiny": _TIMM,
+    "vit_small": _TIMM | {"mean": (0.5,) * 3, "std": (0.5,) * 3, "crop_pct": 0.9},
+}
 _AVERAGES = ["avg", "fast", "fastavg", "fast_avg"]
 _FIELDS: dict[str, list[Any]] = {
-    "global_pool": _AVERAGES,
     "crop_mode": ["center", "squash"],
     "interpolation": list(INTERPOLATIONS),
     "label_offset": [0],
@@ -36,7 +43,8 @@ _FIELDS: dict[str, list[Any]] = {
 # These arguments bear only on how timm trains or runs a network.
 _HARMLESS = frozenset(
     "drop_rate drop_path_rate drop_block_rate zero_init_last bn_momentum pretrained scriptable "  # noqa: SIM905
-    "exportable no_jit".split()
+    "exportable no_jit ls_init_value head_init_scale pos_drop_rate patch_drop_rate proj_drop_rate "
+    "attn_drop_rate weight_init fix_init".split()
 )
 # For each network, the values of timm's arguments that give the one that Plait has.
 _ANY: dict[str, list[Any]] = {
@@ -64,7 +72,7 @@ _ARGUMENTS: dict[str, dict[str, list[Any]]] = {
     "resnet34": _RESNET | {"layers": [[3, 4, 6, 3]]},
     "resnet50": _RESNET | {"layers": [[3, 4, 6, 3]]},
     "vgg16": _ANY | {"act_layer": ["relu"], "mlp_ratio": [1]},
-    "mobilenetv2_100": _ANY
+    "mobilenet_v2": _ANY
     | {
         "act_layer": ["relu6"],
         "norm_layer": _BATCH_NORM,
@@ -73,6 +81,42 @@ _ARGUMENTS: dict[str, dict[str, list[Any]]] = {
         "stem_kernel_size": [3],
         "depth_multiplier": [1],
         "fix_stem_head": [False],
+    },
+    "convnext_tiny": _ANY
+    | {
+        "depths": [[3, 3, 9, 3]],
+        "dims": [[96, 192, 384, 768]],
+        "kernel_sizes": [7, [7] * 4],
+        "stem_type": ["patch"],
+        "patch_size": [4],
+        "head_norm_first": [False],
+        "conv_mlp": [False],
+        "conv_bias": [True],
+        "use_grn": [False],
+        "act_layer": ["gelu"],
+        "norm_eps": [1e-6],
+    },
+    "vit_small": {
+        "global_pool": ["token"],
+        "patch_size": [16, [16, 16]],
+        "embed_dim": [384],
+        "depth": [12],
+        "num_heads": [6],
+        "mlp_ratio": [4],
+        "pos_embed": ["learn"],
+        "reg_tokens": [0],
+        "act_layer": ["gelu"],
+        "qkv_bias": [True],
+        "proj_bias": [True],
+        "class_token": [True],
+        "final_norm": [True],
+        "qk_norm": [False],
+        "no_embed_class": [False],
+        "pre_norm": [False],
+        "fc_norm": [False],
+        "dynamic_img_size": [False, True],
+        "dynamic_img_pad": [False],
+        "features_only": [False],
     },
 }
 # From this side on, timm's VGG averages after its hidden layers, and Plait's before them.
@@ -106,25 +150,36 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
 def check_architecture(source: object, config: Mapping[str, Any], found: str | None) -> None:
     """`found` is the network that the weights' names tell."""
     if config and (architecture := config["architecture"]) not in TIMM_NAMES:
-        raise DataError(f"{source}: it is timm's {architecture}; Plait has {listed(TIMM_NAMES)}")
+        ours = ", ".join(TIMM_NAMES)
+        raise DataError(f"{source}: it is timm's {architecture}; Plait has {ours}")
     if config and found not in (None, TIMM_NAMES[architecture]):
         raise DataError(
             f"{source}: its {CONFIG} is for {architecture}, and its weights for {found}"
         )
 
 
+class Weights(NamedTuple):
+    """What the weights tell. `patches` is None unless they have a table of positions."""
+
+    name: str
+    channels: int
+    classes: int
+    patches: int | None
+
+
 def preprocessing_of(
-    source: object, config: Mapping[str, Any], channels: int, classes: int, may_change: str
+    source: object, config: Mapping[str, Any], weights: Weights, may_change: str
 ) -> Preprocessing:
-    """It refuses a configuration that Plait cannot follow. The two counts are the weights'."""
-    about = (_TIMM if config else _IMAGENET) | dict(config)
+    """It refuses a configuration that Plait cannot follow."""
+    about = _TIMMS_OWN.get(weights.name, _TIMM if config else _IMAGENET) | dict(config)
+    is_timms = bool(config) or weights.name in _TIMMS_OWN
     try:
-        if problems := list(_problems(config, channels, classes) if config else ()):
+        if problems := list(_problems(config, weights) if config else ()):
             raise DataError(f"{source}: Plait cannot follow its {CONFIG}: {'; '.join(problems)}")
         return Preprocessing(
-            _per_channel(about["mean"], channels) if config else about["mean"],
-            _per_channel(about["std"], channels) if config else about["std"],
-            size=about["input_size"][1:],
+            _per_channel(about["mean"], weights.channels) if is_timms else about["mean"],
+            _per_channel(about["std"], weights.channels) if is_timms else about["std"],
+            size=_size(about),
             crop=None if about.get("crop_mode") == "squash" else about["crop_pct"],
             interpolation=about["interpolation"],
             white=1,
@@ -134,18 +189,32 @@ def preprocessing_of(
         raise DataError(f"{source}: its {CONFIG} is damaged ({error})") from error
 
 
-def _problems(config: Mapping[str, Any], channels: int, classes: int) -> Iterator[str]:
+def _size(config: Mapping[str, Any]) -> Any:
+    """timm leaves `input_size` as it was when a transformer is made with another `img_size`."""
+    usual = config.get("input_size", _TIMM["input_size"])[1:]
+    return config.get("model_args", {}).get("img_size", usual)
+
+
+def _problems(config: Mapping[str, Any], weights: Weights) -> Iterator[str]:
     def unless(name: str, value: Any, allowed: list[Any]) -> list[str]:
         rule = f"must be {' or '.join(map(json.dumps, allowed)) or 'left out'}"
         return [] if value in allowed else [f"{name} is {json.dumps(value)}, and {rule}"]
 
-    ends = {"in_chans": [channels], "num_classes": [classes]}
-    arguments = _ARGUMENTS[config["architecture"]] | ends
+    ends = {"in_chans": [weights.channels], "num_classes": [weights.classes]}
+    arguments = _ARGUMENTS[TIMM_NAMES[config["architecture"]]] | ends
+    if weights.patches is not None:
+        arguments["img_size"] = [size := _size(config)]
+        height, width = options.integers(CONFIG, "the size", size, 2)
+        if (patches := math.prod(grid_of((height, width)))) != weights.patches:
+            yield (
+                f"images of {height}x{width} have {patches} patches, and the weights have "
+                f"positions for {weights.patches}"
+            )
     for name, value in config["model_args"].items():
         if name not in _HARMLESS:
             yield from unless(f"model_args.{name}", value, arguments.get(name, []))
-    for name in (name for name in _FIELDS if name in config):
-        yield from unless(name, config[name], _FIELDS[name])
+    for name, allowed in ({"global_pool": arguments["global_pool"]} | _FIELDS).items():
+        yield from unless(name, config[name], allowed) if name in config else ()
     share = config.get("crop_pct", _TIMM["crop_pct"])
     if config.get("crop_mode") == "squash":
         yield from unless('with crop_mode "squash", crop_pct', share, [1])
