@@ -211,3 +211,22 @@ def test_two_values_for_one_tied_parameter_are_refused(name, other):
     model = nn.Sequential(layer := nn.Linear(2, 2), layer)
     with pytest.raises(plait.InvalidArgument, match=r"'0\.bias' and '1\.bias' differ"):
         model.load_state_dict(model.state_dict() | {name: np.full(2, other, np.float32)})
+
+
+def test_integer_and_bool_results_go_into_out_but_are_not_blended():
+    layer, x = nn.Apply(lambda x: (x > 0, x.argmax(1), -x)), normal(0, (3, 4))
+    out = np.zeros((3, 4), bool), np.zeros(3, np.int64), np.zeros((3, 4), np.float32)
+    with pytest.raises(plait.InvalidArgument, match="a result is bool; only floats can be blended"):
+        layer(x, out=out, blend=(1, 1))
+    with pytest.raises(plait.InvalidArgument, match=r"out is float64 \(3,\); it must be int64"):
+        layer(x, out=(out[0], np.zeros(3), out[2]))
+    assert not any(map(np.any, out))
+    layer(x, out=out)
+    np.testing.assert_equal(out, (x > 0, x.argmax(1), -x))
+
+
+def test_a_parameter_is_compared_with_data_by_its_elements():
+    weight, other = (nn.Parameter(np.array([0.0, 2.0])) for _ in range(2))
+    layer = nn.Apply(lambda x: (x * (weight != 0), weight == np.array([0.0, 1.0]), weight == x))
+    np.testing.assert_equal(layer(np.array([3.0, 2.0])), ([0, 2], [True, False], [False, True]))
+    assert [other, weight].index(weight) == 1

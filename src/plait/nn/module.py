@@ -175,7 +175,13 @@ def blended(who: str, results: Any, out: Any, blend: Blend) -> Any:
         return results
     flat, out = tree.leaves(results), tree.in_order_of(results, out)
     pairs = zip(flat, check_places(who, flat, out, blend), strict=True)
-    return tree.rebuilt(results, [ops.identity(y, out=place, blend=blend) for y, place in pairs])
+    return tree.rebuilt(results, [_stored(y, place, blend) for y, place in pairs])
+
+
+def _stored(y: Tensor, place: Tensor, blend: Blend) -> Tensor:
+    if y.dtype in FLOATS:
+        return ops.identity(y, out=place, blend=blend)
+    return ops.cast(y, y.dtype, out=place)
 
 
 def check_places(who: str, results: Sequence[Tensor], out: Any, blend: Blend) -> list[Tensor]:
@@ -184,14 +190,17 @@ def check_places(who: str, results: Sequence[Tensor], out: Any, blend: Blend) ->
     if len(places) != len(results):
         raise InvalidArgument(f"{who}: out has {len(places)} arrays, for {len(results)} results")
     for result, place in zip(results, places, strict=True):
-        blend_factors(who, Into(place, blend))
+        is_float = result.dtype in FLOATS
+        if blend_factors(who, Into(place, blend)) and not is_float:
+            raise InvalidArgument(f"{who}: a result is {result.dtype}; only floats can be blended")
         if place is None:
             continue
         if not trace.active():
             writable_spec(who, as_any_array(place, who, writable=True))
         shape, dtype = type_of(who, place)
-        if shape != result.shape or dtype not in FLOATS:
+        if shape != result.shape or not (dtype in FLOATS if is_float else dtype == result.dtype):
+            kind = "floats" if is_float else result.dtype
             raise InvalidArgument(
-                f"{who}: out is {dtype} {shape}; it must be floats of {result.shape}"
+                f"{who}: out is {dtype} {shape}; it must be {kind} of {result.shape}"
             )
     return places

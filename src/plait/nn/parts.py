@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from plait import ops
 from plait.core import options
 from plait.core.arrays import as_array
 from plait.core.dtypes import FLOATS
@@ -28,6 +29,7 @@ PLANS = "_plait_plans"
 # The attribute that says what a module's weights were trained on. A state dict may have it too.
 HISTORY = "_plait_history"
 _SETTINGS = (bool, int, float, str, type(None), np.generic)
+_DATA = (int, float, np.generic, np.ndarray)
 MAX_DEPTH = 500
 # Tracing takes up to 12 Python frames per level of nesting. Shallow models fit the usual limit.
 _FRAMES_PER_LEVEL, _USUAL_FRAMES, _SHALLOW = 12, 1000, 16
@@ -54,6 +56,15 @@ class Parameter(State):
         if (dtype := as_array(initial, "Parameter").dtype) not in FLOATS:
             raise InvalidArgument(f"Parameter: got {dtype}; a parameter must be a float array")
         super().__init__(initial, order=order)
+
+    __hash__ = object.__hash__
+
+    # Two parameters are told apart by `is`, so that they can be looked for in lists.
+    def __eq__(self, other: object) -> Any:
+        return ops.equal(self, other) if isinstance(other, _DATA) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return ops.not_equal(self, other) if isinstance(other, _DATA) else NotImplemented
 
 
 class Counter(State):
