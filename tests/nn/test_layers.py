@@ -69,6 +69,16 @@ def test_dropout_takes_a_new_mask_each_step_and_none_in_inference():
     assert np.abs(counts - [250, 500, 250]).max() < 60
 
 
+def test_stochastic_depth_drops_whole_samples_in_training_and_none_in_inference():
+    net, x = plait.Network(nn.StochasticDepth(keep=0.8)), np.ones((500, 2, 3), np.float32)
+    first, second = net.forward(x), net.forward(x, input_gradient=True)
+    assert np.unique(first.reshape(500, 6), axis=0).tolist() == [[0] * 6, [1.25] * 6]
+    assert np.mean(first != 0) == pytest.approx(0.8, abs=0.06)
+    assert np.mean(first != second) == pytest.approx(2 * 0.8 * 0.2, abs=0.07)
+    np.testing.assert_array_equal(net.backward(x), second)
+    np.testing.assert_array_equal(net.predict(x), x)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -77,6 +87,7 @@ def test_dropout_takes_a_new_mask_each_step_and_none_in_inference():
         (lambda: nn.Linear(2.5, 3), "in_features is 2.5"),
         (lambda: nn.BatchNorm(4, momentum=2), "momentum is 2"),
         (lambda: nn.Dropout(keep=0), "keep is 0"),
+        (lambda: nn.StochasticDepth(keep=1.5), "StochasticDepth: keep is 1.5"),
         (lambda: nn.Sequential(nn.ReLU), "layer 0 is <class"),
         (lambda: nn.Sequential([nn.ReLU()]), "must be a layer"),
         (lambda: nn.Parameter(np.arange(3)), "must be a float array"),

@@ -20,12 +20,11 @@ WHOLE = Split(IMAGES.transpose(0, 3, 1, 2), LABELS)
 DATA = Dataset(WHOLE.take(slice(35)), validation=WHOLE.take(slice(35, None)))
 
 
-def trained(out, *, model_seed=0, at_step=None, network=None, data=DATA, **options):
+def trained(out, *, model_seed=0, at_step=None, network=None, data=DATA, body=None, **options):
     """`at_step` maps the numbers of this call's steps to what happens just before them."""
     plait.seed(model_seed)
-    model = nn.Sequential(
-        nn.Conv(3, 4, 3), nn.BatchNorm(4), nn.Flatten(), nn.Dropout(keep=0.7), nn.Linear(144, 3)
-    )
+    first = body() if body else (nn.Conv(3, 4, 3), nn.BatchNorm(4))
+    model = nn.Sequential(*first, nn.Flatten(), nn.Dropout(keep=0.7), nn.Linear(144, 3))
     net = plait.Network(model, **{"optimizer": optim.Adam(0.01)} | (network or {}))
     step, count = net.step, iter(range(10**6))
 
@@ -63,6 +62,20 @@ def test_an_interrupted_run_resumes_to_the_bits_of_the_unbroken_one(tmp_path, st
         trained(tmp_path / "b", network=network, at_step={stop: interrupt})
     history = trained(tmp_path / "b", network=network, model_seed=1, resume=True)
     assert [record.epoch for record in history] == [1, 2, 3][stop // 5 :]
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+
+
+@pytest.mark.full
+def test_stochastic_depth_and_attention_go_on_with_the_same_masks(tmp_path):
+    def body():
+        attention = nn.MultiheadAttention(36, 2, keep=0.6)
+        branch = nn.Sequential(nn.LayerNorm(36), attention, nn.StochasticDepth(keep=0.6))
+        return nn.Conv(3, 4, 3), nn.Reshape((4, 36)), nn.Residual(branch)
+
+    trained(tmp_path / "a", body=body)
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path / "b", body=body, at_step={6: interrupt})
+    trained(tmp_path / "b", body=body, model_seed=1, resume=True)
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
 
 

@@ -1,6 +1,7 @@
 """Attention layers."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +16,7 @@ from plait.nn.parts import Parameter
 from plait.nn.weighted import Linear, uniform_weights
 from plait.ops.checks import Tensor, type_of
 from plait.ops.conv_passes import filter_order
+from plait.ops.dropout import checked_options
 
 
 class Attention(Module):
@@ -24,7 +26,8 @@ class Attention(Module):
         self, *, scale: float | None = None, causal: bool = False, keep: float = 1.0
     ) -> None:
         self.scale = None if scale is None else options.number("Attention", "scale", scale)
-        self.causal, self.dropout = options.flag("Attention", "causal", causal), Dropout(keep=keep)
+        self.causal = options.flag("Attention", "causal", causal)
+        self.dropout = Dropout(keep=checked_options("Attention", keep, None)[0])
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Tensor:
         keep = self.dropout.keep if self.training else 1
@@ -48,7 +51,8 @@ class MultiheadAttention(Module):
     """Projects to queries, keys and values, attends in `heads` heads, and projects the result.
 
     Inputs are (N, length, features). With only x, it is self-attention. `mask` is that of
-    `ops.attention`: a bool is true where a query may see a key.
+    `ops.attention`: a bool is true where a query may see a key, the opposite of PyTorch's layer.
+    It is (queries, keys) or (N, heads, queries, keys), in which any size may be 1.
     """
 
     def __init__(
@@ -80,12 +84,7 @@ class MultiheadAttention(Module):
         """`key` is by default x, and `value` is by default `key`."""
         key = x if key is None else key
         inputs = x, key, key if value is None else value
-        for shape in (type_of("MultiheadAttention", one).shape for one in inputs):
-            if len(shape) < 2:
-                raise InvalidArgument(
-                    f"MultiheadAttention: an input has shape {shape}; it must be (N, length, "
-                    "features)"
-                )
+        self._check(inputs, mask)
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if all(one is x for one in inputs):
             q, k, v = split_heads(ops.linear(x, weight, bias), self.heads, 3)
@@ -94,3 +93,23 @@ class MultiheadAttention(Module):
             projected = map(ops.linear, inputs, ops.split(weight, 3, axis=0), biases)
             q, k, v = (split_heads(one, self.heads)[0] for one in projected)
         return self.out_proj(join_heads(self.attention(q, k, v, mask)))
+
+    def _check(self, inputs: Sequence[Tensor], mask: Tensor) -> None:
+        who, features = "MultiheadAttention", self.in_proj_weight.shape[1]
+        x, key, value = shapes = [type_of(who, one).shape for one in inputs]
+        for name, shape in zip(("x", "key", "value"), shapes, strict=True):
+            if len(shape) < 2 or shape[-1] != features:
+                raise InvalidArgument(
+                    f"{who}: {name} has shape {shape}; it must be (N, length, {features})"
+                )
+        if key[-2] != value[-2]:
+            raise InvalidArgument(
+                f"{who}: key has shape {key} and value {value}; their lengths must be equal"
+            )
+        shape = () if mask is None else type_of(who, mask).shape
+        # Its first axis would count heads, where a caller is likely to mean samples.
+        if len(shape) == len(x) > 2 and shape[0] > 1:
+            raise InvalidArgument(
+                f"{who}: the mask has shape {shape}; it must be (queries, keys) or (N, heads, "
+                "queries, keys). For one mask per sample, pass mask[:, None]"
+            )

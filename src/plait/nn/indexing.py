@@ -26,6 +26,10 @@ class Embedding(Module):
         dtype: DTypeLike = "float32",
     ) -> None:
         who = "Embedding"
+        rows, features = (
+            options.integer(who, "rows", rows),
+            options.integer(who, "features", features),
+        )
         shape, kind = checked_shape(who, (rows, features)), as_float_dtype(dtype, who)
         table = seeding.generator().standard_normal(shape, np.float32)
         if padding_index is not None:

@@ -23,6 +23,8 @@ class _Affine(Module):
     ) -> None:
         who = type(self).__name__
         self.size, kind = checked_shape(who, size), widened(as_float_dtype(dtype, who))
+        if not self.size:
+            raise InvalidArgument(f"{who}: size is {size!r}; it needs at least one axis")
         has_weight = options.flag(who, "affine", affine)
         has_bias = options.flag(who, "bias", bias) and has_weight
         self.weight = Parameter(np.ones(self.size, kind)) if has_weight else None
