@@ -36,6 +36,18 @@ def test_a_value_gives_what_an_array_does(kind):
         np.testing.assert_allclose(ours, exact, 1e-12, strict=True)
 
 
+def test_a_spread_is_rounded_only_once():
+    halves, integers = (X[:, 0] * [[1e-4], [1], [1e3]]).astype("float16"), np.arange(5) + 10**9
+    spreads = plait.plan(lambda a, b: (a.std(1), b.var()), halves, integers)(halves, integers)
+    np.testing.assert_allclose(spreads[0], halves.astype(float).std(1), 2e-3)
+    assert spreads[1] == 2
+
+
+def test_a_spread_of_zero_has_a_gradient_of_zero():
+    _, pullback = plait.vjp(lambda x: x.std(1), np.ones((2, 4)))
+    assert not pullback(np.ones(2))[0].any()
+
+
 def test_parameters_have_the_methods_and_still_compare_by_identity():
     a, b = nn.Parameter(X), nn.Parameter(X)
     np.testing.assert_array_equal(a.T, X.T)

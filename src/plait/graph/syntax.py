@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.core import options, upward
-from plait.core.dtypes import FLOAT32, FLOATS, widened
+from plait.core.dtypes import FLOAT32, FLOAT64, FLOATS, DType, widened
 from plait.core.errors import InvalidArgument
 
 
@@ -39,6 +39,14 @@ def _sizes(given: tuple[Any, ...]) -> Any:
     return given[0] if len(given) == 1 and isinstance(given[0], tuple | list | None) else given
 
 
+def _deviations(who: str, x: Any, axis: Any, ddof: int) -> tuple[Any, int, DType]:
+    """x less its mean, in a wide type; the divisor of a variance; and the result's type."""
+    wide, dtype = (widened(x.dtype), x.dtype) if x.dtype in FLOATS else (FLOAT64, FLOAT32)
+    mean = (x := x.astype(wide)).mean(axis, keepdims=True)
+    count = x.size // (mean.size or 1) - options.integer(who, "ddof", ddof, 0)
+    return x - mean, max(count, 0), dtype
+
+
 class Syntax:
     __slots__ = ()
     # Makes NumPy hand `array + value` to `__radd__`.
@@ -65,16 +73,16 @@ class Syntax:
     def __getitem__(self, index: Any) -> Any:
         return upward.module("ops.indexing").subscript(self, index)
 
-    def var(self: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    def var(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
         """The sum of squared deviations from the mean, over their number less `ddof`."""
-        x = self.astype(widened(self.dtype) if self.dtype in FLOATS else FLOAT32)
-        mean = x.mean(axis, keepdims=True)
-        count = x.size // (mean.size or 1) - options.integer("var", "ddof", ddof, 0)
-        variance = ((x - mean) ** 2).sum(axis, keepdims=keepdims) / (count if count > 0 else 0)
-        return variance.astype(self.dtype) if self.dtype in FLOATS else variance
+        deviations, count, dtype = _deviations("var", self, axis, ddof)
+        return ((deviations**2).sum(axis, keepdims=keepdims) / count).astype(dtype)
 
     def std(self, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-        return _ops().sqrt(self.var(axis, ddof=ddof, keepdims=keepdims))
+        """The root of `var`. Where it is 0, so is its gradient."""
+        deviations, count, dtype = _deviations("std", self, axis, ddof)
+        norm = _ops().vector_norm(deviations, axes=axis, keepdims=keepdims)
+        return (norm / math.sqrt(count)).astype(dtype)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False, out: Any = None) -> Any:
         return _ops().argmax(self, axis=axis, keepdims=keepdims, out=out)
