@@ -60,6 +60,8 @@ def test_parameters_have_the_methods_and_still_compare_by_identity():
     [
         (lambda x: x[[0], 0], "index in two steps"),
         (lambda x: x[x > 0], "indices are bool"),
+        (lambda x: x.transpose(1, 2), r"use swapaxes\(1, 2\)"),
+        (lambda x: x * (x == [1, 2, 3, 4]), "equal: got list"),
         (lambda x: x.squeeze(0), "must have length 1"),
         (lambda x: x if x.sum() > 0 else -x, "has no data"),
     ],

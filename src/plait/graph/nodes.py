@@ -69,7 +69,8 @@ class Value(Syntax):
         return self.shape[0]
 
 
-_COMPARABLE = int, float, np.generic, np.ndarray, Syntax
+# The operators refuse a list. Python would call it unequal, and the plan would use that False.
+_COMPARABLE = int, float, list, np.generic, np.ndarray, Syntax
 Gradients: TypeAlias = Sequence["Value | None"]
 
 

@@ -120,8 +120,13 @@ class Syntax:
             raise InvalidArgument(f"squeeze: axis {axis} of {self.shape} must have length 1")
         return self.reshape([size for a, size in enumerate(self.shape) if a not in axes])
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self: Any, *axes: Any) -> Any:
         """Axis n of the result is axis `axes[n]`. By default the axes are reversed."""
+        if len(axes) == 2 < len(self.shape):
+            raise InvalidArgument(
+                f"transpose: axes is {axes} and x has shape {self.shape}; as in NumPy, it takes "
+                f"the new order of all axes. To exchange two, use swapaxes{axes}"
+            )
         return _ops().transpose(self, _sizes(axes) if axes else None)
 
     @property
