@@ -132,6 +132,7 @@ def test_empty_tensors_and_bad_arguments():
     x = normal(0, (2, 6, 5))
     assert ops.layer_norm(x[:0]).shape == ops.group_norm(x[:0], groups=2).shape == (0, 6, 5)
     assert not ops.layer_norm_backward(x[:0], x[:0], x[0, 0])[1].any()
+    assert not ops.group_norm_backward(x[..., :0], x[..., :0], x[0, :, 0], groups=2)[1].any()
     for message, call in [
         (r"scale has shape \(6,\); it must be \(5,\)", lambda: ops.layer_norm(x, x[0, :, 0])),
         ("an axis is 3", lambda: ops.rms_norm(x, axis=3)),

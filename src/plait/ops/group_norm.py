@@ -91,7 +91,9 @@ class GroupNormBackward(_OnGroups):
         return [x.type, scale.type, scale.type]
 
     def expand(self, x: Value, dy: Value, scale: Value, *statistics: Value) -> Sequence[Value]:
-        dtype, count = widened(x.dtype), max(math.prod(x.shape[1:]) // self.groups, 1)
+        if not x.size:  # The statistics of an empty group are NaN.
+            return [views.full(like.shape, 0, like.dtype) for like in (x, scale, scale)]
+        dtype, count = widened(x.dtype), math.prod(x.shape[1:]) // self.groups
         centre, *rest = record_all(
             Map(centre_of, (dtype, self.eps)), *self.per_member(x, *statistics)
         )
