@@ -136,6 +136,7 @@ def test_empty_tensors_and_bad_arguments():
     for message, call in [
         (r"scale has shape \(6,\); it must be \(5,\)", lambda: ops.layer_norm(x, x[0, :, 0])),
         ("an axis is 3", lambda: ops.rms_norm(x, axis=3)),
+        ("it needs an axis", lambda: ops.layer_norm(x, axis=())),
         ("groups must divide C", lambda: ops.group_norm(x, groups=4)),
         ("bias is float64", lambda: ops.group_norm(x, None, np.ones(6), groups=2)),
         ("more than one position", lambda: ops.instance_norm(x[..., :1])),

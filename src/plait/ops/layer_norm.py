@@ -161,11 +161,11 @@ def _backward(
 
 def _op(who: str, x: Tensor, axis: Any, eps: Any, *, is_centred: bool) -> RowNorm:
     shape, dtype = type_of(who, x)
-    if axis is None or not shape:
+    axes = options.axis_numbers(who, axis, len(shape)) if shape and axis is not None else ()
+    if not axes:
         raise InvalidArgument(f"{who}: x has shape {shape} and axis is {axis}; it needs an axis")
     if eps is None and not is_centred:
         eps = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).eps
-    axes = options.axis_numbers(who, axis, len(shape))
     return RowNorm(axes, options.number(who, "eps", eps, least=0), is_centred)
 
 
