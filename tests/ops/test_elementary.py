@@ -60,7 +60,7 @@ def test_power_has_pytorchs_special_cases():
     "order",
     [
         2,
-        math.inf,
+        np.float32("inf"),
         *(pytest.param(p, marks=pytest.mark.full) for p in (0, 0.5, 1, 3, -1, -math.inf)),
     ],
 )
@@ -68,7 +68,7 @@ def test_vector_norms_are_pytorchs(order):
     x, dy = normal(0, (4, 5, 6), (1, 5, 1), dtype="float64")
     x[0, 0, :2], x[:, 1], x[0, 2, 0] = (9, -9), 0, 0
     leaf = torch.tensor(x, requires_grad=True)
-    theirs = torch.linalg.vector_norm(leaf, order, (0, 2), keepdim=True)
+    theirs = torch.linalg.vector_norm(leaf, float(order), (0, 2), keepdim=True)
     (exact,) = torch.autograd.grad(theirs, leaf, torch.tensor(dy), materialize_grads=True)
     norm = with_gradients(lambda x: ops.vector_norm(x, order=order, axes=(0, -1), keepdims=True))
     y, dx = run(norm, x, dy)

@@ -117,7 +117,8 @@ def test_bad_operands_are_refused():
     for message, call in [
         (r"floor_divide: b\[1\] is 0", lambda: ops.floor_divide(x, x)),
         ("remainder: b is 0", lambda: ops.remainder(x, 0)),
-        ("it takes integers", lambda: ops.remainder(x, 0.5)),
+        ("it takes integers. For floats use a - floor", lambda: ops.remainder(x, 0.5)),
+        ("only to a positive Python integer", lambda: ops.power(2, x)),
         ("uint8 cannot hold 300", lambda: ops.add(small, 300)),
         ("no integer type holds both", lambda: ops.add(x, x.astype(np.uint64))),
         ("use logical_xor", lambda: ops.subtract(x > 0, x > 0)),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plait.core.dtypes import FLOAT64, FLOATS, INT64
+from plait.core.errors import InvalidArgument
 from plait.graph.call import call
 from plait.graph.formula import Term, where
 from plait.graph.kinds import Map, cast, wide
@@ -13,7 +14,7 @@ from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record, record_all
 from plait.ops.activation import Unary
 from plait.ops.arithmetic import Binary, Multiply
-from plait.ops.checks import Blend, Tensor, float_type
+from plait.ops.checks import Blend, Tensor
 from plait.ops.promotion import operands, promoted
 
 
@@ -125,7 +126,11 @@ def _power_backward(dy: Term, a: Term, b: Term, y: Term) -> Sequence[Term]:
 
 def _power(who: str, a: Value, b: Value) -> Value:
     a, b = promoted(who, a, b)
-    float_type(who, a=a)
+    if a.dtype not in FLOATS:
+        raise InvalidArgument(
+            f"{who}: the operands are {a.dtype}; an integer can be raised only to a positive "
+            "Python integer, or to a float. Cast one to a float type"
+        )
     return record(Power(), a, b)
 
 
@@ -139,7 +144,7 @@ def _by_squaring(who: str, exponent: int, x: Value) -> Value:
 
 
 def power(a: Tensor, b: Tensor, *, out: Tensor = None, blend: Blend = None) -> Tensor:
-    """a**b. Integers can be raised only to a Python number."""
+    """a**b. An integer can be raised only to a positive Python integer, or to a float."""
     who = "power"
     if isinstance(b, int | np.integer) and 0 < int(b) < 2**63:
         return call(Recipe(who, _by_squaring, (int(b),), in_place=True), a, out=out, blend=blend)

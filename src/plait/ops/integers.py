@@ -58,8 +58,9 @@ def converted(who: str, dtype: DType, x: Value) -> Value:
 def _divided(who: str, op: FloorDivide, may_be_zero: bool, a: Value, b: Value) -> Value:
     a, b = promoted(who, a, b)
     if a.dtype in FLOATS or a.dtype == BOOL:
+        instead = "a - floor(a / b) * b" if isinstance(op, Remainder) else "floor(a / b)"
         raise InvalidArgument(
-            f"{who}: the operands are {a.dtype}; it takes integers. For floats use floor(a / b)"
+            f"{who}: the operands are {a.dtype}; it takes integers. For floats use {instead}"
         )
     return record(op, a, record(Guarded(NotZero(who)), b) if may_be_zero else b)
 

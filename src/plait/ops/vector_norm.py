@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from plait.core import options
 from plait.core.dtypes import FLOAT64
 from plait.core.errors import InvalidArgument
@@ -98,8 +100,8 @@ def vector_norm(
     magnitude.
     """
     who = "vector_norm"
-    is_infinite = isinstance(order, float) and math.isinf(order)
-    order = order if is_infinite else options.number(who, "order", order)
+    is_infinite = isinstance(order, float | np.floating) and math.isinf(order)
+    order = float(order) if is_infinite else options.number(who, "order", order)
     op = VectorNorm(order, options.axis_numbers(who, axes, len(type_of(who, x).shape)))
     recipe = Recipe(who, _vector_norm, (op, options.flag(who, "keepdims", keepdims)))
     return call(recipe, x, out=out, blend=blend)
