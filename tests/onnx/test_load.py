@@ -199,6 +199,11 @@ def test_damaged_files_are_named(tmp_path):
     [
         ("y = MaxPool<kernel_shape=[9,9]>(x)", r"node 'y' \(MaxPool\): the window \[9, 9\]"),
         ("y = MaxPool(x)", "kernel_shape"),
+        (
+            "i = Cast<to=7>(x) p = Constant<value=int64[8]{0,0,0,1,0,0,0,0}>() "
+            "v = Constant<value=int64{9007199254740993}>() y = Pad(i, p, v)",
+            "only with what a float64 holds",
+        ),
         ("s = Constant<value=int64[2]{99999,99999}>() y = ConstantOfShape(s)", "at most 268"),
     ],
 )
@@ -235,6 +240,13 @@ def test_constants_are_unsqueezed_by_the_axes_of_the_result(tmp_path):
     model.graph.node[0].domain = "ai.onnx"
     onnx.save(model, tmp_path / "m.onnx")
     assert_close(plait.onnx.load(tmp_path / "m.onnx")(x), x * np.float32([1, 2])[:, None, None])
+
+
+def test_a_tensor_of_many_axes_is_tiled(tmp_path):
+    body = "r = Constant<value = int64[5] {1, 2, 3, 1, 2}>() y = Tile(x, r)"
+    path = written(tmp_path, body, signature="(float[N,2,1,3,2] x) => (float[] y)")
+    x = normal(0, (2, 2, 1, 3, 2))
+    np.testing.assert_array_equal(plait.onnx.load(path)(x), np.tile(x, (1, 2, 3, 1, 2)))
 
 
 def test_weights_in_a_file_of_their_own(tmp_path):

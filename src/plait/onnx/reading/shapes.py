@@ -128,10 +128,14 @@ def slice_(
 
 @reads("Tile", static=[1])
 def tile(x: Tensor, repeats: Any) -> Tensor:
-    pairs = list(zip(integers(repeats), x.shape, strict=True))
-    spread = ops.reshape(x, [n for _, size in pairs for n in (1, size)])
-    repeated = ops.broadcast_to(spread, [n for pair in pairs for n in pair])
-    return ops.reshape(repeated, list(map(math.prod, pairs)))
+    """One axis at a time, so that no step has more axes than a tensor may."""
+    for axis, (times, size) in enumerate(zip(integers(repeats), x.shape, strict=True)):
+        if times != 1:
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            spread = ops.reshape(x, (*before, 1, size, *after))
+            repeated = ops.broadcast_to(spread, (*before, times, size, *after))
+            x = ops.reshape(repeated, (*before, times * size, *after))
+    return x
 
 
 @reads("Trilu", static=[1])
@@ -160,6 +164,8 @@ def pad(
     amounts, x = either(listed, pads) or [], traced(x)
     chosen = range(x.ndim) if axes is None else [axis_of(axis, x.ndim) for axis in axes]
     value = value if fill is None else fill.item()
+    if isinstance(value, int) and float(value) != value:
+        raise InvalidArgument(f"the value is {value}; Plait pads only with what a float64 holds")
     pairs = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         length = x.shape[axis]
