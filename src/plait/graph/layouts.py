@@ -226,8 +226,8 @@ class _Chooser:
         streamed = [self.tensors[v] for v in node.inputs if self.tensors[v].is_streamed]
         if isinstance(op, Elementwise):
             wishes = (self._wishes[value] for value in node.outputs if value in self._wishes)
-            like = streamed[0].strides if streamed else next(wishes, None)
-            return channels_last(result.ndim) if like is None else order_of(like)
+            strides = streamed[0].strides if streamed else next(wishes, None)
+            return channels_last(result.ndim) if strides is None else order_of(strides)
         if isinstance(op, Reduce) and streamed:
             kept = other_axes(node.inputs[0].ndim, op.axes)
             return order_of(tuple(streamed[0].strides[axis] for axis in kept))
