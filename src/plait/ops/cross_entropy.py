@@ -62,7 +62,8 @@ def _classes(logits: Value) -> Value:
 
 
 def _exp_and_pick(x: Term, top: Term, position: Term, label: Term) -> Sequence[Term]:
-    return (x - top).exp(), where(position.eq(label.cast(INT64)), x - top, 0)
+    """Added in float32, the top's 1 would swallow the terms that a small loss consists of."""
+    return (x - top).exp().cast(FLOAT64), where(position.eq(label.cast(INT64)), x - top, 0)
 
 
 def unless_ignored(x: Term, label: Term, ignored: int | None) -> Term:

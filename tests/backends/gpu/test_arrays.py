@@ -82,8 +82,8 @@ def test_an_array_that_says_it_is_on_a_gpu_goes_there(gpu, monkeypatch):
 
 
 def long_chain(x):
-    for _ in range(5):
-        x = x - ops.reduce(x, "mean", axes=1, keepdims=True) * 0.5
+    for n in range(6):  # Along one axis alone, it would all be one kernel.
+        x = x - ops.reduce(x, "mean", axes=n % 2, keepdims=True) * 0.5
     return x
 
 

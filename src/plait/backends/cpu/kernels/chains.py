@@ -33,7 +33,7 @@ _MOST_ITEMS = 256
 _LARGE_BLOCK = 32768
 
 
-class _Pass(NamedTuple):
+class _Link(NamedTuple):
     shape: tuple[Dim, ...]
     outer: int
     inner: int
@@ -78,7 +78,7 @@ class ChainKernel:
     sizes: tuple[Dim, ...]
     block: tuple[Dim, ...]
     turns: Dim  # The blocks of one item.
-    passes: tuple[_Pass, ...]
+    passes: tuple[_Link, ...]
 
     def emit(self, k: Builder) -> None:
         sizes, block = ([resolve(k, dim) for dim in dims] for dims in (self.sizes, self.block))
@@ -115,7 +115,7 @@ def chain_calls(task: FusedTask, output: Outlet) -> list[Call]:
     def dims(numbers: Sequence[int]) -> tuple[Dim, ...]:
         return tuple(n if n == 1 else arguments.size(n) for n in numbers)
 
-    def described(sweep: Sweep) -> _Pass:
+    def described(sweep: Sweep) -> _Link:
         shape, fragment = sweep.output.shape, sweep.output.fragment
         order = tuple(sorted(range(len(shape)), key=lambda axis: shape[axis] > 1))
         # Rows shorter than a cache line would be all tail, and masked tails are slow.
@@ -130,7 +130,7 @@ def chain_calls(task: FusedTask, output: Outlet) -> list[Call]:
         fresh = [t for t in large if t.storage not in touched and is_fetching]
         touched.update(tensor.storage for tensor in fresh)
         how = order, working_type(fragment), merged, sink, sweep.is_across
-        return _Pass(own, sweep.outer, sweep.inner, *how, tuple(map(arguments.access, fresh)))
+        return _Link(own, sweep.outer, sweep.inner, *how, tuple(map(arguments.access, fresh)))
 
     kernel = ChainKernel(
         dims(sizes), dims(block), arguments.size(turns), tuple(map(described, sweeps))
