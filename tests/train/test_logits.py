@@ -42,6 +42,65 @@ def test_the_loss_is_taken_from_the_logits(last, target, options):
     assert 0 <= ours.predict(X).min() <= ours.predict(X).max() <= 1
 
 
+def shares(terms, epsilon=0):
+    total = terms.sum(1, keepdims=True)
+    return terms / (total + epsilon if epsilon else total)
+
+
+def lowered(y):
+    return y - y.max(1, keepdims=True)
+
+
+def careful_sigmoid(y):
+    small = ops.exp(-abs(y))
+    return ops.where(y >= 0, 1 / (1 + small), small / (1 + small))
+
+
+SOFTMAXES = [
+    lambda y: shares(ops.exp(y)),
+    lambda y: shares(ops.exp(lowered(y)), 1e-8),
+    lambda y: ops.exp(lowered(y)) / ops.exp(lowered(y)).sum(1)[:, None],
+    lambda y: ops.exp(y) * (1 / ops.exp(y).sum(-1, keepdims=True)),
+    lambda y: ops.exp(ops.softmax(y, algorithm="log")),
+    lambda y: ops.exp(y - ops.log(ops.exp(y).sum(1, keepdims=True))),
+]
+SIGMOIDS = [
+    lambda y: 1 / (1 + ops.exp(-y)),
+    lambda y: ops.exp(y) / (ops.exp(y) + 1),
+    lambda y: (1 + ops.exp(-y)) ** -1,
+    careful_sigmoid,
+]
+
+
+@pytest.mark.parametrize("last", SOFTMAXES + SIGMOIDS)
+def test_one_that_is_written_out_gets_no_second_one(last, tmp_path):
+    target, loss = (
+        (LABELS, "cross_entropy") if last in SOFTMAXES else (TAGS, "binary_cross_entropy")
+    )
+    ours, plain = network(last, loss=loss), network(loss=loss)
+    plait.onnx.save(ours.model, tmp_path / "a.onnx", (4,))
+    imported = plait.Network(plait.onnx.load(tmp_path / "a.onnx"), loss=loss)
+    assert imported.evaluate(X, target).loss == pytest.approx(plain.evaluate(X, target).loss, 1e-5)
+    for _ in range(2):
+        assert ours.step(X, target) == pytest.approx(plain.step(X, target), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        ops.exp,
+        ops.tanh,
+        lambda y: y / (1 + ops.exp(-y)),
+        lambda y: 30 / (1 + ops.exp(-y)),
+        lambda y: ops.exp(y) / ops.exp(y / 2).sum(1, keepdims=True),
+    ],
+)
+def test_other_formulas_are_logits(last):
+    net = network(last)
+    wanted = ops.cross_entropy(net.predict(X / 30), LABELS)
+    assert net.evaluate(X / 30, LABELS).loss == pytest.approx(float(wanted), 1e-5)
+
+
 def test_an_imported_softmax_gets_no_second_one(tmp_path):
     plait.onnx.save(network(nn.Softmax()).model, tmp_path / "a.onnx", (4,))
     loss = plait.Network(plait.onnx.load(tmp_path / "a.onnx")).evaluate(X, LABELS).loss
@@ -72,6 +131,10 @@ def test_an_imported_softmax_gets_no_second_one(tmp_path):
             "binary_cross_entropy",
             "a second",
         ),
+        (SIGMOIDS[:1], LABELS, "cross_entropy", "ends in a sigmoid"),
+        ([lambda y: shares(ops.exp(y) * TAGS)], LABELS, "cross_entropy", "a second"),
+        ([lambda y: (ops.exp(y).T / ops.exp(y).sum(1)).T], LABELS, "cross_entropy", "a second"),
+        ([lambda y: (1 + ops.tanh(y / 2)) / 2], TAGS, "binary_cross_entropy", "a second"),
         ([nn.Linear(3, 1)], TAGS[:, 0], "cross_entropy", "always 0"),
         ([nn.Linear(3, 1)], LABELS % 2, "cross_entropy", "always 0"),
         ([], TAGS, "cross_entropy", "add up to 2.*'binary_cross_entropy'"),

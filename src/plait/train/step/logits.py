@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from plait.core.errors import InvalidArgument
 from plait.graph import trace, views
 from plait.graph.kinds import Cast
 from plait.graph.nodes import Node, Value
-from plait.graph.state import State
-from plait.ops.activation import Sigmoid
+from plait.ops.activation import Sigmoid, Tanh
 from plait.ops.dropout import Dropout
 from plait.ops.pieces import Split
 from plait.ops.pool import Pooling
 from plait.ops.reduce import Accumulation
 from plait.ops.resample import Resample
 from plait.ops.softmax import Softmax
+from plait.train.step.written_out import Ending, Formulas
 
 CROSS_ENTROPY, BINARY = "cross_entropy", "binary_cross_entropy"
 _APPLIES = {CROSS_ENTROPY: "softmax", BINARY: "sigmoid"}
@@ -47,11 +46,6 @@ def expecting_logits(loss: object) -> str | None:
     return BINARY if is_gan or isinstance(loss, nn.BinaryCrossEntropy) else None
 
 
-class _Ending(NamedTuple):
-    name: str
-    logits: Value | None
-
-
 class Logits:
     """Knows the nodes that a model has recorded. It is the converter while losses are traced."""
 
@@ -67,8 +61,8 @@ class Logits:
                 f"Network: the output is {y.shape}, and the cross-entropy of one class is always "
                 f"0; for yes or no pass loss='{BINARY}', and for numbers 'mse' or 'huber'"
             )
-        makers = {value: node for node in trace.current().nodes for value in node.outputs}
-        if (ending := self._ending(y, makers) or self._bounded(y, makers)) is None:
+        formulas = Formulas()
+        if (ending := self._ending(y, formulas) or self._bounded(y, formulas)) is None:
             return y
         if ending.name != _APPLIES[loss]:
             other = next(name for name, own in _APPLIES.items() if own == ending.name)
@@ -78,25 +72,28 @@ class Logits:
             )
         if ending.logits is None:
             raise InvalidArgument(
-                f"Network: the model averages, limits or drops what its {ending.name} gives, and "
-                f"{loss} would apply a second one; remove that layer, or make it the last"
+                f"Network: the logits of the model's {ending.name} cannot be recovered, as after "
+                f"averaging or dropout, and {loss} would apply a second one; remove the "
+                f"{ending.name}, or end the model with ops.{ending.name}"
             )
         return ending.logits
 
-    def _bounded(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
+    def _bounded(self, y: Value, formulas: Formulas) -> Ending | None:
         """For probabilities that have been averaged or clamped, and so still lie from 0 to 1."""
-        captured = trace.current().captured
-        numbers = {value: x for x, value in captured.items() if type(x) is State and not x.shape}
         names = list[str]()
 
         def bounds(x: Value, depth: int) -> tuple[float, ...] | None:
-            if x in numbers:
-                return (float(numbers[x].value),) * 2
-            if (found := self._ending(x, makers)) is not None:
+            if (number := formulas.number(x)) is not None:
+                return number, number
+            if (found := self._ending(x, formulas)) is not None:
                 names.append(found.name)
                 return 0, 1
-            if (node := makers.get(x)) is None or node not in self._by_the_model or not depth:
+            node = formulas.makers.get(x)
+            if node is None or node not in self._by_the_model or not depth:
                 return None
+            if isinstance(node.op, Tanh):  # (1 + tanh(x)) / 2 is a sigmoid.
+                names.append("sigmoid")
+                return -1, 1
             combine = _ARITHMETIC.get(node.op.name)
             if not (combine or isinstance(node.op, views.View | views.Alias | Cast)):
                 return None
@@ -108,30 +105,38 @@ class Logits:
 
         found = bounds(y, _DEEPEST)
         is_within = found and found[0] > -_ROUNDING and found[1] < 1 + _ROUNDING
-        return _Ending(names[0], None) if is_within and names else None
+        return Ending(names[0], None) if is_within and names else None
 
-    def _ending(self, y: Value, makers: dict[Value, Node]) -> _Ending | None:
-        if (node := makers.get(y)) is None:
+    def _ending(self, y: Value, formulas: Formulas) -> Ending | None:
+        if (node := formulas.makers.get(y)) is None:
             return None
         op, place = node.op, node.place_of(y)
         if node in self._by_the_model and isinstance(op, Sigmoid):
-            return _Ending("sigmoid", node.inputs[0])
+            return Ending("sigmoid", node.inputs[0])
         if node in self._by_the_model and isinstance(op, Softmax) and op.algorithm != "log":
             # Its logarithm serves as logits whatever the axis, and however it is reshaped later.
-            return _Ending("softmax", trace.record(Softmax(op.axes, "log"), *node.inputs))
+            return Ending("softmax", trace.record(Softmax(op.axes, "log"), *node.inputs))
+        if (
+            node in self._by_the_model
+            and not isinstance(op, _MOVING)
+            and (own := formulas.ending(y))
+        ):
+            return own
         is_sum = isinstance(op, Accumulation) and op.kind != "mean"
-        if is_sum or not isinstance(op, _MOVING + _MIXING):
+        # A sigmoid that avoids overflow chooses between two formulas.
+        condition = node.inputs[:1] if op.name == "where" else ()
+        if is_sum or not (condition or isinstance(op, _MOVING + _MIXING)):
             return None
-        endings = []
-        for source in node.inputs if isinstance(op, views.Assemble) else node.inputs[:1]:
-            if (found := self._ending(source, makers)) is None:
+        endings, takes_all = [], condition or isinstance(op, views.Assemble)
+        for source in node.inputs[len(condition) :] if takes_all else node.inputs[:1]:
+            if (found := self._ending(source, formulas)) is None:
                 return None
             endings.append(found)
         logits = [ending.logits for ending in endings if ending.logits is not None]
         are_alike = len({ending.name for ending in endings}) == 1
         if isinstance(op, _MIXING) or len(logits) < len(endings) or not are_alike:
-            return _Ending(endings[0].name, None)
-        return _Ending(endings[0].name, trace.record_all(op, *logits)[place])
+            return Ending(endings[0].name, None)
+        return Ending(endings[0].name, trace.record_all(op, *condition, *logits)[place])
 
 
 def unfit_target(loss: str, target: Array, axis: int) -> str | None:
