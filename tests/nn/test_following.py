@@ -47,6 +47,9 @@ class Model(nn.Module):
 
 TWOS = "A = np.full(3, 2, np.float32)"
 SETTINGS = "class Settings:\n    rate = 2\n    def get(self):\n        return self.rate\n"
+MASKED = "A = np.ma.array([1, 3], dtype='f', fill_value=3)"
+OBJECTS = "A = np.empty(2, object)\nA[0], A[1] = [2], np.full(3, 2, 'f')"
+LAYER = "a = torch.nn.Linear(1, 1).requires_grad_(False)\na.bias[:] = 2\n"
 # The setup, what forward returns, and a change that turns the factor 2 into 3.
 VARIABLES = [
     ("k = 2", "x * k", "k = 3"),
@@ -103,6 +106,23 @@ VARIABLES = [
     ),
     ("held = torch.nn.Linear(1, 1)\nk = 2", "x * k", "k = 3"),
     ("c = argparse.Namespace(k='relu', step=0)\nk = 2", "getattr(ops, c.k)(x * k)", "k = 3"),
+    (MASKED, "x * float(A.mean())", "A[0] = np.ma.masked"),
+    (MASKED, "x * float(A.mean())", "A = np.ma.array(A, mask=[1, 0])"),
+    (MASKED + "\nA[0] = 2", "x * A.filled()[:1]", "A[0] = np.ma.masked"),
+    ("A = np.ma.array([1], mask=True, fill_value=2)", "x * int(A.filled()[0])", "A.fill_value = 3"),
+    (OBJECTS, "x * A[0][0]", "A[0][0] = 3"),
+    (OBJECTS + "\nheld = A", "x * self.held[0][0]", "A[0][0] = 3"),
+    (OBJECTS, "x * float(A[1].max())", "A[1][:] = 3"),
+    (OBJECTS, "x * A[0][0]", "A = A.copy()\nA[0] = [3]"),
+    (LAYER + "c = torch.nn.Sequential(a)", "x * float(c[0].bias)", "a.bias += 1"),
+    (
+        LAYER + "held = torch.nn.ModuleDict({'a': a})",
+        "x * float(self.held['a'].bias)",
+        "a.bias += 1",
+    ),
+    (LAYER + "c = torch.nn.ModuleList([a, a])", "x * len(c)", "c.append(a)"),
+    (LAYER + "c = torch.nn.ParameterList([a.bias])", "x * float(c[0])", "a.bias += 1"),
+    (LAYER, "x * float(a.state_dict()['bias'])", "a.bias += 1"),
 ]
 INPUTS = [
     (TWOS, "x * A", "A[:] = k"),

@@ -27,11 +27,13 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
+
 from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.nn.following.code import GLOBAL, IMPORT, Use, uses_in
 from plait.nn.following.names import IMMUTABLE_TYPE, Names, Users
-from plait.nn.following.watches import PLAIN, ArrayWatch, Watch, is_array, is_same
+from plait.nn.following.watches import PLAIN, ArrayWatch, Watch, holds_objects, is_array, is_same
 from plait.nn.parts import HISTORY, PLANS, HasParts, version, walk
 
 _MISSING = object()
@@ -91,7 +93,9 @@ class Search:
         if is_array(thing):
             watch = self.arrays.setdefault(id(thing), ArrayWatch(label, thing))
             watch.names.append(name and name.removesuffix(_ITEM))
-        elif self._is_new(thing, name, label):
+            if name is None or not holds_objects(thing):
+                return
+        if self._is_new(thing, name, label):
             self._waiting.append((thing, label, name))
 
     def _watch(
@@ -256,7 +260,11 @@ class Search:
                     self._asked(
                         f"{label}[{key!r}]", inner, functools.partial(thing.__getitem__, key)
                     )
-        elif isinstance(thing, (list, set, deque, bytearray, array.array, *_IN_MEMORY)):
+        elif name is not None and _is_a_torch_module(thing):
+            # Of `layer.weight` only that is read, and `_object` watches it.
+            if not uses or any(hasattr(type(thing), x.attribute or "__call__") for x in uses):
+                self._watch([label], [inner], functools.partial(_torch_items, thing))
+        elif isinstance(thing, (list, set, deque, bytearray, array.array, np.ndarray, *_IN_MEMORY)):
             items = functools.partial(_items, thing)
             if is_counted and all(isinstance(x, PLAIN) for x in items()):
                 self._watch([label], [""], lambda: [len(thing)])
@@ -301,7 +309,22 @@ def _leaves(part: object) -> list[Any]:
     return found
 
 
+def _is_a_torch_module(thing: object) -> bool:
+    torch_nn: Any = sys.modules.get("torch.nn")
+    return isinstance(thing, getattr(torch_nn, "Module", ()))
+
+
+def _torch_items(module: object) -> list[Any]:
+    """The layers, tensors and settings that one of PyTorch's modules holds, with their names."""
+    space = vars(module)
+    public = {key: x for key, x in space.items() if not key.startswith("_")}
+    tables = public, space["_modules"], space["_parameters"], space["_buffers"]
+    return [item for table in tables for item in _items(table)]
+
+
 def _items(container: Any) -> list[Any]:
+    if isinstance(container, np.ndarray):
+        return list(np.asarray(container).ravel().tolist())
     return [*container, *container.values()] if isinstance(container, Mapping) else list(container)
 
 

@@ -51,13 +51,28 @@ def _on_the_host(source: Any) -> Array:
     return np.empty(0)
 
 
+def holds_objects(source: Any) -> bool:
+    return isinstance(source, np.ndarray) and source.dtype.hasobject
+
+
+def _is_masked(source: Any) -> bool:
+    # Naming np.ma imports it, which a plain array is spared.
+    is_masked = type(source) is not np.ndarray and isinstance(source, np.ma.MaskedArray)
+    return is_masked and source is not np.ma.masked
+
+
 def _bits(source: Any) -> Any:
     """The array's bytes, in a form that a bytearray compares quickly, by memcmp."""
     array = _on_the_host(source)
+    if _is_masked(source):
+        mask = np.ma.getmaskarray(source)
+        return b"".join([_bits(array), _bits(mask), repr(source.fill_value).encode()])
     return array.tobytes() if array.dtype.hasobject else array.ravel("K").view(np.uint8).data
 
 
 def _may_change(source: Any) -> bool:
+    if _is_masked(source):  # Read-only data does not fix the mask.
+        return True
     while isinstance(source, np.ndarray):
         if source.flags.writeable or not isinstance(source.base, np.ndarray):
             return bool(source.flags.writeable)
@@ -91,6 +106,9 @@ class ArrayWatch:
             self.contents = bytearray(_bits(self.source))
 
     def make_an_input(self, copies: list[ArrayCopy]) -> None:
+        if _is_masked(self.source):  # `filled()` gives the data itself only while none is masked.
+            self.remember()
+            return
         self.copies, self.contents = copies, None
         self._copied = [bytearray(_bits(copy.source)) for copy in copies]
 
@@ -98,7 +116,7 @@ class ArrayWatch:
         """Whether the plan still fits if `other` replaces the array. An input switches to it."""
         if type(other) is not type(self.source) or (other.shape, other.dtype) != self._type:
             return False
-        if len(self.names) > 1 or not self.names[0]:
+        if len(self.names) > 1 or not self.names[0] or _is_masked(other) or holds_objects(other):
             return False
         if not self.copies:  # An equal array needs no other plan.
             return np.array_equal(_on_the_host(other), _on_the_host(self.source))
