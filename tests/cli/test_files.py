@@ -67,6 +67,17 @@ def test_a_command_replaces_only_what_it_made():
         inside("export", "run", "mine.onnx")
 
 
+def test_an_edited_report_is_the_users():
+    inside("train", "a/set", *QUICK, "--out", "run")
+    inside("report", "run")
+    made = (path := Path("run/report.html")).read_bytes()
+    for edited in made.replace(b"<body>", b"<body>My notes", 1), made + b"ok":
+        path.write_bytes(edited)
+        with pytest.raises(plait.DataError, match="not as plait report made it"):
+            inside("report", "run")
+        assert path.read_bytes() == edited
+
+
 def test_an_overwritten_run_survives_until_the_new_one_has_finished(monkeypatch, caplog):
     inside("train", "a/set", *QUICK, "--out", "run")
     inside("report", "run")

@@ -18,12 +18,10 @@ from urllib.parse import quote
 import typer
 
 from plait.cli.reading import OverwriteOption
-from plait.core import options
+from plait.core import options, outputs
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
-from plait.core.files import as_path, write_result
 from plait.core.notices import printable
-from plait.core.outputs import OutputFile
 from plait.monitor import page
 from plait.monitor.reading import is_run, open_runs
 from plait.monitor.tensorboard import write_event_files
@@ -119,13 +117,12 @@ def report(
 ) -> None:
     """Write what the monitor shows as one HTML file that needs nothing else."""
     opened, path = open_runs(runs), out or runs[0] / "report.html"
-    may_replace = overwrite or page.is_report(as_path("report", path))
-    file = OutputFile(path, "report", overwrite=may_replace)
+    file = outputs.OutputFile(path, "report", overwrite=overwrite)
     for run in opened:
         if not is_run(run.folder) and any(run.folder.iterdir()):
             raise DataError(f"{run.folder}: there is no log here; is it a run folder?")
         run.refresh()
-    write_result(file.path, page.report(opened).encode())
+    file.write(page.report(opened).encode(), outputs.html)
     print(f"written to {printable(file.path)}")
     for run in opened if tensorboard else ():
         print(f"event files in {printable(write_event_files(run))}")

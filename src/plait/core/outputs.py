@@ -6,6 +6,7 @@ worked on since, such as a corrected mask, counts as theirs.
 
 import hashlib
 import os
+import re
 import struct
 import zlib
 from collections.abc import Callable, Container
@@ -21,6 +22,8 @@ Format: TypeAlias = Callable[[bytes, bytes], bytes]
 
 _DIGITS, _MOST_AFTER = 16, 16
 _PNG_END = 12
+# What each format has after the seal. The hash does not cover it.
+_AFTER = re.compile(rb'|"}| -->\n|.{8}IEND.{4}', re.DOTALL)
 
 
 def png(content: bytes, text: bytes) -> bytes:
@@ -31,6 +34,10 @@ def png(content: bytes, text: bytes) -> bytes:
 
 def json_object(content: bytes, text: bytes) -> bytes:
     return content[:-1] + b', "made_by": "%s"}' % text
+
+
+def html(content: bytes, text: bytes) -> bytes:
+    return content + b"<!-- %s -->\n" % text
 
 
 def onnx(content: bytes, text: bytes) -> bytes:
@@ -69,7 +76,9 @@ class OutputFile:
         with suppress(DataError):
             content = read_bytes(self.path)
             start = content.rfind(self._name, -(len(self._name) + _DIGITS + _MOST_AFTER))
-            return start > 0 and content.startswith(self._name + _hash(content[:start]), start)
+            seal = self._name + _hash(content[:start])
+            is_intact = start > 0 and content.startswith(seal, start)
+            return is_intact and bool(_AFTER.fullmatch(content, start + len(seal)))
         return False
 
     def write(self, content: bytes, kind: Format) -> None:

@@ -5,7 +5,6 @@ import hashlib
 import importlib.util
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from plait.core.extras import missing
@@ -56,13 +55,3 @@ def report(runs: Sequence[WatchedRun]) -> str:
         f'<script type="text/plain" id="plotly">{sources[0]}</script>\n'
         + "".join(f"<script>{source}</script>\n" for source in sources[1:]),
     )
-
-
-def is_report(path: Path) -> bool:
-    """Recognises a report by the security policy and the title at the start of the file."""
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                head = file.read(1024)
-            return POLICY.encode() in head and b"<title>Plait</title>" in head
-    return False
