@@ -229,12 +229,17 @@ def test_many_classes_take_no_memory_by_their_square(tmp_path):
     arrays = {"x_train": images[:count], "x_val": images[count:], "y_val": np.arange(200)}
     np.savez(tmp_path / "set.npz", **arrays, y_train=np.arange(count))
     words = tmp_path / "set.npz", "--task", "classification"
-    inside("train", *words, "--epochs", 1, "--batch-size", 200, "--out", tmp_path / "run")
     tracemalloc.start()
-    report = json.loads(inside("evaluate", tmp_path / "run", *words, "--json"))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2 * count**2
+    try:
+        inside("train", *words, "--epochs", 1, "--batch-size", 200, "--out", tmp_path / "run")
+        training = tracemalloc.get_traced_memory()[1]
+        tracemalloc.clear_traces()
+        report = json.loads(inside("evaluate", tmp_path / "run", *words, "--json"))
+        evaluation = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert training < 4 * count**2  # A matrix of 32-bit counts would take that much by itself.
+    assert evaluation < 2 * count**2
     assert report["confusion"] is None
     assert [(x["true"], x["count"]) for x in report["confusions"]] == [
         (str(n), 1) for n in range(200)

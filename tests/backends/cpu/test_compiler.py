@@ -12,6 +12,7 @@ from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
 from plait.backends.cpu.jit.scheduler import Leader, Worker
 from plait.backends.cpu.jit.targets import CPUS, TARGETS, Machine
 from plait.backends.cpu.kernels.product import ProductKernel
+from plait.core import sources
 from plait.core.dtypes import FLOAT32
 from tests.support import configured, normal, python
 
@@ -66,6 +67,19 @@ class Sine:
     def emit(self, k):
         x = k.pointer(0, FLOAT32)
         x[0] = x[0].intrinsic("sin")
+
+
+class Nothing:
+    def emit(self, k):
+        pass
+
+
+def test_a_kernel_of_other_source_is_not_loaded(tmp_path, monkeypatch):
+    kernel = Nothing()
+    for digest, entries in ("old", 1), ("old", 1), ("new", 2):
+        monkeypatch.setattr(sources, "digest", lambda digest=digest: digest)
+        compiler.load(kernel, settings.current().machine, DiskCache(tmp_path))
+        assert len(list(tmp_path.iterdir())) == entries
 
 
 def test_code_that_calls_a_library_is_refused():
