@@ -31,7 +31,7 @@ def test_the_same_settings_give_the_same_bits(folder, tmp_path):
     plait.seed(3)
     model = plait.models.create("small", classes=3, channels=3, size=8)
     plait.fit(
-        plait.Network(model, optimizer=optim.Adam(0.005), warm_up_batch_norm=True),
+        plait.Network(model, optimizer=optim.Adam(0.005)),
         data,
         epochs=2,
         batch_size=8,

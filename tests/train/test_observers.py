@@ -155,8 +155,8 @@ def test_wrong_options_are_refused_before_anything_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("warms_up", [False, True])
-def test_batch_norm_warms_up_only_when_asked(warms_up):
+@pytest.mark.parametrize("warms_up", [None, False, True])
+def test_a_step_warms_batch_norm_up_only_when_asked(warms_up):
     net, expected = network(warm_up_batch_norm=warms_up), 0.0
     for n in range(1, 14):
         net.step(np.full((2, 1, 4, 4), n, np.float32), np.arange(2))

@@ -73,7 +73,12 @@ def fit(
     chosen = FitOptions(
         epochs, batch_size, schedule, augmentation, patience, seed, save_every, task, balance, notes
     )
-    with _opened(net, out, resume, overwrite) as folder:
+    with (
+        _opened(net, out, resume, overwrite) as folder,
+        net.fused.objective.warm_up.fitting(
+            net.model, folder.saved.settings if folder and folder.saved else None
+        ),
+    ):
         if folder:
             folder.check_usable(net.train_state.world)
         run = started(net, data, chosen, folder)

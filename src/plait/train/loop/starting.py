@@ -123,7 +123,7 @@ def _settings(net: Network, data: Dataset, options: FitOptions, **more: Any) -> 
         "epochs": options.epochs,
         "ranks": net.train_state.world.size,
         BATCH_NORM: BY_RANK if ranks and not ranks.syncs_batch_norm else BY_BATCH,
-        "batch norm warm-up": objective.warms_up_batch_norm,
+        "batch norm warm-up": objective.warm_up.is_on,
         "optimiser settings": net.optimizer.settings(),
         "schedule": schedule and [float(schedule(n / 5)) for n in range(5)],
         "augmentation": options.augmentation and dataclasses.asdict(options.augmentation),

@@ -140,7 +140,8 @@ class FusedPlans:
         waits = self.steps_per_update > 1
         factors = self.state.gradients.factors(batch.samples, 1) if waits else None
         record = functools.partial(self._record_step, scored)
-        return batch.bind(self.plans, "step", record, (self._version(), scored), factors)
+        key = self._version(), scored, self.objective.warm_up.is_on
+        return batch.bind(self.plans, "step", record, key, factors)
 
     def _record_step(
         self, scored: bool, x: Any, target: Any, factors: tuple[Value, Value] | None

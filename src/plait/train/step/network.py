@@ -35,6 +35,7 @@ from plait.train.step.phases import Phases
 from plait.train.step.ranks import ranks_of
 from plait.train.step.state import TrainState
 from plait.train.step.summary import Summary, summarize
+from plait.train.step.warm_up import WarmUp
 
 
 class Network:
@@ -48,7 +49,9 @@ class Network:
     Batch norm then uses the whole batch, unless `sync_batch_norm` is False.
 
     With `warm_up_batch_norm`, running statistics are the plain mean of the first 1 / momentum
-    batches, so they owe nothing to their first values. It is for models that start untrained.
+    batches, so they owe nothing to their first values. By default `fit` does that for statistics
+    that are still untouched, and `step` does not.
+
     `device` is by default that of the Builder that made the model, or else "cpu".
 
     After a call, `losses` has the value of each loss, `outputs` those of the latest `forward`, and
@@ -70,7 +73,7 @@ class Network:
         device: str | None = None,
         mesh: Mesh | None = None,
         sync_batch_norm: bool | None = None,
-        warm_up_batch_norm: bool = False,
+        warm_up_batch_norm: bool | None = None,
     ) -> None:
         if not isinstance(model, Module):
             raise InvalidArgument(f"Network: model is {type(model).__name__}; expected nn.Module")
@@ -78,13 +81,14 @@ class Network:
         if debug is None:
             debug = os.environ.get("PLAIT_DEBUG", "").strip().lower() not in ("", "0", "false")
         debug = options.flag("Network", "debug", debug)
-        warms_up = options.flag("Network", "warm_up_batch_norm", warm_up_batch_norm)
+        if warm_up_batch_norm is not None:
+            warm_up_batch_norm = options.flag("Network", "warm_up_batch_norm", warm_up_batch_norm)
         self.train_state = state = TrainState(model, Losses(loss, loss_weights))
         self.optimizer = optimizer
         mixed = mixed_precision(precision)
         state.loss_scale = LossScale() if mixed and mixed.dtype == FLOAT16 else None
         state.ranks = ranks_of(mesh, sync_batch_norm, state.parts())
-        objective = Objective(state, mixed, debug, warms_up)
+        objective = Objective(state, mixed, debug, WarmUp(warm_up_batch_norm))
         plans = PlanCache(gpu.name if gpu else "cpu")
         clipping = Clipping(clip_value, clip_norm)
         steps_per_update = options.integer("Network", "accumulate", accumulate)

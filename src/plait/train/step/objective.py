@@ -19,6 +19,7 @@ from plait.train.step.finite import debug_watcher, probed, record_debug_gate, re
 from plait.train.step.logits import CROSS_ENTROPY, Logits
 from plait.train.step.losses import is_cross_entropy
 from plait.train.step.state import TrainState
+from plait.train.step.warm_up import WarmUp
 
 
 class Traced(NamedTuple):
@@ -57,7 +58,7 @@ class Objective:
     state: TrainState
     mixed: MixedPrecision | None
     debug: bool
-    warms_up_batch_norm: bool
+    warm_up: WarmUp
 
     def trained(self) -> dict[Parameter, Value]:
         """The parameters that are not frozen, in the current trace. Call it before `record`."""
@@ -90,7 +91,7 @@ class Objective:
                 model,
                 training=training,
                 watcher=watcher,
-                warm_up_batch_norm=self.warms_up_batch_norm,
+                warm_up_batch_norm=self.warm_up.is_on,
             ),
             now.converting(self.mixed),
             passes.explaining_axes(is_last),

@@ -75,7 +75,7 @@ class Phases:
             recorded = _Recorded(tape, traced, x if for_input else None, trained, batch.spread)
             return (traced.outputs, *figures, gate), recorded
 
-        key = self._state.version(), for_input, for_parameters
+        key = self._state.version(), for_input, for_parameters, objective.warm_up.is_on
         batch = batch_of(objective, "forward", x, target)
         if batch.spread and not all(batch.spread.counts):
             raise InvalidArgument(
