@@ -20,7 +20,17 @@ from plait.graph.state import State
 from plait.nn import Parameter
 from plait.onnx.reading.operators import READERS
 from plait.onnx.reading.scopes import UniqueNames, every, graphs_in
-from plait.onnx.reading.uses import CONSTANT, WEIGHT, ArrayUse, deciding, redirect, uses_in
+from plait.onnx.reading.uses import (
+    CONSTANT,
+    FROZEN,
+    WEIGHT,
+    ArrayUse,
+    Operand,
+    deciding,
+    frozen_in,
+    redirect,
+    uses_in,
+)
 from plait.onnx.ties import TIED, Undecided
 from plait.ops.conv_passes import filter_order
 
@@ -44,12 +54,13 @@ class _Initializers(NamedTuple):
     arrays: dict[str, Array]
     roots: dict[str, str]
     constants: set[str]
+    frozen: set[Operand]
 
 
 def weights_of(model: onnx.ModelProto, tied: Tied) -> tuple[dict[str, Array], dict[str, State]]:
     """The constants and the states, by name. The graph is rewritten to use these names."""
     names = UniqueNames(model.graph)
-    arrays, roots, constants = stored = _stored(model.graph)
+    arrays, roots, constants, _ = stored = _stored(model.graph)
     joined, undecided = _ties(model, stored, tied)
     states, by_root, moved = dict[str, State](), dict[str, State](), list[tuple[ArrayUse, str]]()
     for (name, role, n), uses in _groups(model.graph, stored, joined | undecided).items():
@@ -88,7 +99,8 @@ def _stored(graph: onnx.GraphProto) -> _Initializers:
         for name in node.input if _passes_gradients(node) else ():
             operators[name].add(node.op_type)
     constants = {name for name, array in arrays.items() if _is_constant(array, operators[name])}
-    return _Initializers(arrays, roots, constants | (deciding(graph) & arrays.keys()))
+    frozen = frozen_in(graph, {name: x for name, x in arrays.items() if x.dtype in FLOATS})
+    return _Initializers(arrays, roots, constants | (deciding(graph) & arrays.keys()), frozen)
 
 
 def _passes_gradients(node: onnx.NodeProto) -> bool:
@@ -108,11 +120,11 @@ def _is_constant(array: Array, operators: set[str]) -> bool:
 
 def _ties(model: onnx.ModelProto, stored: _Initializers, tied: Tied) -> tuple[set[str], set[str]]:
     """The initializers that are tied, and the ones for which the user has yet to decide."""
-    arrays, roots, constants = stored
+    arrays, roots, constants, frozen = stored
     shared = {
         keys[use.name]: None
         for keys in (roots, {name: name for name in roots})
-        for use, n in uses_in(model.graph, keys)
+        for use, n in uses_in(model.graph, keys, frozen)
         if n and use.role == WEIGHT and use.name not in constants
     }
     if not isinstance(tied, bool | None):
@@ -135,19 +147,23 @@ def _groups(
 ) -> Mapping[tuple[str, str, int], list[ArrayUse]]:
     """The uses that share a state, by name, role and number. `whole` weights are not split."""
     floats = {name: name for name, array in stored.arrays.items() if array.dtype in FLOATS}
-    numbered, groups = uses_in(graph, floats), defaultdict(list)
+    numbered, groups = uses_in(graph, floats, stored.frozen), defaultdict(list)
     # Resize's scales stay a constant, but a layer's weight that equals them must be trained.
     fixed = {use.name for use, _ in numbered if use.role == CONSTANT}
     for use, n in numbered:
         is_layers = use.name in fixed and use.node.op_type in _LAYERS
         if use.role != CONSTANT and (use.name not in stored.constants or is_layers):
             is_whole = use.role == WEIGHT and {use.name, stored.roots[use.name]} & whole
-            groups[use.name, use.role, 0 if is_whole else n].append(use)
+            groups[use.name, use.role, 0 if is_whole or use.role == FROZEN else n].append(use)
     return groups
 
 
 def _state(array: Array, uses: Sequence[ArrayUse], undecided: str | None) -> State:
     inputs = {(use.node.op_type, use.position) for use in uses if not use.moves}
+    if uses[0].role == FROZEN:  # The file does not say so, and `unfreeze` can undo a wrong guess.
+        guessed = Parameter(array)
+        guessed.frozen = True
+        return guessed
     if uses[0].role != WEIGHT or _is_number(array, (use.node.op_type for use in uses)):
         return State(array)
     order = filter_order(array.ndim) if array.ndim > 1 and inputs & _FILTERS else None
