@@ -42,6 +42,7 @@ class Frame:
         with pictures.opened(path) as file:
             # A JPEG can skip most of its work. Twice the size that is needed keeps its sharpness.
             picture = pictures.read(file, round(2 * max(self.size) / (self.crop or 1)))
+            pictures.check_single(file)
             values = bands.flattened(picture, self.alpha, self.keeps_bands)
             note = _note(values, picture.size)
             if with_hashes:

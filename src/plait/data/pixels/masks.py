@@ -47,6 +47,8 @@ def decode(path: Path, frame: Frame) -> tuple[Array, MaskNote]:
     """Codes as (H, W, 1); or indices, if the note has a palette."""
     with pictures.opened(path) as file:
         stored, table, is_lossy = read(file)
+        if type(frame) is Frame:  # An older run has a frame of its own, and takes the first page.
+            pictures.check_single(file)
         note = surveyed(stored if table is None else table[stored], is_lossy)
         if table is not None:
             note = note._replace(palette=[(n, int(table[n])) for n in distinct(stored).tolist()])

@@ -25,6 +25,7 @@ SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .webp .bmp .gif .tif .tiff .pgm .ppm .pbm .pnm .avif "  # noqa: SIM905
     ".heic .heif .jxl .jp2 .dng .cr2 .nef .arw .dcm .svg .psd".split()
 )
+_MPO_ENTRIES = 0xB002
 
 
 @contextmanager
@@ -172,6 +173,23 @@ def read(file: io.BufferedReader, enough: int | None = None) -> Picture:
         if extra and image.format == "TIFF":
             extra = "marked"
         return Picture(values.astype(values.dtype.newbyteorder("="), copy=False), size, extra)
+
+
+def check_single(file: io.BufferedReader) -> None:
+    """Refuses a file of several pictures, of which `read` gives only the first."""
+    file.seek(0)
+    if (has_frames := tiff.has_frames(file)) is None:
+        with open_image(file) as image:
+            has_frames = _has_frames(image)
+    if has_frames:
+        raise ValueError("it has several pages or frames; save each as a file of its own")
+
+
+def _has_frames(image: Any) -> bool:
+    if image.format != "MPO":
+        return bool(getattr(image, "is_animated", False))
+    # A camera adds previews and depth maps too. Only further views are marked as frames.
+    return any("Multi-Frame" in x["Attribute"]["MPType"] for x in image.mpinfo[_MPO_ENTRIES])
 
 
 def _plain(image: Image.Image) -> Image.Image:

@@ -1,6 +1,7 @@
 """TIFF files that Pillow would not read in full: those with many bits or many bands."""
 
 import io
+import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -36,13 +37,17 @@ def _opened(file: io.BufferedReader) -> Iterator[Any]:
         file.seek(0)
 
 
+def _is_described(tiff: Any) -> bool:
+    """Whether the file says what its pages are."""
+    return bool(tiff.is_shaped or tiff.is_imagej or tiff.is_ome)
+
+
 def _stack(tiff: Any) -> tuple[Any, tuple[int, int, int]] | None:
     """Pages that are the bands of a picture, with the axes of its rows, columns and bands.
 
     Other pages are frames.
     """
-    is_described = tiff.is_shaped or tiff.is_imagej or tiff.is_ome
-    if not is_described or tiff.pages.first.samplesperpixel > 1:
+    if not _is_described(tiff) or tiff.pages.first.samplesperpixel > 1:
         return None
     series = tiff.series[0]
     if "C" in series.axes:
@@ -74,6 +79,28 @@ def _orientation(page: Any) -> int:
 def size_of(file: io.BufferedReader) -> tuple[int, int] | None:
     with _opened(file) as tiff:
         return tiff and _size(tiff)
+
+
+def has_frames(file: io.BufferedReader) -> bool | None:
+    """Whether it holds more than one picture, previews aside. None for another format."""
+    with _opened(file) as tiff:
+        if tiff is None:
+            return None
+        first = tiff.pages.first
+        stack = _stack(tiff) if first.photometric <= _RGB else None
+        plane = first.size // first.imagedepth
+        values = math.prod(stack[0].shape[n] for n in stack[1]) if stack else plane
+        # A volume, or a long series, may lie behind a single page.
+        if (tiff.series[0] if _is_described(tiff) else first).size > values:
+            return True
+        others = itertools.islice(tiff.pages, math.ceil(values / max(first.size, 1)), None)
+        return not all(_is_preview(page.keyframe, first) for page in others)
+
+
+def _is_preview(page: Any, first: Any) -> bool:
+    """Thumbnails and the levels of a pyramid are not always marked as such."""
+    sides = (page.imagelength, first.imagelength), (page.imagewidth, first.imagewidth)
+    return page.is_reduced or page.is_mask or all(2 * own <= whole + 1 for own, whole in sides)
 
 
 def read(file: io.BufferedReader) -> Picture | None:
