@@ -17,6 +17,7 @@ from plait.core.version import __version__
 from plait.graph.inspect import Graph, GraphNode, GraphValue
 from plait.graph.nodes import Value
 from plait.ops.custom import custom_op
+from plait.pytorch import from_torch, to_torch
 from plait.runtime.devices import Device, devices, to_device
 from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
@@ -71,6 +72,7 @@ __all__ = [
     "devices",
     "dist",
     "fit",
+    "from_torch",
     "load_checkpoint",
     "load_pretrained",
     "models",
@@ -82,5 +84,6 @@ __all__ = [
     "seed",
     "spec",
     "to_device",
+    "to_torch",
     "vjp",
 ]

@@ -30,7 +30,7 @@ _INTERNAL = {
     "Plain": "operator",
     "Plan": "dataflow executable followed states who",
     "Preprocessing": "frame may_change prepared read restored scale suited_to",
-    "Random": "next_draw offset",
+    "Random": "offset",
     "Run": "agrees_to_stop apply_waiting_gradients batches end_epoch has_stalled is_complete "
     "is_stopping options position record "
     "samples_per_second settings shift steps_per_epoch take_step task validation where",

@@ -62,6 +62,8 @@ class Trace:
     is_for_a_cache = False
     # How the batch is spread over ranks, if it is.
     spread: Any = None
+    # If set, it is called in place of each word of the vocabulary, with its name and arguments.
+    listener: Callable[[str, Sequence[Any], Mapping[str, Any]], Any] | None = None
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
@@ -112,6 +114,7 @@ class Trace:
 
     def assign(self, state: State, value: Value) -> None:
         """Makes `value` the state's contents: for later nodes, and after the run."""
+        assert isinstance(state, State)
         assert self.value_of(state, "assign").type == value.type, (state, value)
         self._replaced[state] = value
 
@@ -135,9 +138,12 @@ class Trace:
         """All assignments in this block are forgotten at its end."""
         return self.setting(_replaced=dict(self._replaced))
 
-    @contextmanager
-    def replacing(self, values: Mapping[Any, Value]) -> Iterator[None]:
+    def replacing(self, values: Mapping[Any, Value]) -> AbstractContextManager[None]:
         """In this block each state reads as its given value, and assignments to it do not last."""
+        return self._replacing(values)
+
+    @contextmanager
+    def _replacing(self, values: Mapping[Any, Value]) -> Iterator[None]:
         outer = {state: self._replaced[state] for state in values if state in self._replaced}
         self._replaced.update(values)
         try:

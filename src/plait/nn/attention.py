@@ -11,7 +11,7 @@ from plait.core import options
 from plait.core.dtypes import as_float_dtype
 from plait.core.errors import InvalidArgument
 from plait.nn.module import Module
-from plait.nn.noise import Dropout
+from plait.nn.noise import Dropout, next_draw
 from plait.nn.parts import Parameter
 from plait.nn.weighted import Linear, uniform_weights
 from plait.ops.checks import Tensor, type_of
@@ -31,7 +31,7 @@ class Attention(Module):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor = None) -> Tensor:
         keep = self.dropout.keep if self.training else 1
-        drawn = {"keep": keep, **self.dropout.next_draw()} if keep < 1 else {}
+        drawn = {"keep": keep, **next_draw(self.dropout)} if keep < 1 else {}
         return ops.attention(q, k, v, mask, self.scale, self.causal, **drawn)
 
 

@@ -1,7 +1,6 @@
 """Modules made of other modules. Wherever they take a layer, they also take a function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from plait import ops
@@ -9,11 +8,10 @@ from plait.core import options
 from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
 from plait.graph import trace, tree
-from plait.graph.nodes import Gradients, Node
-from plait.graph.views import Alias
 from plait.nn.module import Module
 from plait.nn.passes import path_of, watched
-from plait.ops.checks import Tensor, only
+from plait.ops.checks import Tensor
+from plait.ops.marks import scale_gradient
 from plait.runtime.plan import check_arity
 
 
@@ -122,14 +120,6 @@ class Residual(Module):
         return x if layer is None else _apply(self, name, layer, [x])
 
 
-@dataclass(frozen=True)
-class _ScaleGradient(Alias):
-    factor: float
-
-    def gradient(self, node: Node, grads: Gradients) -> Gradients:
-        return [only(grads) * self.factor]
-
-
 class Scaled(Module):
     """Multiplies a layer's output, and the gradients that it gives its input and its parameters.
 
@@ -153,7 +143,7 @@ class Scaled(Module):
 
     def forward(self, *inputs: Tensor) -> Any:
         def marked(x: Tensor, factor: float) -> Any:
-            return trace.record(_ScaleGradient(factor), x) if x.dtype in FLOATS else x
+            return scale_gradient(x, factor) if x.dtype in FLOATS else x
 
         own = {p: marked(p, self.parameter_gradients) for p in self.parameters().values()}
         inputs = tree.mapped(lambda x: marked(x, self.input_gradient), inputs)

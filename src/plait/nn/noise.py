@@ -7,6 +7,7 @@ from typing import Any
 from plait import ops
 from plait.core import options, seeding
 from plait.graph import trace
+from plait.graph.vocabulary import word
 from plait.nn.module import Module
 from plait.nn.parts import Counter
 from plait.nn.passes import current_spread, path_of
@@ -27,20 +28,19 @@ class Random(Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        return self._disturb(x, **self.next_draw())
-
-    def next_draw(self) -> dict[str, Any]:
-        """The seed and the offset of one use."""
-        offset = trace.current().value_of(self.offset, "offset")
-        self.offset.advance()
-        rank = spread.group.rank if (spread := current_spread()) else 0
-        return {
-            "seed": self.seed ^ zlib.crc32(path_of(self).encode()) ^ rank << 32,
-            "offset": offset,
-        }
+        return self._disturb(x, **next_draw(self))
 
     def _disturb(self, x: Tensor, **stream: Any) -> Tensor:
         raise NotImplementedError
+
+
+@word
+def next_draw(layer: Random) -> dict[str, Any]:
+    """The seed and the offset for one use of a random layer."""
+    offset = trace.current().value_of(layer.offset, "offset")
+    layer.offset.advance()
+    rank = spread.group.rank if (spread := current_spread()) else 0
+    return {"seed": layer.seed ^ zlib.crc32(path_of(layer).encode()) ^ rank << 32, "offset": offset}
 
 
 class Dropout(Random):

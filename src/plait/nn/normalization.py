@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,10 +12,11 @@ from plait import ops
 from plait.core import options
 from plait.core.dtypes import FLOAT64, as_float_dtype, widened
 from plait.graph import trace
-from plait.graph.kinds import cast
+from plait.graph.kinds import cast, wide
 from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.views import full
+from plait.graph.vocabulary import word
 from plait.nn.module import Module
 from plait.nn.parts import Counter, Parameter, checked_shape
 from plait.nn.passes import current_pass, current_spread
@@ -55,34 +57,55 @@ class BatchNorm(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         running = ops.Statistics(self.running_mean, self.running_var)
-        learns = self.training and not (self.weight.frozen and self.bias.frozen)
-        given = None if learns else running
-        y, batch = ops.batch_norm(
-            x, self.weight, self.bias, eps=self.eps, mode=self.mode, stats=given
-        )
-        if learns:
-            factor = share = 1 / cast(self.num_batches_tracked.advance(), FLOAT64)
-            if self.momentum is not None:
-                warms_up = (now := current_pass()) and now.warms_up_batch_norm
-                factor = ops.maximum(share, self.momentum) if warms_up else self.momentum
-            if is_spread_over_ranks():  # The `batch_norm` above then only checks the arguments.
-                return over_the_ranks(
-                    x, self.weight, self.bias, running, factor, self.eps, self.mode
-                )
-            count = math.prod(x.shape) // math.prod(self.weight.shape)
-            updated = ops.running_statistics(running, batch, count, momentum=factor)
-            for state, value in zip(running, updated, strict=True):
-                trace.current().assign(state, value)
+        settings: dict[str, Any] = {"eps": self.eps, "mode": self.mode}
+        if not self.training:
+            return ops.batch_norm(x, self.weight, self.bias, stats=running, **settings)[0]
+        settings |= {"counter": self.num_batches_tracked, "momentum": self.momentum}
+        return learning_batch_norm(x, self.weight, self.bias, running, **settings)
+
+
+@word
+def learning_batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running: Sequence[State],
+    *,
+    counter: Counter | None,
+    momentum: float | None,
+    eps: float,
+    mode: str = "spatial",
+) -> Tensor:
+    """What `BatchNorm` does in a training pass. Only with a `counter` can it warm up."""
+    parameters = [own for own in (scale, bias) if isinstance(own, Parameter)]
+    is_frozen = bool(parameters) and all(own.frozen for own in parameters)
+    now, given = trace.current(), (scale, bias, *running)
+    scale, bias, *read = (wide(now.value_of(own, "BatchNorm")) for own in given)
+    before = ops.Statistics(*read)
+    y, batch = ops.batch_norm(
+        x, scale, bias, eps=eps, mode=mode, stats=before if is_frozen else None
+    )
+    if is_frozen:
         return y
+    factor: Any = momentum
+    if counter is not None:
+        share, own = 1 / cast(counter.advance(), FLOAT64), current_pass()
+        if momentum is None:
+            factor = share
+        elif own and own.warms_up_batch_norm:
+            factor = ops.maximum(share, momentum)
+    if (spread := current_spread()) and spread.syncs_batch_norm and spread.group.size > 1:
+        # The `batch_norm` above has then only checked the arguments.
+        y, updated = _over_the_ranks(x, scale, bias, before, factor, eps, mode)
+    else:
+        count = math.prod(x.shape) // math.prod(scale.shape)
+        updated = ops.running_statistics(before, batch, count, momentum=factor)
+    for state, value in zip(running, updated, strict=True):
+        now.assign(state, cast(value, state.dtype))
+    return y
 
 
-def is_spread_over_ranks() -> bool:
-    """Whether a batch norm that learns must take in the other ranks' samples."""
-    spread = current_spread()
-    return spread is not None and spread.syncs_batch_norm and spread.group.size > 1
-
-
-def over_the_ranks(
+def _over_the_ranks(
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -90,17 +113,13 @@ def over_the_ranks(
     factor: float | Value,
     eps: float,
     mode: str,
-) -> Value:
-    """Normalises by the batch of all ranks, and updates the running statistics by `factor`."""
-    who, now = "BatchNorm", trace.current()
-    op = SynchronizedBatchNorm(*checked_options(who, eps, mode), now.spread)
+) -> tuple[Value, ops.Statistics]:
+    """Normalises by the batch of all ranks. Also gives the new running statistics."""
+    op = SynchronizedBatchNorm(*checked_options("BatchNorm", eps, mode), trace.current().spread)
     y, *found, count = trace.record_all(op, x, scale, bias)
     batch = ops.Statistics(*(cast(value, scale.dtype) for value in found))
-    before = ops.Statistics(*(now.value_of(state, who) for state in running))
     share = factor if isinstance(factor, Value) else full((), factor, FLOAT64)
-    for state, value in zip(running, updated_by_count(before, batch, count, share), strict=True):
-        now.assign(state, value)
-    return y
+    return y, updated_by_count(running, batch, count, share)
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ Shapes are (N, C, spatial...) in any memory order. `out=` receives the result, a
 `blend=(a, b)` makes it `a * result + b * out`.
 """
 
+from plait.graph.vocabulary import word as _word
 from plait.ops.activation import (
     clipped_relu,
     clipped_relu_backward,
@@ -259,3 +260,6 @@ __all__ = [
     "vector_norm",
     "where",
 ]
+
+# Each operator is a word of the vocabulary that checkpoints store models in.
+globals().update({name: _word(globals()[name]) for name in __all__ if name.islower()})

@@ -13,6 +13,7 @@ from plait.graph import views
 from plait.graph.call import call
 from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record, record_all
+from plait.graph.vocabulary import word
 from plait.ops.checks import (
     Blend,
     Padding,
@@ -71,9 +72,12 @@ def _pad(who: str, pairs: Pairs, fill: str, mode: str, x: Value) -> Value:
     return x
 
 
-def padded(x: Tensor, pairs: Pairs, mode: str, fill: float, **into: Any) -> Tensor:
+@word
+def padded(x: Tensor, pairs: Padding, mode: str, fill: float, **into: Any) -> Tensor:
     """`pairs` has (before, after) for every axis."""
-    return call(Recipe("pad", _pad, (pairs, fill.hex(), mode)), x, **into)
+    pairs = padding_pairs("pad", pairs, len(type_of("pad", x).shape))
+    mode = options.choice("pad", "mode", mode, PADDING_MODES)
+    return call(Recipe("pad", _pad, (pairs, float(fill).hex(), mode)), x, **into)
 
 
 def pad(

@@ -15,7 +15,8 @@ from plait.graph.formula import Term, where
 from plait.graph.kinds import Elementwise, cast, wide
 from plait.graph.nodes import Recipe, Value
 from plait.graph.state import State
-from plait.graph.trace import record
+from plait.graph.trace import current, record
+from plait.graph.vocabulary import word
 from plait.ops import pieces
 from plait.ops.checks import Blend, Tensor, axis_number, float_type, type_of
 from plait.ops.guards import Guarded, InRange
@@ -39,6 +40,13 @@ def _checked(who: str, indices: Value, size: int, subject: str, *, wraps: bool =
     rule = InRange(who, range(-size if wraps else 0, size), subject)
     valid = cast(record(Guarded(rule), indices), INT64)
     return record(FromTheEnd(size), valid) if wraps else valid
+
+
+@word
+def checked_indices(indices: Tensor, size: int, who: str, subject: str) -> Tensor:
+    """Indices from -size to size - 1, counted from 0 up. A bad one is an error in `who`'s name."""
+    size = options.integer(who, "size", size, 0)
+    return _checked(str(who), current().value_of(indices, who), size, str(subject), wraps=True)
 
 
 def _length(x: Value, axis: int) -> str:
@@ -176,6 +184,7 @@ def scatter_add(
     return call(recipe, x, indices, updates, out=out, blend=blend)
 
 
+@word
 def subscript(x: Tensor, index: Any) -> Tensor:
     """`x[index]`. One entry may be a list or tensor of integers, if no other is an integer."""
     items = list(index) if isinstance(index, tuple) else [index]

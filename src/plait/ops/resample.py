@@ -15,6 +15,7 @@ from plait.core.layout import Shape, ceil_div
 from plait.graph.call import call
 from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
 from plait.graph.trace import record
+from plait.graph.vocabulary import word
 from plait.ops.checks import (
     Blend,
     PerAxis,
@@ -186,6 +187,21 @@ def resize(
     kind = _resize_kind("resize", mode, align_corners)
     op = Resample("resize", kind, *_sizes("resize", type_of("resize", x).shape, size))
     return call(op, x, out=out, blend=blend)
+
+
+@word
+def resampled(x: Tensor, mixes: Sequence[Sequence[Any]]) -> Tensor:
+    """`mixes` has, for each spatial axis, the `Mix` of each new position."""
+    who = "resize"
+    old, new = _sizes(who, type_of(who, x).shape, list(map(len, mixes)))
+
+    def checked(start: Any, weights: Any, size: int) -> Mix:
+        first = options.integer(who, "a position", start, 0, size - len(weights))
+        return Mix(first, tuple(options.number(who, "a weight", w) for w in weights))
+
+    axes = zip(mixes, old, strict=True)
+    kind = tuple(tuple(checked(*mix, size=size) for mix in own) for own, size in axes)
+    return call(Resample(who, kind, old, new), x)
 
 
 def resize_backward(

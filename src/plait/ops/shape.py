@@ -14,6 +14,7 @@ from plait.graph.kinds import Cast
 from plait.graph.nodes import Recipe, Value
 from plait.graph.trace import record
 from plait.graph.views import Alias, Reshape, Transpose, broadcast
+from plait.graph.vocabulary import word
 from plait.ops.checks import Blend, Tensor, type_of
 from plait.ops.integers import converted
 from plait.ops.packed import saturated
@@ -74,6 +75,7 @@ def cast(x: Tensor, dtype: DTypeLike, *, out: Tensor = None, blend: Blend = None
     return call(recipe, x, out=out, blend=blend)
 
 
+@word
 def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
     """As `cast`, but floats round toward 0 for 8-bit integers too."""
     return call(Recipe("astype", converted, (as_dtype(dtype, "astype"),)), x)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from plait.backends.cpu import settings
+from plait.backends.cpu.settings import Settings
 from plait.backends.gpu.device import Gpu
 from plait.core.interrupts import contained
 from plait.core.layout import Strides
@@ -22,18 +23,21 @@ def compiled(
     graph: Dataflow,
     inputs: Sequence[Spec],
     outputs: Sequence[Strides | None],
-    gpu: Gpu | None,
+    where: Gpu | Settings | None,
     states: int = 0,
     *,
     derives: bool = False,
 ) -> Executable:
-    """The last `states` inputs are state. With `derives`, work on state alone is kept apart."""
-    place = gpu or settings.current()
+    """The last `states` inputs are state. With `derives`, work on state alone is kept apart.
+
+    It is for a GPU, or for the CPU with the given or the usual settings.
+    """
+    place = where or settings.current()
     key = graph.fingerprint(), tuple(inputs), tuple(outputs), states, derives, place
     if found := _compiled.get(key):
         return found
     strides = [spec.strides for spec in inputs]
-    planned = schedule(graph, strides, outputs, states * derives, on_a_gpu=gpu is not None)
-    return _compiled.put(
-        key, OnGpu(planned, inputs, states, gpu) if gpu else OnCpu(planned, inputs)
-    )
+    planned = schedule(graph, strides, outputs, states * derives, on_a_gpu=isinstance(place, Gpu))
+    if isinstance(place, Gpu):
+        return _compiled.put(key, OnGpu(planned, inputs, states, place))
+    return _compiled.put(key, OnCpu(planned, inputs, place))

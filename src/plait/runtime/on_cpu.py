@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from plait.backends.cpu import settings
 from plait.backends.cpu.program import Program
+from plait.backends.cpu.settings import Settings
 from plait.backends.steps import described
 from plait.core.arrays import CACHE_LINE, Array, address, allocate, format_bytes
 from plait.core.layout import round_up
@@ -16,9 +16,9 @@ from plait.runtime.executable import Executable
 class OnCpu(Executable):
     gpu = None
 
-    def __init__(self, planned: Schedule, inputs: Sequence[Spec]) -> None:
+    def __init__(self, planned: Schedule, inputs: Sequence[Spec], settings: Settings) -> None:
         super().__init__(planned, inputs)
-        self.program = program = Program(planned, settings.current())
+        self.program = program = Program(planned, settings)
         self.workspace_bytes, self.derived_bytes = program.workspace_bytes, program.fixed_bytes
 
     def explain(self) -> str:

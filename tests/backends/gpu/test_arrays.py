@@ -82,7 +82,7 @@ def test_an_array_that_says_it_is_on_a_gpu_goes_there(gpu, monkeypatch):
 
 
 def long_chain(x):
-    for n in range(6):  # Along one axis alone, it would all be one kernel.
+    for n in range(10):  # Along one axis alone, it would all be one kernel.
         x = x - ops.reduce(x, "mean", axes=n % 2, keepdims=True) * 0.5
     return x
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.scheduler import RunWords
@@ -70,9 +71,9 @@ class Program:
         self._parts = self._parts_of(self.steps)
         self._guards = schedule.holds("cpu")
 
-    def _parts_of(self, steps: Sequence[ProgramStep[Call]]) -> list[Segment | _HostNode]:
+    def _parts_of(self, steps: Sequence[ProgramStep[Call]]) -> list[Part]:
         """Some of the steps, ready to run."""
-        parts: list[Segment | _HostNode] = []
+        parts: list[Part] = []
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
             if is_native:
                 segment = Segment(
@@ -81,10 +82,11 @@ class Program:
                     threads=self.threads,
                     flush_denormals=self._flush_denormals,
                     scratch_offset=self.arena_bytes,
+                    openmp=self.settings.openmp and (self.settings.openmp, self.settings.threads),
                 )
                 parts.append(segment)
             else:
-                parts += [_HostNode(step.task, self._locate) for step in run]
+                parts += [HostNode(step.task, self._locate) for step in run]
         return parts
 
     def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
@@ -104,6 +106,15 @@ class Program:
             steps = self.fixed_steps * refresh + self.steps
             run_timed([(s, partial(self._parts_of([s])[0].run, workspace, tensors)) for s in steps])
 
+    def cut_at(self, kind: type[Host]) -> tuple[Sequence[Part], HostNode, Sequence[Part]]:
+        """The one host node of a kind, with what runs before it and after it."""
+        ((at, node),) = (
+            (n, part)
+            for n, part in enumerate(self._parts)
+            if isinstance(part, HostNode) and isinstance(part.task.op, kind)
+        )
+        return self._parts[:at], node, self._parts[at + 1 :]
+
     def _locate(self, storage: Storage | None, amount: int) -> tuple[int, int]:
         """Which of the `RunWords` holds the base address, and what to add to that address."""
         if storage is None:
@@ -121,17 +132,28 @@ class Program:
 
 
 @dataclass(frozen=True)
-class _HostNode:
+class HostNode:
     task: FusedTask
     locate: Callable[[Storage | None, int], tuple[int, int]]
 
     def run(self, workspace: int, tensors: Sequence[int]) -> None:
-        def base(tensor: Tensor) -> int:
-            position, offset = self.locate(tensor.storage, 0)
-            return offset + [workspace, *tensors][position - RunWords.WORKSPACE]
-
         assert isinstance(self.task.op, Host)
+        reads, stores = self.places(workspace, tensors)
         self.task.op.run(
-            [tensor.array(base(tensor)) for (tensor,) in (f.reads for f in self.task.operands)],
-            [tensor.array(base(tensor), writable=True) for tensor in self.task.epilogue.stores],
+            [tensor.array(base) for tensor, base in reads],
+            [tensor.array(base, writable=True) for tensor, base in stores],
         )
+
+    def places(self, workspace: int, tensors: Sequence[int]) -> list[list[tuple[Tensor, int]]]:
+        """Its inputs and its results, each with the address of its storage."""
+        bases = [workspace, *tensors]
+
+        def placed(tensor: Tensor) -> tuple[Tensor, int]:
+            position, offset = self.locate(tensor.storage, 0)
+            return tensor, offset + bases[position - RunWords.WORKSPACE]
+
+        reads = [tensor for fragment in self.task.operands for tensor in fragment.reads]
+        return [list(map(placed, own)) for own in (reads, self.task.epilogue.stores)]
+
+
+Part: TypeAlias = Segment | HostNode

@@ -1,5 +1,6 @@
 """The CPU back end's settings, which come from the environment."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ class Settings:
     machine: Machine
     threads: int
     cache: DiskCache
+    # A library with an OpenMP runtime, whose threads run the kernels in place of Plait's own.
+    openmp: ctypes.CDLL | None = None
 
     @staticmethod
     def from_environment() -> "Settings":

@@ -9,11 +9,8 @@ import numpy as np
 
 from plait import ops
 from plait.core.dtypes import FLOATS
-from plait.graph import views
-from plait.graph.trace import record
 from plait.onnx.reading.table import Readers, traced
 from plait.ops.checks import Tensor
-from plait.ops.learned import Prelu
 
 reads = Readers()
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -50,7 +47,7 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @reads("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return record(Prelu(), x, views.broadcast(traced(slope), x.shape))
+    return ops.where(traced(x) > 0, x, ops.multiply(x, ops.broadcast_to(slope, x.shape)))
 
 
 @reads("LeakyRelu")

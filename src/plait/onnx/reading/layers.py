@@ -1,6 +1,5 @@
 """Convolution, batch norm, LRN and dropout."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from plait import ops
 from plait.core.errors import InvalidArgument
 from plait.core.layout import ceil_div
 from plait.graph.state import State
-from plait.graph.trace import current
 from plait.nn import Parameter
-from plait.nn.normalization import is_spread_over_ranks, over_the_ranks
-from plait.onnx.reading.table import NodeContext, Readers
+from plait.nn.noise import next_draw
+from plait.nn.normalization import learning_batch_norm
+from plait.onnx.reading.table import NodeContext, Readers, traced
 from plait.ops.checks import Tensor
 
 reads = Readers()
@@ -107,31 +106,24 @@ def batch_norm(
 ) -> Any:
     """Trains like `nn.BatchNorm`, unless the scale and bias are frozen or constant."""
     running, mode = ops.Statistics(mean, variance), "spatial" if spatial else "per_activation"
-    is_trained = any(isinstance(p, Parameter) and not p.frozen for p in (scale, bias))
-    learns = site.training and is_trained and all(isinstance(s, State) for s in running)
-    stats = None if learns or training_mode else running
+    parameters = [p for p in (scale, bias) if isinstance(p, Parameter)]
+    is_layer = parameters and all(isinstance(s, State) for s in running)
+    if site.training and is_layer and not (training_mode and all(p.frozen for p in parameters)):
+        settings: dict[str, Any] = {"momentum": 1 - momentum, "eps": epsilon, "mode": mode}
+        y = learning_batch_norm(x, scale, bias, running, counter=None, **settings)
+        return y, *map(traced, running)
     scale, bias, *given = (
-        ops.cast(p, "float32") if p.dtype.itemsize == 2 else p
-        for p in (scale, bias, *(stats or ()))
+        ops.cast(p, "float32") if p.dtype.itemsize == 2 else p for p in (scale, bias, *running)
     )
-    y, batch = ops.batch_norm(
-        x, scale, bias, eps=epsilon, mode=mode, stats=ops.Statistics(*given) if given else None
-    )
-    if stats is not None:
+    stats = None if training_mode else ops.Statistics(*given)
+    y, batch = ops.batch_norm(x, scale, bias, eps=epsilon, mode=mode, stats=stats)
+    if not training_mode:
         return y
-    if learns and is_spread_over_ranks():
-        return over_the_ranks(x, scale, bias, running, 1 - momentum, epsilon, mode)
-    count = math.prod(x.shape) // math.prod(scale.shape)
     # ONNX's own update takes the variance with divisor n.
-    kept = batch.variance * (1 if training_mode else count / max(count - 1, 1))
-    updated = [
+    return y, *(
         ops.multiply(old, momentum) + ops.cast(new, old.dtype) * (1 - momentum)
-        for old, new in zip(running, (batch.mean, kept), strict=True)
-    ]
-    if learns:
-        for state, value in zip(running[: 1 + (count > 1)], updated, strict=False):
-            current().assign(state, value)
-    return y, *updated
+        for old, new in zip(running, batch, strict=True)
+    )
 
 
 @reads("LRN")
@@ -156,4 +148,4 @@ def dropout(
     mask = np.broadcast_to(np.ones((), x.dtype if site.opset < 10 else bool), x.shape)
     if not site.training or keep == 1:
         return x, mask
-    return ops.dropout(x, keep=keep, **site.random.next_draw()), None
+    return ops.dropout(x, keep=keep, **next_draw(site.random)), None

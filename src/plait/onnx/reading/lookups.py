@@ -6,15 +6,12 @@ from plait import ops
 from plait.core.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, limits
 from plait.core.errors import InvalidArgument
 from plait.core.layout import with_size
-from plait.graph import views
 from plait.graph.nodes import Value
-from plait.graph.trace import record
 from plait.onnx.reading.table import NodeContext, Readers, along, axis_of, traced
 from plait.ops.borders import padded
 from plait.ops.checks import Tensor
-from plait.ops.guards import Guarded, InRange
-from plait.ops.indexing import FromTheEnd
-from plait.ops.lookups import Gather
+from plait.ops.guards import InRange
+from plait.ops.indexing import checked_indices
 
 reads = Readers()
 
@@ -26,8 +23,7 @@ def _checked(site: NodeContext, x: Tensor, indices: Tensor, axis: int) -> Tensor
     size = x.shape[axis]
     rule = range(-size, size), f"axis {axis} of the data has length {size}"
     if not isinstance(indices, np.ndarray):
-        valid = record(Guarded(InRange(site.title, *rule)), indices)
-        return record(FromTheEnd(size), valid.astype(INT64))
+        return checked_indices(indices, size, site.title, rule[1])
     if indices.size:
         InRange("a bad index", *rule).check(indices)
     return np.asarray(indices.astype(INT64) % max(size, 1))
@@ -40,10 +36,8 @@ def taken(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     if count and steps is not None and len(steps) <= 1 and steps.all():
         first, step = int(indices.flat[0]), int(steps[0]) if len(steps) else 1
         y = along(along(source, axis, slice(first, None, step)), axis, slice(count))
-    else:
-        column = indices.reshape(with_size((1,) * source.ndim, axis, count))
-        y = record(Gather(axis), source, column)
-    return views.reshape(y, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+        return y.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return ops.take(source, indices, axis=axis)
 
 
 @reads("Gather")
@@ -64,8 +58,7 @@ def _check_shape(x: Tensor, indices: Tensor, axis: int) -> None:
 @reads("GatherElements")
 def gather_elements(site: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     _check_shape(x, indices, axis := axis_of(axis, len(x.shape)))
-    corner = traced(x)[*map(slice, with_size(indices.shape, axis, x.shape[axis]))]
-    return record(Gather(axis), corner, _checked(site, x, indices, axis))
+    return ops.gather(x, _checked(site, x, indices, axis), axis=axis)
 
 
 @reads("ScatterElements", "Scatter", reduction=("none", "add", "mean", "mul", "max", "min"))
@@ -101,7 +94,7 @@ def _mean(x: Value, indices: Tensor, updates: Value, axis: int) -> Tensor:
     """Each element of x counts as one of its own terms. Integers are rounded down."""
     wide = FLOAT64 if x.dtype in FLOATS else INT64
     total = ops.scatter_add(x.astype(wide), indices, updates.astype(wide), axis=axis)
-    one, each = (views.full(own.shape, 1, wide) for own in (x, updates))
+    one, each = (ops.broadcast_to(np.ones((), wide), own.shape) for own in (x, updates))
     count = ops.scatter_add(one, indices, each, axis=axis)
     return (total / count if x.dtype in FLOATS else total // count).astype(x.dtype)
 
@@ -114,7 +107,7 @@ def _combined(x: Value, indices: Value, updates: Value, axis: int, reduction: st
     hits, terms = along(indices, axis, None) == places, along(updates, axis, None)
     if reduction == "none":
         last = ops.where(hits, np.arange(indices.shape[axis]).reshape(column), -1).max(axis + 1)
-        return ops.where(last < 0, x, record(Gather(axis), updates, ops.maximum(last, 0)))
+        return ops.where(last < 0, x, ops.gather(updates, ops.maximum(last, 0), axis=axis))
     if reduction == "mul":
         return x * ops.where(hits, terms, 1).prod(axis + 1)
     least, most = (-np.inf, np.inf) if x.dtype in FLOATS else limits(x.dtype)

@@ -13,8 +13,6 @@ from plait import ops
 from plait.core.dtypes import INT64
 from plait.core.errors import InvalidArgument
 from plait.core.layout import ceil_div
-from plait.graph.formula import Term, where
-from plait.graph.kinds import mapped
 from plait.onnx.reading.layers import AUTO_PADS, WindowAttributes
 from plait.onnx.reading.table import NodeContext, Readers, along
 from plait.ops.checks import Tensor
@@ -138,17 +136,9 @@ def _winners(x: Tensor, y: Tensor, axes: Sequence[_PooledAxis], is_column_major:
     places, padded = np.pad(inner[*cuts], padding), ops.pad(x[:, :, *cuts], padding, value=math.nan)
     found: Tensor = np.zeros((), INT64)
     for tap in reversed(list(itertools.product(*(axis.taps() for axis in axes)))):
-        found = mapped(_winner, padded[:, :, *tap], y, places[tap], found)
+        found = ops.where(padded[:, :, *tap] == y, places[tap], found)
     starts = np.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(axes)) * volume
-    return mapped(_moved, found, starts)
-
-
-def _winner(element: Term, largest: Term, place: Term, later: Term) -> Term:
-    return where(element.eq(largest), place, later)
-
-
-def _moved(place: Term, start: Term) -> Term:
-    return place + start
+    return found + starts
 
 
 @reads("AveragePool", extra=_ATTRIBUTES, auto_pad=AUTO_PADS)

@@ -8,7 +8,6 @@ import numpy as np
 
 from plait import ops
 from plait.core.dtypes import FLOAT64, FLOATS, limits
-from plait.graph import views
 from plait.onnx.reading.shapes import padded_along
 from plait.onnx.reading.table import NodeContext, Readers, along, axis_of, traced
 from plait.ops.checks import Tensor
@@ -42,7 +41,7 @@ def _reduce(
     if kind in ("min", "max") and not all(x.shape[axis] for axis in chosen):
         ends = (-math.inf, math.inf) if x.dtype in FLOATS else limits(x.dtype)
         shape = ops.reduce(x, "sum", **settings).shape
-        return views.broadcast(traced(np.array(ends[kind == "min"], x.dtype)), shape)
+        return ops.broadcast_to(np.array(ends[kind == "min"], x.dtype), shape)
     source = x if x.dtype in FLOATS or kind in ("sum", "min", "max") else x.astype(FLOAT64)
     return ops.reduce(source, kind, **settings).astype(x.dtype)
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from plait import ops
 from plait.core import options
-from plait.graph.trace import record
 from plait.onnx.reading.table import NodeContext, Readers, axis_of
 from plait.ops.checks import Tensor
-from plait.ops.resample import LONGEST_AXIS, Mix, Resample, cubic_weight
+from plait.ops.resample import LONGEST_AXIS, Mix, cubic_weight, resampled
 
 reads = Readers()
 # A position this near to halfway is a tie, as in onnxruntime.
@@ -179,8 +178,7 @@ def _resampled(x: Tensor, tables: dict[int, tuple[Mix, ...]]) -> Tensor:
         return x
     if 3 <= len(shape) <= 5 and min(tables) >= 2:
         same = {n: tuple(Mix(at, (1.0,)) for at in range(shape[n])) for n in range(2, len(shape))}
-        every = tuple((same | tables).values())
-        return record(Resample("resize", every, shape[2:], tuple(map(len, every))), x)
+        return resampled(x, tuple((same | tables).values()))
     # Any other axis is resampled as a spatial one, with the axes after it as the channels.
     (n, table), *rest = tables.items()
     rows = ops.reshape(x, (math.prod(shape[:n]), shape[n], math.prod(shape[n + 1 :])))

@@ -16,7 +16,6 @@ import numpy as np
 from plait import ops
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
-from plait.graph import views
 from plait.onnx.reading.table import along, axis_of, traced
 from plait.ops.checks import Tensor
 
@@ -121,7 +120,7 @@ class SampleAxis:
         if self.declared > 1 and not self._repeats(shared, apart, axis):
             raise mixing()
         one = along(ops.reshape(traced(shared), apart), axis + 1, slice(1))
-        repeated = views.broadcast(one, _with(apart, axis + 1, self.given))
+        repeated = ops.broadcast_to(one, _with(apart, axis + 1, self.given))
         return ops.reshape(repeated, _with(shape, axis, x.tensor.shape[x.axis]))
 
     def _repeats(self, shared: Tensor, apart: Shape, axis: int) -> bool:

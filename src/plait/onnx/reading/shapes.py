@@ -10,7 +10,6 @@ from plait import ops
 from plait.core import options
 from plait.core.errors import InvalidArgument
 from plait.core.layout import ceil_div
-from plait.graph import views
 from plait.graph.kinds import broadcast_shape
 from plait.onnx.reading.lookups import taken
 from plait.onnx.reading.table import NodeContext, Readers, along, axis_of, integers, traced
@@ -88,7 +87,7 @@ def unsqueeze(x: Tensor, listed: Any = None, *, axes: Any = None) -> Tensor:
 
 @reads("Expand", static=[1])
 def expand(x: Tensor, sizes: Any) -> Tensor:
-    return views.broadcast(traced(x), broadcast_shape("Expand", [x.shape, tuple(integers(sizes))]))
+    return ops.broadcast_to(x, broadcast_shape("Expand", [x.shape, tuple(integers(sizes))]))
 
 
 @reads("Concat")

@@ -57,6 +57,7 @@ class Shared(IntEnum):
     SPINS = 4
     FRAME = 5
     COUNTERS = 6
+    THREAD_NUMBER = 7  # The address of OpenMP's function that gives it.
     EPOCH = 8  # Odd while a run is open.
     INSIDE = 16  # Workers that may be reading the frame.
     DONE = 24
@@ -113,6 +114,18 @@ class Worker:
                     team.work(frame, k.item)
             with k.when(team.add(Shared.INSIDE, -1).eq(1)):
                 team.wake()
+
+
+@dataclass(frozen=True)
+class Guest:
+    """Runs a frame on one thread of an OpenMP team. The caller has reset the team's counters."""
+
+    def emit(self, k: Builder) -> None:
+        frame = k.arguments
+        team = _TeamState(k, k.at(frame[RunWords.TEAM], INT64))
+        number = Val(k, INT32, 0, k.call(k.at(team.words[Shared.THREAD_NUMBER]), "i32")).cast(INT64)
+        with k.when(number < k.at(frame[RunWords.TABLE], INT64)[CallWords.THREADS]):
+            team.work(frame, number)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
     WORDS_PER_LINE,
     CallWords,
+    Guest,
     Leader,
     Shared,
     Worker,
@@ -56,11 +57,14 @@ class Segment:
         threads: int,
         flush_denormals: bool,
         scratch_offset: int,
+        openmp: tuple[ctypes.CDLL, int] | None = None,
     ) -> None:
+        """`openmp` is a library whose threads to use, and the number that its team always has."""
         self._calls = tuple(calls)  # Keeps their code loaded.
         self._threads = min(threads, max(call.items for call in calls))
         self._cache = cache
         self._leader = compiler.load(Leader(), host_machine(), cache)
+        self._openmp = openmp and (*openmp, compiler.load(Guest(), host_machine(), cache))
         self._enter = _Function(self._leader.address)
         words = [0] * CallWords.CALLS
         words[CallWords.COUNT] = len(calls)
@@ -81,6 +85,13 @@ class Segment:
         """Runs the calls on the memory at these addresses, which the caller has checked."""
         if self._threads == 1:
             self._enter(self._frame(0, workspace, tensors), 0, None)
+            return
+        if self._openmp:
+            library, size, guest = self._openmp
+            with (team := _guests).lock:
+                frame = self._frame(team.reset(self._threads, library), workspace, tensors)
+                # A smaller team would make OpenMP end its other threads, and start them again.
+                library.GOMP_parallel(ctypes.c_void_p(guest.address), frame, size, 0)
             return
         team = _team
         with team.lock:
@@ -114,12 +125,8 @@ class _Team:
 
     def prepare(self, threads: int, cache: DiskCache) -> int:
         """Makes the team fit for a run, and returns the address of its shared words."""
-        if threads * WORDS_PER_LINE > len(self._counters):
-            counters = _zeroed_words(threads * WORDS_PER_LINE)
-            self._words[Shared.COUNTERS] = address(counters)
-            self._counters = counters
+        self._make_room(threads)
         while self._size < threads:
-            self._words[Shared.SPINS] = _SPINS if threads <= usable_processors() else _CROWDED_SPINS
             code = compiler.load(Worker(), host_machine(), cache)
             # Counted first: an interrupt may skip a worker's number, but must never repeat one.
             self._size += 1
@@ -135,6 +142,21 @@ class _Team:
                 ) from error
         return self._address
 
+    def reset(self, threads: int, openmp: ctypes.CDLL) -> int:
+        """Like `prepare`, for a run on OpenMP's threads."""
+        self._make_room(threads)
+        self._counters[:] = self._words[Shared.DONE] = 0
+        function = ctypes.cast(openmp.omp_get_thread_num, ctypes.c_void_p)
+        self._words[Shared.THREAD_NUMBER] = function.value
+        return self._address
+
+    def _make_room(self, threads: int) -> None:
+        if threads * WORDS_PER_LINE > len(self._counters):
+            counters = _zeroed_words(threads * WORDS_PER_LINE)
+            self._words[Shared.COUNTERS] = address(counters)
+            self._words[Shared.SPINS] = _SPINS if threads <= usable_processors() else _CROWDED_SPINS
+            self._counters = counters
+
     def _serve(self, code: compiler.Native, number: int) -> None:
         _Function(code.address)(self._address, number, None)
 
@@ -147,9 +169,9 @@ def _zeroed_words(count: int) -> Array:
 
 def _start_afresh() -> None:
     """A forked child has none of its parent's threads."""
-    global _team
-    _team = _Team()
+    global _team, _guests
+    _team, _guests = _Team(), _Team()
 
 
-_team = _Team()
+_team, _guests = _Team(), _Team()
 os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,246 @@
+"""The translator: it catches each ATen operator that a model calls, and records Plait's instead.
+
+Operators arrive before autograd has taken them apart, so `linear`, the norms and attention are
+whole. One without a rule is decomposed, if PyTorch defines it by others. PyTorch also runs each one
+on fake tensors. That gives the result's strides, tells whether it is a view, and checks the rule.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from plait import ops
+from plait.core.dtypes import FLOATS, DType, widened
+from plait.core.errors import Error, Unsupported
+from plait.graph import trace
+from plait.ops.checks import Tensor
+from plait.pytorch import layers, lookups, making, maps, pointwise, reductions  # noqa: F401
+from plait.pytorch.making import Draw
+from plait.pytorch.stand_ins import ANSWERS, Contents, StandIn
+from plait.pytorch.symints import as_size
+from plait.pytorch.table import RULES, Rule, as_type, is_tensor
+from plait.pytorch.tensors import array_of, check_plain, dtype_of
+from plait.pytorch.views import Detached, Lenses, shown
+from plait.stored.sizes import plain
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# The functional form of an operator that writes to its first argument, where that is not its name
+# without the underscore.
+_FUNCTIONAL = {"normal_": "normal_functional", "_index_put_impl_": "index_put"}
+
+
+class MissingOperatorError(Unsupported):
+    """It names the operator that cannot be translated."""
+
+
+def each(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies a function to the leaves of an operator's arguments or results."""
+    if isinstance(tree, dict):
+        return {name: each(function, branch) for name, branch in tree.items()}
+    return (
+        [each(function, branch) for branch in tree]
+        if isinstance(tree, list | tuple)
+        else function(tree)
+    )
+
+
+class Tracer(TorchDispatchMode):
+    """Use it in Plait's trace. Without `differentiates`, it does not track PyTorch's grad mode."""
+
+    def __init__(self, draw: Draw, *, differentiates: bool) -> None:
+        super().__init__()
+        self._draw, self._differentiates = draw, differentiates
+        self._fakes = FakeTensorMode()
+        self._constants: dict[int, tuple[Any, StandIn]] = {}
+        # What to record in place of a batch norm that learns, by the id of its running mean.
+        self.batch_norms: dict[int, Callable[..., Tensor]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Shielding the mode from Dynamo would import it, which takes seconds."""
+        return False
+
+    def stand_in(self, tensor: Any, value: Tensor) -> StandIn:
+        """For a tensor from outside, of `tensor`'s strides."""
+        with self._fakes:
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        return StandIn(Contents(fake, value))
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)  # It would miss writes to a stand-in.
+            with torch.autocast("cpu", enabled=False):
+                self._usual_keys = _dispatch_keys()
+            stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+            stack.enter_context(self)
+            yield
+        if any(own.contents.root.writes for _, own in self._constants.values()):
+            raise MissingOperatorError("a write to a tensor that is no input, parameter or buffer")
+
+    def contents(self, tensor: Any) -> Contents:
+        """A real tensor is a constant."""
+        if not isinstance(tensor, StandIn):
+            if id(tensor) not in self._constants:
+                self._constants[id(tensor)] = tensor, self._constant(tensor)
+            tensor = self._constants[id(tensor)][1]
+        if tensor.grad_fn is not None:
+            raise MissingOperatorError(f"{tensor.grad_fn.name()}, an autograd.Function or a hook")
+        found: Contents = tensor.contents
+        return found
+
+    def _constant(self, tensor: Any) -> StandIn:
+        check_plain(tensor)
+        if tensor.requires_grad:
+            raise Unsupported("it uses a tensor that needs a gradient, and is no parameter")
+        return self.stand_in(tensor, trace.current().value_of(array_of(tensor), "a constant"))
+
+    def read(self, argument: Any) -> Any:
+        """An operator's argument, as a rule takes it."""
+        if not isinstance(argument, torch.Tensor):
+            return as_size(argument)
+        value = self.contents(argument).read()
+        return (
+            ops.stop_gradient(value) if self._hides_gradients and value.dtype in FLOATS else value
+        )
+
+    def replace(self, tensor: Any, value: Tensor) -> None:
+        """Writes to a tensor that has no gradient."""
+        own = self.contents(tensor)
+        own.write(as_type(value, own.value.dtype), openly=False)
+
+    @property
+    def _hides_gradients(self) -> bool:
+        return self._differentiates and not torch.is_grad_enabled()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in ANSWERS:
+            return ANSWERS[op](args[0].contents, *args[1:])
+        try:
+            if op is torch.ops.aten.lift_fresh.default:  # Made by `torch.tensor` just now.
+                return self._constant(args[0])
+            return self._translated(op, args, kwargs or {})
+        except MissingOperatorError:
+            raise
+        except Error as error:
+            raise MissingOperatorError(f"{op.overloadpacket} ({error})") from error
+
+    def _translated(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
+        names = [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | dict(kwargs)
+        written = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+        rule = RULES.get(_FUNCTIONAL.get(name, name.removesuffix("_")) if written else name)
+        if rule and written in ([], names[:1]):
+            return self._by_rule(op, rule, given, in_place=bool(written))
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+            with self:
+                return op._op_dk(_COMPOSITE, *args, **kwargs)
+        raise MissingOperatorError(str(op.overloadpacket))
+
+    def _by_rule(self, op: Any, rule: Rule, given: dict[str, Any], *, in_place: bool) -> Any:
+        taken = rule.arguments(op, given)
+        first = next(iter(given.values()), None)
+        source = self.contents(first) if isinstance(first, torch.Tensor) else None
+        if rule.kind == "viewing":
+            assert source is not None
+            return self._view(op, rule, taken, given, first, in_place=in_place)
+        fakes = self._faked(op, given)
+        results = list(fakes) if isinstance(fakes, tuple | list) else [fakes]
+        values = self._applied(rule, taken, dtype_of(results[0].dtype))
+        values = list(values) if isinstance(fakes, tuple | list) else [values]
+        values = [_checked(value, fake) for value, fake in zip(values, results, strict=True)]
+        if source and fakes is source.fake:
+            if in_place:
+                hidden = self._hides_gradients
+                new = Detached().store(source.read(), values[0]) if hidden else values[0]
+                source.write(new, openly=not hidden)
+            return first
+        made = [StandIn(Contents(*pair)) for pair in zip(results, values, strict=True)]
+        return tuple(made) if isinstance(fakes, tuple | list) else made[0]
+
+    def _applied(self, rule: Rule, taken: dict[str, Any], dtype: DType) -> Any:
+        read = taken if rule.kind == "raw" else each(self.read, taken)
+        if rule.kind in ("promoting", "comparing"):
+            common = widened(dtype)
+            if rule.kind == "comparing":
+                common = dtype_of(torch.result_type(*each(self._fake_of, list(taken.values()))))
+            read = each(lambda x: as_type(x, common) if is_tensor(x) else x, read)
+        supplied = {"dtype": dtype, "draw": self._draw, "tracer": self}
+        return rule.function(**read | {n: x for n, x in supplied.items() if n in rule.parameters})
+
+    def _view(
+        self,
+        op: Any,
+        rule: Rule,
+        taken: dict[str, Any],
+        given: dict[str, Any],
+        tensor: Any,
+        *,
+        in_place: bool,
+    ) -> Any:
+        parent = self.contents(tensor)
+        source = parent.read()
+        found = rule.function(**each(as_size, taken) | {"x": source})
+        options = dict(list(each(self._fake_of, given).items())[1:])
+        if in_place:  # Such as `squeeze_`, which changes only how this one tensor is seen.
+            packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"))
+            op = getattr(packet, op._overloadname, packet)
+        fakes = self._faked(op, given)
+        hidden = (Detached(),) if self._hides_gradients else ()
+        if fakes is parent.fake and not hidden:
+            return tensor
+
+        def view(fake: Any, lenses: Lenses, place: int | None) -> StandIn:
+            value = _checked(shown((*hidden, *lenses), source), fake)
+            if not torch._C._is_alias_of(fake, parent.fake):
+                return StandIn(Contents(fake, value))
+            again = functools.partial(_again, op, options, place, bool(hidden))
+            return StandIn(
+                Contents(fake, value, parent, (*hidden, *lenses), again, parent.root.writes)
+            )
+
+        if isinstance(found, list):
+            return [view(*pair, n) for n, pair in enumerate(zip(fakes, found, strict=True))]
+        if in_place:
+            tensor.contents = view(fakes, found, None).contents
+            return tensor
+        return view(fakes, found, None)
+
+    def _fake_of(self, argument: Any) -> Any:
+        if isinstance(argument, torch.Tensor):
+            return self.contents(argument).fake
+        if isinstance(argument, torch.device) and argument.type != "cpu":
+            raise Unsupported(f"on {argument.type}")
+        return plain(as_size(argument))
+
+    def _faked(self, op: Any, given: Mapping[str, Any]) -> Any:
+        fakes = each(self._fake_of, given)
+        with torch._C._ForceDispatchKeyGuard(*self._usual_keys), self._fakes:
+            return op(**fakes)
+
+
+def _dispatch_keys() -> tuple[Any, Any]:
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def _again(op: Any, options: Mapping[str, Any], place: int | None, detaches: bool, x: Any) -> Any:
+    made = op(x.detach() if detaches else x, **options)
+    return made if place is None else made[place]
+
+
+def _checked(value: Tensor, fake: Any) -> Tensor:
+    """A rule's result, in the type that PyTorch gives it."""
+    if value is None:
+        return None
+    if (shape := tuple(map(plain, value.shape))) != tuple(fake.shape):
+        raise Unsupported(f"Plait's result would be {shape}, and PyTorch's is {tuple(fake.shape)}")
+    return as_type(value, dtype_of(fake.dtype))
