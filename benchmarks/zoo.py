@@ -7,28 +7,13 @@ import torch
 import plait
 
 # The models that the PyTorch back end is timed on.
-TWENTY = [
-    "resnet18",
-    "densenet121",
-    "efficientnet_b0",
-    "tf_efficientnetv2_b0",
-    "mobilenetv3_large_100",
-    "regnety_008",
-    "ghostnet_100",
-    "inception_v3",
-    "nf_resnet26",
-    "resnest14d",
-    "resnetv2_50d_gn",
-    "convnext_atto",
-    "convnextv2_atto",
-    "mobilevit_xxs",
-    "vit_tiny_patch16_224",
-    "swin_tiny_patch4_window7_224",
-    "efficientformer_l1",
-    "mixer_s32_224",
-    "poolformer_s12",
-    "edgenext_xx_small",
-]
+_TWENTY = """
+    resnet18 densenet121 efficientnet_b0 tf_efficientnetv2_b0 mobilenetv3_large_100 regnety_008
+    ghostnet_100 inception_v3 nf_resnet26 resnest14d resnetv2_50d_gn convnext_atto convnextv2_atto
+    mobilevit_xxs vit_tiny_patch16_224 swin_tiny_patch4_window7_224 efficientformer_l1
+    mixer_s32_224 poolformer_s12 edgenext_xx_small
+"""
+TWENTY = _TWENTY.split()
 OTHERS = [f"transformers/{x}" for x in ("ResNet", "ViT", "Dinov2")] + [
     "smp/Unet",
     "smp/DeepLabV3Plus",
@@ -115,7 +100,7 @@ def unsettled(model):
 
 def least_side(model, usual):
     """A small size that the model takes, so that checks are quick."""
-    for side in 64, 96, 128:
+    for side in 64, 128:
         try:
             with torch.no_grad():
                 for mode in True, False:

@@ -2,21 +2,20 @@
 
 import functools
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn import functional as F  # noqa: N812
 from torch.utils import _pytree as pytree
 
 from plait.core.errors import Unsupported
-from plait.pytorch import tracer
 from plait.pytorch.stretch import StretchBuilder
-from plait.pytorch.table import RULES
+from plait.pytorch.table import RULES, Rule
 
 # These give random or uninitialised numbers, which `test_compile.py` covers.
 RANDOM = {"rand", "rand_like", "randn", "randn_like", "bernoulli", "normal_functional"}
 RANDOM |= {"dropout", "feature_dropout", "empty", "empty_like", "new_empty"}
-# The tracer handles these, but no sample calls them by name.
-UNSAMPLED = set()
 QUICK = ["addmm", "amax", "clamp", "__getitem__", "nn.functional.batch_norm", "softmax", "unfold"]
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 4e-2}
 
@@ -25,7 +24,58 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 4e-2}
 def database():
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal.common_methods_invocations import op_db
-    return op_db
+    return [info for info in op_db if not info.name.startswith("jiterator")]
+
+
+def own_samples():
+    """For rules that PyTorch's samples miss, and for values at which a gradient jumps."""
+    from torch.testing._internal.opinfo.core import SampleInput
+
+    def info(name, function, make):
+        def samples(device, dtype, requires_grad):
+            return [SampleInput(make().double().requires_grad_(requires_grad))]
+
+        fields = {"op": function, "sample_inputs": samples, "supports_autograd": True}
+        return SimpleNamespace(full_name=name, **fields)
+
+    aten, labels = torch.ops.aten, functools.partial(torch.tensor, [2, 0])
+    on_maps = {
+        "fold": lambda x: F.fold(
+            F.unfold(x, 3, padding=1, stride=2), (6, 6), 3, padding=1, stride=2
+        ),
+        "max_pool3d": lambda x: F.max_pool3d(x[None], 2),
+        "smooth cubic": lambda x: F.interpolate(x, (4, 9), mode="bicubic", antialias=True),
+        "softmax": lambda x: aten._softmax(x, 1, False) + aten._log_softmax(x, 2, False),
+        "copies": lambda x: aten.lift_fresh_copy(x.detach()) + aten.alias(aten.contiguous(x)),
+        "masks": lambda x: x.clone().index_put_([~(x > 0) ^ (x > 1)], x.new_tensor(3.0)),
+        "floor_divide": lambda x: x.detach().float() // 0.3,
+        "one_hot": lambda x: (
+            F.one_hot(labels(), 3) * x[:, :, 0, 0].scatter(1, labels()[:, None], 2)
+        ),
+        "nll": lambda x: aten.nll_loss(x[:, :, 0, 0], labels()),
+        "nll2d": lambda x: aten.nll_loss2d(x[:, :, :1, :1], labels()[:, None, None]),
+    }
+    at_kinks = [
+        F.relu,
+        F.relu6,
+        F.hardswish,
+        F.hardsigmoid,
+        F.hardtanh,
+        F.leaky_relu,
+        F.elu,
+        F.celu,
+    ]
+    at_kinks += [F.selu, F.softplus, F.logsigmoid, F.mish, torch.abs, torch.amax, torch.min]
+    at_kinks += [lambda x: x.clamp(0, 1), lambda x: x.clamp(min=0), lambda x: x.clamp_max(1)]
+    at_kinks += [lambda x: x.clamp(x.flip(0), x.roll(1)), lambda x: x.clamp(min=x.flip(0))]
+    at_kinks += [lambda x: x.clamp(max=x.flip(0)), lambda x: x.clamp(x.flip(0), x.flip(0))]
+    at_kinks += [lambda x: x.clamp(1, 1), lambda x: x.clamp(3, 0), lambda x: x.clamp_min(x.flip(0))]
+    at_kinks += [lambda x: x.maximum(x.flip(0)), lambda x: (x * 0).std(), lambda x: (x * 0).norm()]
+    at_kinks += [lambda x: x**0.5, lambda x: x**0, lambda x: F.threshold(x, 1, 5), torch.round]
+    kinks = functools.partial(torch.tensor, [-3, -3, -1, 0.5, 0, 1.5, 1, 3, 6, 20, 6, 0, 1, 20, 20])
+    maps = functools.partial(torch.randn, 2, 3, 6, 6)
+    found = [info(name, function, maps) for name, function in on_maps.items()]
+    return found + [info(f"kink {n}", function, kinks) for n, function in enumerate(at_kinks)]
 
 
 def copies(arguments, with_gradients):
@@ -71,13 +121,13 @@ def gradients(outputs, inputs):
 
 def compare(info, dtype, most, used, monkeypatch):
     """Notes in `used` the rules of the samples that were compared."""
-    seen, by_rule = set(), tracer.Tracer._by_rule
+    seen, arguments = set(), Rule.arguments
 
-    def noting(self, op, rule, *args, **kwargs):
+    def noting(rule, op, given):
         seen.add(op.overloadpacket.__name__.removesuffix("_"))
-        return by_rule(self, op, rule, *args, **kwargs)
+        return arguments(rule, op, given)
 
-    monkeypatch.setattr(tracer.Tracer, "_by_rule", noting)
+    monkeypatch.setattr(Rule, "arguments", noting)
     differentiates = dtype == torch.float64 and info.supports_autograd
     torch.manual_seed(0)
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiates))
@@ -109,7 +159,7 @@ def compare(info, dtype, most, used, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_some_operators(monkeypatch):
-    for info in (own for own in database() if own.full_name in QUICK):
+    for info in [*own_samples()[::3], *(own for own in database() if own.full_name in QUICK)]:
         compare(info, torch.float64, 3, used := set(), monkeypatch)
         assert used, info.full_name
 
@@ -128,11 +178,12 @@ def test_some_operators(monkeypatch):
 )
 def test_every_operator(dtype, most, monkeypatch):
     used, failures = set(), []
-    for info in (own for own in database() if own.supports_dtype(dtype, "cpu")):
+    own = own_samples() if dtype == torch.float64 else []
+    for info in [*own, *(info for info in database() if info.supports_dtype(dtype, "cpu"))]:
         try:
             compare(info, dtype, most, used, monkeypatch)
         except AssertionError as error:
             failures.append(str(error))
     assert not failures, "\n".join(failures)
     if dtype == torch.float64:
-        assert RULES.keys() - used <= RANDOM | UNSAMPLED
+        assert RULES.keys() - used <= RANDOM

@@ -1,18 +1,17 @@
 """The options of `plait train`, and what they become when they are left out."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plait import models
 from plait.core import options, seeding
-from plait.core.errors import DataError, InvalidArgument
+from plait.core.errors import DataError
 from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
 from plait.data.options import flag as flag_of
 from plait.data.preprocessing import MAX_SIDE
-from plait.models.registry import classifiers
 from plait.train.storage.checkpoint import Checkpoint
 from plait.train.storage.settings import COMMAND
 from plait.train.tasks.base import Task
@@ -22,9 +21,9 @@ _AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, 
 # A run cannot go on with another value of these.
 _FIXED = ("model", "weights", "size", "batch_size", "seed", "balance")
 _FROM_SCRATCH, _TO_TUNE = (1500, 30), (200, 10)  # The steps to aim for, and the most epochs.
-# The networks that learn better at another peak rate than 0.001.
-_RATES = {"small": 5e-3, "alexnet": 1e-4, "vgg16": 1e-4, "vit_small": 1e-4}
-_RATES_TO_TUNE = _RATES | {"convnext_tiny": 1e-4}
+# The networks that learn better at another peak rate than their family's.
+_RATES = {"small": 5e-3, "autoencoder": 1e-3, "alexnet": 1e-4, "vgg16": 1e-4}
+_USUAL_RATE = 1e-3
 
 
 @dataclass
@@ -44,20 +43,19 @@ class Choices:
     precision: str | None = None
     sync_batch_norm: bool | None = None
     balance: bool | None = None
+    head_lr: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             flag = flag_of(name)
-            if name == "model":
-                options.choice("train", flag, value, models.names())
-            elif name == "precision":
+            if name == "precision":
                 options.choice("train", flag, value, PRECISIONS)
             elif name in ("epochs", "batch_size", "patience"):
                 options.integer("train", flag, value, most=10**9)
             elif name == "size":
                 sides = options.integers("train", flag, value, 2)
                 options.integer("train", flag, max(sides), most=MAX_SIDE)
-            elif name == "lr":
+            elif name in ("lr", "head_lr"):
                 options.number("train", flag, value, least=0)
             elif name == "seed":
                 seeding.as_seed("train", flag, value)
@@ -84,9 +82,6 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     is_plain = channels == 1 and side <= 32 and not given.weights
     by_size = "small" if is_plain or side < 16 else "resnet9" if side <= 64 else "resnet18"
     model = given.model or task.usual_model or by_size
-    if task.gives_maps == (model in classifiers()):
-        gives = "one label for each image" if task.gives_maps else "maps"
-        raise InvalidArgument(f"train: the data has {task.targets}, and {model} gives {gives}")
     # A small set gets small batches, so that an epoch has some steps.
     largest = min(task.largest_batch, 128 if side <= 64 and not given.weights else 32)
     batch_size = given.batch_size or min(max(1 << (count // 64).bit_length(), 8), largest)
@@ -95,7 +90,7 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
         model=model,
         epochs=min(max(ceil_div(steps, ceil_div(count, batch_size)), 5), most_epochs),
         batch_size=batch_size,
-        lr=(_RATES_TO_TUNE if given.weights else _RATES).get(model, 1e-3),
+        lr=_RATES.get(model),
         augment="none" if is_plain else "shrink,colour" if channels in (1, 3) else "shrink",
         seed=0,
         precision="float32",
@@ -103,6 +98,22 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
         balance=True,
     )
     return dataclasses.replace(usual, **given.given())
+
+
+def suited(chosen: Choices, operators: Collection[str]) -> Choices:
+    """Fills in the learning rates by the family of a model whose inference has these operators."""
+    if chosen.lr is not None:
+        return chosen
+    attends = "attention" in operators or {"softmax", "matmul"} <= set(operators)
+    if "normalize" in operators:  # Batch norm makes a network bear large steps.
+        lr = 3e-4 if attends else _USUAL_RATE
+    elif chosen.weights:
+        lr = 2e-5 if attends else 1e-4
+    else:
+        lr = 1e-4 if attends else _USUAL_RATE
+    # A new last layer has far to go, however gently the rest must move.
+    head_lr = _USUAL_RATE if chosen.weights and lr != _USUAL_RATE else None
+    return dataclasses.replace(chosen, lr=lr, head_lr=chosen.head_lr or head_lr)
 
 
 def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:

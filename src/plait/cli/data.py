@@ -20,6 +20,7 @@ from plait.data.dataset import facts
 from plait.data.framing import Wishes
 from plait.data.options import NONE, UnmatchedError
 from plait.train.storage.history import avoiding, history_of
+from plait.train.storage.onnx_start import OnnxStart
 from plait.train.storage.pretrained import Pretrained, load_pretrained
 
 DataArgument = Annotated[
@@ -64,12 +65,12 @@ def _named(data: Dataset, name: str) -> set[str]:
 
 
 def loaded_for(
-    who: str, path: Path, size: Any, flags: Flags, trained: Pretrained | None
+    who: str, path: Path, size: Any, flags: Flags, trained: Pretrained | OnnxStart | None
 ) -> Dataset:
     """Loads the data. To fine-tune a run, it uses that run's group column if the data has it."""
     model, options = trained.preprocessing if trained else None, flags.options
     wishes = Wishes.checked(who, size, flags.channels, model, flags.crop, flags.alpha)
-    history = history_of(trained.state) if trained else None
+    history = history_of(trained.state) if isinstance(trained, Pretrained) else None
     column = history.options.get("group_column") if history else None
     if column and column != NONE and not options.group_column:
         with suppress(UnmatchedError):

@@ -7,6 +7,7 @@ import typer
 
 from plait.cli.evaluate import RunArgument
 from plait.cli.reading import OverwriteOption
+from plait.cli.summary import sample_shape
 from plait.core import outputs
 from plait.core.errors import InvalidArgument
 from plait.core.extras import require
@@ -28,9 +29,9 @@ def export(
 
     output = OutputFile(file, "export", overwrite=overwrite)
     checkpoint = load_checkpoint(run)
-    model, about = checkpoint.model(), checkpoint.description
-    assert about is not None
-    shape = about.channels, *(checkpoint.preprocessing.size or about.size)
+    model = checkpoint.model()
+    channels, *size = sample_shape(model)
+    shape = channels, *(checkpoint.preprocessing.size or size)
     notes = {} if checkpoint.shift is None else {"shift": checkpoint.shift.tolist()}
     content = serialized(model, shape, checkpoint.classes, checkpoint.preprocessing, notes)
     output.write(content, outputs.onnx)

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from plait import models, ops, optim
+from plait import ops, optim
 from plait.backends.cpu import peaks, settings
 from plait.cli.reading import OverwriteOption
-from plait.cli.summary import SideOption, blank_batch
+from plait.cli.summary import ModelArgument, SideOption, blank_batch, named_model
 from plait.cli.train import DeviceOption
 from plait.core import options
 from plait.core.arrays import format_bytes
@@ -23,7 +23,7 @@ from plait.train.step.network import Network
 
 
 def profile(
-    model: Annotated[str, typer.Argument(help=f"One of: {', '.join(models.names())}.")],
+    model: ModelArgument,
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 16,
     size: SideOption = None,
     inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
@@ -36,7 +36,7 @@ def profile(
     options.integer("profile", "--batch-size", batch_size)
     options.integer("profile", "--repeats", repeats)
     file = trace and OutputFile(trace, "profile", overwrite=overwrite)
-    network = models.create(model, size=size)
+    network = named_model("profile", model, size)
     x, labels = blank_batch(network, batch_size)
     inputs = [ops.random_normal(x.shape, seed=0)]
     if inference:

@@ -18,17 +18,18 @@ from plait.core.notices import printable
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.models.registry import description_of
+from plait.stored.model import GraphModel
 from plait.train.step.network import Network
 from plait.train.storage.checkpoint import load_checkpoint
 
+ModelArgument = Annotated[
+    str, typer.Argument(help=f"A run folder, a checkpoint, or one of: {', '.join(models.names())}.")
+]
 SideOption = Annotated[int | None, typer.Option(help="Their side. By default the model's usual.")]
 
 
 def summary(
-    model: Annotated[
-        str,
-        typer.Argument(help=f"A run folder, a checkpoint, or one of: {', '.join(models.names())}."),
-    ],
+    model: ModelArgument,
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 1,
     size: SideOption = None,
     classes: Annotated[int | None, typer.Option(help="By default the model's usual.")] = None,
@@ -37,22 +38,31 @@ def summary(
     """Show each layer's output, parameters and FLOPs, and the memory of a step with Adam."""
     options.integer("summary", "--batch-size", batch_size)
     options.choice("summary", "--precision", precision, PRECISIONS)
-    if model in models.names() or not os.path.lexists(model):
-        made = models.create(model, classes=classes, size=size)
-    elif size is None and classes is None:
-        made = load_checkpoint(model).model()
-    else:
-        raise InvalidArgument("summary: a checkpoint has its own --size and --classes")
+    made = named_model("summary", model, size, classes)
     x, labels = blank_batch(made, batch_size)
     print(f"{printable(model)} on {'x'.join(map(str, x.shape))}\n", flush=True)
     print(Network(made, optimizer=optim.Adam(), precision=precision).summary(x, labels))
 
 
+def named_model(who: str, name: str, size: int | None, classes: int | None = None) -> nn.Module:
+    if name in models.names() or not os.path.lexists(name):
+        return models.create(name, classes=classes, size=size)
+    if size is not None or classes is not None:
+        raise InvalidArgument(f"{who}: a checkpoint has its own --size and --classes")
+    return load_checkpoint(name).model()
+
+
+def sample_shape(model: nn.Module) -> tuple[int, ...]:
+    """For one of `plait.models`, or a checkpoint's model."""
+    if about := description_of(model):
+        return about.channels, *about.size
+    assert isinstance(model, GraphModel)
+    return model.graph.inputs[0].shape[1:]
+
+
 def blank_batch(model: nn.Module, batch_size: int) -> tuple[Array, Array]:
-    """Images that hold nothing yet and labels of 0, for one of `plait.models`."""
-    about = description_of(model)
-    assert about is not None
-    shape = options.shape("the batch", "its shape", (batch_size, about.channels, *about.size))
+    """Images that hold nothing yet, and labels of 0."""
+    shape = options.shape("the batch", "its shape", (batch_size, *sample_shape(model)))
     x = empty(shape, FLOAT32, dense_strides(shape), "the batch")
     with tracing() as trace:
         maps = model(trace.input(Type(shape, FLOAT32))).shape[2:]

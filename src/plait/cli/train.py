@@ -8,25 +8,23 @@ from typing import Annotated
 import typer
 
 import plait
-from plait import dist, models, nn
+from plait import dist, models
 from plait.cli import choices
 from plait.cli.choices import PRECISIONS, Choices
-from plait.cli.data import DataArgument, loaded_for
+from plait.cli.data import DataArgument
 from plait.cli.monitor import monitoring
+from plait.cli.networks import new_network
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.cli.resuming import data_to_resume, run_to_resume
 from plait.cli.training import train_and_test
 from plait.core import launcher
-from plait.core.errors import DataError, InvalidArgument
+from plait.core.errors import InvalidArgument
 from plait.core.files import as_path, numbered
-from plait.core.notices import muted, notify
-from plait.data import Dataset
+from plait.core.notices import muted
 from plait.dist.group import gathered
-from plait.models.registry import fitting_size
 from plait.ops.ranks.transfer import ALONE
 from plait.runtime.devices import resolve
 from plait.train.loop.options import SAVE_EVERY
-from plait.train.tasks import TASKS, usual_task
 
 RunOption = Annotated[
     Path | None,
@@ -43,11 +41,14 @@ PrecisionOption = Annotated[str, typer.Option(help=PRECISION_HELP)]
 @with_flags
 def train(
     data: DataArgument,
-    model: Annotated[str | None, typer.Option(help=f"One of: {', '.join(models.names())}.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"One of {', '.join(models.names())}; one of timm's; or an ONNX file."),
+    ] = None,
     weights: Annotated[
         str | None,
         typer.Option(
-            metavar="FILE_OR_HUB_ID", help="Fine-tune these, such as timm/resnet18.a1_in1k."
+            metavar="FILE_OR_HUB_ID", help="Fine-tune these, such as microsoft/resnet-50."
         ),
     ] = None,
     freeze: Annotated[
@@ -60,6 +61,7 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help="Images in each step.")] = None,
     size: SizeOption = None,
     lr: Annotated[float | None, typer.Option(help="Adam's peak learning rate.")] = None,
+    head_lr: Annotated[float | None, typer.Option(help="That of the last layer.")] = None,
     augment: Annotated[
         str | None, typer.Option(help="none, or any of shrink,crop,flip,colour.")
     ] = None,
@@ -106,6 +108,7 @@ def train(
         precision,
         sync_batch_norm,
         balance,
+        head_lr,
     )
     if overwrite and out is None:
         raise InvalidArgument("train: --overwrite needs --out, the run to replace")
@@ -126,36 +129,6 @@ def train(
             dataset = data_to_resume(as_path("train", data), path, saved, flags)
             made, task = saved.model(), flags.task or saved.settings.get("task")
         else:
-            made, dataset, chosen = _new_model(as_path("train", data), given, flags)
+            made, dataset, chosen = new_network(as_path("train", data), given, flags)
             task = flags.task
         train_and_test(made, dataset, chosen, folder, device, task, save_every, mesh)
-
-
-def _new_model(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
-    trained = None
-    if given.weights is not None:
-        trained = plait.load_pretrained(given.weights, model=given.model)
-        given.model = trained.name
-    data = loaded_for("train", path, given.size, flags, trained)
-    if len(data.classes) < 2:
-        raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
-    if given.model and not given.size and not trained:
-        data = _enlarged_for(given.model, data, path, flags)
-    chosen = choices.completed(given, data, TASKS[flags.task or usual_task(data.train.labels)])
-    plait.seed(chosen.seed)
-    channels, height, width = data.train.images.shape[1:]
-    size = height, width
-    if trained:
-        return trained.model(data.classes, size=size), data, chosen
-    made = models.create(chosen.model, classes=len(data.classes), channels=channels, size=size)
-    return made, data, chosen
-
-
-def _enlarged_for(model: str, data: Dataset, path: Path, flags: Flags) -> Dataset:
-    """The data again at a larger size, if the model needs one."""
-    height, width = data.train.images.shape[2:]
-    if (size := fitting_size(model, (height, width))) == (height, width):
-        return data
-    notify(f"the images are enlarged from {height}x{width} to {size[0]}x{size[1]} for {model}")
-    with muted():  # The first reading has told all there is about the files.
-        return loaded_for("train", path, size, flags, None)

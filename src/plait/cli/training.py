@@ -1,5 +1,6 @@
 """What `plait train` and `plait demo` do once all is chosen. It trains as a Python user would."""
 
+import glob
 import sys
 from pathlib import Path
 
@@ -7,12 +8,12 @@ import plait
 from plait import dist, nn, optim
 from plait.cli.choices import Choices, augmentation
 from plait.core.errors import InvalidArgument
-from plait.core.notices import printable
+from plait.core.notices import notify, printable
 from plait.data import Dataset, report
 from plait.data.dataset import facts
-from plait.models.registry import ends_of
 from plait.train.loop.logging import tested
 from plait.train.loop.options import SAVE_EVERY
+from plait.train.storage.graphs import last_layers
 from plait.train.storage.settings import COMMAND
 from plait.train.tasks import TASKS, usual_task
 
@@ -29,10 +30,11 @@ class _Heading(plait.Observer):
         self.run, own, device = run, self._chosen, run.net.device
         where = f", on {self._ranks} ranks" if self._ranks > 1 else ""
         where += f", on {device}" if device != "cpu" else ""
+        head = "" if own.head_lr is None else f"--head-lr {own.head_lr:g} "
         print(
             f"{report.brief(facts(run.data))}\n"
-            f"training {own.model}{where}\n"
-            f"--epochs {own.epochs} --batch-size {own.batch_size} --lr {own.lr:g} "
+            f"training {printable(own.model)}{where}\n"
+            f"--epochs {own.epochs} --batch-size {own.batch_size} --lr {own.lr:g} {head}"
             f"--augment {own.augment} --out {printable(self._folder)}",
             file=sys.stderr,
         )
@@ -49,15 +51,23 @@ def train_and_test(
     mesh: dist.Mesh | None = None,
 ) -> plait.Network:
     """Returns the network at its best checkpoint, whose test score it prints."""
+    layers, biases = last_layers(model, data)
+    heads = list(map(glob.escape, layers))
+    if chosen.balance and not biases:
+        notify("the model does not end in a layer with a bias, so its rare classes get no shift")
+    if chosen.head_lr is not None and not heads:
+        notify("the model does not end in a linear layer, so --head-lr changes nothing")
+    groups = {name: {"lr": chosen.head_lr} for name in heads if chosen.head_lr is not None}
     if chosen.freeze:
         if not chosen.weights:
             raise InvalidArgument("train: --freeze would keep random weights; give --weights too")
         model.freeze(*chosen.freeze)
-        model.unfreeze(ends_of(chosen.model)[1])
+        if heads:
+            model.unfreeze(*heads)
     net = plait.Network(
         model,
         loss=TASKS[task if task in TASKS else usual_task(data.train.labels)].loss,
-        optimizer=optim.Adam(chosen.lr),
+        optimizer=optim.Adam(chosen.lr, groups=groups),
         precision=chosen.precision,
         device=device,
         mesh=mesh,
@@ -76,7 +86,7 @@ def train_and_test(
         patience=chosen.patience,
         seed=chosen.seed,
         task=task,
-        balance=bool(chosen.balance),
+        balance=bool(chosen.balance and biases),
         out=folder,
         save_every=save_every,
         notes={COMMAND: vars(chosen)},

@@ -49,6 +49,17 @@ def _hash(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest()[:_DIGITS].encode()
 
 
+def is_sealed(path: Path, command: str) -> bool:
+    """Whether the file is just as the command made it."""
+    with suppress(DataError):
+        content, name = read_bytes(path), f"plait {command} ".encode()
+        start = content.rfind(name, -(len(name) + _DIGITS + _MOST_AFTER))
+        seal = name + _hash(content[:start])
+        is_intact = start > 0 and content.startswith(seal, start)
+        return is_intact and bool(_AFTER.fullmatch(content, start + len(seal)))
+    return False
+
+
 class OutputFile:
     """A file for `command` to write. The constructor refuses a file that must not be replaced.
 
@@ -66,20 +77,11 @@ class OutputFile:
             return
         if os.path.realpath(self.path) in inputs:
             raise DataError(f"{path}: it is an input too; write elsewhere, or pass --overwrite")
-        if not self._is_sealed():
+        if not is_sealed(self.path, command):
             raise DataError(
                 f"{path}: it exists already, and is not as plait {command} made it; write "
                 "elsewhere, or pass --overwrite"
             )
-
-    def _is_sealed(self) -> bool:
-        with suppress(DataError):
-            content = read_bytes(self.path)
-            start = content.rfind(self._name, -(len(self._name) + _DIGITS + _MOST_AFTER))
-            seal = self._name + _hash(content[:start])
-            is_intact = start > 0 and content.startswith(seal, start)
-            return is_intact and bool(_AFTER.fullmatch(content, start + len(seal)))
-        return False
 
     def write(self, content: bytes, kind: Format) -> None:
         draft = kind(content, blank := self._name + b"0" * _DIGITS)

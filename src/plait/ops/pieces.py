@@ -55,7 +55,7 @@ def _selection(who: str, shape: Shape, index: Any) -> tuple[Box, Shape]:
 
 
 def _slice(who: str, box: Box, shape: Shape, x: Value) -> Value:
-    return views.reshape(record(Slice(box), x), shape)
+    return views.reshape(x if box == views.whole(x.shape) else record(Slice(box), x), shape)
 
 
 def _slice_backward(who: str, whole: Shape, box: Box, shape: Shape, dy: Value) -> Value:

@@ -200,7 +200,9 @@ def resampled(x: Tensor, mixes: Sequence[Sequence[Any]]) -> Tensor:
         return Mix(first, tuple(options.number(who, "a weight", w) for w in weights))
 
     axes = zip(mixes, old, strict=True)
-    kind = tuple(tuple(checked(*mix, size=size) for mix in own) for own, size in axes)
+    kind = tuple(
+        tuple(checked(start, weights, size) for start, weights in own) for own, size in axes
+    )
     return call(Resample(who, kind, old, new), x)
 
 

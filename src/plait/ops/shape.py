@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from plait.core import options
@@ -12,7 +13,7 @@ from plait.core.layout import Shape, channels_last, row_major
 from plait.graph.call import call
 from plait.graph.kinds import Cast
 from plait.graph.nodes import Recipe, Value
-from plait.graph.trace import record
+from plait.graph.trace import current, record
 from plait.graph.views import Alias, Reshape, Transpose, broadcast
 from plait.graph.vocabulary import word
 from plait.ops.checks import Blend, Tensor, type_of
@@ -79,6 +80,14 @@ def cast(x: Tensor, dtype: DTypeLike, *, out: Tensor = None, blend: Blend = None
 def astype(x: Tensor, dtype: DTypeLike) -> Tensor:
     """As `cast`, but floats round toward 0 for 8-bit integers too."""
     return call(Recipe("astype", converted, (as_dtype(dtype, "astype"),)), x)
+
+
+@word
+def constant(number: float, dtype: DTypeLike) -> Tensor:
+    """A number as a traced value of shape ()."""
+    with np.errstate(over="ignore"):
+        array = np.array(number).reshape(()).astype(as_dtype(dtype, "constant"))
+    return current().value_of(array, "constant")
 
 
 def _to_bytes(who: str, dtype: DType, x: Value) -> Value:

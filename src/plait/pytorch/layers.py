@@ -46,7 +46,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return y if bias is None else y + bias
 
 
-@rule("matmul", "mm", "bmm", "mv", "dot")
+@rule("matmul", "mm", "bmm", "mv", "dot", "vdot")
 def _matmul(x: Tensor, **other: Tensor) -> Tensor:
     return ops.matmul(x, *other.values())
 

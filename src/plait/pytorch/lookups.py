@@ -23,6 +23,8 @@ def _embedding(weight: Tensor, indices: Tensor, padding_idx: Any) -> Tensor:
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Unlike in `take`, a negative index is an error."""
     indices = as_type(index, INT64).reshape(-1)
+    if not x.shape:
+        return _index_select(x.reshape(1), 0, index).reshape(())
     return ops.take(x, ops.where(indices < 0, indices - x.shape[dim], indices), axis=dim)
 
 

@@ -114,7 +114,7 @@ def _stack(tensors: Sequence[Tensor], dim: int, dtype: DType) -> Tensor:
 def _repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
     x = x.reshape(*[1] * (len(repeats) - len(x.shape)), *x.shape)
     for axis, count in enumerate(repeats):
-        if not isinstance(count, int) or count != 1:
+        if count != 1:
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
             copies = ops.broadcast_to(along(x, axis, None), (*before, count, size, *after))
             x = copies.reshape(*before, count * size, *after)
@@ -144,8 +144,6 @@ def _pad(x: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = Non
         raise Unsupported("with negative amounts")
     fill = as_number(value or 0, x.dtype)
     y = padded(x, tuple((larger(a, 0), larger(b, 0)) for a, b in pairs), mode, fill)
-    if all(isinstance(n, int) and n >= 0 for n in pad):
-        return y
     axes = zip(pairs, y.shape, strict=True)
     return ops.slice(y, tuple(slice(-smaller(a, 0), n + smaller(b, 0)) for (a, b), n in axes))
 

@@ -19,13 +19,13 @@ import torch
 from plait import ops
 from plait.backends.cpu import settings
 from plait.core.arrays import Array, address, allocate
-from plait.core.dtypes import FLOATS
+from plait.core.dtypes import FLOATS, INT64
 from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.interrupts import contained
 from plait.core.layout import Order, dense_strides, is_dense, normalized, order_of
 from plait.core.spec import Spec
 from plait.graph.autodiff import backpropagate
-from plait.graph.nodes import Value
+from plait.graph.nodes import Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, record_all, tracing
 from plait.graph.views import StopGradient
@@ -34,6 +34,8 @@ from plait.runtime.on_cpu import OnCpu
 from plait.runtime.paused import Pause, PausedProgram
 
 _WHO = "torch.compile(backend='plait')"
+# A result of the pause that is always needed, so that the pause stays even if no gradient uses it.
+_TOKEN = Type((), INT64)
 
 
 class Result(NamedTuple):
@@ -141,7 +143,7 @@ class Passes:
         trace.nodes = list(self._nodes)
         with tracing(trace):
             laid = [ops.transpose(y.value, y.order) for y in results]
-            given = record_all(Pause(tuple(laid[n].type for n in seeded)), *laid)
+            *given, token = record_all(Pause((*(laid[n].type for n in seeded), _TOKEN)), *laid)
             seeds = [
                 (results[n].value, ops.transpose(grad, _inverse(results[n].order)))
                 for n, grad in zip(seeded, given, strict=True)
@@ -151,8 +153,8 @@ class Passes:
             (n, grad) for n, grad in zip(self._sources, found, strict=True) if grad is not None
         ]
         strides = [_gradient_strides(self._specs[n]) for n, _ in pairs]
-        graph = trace.graph([grad for _, grad in pairs])
-        program = PausedProgram(graph, self._inputs(), strides, self._settings)
+        graph = trace.graph([*(grad for _, grad in pairs), token])
+        program = PausedProgram(graph, self._inputs(), [*strides, ()], self._settings)
         return _Backward(program, [n for n, _ in pairs], strides, list(trace.captured))
 
     def run(self, tensors: Sequence[Any]) -> Sequence[Any]:
@@ -174,7 +176,7 @@ class Passes:
         return results
 
 
-_NO_SEED = torch.zeros((), dtype=torch.int64, device="cpu")
+_NO_SEED, _SCRAP = torch.zeros(2, dtype=torch.int64, device="cpu")
 
 
 def _inverse(order: Order) -> Order:
@@ -198,7 +200,8 @@ class _Run:
     """One forward pass, and what its backward pass needs."""
 
     def __init__(self, passes: Passes, tensors: Sequence[Any]) -> None:
-        self._passes, self._seed, self._room = passes, passes.seed(), None
+        self._room: Array | None = None
+        self._passes, self._seed = passes, passes.seed()
         self._tensors = tensors
         self._facts = list(map(_facts, tensors))
 
@@ -228,7 +231,7 @@ class _Run:
         return [
             *_addresses([self._seed, *self._tensors]),
             *constants,
-            *(x.data_ptr() for x in self._gradients),
+            *(x.data_ptr() for x in (*self._gradients, _SCRAP)),
         ]
 
     def backward(self, grads: Sequence[Any]) -> list[Any]:
@@ -244,8 +247,9 @@ class _Run:
             passes.expected = seeded
             self.forward(seeded)
         given = [_laid_out(grads[n], passes.results[n]) for n in seeded]
+        assert self._room is not None
         try:
-            self._backward.program.finish(self._room, self._places(), _addresses(given))
+            self._backward.program.finish(self._room, self._places(), _addresses([*given, _SCRAP]))
         finally:
             self._release()
         for n, gradient in zip(self._backward.reached, self._gradients, strict=True):

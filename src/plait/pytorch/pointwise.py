@@ -4,11 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from plait import ops
 from plait.core.dtypes import BOOL, FLOAT64, FLOATS, DType, largest, widened
 from plait.core.errors import Unsupported
 from plait.ops.checks import Tensor
+from plait.ops.marks import scale_gradient
 from plait.pytorch.table import Kind, as_type, is_tensor, rule, with_gradient_of
+
+_SIXTH = float(np.float32(1 / 6))  # PyTorch's slope of hardsigmoid, in float64 too.
 
 
 def _add_unary(functions: dict[str, Callable[[Tensor], Tensor]], kind: Kind) -> None:
@@ -99,7 +104,9 @@ _add_unary(
         "trunc": _whole(_truncated),
         "round": _whole(_rounded),
         "sign": _sign,
-        "hardsigmoid": _hardsigmoid,
+        "hardsigmoid": lambda x: _hardsigmoid(
+            scale_gradient(x, _SIXTH * 6) if x.dtype == FLOAT64 else x
+        ),
         "hardswish": lambda x: x * _hardsigmoid(x),
         "mish": _mish,
         "log_sigmoid": log_sigmoid,
@@ -224,14 +231,16 @@ def _lerp(x: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 @rule("clamp", "clamp_min", "clamp_max", kind="promoting")
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """At a bound, x gets the whole gradient. A bound that is NaN gives NaN."""
-    if min is not None:
-        x = ops.where((x < min) | _is_nan(min), min, x)
-    return x if max is None else ops.where((x > max) | _is_nan(max), max, x)
-
-
-def _is_nan(x: Any) -> Tensor:
-    return ops.not_equal(x, x) if is_tensor(x) else isinstance(x, float) and math.isnan(x)
+    """At a bound that is a number, x gets no gradient. With a tensor, the two share it."""
+    if not is_tensor(min) and not is_tensor(max):
+        y = x if min is None else ops.where(x <= min, min, x)
+        y = y if max is None else ops.where(y >= max, max, y)
+        return y * math.nan if any(own != own for own in (min, max)) else y
+    y = x if min is None else ops.maximum(x, min)
+    y = y if max is None else ops.minimum(y, max)
+    if min is None or max is None:
+        return y
+    return ops.where(ops.equal(min, max), ops.where(x < min, min, ops.where(x > max, max, x)), y)
 
 
 @rule("hardtanh", "relu6", kind="promoting")

@@ -160,7 +160,7 @@ def _topk(x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) -> Any:
 
 @rule()
 def _sort(x: Tensor, dim: int, descending: bool, stable: bool | None = None) -> Any:
-    return ops.top_k(x, x.shape[dim], axis=dim, largest=descending)
+    return ops.top_k(x, x.shape[dim] if x.shape else 1, axis=dim, largest=descending)
 
 
 def _finished(losses: Tensor, reduction: int) -> Tensor:

@@ -15,6 +15,7 @@ from plait.pytorch.symints import as_symint
 from plait.pytorch.views import Detached, Lenses, shown, stored
 
 _aten = torch.ops.aten
+NEEDS_VALUES = "Python code that depends on a tensor's values"
 
 
 @dataclass(eq=False)
@@ -30,12 +31,17 @@ class Contents:
     parent: Contents | None = None
     lenses: Lenses = ()
     again: Callable[[Any], Any] | None = None
+    known: Any = None  # The real tensor, as it was made, if it depends on no input.
     writes: int = 0  # For a view, those of its root that `value` has in it.
     is_written_openly: bool = False  # Whether autograd would have seen a write to this root.
 
     @property
     def root(self) -> Contents:
         return self.parent.root if self.parent else self
+
+    @property
+    def constant(self) -> Any:
+        return None if self.root.writes else self.known
 
     def read(self) -> Tensor:
         if self.value is None:
@@ -93,9 +99,9 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     contents: Contents
 
-    def __new__(cls, contents: Contents) -> Any:
+    def __new__(cls, contents: Contents) -> StandIn:
         fake = contents.fake
-        tensor = torch.Tensor._make_wrapper_subclass(
+        tensor: StandIn = torch.Tensor._make_wrapper_subclass(
             cls,
             fake.shape,
             dtype=fake.dtype,
@@ -116,6 +122,10 @@ class StandIn(torch.Tensor):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Unsupported("a hook, or a change to a tensor's place in autograd")
 
+    def _lacks_values(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(NEEDS_VALUES)
+
+    numpy = tolist = data_ptr = untyped_storage = __dlpack__ = _lacks_values
     register_hook = retain_grad = requires_grad_ = backward = _refuse
     data = property(torch.Tensor.detach, _refuse)
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from plait.core.layout import order_of, reach
+from plait.core.spec import Spec
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.pytorch.passes import Passes, Result
@@ -26,7 +27,7 @@ def describe(value: Any) -> Hashable:
     """Equal for values that one stretch serves."""
     if isinstance(value, torch.Tensor):
         if type(value) not in _PLAIN or value.layout != torch.strided or value.is_nested:
-            return type(value)
+            return str(type(value))
         keys = torch._C._dispatch_keys(value).raw_repr()  # They tell its device, and any wrapping.
         return keys, value.dtype, value.shape, value.stride(), value.requires_grad
     if isinstance(value, tuple | list):
@@ -48,7 +49,7 @@ class StretchBuilder:
             self._trace = stack.enter_context(tracing())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(self._differentiates))
-            self.tracer = Tracer(self._draw, differentiates=self._differentiates)
+            self.tracer = Tracer(self._draw, differentiates=self._differentiates, folds=True)
             self._stack = stack.pop_all()
         self._tensors, self._roots = list[Any](), list[Contents]()
         self._seed, self._draws = self._trace.input(_SEED), 0
@@ -119,7 +120,7 @@ def _constant(value: Any) -> Callable[[list[Any]], Any]:
     return lambda tensors: value
 
 
-def _bytes(spec: Any) -> int:
+def _bytes(spec: Spec) -> int:
     return reach(spec.shape, spec.strides)[1] * spec.dtype.itemsize
 
 

@@ -2,6 +2,8 @@
 
 A rule's parameters are named as in the operator's schema, except that the first tensor is `x`.
 One rule serves all overloads. An option that it does not name must have its default.
+
+A size may be a `Size`. A rule must record the same for that as for the plain number.
 """
 
 import inspect
@@ -15,9 +17,8 @@ from plait.core.dtypes import DType
 from plait.core.errors import Unsupported
 from plait.graph.nodes import Value
 from plait.graph.state import State
-from plait.graph.trace import current
 from plait.ops.checks import Tensor
-from plait.stored.sizes import Size
+from plait.ops.shape import constant
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,6 +48,8 @@ class Rule(NamedTuple):
         """Those that the function takes. `given` has the operator's, by their names."""
         taken = {}
         for argument in op._schema.arguments:
+            if argument.is_out:
+                continue
             name, default = argument.name, argument.default_value
             value = given.get(name, default)
             name = "x" if name in ("self", "input") else name
@@ -88,11 +91,8 @@ def is_tensor(x: Any) -> bool:
 
 def as_type(x: Any, dtype: DType) -> Tensor:
     """A tensor in that type. A number becomes one of shape ()."""
-    if isinstance(x, Size):  # It cannot go into an array, but can be an operand.
-        x = ops.add(np.zeros((), type(x.value)), x)
-    elif not is_tensor(x):
-        with np.errstate(over="ignore"):
-            x = current().value_of(np.array(x).astype(dtype), "a number")
+    if not is_tensor(x):
+        return constant(x, dtype)
     return x if x.dtype == dtype else x.astype(dtype)
 
 
@@ -106,8 +106,6 @@ def along(x: Tensor, axis: int, index: Any) -> Tensor:
 
 def counting(count: Any) -> Tensor:
     """0, 1, 2 and so on. `count` may be a free size."""
-    if isinstance(count, int):
-        return ops.stop_gradient(np.arange(count))
     return ops.cumsum(ops.broadcast_to(np.ones((), np.int64), (count,))) - 1
 
 

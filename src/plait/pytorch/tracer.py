@@ -23,7 +23,7 @@ from plait.graph import trace
 from plait.ops.checks import Tensor
 from plait.pytorch import layers, lookups, making, maps, pointwise, reductions  # noqa: F401
 from plait.pytorch.making import Draw
-from plait.pytorch.stand_ins import ANSWERS, Contents, StandIn
+from plait.pytorch.stand_ins import ANSWERS, NEEDS_VALUES, Contents, StandIn
 from plait.pytorch.symints import as_size
 from plait.pytorch.table import RULES, Rule, as_type, is_tensor
 from plait.pytorch.tensors import array_of, check_plain, dtype_of
@@ -34,6 +34,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The functional form of an operator that writes to its first argument, where that is not its name
 # without the underscore.
 _FUNCTIONAL = {"normal_": "normal_functional", "_index_put_impl_": "index_put"}
+
+
+_MOST_FOLDED = 1 << 20  # Elements.
 
 
 class MissingOperatorError(Unsupported):
@@ -52,11 +55,15 @@ def each(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):
-    """Use it in Plait's trace. Without `differentiates`, it does not track PyTorch's grad mode."""
+    """Use it in Plait's trace. Without `differentiates`, it does not track PyTorch's grad mode.
 
-    def __init__(self, draw: Draw, *, differentiates: bool) -> None:
+    With `folds`, what depends on no input, such as a mask or a table of positions, is worked out
+    now. That suits only a trace whose sizes are fixed.
+    """
+
+    def __init__(self, draw: Draw, *, differentiates: bool, folds: bool = False) -> None:
         super().__init__()
-        self._draw, self._differentiates = draw, differentiates
+        self._draw, self._differentiates, self._folds = draw, differentiates, folds
         self._fakes = FakeTensorMode()
         self._constants: dict[int, tuple[Any, StandIn]] = {}
         # What to record in place of a batch norm that learns, by the id of its running mean.
@@ -101,7 +108,9 @@ class Tracer(TorchDispatchMode):
         check_plain(tensor)
         if tensor.requires_grad:
             raise Unsupported("it uses a tensor that needs a gradient, and is no parameter")
-        return self.stand_in(tensor, trace.current().value_of(array_of(tensor), "a constant"))
+        made = self.stand_in(tensor, trace.current().value_of(array_of(tensor), "a constant"))
+        made.contents.known = tensor if self._folds else None
+        return made
 
     def read(self, argument: Any) -> Any:
         """An operator's argument, as a rule takes it."""
@@ -139,33 +148,55 @@ class Tracer(TorchDispatchMode):
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
         written = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
         rule = RULES.get(_FUNCTIONAL.get(name, name.removesuffix("_")) if written else name)
-        if rule and written in ([], names[:1]):
-            return self._by_rule(op, rule, given, in_place=bool(written))
+        if rule and rule.kind == "viewing" and written in ([], names[:1]):
+            return self._view(op, rule, given, in_place=bool(written))
+        if rule and rule.kind != "viewing" and written in ([], names[:1], ["out"]):
+            return self._computed(op, rule, given, given[written[0]] if written else None)
+        if name == "_local_scalar_dense":
+            raise MissingOperatorError(NEEDS_VALUES)
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         raise MissingOperatorError(str(op.overloadpacket))
 
-    def _by_rule(self, op: Any, rule: Rule, given: dict[str, Any], *, in_place: bool) -> Any:
-        taken = rule.arguments(op, given)
-        first = next(iter(given.values()), None)
-        source = self.contents(first) if isinstance(first, torch.Tensor) else None
-        if rule.kind == "viewing":
-            assert source is not None
-            return self._view(op, rule, taken, given, first, in_place=in_place)
+    def _computed(self, op: Any, rule: Rule, given: dict[str, Any], target: Any) -> Any:
+        """`target` is the tensor that the operator writes to, if any."""
+        taken, before = rule.arguments(op, given), self._fake_of(target)
+        shape = None if target is None else before.shape
         fakes = self._faked(op, given)
-        results = list(fakes) if isinstance(fakes, tuple | list) else [fakes]
-        values = self._applied(rule, taken, dtype_of(results[0].dtype))
-        values = list(values) if isinstance(fakes, tuple | list) else [values]
-        values = [_checked(value, fake) for value, fake in zip(values, results, strict=True)]
-        if source and fakes is source.fake:
-            if in_place:
-                hidden = self._hides_gradients
-                new = Detached().store(source.read(), values[0]) if hidden else values[0]
-                source.write(new, openly=not hidden)
-            return first
-        made = [StandIn(Contents(*pair)) for pair in zip(results, values, strict=True)]
-        return tuple(made) if isinstance(fakes, tuple | list) else made[0]
+        if target is not None and before.shape != shape:
+            raise Unsupported("it resizes its out")
+        is_several = isinstance(fakes, tuple | list)
+        results = list(fakes) if is_several else [fakes]
+        is_fixed = target is None and not is_several and "draw" not in rule.parameters
+        known = self._folded(op, given, fakes) if is_fixed and rule.kind != "raw" else None
+        if known is not None and _tensors_in(given):
+            values = trace.current().value_of(array_of(known), "a constant")
+        else:  # A rule makes a tensor of zeros, say, without storing it.
+            values = self._applied(rule, taken, dtype_of(results[0].dtype))
+        pairs = zip(values if is_several else [values], results, strict=True)
+        values = [_checked(value, fake) for value, fake in pairs]
+        if target is not None:
+            own, hidden = self.contents(target), self._hides_gradients
+            new = Detached().store(own.read(), values[0]) if hidden else values[0]
+            own.write(new, openly=not hidden)
+            return target
+        first = next(iter(given.values()), None)
+        if isinstance(first, torch.Tensor) and fakes is self._fake_of(first):
+            return first  # As dropout does in inference.
+        made = [StandIn(Contents(*pair, known=known)) for pair in zip(results, values, strict=True)]
+        return tuple(made) if is_several else made[0]
+
+    def _folded(self, op: Any, given: Mapping[str, Any], fake: Any) -> Any:
+        """The operator's real result, if its inputs are known and it is small."""
+        known = (self.contents(x).constant is not None for x in _tensors_in(given))
+        if not self._folds or fake.numel() > _MOST_FOLDED or not all(known):
+            return None
+        real = each(
+            lambda x: self.contents(x).constant if isinstance(x, torch.Tensor) else x, given
+        )
+        with torch._C._ForceDispatchKeyGuard(*self._usual_keys):
+            return op(**real)
 
     def _applied(self, rule: Rule, taken: dict[str, Any], dtype: DType) -> Any:
         read = taken if rule.kind == "raw" else each(self.read, taken)
@@ -177,16 +208,8 @@ class Tracer(TorchDispatchMode):
         supplied = {"dtype": dtype, "draw": self._draw, "tracer": self}
         return rule.function(**read | {n: x for n, x in supplied.items() if n in rule.parameters})
 
-    def _view(
-        self,
-        op: Any,
-        rule: Rule,
-        taken: dict[str, Any],
-        given: dict[str, Any],
-        tensor: Any,
-        *,
-        in_place: bool,
-    ) -> Any:
+    def _view(self, op: Any, rule: Rule, given: dict[str, Any], *, in_place: bool) -> Any:
+        taken, tensor = rule.arguments(op, given), next(iter(given.values()))
         parent = self.contents(tensor)
         source = parent.read()
         found = rule.function(**each(as_size, taken) | {"x": source})
@@ -201,11 +224,12 @@ class Tracer(TorchDispatchMode):
 
         def view(fake: Any, lenses: Lenses, place: int | None) -> StandIn:
             value = _checked(shown((*hidden, *lenses), source), fake)
-            if not torch._C._is_alias_of(fake, parent.fake):
-                return StandIn(Contents(fake, value))
             again = functools.partial(_again, op, options, place, bool(hidden))
+            known = None if parent.constant is None else again(parent.constant)
+            if not torch._C._is_alias_of(fake, parent.fake):
+                return StandIn(Contents(fake, value, known=known))
             return StandIn(
-                Contents(fake, value, parent, (*hidden, *lenses), again, parent.root.writes)
+                Contents(fake, value, parent, (*hidden, *lenses), again, known, parent.root.writes)
             )
 
         if isinstance(found, list):
@@ -226,6 +250,12 @@ class Tracer(TorchDispatchMode):
         fakes = each(self._fake_of, given)
         with torch._C._ForceDispatchKeyGuard(*self._usual_keys), self._fakes:
             return op(**fakes)
+
+
+def _tensors_in(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    each(found.append, tree)
+    return [x for x in found if isinstance(x, torch.Tensor)]
 
 
 def _dispatch_keys() -> tuple[Any, Any]:

@@ -65,6 +65,8 @@ class _Sliced(ViewLens):
     def store(self, x: Tensor, shown: Tensor) -> Tensor:
         axis, count = self.axis, shown.shape[self.axis]
         before = along(x, axis, slice(self.start or 0))
+        if self.stop is None and self.step == 1 and not self.start:
+            return shown
         if self.step == 1:
             after = along(x, axis, slice(before.shape[axis] + count, None))
             return ops.concat([before, shown, after], axis=axis)
@@ -188,8 +190,6 @@ def _expand(x: Tensor, size: Sequence[Any]) -> Lenses:
 @rule(kind="viewing")
 def _slice(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Lenses:
     is_open = end is None or (isinstance(end, int) and end >= 2**62)
-    if is_open and isinstance(start, int | None) and not start and step == 1:
-        return ()
     return (_Sliced(axis_of(dim, x), start, None if is_open else end, step),)
 
 

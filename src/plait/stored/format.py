@@ -58,7 +58,6 @@ class StoredGraph:
     training: Sequence[Routine] = field(repr=False)
     inference: Sequence[Routine] = field(repr=False)
     constants: Sequence[Array] = field(repr=False)
-    is_channels_last: bool = False
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -67,7 +66,6 @@ class StoredGraph:
             "parts": self.parts,
             "training": self.training,
             "inference": self.inference,
-            "channels_last": self.is_channels_last,
         }
 
 
@@ -90,9 +88,8 @@ def parsed(about: Mapping[str, Any], constants: Sequence[Array]) -> StoredGraph:
     if not training or not inference:
         raise ValueError("the graph lacks a mode")
     inputs = [Type(options.shape(who, "an input", s), as_dtype(t, who)) for s, t in about["inputs"]]
-    is_last = options.flag(who, "channels_last", about["channels_last"])
     parts = list(map(_part, about["parts"]))
-    return StoredGraph(inputs, parts, training, inference, constants, is_last)
+    return StoredGraph(inputs, parts, training, inference, constants)
 
 
 def _part(entry: Any) -> Part:

@@ -27,8 +27,6 @@ class GraphModel(Module):
         made = [(part, _made(part, state)) for part in graph.parts]
         parts = {name: own for part, own in made for name in part.names}
         self.graph, self._player = graph, Player(parts, list(map(State, graph.constants)))
-        if graph.is_channels_last:
-            setattr(self, passes.LAYOUT, "nhwc")
 
     def __plait_parts__(self) -> Mapping[str, Any]:
         own = {name: x for name, x in vars(self).items() if name not in ("graph", "_player")}

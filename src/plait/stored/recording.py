@@ -36,7 +36,10 @@ _UNSEEN_BATCH = 60
 
 @contained
 def recorded(model: Module, inputs: Sequence[Type]) -> StoredGraph:
-    """Raises `PythonCodeError` for a model that a graph cannot stand in for."""
+    """Raises `PythonCodeError` for a model that a graph cannot stand in for.
+
+    The graph takes its channels first, whatever layout a `Builder` has given the model.
+    """
     if type(model) is GraphModel:
         return model.graph
     found: dict[int, tuple[Any, list[str]]] = {}
@@ -49,7 +52,7 @@ def recorded(model: Module, inputs: Sequence[Type]) -> StoredGraph:
     if sum(len(routine) for mode in modes for routine in mode) > format.MAX_STEPS:
         raise PythonCodeError(f"its graph has over {format.MAX_STEPS:,} steps")
     parts = [Part(_kind(part), names, _order(part)) for part, names in found.values()]
-    return StoredGraph(inputs, parts, *modes, constants.arrays, passes.is_channels_last(model))
+    return StoredGraph(inputs, parts, modes[0], modes[1], constants.arrays)
 
 
 def _kind(part: object) -> str:

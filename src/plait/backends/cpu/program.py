@@ -73,7 +73,7 @@ class Program:
 
     def _parts_of(self, steps: Sequence[ProgramStep[Call]]) -> list[Part]:
         """Some of the steps, ready to run."""
-        parts: list[Part] = []
+        parts, openmp = list[Part](), self.settings.openmp
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
             if is_native:
                 segment = Segment(
@@ -82,7 +82,7 @@ class Program:
                     threads=self.threads,
                     flush_denormals=self._flush_denormals,
                     scratch_offset=self.arena_bytes,
-                    openmp=self.settings.openmp and (self.settings.openmp, self.settings.threads),
+                    openmp=None if openmp is None else (openmp, self.settings.threads),
                 )
                 parts.append(segment)
             else:

@@ -101,6 +101,12 @@ class OnnxModel(Module):
         results = tuple(map(_as_value, self._results(self._named(inputs))))
         return results[0] if len(results) == 1 else results
 
+    def declared(self) -> tuple[list[list[int | None]], Mapping[str, str]]:
+        """The inputs' shapes, with None for a free size, and the metadata of a file of Plait's."""
+        shapes = (value.type.tensor_type.shape.dim for value in self._program.inputs)
+        sizes = [[max(size.dim_value, 0) or None for size in shape] for shape in shapes]
+        return sizes, self._program.notes
+
     def _named(self, inputs: Sequence[Any]) -> dict[str, Any]:
         names = [value.name for value in self._program.inputs]
         if len(inputs) != len(names):

@@ -45,6 +45,7 @@ class ParsedGraph:
     outputs: list[onnx.ValueInfoProto]
     constants: dict[str, Array]
     states: dict[str, State]
+    notes: dict[str, str]  # The metadata, if Plait wrote the file.
 
 
 def analysed(path: Path, model: onnx.ModelProto, tied: Tied) -> ParsedGraph:
@@ -59,7 +60,8 @@ def analysed(path: Path, model: onnx.ModelProto, tied: Tied) -> ParsedGraph:
     constants, states = weights_of(model, tied)
     static = deciding(graph) & {value.name for value in inputs}
     steps = _steps(path, graph.node, {"", *constants, *static})
-    return ParsedGraph(opset, inputs, static, steps, list(graph.output), constants, states)
+    notes = {x.key: x.value for x in model.metadata_props if model.producer_name == "plait"}
+    return ParsedGraph(opset, inputs, static, steps, list(graph.output), constants, states, notes)
 
 
 def _steps(path: Path, nodes: Iterable[onnx.NodeProto], known: set[str]) -> list[ParsedNode]:

@@ -17,6 +17,7 @@ from plait.train.loop.scoring import ScoredBatch, evaluated
 from plait.train.step.fused import StepResult
 from plait.train.step.network import Network
 from plait.train.storage.run_folder import EVENTS, RunFolder
+from plait.train.storage.settings import COMMAND
 from plait.train.tasks.base import Scores
 
 
@@ -30,9 +31,9 @@ class Logging(Observer):
         if not (self._folder and (path := self._folder.for_events())):
             return
         net, epochs, about = run.net, run.options.epochs, description_of(run.net.model)
-        ranks = net.train_state.world.size
+        ranks, command = net.train_state.world.size, run.settings["notes"].get(COMMAND, {})
         facts = [
-            about.name if about else type(net.model).__name__,
+            about.name if about else command.get("model") or type(net.model).__name__,
             f"{len(run.data.train):,} images",
             f"batch {run.options.batch_size}",
             run.settings["optimiser"],

@@ -9,11 +9,14 @@ import numpy as np
 from plait.core.interrupts import Interrupts
 from plait.dist.group import gathered
 from plait.models.registry import description_of
+from plait.nn.parts import version
+from plait.stored.format import StoredGraph
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.scoring import ScoredBatch
 from plait.train.loop.stopping import check_finite
 from plait.train.step.fused import StepResult
 from plait.train.storage.checkpoint import Checkpoint
+from plait.train.storage.graphs import graph_for
 from plait.train.storage.run_folder import RunFolder
 from plait.train.tasks.base import as_keys
 
@@ -30,6 +33,7 @@ class Saving(Observer):
     ) -> None:
         self._folder, self._interrupts, self._say = folder, interrupts, say
         self._saved_at = time.monotonic()
+        self._recorded: tuple[object, StoredGraph | str] = None, ""
 
     def after_step(self, run: Run, result: StepResult) -> None:
         self._save_if_due(run)
@@ -68,8 +72,25 @@ class Saving(Observer):
         if run.shift:
             run.shift.store(weights, training)
         self._saved_at = time.monotonic()
-        about = description_of(state.model), run.data.classes, run.data.preprocessing
-        return Checkpoint(weights, *about, state.position, run.settings, training, run.record)
+        return Checkpoint(
+            weights,
+            description_of(state.model),
+            run.data.classes,
+            run.data.preprocessing,
+            state.position,
+            run.settings,
+            training,
+            run.record,
+            self._graph(run),
+        )
+
+    def _graph(self, run: Run) -> StoredGraph | str:
+        """A user's `forward` may read variables that have changed, so it is recorded every time."""
+        model = run.net.model
+        key = description_of(model) and version(model)
+        if not key or key != self._recorded[0]:
+            self._recorded = key, graph_for(model, run.data)
+        return self._recorded[1]
 
 
 def _log_line(epoch: Epoch) -> dict[str, Any]:

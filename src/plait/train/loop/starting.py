@@ -13,7 +13,7 @@ from plait.data import Dataset, identity
 from plait.data.dataset import record_of
 from plait.data.preprocessing import as_record
 from plait.dist.group import agree
-from plait.models.registry import describe, description_of, ends_of
+from plait.models.registry import describe, description_of
 from plait.nn import Module
 from plait.nn.parts import pass_history
 from plait.train.loop.options import FitOptions
@@ -25,6 +25,7 @@ from plait.train.step.ranks import BATCH_NORM, BY_BATCH, BY_RANK
 from plait.train.step.state import Position
 from plait.train.storage import migration
 from plait.train.storage.checkpoint import BEST, Checkpoint, load_checkpoint
+from plait.train.storage.graphs import last_layers
 from plait.train.storage.history import History, StateDict, avoiding, histories_in
 from plait.train.storage.migration import FirstPreprocessing
 from plait.train.storage.run_folder import RunFolder
@@ -93,19 +94,15 @@ def _task(name: str, net: Network, data: Dataset) -> Task:
 def _balancing(net: Network, task: Task, data: Dataset) -> Shift | None:
     if (values := task.balancing(data.train)) is None:
         return None
-    about = description_of(net.model)
-    name = f"{ends_of(about.name)[1]}.bias" if about else ""
-    bias = net.model.parameters().get(name)
-    if (
-        bias is None
-        or bias.shape != values.shape
-        or not task.can_score(net.train_state.losses.each[0])
-    ):
+    _, biases = last_layers(net.model, data)
+    parameters = net.model.parameters()
+    fits = biases and all(parameters[name].shape == values.shape for name in biases)
+    if not fits or not task.can_score(net.train_state.losses.each[0]):
         raise InvalidArgument(
-            "fit: balance needs a cross-entropy, and one of plait.models with an output for each "
-            "class"
+            "fit: balance needs a cross-entropy, and a model that ends in a layer with a bias for "
+            "each class"
         )
-    return Shift(name, values)
+    return Shift(tuple(biases), values)
 
 
 def _settings(net: Network, data: Dataset, options: FitOptions, **more: Any) -> dict[str, Any]:

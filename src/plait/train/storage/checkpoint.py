@@ -16,18 +16,22 @@ import safetensors.numpy
 
 from plait import models
 from plait.core import options, seeding
-from plait.core.arrays import Array
-from plait.core.errors import DataError, InvalidArgument
+from plait.core.arrays import Array, format_bytes
+from plait.core.errors import DataError, InvalidArgument, Unsupported
 from plait.core.files import as_path, write_result
 from plait.core.notices import muted, notify
 from plait.data.preprocessing import Preprocessing, as_record
 from plait.models.registry import Description, classifiers
 from plait.nn import Module
-from plait.nn.parts import matches
+from plait.nn.parts import matches, pass_history
+from plait.stored import format
+from plait.stored.format import StoredGraph
+from plait.stored.model import GraphModel
 from plait.train.step.state import Position
 from plait.train.storage import migration
 from plait.train.storage.history import History, StateDict
 from plait.train.storage.migration import FirstPreprocessing
+from plait.train.storage.settings import COMMAND
 from plait.train.storage.shift import Shift, unshifted_bias
 from plait.train.storage.tensor_files import read_tensors
 from plait.train.tasks import TASKS
@@ -37,7 +41,12 @@ FORMAT = 2
 BEST, LAST = "best.safetensors", "last.safetensors"
 KEY = "plait"
 _TRAINING = "training/"
-_RECORD = _TRAINING + "images"
+_RECORD, _CONSTANT = _TRAINING + "images", _TRAINING + "constant/"
+# The optimiser's state at the best epoch lies apart. It is read only if LAST is damaged.
+MOMENTS = "best-optimizer.safetensors"
+_OF_THE_OPTIMIZER = "optimizer/", "gradient/"
+_IS_APART = "optimizer apart"
+_MOST_TEXT = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Checkpoint:
     """A network's state, and what it takes to use it on new images or to go on training it.
 
     `training` has the other arrays of its `TrainState`, and `record` the hashes of its images.
+    `stored` is the model's graph, or the reason why it has none.
     """
 
     state: Mapping[str, Array] = field(repr=False)
@@ -55,6 +65,16 @@ class Checkpoint:
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     training: Mapping[str, Array] = field(default_factory=dict, repr=False)
     record: Array | None = field(default=None, repr=False)
+    stored: StoredGraph | str = field(default="it was saved without its graph", repr=False)
+
+    @property
+    def graph(self) -> StoredGraph | None:
+        return None if isinstance(self.stored, str) else self.stored
+
+    @property
+    def model_name(self) -> str:
+        command = self.notes.get(COMMAND) or {}
+        return str(self.description.name if self.description else command.get("model", "a model"))
 
     @property
     def history(self) -> History:
@@ -90,12 +110,9 @@ class Checkpoint:
         return StateDict({**self.state, **unshifted_bias(self.training)}, self.history)
 
     def model(self) -> Module:
-        """The model with its trained state, if it came from `plait.models.create`."""
+        """The model with its trained state: one of `plait.models`, or else its stored graph."""
         if self.description is None:
-            raise DataError(
-                "checkpoint: the model is not one of plait.models, or has other layers; make it in "
-                "Python and call model.load_state_dict(plait.load_checkpoint(path).state)"
-            )
+            return self.graph_model(self.state)
         try:
             # Notices about the model's size were given when it was first made.
             with seeding.drawing_from(np.random.default_rng(0)), muted():
@@ -105,6 +122,31 @@ class Checkpoint:
             raise DataError(f"checkpoint: it does not fit its own model: {error}") from error
         return model
 
+    def graph_model(self, state: Mapping[str, Array]) -> GraphModel:
+        if isinstance(self.stored, str):
+            raise DataError(
+                f"checkpoint: it holds only the model's weights, since {self.stored}; make the "
+                "model in Python and call model.load_state_dict(plait.load_checkpoint(path).state)"
+            )
+        try:
+            with seeding.drawing_from(np.random.default_rng(0)):
+                model = GraphModel(self.stored, state)
+            model.check()
+        except (InvalidArgument, Unsupported) as error:
+            raise DataError(f"checkpoint: its graph is damaged: {error}") from error
+        pass_history(state, model)
+        return model
+
+    def apart(self) -> tuple[bytes, bytes]:
+        """The contents of two files: one without the optimiser's state, and one with only that."""
+        moments = {n: x for n, x in self.training.items() if n.startswith(_OF_THE_OPTIMIZER)}
+        rest = {name: x for name, x in self.training.items() if name not in moments}
+        rest[_IS_APART] = np.ones((), bool)
+        tie = {KEY + " optimizer": str(_checksum({}, {**self.state, **moments}))}
+        return dataclasses.replace(self, training=rest).content(), safetensors.numpy.save(
+            moments, tie
+        )
+
     def save(self, path: str | PathLike[str]) -> None:
         """Replaces the file in one step, so a kill or a full disk leaves the old one whole."""
         write_result(as_path("save", path), self.content())
@@ -112,11 +154,14 @@ class Checkpoint:
     def content(self) -> bytes:
         arrays = {**self.state, **{_TRAINING + name: x for name, x in self.training.items()}}
         arrays |= {} if self.record is None else {_RECORD: self.record}
+        constants = self.graph.constants if self.graph else ()
+        arrays |= {f"{_CONSTANT}{n}": x for n, x in enumerate(constants)}
         # safetensors writes an array's memory as it lies, whatever the strides.
         arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
         about = {
             "format": FORMAT,
             "model": self.description and dataclasses.asdict(self.description),
+            "graph": self.graph.as_json() if self.graph else self.stored,
             "classes": self.classes,
             "preprocessing": as_record(self.preprocessing),
             "first_rules": isinstance(self.preprocessing, FirstPreprocessing),
@@ -124,7 +169,9 @@ class Checkpoint:
             "settings": self.settings,
         }
         about["checksum"] = _checksum(about, arrays)
-        return safetensors.numpy.save(arrays, {KEY: json.dumps(about, sort_keys=True)})
+        return safetensors.numpy.save(
+            arrays, {KEY: json.dumps(about, sort_keys=True, separators=(",", ":"))}
+        )
 
 
 def model_state(saved: Checkpoint) -> StateDict:
@@ -134,11 +181,14 @@ def model_state(saved: Checkpoint) -> StateDict:
 
 
 def task_of(saved: Checkpoint) -> Task:
-    """Needs a checkpoint of one of `plait.models`. If it names no task, the model decides."""
-    assert saved.description is not None
-    gives_maps, name = saved.description.name not in classifiers(), saved.settings.get("task")
+    """If the checkpoint names no task, or one that does not suit its model, the model decides."""
+    name = saved.settings.get("task")
     if name is not None and name not in TASKS:
         raise DataError(f"checkpoint: this Plait does not know its task, {name!r}; upgrade Plait")
+    if saved.description:
+        gives_maps = saved.description.name not in classifiers()
+    else:
+        gives_maps = name is not None and TASKS[name].gives_maps
     kinds = [*([TASKS[name]] if name else []), *TASKS.values()]
     kind = next(kind for kind in kinds if kind.gives_maps == gives_maps)
     return kind(saved.classes, None, saved.shift, saved.settings.get("measured", {}))
@@ -162,6 +212,19 @@ def load_checkpoint(path: str | PathLike[str]) -> Checkpoint:
         with suppress(DataError):
             last = parsed(file / LAST, *read_tensors(file / LAST))
             found = dataclasses.replace(found, record=last.record, settings=last.settings)
+    return found
+
+
+def to_resume(folder: Path) -> Checkpoint | None:
+    """The last checkpoint or, if that is damaged, the best one with its optimiser's state."""
+    found = first_whole(folder, (LAST, BEST))
+    if found is None or _IS_APART not in found.training:
+        return found
+    with suppress(DataError):
+        moments, tie = read_tensors(folder / MOMENTS)
+        if tie.get(KEY + " optimizer") == str(_checksum({}, {**found.state, **moments})):
+            return dataclasses.replace(found, training={**found.training, **moments})
+    notify(f"{folder / MOMENTS} is missing or damaged too, so the optimiser starts afresh")
     return found
 
 
@@ -192,6 +255,8 @@ class _NewerFormatError(DataError):
 def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) -> Checkpoint:
     if KEY not in metadata:
         raise DataError(f"{file}: this safetensors file is not a Plait checkpoint")
+    if len(metadata[KEY]) > _MOST_TEXT:
+        raise DataError(f"{file}: its description is over {format_bytes(_MOST_TEXT)}, the limit")
     try:
         about = json.loads(metadata[KEY])
         if about["format"] not in (1, FORMAT):
@@ -204,6 +269,9 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
         about = migration.upgraded(about) if about["format"] == 1 else about
         if (record := arrays.pop(_RECORD, None)) is not None and record.dtype != np.uint64:
             raise ValueError(f"its record of images is {record.dtype}")
+        count = sum(name.startswith(_CONSTANT) for name in arrays)
+        constants = [arrays.pop(f"{_CONSTANT}{n}") for n in range(count)]
+        graph = about.get("graph", Checkpoint.stored)
         model, position = about["model"], Position(**about["position"])
         for name in "epoch", "samples", "best_epoch":
             options.integer("position", name, getattr(position, name), 0)
@@ -218,6 +286,9 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
             dict(about["settings"]),
             {n.removeprefix(_TRAINING): x for n, x in arrays.items() if n.startswith(_TRAINING)},
             record,
+            graph if isinstance(graph, str) else format.parsed(graph, constants),
         )
+    except format.NewerVocabularyError as error:
+        raise _NewerFormatError(f"{file}: {error}") from error
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{file}: its description is damaged ({error!r})") from error

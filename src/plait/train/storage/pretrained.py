@@ -2,19 +2,19 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from plait import models
 from plait.core import options
 from plait.core.arrays import Array
-from plait.core.errors import DataError, InvalidArgument
-from plait.core.extras import require
+from plait.core.errors import DataError, InvalidArgument, Unsupported
 from plait.core.files import as_path
 from plait.core.notices import notify
 from plait.data import Preprocessing
@@ -22,27 +22,35 @@ from plait.data.preprocessing import as_record
 from plait.models import foreign, positions
 from plait.models.registry import description_of, ends_of, takes_any_size
 from plait.nn import Module
-from plait.nn.parts import matches
-from plait.train.storage import checkpoint, timm_config
+from plait.nn.parts import matches, pass_history
+from plait.pytorch import libraries_for, timm_defaults
+from plait.stored.heads import with_new_heads
+from plait.stored.model import GraphModel
+from plait.train.storage import checkpoint, hub, timm_config, transformers_config
+from plait.train.storage.checkpoint import Checkpoint
 from plait.train.storage.history import StateDict, history_of
 from plait.train.storage.shift import unshifted_bias
 from plait.train.storage.tensor_files import read_tensors
 from plait.train.storage.timm_config import CONFIG, classes_of, preprocessing_of, read_config
+from plait.train.storage.transformers_config import PROCESSOR
 
-_WEIGHTS = "model.safetensors"
 _HUB_ID = re.compile(r"(?:hf[-_]hub:|hf://)?(\w[\w.-]*/\w[\w.-]*)")
 _FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".onnx")
+
+Size: TypeAlias = tuple[int, int]
+# Makes the model from a state dict, the number of classes if its last layer is new, and a size.
+Maker: TypeAlias = Callable[[Mapping[str, Array], int | None, Size | None], Module]
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """The weights of one of `plait.models`, and the preprocessing that they were trained with."""
+    """A network's weights, and the preprocessing that they were trained with."""
 
     name: str
     state: Mapping[str, Array] = field(repr=False)
     preprocessing: Preprocessing | None
     classes: tuple[str, ...] | None
-    _source: str = field(repr=False)
+    _make: Maker = field(repr=False)
     # A run's bias as it was trained, without the shift that its state has.
     _unshifted: Mapping[str, Array] = field(default_factory=dict, repr=False)
 
@@ -56,38 +64,31 @@ class Pretrained:
         """
         if isinstance(classes, str) or not isinstance(classes, Sequence | None):
             raise InvalidArgument(f"model: classes is {classes!r}; it must be a list of names")
-        own = self.preprocessing.size if self.preprocessing else None
-        size = own if size is None else size
-        state, head = dict(self.state), ends_of(self.name)[1]
-        channels, count = _ends(self.name, state)
-        count = len(classes) if classes else count or 1
-        made = models.create(self.name, classes=count, channels=channels, size=size)
-        if own and (about := description_of(made)):
-            state |= positions.resized(state, own, about.size)
-        state |= self._unshifted if classes else {}
-        if classes and tuple(classes) != self.classes:
-            state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
-        try:
-            made.load_state_dict(StateDict(state, history_of(self.state)))
-        except InvalidArgument as error:
-            problems = str(error).removeprefix("load_state_dict: ")
-            raise DataError(f"{self._source}: it does not fit {self.name}: {problems}") from error
+        sides: Any = self.preprocessing and self.preprocessing.size
+        sides = sides if size is None else options.integers("model", "size", size, 2)
+        state = {**self.state, **(self._unshifted if classes else {})}
+        count = len(classes) if classes and tuple(classes) != self.classes else None
+        made = self._make(state, count, sides)
+        pass_history(StateDict({}, history_of(self.state)), made)
         return made
 
 
 def load_pretrained(source: str | PathLike[str], *, model: str | None = None) -> Pretrained:
-    """Reads a safetensors file in torchvision's or timm's naming, a Hugging Face id, or a run.
+    """Reads a safetensors file, a folder with one, a Hugging Face id, or a run.
 
-    `model` is the name of the network, which is needed only if the weights do not tell it.
+    `model` is one of Plait's or timm's names. It is needed only if the files do not tell it.
     """
     path = as_path("load_pretrained", source)
-    if model is not None:
-        options.choice("load_pretrained", "model", model, models.names())
+    if not isinstance(model, str | None):
+        raise InvalidArgument(f"load_pretrained: model is {model!r}; it must be a name")
+    timms = (
+        {} if model is None or model in models.names() else timm_defaults("load_pretrained", model)
+    )
     match = _HUB_ID.fullmatch(str(source))
     if match and not os.path.lexists(path) and not str(source).endswith(_FILE_ENDINGS):
-        path = _download(match[1])
-    elif os.path.isfile(path / _WEIGHTS):
-        path /= _WEIGHTS
+        path = hub.download(match[1])
+    elif os.path.isfile(path / hub.WEIGHTS):
+        path /= hub.WEIGHTS
     if os.path.isdir(path):
         found = _from_checkpoint(source, checkpoint.load_checkpoint(path), model)
     else:
@@ -95,76 +96,150 @@ def load_pretrained(source: str | PathLike[str], *, model: str | None = None) ->
         if checkpoint.KEY in metadata:
             found = _from_checkpoint(source, checkpoint.parsed(path, arrays, metadata), model)
         else:
-            found = _from_foreign(source, arrays, read_config(path.with_name(CONFIG)), model)
-    if model not in (None, found.name):
+            config = read_config(path.with_name(CONFIG)) or timms
+            found = _from_foreign(source, path.parent, arrays, config, model)
+    if model is not None and found.name not in (
+        name := model.partition(".")[0],
+        foreign.TIMM_NAMES.get(name),
+    ):
         raise DataError(f"{source}: these are weights of {found.name}, not of {model}")
     return found
-
-
-def _download(repository: str) -> Path:
-    hub = require("huggingface_hub", "hub")
-    try:
-        weights = Path(hub.hf_hub_download(repository, _WEIGHTS))
-        _download_config(hub, repository, weights.parent.name)
-    except Exception as error:  # The client passes on those of its HTTP library.
-        cause = " ".join(str(error).split())[:200]
-        raise DataError(
-            f"{repository}: there is no such file, and its {_WEIGHTS} cannot be fetched from "
-            f"Hugging Face: {cause}"
-        ) from error
-    return weights
-
-
-def _download_config(hub: Any, repository: str, revision: str) -> None:
-    """The cache has the file, or a note that the repository lacks it, or knows nothing yet."""
-    if hub.try_to_load_from_cache(repository, CONFIG, revision=revision) is not None:
-        return
-    try:
-        hub.hf_hub_download(repository, CONFIG, revision=revision)
-    except hub.errors.EntryNotFoundError as error:
-        if isinstance(error, hub.errors.LocalEntryNotFoundError):
-            notify(
-                f"{repository}: its {CONFIG} is not in the cache, and Hugging Face cannot be asked "
-                "whether it has one. The usual network and preprocessing are assumed; "
-                "load it once online to be sure"
-            )
 
 
 def _unknown(source: object) -> DataError:
     known = ", ".join(dict.fromkeys(foreign.TIMM_NAMES.values()))
     return DataError(
         f"{source}: its parameters are not named like torchvision's or timm's {known}; "
-        "if it is another of Plait's models, name that"
+        "if it is another of Plait's or timm's models, name that"
     )
 
 
-def _from_checkpoint(source: object, saved: checkpoint.Checkpoint, name: str | None) -> Pretrained:
-    if (name := saved.description.name if saved.description else name) is None:
-        raise _unknown(source)
-    preprocessing = Preprocessing(**as_record(saved.preprocessing), may_change=_freedom(name))
+def _from_checkpoint(source: object, saved: Checkpoint, name: str | None) -> Pretrained:
     state, bias = checkpoint.model_state(saved), unshifted_bias(saved.training)
-    return Pretrained(name, state, preprocessing, saved.classes, str(source), bias)
+    if saved.description or name in models.names():
+        name = saved.description.name if saved.description else str(name)
+        preprocessing = Preprocessing(**as_record(saved.preprocessing), may_change=_freedom(name))
+        make: Maker = partial(_native, source, name, preprocessing.size)
+    elif saved.graph:
+        name, make = saved.model_name, partial(_from_graph, source, saved)
+        preprocessing = Preprocessing(**as_record(saved.preprocessing), may_change="crop")
+    else:
+        raise _unknown(source)
+    return Pretrained(name, state, preprocessing, saved.classes, make, bias)
+
+
+def _from_graph(
+    source: object, saved: Checkpoint, state: Mapping[str, Array], classes: int | None, _: Any
+) -> GraphModel:
+    made = saved.graph_model(state)
+    if classes is None:
+        return made
+    if (renewed := with_new_heads(made.graph, state, classes)) is None:
+        raise DataError(f"{source}: it does not end in a layer that could get other classes")
+    return renewed
 
 
 def _freedom(name: str) -> str:
     return "size" if takes_any_size(name) else "crop"
 
 
+def _native(
+    source: object,
+    name: str,
+    own: Size | None,
+    given: Mapping[str, Array],
+    classes: int | None,
+    size: Size | None,
+) -> Module:
+    """One of `plait.models`, whose weights were trained at the size `own`."""
+    state, head = dict(given), ends_of(name)[1]
+    channels, count = _ends(name, state)
+    made = models.create(name, classes=classes or count or 1, channels=channels, size=size)
+    if own and (about := description_of(made)):
+        state |= positions.resized(state, own, about.size)
+    if classes:
+        state |= {n: p.value for n, p in made.parameters().items() if matches(n, head)}
+    try:
+        made.load_state_dict(state)
+    except InvalidArgument as error:
+        problems = str(error).removeprefix("load_state_dict: ")
+        raise DataError(f"{source}: it does not fit {name}: {problems}") from error
+    return made
+
+
 def _from_foreign(
-    source: object, arrays: Mapping[str, Array], config: Mapping[str, Any], given: str | None
+    source: object,
+    folder: Path,
+    arrays: Mapping[str, Array],
+    config: Mapping[str, Any],
+    given: str | None,
 ) -> Pretrained:
     state = foreign.with_our_names(arrays)
-    timm_config.check_architecture(source, config, known := foreign.recognized(state))
-    if (name := known or given) is None:
+    known = foreign.recognized(state)
+    if "model_type" in config:
+        if not known:
+            return _from_transformers(source, folder, arrays, config)
+        notify(f"{folder / CONFIG} is not timm's, so it is not followed")
+        config = {}
+    if config and config["architecture"] not in foreign.TIMM_NAMES:
+        return _from_timm(source, arrays, config, f"it is timm's {config['architecture']}")
+    timm_config.check_architecture(source, config, known)
+    if (name := known or given) not in models.names():
         raise _unknown(source)
+    assert name is not None
     if not known:
-        return Pretrained(name, state, None, None, str(source))
+        return Pretrained(name, state, None, None, partial(_native, source, name, None))
     channels, count = _ends(name, state)
     weights = timm_config.Weights(name, channels or 3, count, positions.patches_in(state))
-    preprocessing = preprocessing_of(source, config, weights, _freedom(name))
+    if differences := timm_config.differences(source, config, weights):
+        return _from_timm(source, arrays, config, f"Plait's {name} differs from it: {differences}")
+    preprocessing = preprocessing_of(source, config, name, weights.channels, _freedom(name))
     if not config and weights.patches is not None:
         preprocessing = replace(preprocessing, size=_guessed_size(source, weights.patches))
-    return Pretrained(name, state, preprocessing, classes_of(config, count), str(source))
+    make = partial(_native, source, name, preprocessing.size)
+    return Pretrained(name, state, preprocessing, classes_of(config, count), make)
+
+
+def _from_timm(
+    source: object, state: Mapping[str, Array], config: Mapping[str, Any], reason: str
+) -> Pretrained:
+    try:
+        libraries = libraries_for("timm")
+    except Unsupported as error:
+        raise Unsupported(f"{source}: {reason}; {error}") from error
+    name, arguments = config["architecture"], timm_config.arguments_of(config)
+    usual = libraries.timm_config(name) or {}
+    heads = [state.get(f"{own}.weight") for own in np.atleast_1d(usual.get("classifier", []))]
+    count = len(heads[0]) if heads and heads[0] is not None else config.get("num_classes", 0)
+    channels = arguments.get("in_chans", config.get("input_size", [3])[0])
+    preprocessing = preprocessing_of(source, config, name, channels, "crop")
+    arguments |= {"num_classes": count, "in_chans": channels}
+
+    def make(state: Mapping[str, Array], classes: int | None, size: Size | None) -> Module:
+        made: Module = libraries.timm_model(source, name, arguments, size, state, classes)
+        return made
+
+    return Pretrained(name, state, preprocessing, classes_of(config, count), make)
+
+
+def _from_transformers(
+    source: object, folder: Path, state: Mapping[str, Array], config: Mapping[str, Any]
+) -> Pretrained:
+    if not os.path.isfile(folder / PROCESSOR):
+        raise DataError(f"{source}: it has no {PROCESSOR}, which says how to prepare its images")
+    libraries = libraries_for("transformers")
+    found = libraries.image_processor(source, folder)
+    preprocessing, flips = transformers_config.preprocessing_of(source, *found)
+    has_head = any("classifier" in name.partition(".")[0] for name in state)
+
+    def make(state: Mapping[str, Array], classes: int | None, size: Any) -> Module:
+        made: Module = libraries.transformers_model(
+            source, config, state, (3, *size), classes, flips_channels=flips
+        )
+        return made
+
+    classes = transformers_config.classes_of(config) if has_head else None
+    return Pretrained(str(config["model_type"]), state, preprocessing, classes, make)
 
 
 def _guessed_size(source: object, patches: int) -> tuple[int, int]:

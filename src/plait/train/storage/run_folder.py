@@ -15,11 +15,12 @@ from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path, write_result
 from plait.core.notices import listed, notify
+from plait.core.outputs import is_sealed
 from plait.dist import Mesh
 from plait.dist.group import gathered
 from plait.ops.ranks.transfer import ALONE, Group
 from plait.train.storage import aside
-from plait.train.storage.checkpoint import BEST, LAST, Checkpoint, first_whole
+from plait.train.storage.checkpoint import BEST, LAST, MOMENTS, Checkpoint, to_resume
 
 LOG, EVENTS = "log.jsonl", "events.jsonl"
 _OLD_EVENTS = f".{EVENTS}.overwritten"
@@ -60,7 +61,7 @@ class RunFolder:
         if not is_held:
             raise DataError(f"{self.path}: rank 0 cannot use this folder")
         if self._group.rank and self._resume:
-            self.saved = first_whole(self.path, (LAST, BEST))
+            self.saved = to_resume(self.path)
         self._is_ready = True
         return self
 
@@ -90,7 +91,7 @@ class RunFolder:
             raise DataError(f"{self.path}: {problem}")
         try:
             if self._resume:
-                self.saved = first_whole(self.path, (LAST, BEST))
+                self.saved = to_resume(self.path)
                 if not self.saved and not self._is_unbegun():
                     raise DataError(
                         f"{self.path}: there is no checkpoint to resume, and its {LOG} or {EVENTS} "
@@ -177,8 +178,9 @@ class RunFolder:
             self._tidy(content)
             with open(self._log, "a", closefd=False) as log:
                 log.write("" if record is None else json.dumps(record) + "\n")
-        for name in (BEST, LAST) if is_best else (LAST,):
-            write_result(self.path / name, content)
+        for name, own in zip((BEST, MOMENTS), checkpoint.apart(), strict=True) if is_best else ():
+            write_result(self.path / name, own)
+        write_result(self.path / LAST, content)
 
     def _tidy(self, content: bytes) -> None:
         """Removes what an earlier process wrote beyond the point that this one started from."""
@@ -198,7 +200,7 @@ class RunFolder:
     def _set_aside(self, content: bytes) -> None:
         """If the new checkpoint cannot be written, the old run has not been touched."""
         write_result(new := self.path / f".{LAST}.new.partial", content)
-        moved = {name: self.path / name for name in (BEST, LAST)}
+        moved = {name: self.path / name for name in (BEST, MOMENTS, LAST)}
         moved |= {EVENTS: self.path / _OLD_EVENTS} | {x.name: x for x in self._reports()}
         aside.set_aside(self.path, moved, {LOG: self._logged()})  # That file has the lock.
         new.replace(self.path / LAST)
@@ -206,9 +208,8 @@ class RunFolder:
     def _reports(self) -> Iterator[Path]:
         """What `plait report` has made of the run."""
         yield from self.path.glob("tensorboard/events.out.tfevents.*.plait")
-        with suppress(OSError), (report := self.path / "report.html").open("rb") as file:
-            if b"<title>Plait</title>" in file.read(1024):
-                yield report
+        if is_sealed(report := self.path / "report.html", "report"):
+            yield report
 
 
 @contextmanager

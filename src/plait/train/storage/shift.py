@@ -11,22 +11,24 @@ _SHIFT, _UNSHIFTED = "shift", "unshifted/"
 
 
 class Shift(NamedTuple):
-    """What is added to the parameter `bias`, so that a rare class is named as readily as any.
+    """What is added to the parameters `biases`, so that a rare class is named as readily as any.
 
     Training never sees it. A checkpoint's state has it added, and its training state has the bias
     as it was, since subtracting would not give the same bits back.
     """
 
-    bias: str
+    biases: tuple[str, ...]
     values: Array
 
     @staticmethod
     def stored_in(training: Mapping[str, Array]) -> Shift | None:
-        return next((Shift(name, training[_SHIFT]) for name in unshifted_bias(training)), None)
+        names = tuple(sorted(unshifted_bias(training)))
+        return Shift(names, training[_SHIFT]) if names else None
 
     def store(self, state: dict[str, Array], training: dict[str, Array]) -> None:
-        training |= {_SHIFT: self.values, _UNSHIFTED + self.bias: state[self.bias]}
-        state[self.bias] = state[self.bias] + self.values
+        training[_SHIFT] = self.values
+        for name in self.biases:
+            training[_UNSHIFTED + name], state[name] = state[name], state[name] + self.values
 
 
 def unshifted_bias(training: Mapping[str, Array]) -> dict[str, Array]:

@@ -7,6 +7,7 @@ import math
 import os
 import statistics
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,8 +124,8 @@ _ARGUMENTS: dict[str, dict[str, list[Any]]] = {
 _VGG_LIMIT = 256
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """Its fields, flattened and without the null ones. Empty unless it is timm's."""
+def read_config(path: Path, *, quietly: bool = False) -> dict[str, Any]:
+    """timm's fields, flattened and without the null ones; or those of transformers; or none."""
     if not os.path.lexists(path):
         return {}
     try:
@@ -136,10 +137,13 @@ def read_config(path: Path) -> dict[str, Any]:
             fields = _given({n: x for n, x in config.items() if n not in outdated}) | _given(inner)
             fields["architecture"] = str(config["architecture"]).partition(".")[0]
             fields["model_args"] = _given(config.get("model_args") or {})
-            return fields
+            return {name: x for name, x in fields.items() if name != "model_type"}
+        if isinstance(config, dict) and isinstance(config.get("model_type"), str):
+            return config
     except (AttributeError, ValueError, RecursionError) as error:
         raise DataError(f"{path}: it is damaged ({error})") from error
-    notify(f"{path} is not timm's, so it is not followed")
+    if not quietly:
+        notify(f"{path} is not timm's, so it is not followed")
     return {}
 
 
@@ -149,10 +153,7 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_architecture(source: object, config: Mapping[str, Any], found: str | None) -> None:
     """`found` is the network that the weights' names tell."""
-    if config and (architecture := config["architecture"]) not in TIMM_NAMES:
-        ours = ", ".join(TIMM_NAMES)
-        raise DataError(f"{source}: it is timm's {architecture}; Plait has {ours}")
-    if config and found not in (None, TIMM_NAMES[architecture]):
+    if config and found not in (None, TIMM_NAMES[architecture := config["architecture"]]):
         raise DataError(
             f"{source}: its {CONFIG} is for {architecture}, and its weights for {found}"
         )
@@ -167,26 +168,44 @@ class Weights(NamedTuple):
     patches: int | None
 
 
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, InvalidArgument, LookupError, TypeError, ValueError) as error:
+        raise DataError(f"{source}: its {CONFIG} is damaged ({error})") from error
+
+
 def preprocessing_of(
-    source: object, config: Mapping[str, Any], weights: Weights, may_change: str
+    source: object, config: Mapping[str, Any], name: str, channels: int, may_change: str
 ) -> Preprocessing:
     """It refuses a configuration that Plait cannot follow."""
-    about = _TIMMS_OWN.get(weights.name, _TIMM if config else _IMAGENET) | dict(config)
-    is_timms = bool(config) or weights.name in _TIMMS_OWN
-    try:
-        if problems := list(_problems(config, weights) if config else ()):
-            raise DataError(f"{source}: Plait cannot follow its {CONFIG}: {'; '.join(problems)}")
+    about = _TIMMS_OWN.get(name, _TIMM if config else _IMAGENET) | dict(config)
+    is_timms = bool(config) or name in _TIMMS_OWN
+    with _reading(source):
+        if problems := "; ".join(_problems(config)):
+            raise DataError(f"{source}: Plait cannot follow its {CONFIG}: {problems}")
         return Preprocessing(
-            _per_channel(about["mean"], weights.channels) if is_timms else about["mean"],
-            _per_channel(about["std"], weights.channels) if is_timms else about["std"],
+            _per_channel(about["mean"], channels) if is_timms else about["mean"],
+            _per_channel(about["std"], channels) if is_timms else about["std"],
             size=_size(about),
             crop=None if about.get("crop_mode") == "squash" else about["crop_pct"],
             interpolation=about["interpolation"],
             white=1,
             may_change=may_change,
         )
-    except (ArithmeticError, InvalidArgument, LookupError, TypeError, ValueError) as error:
-        raise DataError(f"{source}: its {CONFIG} is damaged ({error})") from error
+
+
+def arguments_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What to make the model with in timm."""
+    pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
+    return pooling | dict(config.get("model_args", {}))
+
+
+def differences(source: object, config: Mapping[str, Any], weights: Weights) -> str:
+    """How timm's network for this configuration differs from Plait's."""
+    with _reading(source):
+        return "; ".join(_differences(config, weights)) if config else ""
 
 
 def _size(config: Mapping[str, Any]) -> Any:
@@ -195,11 +214,12 @@ def _size(config: Mapping[str, Any]) -> Any:
     return config.get("model_args", {}).get("img_size", usual)
 
 
-def _problems(config: Mapping[str, Any], weights: Weights) -> Iterator[str]:
-    def unless(name: str, value: Any, allowed: list[Any]) -> list[str]:
-        rule = f"must be {' or '.join(map(json.dumps, allowed)) or 'left out'}"
-        return [] if value in allowed else [f"{name} is {json.dumps(value)}, and {rule}"]
+def _unless(name: str, value: Any, allowed: list[Any]) -> list[str]:
+    rule = f"must be {' or '.join(map(json.dumps, allowed)) or 'left out'}"
+    return [] if value in allowed else [f"{name} is {json.dumps(value)}, and {rule}"]
 
+
+def _differences(config: Mapping[str, Any], weights: Weights) -> Iterator[str]:
     ends = {"in_chans": [weights.channels], "num_classes": [weights.classes]}
     arguments = _ARGUMENTS[TIMM_NAMES[config["architecture"]]] | ends
     if weights.patches is not None:
@@ -210,18 +230,23 @@ def _problems(config: Mapping[str, Any], weights: Weights) -> Iterator[str]:
                 f"images of {height}x{width} have {patches} patches, and the weights have "
                 f"positions for {weights.patches}"
             )
-    for name, value in config["model_args"].items():
+    for name, value in config.get("model_args", {}).items():
         if name not in _HARMLESS:
-            yield from unless(f"model_args.{name}", value, arguments.get(name, []))
-    for name, allowed in ({"global_pool": arguments["global_pool"]} | _FIELDS).items():
-        yield from unless(name, config[name], allowed) if name in config else ()
-    share = config.get("crop_pct", _TIMM["crop_pct"])
-    if config.get("crop_mode") == "squash":
-        yield from unless('with crop_mode "squash", crop_pct', share, [1])
-    elif share > 1:
-        yield f"crop_pct is {share}, and must be at most 1"
+            yield from _unless(f"model_args.{name}", value, arguments.get(name, []))
+    if "global_pool" in config:
+        yield from _unless("global_pool", config["global_pool"], arguments["global_pool"])
     if config["architecture"] == "vgg16" and max(config.get("input_size", [0])) >= _VGG_LIMIT:
         yield f"input_size is {config['input_size']}, and its sides must be below {_VGG_LIMIT}"
+
+
+def _problems(config: Mapping[str, Any]) -> Iterator[str]:
+    for name, allowed in _FIELDS.items():
+        yield from _unless(name, config[name], allowed) if name in config else ()
+    share = config.get("crop_pct", _TIMM["crop_pct"])
+    if config.get("crop_mode") == "squash":
+        yield from _unless('with crop_mode "squash", crop_pct', share, [1])
+    elif share > 1:
+        yield f"crop_pct is {share}, and must be at most 1"
 
 
 def _per_channel(figures: Any, channels: int) -> Any:

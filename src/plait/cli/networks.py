@@ -1,0 +1,98 @@
+"""The network that `plait train` starts from, and the data at a size that suits it."""
+
+from pathlib import Path
+from typing import Any
+
+import plait
+from plait import models, nn
+from plait.cli import choices
+from plait.cli.choices import Choices
+from plait.cli.data import loaded_for
+from plait.cli.reading import Flags
+from plait.core.dtypes import FLOAT32
+from plait.core.errors import DataError, InvalidArgument
+from plait.core.files import as_path
+from plait.core.layout import round_up
+from plait.core.notices import muted, notify
+from plait.data import Dataset
+from plait.graph.nodes import Type
+from plait.graph.trace import tracing
+from plait.models.registry import fitting_size
+from plait.pytorch import libraries_for, timm_defaults
+from plait.train.storage.onnx_start import OnnxStart
+from plait.train.tasks import TASKS, usual_task
+
+# Most of timm's networks halve their maps five times.
+_TIMMS_STEP = 32
+
+
+def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
+    name, trained, start, timms = given.model, None, None, {}
+    if given.weights is not None:
+        trained = plait.load_pretrained(given.weights, model=name)
+        given.model = trained.name
+    elif name and name.lower().endswith(".onnx"):
+        start = OnnxStart(as_path("train", name))
+        flags.channels = flags.channels or start.channels
+    elif name and name not in models.names():
+        timms = timm_defaults("train", name)
+    data = loaded_for("train", path, given.size or (start and start.size), flags, trained or start)
+    if len(data.classes) < 2:
+        raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
+    if name and not given.size and not trained and not start:
+        data = _resized_for(name, timms, data, path, flags)
+    task = TASKS[flags.task or usual_task(data.train.labels)]
+    chosen = choices.completed(given, data, task)
+    plait.seed(chosen.seed)
+    channels, height, width = data.train.images.shape[1:]
+    size, count = (height, width), len(data.classes)
+    if trained:
+        made = trained.model(data.classes, size=size)
+    elif start:
+        made = start.model(data.classes, (channels, height, width))
+    elif timms:
+        arguments = {"num_classes": count, "in_chans": channels}
+        made = libraries_for("timm").timm_model(
+            f"{name} at {height}x{width}", name, arguments, size
+        )
+    else:
+        made = models.create(chosen.model, classes=count, channels=channels, size=size)
+    with tracing() as trace:
+        output = made(trace.input(Type((2, channels, height, width), FLOAT32)))
+    shape = getattr(output, "shape", None)
+    if shape is None or task.gives_maps != (len(shape) > 2):
+        gives = (
+            "several outputs"
+            if shape is None
+            else "maps"
+            if len(shape) > 2
+            else "one label for each image"
+        )
+        raise InvalidArgument(
+            f"train: the data has {task.targets}, and {chosen.model} gives {gives}"
+        )
+    if shape[1:2] != (count,):
+        raise InvalidArgument(
+            f"train: the data has {count} classes, and {chosen.model} gives {shape}"
+        )
+    return made, data, choices.suited(chosen, {node.op.name for node in trace.nodes})
+
+
+def _resized_for(
+    name: str, timms: dict[str, Any], data: Dataset, path: Path, flags: Flags
+) -> Dataset:
+    """The data again at another size, if the model needs one."""
+    height, width = data.train.images.shape[2:]
+    if not timms:
+        size: tuple[int, ...] = fitting_size(name, (height, width))
+    elif timms["fixed_input_size"]:
+        size = tuple(timms["input_size"][1:])
+    else:
+        least = timms.get("min_input_size", [0])[-1]
+        size = tuple(round_up(max(side, least), _TIMMS_STEP) for side in (height, width))
+    if size == (height, width):
+        return data
+    change = "enlarged" if size[0] * size[1] > height * width else "resized"
+    notify(f"the images are {change} from {height}x{width} to {size[0]}x{size[1]} for {name}")
+    with muted():  # The first reading has told all there is about the files.
+        return loaded_for("train", path, size, flags, None)

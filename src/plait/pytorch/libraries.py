@@ -1,0 +1,162 @@
+"""The image classifiers of timm and transformers. Only the installed libraries' own code runs."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from plait.core import seeding
+from plait.core.arrays import Array
+from plait.core.errors import DataError, Error
+from plait.core.extras import require
+from plait.core.notices import listed
+from plait.nn import Module
+from plait.pytorch.converting import as_tensors, converted
+
+Size = tuple[int, int]
+# These would have a library read other files, or fetch code.
+_NOT_FOR_TIMM = "pretrained", "checkpoint_path", "cache_dir"
+_NOT_FOR_TRANSFORMERS = (
+    "_",
+    "attn_impl",
+    "experts_impl",
+    "auto_map",
+    "quantization",
+    "transformers_",
+)
+
+
+@contextlib.contextmanager
+def _making(source: object) -> Iterator[None]:
+    """New weights follow Plait's seed, and PyTorch's generator stays as it was."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(seeding.generator().integers(2**63)))
+            yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Each model refuses its arguments and weights in its own way.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise DataError(f"{source}: {cause}") from error
+
+
+def timm_config(name: str) -> dict[str, Any] | None:
+    """What timm knows of the model's usual weights and images. None if it has no such model."""
+    timm = require("timm", "timm")
+    if not timm.is_model(name) or ":" in name:
+        return None
+    with _making(name):
+        known = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    return {**known.to_dict(remove_null=True), "architecture": name.partition(".")[0]}
+
+
+def timm_model(
+    source: object,
+    architecture: str,
+    arguments: Mapping[str, Any],
+    size: Size,
+    weights: Mapping[str, Array] | None = None,
+    classes: int | None = None,
+) -> Module:
+    """`arguments` describe the weights. With `classes`, the last layer is new."""
+    timm, usual = require("timm", "timm"), timm_config(architecture)
+    if usual is None:
+        raise DataError(f"{source}: timm {timm.__version__} has no model {architecture!r}")
+    given = {name: x for name, x in arguments.items() if not name.startswith(_NOT_FOR_TIMM)}
+    given |= {"img_size": size} if usual["fixed_input_size"] or "img_size" in given else {}
+    with _making(source):
+        model = timm.create_model(
+            architecture, **given | ({"num_classes": classes} if classes else {})
+        )
+        if weights is not None:
+            # timm's own loading renames old weights, and resizes tables of positions.
+            state = {"state_dict": as_tensors(weights), "num_classes": given["num_classes"]}
+            state |= {"custom_load": False, "first_conv": (), "label_offset": 0}
+            old = timm.create_model(
+                architecture, pretrained=True, pretrained_cfg_overlay=state, **given
+            )
+            heads = tuple(f"{name}." for name in np.atleast_1d(usual.get("classifier", [])))
+            kept = old.state_dict().items()
+            model.load_state_dict(
+                {n: x for n, x in kept if not (classes and n.startswith(heads))}, strict=False
+            )
+        return converted(
+            model, torch.zeros(2, given.get("in_chans", usual["input_size"][0]), *size)
+        )
+
+
+def transformers_model(
+    source: object,
+    config: Mapping[str, Any],
+    weights: Mapping[str, Array],
+    shape: tuple[int, int, int],
+    classes: int | None,
+    *,
+    flips_channels: bool,
+) -> Module:
+    """With `classes`, the last layer is new."""
+    library, kind = require("transformers", "transformers"), config["model_type"]
+    given = {name: x for name, x in config.items() if not name.startswith(_NOT_FOR_TRANSFORMERS)}
+    if classes:
+        given = {name: x for name, x in given.items() if name not in ("id2label", "label2id")}
+        weights = {n: x for n, x in weights.items() if "classifier" not in n.partition(".")[0]}
+    with _making(source), _quietly(library):
+        settings = library.AutoConfig.for_model(**given) if kind in library.CONFIG_MAPPING else None
+        if (
+            choices := library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(settings), None)
+        ) is None:
+            raise DataError(
+                f"{source}: transformers {library.__version__} has no image classifier of the "
+                f"type {kind!r}, and Plait runs no code from a repository"
+            )
+        assert settings is not None
+        settings.num_labels = classes or settings.num_labels
+        choices = choices if isinstance(choices, tuple) else (choices,)
+        named = (own for own in choices if own.__name__ in (settings.architectures or ()))
+        model, found = next(named, choices[0]).from_pretrained(
+            None,
+            config=settings,
+            state_dict=as_tensors(weights),
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        if lost := sorted(
+            n for n in found["missing_keys"] if "classifier" not in n.partition(".")[0]
+        ):
+            raise DataError(f"{source}: its weights lack {listed(lost)}")
+        if found["missing_keys"] and not classes:
+            raise DataError(f"{source}: it has no last layer, so it needs a list of classes")
+        takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        extra = {"interpolate_pos_encoding": True} if takes_any_size else {}
+
+        def prepare(_: Any, inputs: Any, options: Any) -> Any:
+            return (inputs[0].flip(1),) if flips_channels else inputs, options | extra
+
+        model.register_forward_pre_hook(prepare, with_kwargs=True)
+        return converted(model, torch.zeros(2, *shape))
+
+
+@contextlib.contextmanager
+def _quietly(library: Any) -> Iterator[None]:
+    """It would list the new last layer as missing, and draw progress bars."""
+    log = library.utils.logging
+    with contextlib.ExitStack() as stack:
+        stack.callback(log.set_verbosity, log.get_verbosity())
+        stack.callback(log.enable_progress_bar if log.is_progress_bar_enabled() else bool)
+        log.set_verbosity_error()
+        log.disable_progress_bar()
+        yield
+
+
+def image_processor(source: object, folder: Path) -> tuple[dict[str, Any], Array]:
+    """Its settings, and what it makes of a black, a red, a green and a blue image."""
+    library = require("transformers", "transformers")
+    with _making(source), _quietly(library):
+        processor = library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        colours = [Image.new("RGB", (64, 64), own) for own in ("black", "red", "lime", "blue")]
+        return processor.to_dict(), processor(colours, return_tensors="pt")["pixel_values"].numpy()
