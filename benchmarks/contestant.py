@@ -1,11 +1,13 @@
 """One contestant in its own process. It times a turn of steps whenever it reads a line.
 
 python -m benchmarks.contestant NETWORK {plait,eager,channels_last,compile}
+python -m benchmarks.contestant timm/MODEL {backend,from_torch,eager,channels_last,compile}
 """
 
 import json
 import resource
 import sys
+import time
 from collections.abc import Callable
 
 from benchmarks.timing import keep_freed_memory, timed
@@ -31,38 +33,55 @@ def plait_step(workload: Workload) -> Callable[[], object]:
     return lambda: net.step(x, labels)
 
 
-def torch_step(workload: Workload, mode: str) -> Callable[[], object]:
+def torch_work(name: str):
+    """The model, its batch, its loss and its target."""
     keep_freed_memory()
     import torch
 
-    from benchmarks import torch_models
+    from benchmarks import torch_models, zoo
 
     torch.manual_seed(0)
-    layout = torch.contiguous_format if mode == "eager" else torch.channels_last
-    model = torch_models.create(workload.model).to(memory_format=layout)
-    x, labels = map(torch.from_numpy, workload.batch())
-    x = x.to(memory_format=layout)
     functional = torch.nn.functional
-    loss, target = (
-        (functional.cross_entropy, labels) if workload.classes else (functional.mse_loss, x)
-    )
+    if name.startswith("timm/"):
+        x, labels = torch.randn(8, 3, 224, 224), torch.randint(1000, (8,))
+        return zoo.create(name, classes=1000)[0], x, functional.cross_entropy, labels
+    workload = WORKLOADS[name]
+    x, labels = map(torch.from_numpy, workload.batch())
+    loss = (functional.cross_entropy, labels) if workload.classes else (functional.mse_loss, None)
+    return torch_models.create(workload.model), x, *loss
+
+
+def torch_step(mode: str, model, x, loss, target) -> Callable[[], object]:
+    import torch
+
+    if mode == "from_torch":
+        import plait
+
+        optimizer = plait.optim.SGD(LEARNING_RATE, momentum=MOMENTUM)
+        net = plait.Network(plait.from_torch(model, x), optimizer=optimizer)
+        return lambda: net.step(x, target)
+    if mode in ("channels_last", "compile"):
+        model, x = (own.to(memory_format=torch.channels_last) for own in (model, x))
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=MOMENTUM, fused=True)
-    forward = torch.compile(model) if mode == "compile" else model
+    backend = {"compile": "inductor", "backend": "plait"}.get(mode)
+    forward = torch.compile(model, backend=backend) if backend else model
 
     def step() -> None:
         optimizer.zero_grad()
-        loss(forward(x), target).backward()
+        loss(forward(x), x if target is None else target).backward()
         optimizer.step()
 
     return step
 
 
 def main(name: str, mode: str) -> None:
-    workload = WORKLOADS[name]
-    step = plait_step(workload) if mode == "plait" else torch_step(workload, mode)
+    work = None if mode == "plait" else torch_work(name)
+    start = time.perf_counter()
+    step = torch_step(mode, *work) if work else plait_step(WORKLOADS[name])
     step()
+    first = time.perf_counter() - start
     step()
-    print(json.dumps({}), flush=True)
+    print(json.dumps(first), flush=True)
     for _ in sys.stdin:
         seconds = [timed(step)]
         while sum(seconds) < TURN_SECONDS:

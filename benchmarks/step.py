@@ -27,19 +27,25 @@ TORCH_MODES = ("eager", "channels_last", "compile")
 class Result(NamedTuple):
     milliseconds: float
     peak_megabytes: float
+    first_seconds: float
 
 
-def race(name: str, modes: list[str], rounds: int, threads: int) -> dict[str, Result]:
+def race(
+    name: str, modes: list[str], rounds: int, threads: int, cold: str | None = None
+) -> dict[str, Result]:
+    """With a `cold` folder, each contestant gets an empty cache of kernels in it."""
     environment = os.environ | {"PLAIT_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
     with ExitStack() as stack:
-        processes = {}
+        processes, firsts = {}, {}
         for mode in modes:
+            environment |= {"PLAIT_CACHE_DIR": f"{cold}/{name}/{mode}"} if cold else {}
             command = [sys.executable, "-m", "benchmarks.contestant", name, mode]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             process = subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes)
             processes[mode] = stack.enter_context(process)
-            if not process.stdout.readline():
+            if not (line := process.stdout.readline()):
                 sys.exit(f"{name} failed to start in mode {mode}")
+            firsts[mode] = json.loads(line)
         turns = {mode: [] for mode in modes}
         for _ in range(rounds):
             for mode, process in processes.items():
@@ -50,6 +56,7 @@ def race(name: str, modes: list[str], rounds: int, threads: int) -> dict[str, Re
         mode: Result(
             1e3 * statistics.median(s for turn in taken for s in turn["seconds"]),
             taken[-1]["peak_bytes"] / 2**20,
+            firsts[mode],
         )
         for mode, taken in turns.items()
     }

@@ -95,10 +95,8 @@ def test_a_stored_model_can_be_a_part_of_another():
     assert again(normal(0, (3, 3, 9, 9))).shape == (3, 2)
 
 
-@pytest.mark.parametrize("name", plait.models.names())
-def test_each_ready_made_network_has_one_routine_for_each_mode(name):
-    if name in ("vgg16", "alexnet", "resnet34", "resnet50"):  # Slow to make, and nothing new.
-        name = "small"
+@pytest.mark.parametrize("name", ["small", "resnet9", "autoencoder", "unet", "mobilenet_v2"])
+def test_a_ready_made_network_has_one_routine_for_each_mode(name):
     model = plait.models.create(name, channels=3, size=65)
     graph = recorded(model, [Type((2, 3, 65, 65), FLOAT32)])
     assert (len(graph.training), len(graph.inference)) == (1, 1)
