@@ -22,7 +22,10 @@ def test_every_example_has_a_case():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*CASES, "common", "experts"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.full] * (x in ("two_decoders", "gan"))) for x in CASES],
+)
 def test_it_learns_and_draws(name, tmp_path):
     epochs, bounds = CASES[name]
     words = [sys.executable, EXAMPLES / f"{name}.py", "--epochs", str(epochs)]

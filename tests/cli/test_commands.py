@@ -33,6 +33,7 @@ def test_the_demo_ends_within_a_point_in_16_bits(demo, precision, tmp_path):
     assert abs(accuracy(command("demo", "--precision", precision, cwd=tmp_path)) - demo[1]) <= 1
 
 
+@pytest.mark.full
 def test_summary_shows_layers_and_less_memory_in_16_bits():
     shown = [
         command("summary", "small", "--batch-size", 100, "--precision", precision).stdout
@@ -110,6 +111,7 @@ def test_profile_lists_kernels_and_peaks_and_writes_a_trace(tmp_path, options):
     assert re.search(r"peaks .*: \d+ GFLOP/s, [\d.]+ GB/s", done.stdout)
 
 
+@pytest.mark.full
 def test_the_commands_run_on_a_gpu_and_their_checkpoint_on_the_cpu(tmp_path):
     images, labels = pictures(12, 8)
     np.savez(tmp_path / "set.npz", images=images, labels=labels)

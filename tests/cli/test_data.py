@@ -41,6 +41,7 @@ def test_data_prints_the_reading_and_draws_a_sheet(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_a_table_of_dim_deep_images_trains_and_the_run_remembers_how(tmp_path):
     files, random, (y, x) = Files(tmp_path / "set"), np.random.default_rng(0), np.mgrid[:16, :16]
     for n in range(90):
@@ -74,6 +75,7 @@ def test_a_table_of_dim_deep_images_trains_and_the_run_remembers_how(tmp_path):
     assert printed("evaluate", "runs/set", "other", cwd=tmp_path)["samples"] == 2
 
 
+@pytest.mark.full
 def test_a_segmenter_with_four_bands_and_a_void_trains_and_scores_what_counts(tmp_path):
     random, voids = np.random.default_rng(0), 0
     for split, count in ("train", 32), ("val", 6):

@@ -19,7 +19,8 @@ _SPECIAL = re.compile(
 
 # Plait's own modules use these, so they have no underscore. No page shows them to users.
 _INTERNAL = {
-    "Checkpoint": "content history position record settings trained_state training",
+    "Checkpoint": "apart content graph graph_model history model_name position record settings "
+    "stored trained_state training",
     "Dataset": "loaded_from loaded_splits",
     "DeviceArray": "region",
     "Network": "evaluate_in_full fused step_in_full train_state",

@@ -107,7 +107,7 @@ def is_cancelled(name, key):
         ("resnet9", (2, 3, 16, 16)),
         ("resnet18", (2, 3, 33, 50)),
         ("autoencoder", (2, 3, 13, 17)),
-        ("unet", (2, 3, 32, 32)),
+        full("unet", (2, 3, 32, 32)),
         ("vit_small", (2, 3, 35, 50)),
         full("convnext_tiny", (2, 3, 35, 70)),
         full("small", (4, 1, 28, 28)),

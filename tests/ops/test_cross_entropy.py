@@ -111,6 +111,7 @@ def test_labels_are_checked_through_vjp_slices_and_copying_reshapes():
 
 @pytest.mark.parametrize("kind", ["indices", "probabilities"])
 @given(seed=seeds, dtype=float_types, layout=layouts)
+@pytest.mark.slow_in_triton
 def test_weights_smoothing_and_probabilities_match_pytorch(target, kind, seed, dtype, layout):
     r = np.random.default_rng(seed)
     shape = (r.integers(1, 9), r.integers(2, 40), *r.integers(1, 6, r.integers(3)))
@@ -140,6 +141,7 @@ def test_weights_smoothing_and_probabilities_match_pytorch(target, kind, seed, d
 
 @pytest.mark.parametrize("is_plain", [True, False])
 @given(seed=seeds, dtype=float_types, layout=layouts)
+@pytest.mark.slow_in_triton
 def test_ignored_labels_are_left_out_as_in_pytorch(is_plain, seed, dtype, layout):
     r = np.random.default_rng(seed)
     shape = (r.integers(2, 9), r.integers(2, 20), *r.integers(1, 6, r.integers(3)))

@@ -34,6 +34,7 @@ LOSSES = [
 
 @pytest.mark.parametrize(("name", "options", "peer"), LOSSES)
 @given(seed=seeds, dtype=float_types, layout=layouts)
+@pytest.mark.slow_in_triton
 def test_losses_and_their_gradients_match_pytorch(name, options, peer, seed, dtype, layout):
     shape = tuple(np.random.default_rng(seed).integers(2, 20, 1 + seed % 3))
     y, t = normal(seed, shape, shape, dtype=dtype)

@@ -106,6 +106,7 @@ def test_pytorch_tensors_of_every_float_type_are_read_and_written_in_place(dtype
     assert (y.ctypes.data, f"torch.{y.dtype}") == (x.data_ptr(), str(dtype))
 
 
+@pytest.mark.full
 def test_resident_memory_levels_off_over_a_thousand_shapes():
     """Pooling compiles a kernel for every shape, so the caches fill, and must then stay put."""
     code = """

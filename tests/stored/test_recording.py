@@ -1,5 +1,6 @@
 """A recorded model gives the bits of its code, after a trip through JSON."""
 
+import inspect
 import json
 
 import numpy as np
@@ -140,3 +141,22 @@ def test_an_oversized_or_newer_graph_is_refused():
         stored(model, lambda about: about["training"].append([step] * format.MAX_STEPS))
     with pytest.raises(plait.DataError, match="so upgrade Plait"):
         stored(model, lambda about: about.update(vocabulary=vocabulary.VERSION + 1))
+
+
+def test_the_words_beside_the_public_operators_keep_their_names_and_options():
+    """Stored graphs call them, so each may only gain options."""
+    own = vocabulary.WORDS.keys() - set(ops.__all__)
+    assert {
+        name: " ".join(inspect.signature(vocabulary.WORDS[name]).parameters) for name in own
+    } == {
+        "astype": "x dtype",
+        "checked_indices": "indices size who subject",
+        "constant": "number dtype",
+        "interpolated": "x size factors mode align_corners antialias",
+        "learning_batch_norm": "x scale bias running counter momentum eps mode",
+        "next_draw": "layer",
+        "padded": "x pairs mode fill into",
+        "resampled": "x mixes",
+        "scale_gradient": "x factor",
+        "subscript": "x index",
+    }

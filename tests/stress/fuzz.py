@@ -265,6 +265,41 @@ def checkpoints(good):
     return attempt
 
 
+def graphs(good):
+    """A stored graph with one step changed is loaded, and run."""
+
+    def mixed(x):
+        y = plait.ops.resize(plait.ops.pad(x, 1, mode="reflect"), x.shape[2:])[:, ::-1, 1:]
+        return plait.ops.take(y.reshape(x.shape[0], 4, -1), [0, 2], axis=2).swapaxes(1, 2)
+
+    layers = nn.Conv(3, 4, 3), nn.BatchNorm(4), nn.Dropout(keep=0.5), mixed, nn.LayerNorm(4)
+    model, x = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 2)), np.ones((2, 3, 6, 6), "f")
+    data = plait.data.Dataset(plait.data.Split(x, np.arange(2)))
+    plait.fit(
+        plait.Network(model, optimizer=plait.optim.SGD(0.1)),
+        data,
+        epochs=1,
+        out=good,
+        progress=False,
+    )
+
+    def attempt(r, folder):
+        arrays, metadata = read_tensors(path := folder / "best.safetensors")
+        about = json.loads(metadata["plait"])
+        del about["checksum"]
+        graph = about["graph"]
+        entries = r.choice(
+            [graph["training"][0], graph["inference"][0]] * 4 + [graph["parts"], graph["inputs"]]
+        )
+        place = r.randrange(len(entries))
+        entries[place] = damaged_json(r, entries[place])
+        about["checksum"] = checkpoint._checksum(about, arrays)
+        safetensors.numpy.save_file(arrays, path, {"plait": json.dumps(about)})
+        plait.load_checkpoint(path).model()(x)
+
+    return attempt
+
+
 def hub_configs(good):
     model = plait.models.create("resnet18", classes=2)
     shapes = {
@@ -329,7 +364,7 @@ READERS = {
     for reader in (
         *(idx, npz, cifar, pixel_rows, file_lists, other_tables),
         *(images, deep_images, masks, jpeg_blobs),
-        *(checkpoints, hub_configs, onnx_models, events),
+        *(checkpoints, graphs, hub_configs, onnx_models, events),
     )
 }
 

@@ -8,7 +8,7 @@ import pytest
 from tests.stress.fuzz import READERS
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [25, pytest.param(600, marks=pytest.mark.full)])
 @pytest.mark.parametrize("reader", READERS)
 def test_a_damaged_file_is_read_or_refused_within_the_caps(reader, count):
     words = [sys.executable, "-m", "tests.stress.fuzz", reader, "0", str(count)]

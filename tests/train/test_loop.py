@@ -135,7 +135,7 @@ def test_the_first_format_still_loads_and_resumes(tmp_path):
     model.load_state_dict(checkpoint.state)
     images = blobs(50, 7)
     assert (model(checkpoint.preprocessing(images.images)).argmax(1) == images.labels).all()
-    with pytest.raises(plait.DataError, match=r"not one of plait\.models"):
+    with pytest.raises(plait.DataError, match=r"saved without its graph"):
         checkpoint.model()
     net = plait.Network(model, optimizer=optim.Adam(0.03))
     data = Dataset(blobs(96), classes=checkpoint.classes)

@@ -146,7 +146,6 @@ def test_wrong_options_are_refused_before_anything_is_written(tmp_path):
         ({"notes": {"a": "x" * 10**6}}, "the limit is 1,000,000"),
         ({"task": "tags"}, "task is 'tags'"),
         ({"task": "segmentation"}, "one label for each image, which the task"),
-        ({"balance": True}, "one of plait.models"),
         ({"out": plait.RunFolder(tmp_path / "run")}, "inside its `with` block"),
         ({"out": plait.RunFolder(tmp_path / "run"), "resume": True}, "takes its own"),
     ]:

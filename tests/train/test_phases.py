@@ -39,7 +39,9 @@ def classifier(dtype="float64", **options):
     return plait.Network(model, optimizer=optim.Adam(0.01, eps=1e-4, l2=0.01), **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"debug": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"clip_norm": 0.1}, pytest.param({"debug": True}, marks=pytest.mark.full)]
+)
 def test_separate_phases_give_the_weights_of_step_while_the_batch_size_changes(options):
     fused, phased = classifier(**options), classifier(**options)
     for step, size in enumerate([4, 7, 4, 7]):

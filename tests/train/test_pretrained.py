@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -69,7 +70,8 @@ def test_a_file_tells_its_network_and_only_the_head_is_replaced(name, rename, tm
     assert [len(ours[key]) for key in changed] == [3, 3]
 
 
-def test_weights_that_do_not_fit_are_named(tmp_path):
+def test_weights_that_do_not_fit_are_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
     state, path = plait.models.create("resnet18").state_dict(), tmp_path / "model.safetensors"
     safetensors.numpy.save_file({"w": np.ones(1)}, path)
     with pytest.raises(plait.DataError, match="not named like torchvision's or timm's"):

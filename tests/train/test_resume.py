@@ -218,9 +218,10 @@ def test_scores_from_other_validation_data_are_never_compared(tmp_path, caplog):
     assert plait.load_checkpoint(tmp_path).epoch == best.epoch
 
 
-def test_a_checkpoint_does_not_rebuild_a_model_whose_layers_were_swapped(tmp_path):
+def test_a_checkpoint_keeps_the_layers_that_were_swapped_into_a_ready_made_model(tmp_path):
     model = plait.models.create("small", classes=3, channels=3, size=8)
     model.layers[1] = nn.AvgPool(2)
     plait.fit(plait.Network(model, optimizer=optim.SGD(0.1)), DATA, epochs=1, out=tmp_path)
-    with pytest.raises(plait.DataError, match="make it in Python"):
-        plait.load_checkpoint(tmp_path).model()
+    saved, x = plait.load_checkpoint(tmp_path), DATA.preprocessing(DATA.train.images[:3])
+    assert saved.description is None
+    np.testing.assert_array_equal(saved.model()(x), model(x))

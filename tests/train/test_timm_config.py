@@ -1,4 +1,5 @@
 import json
+import sys
 
 import huggingface_hub.constants
 import numpy as np
@@ -66,8 +67,9 @@ def loaded(folder, architecture="resnet18", channels=3, **fields):
         ({"inner": {"label_offset": 1}}, "label_offset is 1"),
     ],
 )
-def test_what_cannot_be_followed_is_refused(fields, message, tmp_path):
-    with pytest.raises(plait.DataError, match=f"cannot follow its config.json: .*{message}"):
+def test_what_cannot_be_followed_without_timm_is_refused(fields, message, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(plait.DataError, match=f"(cannot follow|differs from).*: .*{message}"):
         loaded(tmp_path, **fields)
 
 

@@ -158,6 +158,6 @@ def test_attention_norms_and_lookups_compile(chip, dtype):
     in_a_new_process(transformer_parts, chip, dtype)
 
 
-@pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("chip", [pytest.param("sm_80", marks=pytest.mark.full), "gfx942"])
 def test_one_kernel_of_each_family_compiles(chip):
     in_a_new_process(families, chip)

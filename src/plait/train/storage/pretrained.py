@@ -206,7 +206,7 @@ def _from_timm(
     try:
         libraries = libraries_for("timm")
     except Unsupported as error:
-        raise Unsupported(f"{source}: {reason}; {error}") from error
+        raise DataError(f"{source}: {reason}; {error}") from error
     name, arguments = config["architecture"], timm_config.arguments_of(config)
     usual = libraries.timm_config(name) or {}
     heads = [state.get(f"{own}.weight") for own in np.atleast_1d(usual.get("classifier", []))]
