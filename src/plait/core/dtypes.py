@@ -80,7 +80,7 @@ def as_dtype(dtype: DTypeLike, who: str) -> DType:
         return bfloat16()
     try:
         found = None if dtype is None else np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
+    except (TypeError, ValueError, SyntaxError, DeprecationWarning):
         found = None
     if found is None:
         raise InvalidArgument(f"{who}: {dtype!r} is not a data type")

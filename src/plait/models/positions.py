@@ -8,10 +8,9 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.layout import Shape
 from plait.models.modern import PATCH, grid_of
-from plait.ops.resample import cubic_weight
+from plait.ops.interpolation import smoothing
 
 _TABLE = "pos_embed"
-_CUBIC_SLOPE = -0.5  # PyTorch's when it antialiases, which timm has it do.
 
 
 def patches_in(state: Mapping[str, Array]) -> int | None:
@@ -40,9 +39,10 @@ def resized(state: Mapping[str, Array], old: Shape, new: Shape) -> dict[str, Arr
 
 
 def _mixes(old: int, new: int) -> Array:
-    """Each new position's bicubic weights for the old ones. In shrinking, the filter widens."""
-    scale = old / new
-    distances = np.arange(old) + 0.5 - (np.arange(new)[:, None] + 0.5) * scale
-    weights = np.vectorize(cubic_weight)(distances / max(scale, 1), _CUBIC_SLOPE)
-    mixes: Array = weights / weights.sum(1, keepdims=True)
+    """Each new position's bicubic weights for the old ones, antialiased as in timm."""
+    mixes = np.zeros((new, old))
+    for row, (start, weights) in zip(
+        mixes, smoothing(old, new, old / new, is_cubic=True), strict=True
+    ):
+        row[start : start + len(weights)] = weights
     return mixes
