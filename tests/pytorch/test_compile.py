@@ -169,6 +169,23 @@ def test_inputs_that_share_memory_see_each_others_writes(caplog):
     assert call(x[:3], x[2:5]).tolist() == [4, 0, 0]
 
 
+def test_a_change_of_strides_in_place_reaches_a_tensor_that_pytorch_made():
+    def turn(x):
+        y = torch.lgamma(x)
+        y.transpose_(2, 3)
+        return y
+
+    torch.testing.assert_close(torch.compile(turn, backend="plait")(images()), turn(images()))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_an_input_that_is_overwritten_passes_no_gradient():
+    weight = torch.tensor([-1.0, 2.0], requires_grad=True)
+    strict(lambda x: x.gt_(0))(x := weight * 1)
+    (x * weight).sum().backward()
+    assert weight.grad.tolist() == [0, 1]
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
 def test_graph_breaks_grad_modes_and_checkpointing():
     class Broken(Net):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from plait.core.errors import Unsupported
 from plait.core.layout import order_of, reach
 from plait.core.spec import Spec
 from plait.graph.nodes import Type
@@ -52,6 +53,7 @@ class StretchBuilder:
             self.tracer = Tracer(self._draw, differentiates=self._differentiates, folds=True)
             self._stack = stack.pop_all()
         self._tensors, self._roots = list[Any](), list[Contents]()
+        self._given: dict[int, Contents] = {}  # What each input was at first, by its stand-in's id.
         self._seed, self._draws = self._trace.input(_SEED), 0
         return self
 
@@ -69,6 +71,7 @@ class StretchBuilder:
             own = self.tracer.stand_in(tensor, self._trace.input(Type(spec.shape, spec.dtype)))
             self._tensors.append(tensor)
             self._roots.append(own.contents)
+            self._given[id(own)] = own.contents
             return own
 
         return pytree.tree_map_only(torch.Tensor, stand_in, given)
@@ -76,6 +79,8 @@ class StretchBuilder:
     def check(self, result: Any) -> None:
         """Refuses at once what would be refused when the result is used."""
         pytree.tree_map_only(torch.Tensor, self.tracer.contents, result)
+        if id(result) in self._given and result.contents is not self._given[id(result)]:
+            raise Unsupported("it changes an input's shape or strides, or detaches it, in place")
 
     def finished(self, results: Sequence[Any]) -> Stretch:
         leaves, structure = pytree.tree_flatten(list(results))
@@ -153,8 +158,8 @@ class Stretch:
                     .copy_(tensors[n])
                 )
         results = self.passes.run(given)
-        for n, result in zip(self.written, results, strict=False):
-            with torch.set_grad_enabled(result.requires_grad):
+        for n, result, about in zip(self.written, results, self.passes.results, strict=False):
+            with torch.set_grad_enabled(about.may_have_gradient and torch.is_grad_enabled()):
                 tensors[n].copy_(result)
         every = [*tensors, *results]
         found: list[Any] = pytree.tree_unflatten(
