@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 
 import pytest
 import torch
@@ -184,6 +185,15 @@ def test_an_input_that_is_overwritten_passes_no_gradient():
     strict(lambda x: x.gt_(0))(x := weight * 1)
     (x * weight).sum().backward()
     assert weight.grad.tolist() == [0, 1]
+
+
+def test_a_forward_pass_is_freed_without_a_backward_pass():
+    x = images()
+    y = strict(nn.Conv2d(3, 3, 1).double())(x)
+    x += y
+    run = weakref.ref(y.grad_fn.run)
+    del x, y
+    assert run() is None
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.

@@ -202,7 +202,8 @@ class _Run:
     def __init__(self, passes: Passes, tensors: Sequence[Any]) -> None:
         self._room: Array | None = None
         self._passes, self._seed = passes, passes.seed()
-        self._tensors = tensors
+        # An input that later gets a result added in place would hold this run in a cycle.
+        self._tensors = [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in tensors]
         self._facts = list(map(_facts, tensors))
 
     def __del__(self) -> None:
