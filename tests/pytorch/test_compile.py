@@ -196,6 +196,17 @@ def test_a_forward_pass_is_freed_without_a_backward_pass():
     assert run() is None
 
 
+def test_a_tensors_hook_gets_the_gradients_of_earlier_uses_too():
+    def hooked(x):
+        y = x * 5
+        z = y * 2
+        y.register_hook(lambda grad: -grad)
+        return z + y
+
+    torch.compile(hooked, backend="plait")(x := torch.ones((), requires_grad=True)).backward()
+    assert x.grad == -15
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it.
 def test_graph_breaks_grad_modes_and_checkpointing():
     class Broken(Net):

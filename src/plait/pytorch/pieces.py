@@ -48,6 +48,9 @@ class CompiledGraph:
             for place, node in enumerate([*self._nodes, self._output])
             for source in node.all_input_nodes
         }
+        # A hook must get the gradients of all the uses of its tensor, so those end their pieces.
+        hooked = (node.args[0] for node in self._nodes if _name(node) == "register_hook")
+        self._ends = {end for node in hooked for end in (node, *node.users)}
         # For each place where a piece starts: its pieces, by the nodes read and their description.
         self._pieces: dict[int, dict[tuple[Node, ...], Lru[Piece]]] = {}
 
@@ -76,6 +79,7 @@ class CompiledGraph:
     def _made(self, start: int, values: Values) -> tuple[tuple[Node, ...], Piece]:
         first = self._nodes[start]
         nodes = list(itertools.takewhile(_is_tensor_work, self._nodes[start:]))
+        nodes = nodes[: next((n for n, node in enumerate(nodes, 1) if node in self._ends), None)]
         # Some of PyTorch's own passes run a compiled graph on fake tensors.
         if torch._guards.detect_fake_mode([values[x] for x in first.all_input_nodes]):
             nodes = []
@@ -125,12 +129,16 @@ class CompiledGraph:
     def _tell(self, node: Node, problem: Exception) -> None:
         what = str(problem) if isinstance(problem, Unsupported) else repr(problem)[:200]
         if not isinstance(problem, MissingOperatorError):
-            what = f"{getattr(node.target, '__name__', node.target)} ({what})"
+            what = f"{_name(node)} ({what})"
         if not self._falls_back:
             raise Unsupported(f"{_WHO}: Plait cannot run {what}, and fallback is off") from problem
         if (name := what.partition(" (")[0]) not in _told:
             _told.add(name)
             notify(f"{_WHO}: Plait cannot run {what}, so PyTorch runs that")
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
 
 
 def _is_tensor_work(node: Node) -> bool:
