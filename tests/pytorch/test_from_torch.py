@@ -91,6 +91,33 @@ def test_buffers_that_forward_writes_are_state():
     torch.testing.assert_close(plait.to_torch(module.state_dict()), dict(model.state_dict()))
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean(0).detach()
+        return x - self.mean
+
+
+@pytest.mark.parametrize(
+    "layer", [Centred(), nn.BatchNorm1d(3).requires_grad_(False), nn.SyncBatchNorm(3)]
+)
+def test_running_statistics_are_pytorchs(layer):
+    model, x = nn.Sequential(layer, nn.Linear(3, 2)), torch.randn(5, 3)
+    net = plait.Network(module := plait.from_torch(model, x), optimizer=plait.optim.SGD(0.0))
+    loss = F.cross_entropy(model(x), labels := torch.arange(5) % 2)
+    assert net.step(x.numpy(), labels.numpy()) == pytest.approx(loss.item(), 1e-5)
+    torch.testing.assert_close(plait.to_torch(module.state_dict()), dict(model.state_dict()))
+
+
+def test_a_hook_on_a_parameter_is_refused():
+    (model := nn.Linear(3, 2)).weight.register_hook(torch.neg)
+    with pytest.raises(plait.Unsupported, match="weight has a hook"):
+        plait.from_torch(model, torch.zeros(2, 3))
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

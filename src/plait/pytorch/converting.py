@@ -84,6 +84,8 @@ class _Live(nn.Module):
         for name, tensor in self._tensors.items():
             if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
                 raise Unsupported(f"{_WHO}: {name} in the state dict is no tensor with contents")
+            if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+                raise Unsupported(f"{_WHO}: {name} has a hook, which Plait would not call")
             if id(tensor) not in self._states:
                 self._states[id(tensor)] = _state(
                     tensor, id(tensor) in filters, id(tensor) in counts
@@ -99,10 +101,12 @@ class _Live(nn.Module):
         tracer = Tracer(functools.partial(next_draw, self._random), differentiates=True)
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             model, held = self._copy(tracer)
+            buffers = dict(model.named_buffers(remove_duplicate=False))
             given = [tracer.stand_in(_like(x), x) for x in inputs]
             with _naming_layers(model), tracer.translating():
                 returned = _main_output(model(*given))
             results = _read(tracer, returned)
+            _keep_assigned(tracer, model, {n: x for n, x in buffers.items() if n in self.states})
         for state, own in held.items():
             if own.contents.root.writes:
                 if isinstance(state, nn.Parameter):
@@ -133,16 +137,37 @@ class _Live(nn.Module):
         for module in fixed:
             module.training = False
         for module in model.modules():
+            if type(module) is torch.nn.SyncBatchNorm:  # Plait has its own setting for that.
+                module.forward = functools.partial(_BatchNorm.forward, module)
             if isinstance(module, _BatchNorm) and isinstance(module.running_mean, StandIn):
                 running = module.running_mean.contents.value, module.running_var.contents.value
                 count, module.num_batches_tracked = module.num_batches_tracked, None
+                learned = [own.contents.value for own in module.parameters(recurse=False)]
                 tracer.batch_norms[id(module.running_mean)] = functools.partial(
-                    learning_batch_norm,
+                    _always_learning if all(x.frozen for x in learned) else learning_batch_norm,
                     running=running,
                     counter=None if count is None else count.contents.value,
                     momentum=module.momentum,
                 )
         return model, held
+
+
+def _always_learning(x: Tensor, scale: Tensor, bias: Tensor, **settings: Any) -> Tensor:
+    """In PyTorch, unlike in Plait, a batch norm with frozen parameters still follows its batches."""
+    scale, bias = (trace.current().value_of(own, _WHO) for own in (scale, bias))
+    return learning_batch_norm(x, scale, bias, **settings)
+
+
+def _keep_assigned(tracer: Tracer, model: Any, buffers: Mapping[str, Any]) -> None:
+    """Where `forward` has assigned another tensor to a buffer, writes that to the old one."""
+    now = dict(model.named_buffers(remove_duplicate=False))
+    new = {
+        name: tracer.read(now.get(name)) for name, x in buffers.items() if now.get(name) is not x
+    }
+    for name, value in new.items():
+        if value is None or value.shape != tracer.read(buffers[name]).shape:
+            raise Unsupported(f"the model's forward gives the buffer {name} another shape")
+        tracer.replace(buffers[name], value)
 
 
 def _state(tensor: Any, is_filter: bool, is_count: bool) -> State:
