@@ -125,6 +125,8 @@ def test_python_code_is_named():
         (["*", ["text", 10**12], {}, ""], "no number"),
         (["padded", [{"step": 0}, [0, 0, [-9, 0], 0], "constant", 0], {}, ""], "at least 0"),
         (["resampled", [{"step": 0}, [[[8, [1]]], [[0, [1]]]]], {}, ""], "at most 7"),
+        (["relu", [{"list": {"range": [0, 10**15, 1]}}], {}, ""], "a range has over"),
+        (["return", ["text"], {}, ""], "returns no tensor"),
         (["assign", [{"part": "conv.bias"}, {"step": 0}], {}, ""], "cannot take the place"),
     ],
 )

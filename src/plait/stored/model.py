@@ -10,6 +10,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.graph import trace
+from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.nn import Module, Parameter, passes
 from plait.nn.noise import Random
@@ -50,7 +51,9 @@ class GraphModel(Module):
         """Traces each mode at the recorded sizes, so that a damaged graph fails early."""
         for training in False, True:
             with trace.tracing() as now, passes.passing(self, training=training):
-                self(*map(now.input, self.graph.inputs))
+                returned = self(*map(now.input, self.graph.inputs))
+            if not any(isinstance(y, Value) for y in format.results_of(returned)):
+                raise InvalidArgument("the graph returns no tensor")
 
 
 def _listed(tensors: Any) -> str:

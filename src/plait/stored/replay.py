@@ -14,7 +14,7 @@ from plait.stored import format
 from plait.stored.format import Routine, Step
 from plait.stored.sizes import ARITHMETIC, Size, plain
 
-_LARGEST_NUMBER = 2**128
+_LARGEST_NUMBER, _LONGEST_RANGE = 2**128, 2**20
 
 
 class OtherSizeError(InvalidArgument):
@@ -90,6 +90,8 @@ class Player:
             case "slice":
                 return slice(*inner)
             case "range":
+                if len(range(*inner)) > _LONGEST_RANGE:
+                    raise InvalidArgument("a range has over 2**20 numbers")
                 return range(*inner)
         return {"list": list, "dict": dict, "float": float}[kind](inner)
 
