@@ -167,7 +167,7 @@ def _keep_assigned(tracer: Tracer, model: Any, buffers: Mapping[str, Any]) -> No
     for name, value in new.items():
         if value is None or value.shape != tracer.read(buffers[name]).shape:
             raise Unsupported(f"the model's forward gives the buffer {name} another shape")
-        tracer.replace(buffers[name], value)
+        tracer.replace(buffers[name], trace.current().value_of(value, _WHO))
 
 
 def _state(tensor: Any, is_filter: bool, is_count: bool) -> State:
