@@ -288,6 +288,14 @@ def test_manual_seed_fixes_random_numbers_and_the_backward_pass_has_the_same():
     torch.testing.assert_close(x.grad, first[:3].detach().sum(0))
 
 
+def test_a_transformer_encoder_and_weight_norm_need_no_fallback():
+    def make():
+        layer = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
+        return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(5, 4)), layer).eval()
+
+    assert_alike(torch.no_grad()(lambda model, call: call(images()[0])), make)
+
+
 def test_autocast_gives_pytorchs_types():
     model, x = Net(), images().float()
     with torch.autocast("cpu"):

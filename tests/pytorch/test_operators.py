@@ -27,6 +27,15 @@ def database():
     return [info for info in op_db if not info.name.startswith("jiterator")]
 
 
+def encoded(x):
+    """The weights are parts of x, which is (3, 6, 6)."""
+    matrix, (a, b, c) = x[0], x[:, 0]
+    first, norms = (x.flatten(0, 1), x[1, :3].flatten(), matrix, a), (a, b, b, c)
+    return torch._transformer_encoder_layer_fwd(
+        x, 6, 2, *first, True, True, 1e-3, *norms, x[1], b, x[2], c
+    )
+
+
 def own_samples():
     """For rules that PyTorch's samples miss, and for values at which a gradient jumps."""
     from torch.testing._internal.opinfo.core import SampleInput
@@ -54,6 +63,11 @@ def own_samples():
         ),
         "nll": lambda x: aten.nll_loss(x[:, :, 0, 0], labels()),
         "nll2d": lambda x: aten.nll_loss2d(x[:, :, :1, :1], labels()[:, None, None]),
+        "weight_norm": lambda x: (
+            torch._weight_norm(x, x[:, :1, :1, :1].contiguous(), 0)
+            + torch._weight_norm(x, x.sum(), -1)
+        ),
+        "encoder layer": lambda x: encoded(x[0].detach()),
     }
     at_kinks = [
         F.relu,

@@ -8,6 +8,7 @@ import numpy as np
 
 from plait import ops
 from plait.core.dtypes import widened
+from plait.core.errors import Unsupported
 from plait.ops.checks import Tensor
 from plait.pytorch.making import Draw
 from plait.pytorch.table import as_type, rule
@@ -117,6 +118,16 @@ def _group_norm(x: Tensor, num_groups: int, weight: Tensor, bias: Tensor, eps: f
     return ops.group_norm(x, weight, bias, groups=num_groups, eps=eps)
 
 
+@rule("_weight_norm")
+def _weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
+    """A `dim` of -1 means the norm of the whole."""
+    rank, wide = len(v.shape), _wide(v)
+    axes = tuple(axis for axis in range(rank) if dim == -1 or axis != dim % rank)
+    return wide * (
+        _wide(g) / (ops.reduce(wide, "l2", axes=axes, keepdims=True) if axes else abs(wide))
+    )
+
+
 def _dropped(x: Tensor, p: float, train: bool, draw: Draw, mask_stride: Any = None) -> Tensor:
     if not train or p == 0:
         return x
@@ -147,3 +158,30 @@ def _scaled_dot_product_attention(
 ) -> Tensor:
     drawn = {"keep": 1 - dropout_p, **draw()} if dropout_p else {}
     return ops.attention(query, key, value, attn_mask, scale, is_causal, **drawn)
+
+
+@rule("_transformer_encoder_layer_fwd")
+def _encoder_layer(
+    src: Tensor, num_heads: int, use_gelu: bool, norm_first: bool, eps: float, **rest: Any
+) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls in inference."""
+    if rest["mask"] is not None:
+        raise Unsupported("with a mask")
+
+    def layer(x: Tensor, name: str) -> Tensor:
+        return ops.linear(x, rest[name.format("weight")], rest[name.format("bias")])
+
+    def attended(x: Tensor) -> Tensor:
+        heads = layer(x, "qkv_{}").reshape(*x.shape[:2], 3, num_heads, -1).transpose(2, 0, 3, 1, 4)
+        y = ops.attention(heads[0], heads[1], heads[2])
+        return layer(y.swapaxes(1, 2).reshape(x.shape), "proj_{}")
+
+    def fed(x: Tensor) -> Tensor:
+        return layer((ops.gelu if use_gelu else ops.relu)(layer(x, "ffn_{}_1")), "ffn_{}_2")
+
+    x = src
+    for n, block in (1, attended), (2, fed):
+        norm = rest[f"norm_weight_{n}"], rest[f"norm_bias_{n}"], (-1,)
+        x = x + block(ops.layer_norm(x, *norm, eps=eps) if norm_first else x)
+        x = x if norm_first else ops.layer_norm(x, *norm, eps=eps)
+    return x
