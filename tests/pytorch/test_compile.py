@@ -1,6 +1,7 @@
 """`torch.compile(backend="plait")` in the loops that people write, beside plain PyTorch."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -193,6 +194,7 @@ def test_a_forward_pass_is_freed_without_a_backward_pass():
     x += y
     run = weakref.ref(y.grad_fn.run)
     del x, y
+    gc.collect()
     assert run() is None
 
 

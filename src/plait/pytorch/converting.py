@@ -153,7 +153,7 @@ class _Live(nn.Module):
 
 
 def _always_learning(x: Tensor, scale: Tensor, bias: Tensor, **settings: Any) -> Tensor:
-    """In PyTorch, unlike in Plait, a batch norm with frozen parameters still follows its batches."""
+    """In PyTorch, unlike in Plait, a batch norm with frozen parameters follows its batches."""
     scale, bias = (trace.current().value_of(own, _WHO) for own in (scale, bias))
     return learning_batch_norm(x, scale, bias, **settings)
 
