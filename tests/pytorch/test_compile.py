@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import plait
 from benchmarks import zoo
+from plait.pytorch import pieces
 
 
 class Net(nn.Module):
@@ -253,6 +254,18 @@ def test_what_plait_lacks_runs_in_pytorch_with_one_notice_each(caplog):
     assert "autograd.Function" in notices(caplog)[1]
     with pytest.raises(plait.Unsupported, match=r"aten\.lgamma, and fallback is off"):
         strict(Odd().double())(images())
+
+
+def test_a_float_on_a_schedule_does_not_compile_the_model_at_every_step(caplog, monkeypatch):
+    def leaky(x, slope):
+        return F.leaky_relu(x.sin(), slope).cos()
+
+    call, x = torch.compile(leaky, backend="plait"), images()
+    for step in range(8):
+        if step == 6:
+            monkeypatch.setattr(pieces.CompiledGraph, "_made", None)
+        torch.testing.assert_close(call(x, step / 10), leaky(x, step / 10))
+    assert "leaky_relu (it takes a Python float that keeps changing)" in notices(caplog)[0]
 
 
 def test_what_cannot_be_right_is_an_error():

@@ -25,6 +25,8 @@ from plait.pytorch.tracer import MissingOperatorError
 
 _WHO = "torch.compile"
 _SHAPES_KEPT = 32
+# A piece holds Python's floats as constants. One with more values than this is on a schedule.
+_VALUES_OF_A_FLOAT = 3
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
 _told = set[str]()
 
@@ -51,6 +53,9 @@ class CompiledGraph:
         # A hook must get the gradients of all the uses of its tensor, so those end their pieces.
         hooked = (node.args[0] for node in self._nodes if _name(node) == "register_hook")
         self._ends = {end for node in hooked for end in (node, *node.users)}
+        # The values for which pieces were made of each float, and those that had too many.
+        self._floats: dict[Node, set[str]] = {}
+        self._changing = set[Node]()
         # For each place where a piece starts: its pieces, by the nodes read and their description.
         self._pieces: dict[int, dict[tuple[Node, ...], Lru[Piece]]] = {}
 
@@ -78,7 +83,14 @@ class CompiledGraph:
     @contained
     def _made(self, start: int, values: Values) -> tuple[tuple[Node, ...], Piece]:
         first = self._nodes[start]
-        nodes = list(itertools.takewhile(_is_tensor_work, self._nodes[start:]))
+        self._note_floats(values)
+        if not self._changing.isdisjoint(first.all_input_nodes):
+            if isinstance(first.meta.get("example_value"), _NUMBERS):
+                self._changing.add(first)
+            else:
+                self._tell(first, Unsupported("it takes a Python float that keeps changing"))
+            return (), lambda own: self._in_pytorch(start, own)
+        nodes = list(itertools.takewhile(self._may_be_translated, self._nodes[start:]))
         nodes = nodes[: next((n for n, node in enumerate(nodes, 1) if node in self._ends), None)]
         # Some of PyTorch's own passes run a compiled graph on fake tensors.
         if torch._guards.detect_fake_mode([values[x] for x in first.all_input_nodes]):
@@ -95,6 +107,16 @@ class CompiledGraph:
         if problem:
             self._tell(first, problem)
         return tuple(first.all_input_nodes), lambda own: self._in_pytorch(start, own)
+
+    def _note_floats(self, values: Values) -> None:
+        for node, value in values.items():
+            if isinstance(value, float) and _name(node) == "item" and self._falls_back:
+                self._floats.setdefault(node, set()).add(repr(value))
+                if len(self._floats[node]) > _VALUES_OF_A_FLOAT:
+                    self._changing.add(node)
+
+    def _may_be_translated(self, node: Node) -> bool:
+        return _is_tensor_work(node) and self._changing.isdisjoint(node.all_input_nodes)
 
     def _translated(
         self, start: int, nodes: Sequence[Node], values: Values, done: list[Node]
