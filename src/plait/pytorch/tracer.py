@@ -171,7 +171,7 @@ class Tracer(TorchDispatchMode):
         is_fixed = target is None and not is_several and "draw" not in rule.parameters
         known = self._folded(op, given, fakes) if is_fixed and rule.kind != "raw" else None
         if known is not None and _tensors_in(given):
-            values = trace.current().value_of(array_of(known), "a constant")
+            values: Any = trace.current().value_of(array_of(known), "a constant")
         else:  # A rule makes a tensor of zeros, say, without storing it.
             values = self._applied(rule, taken, dtype_of(results[0].dtype))
         pairs = zip(values if is_several else [values], results, strict=True)
