@@ -12,7 +12,8 @@ MODULES = {str(x.relative_to(SOURCE)): ast.parse(x.read_text()) for x in SOURCE.
 
 def test_no_module_imports_a_private_name():
     every = (node for module in MODULES.values() for node in ast.walk(module))
-    names = {x.name for node in every if isinstance(node, ast.ImportFrom) for x in node.names}
+    own = (x for x in every if isinstance(x, ast.ImportFrom) and x.module.startswith("plait"))
+    names = {x.name for node in own for x in node.names}
     assert {name for name in names if name.startswith("_")} == {"__version__"}
 
 

@@ -137,6 +137,19 @@ def test_an_unused_output_gives_no_gradient_and_spoils_none():
     assert_alike(loop, Two)
 
 
+def test_an_output_that_the_model_goes_on_to_use_gets_its_whole_gradient():
+    class Featuring(Net):
+        def forward(self, x):
+            maps = self.conv(x)
+            return maps, self.head(maps.tanh().mean((2, 3)))
+
+    def loop(model, call):
+        maps, logits = call(images())
+        return torch.autograd.grad(logits.square().sum() + maps.sum(), maps)
+
+    assert_alike(loop, Featuring)
+
+
 def test_writes_reach_inputs_and_every_view():
     class Writing(Net):
         def forward(self, x, total):
@@ -147,7 +160,7 @@ def test_writes_reach_inputs_and_every_view():
             y.detach()[0].add_(1)
             y[y > 2] = 0.5
             total += flat.sum(1)
-            return y, flat, x[0], total
+            return y, y.flatten(1), x[0], total
 
     def loop(model, call):
         x, total = images(), torch.zeros(4).double()

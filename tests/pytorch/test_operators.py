@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from plait.core.errors import Unsupported
 from plait.pytorch.stretch import StretchBuilder
-from plait.pytorch.table import RULES, Rule
+from plait.pytorch.table import RULES, AtenRule
 
 # These give random or uninitialised numbers, which `test_compile.py` covers.
 RANDOM = {"rand", "rand_like", "randn", "randn_like", "bernoulli", "normal_functional"}
@@ -135,13 +135,13 @@ def gradients(outputs, inputs):
 
 def compare(info, dtype, most, used, monkeypatch):
     """Notes in `used` the rules of the samples that were compared."""
-    seen, arguments = set(), Rule.arguments
+    seen, arguments = set(), AtenRule.arguments
 
     def noting(rule, op, given):
         seen.add(op.overloadpacket.__name__.removesuffix("_"))
         return arguments(rule, op, given)
 
-    monkeypatch.setattr(Rule, "arguments", noting)
+    monkeypatch.setattr(AtenRule, "arguments", noting)
     differentiates = dtype == torch.float64 and info.supports_autograd
     torch.manual_seed(0)
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiates))

@@ -82,7 +82,7 @@ _add_resizing("_upsample_bilinear2d_aa", "bilinear", antialias=True)
 _add_resizing("_upsample_bicubic2d_aa", "bicubic", antialias=True)
 
 
-class _Patches:
+class _PatchGrid:
     """Where each tap of a window lies in a padded map of `size`."""
 
     def __init__(self, size: Ints, *settings: Ints) -> None:
@@ -101,7 +101,7 @@ class _Patches:
 
 @rule()
 def _im2col(x: Tensor, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
-    patches = _Patches(x.shape[-2:], kernel_size, dilation, padding, stride)
+    patches = _PatchGrid(x.shape[-2:], kernel_size, dilation, padding, stride)
 
     def columns(maps: Tensor) -> Tensor:
         wide = padded(maps, patches.pairs, "constant", 0.0)
@@ -115,7 +115,7 @@ def _im2col(x: Tensor, kernel_size: Ints, dilation: Ints, padding: Ints, stride:
 def _col2im(
     x: Tensor, output_size: Ints, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints
 ) -> Tensor:
-    patches = _Patches(output_size, kernel_size, dilation, padding, stride)
+    patches = _PatchGrid(output_size, kernel_size, dilation, padding, stride)
 
     def summed(columns: Tensor) -> Tensor:
         taps = len(patches.taps)

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from plait import ops
@@ -35,7 +36,7 @@ from plait.runtime.paused import Pause, PausedProgram
 
 _WHO = "torch.compile(backend='plait')"
 # A result of the pause that is always needed, so that the pause stays even if no gradient uses it.
-_TOKEN = Type((), INT64)
+_TOKEN, _SCRAP = Type((), INT64), np.zeros((), INT64)
 
 
 class Result(NamedTuple):
@@ -58,7 +59,7 @@ def _settings(usual: settings.Settings, threads: int) -> settings.Settings:
     return dataclasses.replace(usual, threads=threads, openmp=library if has_openmp else None)
 
 
-class _Pool:
+class _Workspaces:
     """Workspaces that no run is using. Touching new memory at every step would be slow."""
 
     def __init__(self) -> None:
@@ -78,10 +79,10 @@ class _Pool:
 
 
 # All graphs share one pool, which goes with the last of them.
-_pools = weakref.WeakValueDictionary[None, _Pool]()
+_pools = weakref.WeakValueDictionary[None, _Workspaces]()
 
 
-class _Backward(NamedTuple):
+class _Differentiated(NamedTuple):
     """A program for gradients that start at some of the results, and reach the inputs `reached`."""
 
     program: PausedProgram
@@ -105,7 +106,7 @@ class Passes:
         self._trace, self._nodes, self._specs = trace, tuple(trace.nodes), specs
         self._sources, self.results, self._draws = sources, results, draws
         self._settings = _settings(settings.current(), torch.get_num_threads())
-        self.pool, self._lock = _pools.setdefault(None, _Pool()), threading.Lock()
+        self.pool, self._lock = _pools.setdefault(None, _Workspaces()), threading.Lock()
         affected = {trace.inputs[1 + n] for n in sources}
         for node in self._nodes:
             if not affected.isdisjoint(node.inputs) and not isinstance(node.op, StopGradient):
@@ -114,7 +115,7 @@ class Passes:
             n for n, y in enumerate(results) if y.may_have_gradient and y.value in affected
         )
         self.differentiates = bool(self.with_gradient)
-        self._backwards: dict[tuple[int, ...], _Backward] = {}
+        self._backwards: dict[tuple[int, ...], _Differentiated] = {}
         # The results whose gradients the next backward pass is expected to get.
         self.expected = self.with_gradient
         if self.differentiates:
@@ -131,14 +132,14 @@ class Passes:
         seed = Spec((), self._trace.inputs[0].dtype, ())
         return [seed, *self._specs, *(state.spec for state in self._trace.captured)]
 
-    def backward_from(self, seeded: tuple[int, ...]) -> _Backward:
+    def backward_from(self, seeded: tuple[int, ...]) -> _Differentiated:
         with self._lock:
             if seeded not in self._backwards:
                 self._backwards[seeded] = self._differentiated(seeded)
         return self._backwards[seeded]
 
     @contained
-    def _differentiated(self, seeded: tuple[int, ...]) -> _Backward:
+    def _differentiated(self, seeded: tuple[int, ...]) -> _Differentiated:
         trace, results = self._trace, self.results
         trace.nodes = list(self._nodes)
         with tracing(trace):
@@ -155,28 +156,27 @@ class Passes:
         strides = [_gradient_strides(self._specs[n]) for n, _ in pairs]
         graph = trace.graph([*(grad for _, grad in pairs), token])
         program = PausedProgram(graph, self._inputs(), [*strides, ()], self._settings)
-        return _Backward(program, [n for n, _ in pairs], strides, list(trace.captured))
+        return _Differentiated(program, [n for n, _ in pairs], strides, list(trace.captured))
 
     def run(self, tensors: Sequence[Any]) -> Sequence[Any]:
         results: Sequence[Any] = _Function.apply(self, *tensors)
         return results
 
-    def seed(self) -> Any:
+    def seed(self) -> Array:
         """From PyTorch's generator, so `torch.manual_seed` fixes it."""
-        return torch.randint(2**63 - 1, (), device="cpu") if self._draws else _NO_SEED
+        return np.array(
+            int(torch.randint(2**63 - 1, (), device="cpu")) if self._draws else 0, INT64
+        )
 
     def forward_alone(self, tensors: Sequence[Any]) -> list[Any]:
         seed, results = self.seed(), [y.empty() for y in self.results]
-        places = [*_addresses([seed, *tensors]), *(x.host_address() for x in self._constants)]
+        places = [address(seed), *_addresses(tensors), *(x.host_address() for x in self._constants)]
         room = self.pool.take(self._forward.workspace_bytes)
         try:
             self._forward.run(address(room), [*places, *(y.data_ptr() for y in results)])
         finally:
             self.pool.give(room)
         return results
-
-
-_NO_SEED, _SCRAP = torch.zeros(2, dtype=torch.int64, device="cpu")
 
 
 def _inverse(order: Order) -> Order:
@@ -196,7 +196,7 @@ def _addresses(tensors: Sequence[Any]) -> list[int]:
     return found
 
 
-class _Run:
+class _PausedRun:
     """One forward pass, and what its backward pass needs."""
 
     def __init__(self, passes: Passes, tensors: Sequence[Any]) -> None:
@@ -230,9 +230,11 @@ class _Run:
     def _places(self) -> list[int]:
         constants = (state.host_address() for state in self._backward.constants)
         return [
-            *_addresses([self._seed, *self._tensors]),
+            address(self._seed),
+            *_addresses(self._tensors),
             *constants,
-            *(x.data_ptr() for x in (*self._gradients, _SCRAP)),
+            *(x.data_ptr() for x in self._gradients),
+            address(_SCRAP),
         ]
 
     def backward(self, grads: Sequence[Any]) -> list[Any]:
@@ -250,7 +252,9 @@ class _Run:
         given = [_laid_out(grads[n], passes.results[n]) for n in seeded]
         assert self._room is not None
         try:
-            self._backward.program.finish(self._room, self._places(), _addresses([*given, _SCRAP]))
+            self._backward.program.finish(
+                self._room, self._places(), [*_addresses(given), address(_SCRAP)]
+            )
         finally:
             self._release()
         for n, gradient in zip(self._backward.reached, self._gradients, strict=True):
@@ -297,7 +301,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Passes, *tensors: Any) -> tuple[Any, ...]:
         if passes.differentiates:
-            ctx.run = _Run(passes, tensors)
+            ctx.run = _PausedRun(passes, tensors)
             results = ctx.run.forward(passes.expected)
         else:
             results = passes.forward_alone(tensors)

@@ -20,7 +20,7 @@ from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.interrupts import contained
 from plait.core.lru import Lru
 from plait.core.notices import notify
-from plait.pytorch.stretch import Stretch, StretchBuilder, describe
+from plait.pytorch.stretch import StretchBuilder, TranslatedStretch, describe
 from plait.pytorch.tracer import MissingOperatorError
 
 _WHO = "torch.compile"
@@ -28,6 +28,7 @@ _SHAPES_KEPT = 32
 # A piece holds Python's floats as constants. One with more values than this is on a schedule.
 _VALUES_OF_A_FLOAT = 3
 _NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
+_HIGHER = {"autograd_function_apply": "an autograd.Function"}
 _told = set[str]()
 
 Values = dict[Node, Any]
@@ -50,9 +51,7 @@ class CompiledGraph:
             for place, node in enumerate([*self._nodes, self._output])
             for source in node.all_input_nodes
         }
-        # A hook must get the gradients of all the uses of its tensor, so those end their pieces.
-        hooked = (node.args[0] for node in self._nodes if _name(node) == "register_hook")
-        self._ends = {end for node in hooked for end in (node, *node.users)}
+        self._ends = _ends(self._nodes, self._output)
         # The values for which pieces were made of each float, and those that had too many.
         self._floats: dict[Node, set[str]] = {}
         self._changing = set[Node]()
@@ -130,7 +129,7 @@ class CompiledGraph:
                 builder.check(own[node])
                 done.append(node)
             gives = [node for node in nodes if self._last_use.get(node, 0) >= stop]
-            stretch: Stretch = builder.finished([own[node] for node in gives])
+            stretch: TranslatedStretch = builder.finished([own[node] for node in gives])
         reads = tuple(node for node in own if node in values)
 
         def piece(values: Values) -> int:
@@ -159,6 +158,20 @@ class CompiledGraph:
             notify(f"{_WHO}: Plait cannot run {what}, so PyTorch runs that")
 
 
+def _ends(nodes: Sequence[Node], output: Node) -> set[Node]:
+    """The nodes after which a piece must end, since autograd has to see their results' uses.
+
+    Those are tensors with a hook, and outputs that the graph goes on to use: the caller may ask for
+    such an output's gradient.
+    """
+    hooked = (node.args[0] for node in nodes if _name(node) == "register_hook")
+    found = {end for node in hooked for end in (node, *node.users)}
+    for node in output.all_input_nodes:
+        if len(node.users) > 1 and getattr(node.meta.get("example_value"), "requires_grad", False):
+            found.add(node)
+    return found
+
+
 def _name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
@@ -181,9 +194,6 @@ def _called(module: Any, node: Node, values: Values, *, is_translated: bool) -> 
         return args[0](*args[1:])  # Plait plans what it keeps by itself.
     function = module.get_submodule(node.target) if node.op == "call_module" else node.target
     return function(*args, **kwargs)
-
-
-_HIGHER = {"autograd_function_apply": "an autograd.Function"}
 
 
 def _tensors(values: Sequence[Any]) -> list[Any]:

@@ -82,7 +82,7 @@ class StretchBuilder:
         if id(result) in self._given and result.contents is not self._given[id(result)]:
             raise Unsupported("it changes an input's shape or strides, or detaches it, in place")
 
-    def finished(self, results: Sequence[Any]) -> Stretch:
+    def finished(self, results: Sequence[Any]) -> TranslatedStretch:
         leaves, structure = pytree.tree_flatten(list(results))
         written = [n for n, own in enumerate(self._roots) if own.writes]
         made = [self._roots[n] for n in written]
@@ -118,7 +118,7 @@ class StretchBuilder:
         specs = list(map(spec_of, self._tensors))
         passes = Passes(self._trace, specs, sources, outputs, draws=bool(self._draws))
         ranges = [_bytes(spec) for spec in specs]
-        return Stretch(passes, written, ranges, makers, structure)
+        return TranslatedStretch(passes, written, ranges, makers, structure)
 
 
 def _constant(value: Any) -> Callable[[list[Any]], Any]:
@@ -130,7 +130,7 @@ def _bytes(spec: Spec) -> int:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TranslatedStretch:
     """The new contents of the `written` inputs come first among the results of `passes`."""
 
     passes: Passes

@@ -1,7 +1,7 @@
 """Passing Plait's free sizes through PyTorch, as its symbolic numbers.
 
 A `torch.SymInt` hands all its arithmetic to a node. PyTorch's own nodes reason with SymPy, which
-takes many seconds for a deep network. These only compute on `Size`s.
+takes many seconds for a deep network. These only compute on `FreeSize`s.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from plait.stored.sizes import Size, larger, plain, smaller
+from plait.stored.sizes import FreeSize, larger, plain, smaller
 
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -48,14 +48,14 @@ _GUARDS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class _Node:
-    """`number` is a `Size`, or a plain number."""
+class _SizeNode:
+    """`number` is a `FreeSize`, or a plain number."""
 
     shape_env = None
 
     def __init__(self, number: Any) -> None:
         self.number, self.hint = number, plain(number)
-        self.constant = None if isinstance(number, Size) else number
+        self.constant = None if isinstance(number, FreeSize) else number
 
     def __getattr__(self, name: str) -> Any:
         if name in _GUARDS:
@@ -63,11 +63,11 @@ class _Node:
         if name in _ARITHMETIC:
             return functools.partial(self._combined, _ARITHMETIC[name])
         if name.startswith("wrap_"):
-            return _Node
+            return _SizeNode
         raise AttributeError(f"a free size has no {name}")
 
-    def _combined(self, function: Callable[..., Any], *others: Any) -> _Node:
-        return _Node(function(self.number, *(getattr(x, "number", x) for x in others)))
+    def _combined(self, function: Callable[..., Any], *others: Any) -> _SizeNode:
+        return _SizeNode(function(self.number, *(getattr(x, "number", x) for x in others)))
 
     def is_int(self) -> bool:
         return type(self.hint) is int
@@ -103,9 +103,9 @@ class _Node:
 
 
 def as_symint(size: Any) -> Any:
-    return torch.SymInt(_Node(size)) if isinstance(size, Size) else size
+    return torch.SymInt(_SizeNode(size)) if isinstance(size, FreeSize) else size
 
 
 def as_size(number: Any) -> Any:
-    """The `Size` behind a symbolic number. Anything else stays as it is."""
+    """The `FreeSize` behind a symbolic number. Anything else stays as it is."""
     return number.node.number if isinstance(number, _SYMBOLIC) else number

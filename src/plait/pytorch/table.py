@@ -3,7 +3,7 @@
 A rule's parameters are named as in the operator's schema, except that the first tensor is `x`.
 One rule serves all overloads. An option that it does not name must have its default.
 
-A size may be a `Size`. A rule must record the same for that as for the plain number.
+A size may be a `FreeSize`. A rule must record the same for that as for the plain number.
 """
 
 import inspect
@@ -37,7 +37,7 @@ _HARMLESS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_bl
 _HARMLESS |= {"cudnn_enable", "cudnn_enabled", "implicit"}
 
 
-class Rule(NamedTuple):
+class AtenRule(NamedTuple):
     function: Callable[..., Any]
     kind: Kind
     parameters: Collection[str]
@@ -67,7 +67,7 @@ def _is_same(value: Any, default: Any) -> bool:
 
 
 # By the operator's name, without its overload.
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 
 
 def rule(*names: str, kind: Kind = "plain") -> Callable[[F], F]:
@@ -78,7 +78,7 @@ def rule(*names: str, kind: Kind = "plain") -> Callable[[F], F]:
         takes_the_rest = any(own.kind == own.VAR_KEYWORD for own in parameters.values())
         named = (own for own in parameters.values() if own.kind != own.VAR_KEYWORD)
         required = {own.name for own in named if own.default is own.empty}
-        entry = Rule(function, kind, set(parameters), required, takes_the_rest)
+        entry = AtenRule(function, kind, set(parameters), required, takes_the_rest)
         RULES.update(dict.fromkeys(names or [function.__name__.strip("_")], entry))
         return function
 

@@ -25,7 +25,7 @@ from plait.pytorch import layers, lookups, making, maps, pointwise, reductions  
 from plait.pytorch.making import Draw
 from plait.pytorch.stand_ins import ANSWERS, NEEDS_VALUES, Contents, StandIn
 from plait.pytorch.symints import as_size
-from plait.pytorch.table import RULES, Rule, as_type, is_tensor
+from plait.pytorch.table import RULES, AtenRule, as_type, is_tensor
 from plait.pytorch.tensors import array_of, check_plain, dtype_of
 from plait.pytorch.views import Detached, Lenses, shown
 from plait.stored.sizes import plain
@@ -159,7 +159,7 @@ class Tracer(TorchDispatchMode):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
         raise MissingOperatorError(str(op.overloadpacket))
 
-    def _computed(self, op: Any, rule: Rule, given: dict[str, Any], target: Any) -> Any:
+    def _computed(self, op: Any, rule: AtenRule, given: dict[str, Any], target: Any) -> Any:
         """`target` is the tensor that the operator writes to, if any."""
         taken, before = rule.arguments(op, given), self._fake_of(target)
         shape = None if target is None else before.shape
@@ -198,7 +198,7 @@ class Tracer(TorchDispatchMode):
         with torch._C._ForceDispatchKeyGuard(*self._usual_keys):
             return op(**real)
 
-    def _applied(self, rule: Rule, taken: dict[str, Any], dtype: DType) -> Any:
+    def _applied(self, rule: AtenRule, taken: dict[str, Any], dtype: DType) -> Any:
         read = taken if rule.kind == "raw" else each(self.read, taken)
         if rule.kind in ("promoting", "comparing"):
             common = widened(dtype)
@@ -208,7 +208,7 @@ class Tracer(TorchDispatchMode):
         supplied = {"dtype": dtype, "draw": self._draw, "tracer": self}
         return rule.function(**read | {n: x for n, x in supplied.items() if n in rule.parameters})
 
-    def _view(self, op: Any, rule: Rule, given: dict[str, Any], *, in_place: bool) -> Any:
+    def _view(self, op: Any, rule: AtenRule, given: dict[str, Any], *, in_place: bool) -> Any:
         taken, tensor = rule.arguments(op, given), next(iter(given.values()))
         parent = self.contents(tensor)
         source = parent.read()

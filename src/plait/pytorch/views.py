@@ -90,7 +90,7 @@ class _Expanded(ViewLens):
 
 
 @dataclass
-class _Windows(ViewLens):
+class _Unfolded(ViewLens):
     axis: int
     size: int
     step: int
@@ -218,7 +218,7 @@ def _split(x: Tensor, dim: int, split_size: Any = None, split_sizes: Any = None)
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Lenses:
     if not x.shape:
         return _Reshaped([1]), _Sliced(0, 0, size)
-    return (_Windows(axis_of(dimension, x), size, step),)
+    return (_Unfolded(axis_of(dimension, x), size, step),)
 
 
 @rule(kind="viewing")

@@ -38,7 +38,7 @@ class Step(NamedTuple):
 Routine = Sequence[Step]
 
 
-class Part(NamedTuple):
+class StoredPart(NamedTuple):
     """An entry of the state dict, or a stream of random numbers. A tied one has several names."""
 
     kind: str
@@ -54,7 +54,7 @@ class StoredGraph:
     """
 
     inputs: Sequence[Type]
-    parts: Sequence[Part]
+    parts: Sequence[StoredPart]
     training: Sequence[Routine] = field(repr=False)
     inference: Sequence[Routine] = field(repr=False)
     constants: Sequence[Array] = field(repr=False)
@@ -92,12 +92,12 @@ def parsed(about: Mapping[str, Any], constants: Sequence[Array]) -> StoredGraph:
     return StoredGraph(inputs, parts, training, inference, constants)
 
 
-def _part(entry: Any) -> Part:
+def _part(entry: Any) -> StoredPart:
     kind, names, order = entry
     options.choice("the graph", "a part", kind, (PARAMETER, FROZEN, BUFFER, COUNTER, RANDOM))
     if not names or not isinstance(names, list) or not all(isinstance(x, str) for x in names):
         raise ValueError("a part of the graph has no names")
-    return Part(kind, names, None if order is None else tuple(order))
+    return StoredPart(kind, names, None if order is None else tuple(order))
 
 
 def _step(entry: Any) -> Step:

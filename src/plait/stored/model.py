@@ -17,7 +17,7 @@ from plait.nn.noise import Random
 from plait.nn.parts import Counter
 from plait.ops.checks import Tensor
 from plait.stored import format
-from plait.stored.format import Part, StoredGraph
+from plait.stored.format import StoredGraph, StoredPart
 from plait.stored.replay import OtherSizeError, Player
 
 
@@ -60,7 +60,7 @@ def _listed(tensors: Any) -> str:
     return " and ".join(f"{x.dtype} {x.shape}" for x in tensors)
 
 
-def _made(part: Part, state: Mapping[str, Array]) -> Any:
+def _made(part: StoredPart, state: Mapping[str, Array]) -> Any:
     if part.kind == format.RANDOM:
         return Random()
     if part.kind == format.COUNTER:

@@ -18,23 +18,23 @@ from plait.graph.trace import Trace
 from plait.graph.vocabulary import WORDS
 from plait.stored import format
 from plait.stored.format import Step
-from plait.stored.sizes import Size, plain
+from plait.stored.sizes import FreeSize, plain
 
 
 class PythonCodeError(Unsupported):
     """A part of the model does something that the vocabulary cannot say."""
 
 
-class _Result(Value):
-    """What the model's code gets in place of `value`. With free sizes, its shape has `Size`s."""
+class _Traced(Value):
+    """What the model gets in place of `value`. Its shape may hold `FreeSize`s."""
 
     __slots__ = ("reference", "value")
 
-    def __init__(self, value: Value, reference: dict[str, Any], recorder: Recorder) -> None:
+    def __init__(self, value: Value, reference: dict[str, Any], recorder: GraphRecorder) -> None:
         super().__init__(value.shape, value.dtype, recorder)
         self.value, self.reference = value, reference
         if recorder.has_free_sizes:
-            sizes = (Size(n, recorder, "size", (self, a)) for a, n in enumerate(value.shape))
+            sizes = (FreeSize(n, recorder, "size", (self, a)) for a, n in enumerate(value.shape))
             self.shape = tuple(sizes)  # type: ignore[arg-type]
 
 
@@ -56,7 +56,7 @@ def contents(array: Array) -> object:
     return array.shape, array.dtype, array.tobytes()
 
 
-class Recorder(Trace):
+class GraphRecorder(Trace):
     """`names` has the name of each of the model's states and random layers, by its id.
 
     Each word is also traced, which checks its arguments and gives its results' shapes.
@@ -68,20 +68,20 @@ class Recorder(Trace):
         self.listener, self.has_free_sizes = self._call, free_sizes
         self._names, self._constants = names, constants
         self._places: dict[str, int] = {}  # Of steps that need no repeating.
-        self._written: dict[int, tuple[Size, Any]] = {}
+        self._written: dict[int, tuple[FreeSize, Any]] = {}
 
     def input(self, kind: Type) -> Value:
         place = self._write(format.INPUT, [len(self.inputs)])
-        result = _Result(super().input(kind), {"step": place}, self)
+        result = _Traced(super().input(kind), {"step": place}, self)
         for axis, n in enumerate(() if self.has_free_sizes else kind.shape):
-            self.require(Size(n, self, "size", (result, axis)))
+            self.require(FreeSize(n, self, "size", (result, axis)))
         return result
 
     def finish(self, returned: Any) -> list[Step]:
         self._write(format.RETURN, [returned])
         return self.steps
 
-    def require(self, size: Size) -> None:
+    def require(self, size: FreeSize) -> None:
         self._write_once(format.REQUIRE, [size, size.value])
 
     # Outside a word, each of these is a step. Inside one, it is just a part of that word.
@@ -101,7 +101,7 @@ class Recorder(Trace):
             return super().value_of(source, who)
         place = self._write(format.READ, [source])
         with self.setting(listener=None):
-            return _Result(self.value_of(source, who), {"step": place}, self)
+            return _Traced(self.value_of(source, who), {"step": place}, self)
 
     def assign(self, state: State, value: Value) -> None:
         if self.listener:
@@ -133,10 +133,10 @@ class Recorder(Trace):
         def wrapped(result: Any) -> Any:
             reference = {"step": place} | ({"result": n} if (n := next(count)) else {})
             if type(result) is int:  # A seed, which differs from run to run.
-                size = Size(result, self, name, ())
+                size = FreeSize(result, self, name, ())
                 self._written[id(size)] = size, reference
                 return size
-            return _Result(result, reference, self) if isinstance(result, Value) else result
+            return _Traced(result, reference, self) if isinstance(result, Value) else result
 
         return _mapped(wrapped, returned)
 
@@ -155,7 +155,7 @@ class Recorder(Trace):
 
     def _entry(self, x: Any) -> Any:
         """An argument, as JSON holds it."""
-        if isinstance(x, Size) and x.keeper is self:
+        if isinstance(x, FreeSize) and x.keeper is self:
             if id(x) not in self._written:
                 self._written[id(x)] = x, {"step": self._write_once(x.name, x.operands)}
             return self._written[id(x)][1]
@@ -166,7 +166,7 @@ class Recorder(Trace):
                 return literal
             case float() as number:
                 return format.as_literal(number)
-            case _Result() if x.trace is self:
+            case _Traced() if x.trace is self:
                 return x.reference
             case tuple():
                 return list(map(self._entry, x))
@@ -195,7 +195,7 @@ def _unwrapped(arguments: Any) -> Any:
     def one(x: Any) -> Any:
         if isinstance(x, slice):
             return slice(*map(plain, (x.start, x.stop, x.step)))
-        return x.value if isinstance(x, _Result | Size) else x
+        return x.value if isinstance(x, _Traced | FreeSize) else x
 
     return _mapped(one, arguments)
 

@@ -1,6 +1,6 @@
 """From a model to its stored graph. Each routine is checked against the model's own trace.
 
-The model first gets `Size`s in its shapes. If its code acts differently on those, it gets plain
+The model first gets `FreeSize`s in its shapes. If its code acts differently on those, it gets plain
 numbers, and then only the batch is free. Where the code fixes the batch size, as `len(x)` does, it
 is recorded at two sizes, and each number that differs becomes a line through its two values.
 """
@@ -23,9 +23,9 @@ from plait.nn import Module, Parameter, passes
 from plait.nn.noise import Random
 from plait.nn.parts import Counter, HasParts, walk
 from plait.stored import format
-from plait.stored.format import Part, Routine, Step, StoredGraph
+from plait.stored.format import Routine, Step, StoredGraph, StoredPart
 from plait.stored.model import GraphModel
-from plait.stored.recorder import Constants, PythonCodeError, Recorder, contents
+from plait.stored.recorder import Constants, GraphRecorder, PythonCodeError, contents
 from plait.stored.replay import Player
 
 # Each of these batch sizes gets a routine, unless one covers it already.
@@ -51,7 +51,7 @@ def recorded(model: Module, inputs: Sequence[Type]) -> StoredGraph:
         modes = [_Mode(model, inputs, on, named, constants).routines() for on in (True, False)]
     if sum(len(routine) for mode in modes for routine in mode) > format.MAX_STEPS:
         raise PythonCodeError(f"its graph has over {format.MAX_STEPS:,} steps")
-    parts = [Part(_kind(part), names, _order(part)) for part, names in found.values()]
+    parts = [StoredPart(_kind(part), names, _order(part)) for part, names in found.values()]
     return StoredGraph(inputs, parts, modes[0], modes[1], constants.arrays)
 
 
@@ -126,14 +126,14 @@ class _Mode:
                 return routine
         except PythonCodeError:
             raise
-        except Exception:  # The model's code may raise anything when it gets a Size.
+        except Exception:  # The model's code may raise anything when it gets a FreeSize.
             pass
         if not self._agrees(routine := self._recorded(batch, free_sizes=False), batch):
             raise PythonCodeError("its forward does not do the same at every call")
         return routine
 
     def _recorded(self, batch: int, *, free_sizes: bool) -> Routine:
-        recorder = Recorder(self._names, self._constants, free_sizes)
+        recorder = GraphRecorder(self._names, self._constants, free_sizes)
         with tracing(recorder), _restoring(self._model):
             return recorder.finish(
                 self._forward(list(map(recorder.input, self._with_batch(batch))))

@@ -12,7 +12,7 @@ from plait.graph.state import State
 from plait.graph.vocabulary import WORDS
 from plait.stored import format
 from plait.stored.format import Routine, Step
-from plait.stored.sizes import ARITHMETIC, Size, plain
+from plait.stored.sizes import ARITHMETIC, FreeSize, plain
 
 _LARGEST_NUMBER, _LONGEST_RANGE = 2**128, 2**20
 
@@ -126,7 +126,7 @@ def _done(op: str, given: Any, options: Mapping[str, Any], inputs: Sequence[Valu
 
 
 def _number(x: Any) -> Any:
-    if not isinstance(x, Size | int | float) or abs(plain(x)) > _LARGEST_NUMBER:
+    if not isinstance(x, FreeSize | int | float) or abs(plain(x)) > _LARGEST_NUMBER:
         raise InvalidArgument("a size is no number, or is over 2**128")
     return x
 

@@ -23,7 +23,7 @@ def _size(x: Any, axis: int) -> Any:
     return x.shape[axis]
 
 
-# What a stored graph may do with such numbers. Each also works on a `Size`.
+# What a stored graph may do with such numbers. Each also works on a `FreeSize`.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "size": _size,
     "+": operator.add,
@@ -47,21 +47,21 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 class Keeper(Protocol):
-    def require(self, size: Size) -> None:
+    def require(self, size: FreeSize) -> None:
         """Notes that the graph holds only where `size` has its present value."""
 
 
 def _does(name: str, *, swapped: bool = False) -> Callable[..., Any]:
-    def method(self: Size, *others: Any) -> Any:
-        if not all(isinstance(x, Size | int | float | np.number) for x in others):
+    def method(self: FreeSize, *others: Any) -> Any:
+        if not all(isinstance(x, FreeSize | int | float | np.number) for x in others):
             return NotImplemented
         operands = (*others, self) if swapped else (self, *others)
-        return Size(ARITHMETIC[name](*map(plain, operands)), self.keeper, name, operands)
+        return FreeSize(ARITHMETIC[name](*map(plain, operands)), self.keeper, name, operands)
 
     return method
 
 
-class Size:
+class FreeSize:
     """Stands in for a number in a shape while a model is recorded. It is `name(*operands)`.
 
     Arithmetic and comparisons give further sizes. Any other use, such as `if` or `range`, takes the
@@ -128,7 +128,7 @@ class Size:
 
 def plain(number: Any) -> Any:
     """A size's present value, without making that a condition."""
-    value = number.value if isinstance(number, Size) else number
+    value = number.value if isinstance(number, FreeSize) else number
     return value.item() if isinstance(value, np.generic) else value
 
 
