@@ -154,14 +154,15 @@ def errors(found, exact):
     Some gradients, such as that of a bias before a batch norm, are 0 but for rounding. So no
     gradient's scale counts as less than a thousandth of the largest one's.
     """
-    scales = {name: float(y.abs().max()) if y.numel() else 0.0 for name, y in exact.items()}
+    scales = {name: _largest(y.double().nan_to_num(0, 0, 0)) for name, y in exact.items()}
     least = 1e-3 * max(scale for name, scale in scales.items() if name.startswith("gradient"))
     scales |= {n: max(scale, least) for n, scale in scales.items() if n.startswith("gradient")}
-    return {
-        name: float((found[name].double() - y.double()).abs().max()) / (scales[name] or 1)
-        for name, y in exact.items()
-        if y.numel()
-    }
+    gaps = ((n, (found[n].double() - y.double())[found[n] != y]) for n, y in exact.items())
+    return {name: _largest(gap) / (scales[name] or 1) for name, gap in gaps}
+
+
+def _largest(x):
+    return float(x.abs().max()) if x.numel() else 0.0
 
 
 def worst(found, exact):

@@ -25,7 +25,7 @@ class PythonCodeError(Unsupported):
     """A part of the model does something that the vocabulary cannot say."""
 
 
-class _Traced(Value):
+class _Heard(Value):
     """What the model gets in place of `value`. Its shape may hold `FreeSize`s."""
 
     __slots__ = ("reference", "value")
@@ -72,7 +72,7 @@ class GraphRecorder(Trace):
 
     def input(self, kind: Type) -> Value:
         place = self._write(format.INPUT, [len(self.inputs)])
-        result = _Traced(super().input(kind), {"step": place}, self)
+        result = _Heard(super().input(kind), {"step": place}, self)
         for axis, n in enumerate(() if self.has_free_sizes else kind.shape):
             self.require(FreeSize(n, self, "size", (result, axis)))
         return result
@@ -101,7 +101,7 @@ class GraphRecorder(Trace):
             return super().value_of(source, who)
         place = self._write(format.READ, [source])
         with self.setting(listener=None):
-            return _Traced(self.value_of(source, who), {"step": place}, self)
+            return _Heard(self.value_of(source, who), {"step": place}, self)
 
     def assign(self, state: State, value: Value) -> None:
         if self.listener:
@@ -136,7 +136,7 @@ class GraphRecorder(Trace):
                 size = FreeSize(result, self, name, ())
                 self._written[id(size)] = size, reference
                 return size
-            return _Traced(result, reference, self) if isinstance(result, Value) else result
+            return _Heard(result, reference, self) if isinstance(result, Value) else result
 
         return _mapped(wrapped, returned)
 
@@ -166,7 +166,7 @@ class GraphRecorder(Trace):
                 return literal
             case float() as number:
                 return format.as_literal(number)
-            case _Traced() if x.trace is self:
+            case _Heard() if x.trace is self:
                 return x.reference
             case tuple():
                 return list(map(self._entry, x))
@@ -195,7 +195,7 @@ def _unwrapped(arguments: Any) -> Any:
     def one(x: Any) -> Any:
         if isinstance(x, slice):
             return slice(*map(plain, (x.start, x.stop, x.step)))
-        return x.value if isinstance(x, _Traced | FreeSize) else x
+        return x.value if isinstance(x, _Heard | FreeSize) else x
 
     return _mapped(one, arguments)
 
