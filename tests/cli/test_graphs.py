@@ -128,7 +128,9 @@ def test_a_timm_name_trains_and_resumes_without_pytorch(name, pets, tmp_path, mo
         inside("train", pets, "--model", name, "--out", tmp_path / "other")
 
 
-def test_a_misspelt_name_gets_timms_nearest(pets, tmp_path):
+def test_a_misspelt_name_gets_timms_nearest_and_a_name_of_weights_is_no_model(pets, tmp_path):
+    with pytest.raises(plait.InvalidArgument, match=r"pass --weights timm/resnet50\.a1_in1k"):
+        inside("train", pets, "--model", "resnet50.a1_in1k", "--out", tmp_path)
     with pytest.raises(plait.InvalidArgument, match="or one of timm's, such as efficientnet_b"):
         inside("train", pets, "--model", "eficientnet_b0", "--out", tmp_path)
 

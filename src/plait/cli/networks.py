@@ -15,12 +15,13 @@ from plait.core.files import as_path
 from plait.core.layout import round_up
 from plait.core.notices import muted, notify
 from plait.data import Dataset
-from plait.graph.nodes import Type
+from plait.graph.nodes import Type, Value
 from plait.graph.trace import tracing
 from plait.models.registry import fitting_size
 from plait.pytorch import libraries_for, timm_defaults
 from plait.train.storage.onnx_start import OnnxStart
 from plait.train.tasks import TASKS, usual_task
+from plait.train.tasks.base import Task
 
 # Most of timm's networks halve their maps five times.
 _TIMMS_STEP = 32
@@ -36,6 +37,11 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
         flags.channels = flags.channels or start.channels
     elif name and name not in models.names():
         timms = timm_defaults("train", name)
+        if "." in name:
+            raise InvalidArgument(
+                f"train: {name} names weights, and --model would start from random ones; pass "
+                f"--weights timm/{name}, or --model {timms['architecture']}"
+            )
     data = loaded_for("train", path, given.size or (start and start.size), flags, trained or start)
     if len(data.classes) < 2:
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
@@ -51,31 +57,29 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
     elif start:
         made = start.model(data.classes, (channels, height, width))
     elif timms:
-        arguments = {"num_classes": count, "in_chans": channels}
-        made = libraries_for("timm").timm_model(
-            f"{name} at {height}x{width}", name, arguments, size
+        source, arguments = (
+            f"{name} at {height}x{width}",
+            {"num_classes": count, "in_chans": channels},
         )
+        made = libraries_for("timm").timm_model(source, name, arguments, size)
     else:
         made = models.create(chosen.model, classes=count, channels=channels, size=size)
     with tracing() as trace:
         output = made(trace.input(Type((2, channels, height, width), FLOAT32)))
-    shape = getattr(output, "shape", None)
-    if shape is None or task.gives_maps != (len(shape) > 2):
-        gives = (
-            "several outputs"
-            if shape is None
-            else "maps"
-            if len(shape) > 2
-            else "one label for each image"
-        )
-        raise InvalidArgument(
-            f"train: the data has {task.targets}, and {chosen.model} gives {gives}"
-        )
-    if shape[1:2] != (count,):
-        raise InvalidArgument(
-            f"train: the data has {count} classes, and {chosen.model} gives {shape}"
-        )
+    _check_output(chosen.model, output, task, count)
     return made, data, choices.suited(chosen, {node.op.name for node in trace.nodes})
+
+
+def _check_output(name: str, output: object, task: type[Task], classes: int) -> None:
+    if not isinstance(output, Value):
+        raise InvalidArgument(f"train: {name} gives several outputs; train it in Python")
+    if task.gives_maps != (output.ndim > 2):
+        gives = "one label for each image" if task.gives_maps else "maps"
+        raise InvalidArgument(f"train: the data has {task.targets}, and {name} gives {gives}")
+    if output.shape[1:2] != (classes,):
+        raise InvalidArgument(
+            f"train: the data has {classes} classes, and {name} gives {output.shape}"
+        )
 
 
 def _resized_for(

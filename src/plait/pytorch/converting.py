@@ -111,20 +111,15 @@ class _Live(nn.Module):
             if own.contents.root.writes:
                 if isinstance(state, nn.Parameter):
                     raise Unsupported("the model's forward writes to a parameter")
-                trace.current().assign(
-                    state, trace.current().value_of(own.contents.root.read(), _WHO)
-                )
+                now = trace.current()
+                now.assign(state, now.value_of(own.contents.root.read(), _WHO))
         return results
 
     def _copy(self, tracer: Tracer) -> tuple[Any, dict[State, StandIn]]:
         """What `forward` caches on the copy cannot reach the user's model, or another trace."""
         memo, held = dict[int, Any](), dict[State, StandIn]()
         for module in self._model.modules():
-            for tensor in (
-                *module._parameters.values(),
-                *module._buffers.values(),
-                *vars(module).values(),
-            ):
+            for tensor in (vars(module) | module._parameters | module._buffers).values():
                 if isinstance(tensor, torch.Tensor) and id(tensor) not in memo:
                     if (state := self._states.get(id(tensor))) is None:
                         memo[id(tensor)] = tensor.cpu() if tensor.is_leaf else tensor.detach().cpu()
@@ -189,11 +184,9 @@ def _like(x: Tensor) -> Any:
 
 def _main_output(returned: Any) -> Any:
     """The logits, where a model gives them by that name."""
-    return (
-        returned["logits"]
-        if isinstance(returned, Mapping) and "logits" in returned
-        else getattr(returned, "logits", returned)
-    )
+    if isinstance(returned, Mapping):
+        return returned.get("logits", returned)
+    return getattr(returned, "logits", returned)
 
 
 def _read(tracer: Tracer, returned: Any) -> Any:

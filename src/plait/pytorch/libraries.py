@@ -1,6 +1,7 @@
 """The image classifiers of timm and transformers. Only the installed libraries' own code runs."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,14 +22,7 @@ from plait.pytorch.converting import as_tensors, converted
 Size = tuple[int, int]
 # These would have a library read other files, or fetch code.
 _NOT_FOR_TIMM = "pretrained", "checkpoint_path", "cache_dir"
-_NOT_FOR_TRANSFORMERS = (
-    "_",
-    "attn_impl",
-    "experts_impl",
-    "auto_map",
-    "quantization",
-    "transformers_",
-)
+_NOT_FOR_TRANSFORMERS = "_", "attn_impl", "experts_impl", "auto_map", "quantiz", "transformers_"
 
 
 @contextlib.contextmanager
@@ -69,25 +63,22 @@ def timm_model(
         raise DataError(f"{source}: timm {timm.__version__} has no model {architecture!r}")
     given = {name: x for name, x in arguments.items() if not name.startswith(_NOT_FOR_TIMM)}
     given |= {"img_size": size} if usual["fixed_input_size"] or "img_size" in given else {}
+    example = torch.zeros(2, given.get("in_chans", usual["input_size"][0]), *size)
     with _making(source):
-        model = timm.create_model(
-            architecture, **given | ({"num_classes": classes} if classes else {})
-        )
+        renewed = {"num_classes": classes} if classes else {}
+        model = timm.create_model(architecture, **given | renewed)
         if weights is not None:
             # timm's own loading renames old weights, and resizes tables of positions.
-            state = {"state_dict": as_tensors(weights), "num_classes": given["num_classes"]}
-            state |= {"custom_load": False, "first_conv": (), "label_offset": 0}
-            old = timm.create_model(
-                architecture, pretrained=True, pretrained_cfg_overlay=state, **given
-            )
+            origin = {"state_dict": as_tensors(weights), "num_classes": given["num_classes"]}
+            origin |= {"custom_load": False, "first_conv": (), "label_offset": 0}
+            given |= {"pretrained": True, "pretrained_cfg_overlay": origin}
+            state = timm.create_model(architecture, **given).state_dict()
             heads = tuple(f"{name}." for name in np.atleast_1d(usual.get("classifier", [])))
-            kept = old.state_dict().items()
-            model.load_state_dict(
-                {n: x for n, x in kept if not (classes and n.startswith(heads))}, strict=False
-            )
-        return converted(
-            model, torch.zeros(2, given.get("in_chans", usual["input_size"][0]), *size)
-        )
+            kept = {
+                name: x for name, x in state.items() if not (classes and name.startswith(heads))
+            }
+            model.load_state_dict(kept, strict=False)
+        return converted(model, example)
 
 
 def transformers_model(
@@ -100,36 +91,24 @@ def transformers_model(
     flips_channels: bool,
 ) -> Module:
     """With `classes`, the last layer is new."""
-    library, kind = require("transformers", "transformers"), config["model_type"]
-    given = {name: x for name, x in config.items() if not name.startswith(_NOT_FOR_TRANSFORMERS)}
-    if classes:
-        given = {name: x for name, x in given.items() if name not in ("id2label", "label2id")}
-        weights = {n: x for n, x in weights.items() if "classifier" not in n.partition(".")[0]}
+    library, given = require("transformers", "transformers"), _harmless(config)
     with _making(source), _quietly(library):
-        settings = library.AutoConfig.for_model(**given) if kind in library.CONFIG_MAPPING else None
-        if (
-            choices := library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(settings), None)
-        ) is None:
-            raise DataError(
-                f"{source}: transformers {library.__version__} has no image classifier of the "
-                f"type {kind!r}, and Plait runs no code from a repository"
-            )
-        assert settings is not None
-        settings.num_labels = classes or settings.num_labels
-        choices = choices if isinstance(choices, tuple) else (choices,)
-        named = (own for own in choices if own.__name__ in (settings.architectures or ()))
-        model, found = next(named, choices[0]).from_pretrained(
+        kind, settings = _classifier(source, library, given)
+        if classes:
+            heads = _heads(kind, settings)
+            weights = {name: x for name, x in weights.items() if name not in heads}
+            settings.num_labels = classes
+        model, found = kind.from_pretrained(
             None,
             config=settings,
             state_dict=as_tensors(weights),
             dtype=torch.float32,
             output_loading_info=True,
         )
-        if lost := sorted(
-            n for n in found["missing_keys"] if "classifier" not in n.partition(".")[0]
-        ):
+        missing = sorted(found["missing_keys"])
+        if lost := [name for name in missing if name.startswith(f"{model.base_model_prefix}.")]:
             raise DataError(f"{source}: its weights lack {listed(lost)}")
-        if found["missing_keys"] and not classes:
+        if missing and not classes:
             raise DataError(f"{source}: it has no last layer, so it needs a list of classes")
         takes_any_size = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         extra = {"interpolate_pos_encoding": True} if takes_any_size else {}
@@ -139,6 +118,35 @@ def transformers_model(
 
         model.register_forward_pre_hook(prepare, with_kwargs=True)
         return converted(model, torch.zeros(2, *shape))
+
+
+def _heads(kind: Any, settings: Any) -> set[str]:
+    """The entries of the state dict whose shapes follow the number of classes."""
+    shapes, settings = [], copy.deepcopy(settings)
+    for count in 2, 3:
+        settings.num_labels = count
+        with torch.device("meta"):
+            shapes.append({(name, x.shape) for name, x in kind(settings).state_dict().items()})
+    return {name for name, _ in shapes[0] - shapes[1]}
+
+
+def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = ((n, x) for n, x in config.items() if not n.startswith(_NOT_FOR_TRANSFORMERS))
+    return {name: _harmless(x) if name.endswith("_config") and x else x for name, x in kept}
+
+
+def _classifier(source: object, library: Any, config: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The model's class, and its configuration."""
+    name, known = config["model_type"], library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    if name not in library.CONFIG_MAPPING or library.CONFIG_MAPPING[name] not in known:
+        raise DataError(
+            f"{source}: transformers {library.__version__} has no image classifier of the type "
+            f"{name!r}, and Plait runs no code from a repository"
+        )
+    settings = library.AutoConfig.for_model(**config)
+    kinds = own if isinstance(own := known[type(settings)], tuple) else (own,)
+    named = (kind for kind in kinds if kind.__name__ in (settings.architectures or ()))
+    return next(named, kinds[0]), settings
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ from plait.graph.nodes import Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, record_all, tracing
 from plait.graph.views import StopGradient
+from plait.pytorch.tensors import check_plain
 from plait.runtime.compiling import compiled
 from plait.runtime.on_cpu import OnCpu
 from plait.runtime.paused import Pause, PausedProgram
@@ -164,9 +165,8 @@ class Passes:
 
     def seed(self) -> Array:
         """From PyTorch's generator, so `torch.manual_seed` fixes it."""
-        return np.array(
-            int(torch.randint(2**63 - 1, (), device="cpu")) if self._draws else 0, INT64
-        )
+        drawn = int(torch.randint(2**63 - 1, (), device="cpu")) if self._draws else 0
+        return np.array(drawn, INT64)
 
     def forward_alone(self, tensors: Sequence[Any]) -> list[Any]:
         seed, results = self.seed(), [y.empty() for y in self.results]
@@ -279,22 +279,15 @@ def _facts(tensor: Any) -> tuple[Any, ...]:
 
 def _empty(like: Any, strides: Sequence[int]) -> Any:
     """Plait gives an axis of length 1 the stride 0, and autograd wants the tensor's own."""
-    is_same = normalized(like.shape, like.stride()) == strides
-    return (
-        like.new_empty_strided(like.shape, like.stride()) if is_same else like.new_empty(like.shape)
-    )
+    if normalized(like.shape, like.stride()) == strides:
+        return like.new_empty_strided(like.shape, like.stride())
+    return like.new_empty(like.shape)
 
 
 def _laid_out(grad: Any, result: Result) -> Any:
-    if (
-        type(grad) is not torch.Tensor
-        or torch._C._functorch.is_legacy_batchedtensor(grad)
-        or torch._C._functorch.is_functorch_wrapped_tensor(grad)
-    ):
-        raise Unsupported(
-            f"{_WHO}: its backward pass takes only plain tensors, and no batch of them"
-        )
-    return grad.to_dense().resolve_neg().permute(result.order).contiguous()
+    grad = grad.to_dense().resolve_neg()
+    check_plain(grad)
+    return grad.permute(result.order).contiguous()
 
 
 class _Function(torch.autograd.Function):

@@ -13,6 +13,7 @@ from plait.ops.checks import Tensor
 from plait.ops.marks import scale_gradient
 from plait.pytorch.table import Kind, as_type, is_tensor, rule, with_gradient_of
 
+_NAMED_ALIKE = "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "silu"
 _SIXTH = float(np.float32(1 / 6))  # PyTorch's slope of hardsigmoid, in float64 too.
 
 
@@ -84,11 +85,7 @@ def _mish(x: Tensor) -> Tensor:
 
 _add_unary(
     {
-        **{
-            name: getattr(ops, name)
-            for name in ["sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf"]
-        },
-        **{name: getattr(ops, name) for name in ["sigmoid", "silu"]},
+        **{name: getattr(ops, name) for name in _NAMED_ALIKE},
         "relu": lambda x: ops.relu(x) if x.dtype in FLOATS else ops.maximum(x, 0),
         "abs": ops.absolute,
         "neg": ops.negative,
@@ -190,18 +187,18 @@ def _floor_divide(x: Tensor, other: Tensor, dtype: DType) -> Tensor:
     if dtype.itemsize > 4:
         raise Unsupported("in float64")
     # The quotient of two float32 rounds to a whole number in float64 only if it is one.
-    return ops.floor(
-        as_type(as_type(x, widened(dtype)), FLOAT64)
-        / as_type(as_type(other, widened(dtype)), FLOAT64)
-    )
+    return ops.floor(_doubled(x, dtype) / _doubled(other, dtype))
+
+
+def _doubled(x: Any, dtype: DType) -> Tensor:
+    return as_type(as_type(x, widened(dtype)), FLOAT64)
 
 
 @rule(kind="promoting")
 def _remainder(x: Tensor, other: Tensor, dtype: DType) -> Tensor:
     if dtype not in FLOATS:
         return ops.remainder(x, other)
-    a, b = (as_type(as_type(own, widened(dtype)), FLOAT64) for own in (x, other))
-    return a - _floor_divide(x, other, dtype) * b
+    return _doubled(x, dtype) - _floor_divide(x, other, dtype) * _doubled(other, dtype)
 
 
 @rule(kind="promoting")

@@ -23,8 +23,9 @@ def check_plain(tensor: Any) -> None:
         raise Unsupported(f"a tensor is on {tensor.device.type}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unsupported("a tensor is sparse, nested or lazily negated")
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        raise Unsupported("a tensor is inside a transform of torch.func")
+    transforms = torch._C._functorch
+    if transforms.is_functorch_wrapped_tensor(tensor) or transforms.is_legacy_batchedtensor(tensor):
+        raise Unsupported("a tensor is inside vmap, or another transform of torch.func")
     dtype_of(tensor.dtype)
 
 

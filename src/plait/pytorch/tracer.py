@@ -8,6 +8,7 @@ on fake tensors. That gives the result's strides, tells whether it is a view, an
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,8 +35,6 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The functional form of an operator that writes to its first argument, where that is not its name
 # without the underscore.
 _FUNCTIONAL = {"normal_": "normal_functional", "_index_put_impl_": "index_put"}
-
-
 _MOST_FOLDED = 1 << 20  # Elements.
 
 
@@ -47,11 +46,9 @@ def each(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies a function to the leaves of an operator's arguments or results."""
     if isinstance(tree, dict):
         return {name: each(function, branch) for name, branch in tree.items()}
-    return (
-        [each(function, branch) for branch in tree]
-        if isinstance(tree, list | tuple)
-        else function(tree)
-    )
+    if isinstance(tree, list | tuple):
+        return [each(function, branch) for branch in tree]
+    return function(tree)
 
 
 class Tracer(TorchDispatchMode):
@@ -117,9 +114,8 @@ class Tracer(TorchDispatchMode):
         if not isinstance(argument, torch.Tensor):
             return as_size(argument)
         value = self.contents(argument).read()
-        return (
-            ops.stop_gradient(value) if self._hides_gradients and value.dtype in FLOATS else value
-        )
+        is_hidden = self._hides_gradients and value.dtype in FLOATS
+        return ops.stop_gradient(value) if is_hidden else value
 
     def replace(self, tensor: Any, value: Tensor) -> None:
         """Writes to a tensor that has no gradient."""
@@ -248,7 +244,7 @@ class Tracer(TorchDispatchMode):
 
     def _faked(self, op: Any, given: Mapping[str, Any]) -> Any:
         fakes = each(self._fake_of, given)
-        with torch._C._ForceDispatchKeyGuard(*self._usual_keys), self._fakes:
+        with torch._C._ForceDispatchKeyGuard(*self._usual_keys), self._fakes, _unlogged():
             return op(**fakes)
 
 
@@ -256,6 +252,17 @@ def _tensors_in(tree: Any) -> list[Any]:
     found: list[Any] = []
     each(found.append, tree)
     return [x for x in found if isinstance(x, torch.Tensor)]
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Fake tensors log each error that they raise, also at a batch size that is only tried."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def _dispatch_keys() -> tuple[Any, Any]:

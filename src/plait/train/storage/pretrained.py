@@ -230,7 +230,7 @@ def _from_transformers(
     libraries = libraries_for("transformers")
     found = libraries.image_processor(source, folder)
     preprocessing, flips = transformers_config.preprocessing_of(source, *found)
-    has_head = any("classifier" in name.partition(".")[0] for name in state)
+    has_head = "Classification" in str(config.get("architectures"))
 
     def make(state: Mapping[str, Array], classes: int | None, size: Any) -> Module:
         made: Module = libraries.transformers_model(
