@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import safetensors.numpy
+import timm
 
 import plait
 from plait import nn, ops, optim
@@ -141,3 +142,23 @@ def test_published_models_of_transformers_are_fine_tuned(name, pets, tmp_path):
     options = "--weights", name, "--size", 56, "--epochs", 4, "--out", (run := tmp_path / "run")
     assert "accuracy 100.00%" in inside("train", pets, *options)
     assert_every_command_works(run, pets, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "from_scratch", "to_tune"),
+    [
+        ("resnet18", 1e-3, 1e-3),
+        ("test_efficientnet", 1e-3, 1e-3),
+        ("test_vit", 1e-4, 2e-5),
+        ("test_convnext", 1e-3, 1e-4),
+        ("test_nfnet", 1e-3, 1e-4),
+    ],
+)
+def test_the_rates_suit_the_family(name, from_scratch, to_tune, pets, tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr("plait.cli.train.train_and_test", lambda *given: seen.append(given[2]))
+    timm.models.save_for_hf(timm.create_model(name), tmp_path / "weights", safe_serialization=True)
+    for options in ("--model", name), ("--weights", tmp_path / "weights"):
+        inside("train", pets, *options, "--size", 32, "--out", tmp_path / "run")
+    head = None if to_tune == 1e-3 else 1e-3
+    assert [(own.lr, own.head_lr) for own in seen] == [(from_scratch, None), (to_tune, head)]

@@ -12,6 +12,11 @@ from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
 from plait.data.options import flag as flag_of
 from plait.data.preprocessing import MAX_SIDE
+from plait.graph.nodes import Op
+from plait.ops.attention_passes import Attention
+from plait.ops.matmul import Matmul
+from plait.ops.normalization import Normalize
+from plait.ops.softmax import Softmax
 from plait.train.storage.checkpoint import Checkpoint
 from plait.train.storage.settings import COMMAND
 from plait.train.tasks.base import Task
@@ -100,12 +105,12 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     return dataclasses.replace(usual, **given.given())
 
 
-def suited(chosen: Choices, operators: Collection[str]) -> Choices:
+def suited(chosen: Choices, operators: Collection[type[Op]]) -> Choices:
     """Fills in the learning rates by the family of a model whose inference has these operators."""
     if chosen.lr is not None:
         return chosen
-    attends = "attention" in operators or {"softmax", "matmul"} <= set(operators)
-    if "normalize" in operators:  # Batch norm makes a network bear large steps.
+    attends = Attention in operators or (Softmax in operators and Matmul in operators)
+    if Normalize in operators:  # Batch norm makes a network bear large steps.
         lr = 3e-4 if attends else _USUAL_RATE
     elif chosen.weights:
         lr = 2e-5 if attends else 1e-4

@@ -67,7 +67,7 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
     with tracing() as trace:
         output = made(trace.input(Type((2, channels, height, width), FLOAT32)))
     _check_output(chosen.model, output, task, count)
-    return made, data, choices.suited(chosen, {node.op.name for node in trace.nodes})
+    return made, data, choices.suited(chosen, {type(node.op) for node in trace.nodes})
 
 
 def _check_output(name: str, output: object, task: type[Task], classes: int) -> None:
