@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bytecode bench measure gpu-check clean
+.PHONY: demo test test-full lint bytecode bench measure bench-pytorch gpu-check clean
 
 demo: $(VENV)/core.stamp
 	$(BIN)/plait demo
@@ -35,6 +35,12 @@ measure: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.ranks fused training
 	$(BIN)/python -m benchmarks.monitor
 	$(BIN)/python -m benchmarks.defaults
+
+# These need timm and transformers, which the tests' environment has. They take two hours.
+bench-pytorch: $(VENV)/dev.stamp bytecode
+	$(BIN)/python -m benchmarks.backend
+	$(BIN)/python -m benchmarks.fine_tuning
+	$(BIN)/python -m benchmarks.families
 
 # Tests and benchmarks start many processes, and the environment may keep them from writing this.
 bytecode: | $(BIN)/pip

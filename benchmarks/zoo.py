@@ -100,7 +100,7 @@ def unsettled(model):
 
 def least_side(model, usual):
     """A small size that the model takes, so that checks are quick."""
-    for side in 64, 128:
+    for side in 64, 128, 126:
         try:
             with torch.no_grad():
                 for mode in True, False:

@@ -192,8 +192,12 @@ def test_some_operators(monkeypatch):
 )
 def test_every_operator(dtype, most, monkeypatch):
     used, failures = set(), []
+    # PyTorch does not say where ties go, and only wide floats have none.
+    unsure = () if dtype in (torch.float64, torch.float32) else ("sort", "argsort", "topk")
     own = own_samples() if dtype == torch.float64 else []
     for info in [*own, *(info for info in database() if info.supports_dtype(dtype, "cpu"))]:
+        if info.full_name in unsure:
+            continue
         try:
             compare(info, dtype, most, used, monkeypatch)
         except AssertionError as error:

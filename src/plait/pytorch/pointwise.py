@@ -175,7 +175,7 @@ def _div(x: Tensor, other: Tensor, dtype: DType, rounding_mode: str | None = Non
     if rounding_mode == "floor":
         return _floor_divide(x, other, dtype)
     if dtype in FLOATS:
-        return _truncated(ops.divide(x, other))
+        return _truncated(as_type(ops.divide(x, other), dtype))
     low = ops.floor_divide(x, other)
     return ops.where((low < 0) & (ops.remainder(x, other) != 0), low + 1, low)
 
