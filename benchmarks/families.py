@@ -27,6 +27,8 @@ def row(name: str) -> str:
     model, usual = zoo.create(name)
     side = zoo.least_side(model, usual)
     model, x = zoo.unsettled(model).double(), torch.randn(2, 3, side, side).double()
+    if any(isinstance(part, torch.nn.RNNBase) for part in model.modules()):
+        left.append("recurrent layers, which `torch.compile` does not capture")
     twin = copy.deepcopy(model)
     exact = zoo.pytorch_results(twin, twin, x)
     error, _ = zoo.worst(zoo.compiled_results(model, x), exact)

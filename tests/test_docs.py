@@ -53,7 +53,7 @@ def test_each_example_prints_what_its_page_shows(blocks, capsys, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "options", ["--size 32 --epochs 2 --batch-size 100", pytest.param("", marks=pytest.mark.full)]
+    "options", ["--size 32 --epochs 3", pytest.param("", marks=pytest.mark.full)]
 )
 def test_the_tutorial_goes_the_whole_way(options, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

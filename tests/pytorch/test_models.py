@@ -14,8 +14,8 @@ FLOAT32_MULTIPLE = 8
 
 def prepared(name):
     model, usual = zoo.create(name)
-    # At another size, DINOv2 resizes its positions in float32 whatever its own type.
-    side = usual if "Dinov2" in name else zoo.least_side(model, usual)
+    # At another size, these resize their positions in float32 whatever their own type.
+    side = usual if name in ("test_vit", "transformers/Dinov2") else zoo.least_side(model, usual)
     model, x = zoo.unsettled(model).double(), torch.randn(2, 3, side, side).double()
     twin = copy.deepcopy(model)
     return model, x, zoo.pytorch_results(twin, twin, x)

@@ -36,7 +36,7 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
         start = OnnxStart(as_path("train", name))
         flags.channels = flags.channels or start.channels
     elif name and name not in models.names():
-        timms = timm_defaults("train", name)
+        timms = timm_defaults("train: --model", name)
         if "." in name:
             raise InvalidArgument(
                 f"train: {name} names weights, and --model would start from random ones; pass "

@@ -25,9 +25,9 @@ def libraries_for(package: str) -> Any:
     return importlib.import_module("plait.pytorch.libraries")
 
 
-def timm_defaults(who: str, name: str) -> dict[str, Any]:
-    """What timm knows of a model that is none of Plait's."""
-    ours = f"{who}: the model is {name!r}; it must be one of {', '.join(models.names())}"
+def timm_defaults(option: str, name: str) -> dict[str, Any]:
+    """What timm knows of a model that is none of Plait's. An error names the `option`."""
+    ours = f"{option} is {name!r}; it must be one of {', '.join(models.names())}"
     try:
         found: dict[str, Any] | None = libraries_for("timm").timm_config(name)
     except Unsupported as error:

@@ -82,7 +82,9 @@ def load_pretrained(source: str | PathLike[str], *, model: str | None = None) ->
     if not isinstance(model, str | None):
         raise InvalidArgument(f"load_pretrained: model is {model!r}; it must be a name")
     timms = (
-        {} if model is None or model in models.names() else timm_defaults("load_pretrained", model)
+        {}
+        if model is None or model in models.names()
+        else timm_defaults("load_pretrained: model", model)
     )
     match = _HUB_ID.fullmatch(str(source))
     if match and not os.path.lexists(path) and not str(source).endswith(_FILE_ENDINGS):
