@@ -9,7 +9,7 @@ from benchmarks import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # In float32, the mean error against float64 is at most this many times PyTorch's own.
-FLOAT32_MULTIPLE = 8
+FLOAT32_MULTIPLE = 4
 
 
 def prepared(name):
@@ -27,9 +27,12 @@ def prepared(name):
 )
 def test_float64_results_are_pytorchs(name):
     model, x, exact = prepared(name)
-    for found in zoo.converted_results(model, x), zoo.compiled_results(model, x, fallback=False):
-        error, where = zoo.worst(found, exact)
-        assert error < 1e-9, where
+    converted = zoo.converted_results(model, x)
+    error, where = zoo.worst(zoo.compiled_results(model, x, fallback=False), exact)
+    assert error < 1e-9, where
+    # EdgeNeXt works out its positions in float32. Only `torch.compile` has PyTorch do that.
+    error, where = zoo.worst(converted, exact)
+    assert error < (1e-6 if name == "edgenext_xx_small" else 1e-9), where
 
 
 @pytest.mark.full
