@@ -139,8 +139,11 @@ def test_a_misspelt_name_gets_timms_nearest_and_a_name_of_weights_is_no_model(pe
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "facebook/dinov2-small"])
 def test_published_models_of_transformers_are_fine_tuned(name, pets, tmp_path):
-    options = "--weights", name, "--size", 56, "--epochs", 15, "--out", (run := tmp_path / "run")
-    assert "accuracy 100.00%" in inside("train", pets, *options)
+    """These images are noise. `benchmarks.fine_tuning` shows how well real ones are learned."""
+    options = "--weights", name, "--size", 56, "--epochs", 10, "--out", (run := tmp_path / "run")
+    inside("train", pets, *options)
+    first, *_, last = map(json.loads, (run / "log.jsonl").read_text().splitlines())
+    assert last["loss"] < first["loss"] - 0.05
     assert_every_command_works(run, pets, tmp_path)
 
 
