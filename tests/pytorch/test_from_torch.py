@@ -80,6 +80,13 @@ def test_dropout_acts_in_training_except_in_a_part_that_was_put_in_eval_mode():
     np.testing.assert_array_equal(module(x), x)
 
 
+def test_a_last_batch_of_one_trains_through_a_batch_norm_of_one_value():
+    module = plait.from_torch(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), torch.zeros(4, 3))
+    net = plait.Network(module, optimizer=plait.optim.SGD(0.1))
+    assert np.isfinite(net.step(np.ones((1, 3), np.float32), np.zeros(1, np.int64)))
+    assert all(np.isfinite(x).all() for x in module.state_dict().values())
+
+
 def test_buffers_that_forward_writes_are_state():
     model = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 4)).double()
     module, x = plait.from_torch(model, torch.zeros(2, 3).double()), torch.randn(5, 3).double()

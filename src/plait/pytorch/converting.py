@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -103,7 +104,7 @@ class _Live(nn.Module):
             model, held = self._copy(tracer)
             buffers = dict(model.named_buffers(remove_duplicate=False))
             given = [tracer.stand_in(_like(x), x) for x in inputs]
-            with _naming_layers(model), tracer.translating():
+            with _naming_layers(model), _taking_lone_values(), tracer.translating():
                 returned = _main_output(model(*given))
             results = _read(tracer, returned)
             _keep_assigned(tracer, model, {n: x for n, x in buffers.items() if n in self.states})
@@ -197,6 +198,11 @@ def _read(tracer: Tracer, returned: Any) -> Any:
     if not isinstance(returned, torch.Tensor | None):
         raise Unsupported(f"the model returns a {type(returned).__name__}; expected tensors")
     return tracer.read(returned)
+
+
+def _taking_lone_values() -> AbstractContextManager[object]:
+    """PyTorch's batch norm refuses one value per channel, as an epoch's last batch may have."""
+    return mock.patch.object(torch.nn.functional, "_verify_batch_size", return_value=None)
 
 
 @contextmanager
