@@ -56,7 +56,6 @@ class PausedProgram:
         # The inputs that must stay as they are until the second half has run.
         later = (part for step in program.steps[at + 1 :] for part in step.task.fragments())
         self.read_later = {x.storage.slot for part in later for x in part.reads if x.storage}
-        self.explain = executable.explain
 
     def start(self, workspace: Array, tensors: Sequence[int], results: Sequence[int]) -> None:
         for part in self._first:
