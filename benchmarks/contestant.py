@@ -1,6 +1,6 @@
 """One contestant in its own process. It times a turn of steps whenever it reads a line.
 
-python -m benchmarks.contestant NETWORK {plait,eager,channels_last,compile}
+python -m benchmarks.contestant NETWORK {plait,backend,eager,channels_last,compile} [PRECISION]
 python -m benchmarks.contestant timm/MODEL {backend,from_torch,eager,channels_last,compile}
 """
 
@@ -27,8 +27,8 @@ def plait_network(workload: Workload, **options):
     )
 
 
-def plait_step(workload: Workload) -> Callable[[], object]:
-    net = plait_network(workload)
+def plait_step(workload: Workload, precision: str = "float32") -> Callable[[], object]:
+    net = plait_network(workload, precision=precision)
     x, labels = workload.batch()
     return lambda: net.step(x, labels)
 
@@ -51,14 +51,14 @@ def torch_work(name: str):
     return torch_models.create(workload.model), x, *loss
 
 
-def torch_step(mode: str, model, x, loss, target) -> Callable[[], object]:
+def torch_step(mode: str, model, x, loss, target, precision="float32") -> Callable[[], object]:
     import torch
 
     if mode == "from_torch":
         import plait
 
         optimizer = plait.optim.SGD(LEARNING_RATE, momentum=MOMENTUM)
-        net = plait.Network(plait.from_torch(model, x), optimizer=optimizer)
+        net = plait.Network(plait.from_torch(model, x), optimizer=optimizer, precision=precision)
         return lambda: net.step(x, target)
     if mode in ("channels_last", "compile"):
         model, x = (own.to(memory_format=torch.channels_last) for own in (model, x))
@@ -68,16 +68,18 @@ def torch_step(mode: str, model, x, loss, target) -> Callable[[], object]:
 
     def step() -> None:
         optimizer.zero_grad()
-        loss(forward(x), x if target is None else target).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+            value = loss(forward(x), x if target is None else target)
+        value.backward()
         optimizer.step()
 
     return step
 
 
-def main(name: str, mode: str) -> None:
+def main(name: str, mode: str, precision: str = "float32") -> None:
     work = None if mode == "plait" else torch_work(name)
     start = time.perf_counter()
-    step = torch_step(mode, *work) if work else plait_step(WORKLOADS[name])
+    step = torch_step(mode, *work, precision) if work else plait_step(WORKLOADS[name], precision)
     step()
     first = time.perf_counter() - start
     step()

@@ -1,9 +1,10 @@
-"""Times a whole float32 training step in Plait and in each of PyTorch's three modes.
+"""Times a whole training step in Plait and in each of PyTorch's three modes.
 
-    python -m benchmarks.step [NETWORK ...] [--rounds N] [--chart FILE]
+    python -m benchmarks.step [NETWORK ...] [--rounds N] [--precision bfloat16] [--chart FILE]
 
 Each contestant has its own process and the same number of threads. They take turns, so that a
-noisy minute touches them all. A figure is the median of all of a contestant's steps.
+noisy minute touches them all. A figure is the median of all of a contestant's steps. In
+bfloat16, PyTorch runs under `torch.autocast`.
 """
 
 import argparse
@@ -31,7 +32,12 @@ class Result(NamedTuple):
 
 
 def race(
-    name: str, modes: list[str], rounds: int, threads: int, cold: str | None = None
+    name: str,
+    modes: list[str],
+    rounds: int,
+    threads: int,
+    cold: str | None = None,
+    precision: str = "float32",
 ) -> dict[str, Result]:
     """With a `cold` folder, each contestant gets an empty cache of kernels in it."""
     environment = os.environ | {"PLAIT_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
@@ -39,7 +45,7 @@ def race(
         processes, firsts = {}, {}
         for mode in modes:
             environment |= {"PLAIT_CACHE_DIR": f"{cold}/{name}/{mode}"} if cold else {}
-            command = [sys.executable, "-m", "benchmarks.contestant", name, mode]
+            command = [sys.executable, "-m", "benchmarks.contestant", name, mode, precision]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             process = subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes)
             processes[mode] = stack.enter_context(process)
@@ -67,6 +73,7 @@ def main() -> None:
     parser.add_argument("networks", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--modes", nargs="+", choices=TORCH_MODES, default=TORCH_MODES)
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--chart", type=Path, help="write the ratios there as SVG")
     arguments = parser.parse_args()
     if unknown := set(arguments.networks) - set(WORKLOADS):
@@ -77,7 +84,13 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     ratios = {}
     for name in arguments.networks or WORKLOADS:
-        results = race(name, ["plait", *arguments.modes], arguments.rounds, now.threads)
+        results = race(
+            name,
+            ["plait", *arguments.modes],
+            arguments.rounds,
+            now.threads,
+            precision=arguments.precision,
+        )
         ours = results.pop("plait")
         best = min(results, key=lambda mode: results[mode].milliseconds)
         time_to_beat = results[best].milliseconds
@@ -89,6 +102,7 @@ def main() -> None:
             f"| {ours.peak_megabytes / least:.2f} |",
             flush=True,
         )
+    print(f"| geometric mean | | | {statistics.geometric_mean(ratios.values()):.2f} | | |")
     if arguments.chart:
         arguments.chart.write_text(chart(ratios))
 

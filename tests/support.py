@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import plait
 from plait.backends.cpu import settings
-from plait.backends.cpu.jit.targets import host_machine
+from plait.backends.cpu.jit.host import host_machine
 from plait.core.layout import reach
 from plait.graph import tree
 from plait.runtime import devices

@@ -18,6 +18,7 @@ from plait.graph.inspect import Graph, GraphNode, GraphValue
 from plait.graph.nodes import Value
 from plait.ops.custom import custom_op
 from plait.pytorch import from_torch, to_torch
+from plait.quantization.calibration import QuantizedModel, quantize
 from plait.runtime.devices import Device, devices, to_device
 from plait.runtime.plan import Plan, plan
 from plait.runtime.stream import Event, Stream
@@ -56,6 +57,7 @@ __all__ = [
     "Observer",
     "Plan",
     "Pretrained",
+    "QuantizedModel",
     "Run",
     "RunFolder",
     "RunLog",
@@ -81,6 +83,7 @@ __all__ = [
     "ops",
     "optim",
     "plan",
+    "quantize",
     "seed",
     "spec",
     "to_device",

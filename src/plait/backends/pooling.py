@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from plait.backends.symbols import S, dot, unflatten
 from plait.backends.windows import Axis, Cursor, Sliding, Tabled
-from plait.core.dtypes import FLOAT64, INT32, DType, largest
+from plait.core.dtypes import BYTES, FLOAT64, INT32, DType, largest, limits
 from plait.core.layout import dense_strides
 from plait.graph.tasks import FusedTask
 from plait.ops import pool, resample, tiles
@@ -73,7 +73,8 @@ class Pooler:
     def _max(self, at: Cursor[S], *, skips_nan: bool) -> list[S]:
         """The largest member, and its number."""
         # Where NaN is skipped, NaN stands for "nothing seen yet".
-        nothing = math.nan if skips_nan else -math.inf
+        least = limits(self.dtype)[0] if self.dtype in BYTES else -math.inf
+        nothing = math.nan if skips_nan else least
         best, winner = at.variable(nothing, self.dtype), at.variable(0, INT32)
         winner.value = at.integer(self.windows.first_member(at)).cast(INT32)
         with self.windows.members(at) as met:

@@ -1,9 +1,10 @@
 """`plait evaluate`."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +15,7 @@ from plait.core.files import as_path
 from plait.core.notices import notify, printable
 from plait.data import scoring
 from plait.data.framing import Wishes
+from plait.data.options import Options
 from plait.data.readers.reading import WHOLE
 from plait.data.readers.words import TRAIN
 from plait.data.scoring import Scored
@@ -40,8 +42,8 @@ def evaluate(
     """Score a run's best checkpoint, class by class."""
     checkpoint = load_checkpoint(run)
     net = Network(checkpoint.model(), device=device)
-    task = task_of(checkpoint)
-    found = _to_score(as_path("evaluate", data), checkpoint, task, flags, include_trained)
+    task, path = task_of(checkpoint), as_path("evaluate", data)
+    found = scoring.load(path, *model_to_score(path, checkpoint, task, flags, include_trained))
     if found.split is None:
         raise DataError(
             f"{data}: the model was trained on all {found.left_out:,} of these images, or on their "
@@ -52,11 +54,8 @@ def evaluate(
             f"{data}: left out {found.left_out:,} images that would flatter the model: it was "
             "trained on them, or on their copies or groups. --include-trained scores them too"
         )
-    name, pools = found.name, found.pools
-    task = replace(task, classes=pools.classes, ignore_index=pools.ignore_index)
-    if not task.measured:  # A run of format 1 has recorded nothing.
-        task = replace(task, measured=task.measure(found.split))
-    metrics, scores = evaluated(net, found.split, pools.preprocessing, task)
+    name, task = found.name, scored_task(task, found)
+    metrics, scores = evaluated(net, found.split, found.pools.preprocessing, task)
     if as_json:
         about = {"loss": metrics.loss, "samples": metrics.samples, "split": name}
         counts = {"skipped": len(found.source.skipped), "left_out": found.left_out}
@@ -69,13 +68,21 @@ def evaluate(
     print("\n".join(verdict), *scores.tables(), sep="\n\n", flush=True)
 
 
-def _to_score(
-    path: Path, checkpoint: Checkpoint, task: Task, flags: Flags, include_trained: bool
-) -> Scored:
+def model_to_score(
+    path: Path, checkpoint: Checkpoint, task: Task, flags: Flags, include_trained: bool = False
+) -> tuple[scoring.Model, Options, Mapping[str, Any]]:
+    """What `scoring.load` takes after the path."""
     how = checkpoint.preprocessing
     crop = how.crop or False if flags.crop is None else flags.crop
     wishes = Wishes.checked("evaluate", None, flags.channels, how, crop, flags.alpha)
     history = checkpoint.history.of_data(path, flags.options)
     record = None if include_trained else history.record
     model = scoring.Model(task.reads_as, checkpoint.classes, wishes, record)
-    return scoring.load(path, model, flags.options, history.options)
+    return model, flags.options, history.options
+
+
+def scored_task(task: Task, found: Scored) -> Task:
+    task = replace(task, classes=found.pools.classes, ignore_index=found.pools.ignore_index)
+    assert found.split is not None
+    # A run of format 1 has recorded nothing.
+    return task if task.measured else replace(task, measured=task.measure(found.split))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,10 +12,12 @@ import numpy as np
 import typer
 
 from plait.backends.cpu import settings
+from plait.cli.choices import PRECISIONS
 from plait.cli.evaluate import RunArgument
+from plait.cli.int8 import DataOption, in_int8
 from plait.cli.reading import OverwriteOption
 from plait.cli.train import DeviceOption
-from plait.core import outputs
+from plait.core import options, outputs
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.notices import notify, printable
@@ -25,6 +28,8 @@ from plait.data.workers import ahead
 from plait.train.loop.scoring import scoring_batch
 from plait.train.step.network import Network
 from plait.train.storage.checkpoint import load_checkpoint, task_of
+
+_PRECISIONS = *PRECISIONS, "int8"
 
 
 class _Input(NamedTuple):
@@ -49,11 +54,17 @@ def predict(
         Path | None, typer.Option(metavar="FOLDER", help="Where a segmenter writes its masks.")
     ] = None,
     overwrite: OverwriteOption = False,
+    precision: Annotated[str, typer.Option(help=f"One of {', '.join(_PRECISIONS)}.")] = "float32",
+    data: DataOption = None,
     device: DeviceOption = "cpu",
 ) -> None:
     """Label images with a run's best checkpoint."""
+    is_int8 = options.choice("predict", "--precision", precision, _PRECISIONS) == "int8"
+    if data and not is_int8:
+        raise InvalidArgument("predict: --data is only for --precision int8")
     checkpoint = load_checkpoint(run)
-    net, task = Network(checkpoint.model(), device=device), task_of(checkpoint)
+    net = Network(checkpoint.model(), precision=None if is_int8 else precision, device=device)
+    task = task_of(checkpoint)
     if out and not task.gives_maps:
         raise InvalidArgument(
             "predict: --out is for masks, and this model gives one label per image"
@@ -61,6 +72,10 @@ def predict(
     prepare = checkpoint.preprocessing
     inputs, skipped = list(_inputs(files)), list[_Input]()
     masks = out and _mask_files(out, inputs, overwrite)
+    if is_int8:
+        model, report = in_int8("predict", run, checkpoint, data, device)
+        net = Network(model, device=device)
+        print(report, file=sys.stderr)
     for batch in _batches(inputs, prepare, skipped):
         made = net.predict(prepare(np.stack([each.pixels for each in batch])))
         for (source, _, size), own, answer in zip(batch, made, task.answers(made), strict=True):

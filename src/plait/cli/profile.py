@@ -4,22 +4,26 @@ import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from plait import ops, optim
 from plait.backends.cpu import peaks, settings
+from plait.cli.choices import PRECISIONS
 from plait.cli.reading import OverwriteOption
 from plait.cli.summary import ModelArgument, SideOption, blank_batch, named_model
-from plait.cli.train import DeviceOption
+from plait.cli.train import DeviceOption, PrecisionOption
 from plait.core import options
 from plait.core.arrays import format_bytes
 from plait.core.outputs import OutputFile, json_object
 from plait.core.tables import table
+from plait.graph.nodes import Value
+from plait.graph.trace import current
 from plait.runtime import profile as timing
 from plait.runtime.plan import plan
 from plait.train.step.network import Network
+from plait.train.step.objective import mixed_precision
 
 
 def profile(
@@ -27,6 +31,7 @@ def profile(
     batch_size: Annotated[int, typer.Option(help="Images in each step.")] = 16,
     size: SideOption = None,
     inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
+    precision: PrecisionOption = "float32",
     repeats: Annotated[int, typer.Option(help="Runs to take the median of.")] = 5,
     trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
     overwrite: OverwriteOption = False,
@@ -39,11 +44,19 @@ def profile(
     network = named_model("profile", model, size)
     x, labels = blank_batch(network, batch_size)
     inputs = [ops.random_normal(x.shape, seed=0)]
+    mixed = mixed_precision(options.choice("profile", "--precision", precision, PRECISIONS))
+
+    def infer(images: Value) -> Any:
+        with current().converting(mixed):
+            return network(images)
+
     if inference:
-        planned = plan(network, *inputs, device=device)
+        planned = plan(infer, *inputs, device=device)
     else:
         inputs.append(labels)
-        net = Network(network, optimizer=optim.SGD(1e-4, momentum=0.9), device=device)
+        net = Network(
+            network, optimizer=optim.SGD(1e-4, momentum=0.9), precision=precision, device=device
+        )
         planned = net.plan(*inputs)
     timings = timing.profile(planned, inputs, repeats)
     _print(timings, planned.workspace_bytes)
@@ -74,7 +87,8 @@ def _print_peaks() -> None:
     now = settings.current()
     print(
         f"peaks ({now.machine.target.name}, threads: {now.threads}): "
-        f"{peaks.peak_flops(now) / 1e9:.0f} GFLOP/s, {peaks.peak_bandwidth(now) / 1e9:.1f} GB/s\n"
+        f"{peaks.peak_flops(now) / 1e9:.0f} GFLOP/s in float32, "
+        f"{peaks.peak_bandwidth(now) / 1e9:.1f} GB/s\n"
         "Winograd counts the direct algorithm's operations, and data in cache counts as moved, "
         "so both can pass the peaks."
     )

@@ -49,6 +49,7 @@ class Flags:
     """`options` are for the layout, `task` is the trainer's, and the others are for the pixels."""
 
     def __init__(self, who: str, given: dict[str, Any]) -> None:
+        given = dict.fromkeys(_FLAGS) | given
         self.alpha, self.channels = given.pop("alpha"), given.pop("channels")
         crop = given.pop("crop")
         self.crop = None if crop is None else _crop(who, crop)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import plait
 from plait import dist, nn, optim
+from plait.backends.cpu import settings
+from plait.backends.cpu.jit.multipliers import instructions_of
 from plait.cli.choices import Choices, augmentation
 from plait.core.errors import InvalidArgument
 from plait.core.notices import notify, printable
@@ -16,6 +18,8 @@ from plait.train.loop.options import SAVE_EVERY
 from plait.train.storage.graphs import last_layers
 from plait.train.storage.settings import COMMAND
 from plait.train.tasks import TASKS, usual_task
+
+_FASTER = "this processor has bfloat16 instructions, so --precision bfloat16 would train faster"
 
 
 class _Heading(plait.Observer):
@@ -38,6 +42,9 @@ class _Heading(plait.Observer):
             f"--augment {own.augment} --out {printable(self._folder)}",
             file=sys.stderr,
         )
+        has_bfloat16 = device == "cpu" and "bfloat16" in instructions_of(settings.current().machine)
+        if has_bfloat16 and own.precision == "float32" and not run.step:
+            print(_FASTER, file=sys.stderr)
 
 
 def train_and_test(

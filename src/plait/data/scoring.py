@@ -8,7 +8,7 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.core.notices import notify
+from plait.core.notices import muted, notify
 from plait.data import identity, loading, report
 from plait.data.division import divided
 from plait.data.framing import Wishes
@@ -30,6 +30,7 @@ class Model(NamedTuple):
     classes: Sequence[str]
     wishes: Wishes
     record: Array | None
+    splits: Sequence[str] = TEST, VALIDATION, TRAIN, WHOLE  # The first with some images is taken.
 
 
 class Scored(NamedTuple):
@@ -65,6 +66,15 @@ def load(path: Path, model: Model, given: Options, remembered: Mapping[str, Any]
     raise errors[0]
 
 
+def load_typical(path: Path, model: Model, given: Options, remembered: Mapping[str, Any]) -> Split:
+    """Images like those that the model knows: the training split, else what there is."""
+    own = model._replace(record=None, splits=(TRAIN, WHOLE, VALIDATION, TEST))
+    with muted():
+        split = load(path, own, given, remembered).split
+    assert split is not None
+    return split
+
+
 def _fewer(kept: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield kept
     if "encoding" in kept:
@@ -96,7 +106,7 @@ def _first_with_some(path: Path, model: Model, options: Options, reading: Readin
         cause = f"it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
         raise refusal(path, cause, ("if it can be read as that was", {"task": model.task}))
     left_out = 0
-    for name in (name for name in (TEST, VALIDATION, TRAIN, WHOLE) if name in reading.parts):
+    for name in (name for name in model.splits if name in reading.parts):
         found = _scored(path, model, options, reading, name)
         left_out += found.left_out
         if found.split:

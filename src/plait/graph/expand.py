@@ -7,6 +7,7 @@ from plait.core.layout import Strides, order_of
 from plait.graph import views
 from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape, cast
 from plait.graph.nodes import Dataflow, Op, Value
+from plait.graph.scaled import on_integers
 from plait.graph.trace import Trace, tracing
 
 
@@ -15,9 +16,9 @@ class _Expansion(Trace):
 
     is_expanding = True
 
-    def __init__(self, on_a_gpu: bool) -> None:
+    def __init__(self, on_a_gpu: bool, has_bfloat16: bool) -> None:
         super().__init__()
-        self.is_for_a_gpu = on_a_gpu
+        self.is_for_a_gpu, self._has_bfloat16 = on_a_gpu, has_bfloat16
         self._seen: dict[Hashable, tuple[Value, ...]] = {}
         # Maps a float32 copy to its 16-bit source. An anchor reads the source, at half the bytes.
         self._narrow: dict[Value, Value] = {}
@@ -25,11 +26,16 @@ class _Expansion(Trace):
     def add(self, op: Op, inputs: Sequence[Value]) -> tuple[Value, ...]:
         if isinstance(op, Composite):
             return tuple(op.expand(*inputs))
+        if self.dequantized and (results := on_integers(op, inputs)):
+            return tuple(results)
         if isinstance(op, Elementwise):
             shape = broadcast_shape(op.name, [value.shape for value in inputs])
             inputs = [views.broadcast(value, shape) for value in inputs]
         if isinstance(op, Anchor) and op.widens:
             dtype = op.matrix_type(inputs) if self.is_for_a_gpu else None
+            is_given = self._has_bfloat16 and any(x.dtype.name == "bfloat16" for x in inputs)
+            if is_given and (dtype := op.matrix_type(inputs)) is not None:
+                op = op.on_bfloat16()
             inputs = [self._narrow.get(value, value) for value in inputs]
             inputs = inputs if dtype is None else [cast(value, dtype) for value in inputs]
         key = (op, *inputs)
@@ -40,8 +46,10 @@ class _Expansion(Trace):
         return self._seen[key]
 
 
-def expand(graph: Dataflow, strides: Sequence[Strides], on_a_gpu: bool) -> Dataflow:
-    with tracing(_Expansion(on_a_gpu)) as trace:
+def expand(
+    graph: Dataflow, strides: Sequence[Strides], on_a_gpu: bool, has_bfloat16: bool
+) -> Dataflow:
+    with tracing(_Expansion(on_a_gpu, has_bfloat16)) as trace:
         new = {value: trace.input(value.type) for value in graph.inputs}
         for value, own in zip(trace.inputs, strides, strict=True):
             value.order = order_of(own)

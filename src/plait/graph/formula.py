@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from plait.core.dtypes import BOOL, DType, widened
+from plait.core.dtypes import BOOL, FLOAT32, HALVES, DType, widened
 
 T = TypeVar("T")
 TermLike: TypeAlias = "Term | float"
@@ -48,6 +48,16 @@ class Formula:
         """Roughly, vector instructions per element."""
         return sum(_COSTS.get(step.op, 1) for step in self.steps)
 
+    def narrowed(self) -> Formula:
+        """With its one result in a 16-bit type, if that is known to hold it. Else as it is."""
+        (result,), steps = self.results, self.steps
+        for half in {step.dtype for step in steps if step.dtype in HALVES}:
+            if steps[result].op == "cast" and _fits(steps, result, half):
+                return Formula(steps, steps[result].operands)
+            if _fits(steps, result, half):
+                return Formula((*steps, Instruction("cast", half, (result,))), (len(steps),))
+        return self
+
     def replay(self, perform: Callable[[Instruction, list[T]], T]) -> list[T]:
         values: list[T] = []
         for step in self.steps:
@@ -55,6 +65,19 @@ class Formula:
         return [values[n] for n in self.results]
 
 
+def _fits(steps: Sequence[Instruction], number: int, half: DType, depth: int = 4) -> bool:
+    """Whether a float32 step only picks among values of a 16-bit type, as ReLU does."""
+    step = steps[number]
+    if step.dtype != FLOAT32 or not depth:
+        return False
+    if step.op == "where":
+        return all(_fits(steps, n, half, depth - 1) for n in step.operands[1:])
+    if step.op == "constant":
+        return step.constant in _SMALL_INTEGERS
+    return step.op == "cast" and steps[step.operands[0]].dtype == half
+
+
+_SMALL_INTEGERS = frozenset(range(-256, 257))  # Both 16-bit types hold them.
 _COSTS = {
     "input": 0,
     "constant": 0,
@@ -76,17 +99,32 @@ class FormulaRecorder:
     """Collects the steps of a formula. Equal steps are recorded only once."""
 
     def __init__(self) -> None:
-        self._steps: dict[Instruction, int] = {}
+        self._steps: list[Instruction] = []
+        self._numbers: dict[Instruction, int] = {}
 
     def record(self, step: Instruction) -> Term:
-        return Term(self, self._steps.setdefault(step, len(self._steps)), step.dtype)
+        if step not in self._numbers:
+            self._numbers[step] = len(self._steps)
+            self._steps.append(step)
+        return Term(self, self._numbers[step], step.dtype)
+
+    def before_rounding(self, x: Term) -> Term | None:
+        """The float32 that a 16-bit term was rounded from, if that cannot have changed it."""
+        step = self._steps[x.number]
+        if (
+            x.dtype in HALVES
+            and step.op == "cast"
+            and _fits(self._steps, step.operands[0], x.dtype)
+        ):
+            return Term(self, step.operands[0], FLOAT32)
+        return None
 
     def input(self, position: int, dtype: DType) -> Term:
         return self.record(Instruction("input", dtype, detail=position))
 
     def formula(self, results: Sequence[Term]) -> Formula:
         """The steps that `results` need."""
-        steps = list(self._steps)
+        steps = self._steps
         needed = {term.number for term in results}
         for number in reversed(range(len(steps))):
             if number in needed:
@@ -183,7 +221,10 @@ class Term:
         """Converts. A float must fit the integer type that it becomes."""
         if dtype == self.dtype:
             return self
-        return self.widen().ne(0) if dtype == BOOL else _apply("cast", self, dtype=dtype)
+        if dtype == BOOL:
+            return self.widen().ne(0)
+        same = self.recorder.before_rounding(self) if dtype == FLOAT32 else None
+        return _apply("cast", self, dtype=dtype) if same is None else same
 
     def bits(self, dtype: DType) -> Term:
         """The same bits as another type of the same size."""

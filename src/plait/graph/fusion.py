@@ -2,7 +2,7 @@
 
 1. Nodes that share a loop form a group, as `grouping` describes.
 2. A value in a group without an anchor is never stored, if its readers can compute it themselves
-   without moving more memory.
+   without moving more memory. Nor is a float32 that is only a widened 8 or 16-bit value.
 3. Each group becomes a task that stores only what later tasks read.
 """
 
@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from plait.core.dtypes import widened
+from plait.core.dtypes import FLOAT32, widened
 from plait.graph.formula import Formula, FormulaRecorder, Term, identity
 from plait.graph.grouping import MAX_NODES, Cluster, Grouping
 from plait.graph.kinds import Anchor, Elementwise, Host
@@ -24,6 +24,7 @@ from plait.graph.tensors import Tensor
 
 # The most instructions per element that are worth executing more than once.
 _CHEAP = 10
+_WIDENING = 2  # A cast, and a scale.
 
 # A value, and the lenses that lead from its shape to that of the formula which needs it.
 _Seen: TypeAlias = tuple[Value, tuple[Lens, ...]]
@@ -45,16 +46,48 @@ class _Fuser:
         for base, lens in grouping.bases.values():
             self._lenses[base].add(lens)
         for group in grouping.groups:
-            if group.is_plain:
-                for value in group.values:
-                    if self._is_worth_recomputing(value, group):
-                        self._recomputed.add(value)
+            for value in group.values:
+                if self._is_widened(value) or (
+                    group.is_plain and self._is_worth_recomputing(value, group)
+                ):
+                    self._recomputed.add(value)
 
     # Recomputing.
 
+    def _is_widened(self, value: Value) -> bool:
+        """Whether it is hardly more than one narrower value, which is then stored instead."""
+        grouping, node = self._grouping, self._grouping.maker[value]
+        if (
+            not isinstance(node.op, Elementwise)
+            or value.dtype != FLOAT32
+            or self._must_be_stored(value)
+        ):
+            return False
+        sources = [x for x in node.inputs if self._tensors[x].is_streamed]
+        if len(sources) != 1 or sources[0].dtype.itemsize >= 4 or sources[0] in self._recomputed:
+            return False
+        recorder = FormulaRecorder()
+        terms = node.op.terms([recorder.input(n, x.dtype) for n, x in enumerate(node.inputs)])
+        heads = (
+            r.head.op for r, position in grouping.readers[value] if r.head and position is not None
+        )
+        return (
+            recorder.formula(terms).cost <= _WIDENING
+            and not any(isinstance(op, Host) or self._on_a_gpu for op in heads)
+            and self._tensors[sources[0]].strides == self._tensors[value].strides
+            and all(
+                lens.show(self._tensors[x]) for lens in self._lenses[value] for x in node.inputs
+            )
+        )
+
+    def _must_be_stored(self, value: Value) -> bool:
+        return (
+            self._tensors[value].storage in self._results or value in self._grouping.partly_viewed
+        )
+
     def _is_worth_recomputing(self, value: Value, group: Cluster) -> bool:
         grouping = self._grouping
-        if self._tensors[value].storage in self._results or value in grouping.partly_viewed:
+        if self._must_be_stored(value):
             return False
         readers = [reader for reader in grouping.readers[value] if reader[0] is not group]
         if not readers:

@@ -116,6 +116,10 @@ class Anchor(Op):
         """The 16-bit type to which a product's inputs may be rounded for matrix units."""
         return next((x.dtype for x in inputs if self.is_product and x.dtype in HALVES), None)
 
+    def on_bfloat16(self) -> "Anchor":
+        """The operator for data that is bfloat16, whose accuracy may allow more rounding."""
+        return self
+
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         """The memory order that the kernels want an input in, if they care."""
         return None

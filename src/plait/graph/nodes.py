@@ -111,6 +111,10 @@ class Op(ABC):
     def has_gradient(self) -> bool:
         return type(self).gradient is not Op.gradient
 
+    def on_integers(self, x: Any, *others: Any) -> Sequence[Value] | None:
+        """Records it for a first input that is `Scaled` by one number, if that saves work."""
+        return None
+
     def index_limits(self, node: Node) -> Iterable[IndexLimit]:
         """The integer inputs whose range a plan must check before it runs."""
         return ()

@@ -54,13 +54,15 @@ def schedule(
     states: int = 0,
     *,
     on_a_gpu: bool = False,
+    has_bfloat16: bool = False,
 ) -> Schedule:
     """The last `states` inputs are state, whose changes the caller keeps track of.
 
-    On a GPU, a product reads its inputs from memory rather than computing
-    them. They are 16-bit where the product's math mode allows.
+    On a GPU, a product reads its inputs from memory rather than computing them. They are 16-bit
+    where the product's math mode allows. On a CPU that `has_bfloat16` instructions, a product with
+    one such input rounds the other one too.
     """
-    expanded = expand(graph, inputs, on_a_gpu)
+    expanded = expand(graph, inputs, on_a_gpu, has_bfloat16)
     laid_out = with_repeats(choose_layouts(expanded, inputs, outputs))
     tensors, tasks = laid_out.tensors, fuse(laid_out, on_a_gpu)
     given = [tensors[value] for value in expanded.inputs]

@@ -76,6 +76,7 @@ class Trace:
         self.forward: Node | None = None
         self.layer: str | None = None
         self.converter: Converter | None = None
+        self.dequantized: dict[Value, Any] = {}  # See `scaled`.
         self._replaced: dict[State, Value] = {}
 
     def input(self, kind: Type) -> Value:

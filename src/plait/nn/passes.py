@@ -12,7 +12,7 @@ from plait.core.layout import channels_last
 from plait.graph import trace, tree, views
 from plait.graph.nodes import Value
 from plait.nn.following.followed import following
-from plait.nn.parts import walk
+from plait.nn.parts import PLANS, walk
 from plait.ops.ranks.batch import Spread
 
 # The attributes in which a Builder notes its layout and device on each module that it makes.
@@ -124,6 +124,13 @@ def device_of(model: object) -> str | None:
     parts = [model, *(part for _, part in walk(model))]
     noted = (getattr(part, "__dict__", {}).get(DEVICE, "cpu") for part in parts)
     return next((device for device in noted if device != "cpu"), None)
+
+
+def place_like(made: object, model: object) -> None:
+    """Gives a module the layout and the device that a Builder gave `model`."""
+    layout = "nhwc" if is_channels_last(model) else "nchw"
+    vars(made).update({LAYOUT: layout, DEVICE: device_of(model) or "cpu"})
+    vars(made).pop(PLANS, None)
 
 
 def channels_to_front(tensors: Any, inputs: Any = ()) -> Any:

@@ -95,6 +95,7 @@ from plait.ops.matmul import matmul, matmul_backward
 from plait.ops.packed import pack, unpack
 from plait.ops.pieces import concat, slice, slice_backward, split, swap
 from plait.ops.pool import avg_pool, avg_pool_backward, global_avg_pool, max_pool, max_pool_backward
+from plait.ops.quantized import dequantize, quantize
 from plait.ops.random import random_normal, random_uniform
 from plait.ops.reduce import argmax, argmin, reduce, reduce_backward, reduce_positions
 from plait.ops.resample import (
@@ -155,6 +156,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "cumsum",
+    "dequantize",
     "divide",
     "dropout",
     "dropout_backward",
@@ -216,6 +218,7 @@ __all__ = [
     "power",
     "prelu",
     "prelu_backward",
+    "quantize",
     "random_normal",
     "random_uniform",
     "reduce",

@@ -28,9 +28,7 @@ from plait.ops.checks import (
 )
 from plait.ops.conv_passes import Conv, ConvBackwardData, ConvBackwardFilter, Geometry
 from plait.ops.packed import saturated, through_packing, unpacked_shape
-
-# The longest sum of 8-bit products that cannot leave int32.
-_LONGEST_INTEGER_SUM = 2**31 // (255 * 128)
+from plait.ops.quantized import LONGEST_INTEGER_SUM
 
 
 def _per_channel(who: str, name: str, vector: Value, y: Value) -> Value:
@@ -81,7 +79,7 @@ def _integer_sums(who: str, geometry: Geometry, x: Value, w: Value) -> Value:
         raise InvalidArgument(
             f"{who}: x is {x.dtype} and w is {w.dtype}; 8-bit data takes int8 filters"
         )
-    options.integer(who, "the length of an 8-bit sum", prod(w.shape[1:]), 0, _LONGEST_INTEGER_SUM)
+    options.integer(who, "the length of an 8-bit sum", prod(w.shape[1:]), 0, LONGEST_INTEGER_SUM)
     return record(Conv(geometry), x, w)
 
 

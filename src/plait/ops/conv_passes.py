@@ -1,7 +1,7 @@
 """The graph's nodes for convolution: three products. The gradients of each are the other two."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from plait.core import options
@@ -11,8 +11,10 @@ from plait.core.layout import Order, Shape, channels_last
 from plait.graph import views
 from plait.graph.kinds import Anchor
 from plait.graph.nodes import Gradients, Node, Type, Value
+from plait.graph.scaled import Scaled
 from plait.graph.trace import record
 from plait.ops.checks import Pairs, expect_shape, only, padding_pairs
+from plait.ops.quantized import integer_product
 
 MATH_MODES = ("strict", "default", "tensor_op", "allow_conversion")
 # With fewer channels than this, kernels do as well on any memory order.
@@ -136,6 +138,9 @@ class ConvPass(Anchor):
             return bfloat16()  # It has the range of float32, so nothing overflows.
         return super().matrix_type(inputs)
 
+    def on_bfloat16(self) -> "ConvPass":
+        return replace(self, geometry=self.geometry._replace(math="allow_conversion"))
+
     def input_order(self, inputs: Sequence[Value], position: int) -> Order | None:
         value = inputs[position]
         if self.roles[position] == "w" or value.ndim <= 2 or value.shape[1] < FEW_CHANNELS:
@@ -161,6 +166,9 @@ class Conv(ConvPass):
 
     def infer(self, x: Value, w: Value) -> Sequence[Type]:
         return self.result(self.geometry.output_shape(self.name, x.shape, w.shape), x)
+
+    def on_integers(self, x: Scaled, *others: Value) -> Sequence[Value] | None:
+        return integer_product(lambda x, w: record(self, x, w), x, others[0], 0)
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (x, w), dy = node.inputs, only(grads)

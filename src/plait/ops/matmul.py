@@ -12,8 +12,11 @@ from plait.graph import views
 from plait.graph.call import call, call_all, places
 from plait.graph.kinds import Anchor, broadcast_shape, cast
 from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
+from plait.graph.scaled import Scaled
 from plait.graph.trace import record
 from plait.ops.checks import Blend, Tensor, float_type, only, pulled_back
+from plait.ops.conv_passes import Conv, Geometry
+from plait.ops.quantized import integer_product
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Matmul(Anchor):
 
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         return wanted if wanted and wanted[-1] >= len(given) - 2 else row_major(len(given))
+
+    def on_integers(self, x: Scaled, *others: Value) -> Sequence[Value] | None:
+        def multiply(a: Value, b: Value) -> Value:
+            return record(Conv(Geometry()), a, transposed(b))
+
+        return integer_product(multiply, x, others[0], 1) if others[0].ndim == 2 else None
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         (a, b), dy = node.inputs, only(grads)

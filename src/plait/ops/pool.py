@@ -14,7 +14,8 @@ from plait.graph import views
 from plait.graph.call import call
 from plait.graph.kinds import Anchor, cast, wide
 from plait.graph.nodes import Gradients, Node, Recipe, Type, Value
-from plait.graph.trace import record
+from plait.graph.scaled import Scaled
+from plait.graph.trace import record, record_all
 from plait.ops.checks import (
     Blend,
     Padding,
@@ -104,8 +105,18 @@ class MaxPool(Pooling):
     saved_state = ("argmax",)
 
     def infer(self, x: Value) -> Sequence[Type]:
-        y = self.pooled(x)
+        y = (
+            Type(self.window.output_shape(self.name, x.shape), x.dtype)
+            if x.dtype in BYTES
+            else self.pooled(x)
+        )
         return [y, Type(y.shape, UINT8 if math.prod(self.window.size) <= 256 else INT32)]
+
+    def on_integers(self, x: Scaled, *others: Value) -> Sequence[Value] | None:
+        if x.integers.dtype not in BYTES:
+            return None
+        y, winners = record_all(MaxPool(self.window, True), x.integers)
+        return x._replace(integers=y).floats(), winners
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         op = MaxPoolBackward(self.window, node.inputs[0].shape)
@@ -151,6 +162,7 @@ def _pool(who: str, op: Pooling, packed: bool, x: Value) -> Value:
 
 
 def _max_pool_backward(who: str, op: MaxPool, dy: Value, x: Value) -> Sequence[Value]:
+    float_type(op.name, x=x)
     return pulled_back(who, lambda x: record(op, x), dy, x)
 
 

@@ -1,8 +1,10 @@
 """From a graph to its executable, which is shared with every graph that does the same work."""
 
+import functools
 from collections.abc import Sequence
 
 from plait.backends.cpu import settings
+from plait.backends.cpu.jit.multipliers import multiplies_bfloat16
 from plait.backends.cpu.settings import Settings
 from plait.backends.gpu.device import Gpu
 from plait.core.interrupts import contained
@@ -37,7 +39,8 @@ def compiled(
     if found := _compiled.get(key):
         return found
     strides = [spec.strides for spec in inputs]
-    planned = schedule(graph, strides, outputs, states * derives, on_a_gpu=isinstance(place, Gpu))
+    plan = functools.partial(schedule, graph, strides, outputs, states * derives)
     if isinstance(place, Gpu):
-        return _compiled.put(key, OnGpu(planned, inputs, states, place))
+        return _compiled.put(key, OnGpu(plan(on_a_gpu=True), inputs, states, place))
+    planned = plan(has_bfloat16=multiplies_bfloat16(place.machine.target))
     return _compiled.put(key, OnCpu(planned, inputs, place))

@@ -4,7 +4,7 @@ import platform
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from plait.backends.cpu import settings
+from plait.backends.cpu.jit.multipliers import instructions_of
 from plait.backends.gpu import discovery
 from plait.backends.gpu.device import Gpu, failing
 from plait.core.arrays import as_array, strides_of
@@ -28,6 +29,7 @@ class Device:
     """`name` is what `device=` takes, and `target` what kernels are generated for.
 
     A GPU's `threads` are its multiprocessors, and its `peers` the GPUs whose memory it can reach.
+    A CPU's `instructions` say what bfloat16 and int8 are multiplied with, if not as float32.
     """
 
     name: str
@@ -37,13 +39,14 @@ class Device:
     memory_bytes: int
     available_bytes: int
     peers: tuple[str, ...] = ()
+    instructions: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 def devices() -> list[Device]:
     """The devices of this machine, as Plait would use them. The first is the CPU."""
     now, memory = settings.current(), psutil.virtual_memory().total
-    target = now.machine.target.name
-    found = [Device("cpu", _processor_name(), target, now.threads, memory, available_memory())]
+    about = _processor_name(), now.machine.target.name, now.threads, memory, available_memory()
+    found = [Device("cpu", *about, instructions=instructions_of(now.machine))]
     for number in range(count := discovery.count()):
         try:
             found.append(_described(discovery.gpu(number), count))

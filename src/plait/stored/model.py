@@ -21,13 +21,17 @@ from plait.stored.format import StoredGraph, StoredPart
 from plait.stored.replay import OtherSizeError, Player
 
 
+def player_of(graph: StoredGraph, state: Mapping[str, Array]) -> Player:
+    made = [(part, _made(part, state)) for part in graph.parts]
+    parts = {name: own for part, own in made for name in part.names}
+    return Player(parts, list(map(State, graph.constants)))
+
+
 class GraphModel(Module):
     """A model that is data. Its state has the names that it had in the model's code."""
 
     def __init__(self, graph: StoredGraph, state: Mapping[str, Array]) -> None:
-        made = [(part, _made(part, state)) for part in graph.parts]
-        parts = {name: own for part, own in made for name in part.names}
-        self.graph, self._player = graph, Player(parts, list(map(State, graph.constants)))
+        self.graph, self._player = graph, player_of(graph, state)
 
     def __plait_parts__(self) -> Mapping[str, Any]:
         own = {name: x for name, x in vars(self).items() if name not in ("graph", "_player")}

@@ -16,6 +16,7 @@ from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
+from plait.backends.cpu.self_check import check_once
 from plait.backends.cpu.settings import Settings
 from plait.backends.steps import ProgramStep, is_timing, run_timed
 from plait.graph.kinds import Host
@@ -62,6 +63,12 @@ class Program:
         )
         self._flush_denormals = not schedule.keeps_denormals
         every = self.fixed_steps + self.steps
+        units = {step.call.unit for step in every if step.call and step.call.unit}
+        for unit in units:
+            check_once(unit, settings)
+        # Only where products flush denormals anyway, so that moving data alone changes no bit.
+        flushes = self._flush_denormals and any(unit.left == "bfloat16" for unit in units)
+        self._machine = replace(settings.machine, flushes_bfloat16=flushes)
         self._native = {id(s): self._bind(s.call) for s in every if s.call}
         calls = self._native.values()
         self.threads = min(settings.threads, max((call.items for call in calls), default=1))
@@ -126,7 +133,7 @@ class Program:
         return RunWords.WORKSPACE, self._offsets[storage] + amount
 
     def _bind(self, call: Call) -> NativeCall:
-        code = compiler.load(call.kernel, self.settings.machine, self.settings.cache)
+        code = compiler.load(call.kernel, self._machine, self.settings.cache)
         arguments = [self._locate(storage, amount) for storage, amount in call.arguments]
         return NativeCall(code, call.items, call.backwards, arguments)
 

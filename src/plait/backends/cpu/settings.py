@@ -11,7 +11,8 @@ from pathlib import Path
 import platformdirs
 
 from plait.backends.cpu.jit.cache import DiskCache
-from plait.backends.cpu.jit.targets import TARGETS, Machine, host_machine
+from plait.backends.cpu.jit.host import host_machine
+from plait.backends.cpu.jit.targets import TARGETS, Machine
 from plait.core import options
 from plait.core.limits import own_processors
 

@@ -42,7 +42,7 @@ _LAYERS = {
 }  # fmt: skip
 _FLAT = {
     "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf", "Floor", "Ceil",
-    "Round", "Sign", "ArgMax", "ArgMin",
+    "Round", "Sign", "ArgMax", "ArgMin", "QuantizeLinear", "DequantizeLinear",
 }  # fmt: skip
 _FLOAT_TYPES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 _FILTERS = {("Conv", 1), ("ConvTranspose", 1), ("Gemm", 1)}

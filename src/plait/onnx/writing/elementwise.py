@@ -4,11 +4,14 @@ import math
 from functools import partial
 from typing import Any
 
-from plait.core.dtypes import BOOL, FLOATS, INT64, limits
+import numpy as np
+
+from plait.core.dtypes import BOOL, FLOATS, INT64, DType, limits
+from plait.core.errors import Unsupported
 from plait.graph import kinds
 from plait.graph.nodes import Value
 from plait.onnx.writing.graph import Rules, Writer, carrier, same
-from plait.ops import activation, arithmetic, elementary, integers, learned, logic
+from plait.ops import activation, arithmetic, elementary, integers, learned, logic, quantized
 
 _RELATIONS = {
     "equal": "Equal",
@@ -86,7 +89,31 @@ def _saturate(w: Writer, op: kinds.Map, x: Value) -> str:
     return w.cast(whole, carrier(x.dtype), INT64)
 
 
+def _integers(w: Writer, x: Value) -> str:
+    return w.cast(x, carrier(x.dtype), x.dtype)
+
+
+def _scaling(w: Writer, dtype: DType, axis: int | None, scale: Value, *zero: Value) -> Any:
+    """The zero point, which gives ONNX the integers' type, and the attributes."""
+    if dtype.itemsize == 2:
+        raise Unsupported(f"onnx.save: quantized data cannot be exported in {dtype}")
+    point = _integers(w, *zero) if zero else np.zeros(scale.shape, dtype)
+    return point, {} if axis is None else {"axis": axis}
+
+
+def _quantize(w: Writer, op: quantized.Quantize, x: Value, scale: Value, *zero: Value) -> str:
+    point, attributes = _scaling(w, op.dtype, op.axis, scale, *zero)
+    return w.cast(w.node("QuantizeLinear", x, scale, point, **attributes), op.dtype, INT64)
+
+
+def _dequantize(w: Writer, op: quantized.Dequantize, x: Value, scale: Value, *zero: Value) -> str:
+    point, attributes = _scaling(w, x.dtype, op.axis, scale, *zero)
+    return w.node("DequantizeLinear", _integers(w, x), scale, point, **attributes)
+
+
 RULES: Rules = {
+    quantized.Quantize: _quantize,
+    quantized.Dequantize: _dequantize,
     activation.Identity: lambda w, op, x: x,
     activation.Relu: _relu,
     activation.ClippedRelu: _relu,

@@ -37,6 +37,7 @@ class Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.names: dict[Value, str] = {}
         self.twins, self._batch_of, self._taken, self._opset = twins, batch_of, set(taken), opset
+        self._narrow: dict[tuple[str, DType], str] = {}  # What each carrier was widened from.
 
     def name_of(self, source: Any) -> str:
         if isinstance(source, Value):
@@ -65,9 +66,13 @@ class Writer:
         return self.name_of(np.array(value, carrier(like.dtype)))
 
     def cast(self, source: Any, old: DType, new: DType) -> str:
-        if old == new:
-            return self.name_of(source)
-        return self.node("Cast", source, to=helper.np_dtype_to_tensor_dtype(new))
+        name = self.name_of(source)
+        if old == new or (name, new) in self._narrow:
+            return self._narrow.get((name, new), name)
+        made = self.node("Cast", name, to=helper.np_dtype_to_tensor_dtype(new))
+        if new == carrier(old):
+            self._narrow[made, old] = name
+        return made
 
     def rounded(self, source: str, dtype: DType) -> str:
         """A tensor of the carrier type, with only what `dtype` can hold."""

@@ -48,6 +48,18 @@ def last_step(folder: Path) -> int:
     return 0
 
 
+def data_of(folder: Path) -> Path | None:
+    """Where the run's data was when it last trained."""
+    with suppress(OSError, ValueError), (folder / EVENTS).open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start = max(content.rfind(b'"data path":'), 0)
+            if found := re.match(
+                rb'"data path":("(?:[^"\\]|\\.)*")', content[start : start + 65536]
+            ):
+                return Path(json.loads(found[1]))
+    return None
+
+
 class Events:
     """Writes the `first` events at once, and later ones every second from a thread.
 

@@ -1,8 +1,10 @@
 """The observer that keeps a run's events, for the monitor."""
 
+import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from plait.core.errors import DataError
 from plait.core.notices import notify
@@ -40,9 +42,11 @@ class Logging(Observer):
             run.settings["precision"],
             net.device + f" on {ranks} ranks" * (ranks > 1),
         ]
-        length = {"steps": run.steps_per_epoch * epochs, "epochs": epochs}
+        known: dict[str, Any] = {"steps": run.steps_per_epoch * epochs, "epochs": epochs}
+        if source := run.data.loaded_from:
+            known["data path"] = os.path.abspath(source.path)
         try:
-            self._recorder.begin(path, run.step, **length, facts=list(filter(None, facts)))
+            self._recorder.begin(path, run.step, **known, facts=list(filter(None, facts)))
         except DataError as error:
             notify(f"{error}; this run will have no {EVENTS}")
 

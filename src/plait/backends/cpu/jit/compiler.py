@@ -99,7 +99,8 @@ def assembly(kernel: Kernel, machine: Machine) -> str:
 
 
 def _translate(builder: Builder, method: str) -> Any:
-    target = _target_machine(builder.machine.triple, builder.machine.cpu)
+    machine = builder.machine
+    target = _target_machine(machine.triple, machine.cpu, machine.features)
     # A context of its own, because a context keeps every constant and type that it has seen.
     with llvm.create_context() as context, llvm.parse_assembly(builder.module(), context) as module:
         module.data_layout = str(target.target_data)
@@ -125,10 +126,10 @@ def _optimize(module: Any, target: Any) -> None:
 
 
 @functools.cache
-def _target_machine(triple: str, cpu: str) -> Any:
+def _target_machine(triple: str, cpu: str, features: str) -> Any:
     _initialize()
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 

@@ -9,12 +9,30 @@ from plait.core.dtypes import FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, 
 
 
 def convert(x: Val, dtype: DType) -> Val:
+    if x.dtype == dtype:
+        return x
     if x.dtype in HALVES:
         x = _from_float16(x) if x.dtype == FLOAT16 else from_bfloat16(x)
     if dtype not in HALVES:
         return x.cast(dtype)
     single = x.cast(FLOAT32) if x.dtype == FLOAT32 else rounded_to_odd(x.cast(FLOAT64))
-    return (_to_float16(single) if dtype == FLOAT16 else to_bfloat16(single)).bits(dtype)
+    return (_to_float16(single) if dtype == FLOAT16 else _to_bfloat16(single)).bits(dtype)
+
+
+def _to_bfloat16(x: Val) -> Val:
+    k, machine = x.k, x.k.machine
+    if not (machine.flushes_bfloat16 and "avx512bf16" in machine.target.features):
+        return to_bfloat16(x)
+    if not machine.is_native or x.lanes not in (8, 16, 32, 64):
+        is_denormal = (x.bits(INT32) & 0x7F800000).eq(0)
+        return to_bfloat16(is_denormal.where(x.like(0.0).with_sign_of(x), x))
+    low, high = (x.shuffle(range(n, n + x.lanes // 2)) for n in (0, x.lanes // 2))
+    if x.lanes == 64:
+        return _to_bfloat16(low).shuffle(range(64), _to_bfloat16(high))
+    name, inputs = ("cvtne2ps2bf16", [high, low]) if x.lanes == 32 else ("cvtneps2bf16", [x])
+    made = f"<{x.lanes} x bfloat>"
+    result = k.call(f"llvm.x86.avx512bf16.{name}.{32 * inputs[0].lanes}", made, *inputs)
+    return k.value(UINT16, x.lanes, f"bitcast {made} {result} to {type_name(UINT16, x.lanes)}")
 
 
 def _half_type(x: Val) -> str:

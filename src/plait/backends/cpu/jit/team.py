@@ -11,6 +11,7 @@ import numpy as np
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.cache import DiskCache
+from plait.backends.cpu.jit.host import host_machine
 from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
     WORDS_PER_LINE,
@@ -20,7 +21,6 @@ from plait.backends.cpu.jit.scheduler import (
     Shared,
     Worker,
 )
-from plait.backends.cpu.jit.targets import host_machine
 from plait.core.arrays import CACHE_LINE, Array, address, allocate
 from plait.core.errors import DeviceError, Unsupported
 from plait.core.layout import round_up

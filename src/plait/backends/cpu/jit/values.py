@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -64,6 +64,16 @@ class Typed(Protocol):
 
     @property
     def ref(self) -> str: ...
+
+
+class Foreign(NamedTuple):
+    """A value of a type that only an intrinsic uses, such as LLVM's own bfloat."""
+
+    type: str
+    ref: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
 
 
 class Emitter:
@@ -207,7 +217,9 @@ class Val(Symbol):
         return self.k.value(dtype, self.lanes, f"{name} {self} to {type_name(dtype, self.lanes)}")
 
     def bits(self, dtype: DType) -> Val:
-        return self.k.value(dtype, self.lanes, f"bitcast {self} to {type_name(dtype, self.lanes)}")
+        """With a type of another size, the vector has more or fewer lanes."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self.k.value(dtype, lanes, f"bitcast {self} to {type_name(dtype, lanes)}")
 
     def splat(self, lanes: int) -> Val:
         if not lanes:

@@ -3,6 +3,8 @@
 Scores are held with a row for each key and a column for each query, so a vector's lanes are
 different queries. The softmax then needs no arithmetic across lanes, and k and v are used as they
 lie. A panel of scores is made, turned into weights and used while it is in the L1 cache.
+
+Matrices hold floats. For a multiplier of bfloat16, each operand is copied into words first.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from dataclasses import dataclass, replace
 from plait.backends.attending import Heads, additive, finite_or_zero, inverse_or_zero
 from plait.backends.cpu.jit.builder import Builder, Kernel
 from plait.backends.cpu.jit.conversions import convert
+from plait.backends.cpu.jit.multipliers import Multiplier, multiplier_for
 from plait.backends.cpu.jit.pointers import Lanes
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
@@ -23,9 +26,9 @@ from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Access, Site, Source
 from plait.backends.cpu.kernels.boxes import Span, even_block, vectors
 from plait.backends.cpu.kernels.calls import Arguments, Call
-from plait.backends.cpu.kernels.core import column_blocks
+from plait.backends.cpu.kernels.core import column_blocks, lookahead
 from plait.backends.cpu.kernels.lookahead import Lookahead
-from plait.backends.cpu.kernels.matrices import Cutout, Matrix
+from plait.backends.cpu.kernels.matrices import Cutout, Matrix, as_it_is
 from plait.backends.cpu.kernels.sink import folded
 from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.output import Outlet
@@ -50,6 +53,7 @@ class _Blocked:
     """What the three kernels have in common."""
 
     heads: Heads
+    unit: Multiplier
     query_block: int
     key_block: int
     given: Operands[Source]
@@ -88,12 +92,16 @@ class _Scorer:
         self.width, self.panel = self.q.lanes.width, Span(0, self.q.panel)
         self.words = [word.load(k, Site([0], 0, Lanes(self.width, 1))) for word in self.given.key]
         self.ahead: Lookahead | None = None
+        # Scaling q costs less than scaling the scores, but words would round the scaled q.
+        is_exact = abs(math.frexp(self.heads.scoring.scale)[0]) == 0.5
+        self.scales_q = kernel.unit.terms == 1 or is_exact
+        self.mask = self.scores if self.scales_q else self.by_query(kernel.key_block)
 
     def _listing(self, nbytes: int, blocks: int) -> Lookahead:
         """A list that is prefetched while the scores of that many blocks of keys are made."""
         sizes = Span(0, self.kernel.key_block), self.features, Span(0, self.kernel.query_block)
         layout = self.scores.layout(self.keys.factor, self.q, sizes)
-        self.ahead = layout.lookahead(self.k, self.heads.dtype, nbytes, blocks)
+        self.ahead = lookahead(self.k, layout, nbytes, blocks)
         return self.ahead
 
     def fetch_next_head(self, head: Sequence[Index]) -> None:
@@ -134,33 +142,42 @@ class _Scorer:
         return self.by_feature(rows, self.kernel.query_block)
 
     def by_feature(self, rows: int, columns: int) -> Matrix:
-        tile, _ = column_blocks(self.k.target, self.heads.dtype, columns)
-        return Matrix.new(self.k, rows, columns, self.heads.dtype, tile)
+        tile, _ = column_blocks(self.k.target, self.kernel.unit, columns)
+        return Matrix.new(self.k, rows, columns, self.heads.dtype, self.kernel.unit, tile)
 
     def scaled(self, x: Val, column: Index) -> Val:
         return x * self.heads.scoring.scale
 
     def take_queries(self, head: Sequence[Index], queries: Span) -> None:
         self.head, self.queries = head, queries
-        self.q.load_turned(self.given.q, Cutout(head, queries, self.features), self.scaled)
+        cut = Cutout(head, queries, self.features)
+        self.q.load_turned(self.given.q, cut, self.scaled if self.scales_q else as_it_is)
+        self.q_words = self.q.words_down(self.features, queries)
 
     def take_keys(self, keys: Span) -> None:
         self.span = keys
         self.keys.load(self.given.k, Cutout(self.head, keys, self.features))
         self.values.load(self.given.v, Cutout(self.head, keys, self.outputs))
+        self.key_words = self.keys.words_across(keys, self.features)
         if mask := self.given.mask:
             like = self.k.const(0, self.heads.dtype, self.width)
             cut = Cutout(self.head, self.queries, keys)
-            self.scores.load_turned(mask, cut, lambda x, _: additive(x, like))
+            self.mask.load_turned(mask, cut, lambda x, _: additive(x, like))
 
     @contextmanager
     def panels(self) -> Iterator[tuple[Index, list[Index]]]:
         """Makes each panel of scores. Yields its first column, and that of each of its vectors."""
         with self.k.loop(self.queries.count, self.q.panel) as first:
             sizes, has_mask = (self.span, self.features, self.panel), self.heads.scoring.has_mask
-            scores, q = self.scores.moved(0, first), self.q.moved(0, first)
-            scores.multiply(self.keys.factor, q, sizes, adds=has_mask, ahead=self.ahead)
-            yield first, [first + n for n in range(0, self.q.panel, self.width)]
+            scores, q = self.scores.moved(0, first), self.q_words.moved(0, first)
+            adds, columns = has_mask and self.scales_q, range(0, self.q.panel, self.width)
+            scores.multiply(self.key_words.factor, q, sizes, adds=adds, ahead=self.ahead)
+            if not self.scales_q:
+                with self.k.loop(self.span.count) as row:
+                    for n in columns:
+                        score = scores[row, n] * self.heads.scoring.scale
+                        scores[row, n] = score + self.mask[row, first + n] if has_mask else score
+            yield first, [first + n for n in columns]
 
     def score(self, row: Index, column: Index) -> Val:
         if not self.heads.scoring.is_causal:
@@ -201,13 +218,15 @@ class AttentionKernel(_Blocked):
         with k.loop(self.key_blocks_for(at.queries)) as block:
             at.take_keys(self.keys(block))
             at.fetch_next_keys()
+            values = at.values.words_down(at.span, at.outputs).turned_factor
             with at.panels() as (first, columns):
                 factors = self._weigh(at, columns, highest, totals)
                 with k.when(block > 0), k.loop(self.heads.outputs) as row:
                     for column, factor in zip(columns, factors, strict=True):
                         sums[row, column] *= factor
-                weights, sizes = at.scores.moved(0, first), (at.outputs, at.span, at.panel)
-                sums.moved(0, first).multiply(at.values.turned_factor, weights, sizes, adds=True)
+                weights = at.scores.moved(0, first).words_down(at.span, at.panel)
+                sizes = at.outputs, at.span, at.panel
+                sums.moved(0, first).multiply(values, weights, sizes, adds=True)
 
         def save(column: Index, site: Site) -> None:
             totals[0, column] = inverse_or_zero(totals[0, column])
@@ -253,6 +272,7 @@ class _Differentiator(_Scorer):
         super().take_queries(head, queries)
         assert self.given.dy is not None
         self.dy.load_turned(self.given.dy, Cutout(head, queries, self.outputs))
+        self.dy_words = self.dy.words_down(self.outputs, queries)
 
         def fetch(column: Index, site: Site) -> None:
             for n, source in enumerate(self.given.rows):
@@ -262,9 +282,10 @@ class _Differentiator(_Scorer):
 
     @contextmanager
     def panels(self) -> Iterator[tuple[Index, list[Index]]]:
+        values = self.values.words_across(self.span, self.outputs).factor
         with super().panels() as (first, columns):
             slopes, sizes = self.slopes.moved(0, first), (self.span, self.outputs, self.panel)
-            slopes.multiply(self.values.factor, self.dy.moved(0, first), sizes, adds=False)
+            slopes.multiply(values, self.dy_words.moved(0, first), sizes, adds=False)
             with self.k.loop(self.span.count) as row:
                 for column in columns:
                     highest, inverse, mean = (self.saved[n, column] for n in range(3))
@@ -294,18 +315,23 @@ class AttentionBackwardKernel(_Blocked):
             at.take_queries(head, queries := self.queries(split + number))
             q.load(self.given.q, Cutout(head, queries, at.features), at.scaled)
             dy.load(self.given.dy, Cutout(head, queries, at.outputs))
+            q_words, dy_words = (
+                q.words_down(queries, at.features),
+                dy.words_down(queries, at.outputs),
+            )
             dq.clear(heads.features)
             with k.loop(self.key_blocks_for(queries)) as block:
                 at.take_keys(keys := self.keys(block))
                 at.fetch_next_keys(dk, dv)
+                turned = at.keys.words_down(keys, at.features).turned_factor
                 with at.panels() as (first, _):
-                    slopes, shape = at.slopes.moved(0, first), (at.features, keys, at.panel)
-                    dq.moved(0, first).multiply(at.keys.turned_factor, slopes, shape, adds=True)
-                sums = (dv, at.scores, dy, at.outputs), (dk, at.slopes, q, at.features)
+                    slopes = at.slopes.moved(0, first).words_down(keys, at.panel)
+                    shape = at.features, keys, at.panel
+                    dq.moved(0, first).multiply(turned, slopes, shape, adds=True)
+                sums = (dv, at.scores, dy_words, at.outputs), (dk, at.slopes, q_words, at.features)
                 for total, a, b, columns in sums:
-                    total.moved(keys.start, 0).multiply(
-                        a.factor, b, (keys, queries, columns), adds=True
-                    )
+                    left, shape = a.words_across(keys, queries).factor, (keys, queries, columns)
+                    total.moved(keys.start, 0).multiply(left, b, shape, adds=True)
             dq.store_turned(self.stores[0], Cutout(head, queries, at.features), at.scaled)
         dk.store(self.stores[1], Cutout(head, Span(0, heads.keys), at.features, split))
         dv.store(self.stores[2], Cutout(head, Span(0, heads.keys), at.outputs, split))
@@ -343,13 +369,13 @@ class MaskGradientKernel(_Blocked):
             store.store(k, site, convert(folded(across.value, operator.add), store.dtype))
 
 
-def _blocks(heads: Heads, target: Target, *, is_forward: bool) -> tuple[int, int]:
+def _blocks(heads: Heads, target: Target, unit: Multiplier, *, is_forward: bool) -> tuple[int, int]:
     """The queries and the keys of a block."""
     most = _MOST_QUERIES
     busy = costs.MANY_ITEMS if is_forward else _BUSY
     while most > _FEWEST_QUERIES and heads.count * ceil_div(heads.queries, most) < busy // 2:
         most //= 2
-    tile, _ = column_blocks(target, heads.dtype, min(heads.queries, most))
+    tile, _ = column_blocks(target, unit, min(heads.queries, most))
     panel = tile.nv * target.lanes(heads.dtype)
     keys = min(int(target.l1_bytes * _L1_SHARE) // (panel * heads.dtype.itemsize), _MOST_KEYS)
     return even_block(heads.queries, most, panel), even_block(heads.keys, keys, tile.mr)
@@ -358,7 +384,13 @@ def _blocks(heads: Heads, target: Target, *, is_forward: bool) -> tuple[int, int
 def attention_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     (heads, given), op, arguments = Heads.of(task), task.op, Arguments()
     assert isinstance(op, AttentionPass)
-    queries, keys = _blocks(heads, target, is_forward=isinstance(op, Attention))
+    unit = multiplier_for(
+        target,
+        task.epilogue.stores[0].dtype
+        if isinstance(op, Attention | AttentionBackward)
+        else heads.dtype,
+    )
+    queries, keys = _blocks(heads, target, unit, is_forward=isinstance(op, Attention))
     blocks, stores, after = (
         ceil_div(heads.queries, queries),
         list(task.epilogue.stores),
@@ -373,6 +405,7 @@ def attention_calls(task: FusedTask, output: Outlet, target: Target) -> list[Cal
         after += sum_calls(whole, stores[n], splits)
     common = (
         heads,
+        unit,
         queries,
         keys,
         given.mapped(arguments.source),
@@ -390,5 +423,5 @@ def attention_calls(task: FusedTask, output: Outlet, target: Target) -> list[Cal
             MaskGradientKernel(*common, own, rows == 1),
             math.prod(own) * ceil_div(heads.keys, keys),
         )
-    call = arguments.call(kernel, items, f"blocks of {queries} queries and {keys} keys")
+    call = arguments.product(kernel, items, f"blocks of {queries} queries and {keys} keys", unit)
     return [replace(call, flops=op.operations(given.q.shape, given.v.shape)), *after]

@@ -46,12 +46,12 @@ class Span:
             return Span(number * size, minimum(extent - number * size, size), known)
         return Span(number * size, minimum(extent - number * size, size))
 
-    def piece(self, number: Index, pieces: int) -> Span:
+    def piece(self, number: Index, pieces: int, multiple: int = 1) -> Span:
         """One of `pieces` about equal parts. The last ones may be empty."""
         if pieces == 1:
             return self
         assert self.counts is not None
-        size = ceil_div(max(self.counts), pieces)
+        size = round_up(ceil_div(max(self.counts), pieces), multiple)
         count = minimum(maximum(self.count - number * size, 0), size)
         known = {min(max(c - n * size, 0), size) for c in self.counts for n in range(pieces)}
         return Span(self.start + number * size, count, frozenset(known))

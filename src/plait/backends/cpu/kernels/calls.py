@@ -1,9 +1,10 @@
 """Binding tensors to kernels: the calls that a task becomes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.backends.cpu.jit.builder import Kernel
+from plait.backends.cpu.jit.multipliers import Multiplier
 from plait.backends.cpu.kernels.access import Access, Arg, Dim, Source
 from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet, Parts
@@ -21,6 +22,7 @@ class Call(KernelCall):
     arguments: tuple[tuple[Storage | None, int], ...]
     made: Storage | None = None  # The storage that it fills, if it only stages an operand.
     backwards: bool = False  # Whether its items run from the last to the first.
+    unit: Multiplier | None = None  # What a product multiplies with.
 
     def storages(self) -> list[Storage]:
         return [storage for storage, _ in self.arguments if storage]
@@ -64,6 +66,10 @@ class Arguments:
 
     def call(self, kernel: Kernel, items: int, detail: str) -> Call:
         return Call(kernel, tuple(self._entries), items=items, detail=detail)
+
+    def product(self, kernel: Kernel, items: int, detail: str, unit: Multiplier) -> Call:
+        detail += f", on {unit.name}" * (unit.terms > 1)
+        return replace(self.call(kernel, items, detail), unit=unit)
 
 
 def working_type(fragment: Fragment) -> DType:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 from plait.backends.correlation import GROUP, OUTPUT, Problem, data_gradient, problems_of
+from plait.backends.cpu.jit.multipliers import Multiplier, multiplier_for, plain_multiplier
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels import winograd
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.nests import Candidate, Ways, cheapest_calls, direct_candidate
 from plait.backends.cpu.kernels.product import Choice, cheapest
-from plait.backends.cpu.kernels.transforms import TAPS, TILE_SIDES
+from plait.backends.cpu.kernels.transforms import TAPS
+from plait.backends.cpu.kernels.words import factors
 from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, reindexing
-from plait.core.dtypes import FLOAT32
+from plait.core.dtypes import FLOAT32, widened
 from plait.core.layout import channels_last
 from plait.graph.tasks import Fragment, FusedTask, memory_order
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
@@ -23,11 +24,11 @@ from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 def conv_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ConvPass)
     (problems, x, b), calls = problems_of(task), []
+    if task.op.geometry.math != "strict":
+        x, b = factors((x, b), target)
     for problem in problems:
         ways = functools.partial(_ways, task.op, problem, x, b, output, target)
-        # Planning searches Winograd's tile sides together, which lets it skip hopeless blocks.
-        in_detail = functools.partial(ways, [(side,) for side in TILE_SIDES])
-        calls += cheapest_calls(ways([TILE_SIDES]), in_detail)
+        calls += cheapest_calls(ways(False), functools.partial(ways, True))
     return calls
 
 
@@ -38,9 +39,9 @@ def _ways(
     b: Fragment,
     output: Outlet,
     target: Target,
-    searches: Sequence[tuple[int, ...]],
+    in_detail: bool,
 ) -> Ways:
-    """Each of `searches` gives one Winograd candidate: the best with any of those tile sides."""
+    """Unless `in_detail`, Winograd's tiles are searched together, which skips hopeless blocks."""
     geometry, for_filter = op.geometry, isinstance(op, ConvBackwardFilter)
 
     def direct(problem: Problem, x: Fragment, b: Fragment, column: int) -> Candidate:
@@ -63,7 +64,7 @@ def _ways(
             ways["vectors across inputs"] = direct(mirror, b, x, OUTPUT)
     if is_empty or [axis.taps for axis in problem.axes] != [TAPS, TAPS]:
         return ways
-    if is_strict or x.dtype != FLOAT32:
+    if is_strict or widened(x.dtype) != FLOAT32:
         ways["winograd"] = "math is strict" if is_strict else "needs float32"
     elif any(axis.stride != 1 or axis.dilation != 1 for axis in problem.axes):
         ways["winograd"] = "needs stride and dilation 1"
@@ -71,9 +72,15 @@ def _ways(
         ways["winograd"] = f"needs {FEW_CHANNELS} channels in and out of each group"
     else:
         maps, x, b, output = _winograd(problem, x, b, output, for_filter)
-        for sides in searches:
-            choice = _best_winograd(maps, target, sides, for_filter, b.is_fixed)
-            ways[f"winograd F({sides[0]}x{sides[0]}, 3x3)"] = Candidate(choice, x, b, output)
+        units = [plain_multiplier(x.dtype)]
+        if geometry.math == "allow_conversion":
+            units.append(multiplier_for(target, x.dtype))
+        for unit in dict.fromkeys(units):
+            every, on = winograd.TILES[unit.left], f" on {unit.name}" * (unit.terms > 1)
+            for sizes in [(m,) for m in every] if in_detail else [every]:
+                choice = _best_winograd(maps, target, unit, sizes, for_filter, b.is_fixed)
+                name = f"winograd F({sizes[0][0]}x{sizes[0][1]}, 3x3){on}"
+                ways[name] = Candidate(choice, x, b, output)
     return ways
 
 
@@ -104,7 +111,12 @@ def _winograd(
 
 @functools.lru_cache(maxsize=256)
 def _best_winograd(
-    maps: winograd.Maps, target: Target, sides: tuple[int, ...], for_filter: bool, b_is_fixed: bool
+    maps: winograd.Maps,
+    target: Target,
+    unit: Multiplier,
+    sizes: tuple[winograd.Pair, ...],
+    for_filter: bool,
+    b_is_fixed: bool,
 ) -> Choice:
     kind = winograd.FilterGradient if for_filter else winograd.Forward
-    return cheapest(kind.schemes(maps, target, sides), b_is_fixed)
+    return cheapest(kind.schemes(maps, target, unit, sizes), b_is_fixed)

@@ -1,61 +1,41 @@
 """The register-tiled multiply-accumulate core under matmul, direct convolution and Winograd.
 
 It computes C = A B on scratch memory that is padded to whole tiles, so it needs no masks. A's
-elements are broadcast one by one, from any layout. B is packed in panels of NR columns.
+words are broadcast one by one, from any layout. B is packed in panels of NR columns.
 In a depthwise product each column has its own A, whose elements are then loaded as vectors.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.multipliers import Multiplier
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.tile_registers import SIDE
 from plait.backends.cpu.jit.values import Index, Val
-from plait.backends.cpu.kernels import costs
+from plait.backends.cpu.kernels import costs, tiled_core
+from plait.backends.cpu.kernels.blocks import BlockLayout, joined
 from plait.backends.cpu.kernels.boxes import Span, even_block
 from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.symbols import dot
-from plait.core.dtypes import INT32, INT64, DType
-from plait.core.layout import ceil_div
+from plait.core.dtypes import INT32, INT64
+from plait.core.layout import ceil_div, round_up
 
 _UNROLL = 4
 _UNROLL_WHOLE = 9
 
 
-class Walk(NamedTuple):
-    """One loop of the sum, with its step in A and its step in rows of B."""
-
-    span: Span
-    a_stride: int
-    b_stride: int
-
-
-@dataclass(frozen=True)
-class BlockLayout:
-    """The layout of one product in scratch memory."""
-
-    tile: Tile
-    rows: Span
-    row_offsets: Sequence[int]  # Where each row of A starts.
-    walks: Sequence[Walk]  # Outermost first.
-    columns: Span
-    panel_stride: int
-    c_stride: int
-    is_depthwise: bool = False
-
-    def lookahead(self, k: Builder, dtype: DType, nbytes: int, repeats: int = 1) -> Lookahead:
-        """A list with room for the lines that `repeats` such products can prefetch."""
-        panels = ceil_div(max(self.columns.counts or ()), self.tile.nv * k.target.lanes(dtype))
-        tiles = ceil_div(len(self.row_offsets), self.tile.mr) * panels * repeats
-        *outer, inner = (walk.span for walk in _joined(self.walks))
-        each = _steps_per_turn(inner)
-        turns = math.prod(max(span.counts or ()) for span in (*outer, inner)) // each
-        return Lookahead(k, nbytes, tiles, max(turns, 1), each * self.tile.mr * self.tile.nv)
+def lookahead(k: Builder, block: BlockLayout, nbytes: int, repeats: int = 1) -> Lookahead:
+    """A list with room for the lines that `repeats` such products can prefetch."""
+    mr, nv = block.tile
+    panels = ceil_div(max(block.columns.counts or ()), nv * k.target.lanes(block.unit.word))
+    tiles = ceil_div(len(block.row_offsets), mr) * panels * repeats
+    if block.unit.is_tiled:
+        return Lookahead(k, nbytes, tiles, ceil_div(block.depth, SIDE), SIDE * mr * nv)
+    each = _steps_per_turn(joined(block.walks)[-1].span)
+    return Lookahead(k, nbytes, tiles, max(block.depth // each, 1), each * mr * nv)
 
 
 def multiply(
@@ -68,16 +48,22 @@ def multiply(
     ahead: Lookahead | None = None,
 ) -> None:
     """Sets C to A B, or adds A B to it. One panel of B stays in L1 while the rows pass by."""
-    mr, nr = block.tile.mr, block.tile.nv * k.target.lanes(a.dtype)
-    offsets, counts = block.row_offsets, block.rows.counts
+    if block.unit.is_tiled:
+        tiled_core.multiply(k, block, a, b, c, accumulate, ahead)
+        return
+    (mr, nv), width = block.tile, k.target.lanes(a.dtype)
+    offsets, counts, nr = block.row_offsets, block.rows.counts, nv * width
     assert counts is not None
     stride = offsets[1] if len(offsets) > 1 else 0
     is_regular = all(offset == n * stride for n, offset in enumerate(offsets))
     table = None if is_regular else k.table(offsets, INT32)
-    walks = _joined(block.walks)
     with k.loop(block.columns.count, nr) as column:
         panel = b + column // nr * block.panel_stride
         own = a + column if block.is_depthwise else a
+        starts = [k.const(0, block.unit.total, width)] * nv
+        if block.zero:  # What a row of zeros would give is taken off every row.
+            (bias,) = _sums(k, block, [k.const(block.zero, a.dtype, width)], panel, starts, None)
+            starts = [-total for total in bias]
 
         def tile(row: Index, height: int) -> None:
             if ahead:
@@ -86,8 +72,8 @@ def multiply(
                 rows = [own + row * stride + n * stride for n in range(height)]
             else:
                 rows = [own + table[row + n].cast(INT64) for n in range(height)]
-            out = c + (row * block.c_stride + column)
-            _tile(k, block, rows, panel, walks, out, accumulate, ahead)
+            sums = _sums(k, block, rows, panel, starts, ahead)
+            _store(k, sums, c + (row * block.c_stride + column), block.c_stride, accumulate)
 
         whole = block.rows.count // mr * mr
         if max(counts) >= mr:
@@ -98,44 +84,34 @@ def multiply(
                 tile(whole, height)
 
 
-def _joined(walks: Sequence[Walk]) -> list[Walk]:
-    """Makes one loop of two wherever the outer one continues the inner one."""
-    joined: list[Walk] = []
-    for outer in reversed(walks):
-        inner = joined[-1] if joined else None
-        if (
-            inner
-            and isinstance(n := inner.span.count, int)
-            and (outer.a_stride, outer.b_stride) == (inner.a_stride * n, inner.b_stride * n)
-        ):
-            known = outer.span.counts and frozenset(count * n for count in outer.span.counts)
-            joined[-1] = inner._replace(span=Span(0, outer.span.count * n, known))
-        else:
-            joined.append(outer)
-    return joined[::-1] or [Walk(Span(0, 1), 0, 0)]
-
-
 def _steps_per_turn(inner: Span) -> int:
     count = inner.count
     return count if isinstance(count, int) and 0 < count <= _UNROLL_WHOLE else _UNROLL
 
 
-def _tile(
+def _sums(
     k: Builder,
     block: BlockLayout,
-    rows: Sequence[Ptr],
+    rows: Sequence[Ptr | Val],
     panel: Ptr,
-    walks: Sequence[Walk],
-    out: Ptr,
-    accumulate: bool | Val,
+    starts: Sequence[Val],
     ahead: Lookahead | None,
-) -> None:
+) -> list[list[Val]]:
+    """One tile. A row is given by its first word, or as a vector if all its words are equal."""
     lanes, nv = Lanes.full(k.target.lanes(panel.dtype)), block.tile.nv
-    nr, (*outer, inner) = nv * lanes.width, walks
-    sums = [[k.variable(k.const(0, panel.dtype, lanes.width)) for _ in range(nv)] for _ in rows]
+    nr, (*outer, inner) = nv * lanes.width, joined(block.walks)
+    sums = [list(map(k.variable, starts)) for _ in rows]
+
+    def factors(row: Ptr | Val, offset: int) -> list[Val]:
+        if isinstance(row, Val):
+            return [row] * nv
+        if block.is_depthwise:
+            return [(row + (offset + j * lanes.width)).load(lanes) for j in range(nv)]
+        return [row[offset].splat(lanes.width)] * nv
 
     def steps(a_start: Index, b_start: Index, first: Index, count: int) -> None:
-        a = [row + (a_start + first * inner.a_stride) for row in rows]
+        moved = a_start + first * inner.a_stride
+        a = [row + moved if isinstance(row, Ptr) else row for row in rows]
         b = panel + (b_start + first * inner.b_stride) * nr
         for step in range(count):
             # Taps overlap, and keeping an element for a later step would spill an accumulator.
@@ -143,62 +119,69 @@ def _tile(
             at = step * inner.b_stride * nr
             columns = [(b + (at + j * lanes.width)).load(lanes) for j in range(nv)]
             for row, totals in zip(a, sums, strict=True):
-                first_element = row + step * inner.a_stride
-                if block.is_depthwise:
-                    elements = [(first_element + j * lanes.width).load(lanes) for j in range(nv)]
-                else:
-                    elements = [first_element[0].splat(lanes.width)] * nv
-                for element, column, total in zip(elements, columns, totals, strict=True):
-                    total.value = element.fma(column, total.value)
+                words = factors(row, step * inner.a_stride)
+                for word, column, total in zip(words, columns, totals, strict=True):
+                    total.value = block.unit.add_products(total.value, word, column)
 
     with k.loops(walk.span.count for walk in outer) as at:
-        starts = dot(at, [w.a_stride for w in outer]), dot(at, [w.b_stride for w in outer])
+        corner = dot(at, [w.a_stride for w in outer]), dot(at, [w.b_stride for w in outer])
         count, each = inner.span.count, _steps_per_turn(inner.span)
         with k.loop(whole := count // each * each, each) as first:
             if ahead:
                 ahead.turn()
-            steps(*starts, first, each)
+            steps(*corner, first, each)
         if any(n % each for n in inner.span.counts or [1]):
             with k.loop(count - whole) as extra:
-                steps(*starts, whole + extra, 1)
+                steps(*corner, whole + extra, 1)
+    return [[total.value for total in totals] for totals in sums]
 
-    # Each block is summed from zero and added afterwards, which also keeps long sums accurate.
+
+def _store(
+    k: Builder, sums: Sequence[Sequence[Val]], out: Ptr, stride: int, accumulate: bool | Val
+) -> None:
+    """Each block is summed from zero and added afterwards, which also keeps long sums accurate."""
     cells = [
-        (out + (i * block.c_stride + j * lanes.width), k.variable(total.value.cast(out.dtype)))
+        (out + (i * stride + j * total.lanes), k.variable(total.cast(out.dtype)))
         for i, totals in enumerate(sums)
         for j, total in enumerate(totals)
     ]
     if accumulate is not False:
         with k.when(accumulate):
             for cell, total in cells:
-                total.value += cell.load(lanes)
+                total.value += cell.load(Lanes.full(sums[0][0].lanes))
     for cell, total in cells:
         cell.store(total.value)
 
 
-def _step_cycles(mr: int, nv: int) -> float:
-    """One term of a tile's sum is bound by its multiply-adds, its loads, or their latency."""
-    return max(max(mr * nv, mr + nv) / costs.ISSUED_PER_CYCLE, costs.LATENCY_CYCLES)
+def _step_cycles(unit: Multiplier, mr: int, nv: int) -> float:
+    """One word of a tile's sum is bound by its multiply-adds, its loads, or their latency."""
+    if unit.is_tiled:
+        return max(mr * nv / unit.per_cycle, costs.TILED_STEP_CYCLES)
+    return max(mr * nv / unit.per_cycle, (mr + nv) / costs.LOADS_PER_CYCLE, unit.latency)
 
 
-def cycles(tile: Tile, rows: int, depth: float) -> float:
-    """An estimate for multiplying `rows` rows of A by one panel of B."""
+def cycles(unit: Multiplier, tile: Tile, rows: int, depth: float, panels: int = 1) -> float:
+    """An estimate for multiplying `rows` rows of A by one of a block's `panels` panels of B."""
 
     def one(height: int) -> float:
         ends = costs.ACCUMULATOR_CYCLES * height * tile.nv
-        return depth * _step_cycles(height, tile.nv) + costs.TILE_CYCLES + ends
+        return depth * _step_cycles(unit, height, tile.nv) + costs.TILE_CYCLES + ends
 
+    if unit.is_tiled:
+        depth = round_up(round(depth), SIDE)
+        once = rows * depth / SIDE * costs.UNFOLD_CYCLES + costs.CONFIGURE_CYCLES
+        return ceil_div(rows, tile.mr) * one(tile.mr) + once / panels
     return rows // tile.mr * one(tile.mr) + (one(rows % tile.mr) if rows % tile.mr else 0)
 
 
-def column_blocks(target: Target, dtype: DType, columns: int) -> tuple[Tile, list[int]]:
+def column_blocks(target: Target, unit: Multiplier, columns: int) -> tuple[Tile, list[int]]:
     """The fastest tile for that many columns, and the block widths to try, narrowest first."""
-    lanes = target.lanes(dtype)
+    lanes = target.lanes(unit.word)
 
     def per_row(tile: Tile) -> float:
         panels = ceil_div(columns, tile.nv * lanes)
-        return round(panels * _step_cycles(tile.mr, tile.nv) / tile.mr, 6)
+        return round(panels * _step_cycles(unit, tile.mr, tile.nv) / tile.mr, 6)
 
-    best = min(target.tiles, key=per_row)
+    best = min(unit.tiles or target.tiles, key=per_row)
     nr = best.nv * lanes
     return best, sorted({even_block(columns, panels * nr, nr) for panels in (1, 2, 4, 8, 16)})

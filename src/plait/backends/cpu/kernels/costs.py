@@ -17,11 +17,15 @@ SHARED_BLOCK_SHARE = 1 / 4  # A shared block only passes through L2, so this muc
 REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, so a third counts.
 
 # The register tile.
-ISSUED_PER_CYCLE = 2  # Multiply-adds, and also loads: a core has two units for each.
-LATENCY_CYCLES = 4  # Of a multiply-add, for which the next step of the same sum must wait.
+LOADS_PER_CYCLE = 2
 TILE_CYCLES = 16  # Entering and leaving a tile's loops.
 ACCUMULATOR_CYCLES = 1.5  # Zeroing one vector of a tile, and adding it to C.
 LOOP_START_STEPS = 0.5  # Starting the sum's innermost loop, in steps of that loop.
+
+# A multiplier of whole matrices.
+TILED_STEP_CYCLES = 3  # The least for one word of a sum: the latency, and the loads of matrices.
+UNFOLD_CYCLES = 1.5  # Copying one vector of A into a plain matrix.
+CONFIGURE_CYCLES = 300  # Setting up its registers, once for each block.
 
 # Staging (copying an operand into blocks) and draining (storing a block of results).
 # A *run* is a stretch of neighbouring elements.

@@ -8,7 +8,9 @@ Each coordinate of A is a weighted sum of loop indices, and A is 0 outside its b
 covers taps, strides, dilation, padding and groups in any number of dimensions. A block of A is
 staged as the zero-padded patch that it reads, in its own memory order, and never unfolded.
 
-8-bit data is staged as float32, in which a block's sum is exact, and blocks are added in int32.
+For a multiplier whose words hold several terms, one axis of the sum is *packed*: it counts words.
+Without such a multiplier, 8-bit data is staged as float32, in which a block's sum is exact, and
+blocks are added in int32.
 """
 
 from __future__ import annotations
@@ -18,22 +20,33 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from plait.backends.contractions import Contraction
 from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.multipliers import Multiplier, multiplier_for, plain_multiplier
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
-from plait.backends.cpu.kernels.boxes import LINE, Box, Span, box_of, fill_block, positions, sweep
+from plait.backends.cpu.kernels.blocks import BlockLayout, Walk
+from plait.backends.cpu.kernels.boxes import (
+    LINE,
+    Box,
+    Span,
+    box_of,
+    fill_block,
+    positions,
+    sweep,
+)
 from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
+from plait.backends.cpu.kernels.words import sweep_turned, terms_at
 from plait.backends.symbols import dot, maximum, minimum
 from plait.core.arrays import CACHE_LINE
-from plait.core.dtypes import BYTES, FLOAT32, INT32, DType
+from plait.core.dtypes import BYTES, INT32, DType
 from plait.core.layout import Order, Shape, ceil_div, round_up
 
 # The most products of two bytes whose sum is exact in float32.
@@ -54,6 +67,36 @@ class Nest(Contraction):
     a_order: Order
     b_order: Order
     c_order: Order
+    packed: int | None = None
+    length: int = 0  # The terms along the packed axis.
+
+    def coordinate_of(self, axis: int) -> int:
+        return next(n for n, own in enumerate(self.coordinates) if axis in dict(own.weights))
+
+    def in_words(self, terms: int) -> Nest | None:
+        """Packed along the axis that wastes least, and among equals the innermost one in A."""
+
+        def can_pack(axis: int) -> bool:
+            """A word must not reach into padding, and a short one must serve no other position."""
+            own = self.coordinates[self.coordinate_of(axis)]
+            others = (a for a, _ in own.weights if a != axis and a not in self.batch)
+            is_alone = all(self.sizes[other] == 1 for other in others)
+            return not self.is_padded(own) and (is_alone or self.sizes[axis] % terms == 0)
+
+        def waste(axis: int) -> tuple[float, int]:
+            size = self.sizes[axis]
+            return round_up(size, terms) / size, -self.a_order.index(self.coordinate_of(axis))
+
+        axis = min(filter(can_pack, self.sums), key=waste, default=None)
+        if axis is None or self.is_depthwise:
+            return None
+        sizes = tuple(ceil_div(n, terms) if a == axis else n for a, n in enumerate(self.sizes))
+        coordinates = tuple(
+            own._replace(weights=tuple((a, w * terms if a == axis else w) for a, w in own.weights))
+            for own in self.coordinates
+        )
+        length = self.sizes[axis]
+        return replace(self, sizes=sizes, coordinates=coordinates, packed=axis, length=length)
 
 
 class _Patch(NamedTuple):
@@ -68,24 +111,32 @@ class _Patch(NamedTuple):
 
 
 def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]:
+    """For an A of `dtype`. The plain multiplier is tried unless a better one's words are full."""
+    unit = multiplier_for(target, dtype)
+    if unit.terms > 1 and (packed := nest.in_words(unit.terms)):
+        yield from _schemes(packed, target, unit, dtype)
+        if packed.length >= 2 * unit.terms and not unit.is_tiled:
+            return
+    yield from _schemes(nest, target, plain_multiplier(dtype), dtype)
+
+
+def _schemes(nest: Nest, target: Target, unit: Multiplier, dtype: DType) -> Iterator[Scheme]:
     def blocks(axes: Sequence[int], volumes: Sequence[int]) -> list[Shape]:
         sizes = [nest.sizes[axis] for axis in axes]
         return list(dict.fromkeys(fill_block(sizes, volume) for volume in volumes))
 
-    is_integer = dtype in BYTES
-    dtype = FLOAT32 if is_integer else dtype
-    tile, widths = core.column_blocks(target, dtype, nest.sizes[nest.column])
+    tile, widths = core.column_blocks(target, unit, nest.sizes[nest.column])
 
     def scheme_of(rows: Shape, sums: Shape, width: int) -> Direct:
         axes = (*nest.rows, *nest.sums, nest.column)
         chosen = dict(zip(axes, (*rows, *sums, width), strict=True))
         block = tuple(chosen.get(axis, 1) for axis in range(len(nest.sizes)))
-        return Direct(target, dtype, tile, nest, block, is_integer)
+        return Direct(target, unit, tile, nest, block, dtype)
 
     heights, depths = blocks(nest.rows, _ROWS), blocks(nest.sums, _DEPTHS)
     for rows, sums, width in itertools.product(heights, depths, widths):
         scheme = scheme_of(rows, sums, width)
-        is_inexact = is_integer and math.prod(sums) > _EXACT_TERMS
+        is_inexact = dtype in BYTES and unit.terms == 1 and math.prod(sums) > _EXACT_TERMS
         if scheme.patch.size < _LARGEST_PATCH and not is_inexact:
             yield scheme
     # Single positions always fit, however far apart strides and dilation put them.
@@ -96,11 +147,11 @@ def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]
 class Direct(Scheme):
     nest: Nest
     block: Shape
-    is_integer: bool
+    given: DType  # The type of A's elements.
 
     @property
     def result_type(self) -> DType:
-        return INT32 if self.is_integer else self.dtype
+        return INT32 if self.given in BYTES else self.unit.total
 
     @property
     def columns_share_a(self) -> bool:
@@ -147,11 +198,14 @@ class Direct(Scheme):
 
     def describe(self) -> str:
         nest, kind = self.nest, "depthwise" if self.nest.is_depthwise else "direct"
-        rows, depth = self._volume(nest.rows), self._volume(nest.sums)
+        rows, depth = self._volume(nest.rows), self._volume(nest.sums) * self.unit.terms
         return f"{kind}, blocks of {rows}x{depth}x{self.block[nest.column]}"
 
     def flops(self) -> int:
-        return 2 * math.prod(self.nest.sizes)
+        nest = self.nest
+        return 2 * math.prod(
+            nest.length if a == nest.packed else n for a, n in enumerate(nest.sizes)
+        )
 
     def blocks(self) -> Blocks:
         nest = self.nest
@@ -175,13 +229,15 @@ class Direct(Scheme):
             return elements / run * (per_run + memory)
 
         inner = patch.order[-1]
-        whole, gathers = nest.coordinates[inner].size, patch.steps[inner] > 1
+        is_along = nest.packed is not None and nest.coordinate_of(nest.packed) == inner
+        each = self.unit.terms if is_along else 1
+        whole, gathers = ceil_div(nest.coordinates[inner].size, each), patch.steps[inner] > each
         a = copy(math.prod(patch.extents), patch.extents[inner], whole, gathers)
         a += costs.PATCH_CYCLES
         run = self.block[nest.column]
         b = copy(depth * columns, run, columns, nest.b_order[-1] != nest.column)
         drain = copy(rows * columns, run, columns, nest.c_order[-1] != nest.column)
-        panel = core.cycles(self.tile, rows, depth)
+        panel = core.cycles(self.unit, self.tile, rows, depth, self.width // self.nr)
         if depth * self.nr * itemsize > self.target.l1_bytes * costs.L1_SHARE:
             panel *= costs.L1_MISS_FACTOR
         if sums := self._flattened(nest.sums):
@@ -229,20 +285,31 @@ class Direct(Scheme):
         spans = zip(*self._patch_at(at), self.patch.steps, strict=True)
         yield [Span(o + s.start * step, s.count) for o, s, step in spans], self.patch.steps
 
+    def _terms_left(self, word: Index) -> Index | None:
+        """Those from a word of the packed axis on, if its last word is short."""
+        length, terms = self.nest.length, self.unit.terms
+        return length - word * terms if length % terms else None
+
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
         patch, (origins, real) = self.patch, self._patch_at(at)
+        nest, terms = self.nest, self.unit.terms
+        packed = nest.sums[0] if nest.packed is None else nest.packed
+        first, along = self._box(at)[packed].start, nest.coordinate_of(packed)
+        gap = dict(nest.coordinates[along].weights)[packed] // terms
         self._zero_padding(k, real, a)
 
         def copy(site: Site) -> None:
             index = [o + i * s for o, i, s in zip(origins, site.index, patch.steps, strict=True)]
-            value = source.load(k, Site(index, site.axis, site.lanes, patch.steps[site.axis]))
-            (a + dot(site.index, patch.strides)).store(value.cast(self.dtype), site.lanes)
+            there = Site(index, site.axis, site.lanes, patch.steps[site.axis])
+            left = self._terms_left(first + site.index[along])
+            words = self.unit.left_words(terms_at(k, source, there, terms, along, gap, left))
+            (a + dot(site.index, patch.strides)).store(words, site.lanes)
 
         sweep(k, real, patch.order, k.target.sweep_lanes(self.dtype), copy)
 
     def _zero_padding(self, k: Builder, real: Sequence[Span], a: Ptr) -> None:
         """Zeroes the patch outside the `real` box, and maybe a vector more, before the copy."""
-        patch, zeros = self.patch, k.const(0, self.dtype, LINE)
+        patch, zeros = self.patch, k.const(self.unit.zero(self.given), self.dtype, LINE)
         for depth, axis in enumerate(patch.order):
             if not self.nest.is_padded(self.nest.coordinates[axis]):
                 continue
@@ -255,23 +322,32 @@ class Direct(Scheme):
                         (first + n).store(zeros)
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
-        nest, box, nr = self.nest, self._box(at), self.nr
-        terms, panel = self._flattened(nest.sums), self._volume(nest.sums) * nr
+        nest, box, nr, terms = self.nest, self._box(at), self.nr, self.unit.terms
+        flat, panel = self._flattened(nest.sums), self._volume(nest.sums) * nr
+        packed = nest.sums[0] if nest.packed is None else nest.packed
 
-        def pack(site: Site) -> None:
-            local = [i - span.start for i, span in zip(site.index, box, strict=True)]
-            row = dot([local[axis] for axis in terms], list(terms.values()))
-            column = local[nest.column]
-            value = source.load(k, site).cast(self.dtype)
-            (b + (column // nr * panel + row * nr + column % nr)).store(value)
+        def words(site: Site) -> Val:
+            index = [i * terms if axis == packed else i for axis, i in enumerate(site.index)]
+            there = Site(index, site.axis, site.lanes, terms if site.axis == packed else 1)
+            left = self._terms_left(site.index[packed])
+            return self.unit.right_words(terms_at(k, source, there, terms, packed, 1, left))
 
-        across = contiguous_axis(source.reads, nest.column)
+        def place(index: Sequence[Index]) -> Ptr:
+            local = [i - span.start for i, span in zip(index, box, strict=True)]
+            row, column = dot([local[axis] for axis in flat], [*flat.values()]), local[nest.column]
+            return b + (column // nr * panel + row * nr + column % nr)
+
+        across, lanes = contiguous_axis(source.reads, nest.column), k.target.lanes(self.dtype)
         order = [*(axis for axis in nest.b_order if axis in nest.sums), nest.column]
         longest, own = max(nest.sums, key=self.block.__getitem__), list(box)
-        own[longest] = box[longest].piece(*at.piece)
-        sweep(k, own, order, nr if across is None else k.target.lanes(self.dtype), pack, across)
+        own[longest] = box[longest].piece(*at.piece, lanes if longest == across else 1)
+        if across in nest.sums and self.block[across] >= lanes // 2:
+            sweep_turned(k, own, order, across, self.dtype, words, place)
+            return
+        width = nr if across is None and terms == 1 else lanes
+        sweep(k, own, order, width, lambda site: place(site.index).store(words(site)), across)
 
-    def layout(self, at: At) -> core.BlockLayout:
+    def layout(self, at: At) -> BlockLayout:
         nest, box, strides = self.nest, self._box(at), self.patch.loop_strides
         flat = self._flattened(nest.rows)
         offsets = [
@@ -281,12 +357,10 @@ class Direct(Scheme):
         # Only the outermost axis shortens a last block. Other missing rows are made and ignored.
         outer, each = next(((box[a], stride) for a, stride in flat.items()), (Span(0, 1), 1))
         rows = Span(0, outer.count * each, frozenset(n * each for n in outer.counts or ()))
-        walks = [core.Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
+        walks = [Walk(box[x], strides[x], s) for x, s in self._flattened(nest.sums).items()]
         panel, columns = self._volume(nest.sums) * self.nr, box[nest.column]
-        c_stride = _staggered(self.width)
-        return core.BlockLayout(
-            self.tile, rows, offsets, walks, columns, panel, c_stride, nest.is_depthwise
-        )
+        rest = _staggered(self.width), nest.is_depthwise, self.unit.zero(self.given)
+        return BlockLayout(self.unit, self.tile, rows, offsets, walks, columns, panel, *rest)
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
         nest, box, flat = self.nest, self._box(at), self._flattened(self.nest.rows)

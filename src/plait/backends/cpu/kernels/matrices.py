@@ -7,19 +7,22 @@ reaches a column that is real.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.conversions import convert
+from plait.backends.cpu.jit.multipliers import Multiplier
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Tile
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core
 from plait.backends.cpu.kernels.access import Access, Site, Source
+from plait.backends.cpu.kernels.blocks import BlockLayout, Walk
 from plait.backends.cpu.kernels.boxes import Span, vectors
 from plait.backends.cpu.kernels.lookahead import Lookahead
+from plait.backends.cpu.kernels.words import interleaved, transposed
 from plait.backends.symbols import minimum
 from plait.core.dtypes import DType
 from plait.core.layout import ceil_div
@@ -28,19 +31,8 @@ from plait.core.layout import ceil_div
 Adjust: TypeAlias = Callable[[Val, Index], Val]
 
 
-def _as_it_is(x: Val, column: Index) -> Val:
+def as_it_is(x: Val, column: Index) -> Val:
     return x
-
-
-def transposed(rows: Sequence[Val]) -> list[Val]:
-    """A square of vectors, mirrored about its diagonal."""
-    square, width = list(rows), len(rows)
-    for gap in (1 << n for n in range((width - 1).bit_length())):
-        low = [width + n - gap if n & gap else n for n in range(width)]
-        for row in (n for n in range(width) if not n & gap):
-            a, b = square[row], square[row + gap]
-            square[row], square[row + gap] = a.shuffle(low, b), a.shuffle([n + gap for n in low], b)
-    return square
 
 
 class Cutout(NamedTuple):
@@ -66,19 +58,23 @@ class Factor(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """`tile` is that of the products which make it, or have it on their right."""
+    """`unit` and `tile` are those of the products which make it, or have it on their right."""
 
     k: Builder
     start: Ptr
     stride: int
+    unit: Multiplier
     tile: Tile
 
     @staticmethod
-    def new(k: Builder, rows: int, columns: int, dtype: DType, tile: Tile) -> Matrix:
+    def new(
+        k: Builder, rows: int, columns: int, dtype: DType, unit: Multiplier, tile: Tile
+    ) -> Matrix:
         """An odd number of panels to a row spreads each panel over all sets of the L1 cache."""
         width = k.target.lanes(dtype)
         stride = (ceil_div(columns, tile.nv * width) | 1) * tile.nv * width
-        return Matrix(k, k.scratch(ceil_div(rows, width) * width * stride, dtype), stride, tile)
+        room = k.scratch(ceil_div(rows, width) * width * stride, dtype)
+        return Matrix(k, room, stride, unit, tile)
 
     @property
     def lanes(self) -> Lanes:
@@ -97,7 +93,7 @@ class Matrix:
         return Factor(self.start, 1, self.stride)
 
     def moved(self, row: Index, column: Index) -> Matrix:
-        return Matrix(self.k, self.start + (row * self.stride + column), self.stride, self.tile)
+        return replace(self, start=self.start + (row * self.stride + column))
 
     def __getitem__(self, place: tuple[Index, Index]) -> Val:
         return self.moved(*place).start.load(self.lanes)
@@ -109,12 +105,54 @@ class Matrix:
         with self.k.loop(rows * self.stride, self.lanes.width) as n:
             self[0, n] = self.k.const(value, self.start.dtype, self.lanes.width)
 
-    def layout(self, a: Factor, b: Matrix, sizes: Sequence[Span]) -> core.BlockLayout:
+    def layout(self, a: Factor, b: Matrix, sizes: Sequence[Span]) -> BlockLayout:
         """For making it as a b. `sizes` are the rows, a sum's terms and the columns."""
         rows, terms, columns = sizes
         offsets = [n * a.row_step for n in range(max(rows.counts or ()))]
-        walk = core.Walk(terms, a.column_step, b.stride // self.panel)
-        return core.BlockLayout(self.tile, rows, offsets, [walk], columns, self.panel, self.stride)
+        walks = [Walk(self._words(terms), a.column_step, b.stride // self.panel)]
+        shape = rows, offsets, walks, columns
+        return BlockLayout(self.unit, self.tile, *shape, self.panel, self.stride)
+
+    def _words(self, terms: Span) -> Span:
+        each = self.unit.terms
+        known = frozenset(ceil_div(count, each) for count in terms.counts or ())
+        return Span(0, (terms.count + each - 1) // each, known)
+
+    def _room(self, rows: Span, columns: Span) -> Matrix:
+        height, width = (max(span.counts or ()) for span in (rows, columns))
+        return Matrix.new(self.k, height, width, self.unit.word, self.unit, self.tile)
+
+    def words_down(self, rows: Span, columns: Span) -> Matrix:
+        """It as an operand of a product whose sum runs down its columns."""
+        k, each = self.k, self.unit.terms
+        if each == 1:
+            return self
+        words, is_even = (
+            self._room(self._words(rows), columns),
+            not any(count % each for count in rows.counts or ()),
+        )
+        with k.loop(rows.count, each) as row, k.loop(columns.count, self.lanes.width) as column:
+            terms = [self[row + n, column] for n in range(each)]
+            if not is_even:
+                terms[-1] = (k.index(row + each) <= rows.count).where(terms[-1], 0.0)
+            words[row // each, column] = self.unit.right_words(interleaved(terms))
+        return words
+
+    def words_across(self, rows: Span, columns: Span) -> Matrix:
+        """It as the left operand of a product whose sum runs along its rows."""
+        each = self.unit.terms
+        if each == 1:
+            return self
+        words = self._room(rows, self._words(columns))
+
+        def pack(row: Index, column: Index, lanes: Lanes) -> None:
+            terms = self.moved(row, column).start.load(lanes)
+            terms = terms if lanes.is_full else lanes.mask(self.k).where(terms, 0.0)
+            words[row, column // each] = self.unit.left_words(terms)
+
+        with self.k.loop(rows.count) as row:
+            vectors(self.k, columns.from_zero, self.lanes.width * each, partial(pack, row))
+        return words
 
     def multiply(
         self,
@@ -125,7 +163,7 @@ class Matrix:
         adds: bool,
         ahead: Lookahead | None = None,
     ) -> None:
-        """Sets it to a b, or adds that."""
+        """Sets it to a b, or adds that. The operands are in words."""
         core.multiply(self.k, self.layout(a, b, sizes), a.start, b.start, self.start, adds, ahead)
 
     def _each_vector(
@@ -134,7 +172,7 @@ class Matrix:
         with self.k.loop(rows.count) as row:
             vectors(self.k, columns.from_zero, self.lanes.width, partial(visit, row))
 
-    def load(self, source: Source, cut: Cutout, adjust: Adjust = _as_it_is) -> None:
+    def load(self, source: Source, cut: Cutout, adjust: Adjust = as_it_is) -> None:
         def copy(row: Index, column: Index, lanes: Lanes) -> None:
             self[row, column] = adjust(source.load(self.k, cut.site(row, column, lanes)), column)
 
@@ -147,7 +185,7 @@ class Matrix:
 
         self._each_vector(cut.rows, cut.columns, copy)
 
-    def load_turned(self, source: Source, cut: Cutout, adjust: Adjust = _as_it_is) -> None:
+    def load_turned(self, source: Source, cut: Cutout, adjust: Adjust = as_it_is) -> None:
         """The cutout's rows become its columns."""
         k, width = self.k, self.lanes.width
 
@@ -167,7 +205,7 @@ class Matrix:
         with k.loop(cut.rows.count, width) as first:
             vectors(k, cut.columns.from_zero, width, partial(turn, first))
 
-    def store_turned(self, access: Access, cut: Cutout, adjust: Adjust = _as_it_is) -> None:
+    def store_turned(self, access: Access, cut: Cutout, adjust: Adjust = as_it_is) -> None:
         """Its columns become the cutout's rows."""
         k, width = self.k, self.lanes.width
 

@@ -11,7 +11,7 @@ from plait.backends.cpu.kernels.direct import Nest, direct_schemes
 from plait.backends.cpu.kernels.product import Choice, cheapest, product_calls
 from plait.backends.cpu.kernels.stream import zero_calls
 from plait.backends.output import Outlet
-from plait.core.dtypes import BYTES, INT32, DType
+from plait.core.dtypes import BYTES, INT32, DType, widened
 from plait.core.layout import Order
 from plait.graph.tasks import Fragment, memory_order
 
@@ -40,7 +40,7 @@ def cheapest_calls(ways: Ways, in_detail: Callable[[], Ways] | None = None) -> l
     """The cheapest way's calls. `in_detail` prices more ways, but only for `Plan.explain`."""
     choice, a, b, output = _ranked(ways)[0][1]
     if choice is None:
-        return zero_calls(output, INT32 if a.dtype in BYTES else a.dtype)
+        return zero_calls(output, INT32 if a.dtype in BYTES else widened(a.dtype))
     return product_calls(choice, a, b, output, lambda: _losers(in_detail() if in_detail else ways))
 
 

@@ -18,11 +18,13 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.multipliers import Multiplier
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Target, Tile
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Access, Source
+from plait.backends.cpu.kernels.blocks import BlockLayout
 from plait.backends.cpu.kernels.boxes import Box, Span
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.lookahead import LEAST_BYTES, Lookahead, is_worth_fetching
@@ -64,7 +66,7 @@ class At(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """The elements of one staged block of each matrix: whole cache lines."""
+    """The words of one staged block of each matrix: whole cache lines."""
 
     a: int
     b: int
@@ -83,8 +85,13 @@ class Cycles(NamedTuple):
 @dataclass(frozen=True)
 class Scheme(ABC):
     target: Target
-    dtype: DType
+    unit: Multiplier
     tile: Tile
+
+    @property
+    def dtype(self) -> DType:
+        """That of the staged blocks."""
+        return self.unit.word
 
     @property
     def nr(self) -> int:
@@ -93,7 +100,7 @@ class Scheme(ABC):
 
     @property
     def result_type(self) -> DType:
-        return self.dtype
+        return self.unit.total
 
     @property
     def points(self) -> int:
@@ -130,7 +137,7 @@ class Scheme(ABC):
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None: ...
 
     @abstractmethod
-    def layout(self, at: At) -> core.BlockLayout: ...
+    def layout(self, at: At) -> BlockLayout: ...
 
     @abstractmethod
     def footprint(
@@ -303,7 +310,7 @@ class ProductKernel:
     def _lookahead(self, k: Builder, at: At, coming: At, is_last: Val, part: Index) -> Lookahead:
         """Lists the present block of C before it is drained, and the operands' coming blocks."""
         scheme, nbytes = self.scheme, sum(far.nbytes for far in self.far)
-        ahead = scheme.layout(at).lookahead(k, scheme.dtype, nbytes, scheme.points)
+        ahead = core.lookahead(k, scheme.layout(at), nbytes, scheme.points)
         for role, tensors, _ in self.far:
             if role == "c":
                 with k.when(is_last), scheme.footprint(k, role, at) as (box, _):
@@ -378,5 +385,5 @@ def product_calls(
     far = tuple(_far(choice, arguments, a, b, made.fragment))
     kernel = ProductKernel(scheme, *operands, splits, arguments.sink(made, n.rows), far)
     items = n.batch * splits * n.rows * n.columns
-    call = arguments.call(kernel, items, scheme.describe())
+    call = arguments.product(kernel, items, scheme.describe(), scheme.unit)
     return [*calls, replace(call, flops=scheme.flops(), losers=losers), *after]

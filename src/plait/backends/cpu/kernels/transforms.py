@@ -29,7 +29,6 @@ TAPS = 3
 # The positive interpolation points; their negatives, 0 and infinity join them. For m = 4, these
 # two lose several times less to rounding than the usual 1 and 2.
 _POINTS = {2: [Fraction(1)], 4: [Fraction(3, 4), Fraction(3, 2)]}
-TILE_SIDES = tuple(_POINTS)
 # Channels transformed at a time, so that the half-transformed tile stays in the L1 cache.
 _CHUNK = 128
 
@@ -108,26 +107,31 @@ def _dot(coefficients: Sequence[Fraction], values: Sequence[Val]) -> Val:
     return total
 
 
-def transform_tile(k: Builder, matrix: Matrix, channels: Span, load: Load, store: Store) -> None:
-    """matrix @ tile @ matrix.T for each channel: down the columns, then along the rows.
+def transform_tile(
+    k: Builder, matrices: Sequence[Matrix], channels: Span, load: Load, store: Store, terms: int = 1
+) -> None:
+    """left @ tile @ right.T for each channel: down the columns, then along the rows.
 
-    `store` is given whole vectors, even where the channels end within one.
+    Each lane has `terms` numbers. `store` is given whole vectors, even where the channels end
+    within one.
     """
-    outputs, inputs, lanes = len(matrix), len(matrix[0]), Lanes.full(k.target.lanes(FLOAT32))
+    (left, right), width = matrices, k.target.lanes(FLOAT32)
+    rows, columns, lanes = len(left), len(right[0]), Lanes.full(width * terms)
     assert channels.counts is not None
-    pitch = round_up(min(max(channels.counts), _CHUNK), lanes.width)
-    half = k.scratch(outputs * inputs * pitch, FLOAT32)
+    pitch = round_up(min(max(channels.counts), _CHUNK), width)
+    half = k.scratch(rows * columns * pitch * terms, FLOAT32)
     with channels.chunks(k, _CHUNK) as chunk:
-        with k.loop(inputs) as s:
+        with k.loop(columns) as s:
 
             def down(c: Index, active: Lanes) -> None:
-                column = apply(matrix, [load(r, s, c, active) for r in range(inputs)])
+                column = apply(left, [load(r, s, c, active) for r in range(len(left[0]))])
+                first = half + (s * pitch + (c - chunk.start)) * terms
                 for r, value in enumerate(column):
-                    (half + (s * pitch + (c - chunk.start)) + r * inputs * pitch).store(value)
+                    (first + r * columns * pitch * terms).store(value)
 
-            vectors(k, chunk, lanes.width, down)
-        with k.loop(outputs) as r, k.loop(chunk.count, lanes.width) as c:
-            row = half + (r * inputs * pitch + c)
-            values = apply(matrix, [(row + s * pitch).load(lanes) for s in range(inputs)])
+            vectors(k, chunk, width, down)
+        with k.loop(rows) as r, k.loop(chunk.count, width) as c:
+            row = half + (r * columns * pitch + c) * terms
+            values = apply(right, [(row + s * pitch * terms).load(lanes) for s in range(columns)])
             for column, value in enumerate(values):
                 store(r, column, chunk.start + c, value)
