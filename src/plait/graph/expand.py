@@ -41,6 +41,7 @@ class _Expansion(Trace):
         key = (op, *inputs)
         if isinstance(op, Host) or key not in self._seen:
             self._seen[key] = super().add(op, inputs)
+            self.makers |= dict.fromkeys(self._seen[key], self.nodes[-1])
         if isinstance(op, Cast) and widened(inputs[0].dtype) == op.dtype:
             self._narrow[self._seen[key][0]] = inputs[0]
         return self._seen[key]

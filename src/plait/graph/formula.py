@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from plait.core.dtypes import BOOL, FLOAT32, HALVES, DType, widened
+from plait.core.dtypes import BOOL, FLOAT16, FLOAT32, HALVES, DType, widened
 
 T = TypeVar("T")
 TermLike: TypeAlias = "Term | float"
@@ -72,12 +72,14 @@ def _fits(steps: Sequence[Instruction], number: int, half: DType, depth: int = 4
         return False
     if step.op == "where":
         return all(_fits(steps, n, half, depth - 1) for n in step.operands[1:])
-    if step.op == "constant":
-        return step.constant in _SMALL_INTEGERS
-    return step.op == "cast" and steps[step.operands[0]].dtype == half
+    return _is_small_integer(step) or (step.op == "cast" and steps[step.operands[0]].dtype == half)
 
 
-_SMALL_INTEGERS = frozenset(range(-256, 257))  # Both 16-bit types hold them.
+def _is_small_integer(step: Instruction) -> bool:
+    """Both 16-bit types hold those up to 256."""
+    return step.op == "constant" and abs(step.constant) <= 256 and step.constant % 1 == 0
+
+
 _COSTS = {
     "input": 0,
     "constant": 0,
@@ -118,6 +120,28 @@ class FormulaRecorder:
         ):
             return Term(self, step.operands[0], FLOAT32)
         return None
+
+    def clamped_first(self, number: int, half: DType, depth: int = 2) -> Term | None:
+        """For a step that clamps a value just rounded to `half`: the same on the unrounded value.
+
+        Rounding keeps the order, so clamping before it gives the same result, with one less.
+        """
+        step = self._steps[number]
+        if step.op == "cast" and (rounded := self._steps[step.operands[0]]).dtype == half:
+            is_fresh = rounded.op == "cast" and self._steps[rounded.operands[0]].dtype == FLOAT32
+            return Term(self, rounded.operands[0], FLOAT32) if is_fresh else None
+        if step.op != "where" or not depth:
+            return None
+        test, choices = self._steps[step.operands[0]], step.operands[1:]
+        others = [n for n in choices if not _is_small_integer(self._steps[n])]
+        if test.op != "lt" or set(test.operands) != set(choices) or len(others) != 1:
+            return None
+        if (inner := self.clamped_first(others[0], half, depth - 1)) is None:
+            return None
+        a, b, yes, no = (
+            inner if n == others[0] else Term(self, n, FLOAT32) for n in (*test.operands, *choices)
+        )
+        return where(a < b, yes, no)
 
     def input(self, position: int, dtype: DType) -> Term:
         return self.record(Instruction("input", dtype, detail=position))
@@ -223,8 +247,12 @@ class Term:
             return self
         if dtype == BOOL:
             return self.widen().ne(0)
-        same = self.recorder.before_rounding(self) if dtype == FLOAT32 else None
-        return _apply("cast", self, dtype=dtype) if same is None else same
+        if dtype == FLOAT32 and (same := self.recorder.before_rounding(self)) is not None:
+            return same
+        # In float16, small negative numbers round to -0, which a ReLU would then let through.
+        is_bfloat16 = self.dtype == FLOAT32 and dtype in HALVES and dtype != FLOAT16
+        sooner = self.recorder.clamped_first(self.number, dtype) if is_bfloat16 else None
+        return _apply("cast", self if sooner is None else sooner, dtype=dtype)
 
     def bits(self, dtype: DType) -> Term:
         """The same bits as another type of the same size."""

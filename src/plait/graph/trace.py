@@ -77,6 +77,7 @@ class Trace:
         self.layer: str | None = None
         self.converter: Converter | None = None
         self.dequantized: dict[Value, Any] = {}  # See `scaled`.
+        self.makers: dict[Value, Node] = {}  # Only while a graph is expanded.
         self._replaced: dict[State, Value] = {}
 
     def input(self, kind: Type) -> Value:

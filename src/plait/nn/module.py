@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, SupportsIndex
 
@@ -15,7 +15,8 @@ from plait.graph import trace, tree
 from plait.graph.blend import Into, blend_factors
 from plait.graph.views import Alias
 from plait.nn import passes, states
-from plait.nn.parts import PLANS, HasParts, Parameter, matching, pass_history, version, walk
+from plait.nn.parts import PLANS, HasParts, Parameter, matching, pass_history, walk
+from plait.nn.versions import Versions
 from plait.ops.checks import Blend, Tensor, type_of
 from plait.runtime.inputs import writable_spec
 from plait.runtime.plan import check_arity
@@ -58,7 +59,7 @@ class Module(HasParts):
             if options:
                 raise InvalidArgument(f"{who}: pass inputs by position")
             record = self if mode is None else functools.partial(self, training=mode)
-            y = self._plans().run(who, record, inputs, (version(self), mode))
+            y = self._plans().run(who, record, inputs, (self._parts_key(), mode))
         elif now is None:
             own = options if mode is None else options | {"training": mode}
             with trace.current().rehearsing() if mode else nullcontext():
@@ -87,11 +88,17 @@ class Module(HasParts):
         walk(self)  # It makes room on Python's stack for copying a deep model.
         return super().__reduce_ex__(protocol)
 
-    def _plans(self) -> PlanCache:
+    def _caches(self) -> tuple[PlanCache, Versions]:
         if PLANS not in vars(self):
-            vars(self).setdefault(PLANS, PlanCache(passes.device_of(self)))
-        plans: PlanCache = vars(self)[PLANS]
-        return plans
+            vars(self).setdefault(PLANS, (PlanCache(passes.device_of(self)), Versions()))
+        caches: tuple[PlanCache, Versions] = vars(self)[PLANS]
+        return caches
+
+    def _plans(self) -> PlanCache:
+        return self._caches()[0]
+
+    def _parts_key(self) -> Hashable:
+        return self._caches()[1].of(self)
 
     def gradients(
         self,
@@ -115,7 +122,7 @@ class Module(HasParts):
         if trace.active():
             dx, found = record(x, dy)
         else:
-            dx, found = self._plans().run(who, record, (x, dy), (version(self), mode))
+            dx, found = self._plans().run(who, record, (x, dy), (self._parts_key(), mode))
         if parameter_out is not None:
             if not isinstance(parameter_out, Mapping) or set(parameter_out) != set(found):
                 raise InvalidArgument(f"{who}: parameter_out must be a dict of {', '.join(found)}")

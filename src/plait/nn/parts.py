@@ -1,10 +1,10 @@
-"""Finding a model's parts by name, and noticing when one changes."""
+"""Finding a model's parts by name."""
 
 import argparse
 import functools
 import math
 import sys
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import is_dataclass
 from fnmatch import fnmatchcase
 from types import MemberDescriptorType, SimpleNamespace
@@ -28,7 +28,7 @@ from plait.graph.state import State
 PLANS = "_plait_plans"
 # The attribute that says what a module's weights were trained on. A state dict may have it too.
 HISTORY = "_plait_history"
-_SETTINGS = (bool, int, float, str, type(None), np.generic)
+SETTINGS = (bool, int, float, str, type(None), np.generic)
 _DATA = (int, float, np.generic, np.ndarray)
 MAX_DEPTH = 500
 # Tracing takes up to 12 Python frames per level of nesting. Shallow models fit the usual limit.
@@ -92,10 +92,10 @@ class HasParts:
 
     def __plait_parts__(self) -> Mapping[str, Any]:
         """The attributes. Each key becomes one component of a dotted name, such as "fc.weight"."""
-        return _attributes(self)
+        return attributes_of(self)
 
 
-def _attributes(thing: Any) -> Mapping[str, Any]:
+def attributes_of(thing: Any) -> Mapping[str, Any]:
     own = getattr(thing, "__dict__", {})
     if not (slots := _slots(thing.__class__)):
         return own
@@ -112,11 +112,24 @@ def _slots(kind: Any) -> tuple[str, ...]:
     )
 
 
-def walk(model: object) -> list[tuple[str, Any]]:
-    """Every module and every leaf below `model`, with its dotted name."""
+def is_record(part: object) -> bool:
+    return isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part)
+
+
+def walk(model: object, opened: list[Any] | None = None) -> list[tuple[str, Any]]:
+    """Every module and every leaf below `model`, with its dotted name.
+
+    The lists and dicts on the way are appended to `opened`.
+    """
     found: list[tuple[str, Any]] = []
     if isinstance(model, HasParts):
-        _visit("", model.__plait_parts__().items(), (id(model),), found)
+        _visit(
+            "",
+            model.__plait_parts__().items(),
+            (id(model),),
+            found,
+            [] if opened is None else opened,
+        )
     return found
 
 
@@ -125,11 +138,12 @@ def _visit(
     parts: Iterable[tuple[Any, Any]],
     above: tuple[int, ...],
     found: list[tuple[str, Any]],
+    opened: list[Any],
 ) -> None:
     if len(above) > _SHALLOW:
         _make_room(len(above), prefix)
     for key, part in parts:
-        if isinstance(part, _SETTINGS):
+        if isinstance(part, SETTINGS):
             found.append((f"{prefix}{key}", part))
             continue
         # A part may refer back to a module above it, or be a value that `forward` left behind.
@@ -137,15 +151,19 @@ def _visit(
             continue
         name = f"{prefix}{key}"
         if isinstance(part, list | tuple):
-            _visit(name + ".", enumerate(part), (*above, id(part)), found)
+            opened.append(part)
+            _visit(name + ".", enumerate(part), (*above, id(part)), found, opened)
         elif isinstance(part, dict):
-            _visit(name + ".", part.items(), (*above, id(part)), found)
+            opened.append(part)
+            _visit(name + ".", part.items(), (*above, id(part)), found, opened)
         else:
             found.append((name, part))
             if isinstance(part, HasParts):
-                _visit(name + ".", part.__plait_parts__().items(), (*above, id(part)), found)
-            elif isinstance(part, SimpleNamespace | argparse.Namespace) or is_dataclass(part):
-                _visit(name + ".", _attributes(part).items(), (*above, id(part)), found)
+                _visit(
+                    name + ".", part.__plait_parts__().items(), (*above, id(part)), found, opened
+                )
+            elif is_record(part):
+                _visit(name + ".", attributes_of(part).items(), (*above, id(part)), found, opened)
 
 
 def _make_room(depth: int, prefix: str) -> None:
@@ -166,38 +184,6 @@ def pass_history(state: object, model: object) -> None:
     vars(model).pop(HISTORY, None)
     if history := getattr(state, HISTORY, None):
         vars(model)[HISTORY] = history
-
-
-def version(model: object) -> tuple[tuple[str, Hashable], ...]:
-    """Changes when a part is added, removed, replaced or frozen, or a setting changes.
-
-    Of an array only the shape and type count. `following` watches its contents.
-    """
-    parts = [("", model), *walk(model)]
-    return tuple([(name, x if isinstance(x, _SETTINGS) else _part_key(x)) for name, x in parts])
-
-
-def _part_key(part: object) -> Hashable:
-    return (part.shape, part.dtype) if type(part) is np.ndarray else _Same(part)
-
-
-class _Same:
-    """Equal to another wrapper of the very same object, which it keeps alive."""
-
-    __slots__ = ("is_frozen", "part")
-
-    def __init__(self, part: object) -> None:
-        self.part, self.is_frozen = part, isinstance(part, Parameter) and part.frozen
-
-    def __hash__(self) -> int:
-        return id(self.part)
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _Same)
-            and other.part is self.part
-            and other.is_frozen == self.is_frozen
-        )
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -1,5 +1,6 @@
 """From floats to integers and back, with a scale. `graph.scaled` keeps work on the integers."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,9 @@ from plait.graph.formula import Term, where
 from plait.graph.kinds import Composite, cast, mapped
 from plait.graph.nodes import Recipe, Type, Value
 from plait.graph.scaled import Scaled, along, source_of
-from plait.graph.trace import record
+from plait.graph.trace import current, record
+from plait.ops.activation import ClippedRelu, Relu
+from plait.ops.arithmetic import Add
 from plait.ops.checks import Tensor, float_type
 from plait.ops.promotion import NUMBERS
 
@@ -34,17 +37,57 @@ def _inverse(scale: Term) -> Term:
 
 
 def _rounded(x: Term, inverse: Term, dtype: DType) -> Term:
-    return _nearest(x * inverse, dtype)
+    return _nearest(x * inverse, x.like(limits(dtype)[1]), limits(dtype)[0], dtype)
 
 
 def _rounded_plus_zero(x: Term, inverse: Term, zero: Term, dtype: DType) -> Term:
-    return _nearest(x * inverse + _SHIFTER - _SHIFTER + zero.cast(FLOAT32), dtype)
+    return _rounded(x * inverse + _SHIFTER - _SHIFTER + zero.cast(FLOAT32), x.like(1), dtype)
 
 
-def _nearest(x: Term, dtype: DType) -> Term:
-    low, high = limits(dtype)
+def _nearest(x: Term, high: Term, low: int, dtype: DType) -> Term:
     x = where(x > low, x, low)
     return (where(x < high, x, high) + _SHIFTER).bits(INT32).cast(dtype)
+
+
+def _addends(x: Value, depth: int = 2) -> list[Scaled | tuple[Value, views.BroadcastTo]] | None:
+    """x as a sum of scaled integers and of broadcast vectors, if it is such a sum."""
+    if source := source_of(x):
+        return [source]
+    node = current().makers.get(x)
+    if node and isinstance(node.op, views.BroadcastTo):
+        return [(node.inputs[0], node.op)] if node.inputs[0].size < x.size else None
+    if not (node and depth and type(node.op) is Add):
+        return None
+    left, right = (_addends(term, depth - 1) for term in node.inputs)
+    return left + right if left and right else None
+
+
+def _requantized(x: Value, scale: Value, dtype: DType) -> Value | None:
+    """For a sum of scaled integers and a bias, perhaps after a ReLU, in far fewer instructions.
+
+    The new scale is multiplied into the old ones, and the ReLU becomes a part of saturating.
+    """
+    node, (low, high) = current().makers.get(x), limits(dtype)
+    relu = node.op if node and isinstance(node.op, Relu) else None
+    addends = _addends(node.inputs[0] if node and relu else x) or []
+    shifts = [own for own in addends if not isinstance(own, Scaled)]
+    if len(shifts) != 1 or len(addends) == 1:
+        return None
+    ((vector, spread),), inverse = shifts, mapped(_inverse, scale)
+    total = record(spread, vector * inverse)
+    for integers, factor, axis in (own for own in addends if isinstance(own, Scaled)):
+        total = mapped(_plus_scaled, integers, along(factor * inverse, axis, x), total)
+    ceiling = relu.ceiling if isinstance(relu, ClippedRelu) else math.inf
+    top = along(mapped(_top, inverse, constants=(ceiling, high)), None, x)
+    return mapped(_nearest, total, top, constants=(0 if relu else low, dtype))
+
+
+def _plus_scaled(integers: Term, scale: Term, total: Term) -> Term:
+    return integers.cast(FLOAT32).fma(scale, total)
+
+
+def _top(inverse: Term, ceiling: float, high: int) -> Term:
+    return where(inverse * ceiling < high, inverse * ceiling, high)
 
 
 @dataclass(frozen=True)
@@ -64,6 +107,12 @@ class Quantize(Composite):
             and source.axis == self.axis
         ):
             return [source.integers]
+        if (
+            not zero
+            and self.axis is None
+            and (folded := _requantized(x, scale, self.dtype)) is not None
+        ):
+            return [folded]
         others = [along(own, self.axis, x) for own in (mapped(_inverse, scale), *zero)]
         return [
             mapped(_rounded_plus_zero if zero else _rounded, x, *others, constants=(self.dtype,))

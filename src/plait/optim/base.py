@@ -22,8 +22,9 @@ from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record_all
 from plait.nn.module import Module
-from plait.nn.parts import Parameter, matches, matching, version, walk
+from plait.nn.parts import Parameter, matches, matching, walk
 from plait.nn.states import names as names_of
+from plait.nn.versions import version
 from plait.optim.moments import Moments
 from plait.runtime.plan_cache import PlanCache
 

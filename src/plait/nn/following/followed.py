@@ -13,7 +13,7 @@ from plait.nn.following.code import span_at
 from plait.nn.following.drawing import Draws, refusal
 from plait.nn.following.search import Search
 from plait.nn.following.watches import ArrayWatch, Watch
-from plait.nn.parts import version
+from plait.nn.versions import version
 
 _SLOW_TO_COMPARE = 16 << 20
 

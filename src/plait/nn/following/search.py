@@ -34,7 +34,8 @@ from plait.graph.state import State
 from plait.nn.following.code import GLOBAL, IMPORT, Use, uses_in
 from plait.nn.following.names import IMMUTABLE_TYPE, Names, Users
 from plait.nn.following.watches import PLAIN, ArrayWatch, Watch, holds_objects, is_array, is_same
-from plait.nn.parts import HISTORY, PLANS, HasParts, version, walk
+from plait.nn.parts import HISTORY, PLANS, HasParts, walk
+from plait.nn.versions import version
 
 _MISSING = object()
 _ALWAYS = "forward", "shape", "__getattr__", "__getattribute__"

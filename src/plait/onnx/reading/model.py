@@ -17,7 +17,6 @@ from plait.graph import trace
 from plait.nn import Module, passes
 from plait.nn.module import blended
 from plait.nn.noise import Random
-from plait.nn.parts import version
 from plait.onnx.reading.program import ParsedGraph, analysed
 from plait.onnx.reading.run import Replay
 from plait.onnx.reading.scopes import every
@@ -85,7 +84,7 @@ class OnnxModel(Module):
             constants = [y if isinstance(y, np.ndarray) else None for y in results]
             return [None if isinstance(y, np.ndarray) else _as_value(y) for y in results], constants
 
-        key = version(self), *((x.dtype, x.shape, x.tobytes()) for x in fixed.values())
+        key = self._parts_key(), *((x.dtype, x.shape, x.tobytes()) for x in fixed.values())
         arrays = tuple(np.asarray(x) if isinstance(x := given[n], np.generic) else x for n in names)
         bound = self._plans().bind("OnnxModel", record, arrays, key)
         pairs = zip(bound.run(), bound.facts, strict=True)

@@ -9,7 +9,7 @@ import numpy as np
 from plait.core.interrupts import Interrupts
 from plait.dist.group import gathered
 from plait.models.registry import description_of
-from plait.nn.parts import version
+from plait.nn.versions import version
 from plait.stored.format import StoredGraph
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.scoring import ScoredBatch

@@ -12,7 +12,8 @@ from plait.core.arrays import Array
 from plait.graph.state import State
 from plait.nn import states
 from plait.nn.noise import Random
-from plait.nn.parts import Counter, Parameter, Shard, pass_history, version, walk
+from plait.nn.parts import Counter, Parameter, Shard, pass_history, walk
+from plait.nn.versions import Versions
 from plait.ops.ranks.transfer import ALONE, Group
 from plait.optim import Optimizer
 from plait.optim.moments import zeros_like
@@ -47,6 +48,9 @@ class TrainState:
     ranks: Ranks | None = None
     gradients: Accumulator = field(default_factory=Accumulator)
     position: Position = field(default_factory=Position)
+    _versions: tuple[Versions, Versions] = field(
+        default_factory=lambda: (Versions(), Versions()), init=False, repr=False
+    )
 
     @property
     def world(self) -> Group:
@@ -68,7 +72,7 @@ class TrainState:
 
     def version(self) -> Hashable:
         """It changes when a forward pass would be traced differently."""
-        return version(self.model), version(self.losses.module)
+        return self._versions[0].of(self.model), self._versions[1].of(self.losses.module)
 
     def weights(self) -> dict[str, Array]:
         return states.state_dict(self.parts())

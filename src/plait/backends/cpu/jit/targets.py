@@ -33,6 +33,10 @@ class Target:
     def name(self) -> str:
         return f"{self.family}_{self.extension}" if self.extension else self.family
 
+    @property
+    def registers(self) -> int:
+        return 32 if self.family in ("avx512", "neon") else 16
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

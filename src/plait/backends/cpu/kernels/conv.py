@@ -11,6 +11,7 @@ from plait.backends.cpu.kernels import winograd
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.nests import Candidate, Ways, cheapest_calls, direct_candidate
 from plait.backends.cpu.kernels.product import Choice, cheapest
+from plait.backends.cpu.kernels.sliding import sliding
 from plait.backends.cpu.kernels.transforms import TAPS
 from plait.backends.cpu.kernels.words import factors
 from plait.backends.output import Outlet
@@ -24,7 +25,8 @@ from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 def conv_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ConvPass)
     (problems, x, b), calls = problems_of(task), []
-    if task.op.geometry.math != "strict":
+    is_depthwise = any(problem.inputs == 1 and problem.groups > 1 for problem in problems)
+    if task.op.geometry.math != "strict" and not is_depthwise:
         x, b = factors((x, b), target)
     for problem in problems:
         ways = functools.partial(_ways, task.op, problem, x, b, output, target)
@@ -54,6 +56,8 @@ def _ways(
     ways: Ways = {plain: direct(problem, x, b, OUTPUT)}
     if problem.inputs == 1 and problem.groups > 1:
         ways["vectors across groups"] = direct(problem, x, b, GROUP)
+        if not for_filter:
+            ways["sliding"] = sliding(problem, x, b, output, target)
     if can_mirror:
         # The data gradient's product has the same filter, and its vectors run along the inputs.
         # It is not strict: it pads dy with zeros, and 0 * inf is NaN even where no window meets.

@@ -18,6 +18,7 @@ REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, s
 
 # The register tile.
 LOADS_PER_CYCLE = 2
+VECTOR_UNITS = 3  # Vector instructions of any kind in a cycle.
 TILE_CYCLES = 16  # Entering and leaving a tile's loops.
 ACCUMULATOR_CYCLES = 1.5  # Zeroing one vector of a tile, and adding it to C.
 LOOP_START_STEPS = 0.5  # Starting the sum's innermost loop, in steps of that loop.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from plait.backends.contractions import Product
@@ -32,20 +33,34 @@ class Candidate(NamedTuple):
         return self.choice.cycles if self.choice else 0
 
 
+class Priced(NamedTuple):
+    """A way to do a product with a kernel of its own."""
+
+    cycles: float
+    calls: Callable[[], list[Call]]
+
+
 # Each algorithm by its name: as a candidate, or the reason why it cannot be used.
-Ways: TypeAlias = dict[str, Candidate | str]
+Ways: TypeAlias = dict[str, Candidate | Priced | str]
 
 
 def cheapest_calls(ways: Ways, in_detail: Callable[[], Ways] | None = None) -> list[Call]:
     """The cheapest way's calls. `in_detail` prices more ways, but only for `Plan.explain`."""
-    choice, a, b, output = _ranked(ways)[0][1]
+    best = _ranked(ways)[0][1]
+
+    def losers() -> str:
+        return _losers(in_detail() if in_detail else ways)
+
+    if isinstance(best, Priced):
+        return [replace(call, losers=losers) for call in best.calls()]
+    choice, a, b, output = best
     if choice is None:
         return zero_calls(output, INT32 if a.dtype in BYTES else widened(a.dtype))
-    return product_calls(choice, a, b, output, lambda: _losers(in_detail() if in_detail else ways))
+    return product_calls(choice, a, b, output, losers)
 
 
-def _ranked(ways: Ways) -> list[tuple[str, Candidate]]:
-    usable = [(name, way) for name, way in ways.items() if isinstance(way, Candidate)]
+def _ranked(ways: Ways) -> list[tuple[str, Candidate | Priced]]:
+    usable = [(name, way) for name, way in ways.items() if not isinstance(way, str)]
     return sorted(usable, key=lambda named: named[1].cycles)
 
 
