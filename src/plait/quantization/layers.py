@@ -27,7 +27,7 @@ class FoundLayer:
     options: Mapping[str, Any]
     eps: float
     pooled: Reference | None  # The tensor that `data` is the max pooling of, and nothing else.
-    waits: bool  # Whether its result is only added to one that comes later.
+    is_added: bool  # Whether its result is only added to another activation.
 
     @property
     def key(self) -> tuple[str, frozenset[str]]:
@@ -84,11 +84,11 @@ class _Finder:
         is_alone = source and self.only_reader(source[0], "max_pool") == data[0]
         return source if is_alone and not (given["out"] or given["blend"]) else None
 
-    def waits(self, place: int) -> bool:
+    def is_added(self, place: int) -> bool:
         if (reader := self.only_reader(place, "add")) is None:
             return False
         terms = [entry["step"] for entry in tagged(self.routine[reader], "step")]
-        return any(term > place and self.sources[term] is None for term in terms)
+        return any(term != place and self.sources[term] is None for term in terms)
 
     def layer(self, place: int, step: Step) -> FoundLayer | None:
         given = named_arguments(step)
@@ -103,7 +103,7 @@ class _Finder:
             return None
         self.names[name := step.layer or step.op] += 1
         name += f"#{self.names[name]}" * (self.names[name] > 1)
-        around = self.pooled(source), self.waits(last)
+        around = self.pooled(source), step.op == "conv" and self.is_added(last)
         return FoundLayer(name, sources, place, last, source, constants | norm, given, eps, *around)
 
 

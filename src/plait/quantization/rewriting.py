@@ -17,7 +17,7 @@ from plait.stored.format import Routine, Step
 class Calibrated(NamedTuple):
     weights: Weights
     input: Range
-    output: Range | None  # For a result that waits in memory to be added.
+    output: Range | None  # For a term of a residual sum.
 
 
 def gate_of(name: str) -> str:
@@ -72,7 +72,7 @@ class Rewriter:
             found = self._chosen[own.key]
             for place, result in filter(None, [own.data, own.pooled]):
                 wishes[place][result].append(_Rounding(own.name, "input_scale", found.input))
-            if own.waits and found.output:
+            if own.is_added and found.output:
                 wishes[own.last][0].append(_Rounding(own.name, "output_scale", found.output))
         return wishes
 

@@ -101,7 +101,7 @@ class Study:
         inputs = {
             own: (own.data, 1 if self._routine[own.place].op == "conv" else -1) for own in constants
         }
-        outputs = {own: ((own.last, 0), -1) for own in constants if own.waits}
+        outputs = {own: ((own.last, 0), -1) for own in constants if own.is_added}
         seen = {key: Observed(key[1]) for key in (*inputs.values(), *outputs.values())}
         taps = [(end, {"step": place, "result": result}) for (place, result), _ in seen]
         watched = self._tapped(taps, self._routine[end].arguments[0])
@@ -112,7 +112,7 @@ class Study:
                 observed.add(x)
         chosen: dict[Hashable, Calibrated] = {}
         for own, arrays in constants.items():
-            data, result = seen[inputs[own]], seen[outputs[own]] if own.waits else None
+            data, result = seen[inputs[own]], seen[outputs[own]] if own.is_added else None
             if not data.is_finite or not all(np.isfinite(x).all() for x in arrays.values()):
                 raise NonFiniteError(f"quantize: {own.name} has NaN or inf in its input or weights")
             weights = rounded_weights(arrays, own.eps, data.means)

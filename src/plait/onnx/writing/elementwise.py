@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plait.core.dtypes import BOOL, FLOATS, INT64, DType, limits
+from plait.core.dtypes import BOOL, FLOATS, INT8, INT64, DType, limits
 from plait.core.errors import Unsupported
 from plait.graph import kinds
 from plait.graph.nodes import Value
@@ -103,12 +103,19 @@ def _scaling(w: Writer, dtype: DType, axis: int | None, scale: Value, *zero: Val
 
 def _quantize(w: Writer, op: quantized.Quantize, x: Value, scale: Value, *zero: Value) -> str:
     point, attributes = _scaling(w, op.dtype, op.axis, scale, *zero)
-    return w.cast(w.node("QuantizeLinear", x, scale, point, **attributes), op.dtype, INT64)
+    made = w.node("QuantizeLinear", x, scale, point, **attributes)
+    if op.dtype == INT8 and not zero:
+        # onnxruntime runs a layer on integers only if its input and its result have one type.
+        middle = np.full(scale.shape, 128, np.uint8)
+        w.unsigned[made] = w.node("QuantizeLinear", x, scale, middle, **attributes)
+    return w.cast(made, op.dtype, INT64)
 
 
 def _dequantize(w: Writer, op: quantized.Dequantize, x: Value, scale: Value, *zero: Value) -> str:
-    point, attributes = _scaling(w, x.dtype, op.axis, scale, *zero)
-    return w.node("DequantizeLinear", _integers(w, x), scale, point, **attributes)
+    (point, attributes), integers = _scaling(w, x.dtype, op.axis, scale, *zero), _integers(w, x)
+    if integers in w.unsigned and not zero:
+        integers, point = w.unsigned[integers], np.full(scale.shape, 128, np.uint8)
+    return w.node("DequantizeLinear", integers, scale, point, **attributes)
 
 
 RULES: Rules = {

@@ -37,6 +37,7 @@ class Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.names: dict[Value, str] = {}
         self.twins, self._batch_of, self._taken, self._opset = twins, batch_of, set(taken), opset
+        self.unsigned: dict[str, str] = {}  # For int8 tensors, their uint8 twins: 128 higher.
         self._narrow: dict[tuple[str, DType], str] = {}  # What each carrier was widened from.
 
     def name_of(self, source: Any) -> str:
