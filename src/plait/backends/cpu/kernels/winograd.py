@@ -46,9 +46,9 @@ from plait.core.layout import ceil_div, round_up
 
 _ORDER, _FILTER = (0, 1, 2, 3, 4), (TAPS, TAPS)
 Pair = tuple[int, int]
-# A tile's outputs, by the type that its transformed operands are rounded to. In bfloat16, 4x4 tiles
-# would err by about as much as the type's stated accuracy allows.
-TILES = {"float32": ((2, 2), (4, 4)), "bfloat16": ((2, 2), (2, 4))}
+# A tile's outputs, by the type that its transformed operands are rounded to. In bfloat16 even 2x4
+# tiles miss the type's stated accuracy, on sparse data.
+TILES = {"float32": ((2, 2), (4, 4)), "bfloat16": ((2, 2),)}
 
 
 @dataclass(frozen=True)
