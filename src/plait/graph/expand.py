@@ -1,11 +1,13 @@
 """Rewriting a graph in the few kinds of operator that back ends know."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from plait.core.dtypes import widened
 from plait.core.layout import Strides, order_of
 from plait.graph import views
 from plait.graph.kinds import Anchor, Cast, Composite, Elementwise, Host, broadcast_shape, cast
+from plait.graph.loose import loose_values
 from plait.graph.nodes import Dataflow, Op, Value
 from plait.graph.scaled import on_integers
 from plait.graph.trace import Trace, tracing
@@ -62,4 +64,7 @@ def expand(
     assert not trace.captured, "a composite's constants belong in its formulas"
     outputs = tuple(new[value] for value in graph.outputs)
     updates = tuple((new[old], new[value]) for old, value in graph.updates)
-    return Dataflow(tuple(trace.inputs), tuple(trace.nodes), outputs, updates).pruned()
+    # Equal nodes have become one, so a value may have had readers of both kinds.
+    loose, exact = (frozenset(map(new.__getitem__, own)) for own in loose_values(graph))
+    expanded = Dataflow(tuple(trace.inputs), tuple(trace.nodes), outputs, updates).pruned()
+    return replace(expanded, loose=loose - exact)

@@ -7,10 +7,10 @@ own values. It is flat and hashable, so it can be part of a kernel's key.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from plait.core.dtypes import BOOL, FLOAT16, FLOAT32, HALVES, DType, widened
+from plait.core.dtypes import BOOL, FLOAT32, HALVES, DType, widened
 
 T = TypeVar("T")
 TermLike: TypeAlias = "Term | float"
@@ -49,35 +49,16 @@ class Formula:
         return sum(_COSTS.get(step.op, 1) for step in self.steps)
 
     def narrowed(self) -> Formula:
-        """With its one result in a 16-bit type, if that is known to hold it. Else as it is."""
-        (result,), steps = self.results, self.steps
-        for half in {step.dtype for step in steps if step.dtype in HALVES}:
-            if steps[result].op == "cast" and _fits(steps, result, half):
-                return Formula(steps, steps[result].operands)
-            if _fits(steps, result, half):
-                return Formula((*steps, Instruction("cast", half, (result,))), (len(steps),))
-        return self
+        """Without its last step, if that widens its one result from 16 bits."""
+        last = self.steps[self.results[0]]
+        is_widened = last.op == "cast" and self.steps[last.operands[0]].dtype in HALVES
+        return Formula(self.steps, last.operands) if is_widened else self
 
     def replay(self, perform: Callable[[Instruction, list[T]], T]) -> list[T]:
         values: list[T] = []
         for step in self.steps:
             values.append(perform(step, [values[n] for n in step.operands]))
         return [values[n] for n in self.results]
-
-
-def _fits(steps: Sequence[Instruction], number: int, half: DType, depth: int = 4) -> bool:
-    """Whether a float32 step only picks among values of a 16-bit type, as ReLU does."""
-    step = steps[number]
-    if step.dtype != FLOAT32 or not depth:
-        return False
-    if step.op == "where":
-        return all(_fits(steps, n, half, depth - 1) for n in step.operands[1:])
-    return _is_small_integer(step) or (step.op == "cast" and steps[step.operands[0]].dtype == half)
-
-
-def _is_small_integer(step: Instruction) -> bool:
-    """Both 16-bit types hold those up to 256."""
-    return step.op == "constant" and abs(step.constant) <= 256 and step.constant % 1 == 0
 
 
 _COSTS = {
@@ -101,54 +82,17 @@ class FormulaRecorder:
     """Collects the steps of a formula. Equal steps are recorded only once."""
 
     def __init__(self) -> None:
-        self._steps: list[Instruction] = []
-        self._numbers: dict[Instruction, int] = {}
+        self._steps: dict[Instruction, int] = {}
 
     def record(self, step: Instruction) -> Term:
-        if step not in self._numbers:
-            self._numbers[step] = len(self._steps)
-            self._steps.append(step)
-        return Term(self, self._numbers[step], step.dtype)
-
-    def before_rounding(self, x: Term) -> Term | None:
-        """The float32 that a 16-bit term was rounded from, if that cannot have changed it."""
-        step = self._steps[x.number]
-        if (
-            x.dtype in HALVES
-            and step.op == "cast"
-            and _fits(self._steps, step.operands[0], x.dtype)
-        ):
-            return Term(self, step.operands[0], FLOAT32)
-        return None
-
-    def clamped_first(self, number: int, half: DType, depth: int = 2) -> Term | None:
-        """For a step that clamps a value just rounded to `half`: the same on the unrounded value.
-
-        Rounding keeps the order, so clamping before it gives the same result, with one less.
-        """
-        step = self._steps[number]
-        if step.op == "cast" and (rounded := self._steps[step.operands[0]]).dtype == half:
-            is_fresh = rounded.op == "cast" and self._steps[rounded.operands[0]].dtype == FLOAT32
-            return Term(self, rounded.operands[0], FLOAT32) if is_fresh else None
-        if step.op != "where" or not depth:
-            return None
-        test, choices = self._steps[step.operands[0]], step.operands[1:]
-        others = [n for n in choices if not _is_small_integer(self._steps[n])]
-        if test.op != "lt" or set(test.operands) != set(choices) or len(others) != 1:
-            return None
-        if (inner := self.clamped_first(others[0], half, depth - 1)) is None:
-            return None
-        a, b, yes, no = (
-            inner if n == others[0] else Term(self, n, FLOAT32) for n in (*test.operands, *choices)
-        )
-        return where(a < b, yes, no)
+        return Term(self, self._steps.setdefault(step, len(self._steps)), step.dtype)
 
     def input(self, position: int, dtype: DType) -> Term:
         return self.record(Instruction("input", dtype, detail=position))
 
     def formula(self, results: Sequence[Term]) -> Formula:
         """The steps that `results` need."""
-        steps = self._steps
+        steps = list(self._steps)
         needed = {term.number for term in results}
         for number in reversed(range(len(steps))):
             if number in needed:
@@ -178,6 +122,8 @@ class Term:
     recorder: FormulaRecorder
     number: int
     dtype: DType
+    unrounded: Term | None = None  # For a 16-bit float, the float32 that it was rounded from.
+    is_loose: bool = False  # Whether arithmetic may use that float32 in its place.
 
     def like(self, other: TermLike) -> Term:
         if isinstance(other, Term):
@@ -247,12 +193,8 @@ class Term:
             return self
         if dtype == BOOL:
             return self.widen().ne(0)
-        if dtype == FLOAT32 and (same := self.recorder.before_rounding(self)) is not None:
-            return same
-        # In float16, small negative numbers round to -0, which a ReLU would then let through.
-        is_bfloat16 = self.dtype == FLOAT32 and dtype in HALVES and dtype != FLOAT16
-        sooner = self.recorder.clamped_first(self.number, dtype) if is_bfloat16 else None
-        return _apply("cast", self if sooner is None else sooner, dtype=dtype)
+        made = _apply("cast", self, dtype=dtype)
+        return replace(made, unrounded=self) if self.dtype == FLOAT32 and dtype in HALVES else made
 
     def bits(self, dtype: DType) -> Term:
         """The same bits as another type of the same size."""
@@ -260,6 +202,8 @@ class Term:
 
     def widen(self) -> Term:
         """A 16-bit float can only be cast; arithmetic on it starts with this."""
+        if self.is_loose and self.unrounded is not None:
+            return self.unrounded
         return self.cast(widened(self.dtype))
 
 

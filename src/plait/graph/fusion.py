@@ -4,12 +4,14 @@
 2. A value in a group without an anchor is never stored, if its readers can compute it themselves
    without moving more memory. Nor is a float32 that is only a widened 8 or 16-bit value.
 3. Each group becomes a task that stores only what later tasks read.
+4. A `loose` value that is never stored is not rounded either.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
 from typing import TypeAlias
 
 from plait.core.dtypes import FLOAT32, widened
@@ -20,7 +22,7 @@ from plait.graph.layouts import LaidOut, is_ordered
 from plait.graph.lenses import Lens
 from plait.graph.nodes import Node, Value
 from plait.graph.tasks import Fragment, FusedTask, Reduction
-from plait.graph.tensors import Tensor
+from plait.graph.tensors import Storage, Tensor
 
 # The most instructions per element that are worth executing more than once.
 _CHEAP = 10
@@ -30,12 +32,17 @@ _WIDENING = 2  # A cast, and a scale.
 _Seen: TypeAlias = tuple[Value, tuple[Lens, ...]]
 
 
-def fuse(graph: LaidOut, on_a_gpu: bool) -> list[FusedTask]:
-    return _Fuser(graph, on_a_gpu).tasks()
+def fuse(
+    graph: LaidOut, on_a_gpu: bool, has_bfloat16: bool, loose: Set[Storage | None]
+) -> list[FusedTask]:
+    return _Fuser(graph, on_a_gpu, has_bfloat16, loose).tasks()
 
 
 class _Fuser:
-    def __init__(self, graph: LaidOut, on_a_gpu: bool) -> None:
+    def __init__(
+        self, graph: LaidOut, on_a_gpu: bool, has_bfloat16: bool, loose: Set[Storage | None]
+    ) -> None:
+        self._has_bfloat16, self._loose = has_bfloat16, loose
         self._grouping = grouping = Grouping(graph)
         self._tensors, self._on_a_gpu = grouping.tensors, on_a_gpu
         results = (*graph.outputs, *(new for _, new in graph.updates))
@@ -165,7 +172,16 @@ class _Fuser:
         return FusedTask(op, tuple(operands), epilogue, None, labels, layer=node.layer)
 
     def _prologues(self, head: Node, visited: list[Node]) -> list[Fragment]:
-        return [Fragment(v.shape, *self._record([], [v], [], [], visited)) for v in head.inputs]
+        assert isinstance(head.op, Anchor)
+        rounds = self._has_bfloat16 and head.op.suits_matrix_units(head)
+        return [
+            Fragment(v.shape, *self._record([], [v], [], [], visited, rounds=rounds))
+            for v in head.inputs
+        ]
+
+    def _term_for(self, value: Value, term: Term) -> Term:
+        storage = self._tensors[value].storage
+        return replace(term, is_loose=storage in self._loose and storage not in self._needed)
 
     def _record(
         self,
@@ -174,15 +190,19 @@ class _Fuser:
         given: Sequence[Value],
         own: Iterable[Node],
         visited: list[Node],
+        *,
+        rounds: bool = False,
     ) -> tuple[Formula, tuple[Tensor, ...]]:
         """The formula that gives the `stored` and then the `passed` values, and what it reads.
 
         `passed` values go on to an anchor or a reducer. The formula computes the `own` nodes and
-        the recomputed values, and those nodes are appended to `visited`.
+        the recomputed values, and those nodes are appended to `visited`. With `rounds`, passed
+        values are rounded even if they are loose.
         """
         recorder, own = FormulaRecorder(), set(own)
         terms: dict[_Seen, Term] = {
-            (v, ()): recorder.input(n, widened(v.dtype)).cast(v.dtype) for n, v in enumerate(given)
+            (v, ()): self._term_for(v, recorder.input(n, widened(v.dtype)).cast(v.dtype))
+            for n, v in enumerate(given)
         }
         reads: dict[Tensor, int] = {}
         # Without recursion: a chain of recomputed values may be long.
@@ -205,9 +225,12 @@ class _Fuser:
             else:
                 assert isinstance(node.op, Elementwise)
                 made = node.op.terms([terms[source, lenses] for source in node.inputs])
-                terms[seen] = made[node.place_of(value)]
+                terms[seen] = self._term_for(value, made[node.place_of(value)])
                 visited.append(node)
-        results = [*(terms[v, ()] for v in stored), *(terms[v, ()].widen() for v in passed)]
+        results = [terms[v, ()] for v in stored]
+        results += [
+            terms[v, ()].cast(widened(v.dtype)) if rounds else terms[v, ()].widen() for v in passed
+        ]
         return recorder.formula(results), tuple(reads)
 
     def _shown(self, value: Value, lenses: Sequence[Lens]) -> Tensor:

@@ -88,6 +88,7 @@ class Cast(Elementwise):
     """Converts to `dtype`. With the same type, it is the copy that changes a layout."""
 
     dtype: DType
+    is_smooth = True
 
     def formula(self, x: Term) -> Term:
         return x.cast(self.dtype)
@@ -97,6 +98,12 @@ class Cast(Elementwise):
 
     def gradient(self, node: Node, grads: Gradients) -> Gradients:
         return grads
+
+
+class Narrow(Cast):
+    """The cast with which mixed precision begins."""
+
+    name = "cast"
 
 
 class Anchor(Op):
@@ -115,6 +122,9 @@ class Anchor(Op):
     def matrix_type(self, inputs: Sequence[Value]) -> DType | None:
         """The 16-bit type to which a product's inputs may be rounded for matrix units."""
         return next((x.dtype for x in inputs if self.is_product and x.dtype in HALVES), None)
+
+    def suits_matrix_units(self, node: Node) -> bool:
+        return self.is_product
 
     def on_bfloat16(self) -> "Anchor":
         """The operator for data that is bfloat16, whose accuracy may allow more rounding."""

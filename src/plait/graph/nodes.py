@@ -83,6 +83,8 @@ class Op(ABC):
     leading_input: ClassVar[int] = 0
     # Whether it only picks elements of its inputs, as a maximum does, and so rounds nothing.
     selects: ClassVar[bool] = False
+    # Whether it only does arithmetic, so that inputs a rounding apart serve it equally well.
+    is_smooth: ClassVar[bool] = False
     # Names for the results after the first, such as "argmax", which `Plan.graph` shows.
     saved_state: ClassVar[tuple[str, ...]] = ()
 
@@ -181,6 +183,7 @@ class Dataflow:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     updates: tuple[tuple[Value, Value], ...] = ()
+    loose: frozenset[Value] = frozenset()  # Once it is expanded. See `loose`.
 
     def pruned(self) -> Dataflow:
         """Without the nodes that no output or update needs."""

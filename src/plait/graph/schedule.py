@@ -64,7 +64,9 @@ def schedule(
     """
     expanded = expand(graph, inputs, on_a_gpu, has_bfloat16)
     laid_out = with_repeats(choose_layouts(expanded, inputs, outputs))
-    tensors, tasks = laid_out.tensors, fuse(laid_out, on_a_gpu)
+    tensors = laid_out.tensors
+    loose = {tensors[x].storage for x in expanded.loose if x in tensors and not on_a_gpu}
+    tasks = fuse(laid_out, on_a_gpu, has_bfloat16, loose)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
     if states and not graph.updates:

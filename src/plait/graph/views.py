@@ -131,6 +131,7 @@ class Sum(Composite):
     """The sum over `axes`, in the input's type. It is the adjoint of a broadcast."""
 
     axes: tuple[int, ...]
+    is_smooth = True
 
     def infer(self, x: Value) -> Sequence[Type]:
         return [Type(tuple(x.shape[axis] for axis in other_axes(x.ndim, self.axes)), x.dtype)]

@@ -23,6 +23,8 @@ Fused: TypeAlias = str | tuple[str, Any] | None
 class Unary(Elementwise):
     """A function of one float."""
 
+    is_smooth = True
+
     @property
     def keeps_sign(self) -> bool:
         """Whether `backward` may be given y for x. A step then stores one tensor, not two."""
@@ -42,6 +44,7 @@ class Unary(Elementwise):
 @dataclass(frozen=True)
 class Backward(Elementwise):
     forward: Unary
+    is_smooth = True
 
     @property
     def name(self) -> str:
@@ -64,6 +67,7 @@ class _FromOutput(Elementwise):
     """The gradient of sigmoid or tanh from the result y, since an in-place call overwrites x."""
 
     is_tanh: bool
+    is_smooth = True
 
     @property
     def name(self) -> str:

@@ -42,6 +42,8 @@ class Binary(Elementwise):
 
 
 class Add(Binary):
+    is_smooth = True
+
     def formula(self, a: Term, b: Term) -> Term:
         return a + b
 
@@ -58,6 +60,8 @@ class Subtract(Binary):
 
 
 class Multiply(Binary):
+    is_smooth = True
+
     def formula(self, a: Term, b: Term) -> Term:
         return a * b
 

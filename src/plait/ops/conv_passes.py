@@ -126,6 +126,7 @@ class ConvPass(Anchor):
     roles: ClassVar[tuple[str, str, str]]
     widens: ClassVar[bool] = True
     is_product: ClassVar[bool] = True
+    is_smooth = True
 
     @property
     def keeps_denormals(self) -> bool:
@@ -137,6 +138,11 @@ class ConvPass(Anchor):
         if self.geometry.math == "allow_conversion" and all(x.dtype == FLOAT32 for x in inputs):
             return bfloat16()  # It has the range of float32, so nothing overflows.
         return super().matrix_type(inputs)
+
+    def suits_matrix_units(self, node: Node) -> bool:
+        """A depthwise filter does not."""
+        w = (node.inputs + node.outputs)[self.roles.index("w")]
+        return self.geometry.groups == 1 or w.shape[1] > 1
 
     def on_bfloat16(self) -> "ConvPass":
         return replace(self, geometry=self.geometry._replace(math="allow_conversion"))

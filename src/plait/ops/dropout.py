@@ -24,6 +24,7 @@ class Dropout(Composite):
     keep: float
     mask_stride: tuple[int, ...] | None
     in_place: ClassVar[bool] = True
+    is_smooth = True
 
     def infer(self, x: Value, seed: Value, offset: Value) -> Sequence[Type]:
         float_type(self.name, x=x)

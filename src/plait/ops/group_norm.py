@@ -35,6 +35,7 @@ from plait.ops.normalization import (
 class _OnGroups(Composite):
     groups: int
     eps: float
+    is_smooth = True
 
     def grouped(self, value: Value) -> Value:
         """Splits the last axis, the channels, into groups and their members."""

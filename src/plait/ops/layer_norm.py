@@ -42,6 +42,7 @@ class _OnRows(Composite):
     axes: tuple[int, ...]
     eps: float
     is_centred: bool
+    is_smooth = True
 
     def count(self, x: Value) -> int:
         return max(math.prod(x.shape[axis] for axis in self.axes), 1)

@@ -25,6 +25,7 @@ class Matmul(Anchor):
 
     widens: ClassVar[bool] = True
     is_product: ClassVar[bool] = True
+    is_smooth = True
 
     def infer(self, a: Value, b: Value) -> Sequence[Type]:
         return [Type((*a.shape[:-1], b.shape[-1]), widened(a.dtype))]

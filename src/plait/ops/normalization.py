@@ -26,6 +26,7 @@ _LONG_MAP, _CACHED_BYTES, _MOST_GROUPS = 1024, 3 << 20, 64
 class Normalization(Composite):
     eps: float
     per_activation: bool
+    is_smooth = True
 
     def kept_axes(self, x: Value) -> tuple[int, ...]:
         return tuple(range(1, x.ndim)) if self.per_activation else (1,)

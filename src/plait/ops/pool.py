@@ -126,6 +126,7 @@ class MaxPool(Pooling):
 @dataclass(frozen=True)
 class MaxPoolBackward(Pooling):
     input_shape: Shape
+    is_smooth = True
 
     def infer(self, dy: Value, winners: Value) -> Sequence[Type]:
         return [self.unpooled(dy, self.input_shape)]
@@ -134,6 +135,7 @@ class MaxPoolBackward(Pooling):
 @dataclass(frozen=True)
 class AvgPool(Pooling):
     count_padding: bool
+    is_smooth = True
 
     def infer(self, x: Value) -> Sequence[Type]:
         return [self.pooled(x)]
@@ -147,6 +149,7 @@ class AvgPool(Pooling):
 class AvgPoolBackward(Pooling):
     count_padding: bool
     input_shape: Shape
+    is_smooth = True
 
     def infer(self, dy: Value) -> Sequence[Type]:
         return [self.unpooled(dy, self.input_shape)]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plait.core.dtypes import FLOAT32, HALVES, DType
-from plait.graph.kinds import cast, wide
+from plait.graph.kinds import Narrow, cast, wide
 from plait.graph.nodes import Value
+from plait.graph.trace import record
 
 # Products take their factors in 16 bits, and so make the 16-bit activations.
 _FACTORS = {"conv": 2, "conv_transpose": 2, "linear": 2, "matmul": 2, "attention": 3}
@@ -30,7 +31,9 @@ class MixedPrecision:
 
     def __call__(self, name: str, inputs: Sequence[Value]) -> Sequence[Value]:
         if count := _FACTORS.get(name):
-            factors = [cast(x, self.dtype) if x.dtype == FLOAT32 else x for x in inputs[:count]]
+            factors = [
+                record(Narrow(self.dtype), x) if x.dtype == FLOAT32 else x for x in inputs[:count]
+            ]
             return [*factors, *inputs[count:]]
         singles = [x for x in inputs if x.dtype == FLOAT32]
         is_mixed = any(x.ndim for x in singles) if name in _JOINS else bool(singles)

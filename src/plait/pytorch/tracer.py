@@ -18,9 +18,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from plait import ops
-from plait.core.dtypes import FLOATS, DType, widened
+from plait.core.dtypes import FLOAT32, FLOATS, DType, bfloat16, widened
 from plait.core.errors import Error, Unsupported
 from plait.graph import trace
+from plait.graph.kinds import Narrow
 from plait.ops.checks import Tensor
 from plait.pytorch import layers, lookups, making, maps, pointwise, reductions  # noqa: F401
 from plait.pytorch.making import Draw
@@ -61,7 +62,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, draw: Draw, *, differentiates: bool, folds: bool = False) -> None:
         super().__init__()
         self._draw, self._differentiates, self._folds = draw, differentiates, folds
-        self._fakes = FakeTensorMode()
+        self._fakes, self._autocasts = FakeTensorMode(), folds and torch.is_autocast_enabled("cpu")
         self._constants: dict[int, tuple[Any, StandIn]] = {}
         # What to record in place of a batch norm that learns, by the id of its running mean.
         self.batch_norms: dict[int, Callable[..., Tensor]] = {}
@@ -170,6 +171,9 @@ class Tracer(TorchDispatchMode):
             values: Any = trace.current().value_of(array_of(known), "a constant")
         else:  # A rule makes a tensor of zeros, say, without storing it.
             values = self._applied(rule, taken, dtype_of(results[0].dtype))
+        is_cast = self._autocasts and op is torch.ops.aten._to_copy.default
+        if is_cast and fakes.dtype == torch.bfloat16 and values.dtype == FLOAT32:
+            values = trace.record(Narrow(bfloat16()), values)
         pairs = zip(values if is_several else [values], results, strict=True)
         values = [_checked(value, fake) for value, fake in pairs]
         if target is not None:
