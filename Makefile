@@ -24,8 +24,13 @@ lint: $(VENV)/dev.stamp
 bench:
 	$(MAKE) measure VENV=$(VENV)/bench
 
+# OpenVINO's only other dependency is its telemetry, which it runs without.
 measure: $(VENV)/bench.stamp bytecode
+	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1
 	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.step --precision bfloat16 \
+	  resnet9 resnet18 resnet50 mobilenet_v2 convnext_tiny vit_small
+	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.operators

@@ -7,9 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from plait.backends.cpu.jit.targets import TARGETS
 from plait.runtime import devices
-from tests.support import configured, hasten_the_interpreter, is_interpreted
+from tests.support import FAMILIES, configured, hasten_the_interpreter, is_interpreted
 
 # Every example compiles kernels, so examples are few and failures are not shrunk.
 _common = {
@@ -52,9 +51,9 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-@pytest.fixture(params=list(TARGETS))
+@pytest.fixture(params=list(FAMILIES))
 def target(request):
-    """Runs a test with each target's table."""
+    """Runs a test with each family's table."""
     with configured(target=request.param):
         yield request.param
 

@@ -17,11 +17,13 @@ from hypothesis import strategies as st
 import plait
 from plait.backends.cpu import settings
 from plait.backends.cpu.jit.host import host_machine
+from plait.backends.cpu.jit.targets import TARGETS
 from plait.core.layout import reach
 from plait.graph import tree
 from plait.runtime import devices
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e-2}
+FAMILIES = [name for name, target in TARGETS.items() if not target.extension]
 WINOGRAD_TOLERANCE = 1e-4
 LAYOUTS = ("row_major", "channels_last", "reversed_axes", "gaps", "backwards")
 

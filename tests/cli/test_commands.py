@@ -97,7 +97,9 @@ def test_devices_lists_the_processor():
     listed = json.loads(command("devices", "--json").stdout.splitlines()[0])
     assert (listed["name"], listed["target"], listed["threads"]) == ("cpu", device.target, 2)
     assert 0 < listed["available_bytes"] <= listed["memory_bytes"]
-    assert command("devices").stdout.startswith(f"cpu  {device.description}, {device.target}")
+    line = command("devices").stdout.splitlines()[0]
+    assert line.startswith(f"cpu  {device.description}, {device.target}")
+    assert all(f", {kind} on {name}" in line for kind, name in listed["instructions"].items())
 
 
 @pytest.mark.parametrize("options", [[], ["--inference"]])

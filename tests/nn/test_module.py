@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import plait
 from plait import nn, ops, optim
+from plait.nn.versions import Versions
 from tests.support import assert_close, normal
 
 
@@ -230,3 +232,31 @@ def test_a_parameter_is_compared_with_data_by_its_elements():
     layer = nn.Apply(lambda x: (x * (weight != 0), weight == np.array([0.0, 1.0]), weight == x))
     np.testing.assert_equal(layer(np.array([3.0, 2.0])), ([0, 2], [True, False], [False, True]))
     assert [other, weight].index(weight) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m.body[0], "weight", nn.Parameter(np.ones((2, 2), np.float32))),
+        lambda m: m.body.layers.append(nn.ReLU()),
+        lambda m: m.body.layers.reverse(),
+        lambda m: m.freeze(),
+        lambda m: m.table.update(a=2),
+        lambda m: m.table.update(b=m.table.pop("a")),
+        lambda m: m.pair[0].append(m.pair[1].pop()),
+        lambda m: setattr(m.config, "gain", 2.0),
+        lambda m: m.mask.resize((2, 2), refcheck=False),
+        lambda m: delattr(m, "mask"),
+    ],
+)
+def test_the_key_of_a_models_plans_changes_with_each_of_its_parts(change):
+    model, versions = nn.Module(), Versions()
+    model.body, model.table = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), {"a": 1}
+    model.pair, model.mask = ([1], [1]), np.zeros(4)
+    model.config = types.SimpleNamespace(gain=1.0)
+    before = versions.of(model)
+    assert versions.of(model) is before
+    model.config.gain = float("1")
+    assert versions.of(model) == before
+    change(model)
+    assert versions.of(model) != before

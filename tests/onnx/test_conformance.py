@@ -18,8 +18,11 @@ from tests.onnx.peer import run_in_onnxruntime
 from tests.support import assert_close
 
 TYPES = "BOOL FLOAT DOUBLE FLOAT16 BFLOAT16 INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64"
-# These dropout results are one generator's random numbers, and these powers are of integers.
-LEFT_OUT = re.compile(r"test_training_dropout(_default)?(_mask)?|test_pow_types_int.._.*")
+# These dropout results are one generator's random numbers, these powers are of integers, and these
+# scales are for blocks.
+LEFT_OUT = re.compile(
+    r"test_training_dropout(_default)?(_mask)?|test_pow_types_int.._.*|.*quantizelinear_blocked.*"
+)
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 

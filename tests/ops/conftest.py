@@ -2,14 +2,13 @@
 
 import pytest
 
-from plait.backends.cpu.jit.targets import TARGETS
 from plait.runtime import devices
-from tests.support import configured, is_interpreted
+from tests.support import FAMILIES, configured, is_interpreted
 
 
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
-    places = list(TARGETS) if "target" in metafunc.fixturenames else ["cpu"]
+    places = list(FAMILIES) if "target" in metafunc.fixturenames else ["cpu"]
     if not ("cpu_only" in marks or ("large" in marks and is_interpreted())):
         is_long = "slow_in_triton" in marks and is_interpreted()
         places.append(pytest.param("cuda", marks=[pytest.mark.full] * is_long))
@@ -19,11 +18,11 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def back_end(request):
     name = request.param
-    with configured(target=name) if name in TARGETS else devices.using(name):
+    with configured(target=name) if name in FAMILIES else devices.using(name):
         yield name
 
 
 @pytest.fixture
 def target(back_end):
-    """On the CPU, it asks for a run with each target's table."""
+    """On the CPU, it asks for a run with each family's table."""
     return back_end

@@ -67,10 +67,12 @@ def any_scheme(monkeypatch):
     def direct(nest, target, dtype, _):
         return draw(nests.direct_schemes(nest, target, dtype))
 
-    def transformed(maps, target, sides, for_filter, _):
+    def transformed(maps, target, unit, sizes, for_filter, _):
         kind = winograd.FilterGradient if for_filter else winograd.Forward
-        choice = draw(kind.schemes(maps, target, sides))
-        return product.Choice(0, choice.scheme, choice.share_a, choice.share_b, choice.splits)
+        choice = draw(kind.schemes(maps, target, unit, sizes))
+        return product.Choice(
+            -unit.terms, choice.scheme, choice.share_a, choice.share_b, choice.splits
+        )
 
     monkeypatch.setattr(nests, "_best_direct", direct)
     monkeypatch.setattr(lowering, "_best_winograd", transformed)
@@ -270,6 +272,25 @@ def test_depthwise_passes_match_the_oracle(target, seed, dtype, layout):
         options | {"groups": groups},
         math="default",
         layout=layout,
+    )
+
+
+@pytest.mark.cpu_only
+@given(seed=seeds, dtype=st.sampled_from(["float32", "float64", "bfloat16"]), layout=layouts)
+def test_a_sliding_depthwise_filter_is_exact_on_integers(target, seed, dtype, layout):
+    r = random.Random(seed)
+    groups, taps = r.choice([5, 16, 37, 100]), [r.randint(1, 7) for _ in range(2)]
+    options = SAME | {"groups": groups, "flip": r.random() < 0.5}
+    options["stride"] = [r.randint(1, 2) for _ in taps]
+    options["padding"] = [(r.randrange(n), r.randrange(n)) for n in taps]
+    shape = r.randint(1, 3), groups, *(n + r.choice([0, 1, 5, 9, 61]) for n in taps)
+    x, w = small_integers(seed, shape, (groups, 1, *taps), dtype=dtype)
+    plan = plait.plan(lambda x, w: ops.conv(x, w, **options), x, w)
+    assert "depthwise, sliding" in plan.explain()
+    assert_close(
+        run(lambda x, w: ops.conv(x, w, **options), laid_out(x, layout), w),
+        windows.conv(x, w, **options),
+        0,
     )
 
 

@@ -17,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 import plait
 from benchmarks import zoo
+from plait.backends.cpu import program
 from plait.pytorch import pieces
+from tests.support import configured
 
 
 class Net(nn.Module):
@@ -329,6 +331,23 @@ def test_autocast_gives_pytorchs_types():
     with torch.autocast("cpu"):
         y, exact = strict(copy.deepcopy(model))(x), model(x)
     torch.testing.assert_close(y, exact, rtol=0.03, atol=0.01)
+
+
+def test_autocast_reaches_the_bfloat16_instructions_in_all_three_passes(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(16, 16, 2), nn.GELU(), nn.Flatten(), nn.Linear(16 * 49, 16))
+    x, found = torch.randn(16, 16, 8, 8, requires_grad=True), []
+    calls, lower = [], program.lower
+    monkeypatch.setattr(program, "lower", lambda *a: calls.append(lower(*a)) or calls[-1])
+    with configured(target="avx512_bf16"):
+        for call in strict(model), model:
+            with torch.autocast("cpu"):
+                y = call(x)
+            found.append(torch.autograd.grad(y.float().square().sum(), [x, *model.parameters()]))
+    products = [call.detail for own in calls for call in own if call.flops]
+    assert len(products) == 6
+    assert all(name.endswith("on vdpbf16ps") for name in products)
+    for ours, theirs in zip(*found, strict=True):
+        assert (ours - theirs).abs().max() <= 0.02 * theirs.abs().max()
 
 
 def test_it_uses_pytorchs_threads_and_gives_the_same_bits_on_any_number():

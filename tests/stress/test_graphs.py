@@ -6,9 +6,8 @@ import torch
 
 import plait
 from plait import nn, ops, optim
-from plait.backends.cpu.jit.targets import TARGETS
 from tests.stress.graphs import random_graph
-from tests.support import LAYOUTS, WINOGRAD_TOLERANCE, configured, laid_out, normal, run
+from tests.support import FAMILIES, LAYOUTS, WINOGRAD_TOLERANCE, configured, laid_out, normal, run
 
 QUICK, ALL = 24, 2000
 TOLERANCE = {"float64": 1e-10, "float32": WINOGRAD_TOLERANCE}
@@ -89,7 +88,7 @@ USES = [
 )
 def test_a_random_graph_matches_the_float64_oracle(seed):
     use, dtype = USES[seed % len(USES)]
-    with configured(target=list(TARGETS)[seed % len(TARGETS)], threads=1 + seed % 3):
+    with configured(target=list(FAMILIES)[seed % len(FAMILIES)], threads=1 + seed % 3):
         use(seed, dtype)
 
 

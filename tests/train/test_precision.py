@@ -121,3 +121,30 @@ def test_mixed_precision_needs_float32_weights():
     net = plait.Network(nn.Linear(8, 2, dtype="float16"), precision="float16")
     with pytest.raises(plait.InvalidArgument, match="weight is float16; mixed precision keeps"):
         net.predict(BATCH[0])
+
+
+def test_no_activation_is_stored_in_float32():
+    net = plait.Network(
+        plait.models.create("resnet9"), optimizer=optim.SGD(0.1), precision="bfloat16"
+    )
+    program = net.plan(normal(0, (6, 3, 16, 16)), np.zeros(6, int)).executable.program
+    stores = [t for step in program.steps for part in step.task.fragments() for t in part.stores]
+    maps = {
+        t.dtype.name for t in stores if len(t.shape) == 4 and t.shape[0] == 6 and t.shape[2] > 1
+    }
+    assert maps == {"bfloat16", "uint8"}
+
+
+def test_a_value_that_is_compared_is_rounded_for_all_its_readers():
+    class Peaks(nn.Module):
+        def __init__(self):
+            self.conv = nn.Conv(1, 4, 3, padding=1)
+
+        def forward(self, x):
+            heat = ops.sigmoid(self.conv(x))
+            top = ops.max_pool(heat, 28)
+            return (heat == top).astype("float32"), ops.reduce(heat - top, "max", axes=(2, 3))
+
+    is_peak, gap = plait.Network(Peaks(), precision="bfloat16").predict(X[:5])
+    assert (is_peak.sum((2, 3)) >= 1).all()
+    assert not gap.any()

@@ -14,7 +14,7 @@ from plait.backends.cpu.jit.targets import CPUS, TARGETS, Machine
 from plait.backends.cpu.kernels.product import ProductKernel
 from plait.core import sources
 from plait.core.dtypes import FLOAT32
-from tests.support import configured, normal, python
+from tests.support import FAMILIES, configured, normal, python
 
 CONV = """
     import numpy as np, plait
@@ -92,7 +92,13 @@ def test_code_that_calls_a_library_is_refused():
 SPILL = r"[xyz]mm.*\(%rsp\)|\(%rsp\).*[xyz]mm|\b(ld|st)[rp]\s+q.*\[sp"
 
 
-def multiplying_loops(assembly, multiply):
+def own_machine(name):
+    target = TARGETS[name]
+    triple = "aarch64" if target.family == "neon" else "x86_64"
+    return Machine(target, f"{triple}-unknown-linux-gnu", CPUS[target.family])
+
+
+def multiplying_loops(assembly, multiply, least=8):
     """The core's inner loops: blocks that jump to their start, multiply, and store nothing."""
     loops = re.findall(
         r"^(\.LBB\w+):\n((?:\t.*\n)*?\t(?:j|b\.|cb)\w+\s.*\1\n)", assembly, re.MULTILINE
@@ -101,17 +107,16 @@ def multiplying_loops(assembly, multiply):
     return [
         body
         for _, body in loops
-        if len(re.findall(multiply, body)) >= 8 and not re.search(stores, body)
+        if len(re.findall(multiply, body)) >= least and not re.search(stores, body)
     ]
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_step_compiles_for_each_instruction_set_and_its_core_spills_nothing(name):
     with configured(target=name):
         net = plait.Network(plait.models.create("small"), optimizer=optim.Adam())
         steps = net.plan(normal(0, (16, 1, 28, 28)), np.zeros(16, int)).executable.program.steps
-    triple = "aarch64-unknown-linux-gnu" if name == "neon" else "x86_64-unknown-linux-gnu"
-    machine = Machine(TARGETS[name], triple, CPUS[name])
+    machine = own_machine(name)
     multiply = {
         "sse4": r"mulps",
         "avx2": r"vfmadd\w+.*ymm",

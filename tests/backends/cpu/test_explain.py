@@ -61,7 +61,7 @@ def test_a_product_without_a_choice_has_no_line():
     ("function", "shapes", "loser"),
     [
         (ops.matmul, [(2, 64), (64, 256)], "vectors across rows"),
-        (lambda x, w: ops.conv(x, w, groups=64), [X, (64, 1, 5, 5)], "direct"),
+        (lambda x, w: ops.conv(x, w, groups=64), [X, (64, 1, 9, 9)], "direct"),
         (
             lambda x, dy: ops.conv_backward_filter(x, dy, (3, 64, 5, 5), padding=2),
             [X, (8, 3, 16, 16)],
@@ -71,7 +71,7 @@ def test_a_product_without_a_choice_has_no_line():
 )
 def test_other_products_name_their_loser(function, shapes, loser):
     (line,) = losers(planned(function, *shapes)).values()
-    assert re.fullmatch(rf"over {loser} [1-9]\d*\.\d\dx", line)
+    assert re.fullmatch(rf"over {loser} [1-9]\d*\.\d\dx(; not sliding: .*)?", line)
 
 
 def test_losers_are_priced_only_when_they_are_shown():

@@ -66,7 +66,9 @@ class Multiplier:
         kind = f"<{a.lanes * self.terms} x {term}>"
         factors = [Foreign(kind, k.assign(f"bitcast {x} to {kind}")) for x in (a, b)]
         if self.left == "int16":  # This one leaves the addition to another instruction.
-            return total + replace(total, ref=k.call(self.intrinsic, total.type, *factors))
+            total += replace(total, ref=k.call(self.intrinsic, total.type, *factors))
+            # LLVM would regroup the additions of several steps, and spill their products.
+            return k.value(INT32, total.lanes, f'call {total.type} asm "", "=v,0"({total})')
         return replace(total, ref=k.call(self.intrinsic, total.type, total, *factors))
 
     def defined(self, total: Val, a: Val, b: Val) -> Val:
@@ -93,6 +95,7 @@ _AMX = Multiplier(
 )
 # It needs a register for its products, and an addition for each.
 _PAIRS = Multiplier("vpmaddwd", "int16", "int16", per_cycle=1.5, latency=1)
+_FEWER = Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)
 # The best one first. VPMADDUBSW is not among them, since it saturates.
 MULTIPLIERS = (
     replace(_AMX, name="tdpbf16ps", left=_BF16, right=_BF16, needs="amx-bf16"),
@@ -101,7 +104,7 @@ MULTIPLIERS = (
     Multiplier("vdpbf16ps", _BF16, _BF16, "avx512bf16", _X86 + "avx512bf16.dpbf16ps.512", 2, 6),
     Multiplier("vpdpbusd", "uint8", "int8", "avx512vnni", _X86 + "avx512.vpdpbusd.512"),
     Multiplier("vpdpbusd", "uint8", "int8", "avxvnni", _X86 + "avx512.vpdpbusd.256"),
-    replace(_PAIRS, needs="avx512", intrinsic=_X86 + "avx512.pmaddw.d.512"),
+    replace(_PAIRS, needs="avx512", intrinsic=_X86 + "avx512.pmaddw.d.512", tiles=_FEWER),
     replace(_PAIRS, needs="avx2", intrinsic=_X86 + "avx2.pmadd.wd", tiles=(Tile(5, 2), Tile(8, 1))),
     replace(_PAIRS, name="pmaddwd", needs="sse4", intrinsic=_X86 + "sse2.pmadd.wd"),
     Multiplier("bfdot", _BF16, _BF16, "bf16", _ARM + "bfdot.v4f32.v8bf16", has_run=False),

@@ -46,7 +46,7 @@ class Target:
 
 
 _KIB = 1024
-_FAMILIES = (
+_BASES = (
     Target("sse4", 16, False, (Tile(4, 2), Tile(8, 1)), 32 * _KIB, 256 * _KIB),
     Target("avx2", 32, True, (Tile(6, 2), Tile(4, 3), Tile(8, 1)), 32 * _KIB, 512 * _KIB),
     Target("avx512", 64, True, (Tile(8, 3), Tile(6, 4), Tile(8, 2), Tile(8, 1)), 32 * _KIB,
@@ -66,7 +66,7 @@ _EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 TARGETS = {
     target.name: target
-    for base in _FAMILIES
+    for base in _BASES
     for extension, features in {"": (), **_EXTENSIONS.get(base.family, {})}.items()
     for target in [replace(base, extension=extension, features=features)]
 }
