@@ -18,9 +18,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 
 
 class Mine(nn.Module):
-    def __init__(self, classes=3):
+    def __init__(self):
         self.body = nn.Sequential(nn.Conv(3, 8, 3, stride=2), nn.BatchNorm(8), nn.Dropout(keep=0.9))
-        self.head = nn.Linear(8, classes)
+        self.head = nn.Linear(8, 3)
 
     def forward(self, x):
         return self.head(ops.relu(self.body(x)).reshape(len(x), 8, -1).mean(2))
@@ -106,8 +106,11 @@ def test_the_best_checkpoint_has_no_moments_and_a_damaged_last_one_loses_none(
     assert "the optimiser starts afresh" in caplog.text
 
 
-def test_an_onnx_file_gets_a_head_for_the_data_and_resumes_without_the_file(pets, tmp_path):
-    plait.onnx.save(Mine(classes=7), file := tmp_path / "start.onnx", (3, 12, 12))
+@pytest.mark.parametrize("bias", [True, False])
+def test_an_onnx_file_gets_a_head_for_the_data_and_resumes_without_the_file(bias, pets, tmp_path):
+    model = Mine()
+    model.head = nn.Linear(8, 7, bias=bias)
+    plait.onnx.save(model, file := tmp_path / "start.onnx", (3, 12, 12))
     inside("train", pets, "--model", file, "--epochs", 1, "--out", run := tmp_path / "run")
     file.unlink()
     inside("train", pets, "--epochs", 2, "--resume", "--out", run)

@@ -12,7 +12,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "state": {"running", "finished", "interrupted", "failed"},
         **dict.fromkeys(("format?", "steps?", "epochs?"), int),
         "facts?": [str],
-        "message?": str,
+        **dict.fromkeys(("message?", "data path?"), str),
     },
     "text": {"name": str, "text": str},
     "images": {"name": str, "images": [{"data": _IMAGE, "caption": str, "group?": int}]},

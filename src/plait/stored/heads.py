@@ -20,7 +20,7 @@ class Head(NamedTuple):
 
     weight: str | None
     axis: int
-    bias: str
+    bias: str | None
     share: float  # How much of the layer's output is in the model's.
 
 
@@ -41,8 +41,9 @@ def _heads(routine: Routine, result: Any, share: float) -> Iterator[Head]:
         yield from _heads(routine, given[0], share)
     elif op in ("multiply", "divide"):
         yield from _heads(routine, given[0], share * given[1] ** (1 if op == "multiply" else -1))
-    elif op in ("linear", "conv"):
-        if (bias := _part(routine, options.get("bias") or given[2])) is None:
+    elif op in ("linear", "conv", "matmul"):
+        entry = options.get("bias") or next(iter(given[2:]), None)
+        if (bias := _part(routine, entry)) is None and entry is not None:
             raise LookupError(op)
         yield Head(*_weight(routine, result), bias, share)
     elif op != "add":
@@ -82,5 +83,8 @@ def with_new_heads(
         shape = list(state[weight].shape)
         bound, shape[axis] = math.sqrt(shape[axis] / state[weight].size), classes
         for name, own in (weight, shape), (bias, [classes]):
-            fresh[name] = seeding.generator().uniform(-bound, bound, own).astype(state[name].dtype)
+            if name is not None:
+                fresh[name] = (
+                    seeding.generator().uniform(-bound, bound, own).astype(state[name].dtype)
+                )
     return GraphModel(graph, {**state, **fresh}) if heads else None

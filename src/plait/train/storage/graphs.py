@@ -26,9 +26,8 @@ def last_layers(model: Module, data: Dataset) -> tuple[list[str], list[str]]:
         return [f"{head}.weight", f"{head}.bias"], [f"{head}.bias"]
     heads = [] if isinstance(graph := graph_for(model, data), str) else heads_of(graph)
     known = model.parameters()
-    if not all(
-        head.bias in known and known[head.bias].shape == (len(data.classes),) for head in heads
-    ):
+    biases = [head.bias for head in heads if head.bias]
+    if not all(name in known and known[name].shape == (len(data.classes),) for name in biases):
         return [], []
-    biases = [head.bias for head in heads]
-    return [*(head.weight for head in heads if head.weight in known), *biases], biases
+    weights = [head.weight for head in heads if head.weight in known]
+    return weights + biases, biases if len(biases) == len(heads) else []
