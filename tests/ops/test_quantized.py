@@ -77,6 +77,7 @@ def test_bad_arguments_are_refused():
     x, q = np.ones((2, 3), np.float32), np.ones((2, 3), np.int8)
     for attempt, message in [
         (lambda: ops.quantize(q, 1), "must be a float"),
+        (lambda: ops.dequantize(q, -x[0]), "must be positive"),
         (lambda: ops.quantize(x, 0), "scale is 0"),
         (lambda: ops.quantize(x, x[:, 0]), "along axis 1"),
         (lambda: ops.quantize(x, x[0].astype(float)), "must be float32"),

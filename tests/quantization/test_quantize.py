@@ -9,6 +9,8 @@ import torch
 
 import plait
 from plait import nn, ops
+from plait.graph.nodes import Type
+from plait.stored.recording import recorded
 from tests.onnx.peer import run_in_onnxruntime
 from tests.support import configured, normal
 
@@ -109,6 +111,7 @@ def test_its_export_is_standard_and_comes_back_on_integers(made, tmp_path):
     loaded = plait.onnx.load(file)
     assert error(loaded(X), small(X)) < small.error / 5
     assert all(integer_products(loaded, X))
+    assert recorded(loaded, [Type(X.shape, X.dtype)]).inference
     assert run_in_onnxruntime(file, X[:1])[0].shape == (1, 10)
 
 
@@ -132,6 +135,26 @@ def test_only_a_layer_that_loses_too_much_stays_in_float():
     assert plait.quantize(model, x, tolerance=None).error > 0.5
     same = plait.quantize(model, x, tolerance=0)
     assert (set(same.layers.values()), same.error) == ({"float32"}, 0)
+
+
+def test_a_large_output_hides_no_error_in_a_small_one():
+    class Both(nn.Module):
+        def __init__(self):
+            self.large, (self.small, _) = nn.Linear(16, 4), with_an_outlier()
+
+        def forward(self, x):
+            return self.large(x) * 1000, self.small(x)
+
+    assert plait.quantize(Both(), with_an_outlier()[1]).layers["small.1"] == "float32"
+
+
+def test_a_path_that_the_samples_did_not_take_stays_in_float():
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if x.shape[0] > 1 else x * 20)
+
+    model, x = Branching(16, 4), normal(0, (50, 16))
+    np.testing.assert_array_equal(plait.quantize(model, x)(x[:1]), model(x[:1]))
 
 
 def test_a_pytorch_model_with_computed_weights_and_several_inputs():

@@ -135,16 +135,19 @@ def test_no_activation_is_stored_in_float32():
     assert maps == {"bfloat16", "uint8"}
 
 
-def test_a_value_that_is_compared_is_rounded_for_all_its_readers():
+@pytest.mark.parametrize("is_recomputed", [False, True])
+def test_a_value_that_is_compared_is_rounded_for_all_its_readers(is_recomputed):
     class Peaks(nn.Module):
         def __init__(self):
             self.conv = nn.Conv(1, 4, 3, padding=1)
 
         def forward(self, x):
-            heat = ops.sigmoid(self.conv(x))
+            y = self.conv(x)
+            heat = y[:, :2] * 1.37 if is_recomputed else ops.sigmoid(y)
             top = ops.max_pool(heat, 28)
-            return (heat == top).astype("float32"), ops.reduce(heat - top, "max", axes=(2, 3))
+            gap = ops.reduce(heat - top, "max", axes=(2, 3))
+            return (heat == top).astype("float32"), gap, heat.transpose(0, 2, 3, 1) * 2
 
-    is_peak, gap = plait.Network(Peaks(), precision="bfloat16").predict(X[:5])
+    is_peak, gap, _ = plait.Network(Peaks(), precision="bfloat16").predict(X[:5])
     assert (is_peak.sum((2, 3)) >= 1).all()
     assert not gap.any()

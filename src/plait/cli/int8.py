@@ -12,7 +12,7 @@ from plait.cli.evaluate import model_to_score, scored_task
 from plait.cli.reading import Flags
 from plait.core.errors import DataError
 from plait.core.files import as_path
-from plait.core.notices import listed, muted, printable
+from plait.core.notices import listed, muted, notify, printable
 from plait.data import Split, scoring
 from plait.data.readers.words import TEST, VALIDATION
 from plait.quantization.calibration import QuantizedModel, quantize
@@ -39,6 +39,10 @@ def in_int8(
         reading = model_to_score(path, checkpoint, task, Flags(who, {}))
         held, typical = scoring.load(path, *reading), scoring.load_typical(path, *reading)
     samples, scored = _apart(path, typical, held.split)
+    if len(samples) < _FEWEST:
+        notify(
+            f"{path}: it has too few images to show the activations' ranges; pass more by --data"
+        )
     model, prepare = checkpoint.model(), held.pools.preprocessing
     made = quantize(model, next(samples.batches(len(samples), prepare))[0])
     task = scored_task(task, held)

@@ -64,7 +64,6 @@ def expand(
     assert not trace.captured, "a composite's constants belong in its formulas"
     outputs = tuple(new[value] for value in graph.outputs)
     updates = tuple((new[old], new[value]) for old, value in graph.updates)
-    # Equal nodes have become one, so a value may have had readers of both kinds.
     loose, exact = (frozenset(map(new.__getitem__, own)) for own in loose_values(graph))
     expanded = Dataflow(tuple(trace.inputs), tuple(trace.nodes), outputs, updates).pruned()
-    return replace(expanded, loose=loose - exact)
+    return replace(expanded, loose=loose, exact=exact)

@@ -11,7 +11,7 @@ from plait.graph.views import Alias, View
 
 
 def loose_values(graph: Dataflow) -> tuple[set[Value], set[Value]]:
-    """The bfloat16 values that only smooth operators read, and the values that others read."""
+    """The bfloat16 values under mixed precision, and the values that must be rounded even so."""
     exact, loose = set[Value](), set[Value]()
     if not any(isinstance(node.op, Narrow) for node in graph.nodes):
         return loose, exact
@@ -20,4 +20,4 @@ def loose_values(graph: Dataflow) -> tuple[set[Value], set[Value]]:
         if not (node.op.is_smooth or is_shown):
             exact.update(node.inputs)
         loose.update(y for y in node.outputs if y.dtype in HALVES and y.dtype != FLOAT16)
-    return loose - exact, exact
+    return loose, exact

@@ -183,7 +183,9 @@ class Dataflow:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     updates: tuple[tuple[Value, Value], ...] = ()
-    loose: frozenset[Value] = frozenset()  # Once it is expanded. See `loose`.
+    # Once it is expanded: the values that may stay unrounded, and those that may not. See `loose`.
+    loose: frozenset[Value] = frozenset()
+    exact: frozenset[Value] = frozenset()
 
     def pruned(self) -> Dataflow:
         """Without the nodes that no output or update needs."""

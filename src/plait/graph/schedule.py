@@ -65,8 +65,12 @@ def schedule(
     expanded = expand(graph, inputs, on_a_gpu, has_bfloat16)
     laid_out = with_repeats(choose_layouts(expanded, inputs, outputs))
     tensors = laid_out.tensors
-    loose = {tensors[x].storage for x in expanded.loose if x in tensors and not on_a_gpu}
-    tasks = fuse(laid_out, on_a_gpu, has_bfloat16, loose)
+    # Views and equal nodes share a storage, which may so have readers of both kinds.
+    loose, exact = (
+        {tensors[x].storage for x in own if x in tensors}
+        for own in (expanded.loose, expanded.exact)
+    )
+    tasks = fuse(laid_out, on_a_gpu, has_bfloat16, set() if on_a_gpu else loose - exact)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
     if states and not graph.updates:

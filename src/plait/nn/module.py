@@ -88,17 +88,16 @@ class Module(HasParts):
         walk(self)  # It makes room on Python's stack for copying a deep model.
         return super().__reduce_ex__(protocol)
 
-    def _caches(self) -> tuple[PlanCache, Versions]:
-        if PLANS not in vars(self):
-            vars(self).setdefault(PLANS, (PlanCache(passes.device_of(self)), Versions()))
-        caches: tuple[PlanCache, Versions] = vars(self)[PLANS]
-        return caches
-
     def _plans(self) -> PlanCache:
-        return self._caches()[0]
+        if PLANS not in vars(self):
+            vars(self).setdefault(PLANS, PlanCache(passes.device_of(self)))
+        plans: PlanCache = vars(self)[PLANS]
+        return plans
 
     def _parts_key(self) -> Hashable:
-        return self._caches()[1].of(self)
+        plans = self._plans()
+        plans.versions = versions = plans.versions or Versions()
+        return versions.of(self)
 
     def gradients(
         self,

@@ -188,6 +188,8 @@ def _dequantize(
 
 
 def _as_tensor(who: str, scale: Tensor) -> Tensor:
+    if isinstance(scale, np.ndarray) and scale.dtype == FLOAT32 and (scale < 0).any():
+        raise InvalidArgument(f"{who}: a scale is {scale.min()}; it must be positive")
     if not isinstance(scale, NUMBERS):
         return scale
     tiny, most = float(np.finfo(FLOAT32).tiny), float(np.finfo(FLOAT32).max)

@@ -164,7 +164,7 @@ def _quietly(library: Any) -> Iterator[None]:
 def image_processor(source: object, folder: Path) -> tuple[dict[str, Any], Array]:
     """Its settings, and what it makes of a black, a red, a green and a blue image."""
     library = require("transformers", "transformers")
-    with _making(source), _quietly(library):
+    with _making(f"{source}: its image processor's settings cannot be used"), _quietly(library):
         processor = library.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         colours = [Image.new("RGB", (64, 64), own) for own in ("black", "red", "lime", "blue")]
         return processor.to_dict(), processor(colours, return_tensors="pt")["pixel_values"].numpy()

@@ -38,8 +38,8 @@ def quantize(model: Module, samples: Any, *, tolerance: float | None = TOLERANCE
     """A copy of a trained float32 model whose convolutions and linear layers run in 8 bits.
 
     `samples` are typical inputs as one batch, or a tuple of them for several inputs. They set the
-    activations' ranges. The layers that lose most stay in float, until the outputs' root mean
-    square error is within `tolerance` times their standard deviation. With None, no layer stays.
+    activations' ranges. The layers that lose most stay in float, until each output's root mean
+    square error is within `tolerance` times its standard deviation. With None, no layer stays.
     """
     if not isinstance(model, Module) or isinstance(model, QuantizedModel):
         raise InvalidArgument(

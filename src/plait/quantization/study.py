@@ -13,6 +13,7 @@ from plait.core.dtypes import FLOAT32, FLOAT64, FLOATS
 from plait.core.errors import NonFiniteError, Unsupported
 from plait.graph import tree
 from plait.graph.nodes import Type
+from plait.graph.vocabulary import WORDS
 from plait.nn.parts import walk
 from plait.ops.conv_passes import filter_order
 from plait.ops.quantized import LONGEST_INTEGER_SUM
@@ -32,6 +33,7 @@ M = TypeVar("M", bound=GraphModel)
 _FOR_A_LAYER = 16
 # An output is compared at no more positions than this, in each batch.
 _MOST_COMPARED = 1 << 18
+_SHAPING = {"reshape", "subscript", "slice", "transpose", "broadcast_to", "identity"}
 
 
 class Study:
@@ -42,7 +44,7 @@ class Study:
         inputs = [Type(x.shape, x.dtype) for x in batches[0]]
         self._routine = player_of(graph, state).first_fit(graph.inference, inputs)
         self.layers = layers_of(self._routine)
-        self._exact: list[Array] = []
+        self._exact: list[list[Array]] = []
         self._calibrated = self._calibrate()
 
     def _model(self, kind: type[M], routines: Sequence[Routine], more: Mapping[str, Array]) -> M:
@@ -64,9 +66,13 @@ class Study:
         return kind(made, {**self._state, **more})
 
     def rewritten(self, kind: type[M], rewriter: Rewriter) -> M:
-        return self._model(
-            kind, list(map(rewriter.rewritten, self._graph.inference)), rewriter.state
-        )
+        """A routine for another batch size stays in float if it computes something else."""
+        seen = _arithmetic(self._routine)
+        routines = [
+            rewriter.rewritten(own) if _arithmetic(own) == seen else own
+            for own in self._graph.inference
+        ]
+        return self._model(kind, routines, rewriter.state)
 
     def _tapped(self, taps: Sequence[tuple[int, Any]], outputs: Any = None) -> GraphModel:
         """A model that gives each entry as it is before the step at its place, then `outputs`."""
@@ -120,17 +126,16 @@ class Study:
         return chosen
 
     def error(self, model: GraphModel, batches: int | None = None) -> float:
-        """The outputs' root mean square error, over their standard deviation."""
-        exact = np.concatenate(self._exact[:batches])
-        found = np.concatenate([_compared(model(*batch)) for batch in self._batches[:batches]])
-        if not exact.size:
+        """That of the output which errs most."""
+        results = [_compared(model(*batch)) for batch in self._batches[:batches]]
+        found, exact = (
+            map(np.concatenate, zip(*own, strict=True)) for own in (results, self._exact[:batches])
+        )
+        if not results[0]:
             raise Unsupported(
                 "quantize: the model gives no floats, so its error cannot be measured"
             )
-        if not np.isfinite(exact).all():
-            raise NonFiniteError("quantize: the model gives NaN or inf on these samples")
-        spread = exact.std() or np.abs(exact).max() or 1.0
-        return float(np.nan_to_num(np.sqrt(np.mean((found - exact) ** 2)) / spread, nan=math.inf))
+        return max(map(_error, found, exact))
 
     def choices(self, tolerance: float) -> Iterator[Chosen]:
         """All layers first. Then as many as seem to fit the tolerance, and fewer and fewer."""
@@ -153,12 +158,28 @@ class Study:
             yield {key: every[key] for key in ranked[: max(count - fewer, 0)]}
 
 
-def _compared(outputs: Any) -> Array:
-    """The float outputs as one vector. Of a large one it takes some positions, always the same."""
-    parts = [np.zeros(0)]
-    for y in (y.ravel() for y in tree.leaves(outputs) if y.dtype in FLOATS):
-        is_large = y.size > _MOST_COMPARED
-        parts.append(
-            y[np.random.default_rng(0).integers(y.size, size=_MOST_COMPARED)] if is_large else y
-        )
-    return np.concatenate([part.astype(FLOAT64) for part in parts])
+def _error(found: Array, exact: Array) -> float:
+    """The root mean square difference, over the exact values' standard deviation."""
+    if not np.isfinite(exact).all():
+        raise NonFiniteError("quantize: the model gives NaN or inf on these samples")
+    spread = exact.std() or np.abs(exact).max() or 1.0
+    return float(np.nan_to_num(np.sqrt(np.mean((found - exact) ** 2)) / spread, nan=math.inf))
+
+
+def _compared(outputs: Any) -> list[Array]:
+    """Each float output as a vector. Of a large one it takes some positions, always the same."""
+    vectors = [y.ravel() for y in tree.leaves(outputs) if y.dtype in FLOATS and y.size]
+    return [
+        (
+            np.random.default_rng(0).choice(y, _MOST_COMPARED) if y.size > _MOST_COMPARED else y
+        ).astype(FLOAT64)
+        for y in vectors
+    ]
+
+
+def _arithmetic(routine: Routine) -> list[Any]:
+    """What a routine computes, without how it gets its shapes."""
+    steps = (step for step in routine if step.op in WORDS and step.op not in _SHAPING)
+    return [
+        (step.op, [x for x in step.arguments if not isinstance(x, dict | list)]) for step in steps
+    ]

@@ -67,6 +67,7 @@ class PlanCache:
 
     def __init__(self, device: str | None = None) -> None:
         self.device = device
+        self.versions: Any = None  # What its owner gets each call's `version` from.
         self._plans: Lru[list[tuple[Plan, Any]]] = Lru(32)
         self._latest: dict[str, list[Reads]] = {}
         self._causes = Counter[str]()

@@ -7,7 +7,6 @@ from onnx import helper
 
 from plait import ops
 from plait.core.dtypes import INT8, UINT8
-from plait.graph.kinds import cast
 from plait.onnx.reading.table import Readers, traced
 from plait.ops.checks import Tensor
 
@@ -38,7 +37,7 @@ def quantize(
 ) -> Tensor:
     """`saturate` is for 8-bit floats alone."""
     if _is_middle(point):
-        return cast(ops.quantize(x, scale, axis=axis), UINT8) ^ 128
+        return ops.quantize(x, scale, axis=axis).astype(UINT8) ^ 128
     stated = helper.tensor_dtype_to_np_dtype(output_dtype) if output_dtype else "uint8"
     dtype = stated if point is None else point.dtype
     return ops.quantize(x, scale, _unless_zero(point), dtype=dtype, axis=axis)
@@ -55,5 +54,5 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     if _is_middle(point) and x.dtype == UINT8:
-        x, point = cast(traced(x) ^ 128, INT8), None
+        x, point = (traced(x) ^ 128).astype(INT8), None
     return ops.dequantize(x, scale, _unless_zero(point), axis=axis)
