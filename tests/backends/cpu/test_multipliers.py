@@ -153,7 +153,7 @@ def bfloat16_work():
     return [
         (lambda x, w: ops.conv(x, w, padding=1), [maps, (64, 64, 3, 3), maps], 3),
         (ops.matmul, [heads] * 3, 3),
-        (ops.attention, [heads] * 4, 2),
+        (ops.attention, [heads] * 5, 3),
         (experts, [heads] * 3, 6),
     ]
 

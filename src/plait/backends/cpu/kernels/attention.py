@@ -31,6 +31,7 @@ from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.cpu.kernels.matrices import Cutout, Matrix, as_it_is
 from plait.backends.cpu.kernels.sink import folded
 from plait.backends.cpu.kernels.stream import sum_calls
+from plait.backends.cpu.kernels.words import factors
 from plait.backends.output import Outlet
 from plait.backends.symbols import dot, maximum, minimum, unflatten
 from plait.backends.vmath import decay
@@ -220,9 +221,9 @@ class AttentionKernel(_Blocked):
             at.fetch_next_keys()
             values = at.values.words_down(at.span, at.outputs).turned_factor
             with at.panels() as (first, columns):
-                factors = self._weigh(at, columns, highest, totals)
+                scales = self._weigh(at, columns, highest, totals)
                 with k.when(block > 0), k.loop(self.heads.outputs) as row:
-                    for column, factor in zip(columns, factors, strict=True):
+                    for column, factor in zip(columns, scales, strict=True):
                         sums[row, column] *= factor
                 weights = at.scores.moved(0, first).words_down(at.span, at.panel)
                 sizes = at.outputs, at.span, at.panel
@@ -253,11 +254,11 @@ class AttentionKernel(_Blocked):
                 weight = decay(at.score(row, column) - level)
                 total.value += weight
                 at.scores[row, column] = at.dropped(weight, row, column)
-        factors = [decay(old - level) for old, level in zip(earlier, levels, strict=True)]
-        for column, top, total, factor in zip(columns, tops, added, factors, strict=True):
+        scales = [decay(old - level) for old, level in zip(earlier, levels, strict=True)]
+        for column, top, total, factor in zip(columns, tops, added, scales, strict=True):
             highest[0, column] = top.value
             totals[0, column] = totals[0, column].fma(factor, total.value)
-        return factors
+        return scales
 
 
 class _Differentiator(_Scorer):
@@ -384,12 +385,10 @@ def _blocks(heads: Heads, target: Target, unit: Multiplier, *, is_forward: bool)
 def attention_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     (heads, given), op, arguments = Heads.of(task), task.op, Arguments()
     assert isinstance(op, AttentionPass)
-    unit = multiplier_for(
-        target,
-        task.epilogue.stores[0].dtype
-        if isinstance(op, Attention | AttentionBackward)
-        else heads.dtype,
-    )
+    # A mask has its own type. Its gradient rounds nothing if all factors are bfloat16 already.
+    factor, *_ = factors([x for x in (given.q, given.k, given.v, given.dy) if x], target)
+    is_for_mask = not isinstance(op, Attention | AttentionBackward)
+    unit = multiplier_for(target, (factor if is_for_mask else task.epilogue.stores[0]).dtype)
     queries, keys = _blocks(heads, target, unit, is_forward=isinstance(op, Attention))
     blocks, stores, after = (
         ceil_div(heads.queries, queries),
