@@ -110,7 +110,7 @@ def test_profile_lists_kernels_and_peaks_and_writes_a_trace(tmp_path, options):
     first, others = 28 * 28 * 9 * 32, 14 * 14 * 9 * 32 * 64 + 3136 * 128 + 128 * 10
     products = first + others if options else 2 * first + 3 * others
     assert sum(event["args"]["flops"] for event in events) == 2 * 16 * products
-    assert re.search(r"peaks .*: \d+ GFLOP/s, [\d.]+ GB/s", done.stdout)
+    assert re.search(r"peaks .*: \d+ GFLOP/s in float32, [\d.]+ GB/s", done.stdout)
 
 
 @pytest.mark.full

@@ -165,7 +165,7 @@ def test_every_forward_operator_has_a_layer():
     held |= {"concat", "random_normal", "random_uniform", "attention", "embedding"}
     held |= {"layer_norm", "rms_norm", "group_norm", "instance_norm"}
     losses = {"cross_entropy", "mse", "huber", "binary_cross_entropy", "gan_loss"}
-    applied = {"name", "pack", "unpack", "reduce_positions"}
+    applied = {"name", "pack", "unpack", "quantize", "dequantize", "reduce_positions"}
     forward = {n for n in ops.__all__ if n.islower() and not re.search("backward|statistics", n)}
     assert forward == {row[2] for row in LAYERS} | held | losses | applied
 

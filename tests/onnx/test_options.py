@@ -21,6 +21,7 @@ from tests.support import normal
 SAMPLE = (4, 6, 7)
 FILTER, CHANNELS, ROW, PLANE = normal(1, (4, 4, 3, 2), (4,), (7,), (4, 7))
 STATS = ops.Statistics(CHANNELS, CHANNELS**2)
+SCALES, POINTS = 2.0 ** -np.arange(7, dtype="float32"), np.arange(0, 210, 30, dtype="uint8")
 ACTIVATIONS = (
     "relu", ("clipped_relu", 0.5), ("leaky_relu", 0.3), ("elu", 2), ("gelu", "tanh"),
     "identity", "sigmoid", "tanh", "silu", "fast_gelu",
@@ -184,6 +185,13 @@ EXPORTED = {
         lambda x: [ops.elu(x, coefficient=2), ops.gelu(x, approximate="tanh")],
         lambda x: [ops.prelu(x, CHANNELS), ops.threshold(x, CHANNELS, CHANNELS**2, -CHANNELS)],
     ],
+    "quantised": [
+        lambda x: ops.dequantize(ops.quantize(x, 1 / 64), 0.1),
+        lambda x: ops.dequantize(
+            ops.quantize(x, SCALES, POINTS, dtype="uint8", axis=-1), SCALES, POINTS, axis=3
+        ),
+        lambda x: [ops.quantize(x, 1 / 64), ops.dequantize(whole(x, "int32"), SCALES[:4])],
+    ],
     "products": [
         lambda x: ops.linear(x, PLANE, CHANNELS),
         lambda x: ops.matmul(x, ROW),
@@ -204,6 +212,7 @@ REFUSED = [
     ("gelu cannot be exported in float64", lambda x: ops.gelu(x.astype("float64"))),
     ("astype cannot be exported in uint64", lambda x: x.astype("uint64")),
     ("a slice depends", lambda x: x[:, len(x) % 3 :][:, :1]),
+    ("quantized data cannot be exported in int16", lambda x: ops.quantize(x, 1, dtype="int16")),
     ("blend", lambda x: ops.relu(x, out=x, blend=(1, 2))),
     (
         "conv cannot be exported in int8",

@@ -121,6 +121,10 @@ OF_OPSET_23 = {
         ("GroupNormalization", (2,), (2,), {"num_groups": 1}),
     ],
     "masked heads": lambda b: [("Greater", (4, 4)), ("Attention", ..., "x", "x", "x", "t0")],
+    "quantised": lambda b: [
+        ("QuantizeLinear", np.float32([1 / 8, 1 / 64]), np.uint8([128, 9])),
+        ("DequantizeLinear", np.float32(0.3), np.uint8(128)),
+    ],
     "shared keys": lambda b: [
         ("Expand", ..., PLANE, [b, 1, 4, 4]),
         ("Attention", ..., "x", "t0", "t0"),

@@ -133,6 +133,7 @@ def test_every_operator_takes_out_and_all_with_float_results_take_blend():
     marks = {"name", "stop_gradient"}
     assert lacking["out"] == marks
     pattern = "logical_|bitwise_|less|greater|(not_)?equal|argm|floor_divide|remainder|(un)?pack"
+    pattern += "|quantize"
     whole = {name for name in ops.__all__ if re.match(pattern, name)}
     assert lacking["blend"] == marks | whole | {"reduce_positions", "running_statistics"}
 

@@ -19,7 +19,7 @@ from plait.graph.scaled import Scaled, along, source_of
 from plait.graph.trace import current, record
 from plait.ops.activation import ClippedRelu, Relu
 from plait.ops.arithmetic import Add
-from plait.ops.checks import Tensor, float_type
+from plait.ops.checks import Blend, Tensor, float_type
 from plait.ops.promotion import NUMBERS
 
 # The longest sum of 8-bit products that cannot leave int32.
@@ -217,9 +217,16 @@ def quantize(
 
 
 def dequantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor = None, *, axis: int = 1, out: Tensor = None
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor = None,
+    *,
+    axis: int = 1,
+    out: Tensor = None,
+    blend: Blend = None,
 ) -> Tensor:
     """(x - zero_point) * scale, in float32. The options are those of `quantize`."""
     who = "dequantize"
     recipe = Recipe(who, _dequantize, (options.integer(who, "axis", axis, -8, 7),))
-    return call(recipe, x, _as_tensor(who, scale), optional={"zero_point": zero_point}, out=out)
+    optional = {"zero_point": zero_point}
+    return call(recipe, x, _as_tensor(who, scale), optional=optional, out=out, blend=blend)

@@ -34,7 +34,7 @@ class FoundLayer:
         return self.name, self.sources
 
 
-class _Finder:
+class _LayerSearch:
     def __init__(self, routine: Routine) -> None:
         self.routine, self.names = routine, Counter[str]()
         self.readers: dict[int, list[int]] = defaultdict(list)
@@ -108,6 +108,6 @@ class _Finder:
 
 
 def layers_of(routine: Routine) -> list[FoundLayer]:
-    finder = _Finder(routine)
+    finder = _LayerSearch(routine)
     found = (finder.layer(n, step) for n, step in enumerate(routine) if step.op in _PRODUCTS)
     return list(filter(None, found))

@@ -8,14 +8,14 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.quantization.layers import FoundLayer, layers_of
-from plait.quantization.scales import Range, Weights
+from plait.quantization.scales import Range, RoundedWeights
 from plait.stored import format
 from plait.stored.editing import Editor, Reference
 from plait.stored.format import Routine, Step
 
 
 class Calibrated(NamedTuple):
-    weights: Weights
+    weights: RoundedWeights
     input: Range
     output: Range | None  # For a term of a residual sum.
 

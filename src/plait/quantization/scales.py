@@ -54,7 +54,7 @@ class Observed:
         return Range(np.array(max(best, _LEAST_SCALE), FLOAT32), dtype)
 
 
-class Weights(NamedTuple):
+class RoundedWeights(NamedTuple):
     """A layer's weights with its batch norm folded in. The first axis has the output channels."""
 
     exact: Array
@@ -64,7 +64,9 @@ class Weights(NamedTuple):
     bias: Array  # It also makes up for the mean effect of rounding the weights.
 
 
-def rounded_weights(constants: Mapping[str, Array], eps: float, input_means: Array) -> Weights:
+def rounded_weights(
+    constants: Mapping[str, Array], eps: float, input_means: Array
+) -> RoundedWeights:
     given = {name: array.astype(FLOAT64) for name, array in constants.items()}
     shape = given["weight"].shape
     rows, bias = given["weight"].reshape(shape[0], -1), given.get("bias", np.zeros(shape[0]))
@@ -79,4 +81,6 @@ def rounded_weights(constants: Mapping[str, Array], eps: float, input_means: Arr
     )
     corrected = bias + np.einsum("goit,gi->go", lost, means).ravel()
     exact = rows.reshape(shape).astype(FLOAT32), bias.astype(FLOAT32)
-    return Weights(*exact, integers.reshape(shape).astype(INT8), scale, corrected.astype(FLOAT32))
+    return RoundedWeights(
+        *exact, integers.reshape(shape).astype(INT8), scale, corrected.astype(FLOAT32)
+    )

@@ -25,7 +25,7 @@ _TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _Specimen:
     """One block through the core."""
 
     unit: Multiplier
@@ -45,7 +45,7 @@ def sample(unit: Multiplier, machine: Machine, settings: Settings) -> Array:
     values = generator.standard_normal((2, size)) * 2**12
     a, b = (own.astype(np.int16).astype(kind) for own, kind in zip(values, unit.types, strict=True))
     c = np.zeros(_ROWS * _COLUMNS, unit.total)
-    code = compiler.load(_Sample(unit), machine, settings.cache)
+    code = compiler.load(_Specimen(unit), machine, settings.cache)
     call = NativeCall(code, 1, False, [(RunWords.TENSORS + n, 0) for n in range(3)])
     segment = Segment([call], settings.cache, threads=1, flush_denormals=True, scratch_offset=0)
     scratch = allocate(code.scratch_bytes, "checking an instruction")

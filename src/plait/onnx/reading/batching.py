@@ -119,6 +119,14 @@ def _triangle(call: Applied, x: Samples, *others: Any) -> Sequence[Any]:
     return _each(x, call(x.tensor, *others))
 
 
+def _scaled(call: Applied, x: Any, scale: Any, point: Any = None) -> Sequence[Any]:
+    if isinstance(scale, Samples) or isinstance(point, Samples):
+        raise mixing()
+    if scale.size > 1:
+        x.spared([call.attributes.get("axis", 1)])
+    return _each(x, call(x.tensor, scale, point))
+
+
 def _cast_like(call: Applied, x: Any, like: Any) -> Sequence[Any]:
     results = call(*(own.tensor if isinstance(own, Samples) else own for own in (x, like)))
     return _each(x, results) if isinstance(x, Samples) else results
@@ -290,6 +298,7 @@ _BY_RULE: dict[Callable[..., Sequence[Any]], str] = {
     _from_an_axis_on: "LayerNormalization RMSNormalization",
     _attention: "Attention",
     _triangle: "Trilu",
+    _scaled: "QuantizeLinear DequantizeLinear",
     _cast_like: "CastLike",
     _tile: "Tile",
     _shape: "Shape",

@@ -37,7 +37,7 @@ def multiply(
     (mr, nv), nr = block.tile, block.tile.nv * SIDE
     down, across = range(mr // SIDE), range(nv)
     cells = list(enumerate(itertools.product(down, across)))
-    left, sums = _Unfolded(k, block, a), k.scratch(mr * nr, c.dtype)
+    left, sums = _PlainRows(k, block, a), k.scratch(mr * nr, c.dtype)
     b, panel_stride, b_pitch = _padded(k, block, b, left.depth)
     with tile_registers(k, block.unit) as tiles, k.loop(block.rows.count, mr) as first:
         left.take(first, height := minimum(block.rows.count - first, mr))
@@ -91,7 +91,7 @@ def _padded(k: Builder, block: BlockLayout, b: Ptr, depth: Index) -> tuple[Ptr, 
     return copy, most * nr, nr
 
 
-class _Unfolded:
+class _PlainRows:
     """A plain matrix for one tile's rows of A. Rows past the last hold no particular value."""
 
     def __init__(self, k: Builder, block: BlockLayout, a: Ptr) -> None:
