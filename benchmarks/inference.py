@@ -67,7 +67,7 @@ def milliseconds(name: str, precision: str, file: Path) -> Iterator[tuple[int, d
         for other in others:
             assert (ours - other).std() <= PRECISIONS[precision][1] * ours.std()
         # The peers' threads spin for a good while after a run.
-        seconds = race(calls, rounds=5, repeats=15 if batch == 1 else 2, pause=0.2)
+        seconds = race(calls, rounds=9, repeats=15 if batch == 1 else 2, pause=0.2)
         yield batch, {peer: 1e3 * time for peer, time in seconds.items()}
 
 
