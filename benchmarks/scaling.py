@@ -84,7 +84,7 @@ def threads() -> None:
 
 
 def items() -> None:
-    """The work items of resnet18's kernels. `plait profile resnet18` lists each kernel."""
+    """The work items of resnet18's kernels."""
     batch = WORKLOADS["resnet18"].batch()
     timings = profile(plait_network(WORKLOADS["resnet18"]).plan(*batch), batch, 3)
     total = sum(t.seconds for t in timings)

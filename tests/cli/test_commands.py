@@ -104,13 +104,32 @@ def test_devices_lists_the_processor():
 
 @pytest.mark.parametrize("options", [[], ["--inference"]])
 def test_profile_lists_kernels_and_peaks_and_writes_a_trace(tmp_path, options):
-    done = command("profile", "small", "--repeats", 1, "--trace", tmp_path / "t.json", *options)
+    done = command(
+        "profile", "small", "--repeats", 1, "--trace", tmp_path / "t.json", "--kernels", *options
+    )
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert all(event["name"] in done.stdout and event["dur"] > 0 for event in events)
     first, others = 28 * 28 * 9 * 32, 14 * 14 * 9 * 32 * 64 + 3136 * 128 + 128 * 10
     products = first + others if options else 2 * first + 3 * others
     assert sum(event["args"]["flops"] for event in events) == 2 * 16 * products
     assert re.search(r"peaks .*: \d+ GFLOP/s in float32, [\d.]+ GB/s", done.stdout)
+
+
+def test_profile_sums_every_kernel_by_kind_and_by_layer_on_one_screen():
+    text = command("profile", "resnet9", "--repeats", 1, "--batch-size", 2).stdout
+    head, *tables, _ = text.split("\n\n")
+    total, count = re.search(r"total ([\d.]+) ms in (\d+) kernels", head).groups()
+    assert len(text.splitlines()) <= 32
+    assert max(map(len, text.splitlines())) <= 100
+    kinds, layers = ([re.split("  +", row) for row in own.splitlines()[1:]] for own in tables)
+    for rows in kinds, layers:
+        times = [float(row[2]) for row in rows]
+        assert sum(int(row[1]) for row in rows) == int(count)
+        assert sum(times) == pytest.approx(float(total), abs=0.06)
+        assert times[:-1] == sorted(times[:-1], reverse=True)
+    assert any(row[0].startswith("conv") for row in kinds)
+    weights = plait.models.create("resnet9").state_dict()
+    assert any(f"{row[0]}.weight" in weights for row in layers)
 
 
 @pytest.mark.full

@@ -8,8 +8,8 @@ import pytest
 import plait
 from plait import ops
 from plait.graph import trace
+from plait.graph.arena import place
 from plait.graph.kinds import Host
-from plait.graph.memory import place
 from plait.graph.state import State
 from plait.graph.tensors import Storage
 from tests.support import assert_close, configured, kernels, normal, run
@@ -24,6 +24,20 @@ def test_storages_that_live_together_never_overlap(seed):
     for a, b in itertools.combinations(lives, 2):
         if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:
             assert offsets[a] + a.nbytes <= offsets[b] or offsets[b] + b.nbytes <= offsets[a]
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 32, 33])
+def test_each_storage_takes_the_lowest_gap_that_the_larger_ones_leave(steps):
+    r = random.Random(steps)
+    sizes = sorted(r.sample(range(80), 60), reverse=True)
+    lives = {Storage(64 * n): sorted(r.choices(range(steps), k=2)) for n in sizes}
+    offsets, total = place([s for s, life in lives.items() if n in life] for n in range(steps))
+    taken = np.zeros((steps, total // 64), bool)
+    for storage, (born, dies) in lives.items():
+        during, lines = taken[born : dies + 1], storage.nbytes // 64
+        lowest = next(n for n in itertools.count() if not during[:, n : n + lines].any())
+        assert offsets[storage] == 64 * lowest
+        during[:, lowest : lowest + lines] = True
 
 
 def test_a_chain_needs_two_buffers_however_long_it_is():

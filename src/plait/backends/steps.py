@@ -27,6 +27,12 @@ class KernelCall(ABC):
 
 
 C = TypeVar("C", bound=KernelCall)
+_HELPERS = {
+    "stage": "staging",
+    "merge": "merging",
+    "sum": "merging",
+    "chain": "chain of reductions",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,16 @@ class ProgramStep(Generic[C]):
         shape = "x".join(map(str, made.shape)) or "scalar"
         how = self.call.detail if self.call else "in Python"
         return f"{' + '.join(self.task.labels)} [{shape}]: {how}"
+
+    @property
+    def kind(self) -> str:
+        """A few words that kernels with like work share."""
+        method = self.call.detail.split()[0].rstrip(",") if self.call else ""
+        if method in _HELPERS:
+            return _HELPERS[method]
+        if self.task.op:
+            return self.task.op.name + f" ({method})" * (method in ("Winograd", "depthwise"))
+        return "reduction" if self.task.reduction else "elementwise"
 
     @property
     def nbytes(self) -> int:

@@ -9,15 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from plait import ops, optim
-from plait.backends.cpu import peaks, settings
 from plait.cli.choices import PRECISIONS
 from plait.cli.reading import OverwriteOption
 from plait.cli.summary import ModelArgument, SideOption, blank_batch, named_model
+from plait.cli.timings import listing, summary
 from plait.cli.train import DeviceOption, PrecisionOption
 from plait.core import options
-from plait.core.arrays import format_bytes
+from plait.core.notices import printable
 from plait.core.outputs import OutputFile, json_object
-from plait.core.tables import table
 from plait.graph.nodes import Value
 from plait.graph.trace import current
 from plait.runtime import profile as timing
@@ -33,11 +32,12 @@ def profile(
     inference: Annotated[bool, typer.Option("--inference", help="Not a training step.")] = False,
     precision: PrecisionOption = "float32",
     repeats: Annotated[int, typer.Option(help="Runs to take the median of.")] = 5,
+    kernels: Annotated[bool, typer.Option("--kernels", help="Also list every kernel.")] = False,
     trace: Annotated[Path | None, typer.Option(help="Also write a Chrome trace there.")] = None,
     overwrite: OverwriteOption = False,
     device: DeviceOption = "cpu",
 ) -> None:
-    """Time each kernel of an SGD step on random images, beside this machine's peaks."""
+    """Show where an SGD step on random images spends its time, beside this machine's peaks."""
     options.integer("profile", "--batch-size", batch_size)
     options.integer("profile", "--repeats", repeats)
     file = trace and OutputFile(trace, "profile", overwrite=overwrite)
@@ -59,39 +59,12 @@ def profile(
         )
         planned = net.plan(*inputs)
     timings = timing.profile(planned, inputs, repeats)
-    _print(timings, planned.workspace_bytes)
-    if planned.device == "cpu":
-        _print_peaks()
+    print(f"{printable(model)} on {'x'.join(map(str, x.shape))}")
+    print(summary(timings, planned.workspace_bytes, on_the_cpu=planned.device == "cpu"))
+    if kernels:
+        print(f"\n{listing(timings)}")
     if file:
         _write_trace(file, timings)
-
-
-def _print(timings: Sequence[timing.Timing], workspace_bytes: int) -> None:
-    total = sum(t.seconds for t in timings)
-    rows = [["ms", "share", "GFLOP/s", "GB/s", "items"]]
-    for t in timings:
-        flops = f"{t.flops / t.seconds / 1e9:.0f}" if t.flops else ""
-        time, rate = f"{1e3 * t.seconds:.3f}", f"{t.nbytes / t.seconds / 1e9:.1f}"
-        rows.append([time, f"{t.seconds / total:.1%}", flops, rate, str(t.items)])
-    names = ["kernel", *(t.name for t in timings)]
-    for figures, name in zip(table(rows, left=0).splitlines(), names, strict=True):
-        print(figures, name, sep="  ")
-    print(
-        f"total {1e3 * total:.1f} ms in {len(timings)} kernels, "
-        f"{sum(t.flops for t in timings) / total / 1e9:.0f} GFLOP/s, "
-        f"workspace {format_bytes(workspace_bytes)}"
-    )
-
-
-def _print_peaks() -> None:
-    now = settings.current()
-    print(
-        f"peaks ({now.machine.target.name}, threads: {now.threads}): "
-        f"{peaks.peak_flops(now) / 1e9:.0f} GFLOP/s in float32, "
-        f"{peaks.peak_bandwidth(now) / 1e9:.1f} GB/s\n"
-        "Winograd counts the direct algorithm's operations, and data in cache counts as moved, "
-        "so both can pass the peaks."
-    )
 
 
 def _write_trace(file: OutputFile, timings: Sequence[timing.Timing]) -> None:

@@ -1,11 +1,9 @@
-"""Sharing memory: results written over dead inputs, and one arena placed by lifetimes."""
+"""Sharing memory: results written over dead inputs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from plait.core.arrays import CACHE_LINE
-from plait.core.layout import round_up
 from plait.graph.formula import identity
 from plait.graph.kinds import Host
 from plait.graph.tasks import Fragment, FusedTask
@@ -93,26 +91,3 @@ def share_storage(
 def _copy(source: Tensor, destination: Tensor) -> FusedTask:
     fragment = Fragment(source.shape, identity(source.dtype), (source,), (destination,))
     return FusedTask(None, (), fragment, None, ("copy",))
-
-
-def place(steps: Iterable[Iterable[Storage]]) -> tuple[Mapping[Storage, int], int]:
-    """Gives each storage an offset in one arena, from the storages that each step touches.
-
-    The largest go first. Each takes the lowest gap between the storages that live when it does.
-    """
-    lifetimes: dict[Storage, tuple[int, int]] = {}
-    for n, storages in enumerate(steps):
-        for storage in storages:
-            lifetimes[storage] = lifetimes.get(storage, (n, n))[0], n
-    offsets: dict[Storage, int] = {}
-    placed: list[tuple[int, int, int, int]] = []
-    for storage, (born, dies) in sorted(lifetimes.items(), key=lambda entry: -entry[0].nbytes):
-        size, offset = round_up(storage.nbytes, CACHE_LINE), 0
-        neighbours = [(lo, hi) for lo, hi, first, last in placed if first <= dies and born <= last]
-        for low, high in sorted(neighbours):
-            if offset + size <= low:
-                break
-            offset = max(offset, high)
-        offsets[storage] = offset
-        placed.append((offset, offset + size, born, dies))
-    return offsets, max((high for _, high, _, _ in placed), default=0)

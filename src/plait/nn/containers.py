@@ -1,6 +1,6 @@
 """Modules made of other modules. Wherever they take a layer, they also take a function."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from plait import ops
@@ -46,6 +46,8 @@ class Apply(Module):
 class _Layers(Module):
     """Its layers are named "0", "1" and so on."""
 
+    __plait_numbered__ = "layers"
+
     def __init__(self, *layers: Any) -> None:
         who = type(self).__name__
         self.layers = [_checked(who, f"layer {n}", x) for n, x in enumerate(layers)]
@@ -58,10 +60,6 @@ class _Layers(Module):
 
     def __len__(self) -> int:
         return len(self.layers)
-
-    def __plait_parts__(self) -> Mapping[str, Any]:
-        others = {name: part for name, part in vars(self).items() if name != "layers"}
-        return {str(n): layer for n, layer in enumerate(self.layers)} | others
 
 
 class Sequential(_Layers):

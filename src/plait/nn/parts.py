@@ -89,10 +89,15 @@ class HasParts:
     """What `walk` can look into. The odd names cannot clash with a user's own attributes."""
 
     __plait_untraced__: ClassVar[tuple[str, ...]] = ()  # The methods that run at every step.
+    __plait_numbered__: ClassVar[str] = ""  # A list attribute whose items are parts "0", "1", ...
 
     def __plait_parts__(self) -> Mapping[str, Any]:
         """The attributes. Each key becomes one component of a dotted name, such as "fc.weight"."""
-        return attributes_of(self)
+        own = attributes_of(self)
+        if not (listed := self.__plait_numbered__):
+            return own
+        others = {name: part for name, part in own.items() if name != listed}
+        return {str(n): part for n, part in enumerate(getattr(self, listed))} | others
 
 
 def attributes_of(thing: Any) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Sequence
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -49,10 +49,10 @@ class _Snapshot:
         opened: list[Any] = []
         parts = [model, *(part for _, part in walk(model, opened))]
         holders = [x for x in parts if isinstance(x, HasParts) or is_record(x)]
-        # Most holders give just their own dict, which `vars` fetches much faster.
-        is_plain = [_parts_of(x) is getattr(x, "__dict__", None) for x in holders]
-        self._plain = [x for x, plain in zip(holders, is_plain, strict=True) if plain]
-        self._others = [x for x, plain in zip(holders, is_plain, strict=True) if not plain]
+        self._plain = list(filter(_is_plain, holders))
+        self._others = list(filterfalse(_is_plain, holders))
+        modules = (x for x in self._plain if isinstance(x, HasParts))
+        opened += (getattr(x, x.__plait_numbered__) for x in modules if x.__plait_numbered__)
         self._dicts = [x for x in opened if isinstance(x, dict)]
         self._lists = [x for x in opened if not isinstance(x, dict)]
         self._parameters = [x for x in parts if isinstance(x, Parameter)]
@@ -78,6 +78,14 @@ class _Snapshot:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Snapshot) and other._version == self._version
+
+
+def _is_plain(holder: Any) -> bool:
+    """Whether its own dict holds its parts. `vars` fetches that much faster."""
+    has_its_own_way = isinstance(holder, HasParts) and (
+        type(holder).__plait_parts__ is not HasParts.__plait_parts__
+    )
+    return not has_its_own_way and attributes_of(holder) is getattr(holder, "__dict__", None)
 
 
 def _parts_of(holder: Any) -> Any:

@@ -3,8 +3,12 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from plait.backends.steps import timing
+from plait.backends.cpu.jit.multipliers import Multiplier
+from plait.backends.cpu.kernels.calls import Call
+from plait.backends.cpu.peaks import FMA
+from plait.backends.steps import KernelCall, ProgramStep, timing
 from plait.core.arrays import Array
 from plait.graph import tree
 from plait.runtime.plan import Plan
@@ -19,6 +23,11 @@ class Timing:
     seconds: float
     flops: int
     nbytes: int
+    kind: str
+    layer: str | None
+    # On the CPU: the instruction that it multiplies with, and the operations that it really does.
+    unit: Multiplier | None
+    flops_done: int
 
 
 def profile(plan: Plan, inputs: Sequence[Array], repeats: int) -> list[Timing]:
@@ -33,7 +42,13 @@ def profile(plan: Plan, inputs: Sequence[Array], repeats: int) -> list[Timing]:
         statistics.median(seconds for _, seconds in each) for each in zip(*runs, strict=True)
     )
     return [
-        Timing(step.name, step.call.items, seconds, step.call.flops, step.nbytes)
+        _timing(step, step.call, seconds)
         for (step, _), seconds in zip(runs[0], medians, strict=True)
         if step.call
     ]
+
+
+def _timing(step: ProgramStep[Any], call: KernelCall, seconds: float) -> Timing:
+    unit, saved = (call.unit or FMA, call.flops_saved) if isinstance(call, Call) else (None, 0)
+    figures = call.items, seconds, call.flops, step.nbytes
+    return Timing(step.name, *figures, step.kind, step.task.layer, unit, call.flops - saved)

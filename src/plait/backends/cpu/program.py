@@ -19,8 +19,8 @@ from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.self_check import check_once
 from plait.backends.cpu.settings import Settings
 from plait.backends.steps import ProgramStep, is_timing, run_timed
+from plait.graph.arena import place
 from plait.graph.kinds import Host
-from plait.graph.memory import place
 from plait.graph.schedule import Schedule
 from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Storage, Tensor

@@ -20,8 +20,8 @@ from plait.core.device_array import DeviceArray
 from plait.core.dtypes import UINT8
 from plait.core.interrupts import uninterrupted
 from plait.core.layout import is_dense
+from plait.graph.arena import place
 from plait.graph.kinds import Host
-from plait.graph.memory import place
 from plait.graph.schedule import Schedule
 from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Storage, Tensor

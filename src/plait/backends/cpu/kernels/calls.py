@@ -23,6 +23,7 @@ class Call(KernelCall):
     made: Storage | None = None  # The storage that it fills, if it only stages an operand.
     backwards: bool = False  # Whether its items run from the last to the first.
     unit: Multiplier | None = None  # What a product multiplies with.
+    flops_saved: int = 0  # How many of the plain algorithm's `flops` it does without.
 
     def storages(self) -> list[Storage]:
         return [storage for storage, _ in self.arguments if storage]

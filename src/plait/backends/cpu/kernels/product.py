@@ -121,6 +121,9 @@ class Scheme(ABC):
     def flops(self) -> int:
         """The operations of the plain algorithm."""
 
+    def flops_saved(self) -> int:
+        return 0
+
     @abstractmethod
     def blocks(self) -> Blocks: ...
 
@@ -386,4 +389,5 @@ def product_calls(
     kernel = ProductKernel(scheme, *operands, splits, arguments.sink(made, n.rows), far)
     items = n.batch * splits * n.rows * n.columns
     call = arguments.product(kernel, items, scheme.describe(), scheme.unit)
-    return [*calls, replace(call, flops=scheme.flops(), losers=losers), *after]
+    call = replace(call, flops=scheme.flops(), flops_saved=scheme.flops_saved(), losers=losers)
+    return [*calls, call, *after]

@@ -138,6 +138,12 @@ class Winograd(Scheme):
         pairs = maps.groups * maps.inputs * maps.outputs
         return 2 * TAPS**2 * pairs * maps.images * math.prod(maps.output_size)
 
+    def flops_saved(self) -> int:
+        maps = self.maps
+        return (
+            self.flops() - 2 * self.points * self.tiles * maps.groups * maps.inputs * maps.outputs
+        )
+
     def blocks(self) -> Blocks:
         sizes = *self.extents(), self.maps.outputs
         counts = map(ceil_div, sizes, (self.rows, self.depth, self.columns))
