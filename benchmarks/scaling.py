@@ -1,9 +1,10 @@
 """How Plait's own step behaves: at its start, in memory, at a larger batch and on more threads.
 
-python -m benchmarks.scaling [start] [memory] [threads] [items]
+python -m benchmarks.scaling [start] [depth] [memory] [threads] [items]
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import statistics
@@ -11,12 +12,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
+import numpy as np
 import psutil
 
+import plait
 from benchmarks.contestant import plait_network
 from benchmarks.timing import print_tables, race, timed
 from benchmarks.workloads import SIX, WORKLOADS
+from plait import nn, optim
 from plait.backends.cpu import peaks, settings
 from plait.runtime.profile import profile
 
@@ -47,6 +52,30 @@ def start() -> None:
             began = time.time()
             ends = measure("resnet18", PLAIT_CACHE_DIR=folder)["ends"]
             print(f"{state} cache: {ends - began:.1f} s")
+
+
+def planning(layers: int) -> None:
+    """Runs in a process of its own, and prints the seconds that the second of two plans takes."""
+    for count in 12, layers:
+        blocks = (
+            (nn.Conv(8, 8, 3, padding=1), nn.BatchNorm(8), nn.ReLU()) for _ in range(count // 3)
+        )
+        model = nn.Sequential(*itertools.chain(*blocks), nn.Flatten(), nn.Linear(512, 2))
+        net = plait.Network(model, optimizer=optim.Adam())
+        seconds = timed(partial(net.plan, np.zeros((2, 8, 8, 8), np.float32), np.zeros(2, int)))
+    print(seconds)
+
+
+def depth() -> None:
+    """Planning a step of convolutions, batch norms and ReLUs with Adam, on a warm cache."""
+    seconds = {200: [], 2000: []}
+    for layers in [*seconds] * 3:
+        code = f"from benchmarks.scaling import planning; planning({layers})"
+        seconds[layers].append(float(subprocess.check_output([sys.executable, "-c", code])))
+    few, many = map(statistics.median, seconds.values())
+    print(
+        f"200 layers take {few:.2f} s, and 2,000 take {many:.1f} s: {many / few:.1f} times as long."
+    )
 
 
 def memory() -> None:
@@ -98,4 +127,4 @@ def items() -> None:
 
 
 if __name__ == "__main__":
-    print_tables([start, memory, threads, items], __doc__)
+    print_tables([start, depth, memory, threads, items], __doc__)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from plait.core.collector import without_collections
 from plait.core.layout import Strides
 from plait.graph.chains import chained
 from plait.graph.expand import expand
@@ -47,6 +48,7 @@ class Schedule:
         return [guard(ops, device) for guard, ops in guarded.items()]
 
 
+@without_collections()  # A collection would walk the whole graph, and free next to nothing.
 def schedule(
     graph: Dataflow,
     inputs: Sequence[Strides],

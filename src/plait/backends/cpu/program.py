@@ -19,6 +19,7 @@ from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.self_check import check_once
 from plait.backends.cpu.settings import Settings
 from plait.backends.steps import ProgramStep, is_timing, run_timed
+from plait.core.collector import without_collections
 from plait.graph.arena import place
 from plait.graph.kinds import Host
 from plait.graph.schedule import Schedule
@@ -28,6 +29,7 @@ from plait.graph.tensors import Storage, Tensor
 _LARGE = 1 << 19  # Elements.
 
 
+@without_collections()
 def _steps(
     schedule: Schedule, target: Target
 ) -> tuple[list[ProgramStep[Call]], list[ProgramStep[Call]]]:

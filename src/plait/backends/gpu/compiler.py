@@ -5,17 +5,16 @@ Triton only compiles. Its own launcher would need a C compiler and Python's head
 
 from __future__ import annotations
 
-import gc
 import hashlib
 import linecache
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from plait.backends.gpu.chips import Chip
 from plait.backends.gpu.kernels.builder import Kernel, Launch
+from plait.core.collector import without_collections
 from plait.core.errors import DeviceError
 from plait.core.extras import require
 from plait.core.limits import own_processors
@@ -73,19 +72,8 @@ def compiled(variant: Variant, chip: Chip) -> Any:
     )
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """In Python 3.11, a garbage collection in `ast.parse` can switch threads, which spoils it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+# In Python 3.11, a garbage collection in `ast.parse` can switch threads, which spoils it.
+@without_collections()
 def compile_all(variants: Iterable[Variant], chip: Chip) -> dict[Variant, Any]:
     # The longest first, so that the threads end together.
     wanted = sorted(set(variants), key=lambda variant: -len(variant.kernel.source))
