@@ -80,13 +80,13 @@ def convolution(x: np.ndarray, w: np.ndarray, **options):
 
 
 def types() -> None:
-    """A ResNet 3x3 layer, 16x128x28x28, as a share of the speed of direct float32."""
+    """A ResNet 3x3 layer, 16x128x28x28, as a share of the speed of strict float32."""
     x, w = normal(16, 128, 28, 28, layout="channels_last"), normal(128, 128, 3, 3)
-    direct = {"padding": 1, "math": "strict"}
+    strict = {"padding": 1, "math": "strict"}
     x8, w8, scale = ops.cast(x * 30, "int8"), ops.cast(w * 30, "int8"), np.full(128, 1e-3, "f4")
-    calls = {"float32": convolution(x, w, **direct)}
+    calls = {"float32, strict": convolution(x, w, **strict)}
     for dtype in "float16", "bfloat16":
-        calls[f"{dtype}, direct"] = convolution(ops.cast(x, dtype), ops.cast(w, dtype), **direct)
+        calls[f"{dtype}, strict"] = convolution(ops.cast(x, dtype), ops.cast(w, dtype), **strict)
         calls[f"{dtype}, default"] = convolution(ops.cast(x, dtype), ops.cast(w, dtype), padding=1)
     calls["int8 to int32"] = convolution(x8, w8, padding=1)
     calls["int8 to int8"] = convolution(x8, w8, padding=1, scale=scale)
@@ -95,9 +95,9 @@ def types() -> None:
             ops.pack(x8, width), w8, padding=1, scale=scale, packed=True
         )
     t = race(calls)
-    print("| type | ms | speed / direct float32's |\n|---|---|---|")
+    print("| type | ms | speed / strict float32's |\n|---|---|---|")
     for name, seconds in t.items():
-        print(f"| {name} | {1e3 * seconds:.1f} | {t['float32'] / seconds:.2f} |")
+        print(f"| {name} | {1e3 * seconds:.1f} | {t['float32, strict'] / seconds:.2f} |")
 
 
 def ranks() -> None:
