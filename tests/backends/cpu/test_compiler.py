@@ -36,6 +36,20 @@ def test_a_warm_start_compiles_nothing_and_damaged_entries_are_rebuilt(tmp_path)
     assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path)) == "486.0 False\n"
 
 
+def test_many_threads_compile_the_same_code_as_one(tmp_path):
+    code = """
+        import numpy as np, plait
+        net = plait.Network(plait.models.create("small"), optimizer=plait.optim.SGD(0.1))
+        net.plan(np.zeros((4, 1, 28, 28), np.float32), np.zeros(4, int))
+    """
+    entries = []
+    for threads in "18":
+        python(code, PLAIT_CACHE_DIR=str(tmp_path / threads), PLAIT_THREADS=threads)
+        entries.append({file.name: file.read_bytes() for file in (tmp_path / threads).iterdir()})
+    assert len(entries[0]) > 10
+    assert entries[0] == entries[1]
+
+
 def test_an_unwritable_cache_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     assert python(CONV, PLAIT_CACHE_DIR=str(tmp_path / "file" / "cache")) == "486.0 True\n"

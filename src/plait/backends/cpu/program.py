@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.scheduler import RunWords
-from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.jit.targets import Machine, Target
 from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
@@ -70,8 +70,8 @@ class Program:
             check_once(unit, settings)
         # Only where products flush denormals anyway, so that moving data alone changes no bit.
         flushes = self._flush_denormals and any(unit.left == "bfloat16" for unit in units)
-        self._machine = replace(settings.machine, flushes_bfloat16=flushes)
-        self._native = {id(s): self._bind(s.call) for s in every if s.call}
+        machine = replace(settings.machine, flushes_bfloat16=flushes)
+        self._native = self._bound({id(step): step.call for step in every if step.call}, machine)
         calls = self._native.values()
         self.threads = min(settings.threads, max((call.items for call in calls), default=1))
         self.scratch_bytes = scratch_stride(calls)
@@ -134,10 +134,15 @@ class Program:
             return RunWords.TENSORS + self._fixed_slot, self._fixed_offsets[storage] + amount
         return RunWords.WORKSPACE, self._offsets[storage] + amount
 
-    def _bind(self, call: Call) -> NativeCall:
-        code = compiler.load(call.kernel, self._machine, self.settings.cache)
-        arguments = [self._locate(storage, amount) for storage, amount in call.arguments]
-        return NativeCall(code, call.items, call.backwards, arguments)
+    def _bound(self, calls: Mapping[int, Call], machine: Machine) -> dict[int, NativeCall]:
+        kernels = [call.kernel for call in calls.values()]
+        codes = compiler.load_all(kernels, machine, self.settings.cache, self.settings.threads)
+        return {
+            key: NativeCall(
+                code, call.items, call.backwards, [self._locate(*own) for own in call.arguments]
+            )
+            for (key, call), code in zip(calls.items(), codes, strict=True)
+        }
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From a kernel's description to its machine code in this process."""
 
+import ctypes
 import functools
 import hashlib
 import itertools
@@ -7,25 +8,31 @@ import os
 import struct
 import threading
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from plait.backends.cpu.jit.builder import ENTRY_POINT, Builder, Kernel
 from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
 from plait.backends.cpu.jit.targets import Machine
 from plait.core import sources
 from plait.core.errors import Unsupported
+from plait.core.jobs import share
 from plait.core.lru import Lru
 
 _LLVM = llvmlite.__version__, llvm.llvm_version_info
 _ELF_SYMTAB = 2
 _LOADED_KERNELS = 512
+_MOST_THREADS = 8  # More would only wait for Python, which writes the kernels one at a time.
 # A linker never frees its record of an unloaded library, so it is retired after this many.
 _LIBRARIES_PER_LINKER = 256
 
 _loaded: Lru["Native"] = Lru(_LOADED_KERNELS)
+_idle_targets: dict[Machine, list[Any]] = {}
 _serial = itertools.count()
 _lock = threading.RLock()
 # A child must not inherit LLVM in the middle of another thread's compilation.
@@ -49,23 +56,36 @@ class Native:
 
 
 def load(kernel: Kernel, machine: Machine, cache: DiskCache) -> Native:
-    """The kernel's code: from memory, else from disk, else newly compiled."""
-    description = f"{sources.digest()} {_LLVM} {machine!r} {kernel!r}"
-    key = hashlib.sha256(description.encode()).hexdigest()
+    return load_all([kernel], machine, cache, threads=1)[0]
+
+
+def load_all(
+    kernels: Sequence[Kernel], machine: Machine, cache: DiskCache, threads: int
+) -> list[Native]:
+    """Each kernel's code: from memory, else from disk, else newly compiled."""
+    setting = f"{sources.digest()} {_LLVM} {machine!r}"
+    keys = [hashlib.sha256(f"{setting} {own!r}".encode()).hexdigest() for own in kernels]
+    by_key = dict(zip(keys, kernels, strict=True))
     with _lock:
-        if native := _loaded.get(key):
-            return native
-        code = cache.read(key)
-        if code is None:
-            code = _compile(kernel, machine)
-            cache.write(key, code)
-        return _loaded.put(key, Native(code))
+        natives = {key: native for key in by_key if (native := _loaded.get(key))}
+        wanted = [key for key in by_key if key not in natives]
+        codes = {key: code for key in wanted if (code := cache.read(key))}
+
+        def make(key: str) -> None:
+            codes[key] = _compile(by_key[key], machine)
+            cache.write(key, codes[key])
+
+        if missing := [key for key in wanted if key not in codes]:
+            _initialize()
+            share(make, missing, min(threads, _MOST_THREADS))
+        natives |= {key: _loaded.put(key, Native(codes[key])) for key in wanted}
+    return [natives[key] for key in keys]
 
 
 def _compile(kernel: Kernel, machine: Machine) -> ObjectCode:
     builder = Builder(machine)
     kernel.emit(builder)
-    image = _translate(builder, "emit_object")
+    image = _translate(builder, is_object=True)
     # A library routine would be scalar, and its results would differ between systems.
     if missing := _undefined_symbols(image):
         raise Unsupported(
@@ -95,18 +115,36 @@ def assembly(kernel: Kernel, machine: Machine) -> str:
     builder = Builder(machine)
     kernel.emit(builder)
     with _lock:
-        return str(_translate(builder, "emit_assembly"))
+        return _translate(builder, is_object=False).decode()
 
 
-def _translate(builder: Builder, method: str) -> Any:
-    machine = builder.machine
-    target = _target_machine(machine.triple, machine.cpu, machine.features)
+def _translate(builder: Builder, *, is_object: bool) -> bytes:
     # A context of its own, because a context keeps every constant and type that it has seen.
-    with llvm.create_context() as context, llvm.parse_assembly(builder.module(), context) as module:
+    with (
+        _target_machine(builder.machine) as target,
+        llvm.create_context() as context,
+        llvm.parse_assembly(builder.module(), context) as module,
+    ):
         module.data_layout = str(target.target_data)
         module.verify()
         _optimize(module, target)
-        return getattr(target, method)(module)
+        with ffi.OutputString() as error:
+            emit = _unlocked(ffi.lib.LLVMPY_TargetMachineEmitToMemory)
+            if not (buffer := emit(target, module, is_object, error)):
+                raise RuntimeError(str(error))
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    try:
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def _unlocked(function: Any) -> Any:
+    """llvmlite lets one thread into LLVM at a time, which protects its shared context.
+
+    That is needless where each thread has a context and a target machine of its own.
+    """
+    return function._cfn  # noqa: SLF001
 
 
 def _optimize(module: Any, target: Any) -> None:
@@ -119,18 +157,26 @@ def _optimize(module: Any, target: Any) -> None:
         # A pass builder leaks 1.5 KB, but a second run on one would call freed callbacks.
         with llvm.create_pass_builder(target, options) as passes:
             manager = passes.getFunctionPassManager()
-            manager.run(module.get_function(ENTRY_POINT), passes)
+            run = _unlocked(ffi.lib.LLVMPY_RunNewFunctionPassManager)
+            run(manager, module.get_function(ENTRY_POINT), passes)
             # In llvmlite 0.50 the manager's own close() frees nothing: 45 KB a kernel.
             llvm.newpassmanagers.NewPassManager._dispose(manager)  # noqa: SLF001
             manager.detach()
 
 
-@functools.cache
-def _target_machine(triple: str, cpu: str, features: str) -> Any:
+@contextmanager
+def _target_machine(machine: Machine) -> Iterator[Any]:
+    """One that no other thread uses meanwhile."""
     _initialize()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
-    )
+    idle = _idle_targets.setdefault(machine, [])
+    try:
+        target = idle.pop()
+    except IndexError:
+        target = llvm.Target.from_triple(machine.triple).create_target_machine(
+            cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
+        )
+    yield target
+    idle.append(target)
 
 
 @functools.lru_cache(maxsize=1)
