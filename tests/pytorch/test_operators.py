@@ -67,6 +67,7 @@ def own_samples():
             torch._weight_norm(x, x[:, :1, :1, :1].contiguous(), 0)
             + torch._weight_norm(x, x.sum(), -1)
         ),
+        "arange": lambda x: x * torch.arange(0.6, 9, 1.5, dtype=torch.int64),
         "encoder layer": lambda x: encoded(x[0].detach()),
     }
     at_kinks = [

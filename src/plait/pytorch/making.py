@@ -58,9 +58,12 @@ def _scalar_tensor(s: Any, dtype: DType) -> Tensor:
 
 
 @rule()
-def _arange(end: Any, start: Any = 0, step: Any = 1) -> Tensor:
+def _arange(end: Any, dtype: DType, start: Any = 0, step: Any = 1) -> Tensor:
     is_whole = all(isinstance(plain(n), int) for n in (start, end, step))
     places = counting(-((start - end) // step) if is_whole else math.ceil((end - start) / step))
+    if dtype.kind in "iu" and not is_whole:
+        # PyTorch counts the elements in floats, and then drops the fractions of start and step.
+        return places * math.trunc(step) + math.trunc(start)
     return (places if is_whole else places.astype(FLOAT64)) * step + start
 
 
