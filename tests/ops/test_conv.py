@@ -1,3 +1,4 @@
+import dataclasses
 import random
 import re
 
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 import plait
 from plait import ops
+from plait.backends.cpu.kernels import choices, nests, tilings, winograd_ways
 from plait.backends.cpu.kernels import conv as lowering
-from plait.backends.cpu.kernels import nests, product, winograd
 from tests.reference import operators, windows
 from tests.support import (
     WINOGRAD_TOLERANCE,
@@ -62,20 +63,22 @@ def any_scheme(monkeypatch):
     r = random.Random(0)
 
     def draw(schemes):
-        return r.choice(list(product.choices(r.choice(list(schemes)))))
+        return r.choice(list(choices.choices(r.choice(list(schemes)))))
 
     def direct(nest, target, dtype, _):
         return draw(nests.direct_schemes(nest, target, dtype))
 
-    def transformed(maps, target, unit, sizes, for_filter, _):
-        kind = winograd.FilterGradient if for_filter else winograd.Forward
-        choice = draw(kind.schemes(maps, target, unit, sizes))
-        return product.Choice(
-            -unit.terms, choice.scheme, choice.share_a, choice.share_b, choice.splits
-        )
+    def tiles(kind, channels, images, lines, target, unit):
+        every = tilings.Tiling.all_of(images, lines, unit.left)
+        return every and [r.choice(every)]
+
+    def transformed(kind, channels, tiling, target, unit, _):
+        choice = draw(kind.schemes(channels, tiling, target, unit))
+        return dataclasses.replace(choice, cycles=-1e18 * unit.terms)
 
     monkeypatch.setattr(nests, "_best_direct", direct)
-    monkeypatch.setattr(lowering, "_best_winograd", transformed)
+    monkeypatch.setattr(winograd_ways, "_finalists", tiles)
+    monkeypatch.setattr(winograd_ways, "_best_blocks", transformed)
 
 
 @given(seed=seeds, dtype=float_types, layout=layouts)
@@ -92,9 +95,9 @@ def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, la
     check(x, w, options, math="strict", tolerance=0, layout=layout, data=small_integers)
 
 
-def mirrored_if_possible(ways, _):
-    mirrored = ways.get("vectors across inputs")
-    return nests.cheapest_calls({"mirrored": mirrored} if mirrored else ways)
+def mirrored_if_possible(ways):
+    name = next(name for name in ("vectors across inputs", "direct") if name in ways)
+    return nests.cheapest_calls({name: ways[name]})
 
 
 @pytest.mark.cpu_only
@@ -127,6 +130,43 @@ def test_every_winograd_blocking_matches_the_oracle(target, any_scheme, seed, la
     x = (r.randint(1, 5), groups * inputs, r.randint(3, 19), r.randint(3, 19))
     options = SAME | {"padding": padding, "groups": groups, "flip": r.random() < 0.5}
     x, w = normal(seed, x, (groups * outputs, inputs, 3, 3))
+    check(x, w, options, math="default", tolerance=WINOGRAD_TOLERANCE, layout=layout)
+
+
+@pytest.mark.cpu_only
+@given(seed=seeds, layout=layouts)
+def test_winograd_takes_any_filter_stride_dilation_and_rank(any_scheme, seed, layout):
+    r = random.Random(seed)
+    rank, groups = r.choice([1, 2, 2, 3]), r.choice([1, 1, 2])
+    taps = [r.choice([1, 2, 3, 3, 4, 5, 7][: 9 - rank * 3 // 2]) for _ in range(rank)]
+    options = {
+        "stride": [r.choice([1, 1, 2, 3]) for _ in taps],
+        "dilation": [r.choice([1, 1, 2, 3]) for _ in taps],
+        "padding": [(r.randint(0, n), r.randint(0, n)) for n in taps],
+        "groups": groups,
+        "flip": r.random() < 0.5,
+    }
+    sizes = [
+        n * d + r.randint(0, 30 // rank) for n, d in zip(taps, options["dilation"], strict=True)
+    ]
+    inputs, outputs = r.choice([8, 13, 41]), r.choice([3, 8, 20, 70])
+    x, w = normal(
+        seed, (r.randint(1, 3), groups * inputs, *sizes), (groups * outputs, inputs, *taps)
+    )
+    check(x, w, options, math="default", tolerance=WINOGRAD_TOLERANCE, layout=layout)
+
+
+@pytest.mark.cpu_only
+@given(seed=seeds, layout=layouts)
+def test_a_stride_is_folded_into_few_channels(target, any_scheme, seed, layout):
+    r = random.Random(seed)
+    stride = [r.choice([2, 2, 3, 4]) for _ in range(2)]
+    taps = [r.randint(s + 1, 3 * s) for s in stride]
+    padding = [(r.randint(0, n - 1), r.randint(0, n - 1)) for n in taps]
+    options = SAME | {"stride": stride, "padding": padding, "flip": r.random() < 0.5}
+    x = (r.randint(1, 3), r.choice([2, 3, 7]), *(n + r.randint(12, 30) for n in taps))
+    x, w = normal(seed, x, (r.choice([5, 16, 40]), x[1], *taps))
+    assert "folding" in plait.plan(lambda x, w: ops.conv(x, w, **options), x, w).explain()
     check(x, w, options, math="default", tolerance=WINOGRAD_TOLERANCE, layout=layout)
 
 
@@ -292,6 +332,28 @@ def test_a_sliding_depthwise_filter_is_exact_on_integers(target, seed, dtype, la
         windows.conv(x, w, **options),
         0,
     )
+
+
+@pytest.mark.cpu_only
+@given(seed=seeds, layout=layouts)
+def test_a_strided_depthwise_data_gradient_slides_all_phases_in_one_kernel(target, seed, layout):
+    r = random.Random(seed)
+    groups, taps = r.choice([16, 37, 100]), [r.randint(2, 7) for _ in range(2)]
+    options = SAME | {"groups": groups, "flip": r.random() < 0.5}
+    options["stride"] = r.choice([(2, 2), (2, 2), (1, 2), (2, 1)])
+    options["padding"] = [(n // 2, n // 2) for n in taps]
+    shape = r.randint(1, 3), groups, *(n + r.choice([0, 1, 5, 10, 61]) for n in taps)
+    x, w = small_integers(seed, shape, (groups, 1, *taps))
+    dy, _ = small_integers(seed, windows.conv(x, w, **options).shape, ())
+
+    def gradient(dy, w):
+        dx = ops.conv_backward_data(w, dy, shape, **options)
+        return dx, ops.conv_backward_bias(dx)
+
+    assert plait.plan(gradient, dy, w).explain().count("depthwise, sliding") == 1
+    dx, sums = run(gradient, laid_out(dy, layout), w)
+    assert_close(dx, windows.conv(x, w, dy, **options)[1], 0)
+    assert_close(sums, dx.sum((0, 2, 3)), 0)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ class Problem:
     def outputs(self) -> int:
         return self.y[1] // self.groups
 
+    @property
+    def flops(self) -> int:
+        each = math.prod(axis.positions * axis.taps for axis in self.axes)
+        return 2 * self.x[0] * self.x[1] * self.outputs * each
+
     def filter_axes(self, group: int, i: int, o: int, taps: Sequence[int]) -> list[Affine]:
         """The filter's axes in terms of the named loop axes."""
         first, second, each = (i, o, self.inputs) if self.turned else (o, i, self.outputs)

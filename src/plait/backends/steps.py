@@ -29,6 +29,7 @@ class KernelCall(ABC):
 C = TypeVar("C", bound=KernelCall)
 _HELPERS = {
     "stage": "staging",
+    "drain": "draining",
     "merge": "merging",
     "sum": "merging",
     "chain": "chain of reductions",

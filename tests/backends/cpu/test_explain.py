@@ -6,7 +6,7 @@ import pytest
 
 import plait
 from plait import ops
-from plait.backends.cpu.kernels import conv, nests
+from plait.backends.cpu.kernels import nests
 from tests.support import configured
 
 X, W = (8, 64, 16, 16), (64, 64, 3, 3)
@@ -34,7 +34,7 @@ def test_each_loser_has_its_estimate_relative_to_the_winner(monkeypatch):
     monkeypatch.setattr(nests, "product_calls", lambda *a: chosen.append(a[0]) or product_calls(*a))
     ((step, line),) = losers(planned(lambda x, w: ops.conv(x, w, padding=1), X, W)).items()
     assert ": Winograd F(4x4, 3x3)" in step
-    found = re.fullmatch(r"over winograd F\(2x2, 3x3\) (\S+)x, direct (\S+)x", line)
+    found = re.fullmatch(r"over winograd F\(\dx\d, 3x3\) (\S+)x, .*direct (\S+)x", line)
     assert 1 < float(found[1]) < float(found[2])
     assert found[2] == f"{direct[0].cycles / chosen[0].cycles:.2f}"
 
@@ -44,11 +44,11 @@ def test_each_loser_has_its_estimate_relative_to_the_winner(monkeypatch):
     [
         (W, {"math": "strict"}, "float32", "math is strict"),
         (W, {}, "float64", "needs float32"),
-        (W, {"stride": 2}, "float32", "needs stride and dilation 1"),
-        ((4, 64, 3, 3), {}, "float32", "needs 8 channels in and out of each group"),
+        ((64, 4, 3, 3), {"groups": 16}, "float32", "needs 8 input channels in each group"),
+        ((64, 64, 9, 9), {}, "float32", "no tile is both accurate and of use"),
     ],
 )
-def test_a_3x3_filter_says_why_winograd_was_ruled_out(w, options, dtype, reason):
+def test_a_filter_says_why_winograd_was_ruled_out(w, options, dtype, reason):
     plan = planned(lambda x, w: ops.conv(x, w, **options), X, w, dtype=dtype)
     assert list(losers(plan).values()) == [f"not winograd: {reason}"]
 
@@ -63,7 +63,7 @@ def test_a_product_without_a_choice_has_no_line():
         (ops.matmul, [(2, 64), (64, 256)], "vectors across rows"),
         (lambda x, w: ops.conv(x, w, groups=64), [X, (64, 1, 9, 9)], "direct"),
         (
-            lambda x, dy: ops.conv_backward_filter(x, dy, (3, 64, 5, 5), padding=2),
+            lambda x, dy: ops.conv_backward_filter(x, dy, (3, 64, 9, 9), padding=4),
             [X, (8, 3, 16, 16)],
             "vectors across outputs",
         ),
@@ -71,12 +71,4 @@ def test_a_product_without_a_choice_has_no_line():
 )
 def test_other_products_name_their_loser(function, shapes, loser):
     (line,) = losers(planned(function, *shapes)).values()
-    assert re.fullmatch(rf"over {loser} [1-9]\d*\.\d\dx(; not sliding: .*)?", line)
-
-
-def test_losers_are_priced_only_when_they_are_shown():
-    conv._best_winograd.cache_clear()
-    plan = planned(ops.conv, X, W)
-    assert conv._best_winograd.cache_info().misses == 1
-    plan.explain()
-    assert conv._best_winograd.cache_info().misses == 3
+    assert re.fullmatch(rf"over {loser} [1-9]\d*\.\d\dx(; not .*)?", line)

@@ -16,6 +16,7 @@ from plait.backends.cpu.jit import compiler, multipliers
 from plait.backends.cpu.jit.host import host_machine, native_targets
 from plait.backends.cpu.jit.multipliers import MULTIPLIERS, multiplier_for, multipliers_of
 from plait.backends.cpu.jit.targets import TARGETS
+from plait.backends.cpu.kernels import tilings
 from plait.core.dtypes import as_dtype
 from tests.backends.cpu.test_compiler import SPILL, multiplying_loops, own_machine
 from tests.ops import test_attention
@@ -58,7 +59,9 @@ def test_these_targets_cover_every_multiplier():
 @pytest.mark.parametrize("name", BFLOAT16)
 @half_as_often
 @given(seed=seeds, layout=layouts, is_3x3=st.booleans())
-def test_every_blocking_of_bfloat16_is_exact_on_integers(name, seed, layout, is_3x3):
+def test_every_blocking_of_bfloat16_is_exact_on_integers(name, monkeypatch, seed, layout, is_3x3):
+    # Only the smallest tiles have no constants but halves, and so round nothing.
+    monkeypatch.setitem(tilings.MOST_GROWTH, "float32", tilings.MOST_GROWTH["bfloat16"])
     x, w, options = problem(seed, rank=2 if is_3x3 else None, channels=(3, 9, 20, 33, 70))
     if is_3x3:
         x, w = (*x[:2], x[2] + 2, x[3] + 2), (*w[:2], 3, 3)

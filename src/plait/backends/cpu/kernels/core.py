@@ -33,9 +33,9 @@ def lookahead(k: Builder, block: BlockLayout, nbytes: int, repeats: int = 1) -> 
     panels = ceil_div(max(block.columns.counts or ()), nv * k.target.lanes(block.unit.word))
     tiles = ceil_div(len(block.row_offsets), mr) * panels * repeats
     if block.unit.is_tiled:
-        return Lookahead(k, nbytes, tiles, ceil_div(block.depth, SIDE), SIDE * mr * nv)
+        return Lookahead(k, nbytes, tiles, ceil_div(block.depth, SIDE), SIDE * mr * nv, repeats)
     each = _steps_per_turn(joined(block.walks)[-1].span)
-    return Lookahead(k, nbytes, tiles, max(block.depth // each, 1), each * mr * nv)
+    return Lookahead(k, nbytes, tiles, max(block.depth // each, 1), each * mr * nv, repeats)
 
 
 def multiply(

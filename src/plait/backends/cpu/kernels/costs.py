@@ -5,6 +5,7 @@ A *shared* operand is staged once for all work items, instead of by each item th
 """
 
 # Memory.
+NEAR_CYCLES_PER_BYTE = 1 / 100  # For a block that the multiplying finds in the L2 cache.
 FAR_CYCLES_PER_BYTE = 1 / 16  # For memory beyond the L2 cache.
 REMOTE_CYCLES_PER_BYTE = 1 / 5  # For memory beyond the last cache too.
 LAST_CACHE_BYTES = 8 << 20
@@ -15,6 +16,8 @@ SPILL_SHARE = 1 / 2  # This much of the spilled bytes is charged as far memory.
 NEAR_SHARE = 1 / 4  # A shared operand that fills less of the L2 cache than this stays in it.
 SHARED_BLOCK_SHARE = 1 / 4  # A shared block only passes through L2, so this much of it counts.
 REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, so a third counts.
+KEPT_SHARE = 0.8  # Shared operands stay in L2 while they and an item's own blocks fill this much.
+STREAM_CYCLES_PER_BYTE = 1 / 4  # Reading a shared operand back, where that is the limit.
 
 # The register tile.
 LOADS_PER_CYCLE = 2
@@ -35,8 +38,16 @@ GATHER_CYCLES = 1  # Copying one element, where a vector must be put together la
 RUN_CYCLES = 4  # The addresses and the loop of one run.
 JUMP_CYCLES = 25  # A gap after a run, which prefetchers do not follow.
 PATCH_CYCLES = 40  # Finding the bounds of one block of A.
-POINT_CYCLES = 2.8  # One vector in either of the two passes of a Winograd transform.
-TRANSFORM_ROW_CYCLES = 20  # The addresses and the loop of one row of a Winograd tile.
+PART_CYCLES = 6  # Merging a block's share of one column's statistics, as a batch norm needs.
+FOLD_CYCLES = 3  # Moving one element of an input whose stride is folded into its channels.
+
+# Winograd.
+POINT_CYCLES = 2.2  # One vector in one pass of a transform,
+TERM_CYCLES = 0.5  # and more for each vector that it is made from.
+TRANSFORM_ROW_CYCLES = 6  # The addresses and the loop of one line of a tile.
+CACHED_BYTES = 64 << 20  # Staged matrices of this size in all have left the last cache for good.
+# What a tile must save for each time that it adds the usual rounding error: both of these.
+GROWTH_CYCLES, GROWTH_SHARE = 2000, 1 / 1000
 
 # Threads.
 ITEM_CYCLES = 300  # Claiming a work item.
@@ -46,4 +57,5 @@ IDLE_ITEMS = 1 / 2  # How long each thread waits at the end of a call, in items.
 SMALL_CYCLES = 20 * CALL_CYCLES  # Up to this, a product is too short for idle threads to matter.
 LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine busy.
 MANY_ITEMS = 64  # Enough work items to keep a large machine busy.
+MOVING_ITEMS = 256  # The same for a call that only stages or drains. Its items are short.
 STARVED_SHARE = 1 / 2  # A large product with fewer items takes up to this much longer.

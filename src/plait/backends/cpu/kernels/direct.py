@@ -41,7 +41,7 @@ from plait.backends.cpu.kernels.boxes import (
     positions,
     sweep,
 )
-from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Role, Scheme, Side, Sizes
+from plait.backends.cpu.kernels.scheme import At, Blocks, Cycles, Role, Scheme, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.words import sweep_turned, terms_at
 from plait.backends.symbols import dot, maximum, minimum
@@ -193,8 +193,8 @@ class Direct(Scheme):
                 strides[axis], stride = stride, stride * self.block[axis]
         return dict(reversed(strides.items()))
 
-    def stages_in_pieces(self, side: Side) -> bool:
-        return side == "b"
+    def lines(self, role: Role) -> int:
+        return max(self.block[axis] for axis in self.nest.sums) if role == "b" else 1
 
     def describe(self) -> str:
         nest, kind = self.nest, "depthwise" if self.nest.is_depthwise else "direct"
@@ -237,6 +237,7 @@ class Direct(Scheme):
         run = self.block[nest.column]
         b = copy(depth * columns, run, columns, nest.b_order[-1] != nest.column)
         drain = copy(rows * columns, run, columns, nest.c_order[-1] != nest.column)
+        drain += columns * costs.PART_CYCLES
         panel = core.cycles(self.unit, self.tile, rows, depth, self.width // self.nr)
         if depth * self.nr * itemsize > self.target.l1_bytes * costs.L1_SHARE:
             panel *= costs.L1_MISS_FACTOR

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.builder import Builder, Variable
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.values import Index
 from plait.backends.cpu.kernels.access import Access
@@ -33,12 +33,18 @@ def is_worth_fetching(t: Tensor) -> bool:
 class Lookahead:
     """The list of one block's multiplying. Lines beyond its room are left out."""
 
-    def __init__(self, k: Builder, nbytes: int, tiles: int, turns: int, work: int) -> None:
-        """For about `nbytes`. Each of `tiles` has up to `turns`, of `work` multiply-adds each."""
+    def __init__(
+        self, k: Builder, nbytes: int, tiles: int, turns: int, work: int, repeats: int
+    ) -> None:
+        """For about `nbytes`. Each of `tiles` has up to `turns`, of `work` multiply-adds each.
+
+        The tiles are those of `repeats` products.
+        """
         wanted = ceil_div(nbytes, CACHE_LINE * tiles * turns)
         self._k, self._rate = k, min(wanted, ceil_div(work, _WORK_PER_LINE))
         self._room = min(self._rate * tiles * turns, 2 * nbytes // CACHE_LINE)
-        self._slack = self._rate * turns
+        self._slack, self._turns = self._rate * turns, tiles * turns // repeats
+        self._followed: list[tuple[Variable, int]] = []
         self._lines = k.scratch(self._room + self._slack + _WIDTH, INT64)
         self._listed, self._fetched = k.variable(0), k.variable(0)
 
@@ -75,6 +81,11 @@ class Lookahead:
         with self._k.loop(self._slack, _WIDTH) as n:
             (self._lines + self._listed.value + n).store(self._lines.address.splat(_WIDTH))
 
+    def follow(self, start: Ptr, count: int) -> None:
+        """Also fetches `count` elements, at an even pace over the next product."""
+        step = ceil_div(count * start.dtype.itemsize, self._turns)
+        self._followed.append((self._k.variable(start.address), step))
+
     def begin_tile(self) -> None:
         self._fetched.value = minimum(self._fetched.value, self._listed.value)
 
@@ -82,3 +93,7 @@ class Lookahead:
         for n in range(self._rate):
             self._k.at(self._lines[self._fetched.value + n]).prefetch(level=2)
         self._fetched.value += self._rate
+        for address, step in self._followed:
+            for n in range(0, step, CACHE_LINE):
+                (self._k.at(address.value) + n).prefetch(level=2)
+            address.value += step

@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeAlias
 from plait.backends.contractions import Product
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels.calls import Call
+from plait.backends.cpu.kernels.choices import Choice, cheapest
 from plait.backends.cpu.kernels.direct import Nest, direct_schemes
-from plait.backends.cpu.kernels.product import Choice, cheapest, product_calls
+from plait.backends.cpu.kernels.product import product_calls
 from plait.backends.cpu.kernels.stream import zero_calls
 from plait.backends.output import Outlet
 from plait.core.dtypes import BYTES, INT32, DType, widened
@@ -32,6 +33,12 @@ class Candidate(NamedTuple):
     def cycles(self) -> float:
         return self.choice.cycles if self.choice else 0
 
+    def calls(self) -> list[Call]:
+        choice, a, b, output = self
+        if choice is None:
+            return zero_calls(output, INT32 if a.dtype in BYTES else widened(a.dtype))
+        return product_calls(choice, a, b, output)
+
 
 class Priced(NamedTuple):
     """A way to do a product with a kernel of its own."""
@@ -44,19 +51,11 @@ class Priced(NamedTuple):
 Ways: TypeAlias = dict[str, Candidate | Priced | str]
 
 
-def cheapest_calls(ways: Ways, in_detail: Callable[[], Ways] | None = None) -> list[Call]:
-    """The cheapest way's calls. `in_detail` prices more ways, but only for `Plan.explain`."""
-    best = _ranked(ways)[0][1]
-
-    def losers() -> str:
-        return _losers(in_detail() if in_detail else ways)
-
-    if isinstance(best, Priced):
-        return [replace(call, losers=losers) for call in best.calls()]
-    choice, a, b, output = best
-    if choice is None:
-        return zero_calls(output, INT32 if a.dtype in BYTES else widened(a.dtype))
-    return product_calls(choice, a, b, output, losers)
+def cheapest_calls(ways: Ways) -> list[Call]:
+    """The cheapest way's calls. The one that multiplies tells `Plan.explain` of the others."""
+    losers = functools.partial(_losers, ways)
+    calls = _ranked(ways)[0][1].calls()
+    return [replace(call, losers=losers) if call.flops else call for call in calls]
 
 
 def _ranked(ways: Ways) -> list[tuple[str, Candidate | Priced]]:

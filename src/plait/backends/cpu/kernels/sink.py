@@ -48,6 +48,18 @@ class Sink:
     stores: tuple[Access, ...]
     partials: Partials | None
 
+    def through(self, change: Callable[[Access], Access]) -> Sink:
+        source = replace(self.source, reads=tuple(map(change, self.source.reads)))
+        if partials := self.partials:
+            partials = replace(partials, fields=tuple(map(change, partials.fields)))
+        return Sink(source, tuple(map(change, self.stores)), partials)
+
+    def prefetch(self, k: Builder, site: Site) -> None:
+        """Asks for the memory that the epilogue will touch there."""
+        for access in (*self.source.reads, *self.stores):
+            if access.is_far:
+                access.prefetch(k, site)
+
     def open(self, k: Builder, box: Box, order: Sequence[int], part: Index) -> None:
         """Empties the item's partial results. `box` must cover all that it will drain."""
         if not (partials := self.partials):

@@ -4,13 +4,17 @@ Such a filter does too little work to repay staging. So a few rows of outputs ar
 one vector of channels. Each step loads the next columns of the input, and adds their products to
 the unfinished sums of all the windows that hold them. The oldest of those sums are then finished.
 
+A strided data gradient has several phases. Each slides in turn, into its own places among the same
+results, so that memory is then walked once and in order.
+
 Maps are indexed (image, row, column, channel), and filters (row, column, channel).
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from plait.backends.correlation import Problem, Taps
@@ -42,11 +46,11 @@ _SPARE_REGISTERS = 5
 
 @dataclass(frozen=True)
 class SlidingKernel:
-    """An item takes `turns` bands of `rows` rows each, in `channels` of the channels."""
+    """An item takes `turns` bands of `rows` rows of each phase, in `channels` of the channels."""
 
-    down: Taps
-    across: Taps
+    phases: tuple[tuple[Taps, Taps], ...]  # Down and across. The first has the most positions.
     given: Shape  # The input's size.
+    made: Shape
     rows: int
     turns: int
     channels: int
@@ -59,60 +63,62 @@ class SlidingKernel:
         """Sums of so few 8-bit products are exact in float32."""
         return FLOAT32 if self.x.dtype in BYTES else self.x.dtype
 
-    @property
-    def delays(self) -> int:
-        """The steps that a window takes to pass."""
-        return ceil_div(self.across.taps, self.across.stride)
-
     def emit(self, k: Builder) -> None:
-        (images, _, _, channels), width = self.given, k.target.lanes(self.dtype)
-        bands = ceil_div(self.down.positions, self.rows)
+        (images, height, length, channels), width = self.made, k.target.lanes(self.dtype)
+        tall, wide = (axis.output_step for axis in self.phases[0])
+        bands = ceil_div(height, self.rows * tall)
         counts = ceil_div(images * bands, self.turns), ceil_div(channels, self.channels)
         part, number = unflatten(k.item, counts)
-        own, turns = (
-            Span.block(number, self.channels, channels),
-            Span.block(part, self.turns, images * bands),
-        )
-        filters, each = self._filters(k, own), even_block(self.across.positions, _COLUMNS)
+        own = Span.block(number, self.channels, channels)
+        turns = Span.block(part, self.turns, images * bands)
+        filters = [self._filters(k, *phase, own) for phase in self.phases]
+        each = even_block(length, _COLUMNS, wide)
         pitch = round_up(even_block(self.channels, _CHANNELS, width), width)
         # Windows that begin or end outside a block's columns land in the margins.
-        line = (each + 2 * self.delays) * pitch
-        made = k.scratch(self.rows * line, INT32 if self.x.dtype in BYTES else self.dtype)
-        made += self.delays * pitch
+        margin = (max(_delays(across) for _, across in self.phases) + 1) * wide
+        line, kind = (each + 2 * margin) * pitch, INT32 if self.x.dtype in BYTES else self.dtype
+        made = k.scratch(self.rows * tall * line, kind) + margin * pitch
         self.sink.open(k, [*[Span(0, 1)] * 3, own], _ORDER, part)
-        with k.loop(turns.count) as turn, Span(0, self.across.positions).chunks(k, each) as columns:
+        with k.loop(turns.count) as turn, Span(0, length).chunks(k, each) as columns:
             image, band = unflatten(turns.start + turn, [images, bands])
-            rows = Span.block(band, self.rows, self.down.positions)
+            rows = Span.block(band, self.rows * tall, height)
+            corner = [image, band * self.rows, columns.start // wide]
             with own.chunks(k, pitch) as chunk:
 
-                def slide(channel: Index, lanes: Lanes) -> None:
-                    first = Site([image, rows.start, columns.start, channel], 3, lanes)
-                    taps = filters + (channel - own.start) * (self.down.taps * self.across.taps)
+                def slide(phase: int, channel: Index, lanes: Lanes) -> None:
+                    down, across = self.phases[phase]
+                    taps = filters[phase] + (channel - own.start) * (down.taps * across.taps)
 
                     def store(row: int, column: Index, sums: Val) -> None:
-                        place = made + (column * pitch + (channel - chunk.start)) + row * line
+                        i, j = row * tall + down.output_first, column * wide + across.output_first
+                        place = made + (j * pitch + (channel - chunk.start)) + i * line
                         place.store(sums.cast(made.dtype))
+                        index = [image, rows.start + i, columns.start + j, channel]
+                        self.sink.prefetch(k, Site(index, 3, lanes))
 
-                    self._slide(k, first, columns.count, taps, store)
+                    first, count = Site([*corner, channel], 3, lanes), columns.count + wide - 1
+                    self._slide(k, phase, first, count // wide, taps, store)
 
                 def results(site: Site) -> list[Val]:
                     _, row, column, channel = site.index
                     within = (row - rows.start) * line + (column - columns.start) * pitch
                     return [(made + (within + channel - chunk.start)).load(site.lanes)]
 
-                vectors(k, chunk, width, slide)
+                for phase in range(len(self.phases)):
+                    vectors(k, chunk, width, functools.partial(slide, phase))
                 box = [Span(image, 1), rows, columns, chunk]
                 self.sink.drain(k, box, _ORDER, results, part, self.dtype)
 
-    def _filters(self, k: Builder, channels: Span) -> Ptr:
+    def _filters(self, k: Builder, down: Taps, across: Taps, channels: Span) -> Ptr:
         """For each vector of channels, its taps in row-major order."""
-        width, taps = k.target.lanes(self.dtype), (self.down.taps, self.across.taps)
+        width, taps = k.target.lanes(self.dtype), (down.taps, across.taps)
         room = k.scratch(math.prod(taps) * round_up(self.channels, width), self.dtype)
 
         def copy(site: Site) -> None:
             row, column, channel = site.index
             place = (channel - channels.start) * math.prod(taps) + (row * taps[1] + column) * width
-            (room + place).store(self.w.load(k, site).cast(self.dtype))
+            tap = (a.filter_first + n * a.filter_step for a, n in ((down, row), (across, column)))
+            (room + place).store(self.w.load(k, site.moved([*tap, channel])).cast(self.dtype))
 
         sweep(k, [Span(0, taps[0]), Span(0, taps[1]), channels], (0, 1, 2), width, copy)
         return room
@@ -120,32 +126,34 @@ class SlidingKernel:
     def _slide(
         self,
         k: Builder,
+        number: int,
         first: Site,
         count: Index,
         taps: Ptr,
         store: Callable[[int, Index, Val], None],
     ) -> None:
         """Makes `count` columns from `first` on. Step n loads from where window n starts."""
-        down, across, (image, row, column, channel) = self.down, self.across, first.index
+        (down, across), (image, row, column, channel) = self.phases[number], first.index
+        delays, positions = _delays(across), self.phases[0][0].positions
         (_, height, length, _), lanes = self.given, Lanes.full(first.lanes.width)
         zeros, stride = k.const(0, self.dtype, lanes.width), across.stride
         reach, top = (self.rows - 1) * down.stride + down.taps, row * down.stride + down.first
-        last_top = (round_up(down.positions, self.rows) - self.rows) * down.stride + down.first
+        last_top = (round_up(positions, self.rows) - self.rows) * down.stride + down.first
         lines = [_within(k, top + n, down.first + n, last_top + n, height) for n in range(reach)]
         # Steps that would load only padding are left out.
         left = column * stride + across.first
         start = maximum(-left, 0) // stride
-        stop = minimum(count + self.delays - 1, (length - left + stride - 1) // stride)
+        stop = minimum(count + delays - 1, (length - left + stride - 1) // stride)
         ends = (
             across.first + max(-across.first, 0) // stride * stride,
             length - 1 - (length - 1 - across.first) % stride,
         )
-        waiting = [[k.variable(zeros) for _ in range(self.rows)] for _ in range(self.delays - 1)]
+        waiting = [[k.variable(zeros) for _ in range(self.rows)] for _ in range(delays - 1)]
 
         def load(n: int, place: Index, is_real: Val | None) -> Val:
             index, keep = lines[n]
             site = first.moved([image, index, place, channel])
-            if n >= reach - self.rows * down.stride:
+            if n >= reach - self.rows * down.stride and number == 0:
                 site = replace(
                     site, ahead=[image, top + n + self.rows * down.stride, place, channel]
                 )
@@ -172,13 +180,18 @@ class SlidingKernel:
                             for r, total in enumerate(sums[delay])
                         ]
             for r, total in enumerate(sums[-1]):
-                store(r, step - self.delays + 1, total)
+                store(r, step - delays + 1, total)
             for totals, values in zip(waiting, sums, strict=False):
                 for own, value in zip(totals, values, strict=True):
                     own.value = value
         for delay, totals in enumerate(waiting):
             for r, own in enumerate(totals):
                 store(r, stop - 1 - delay, own.value)
+
+
+def _delays(across: Taps) -> int:
+    """The steps that a window takes to pass."""
+    return ceil_div(across.taps, across.stride)
 
 
 def _within(k: Builder, index: Index, least: int, most: int, size: int) -> tuple[Index, Val | None]:
@@ -201,55 +214,49 @@ def _refusal(problem: Problem) -> str | None:
 
 
 def sliding(
-    problem: Problem, x: Fragment, w: Fragment, output: Outlet, target: Target
+    problems: Sequence[Problem], x: Fragment, w: Fragment, output: Outlet, target: Target
 ) -> Priced | str:
-    """The sliding kernel for a problem with one input channel in each group, or why it has none."""
-    if refusal := _refusal(problem):
+    """The kernel for all phases of a filter with one input in each group, or why there is none."""
+    if refusal := next(filter(None, map(_refusal, problems)), None):
         return refusal
-    (down, across), (images, channels, *size) = problem.axes, problem.x
+    phases = tuple((problem.axes[0], problem.axes[1]) for problem in problems)
+    (images, channels, *size), (height, length) = problems[0].x, (a.positions for a in phases[0])
     width = target.lanes(FLOAT32 if x.dtype in BYTES else x.dtype)
-    delays, per_pixel = ceil_div(across.taps, across.stride), ceil_div(channels, width)
 
-    def reach(rows: int) -> int:
+    def reach(down: Taps, rows: int) -> int:
         return (rows - 1) * down.stride + down.taps
 
     def column_cycles(rows: int) -> float:
-        products, loads = rows * down.taps * across.taps, reach(rows) * across.stride
-        others = loads * (x.formula.cost + 1 + 2 * (x.dtype in BYTES)) + down.taps * across.taps
-        each = (
-            max(products / 2, (products + others) / costs.VECTOR_UNITS)
-            + rows * costs.ACCUMULATOR_CYCLES
-        )
-        return ceil_div(down.positions, rows) * each
+        each = 0.0
+        for down, across in phases:
+            products, loads = rows * down.taps * across.taps, reach(down, rows) * across.stride
+            others = loads * (x.formula.cost + 1 + 2 * (x.dtype in BYTES)) + down.taps * across.taps
+            each += max(products / 2, (products + others) / costs.VECTOR_UNITS)
+            each += rows * costs.ACCUMULATOR_CYCLES
+        return ceil_div(height, rows) * each
 
-    room = target.registers - _SPARE_REGISTERS
-    fitting = (n for n in range(1, _MOST_ROWS + 1) if n == 1 or n * delays + reach(n) <= room)
-    rows = min(fitting, key=column_cycles)
-    bands, band = images * ceil_div(down.positions, rows), rows * across.positions
+    def fits(rows: int) -> bool:
+        needed = max(rows * _delays(across) + reach(down, rows) for down, across in phases)
+        return rows == 1 or needed <= target.registers - _SPARE_REGISTERS
+
+    most = _MOST_ROWS // phases[0][0].output_step
+    rows = min(filter(fits, range(1, most + 1)), key=column_cycles)
+    bands, band = images * ceil_div(height, rows), rows * length * len(phases)
     # Small maps share an item, so that it stages its filters once for all of them.
     turns = max(ceil_div(bands, _MOST_PARTS), min(_ITEM // (4 * band), bands))
     each = even_block(channels, max(_ITEM // (band * turns), _CHANNELS // width) * width, width)
 
     def calls() -> list[Call]:
         arguments, parts = Arguments(), ceil_div(bands, turns)
-        places = [(a.output_first, {n: a.output_step}) for n, a in enumerate(problem.axes, 1)]
-        taps = [(a.filter_first, {n: a.filter_step}) for n, a in enumerate(problem.axes)]
-        given, made = (
-            (images, *size, channels),
-            (images, down.positions, across.positions, channels),
-        )
-        data = x.through(*reindexing(given, [(0, {n: 1}) for n in (0, 3, 1, 2)]))
-        filters = w.through(
-            *reindexing((down.taps, across.taps, channels), [(0, {2: 1}), (0, {}), *taps])
-        )
-        sink = arguments.sink(
-            output.through(*reindexing(made, [(0, {0: 1}), (0, {3: 1}), *places])), parts
-        )
-        sources = arguments.source(data), arguments.source(filters)
-        kernel = SlidingKernel(down, across, given, rows, turns, each, *sources, sink)
-        call = arguments.call(
-            kernel, parts * ceil_div(channels, each), f"depthwise, sliding {rows} rows"
-        )
-        return [replace(call, flops=2 * math.prod(made) * down.taps * across.taps)]
+        given, made = (images, *size, channels), (images, *output.shape[2:], channels)
+        as_maps = [(0, {n: 1}) for n in (0, 3, 1, 2)]
+        as_filter = [(0, {2: 1}), (0, {}), (0, {0: 1}), (0, {1: 1})]
+        sink = arguments.sink(output.through(*reindexing(made, as_maps)), parts)
+        data = arguments.source(x.through(*reindexing(given, as_maps)))
+        filters = arguments.source(w.through(*reindexing((*w.shape[2:], channels), as_filter)))
+        kernel = SlidingKernel(phases, given, made, rows, turns, each, data, filters, sink)
+        items = parts * ceil_div(channels, each)
+        call = arguments.call(kernel, items, f"depthwise, sliding {rows} rows")
+        return [replace(call, flops=sum(problem.flops for problem in problems))]
 
-    return Priced(images * across.positions * per_pixel * column_cycles(rows), calls)
+    return Priced(images * length * ceil_div(channels, width) * column_cycles(rows), calls)

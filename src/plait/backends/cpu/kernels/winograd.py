@@ -1,6 +1,6 @@
-"""3x3 convolution as one small product for each of the points of a Winograd tile.
+"""Convolution as one small product for each of the points of a Winograd tile.
 
-Maps are indexed (group, image, row, column, channel) and filters (group, row, column, in, out).
+Maps are indexed (group, image, positions..., channel) and filters (group, taps..., in, out).
 The data gradient is a forward pass with the filter turned round. The filter gradient is the
 adjoint: its sum runs over the tiles, and its rows are the input channels.
 
@@ -15,7 +15,8 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.conversions import convert
@@ -24,88 +25,54 @@ from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
-from plait.backends.cpu.kernels.access import Site, Source, contiguous_axis
+from plait.backends.cpu.kernels.access import Access, Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.blocks import BlockLayout, Walk
 from plait.backends.cpu.kernels.boxes import LINE, Box, Span, even_block, sweep
-from plait.backends.cpu.kernels.product import At, Blocks, Cycles, Role, Scheme, Side, Sizes
+from plait.backends.cpu.kernels.scheme import At, Blocks, Cycles, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
-from plait.backends.cpu.kernels.transforms import (
-    TAPS,
-    Load,
-    Matrix,
-    Store,
-    Transforms,
-    transform_tile,
-    transforms,
-    transposed,
-)
+from plait.backends.cpu.kernels.tilings import Cut, Tiling
+from plait.backends.cpu.kernels.toom_cook import Matrix, transposed
+from plait.backends.cpu.kernels.transforms import Load, Store, cell, transform_tile
 from plait.backends.cpu.kernels.words import interleaved, sweep_turned, terms_at
-from plait.backends.symbols import maximum, minimum, unflatten
+from plait.backends.symbols import maximum, minimum
 from plait.core.dtypes import FLOAT32, INT32
-from plait.core.layout import ceil_div, round_up
-
-_ORDER, _FILTER = (0, 1, 2, 3, 4), (TAPS, TAPS)
-Pair = tuple[int, int]
-# A tile's outputs, by the type that its transformed operands are rounded to. In bfloat16 even 2x4
-# tiles miss the type's stated accuracy, on sparse data.
-TILES = {"float32": ((2, 2), (4, 4)), "bfloat16": ((2, 2),)}
+from plait.core.layout import Shape, ceil_div, round_up, row_major
 
 
 @dataclass(frozen=True)
-class Maps:
-    """The sizes of a convolution. Channels are per group; padding may be negative."""
+class Channels:
+    """A convolution's groups, and the channels of each."""
 
     groups: int
-    images: int
     inputs: int
     outputs: int
-    input_size: Pair
-    output_size: Pair
-    padding: Pair
     gathers_filter: bool = False  # Whether the filter's output channels are apart in memory.
-
-    def grid(self, m: Pair) -> tuple[int, ...]:
-        """The images, and the rows and columns of the tiles that cover one output map."""
-        return self.images, *map(ceil_div, self.output_size, m)
 
 
 @dataclass(frozen=True)
 class Winograd(Scheme):
-    maps: Maps
-    m: Pair
+    channels: Channels
+    tiling: Tiling
     rows: int
     depth: int  # In words.
     columns: int
 
     @classmethod
     def schemes(
-        cls, maps: Maps, target: Target, unit: Multiplier, sizes: Sequence[Pair]
+        cls, channels: Channels, tiling: Tiling, target: Target, unit: Multiplier
     ) -> Iterator[Scheme]:
-        tile, widths = core.column_blocks(target, unit, maps.outputs)
-        for m in sizes:
-            tiles = ceil_div(math.prod(maps.grid(m)), 1 if cls is Forward else unit.terms)
-            inputs = ceil_div(maps.inputs, unit.terms if cls is Forward else 1)
-            by_tile = {even_block(tiles, n * tile.mr, tile.mr) for n in (2, 4, 6, 8, 12, 16, 24)}
-            by_input = {even_block(inputs, n, LINE) for n in (16, 32, 48, 64, 96, 128, 256)}
-            heights, depths = (by_tile, by_input) if cls is Forward else (by_input, by_tile)
-            for block in itertools.product(sorted(heights), sorted(depths), widths):
-                yield cls(target, unit, tile, maps, m, *block)
-
-    @property
-    def n(self) -> Pair:
-        return self.m[0] + TAPS - 1, self.m[1] + TAPS - 1
-
-    @property
-    def matrices(self) -> list[Transforms]:
-        return list(map(transforms, self.m))
+        tile, widths = core.column_blocks(target, unit, channels.outputs)
+        tiles = ceil_div(tiling.count, 1 if cls is Forward else unit.terms)
+        inputs = ceil_div(channels.inputs, unit.terms if cls is Forward else 1)
+        by_tile = {even_block(tiles, n * tile.mr, tile.mr) for n in (2, 4, 6, 8, 12, 16, 24)}
+        by_input = {even_block(inputs, n, LINE) for n in (16, 32, 48, 64, 96, 128, 256)}
+        heights, depths = (by_tile, by_input) if cls is Forward else (by_input, by_tile)
+        for block in itertools.product(sorted(heights), sorted(depths), widths):
+            yield cls(target, unit, tile, channels, tiling, *block)
 
     @property
     def points(self) -> int:
-        return math.prod(self.n)
-
-    @property
-    def tiles(self) -> int:
-        return math.prod(self.maps.grid(self.m))
+        return self.tiling.points
 
     @property
     def width(self) -> int:
@@ -126,28 +93,28 @@ class Winograd(Scheme):
         sizes = a, self.depth * self.width, self.rows * self.width
         return Sizes(*((ceil_div(size, LINE) | 1) * LINE for size in sizes))
 
+    def lines(self, role: Role) -> int:
+        by_rows = role == "c" or (role == "a" and self.is_filter("b"))
+        return self.rows if by_rows else self.depth
+
     def describe(self) -> str:
-        side, block = (
-            "x".join(map(str, self.m)),
-            f"{self.rows}x{self.depth * self.unit.terms}x{self.columns}",
-        )
-        return f"Winograd F({side}, 3x3), blocks of {block}"
+        block = f"{self.rows}x{self.depth * self.unit.terms}x{self.columns}"
+        return f"Winograd {self.tiling}, blocks of {block}"
+
+    def _flops_of(self, products: int) -> int:
+        return 2 * products * self.channels.groups * self.channels.inputs * self.channels.outputs
 
     def flops(self) -> int:
-        maps = self.maps
-        pairs = maps.groups * maps.inputs * maps.outputs
-        return 2 * TAPS**2 * pairs * maps.images * math.prod(maps.output_size)
+        each = math.prod(cut.line.positions * cut.line.taps for cut in self.tiling.cuts)
+        return self._flops_of(self.tiling.images * each)
 
     def flops_saved(self) -> int:
-        maps = self.maps
-        return (
-            self.flops() - 2 * self.points * self.tiles * maps.groups * maps.inputs * maps.outputs
-        )
+        return self.flops() - self._flops_of(self.points * self.tiling.count)
 
     def blocks(self) -> Blocks:
-        sizes = *self.extents(), self.maps.outputs
+        sizes = *self.extents(), self.channels.outputs
         counts = map(ceil_div, sizes, (self.rows, self.depth, self.columns))
-        return Blocks(self.maps.groups, *counts)
+        return Blocks(self.channels.groups, *counts)
 
     def sizes(self) -> Sizes:
         return Sizes(*(plane * self.points for plane in self.planes()))
@@ -157,7 +124,7 @@ class Winograd(Scheme):
         return (
             Span.block(at.row, self.rows, rows),
             Span.block(at.sum, self.depth, depth),
-            Span.block(at.column, self.columns, self.maps.outputs),
+            Span.block(at.column, self.columns, self.channels.outputs),
         )
 
     def layout(self, at: At) -> BlockLayout:
@@ -169,22 +136,30 @@ class Winograd(Scheme):
     @abstractmethod
     def is_filter(self, role: Role) -> bool: ...
 
+    def filter_box(self, at: At, inputs: Span, outputs: Span) -> list[Span]:
+        return [Span(at.batch, 1), *(Span(0, n) for n in self.tiling.taps), inputs, outputs]
+
     @contextmanager
-    def footprint(self, k: Builder, role: Role, at: At) -> Iterator[tuple[Box, None]]:
-        """A tile of the input stands for its last m rows and columns, which no earlier tile has."""
+    def footprint(self, k: Builder, role: Role, at: At) -> Iterator[tuple[Box, list[int] | None]]:
+        """A tile of the input stands for its last positions, which no earlier tile has."""
         rows, words, outputs = self.spans(at)
         first, each = words.start * self.unit.terms, self.unit.terms
         terms = Span(first, words.count * each)
         tiles, inputs = (rows, terms) if self.is_filter("b") else (terms, rows)
-        group, maps = Span(at.batch, 1), self.maps
         if self.is_filter(role):
-            yield [group, Span(0, TAPS), Span(0, TAPS), inputs, outputs], None
+            yield self.filter_box(at, inputs, outputs), None
             return
-        shifts = [TAPS - 1 - n for n in maps.padding] if role == "a" else [0, 0]
         with k.loop(tiles.count) as n:
-            image, *corner = unflatten(tiles.start + n, maps.grid(self.m))
-            sides = (Span(i * m + by, m) for i, m, by in zip(corner, self.m, shifts, strict=True))
-            yield [group, Span(image, 1), *sides, inputs if role == "a" else outputs], None
+            image, numbers = self.tiling.corner(tiles.start + n)
+            box, steps = [Span(at.batch, 1), Span(image, 1)], [1, 1]
+            for cut, number in zip(self.tiling.cuts, numbers, strict=True):
+                start, count, step = cut.first_output(number), cut.m, cut.line.gap
+                if role == "a":
+                    count, step = min(cut.m * cut.line.step, cut.reach), cut.line.dilation
+                    start = start * cut.line.stride + cut.line.first + (cut.reach - count) * step
+                box.append(Span(start, count))
+                steps.append(step)
+            yield [*box, inputs if role == "a" else outputs], [*steps, 1]
 
     def multiply_cycles(self) -> float:
         (rows, depth), n = self.extents(), self.blocks()
@@ -192,89 +167,107 @@ class Winograd(Scheme):
             count * core.cycles(self.unit, self.tile, height, depth / n.sums, self.width // self.nr)
             for count, height in ((rows // self.rows, self.rows), (1, rows % self.rows))
         )
-        return n.batch * self.points * n.sums * ceil_div(self.maps.outputs, self.nr) * panel
+        return n.batch * self.points * n.sums * ceil_div(self.channels.outputs, self.nr) * panel
 
-    def transform_cycles(self, count: int, channels: int, block: int, sides: Pair) -> float:
-        """For `count` tiles, between their points and as many elements far in memory as `sides`."""
-        vectors, (height, width) = ceil_div(channels, self.target.lanes(FLOAT32)), self.n
-        nbytes = math.prod(map(min, sides, self.m)) * self.target.vector_bytes / self.unit.terms
-        halfway = (height * sides[1] + width * sides[0]) / 2
-        each = costs.POINT_CYCLES * (self.points + halfway) + nbytes * costs.FAR_CYCLES_PER_BYTE
-        starts = ceil_div(channels, block) * costs.TRANSFORM_ROW_CYCLES * (height + width) / 2
-        return self.maps.groups * count * (vectors * each + starts)
+    def transform_cycles(self, count: int, channels: int, block: int, sides: Shape) -> float:
+        """For `count` tiles, between their points and tiles of that many `sides`."""
+        tiling, vectors = self.tiling, ceil_div(channels, self.target.lanes(FLOAT32))
+        new = [cut.m * cut.line.step for cut in tiling.cuts] if sides is tiling.reach else sides
+        each = math.prod(new) * self.target.vector_bytes / self.unit.terms
+        each, size, lines = each * costs.FAR_CYCLES_PER_BYTE, math.prod(sides), 0
+        for side, points in zip(sides, tiling.shape, strict=True):
+            if points > 1:
+                lines, size = lines + size // side, size // side * points
+                each += size * (costs.POINT_CYCLES + costs.TERM_CYCLES * min(side, points))
+        starts = ceil_div(channels, block) * costs.TRANSFORM_ROW_CYCLES * lines
+        return self.channels.groups * count * (vectors * each + starts)
 
     def loader(
         self, k: Builder, side: Side, source: Source, at: At, tile: Index, terms: int
     ) -> Load:
         """Reads a tile of the input for A, or of dy for B. Lanes have `terms` channels each."""
-        maps, grid = self.maps, self.maps.grid(self.m)
-        size, padding, sides = maps.input_size, maps.padding, self.n
-        if side == "b":
-            size, padding, sides = maps.output_size, (0, 0), self.m
-        image, *corner = unflatten(tile, grid)
+        (image, numbers), inputs = self.tiling.corner(tile), self.channels.inputs
+        axes = []
+        for cut, number in zip(self.tiling.cuts, numbers, strict=True):
+            line, starts = cut.line, [cut.first_output(n) for n in (number, 0, cut.count - 1)]
+            if side == "a":
+                starts = [start * line.stride + line.first for start in starts]
+                axes.append((starts, line.dilation, cut.reach, line.size))
+            else:
+                axes.append((starts, line.gap, cut.m, line.positions))
 
-        def load(r: int, s: Index, c: Index, lanes: Lanes) -> Val:
-            place, keep = [], k.const(-1, INT32)
-            for axis, offset in enumerate((r, s)):
-                i = corner[axis] * self.m[axis] + offset - padding[axis]
-                last = (grid[1 + axis] - 1) * self.m[axis] - padding[axis]
-                reach = (r, r) if axis == 0 else (0, sides[1] - 1)
-                if reach[0] < padding[axis] or last + reach[1] >= size[axis]:
-                    inside = minimum(maximum(i, 0), size[axis] - 1)
+        def load(place: Sequence[Index], c: Index, lanes: Lanes) -> Val:
+            index, keep = [], k.const(-1, INT32)
+            for n, ((start, least, most), step, count, size) in zip(place, axes, strict=True):
+                i, (low, high) = start + n * step, (n, n) if isinstance(n, int) else (0, count - 1)
+                if least + low * step < 0 or most + high * step >= size:
+                    inside = minimum(maximum(i, 0), size - 1)
                     keep, i = k.index(inside).eq(i).where(keep, 0), inside
-                place.append(i)
-            site = Site([at.batch, image, *place, c * terms], 4, lanes, terms)
-            left = maps.inputs - c * terms if maps.inputs % terms else None
-            value = convert(terms_at(k, source, site, terms, 4, 1, left), FLOAT32)
+                index.append(i)
+            along = len(index) + 2
+            site = Site([at.batch, image, *index, c * terms], along, lanes, terms)
+            left = inputs - c * terms if inputs % terms else None
+            value = convert(terms_at(k, source, site, terms, along, 1, left), FLOAT32)
             return (value.bits(INT32) & keep).bits(FLOAT32)
 
         return load
 
-    def spread_inputs(self, k: Builder, load: Load, inputs: Span, line: Ptr) -> None:
+    def spread_inputs(self, k: Builder, load: Load, at: At, inputs: Span, line: Ptr) -> None:
         """Stages one row or word of each plane of A, from `line` on."""
-        plane, matrices = self.planes().a, [own.bt for own in self.matrices]
+        plane, matrices = self.planes().a, [cut.matrices.bt for cut in self.tiling.cuts]
 
-        def store(r: Index, s: int, c: Index, value: Val) -> None:
-            place = line + (r * self.n[1] * plane + c - inputs.start) + s * plane
-            place.store(self.unit.left_words(value))
+        def store(place: Sequence[Index], c: Index, value: Val) -> None:
+            there = cell(line, place, self.tiling.shape, plane, c - inputs.start)
+            _fetch_ahead(at, there, max(self.a_strides()))
+            there.store(self.unit.left_words(value))
 
         transform_tile(k, matrices, inputs, load, store, self.unit.terms)
 
-    def into_b(self, b: Ptr, word: Index, columns: Span) -> Store:
+    def into_b(self, at: At, b: Ptr, word: Index, columns: Span) -> Store:
         plane, nr = self.planes().b, self.nr
 
-        def store(r: Index, s: int, c: Index, value: Val) -> None:
+        def store(place: Sequence[Index], c: Index, value: Val) -> None:
             column = c - columns.start
-            place = (column // nr * self.depth + word) * nr + column % nr
-            (b + (r * self.n[1] * plane + place) + s * plane).store(self.unit.right_words(value))
+            within = (column // nr * self.depth + word) * nr + column % nr
+            there = cell(b, place, self.tiling.shape, plane, within)
+            _fetch_ahead(at, there, nr)
+            there.store(self.unit.right_words(value))
 
         return store
 
     def gather_row(
-        self, k: Builder, matrices: Sequence[Matrix], c: Ptr, row: Index, columns: Span
-    ) -> Callable[[Index, Index, Site], list[Val]]:
+        self, k: Builder, matrices: Sequence[Matrix], at: At, c: Ptr, row: Index, columns: Span
+    ) -> Callable[[Sequence[Index], Site], list[Val]]:
         """Transforms one row of C back, and returns the reader of the small tile that it gives."""
-        (height, side), plane, pitch = map(len, matrices), self.planes().c, self.width
-        result, line = k.scratch(height * side * pitch, FLOAT32), c + row * pitch
+        shape, plane, pitch = tuple(map(len, matrices)), self.planes().c, self.width
+        result, line = k.scratch(math.prod(shape) * pitch, FLOAT32), c + row * pitch
+        whole = Lanes.full(k.target.lanes(FLOAT32))
 
-        def load(r: int, s: Index, column: Index, lanes: Lanes) -> Val:
-            first = line + (s * plane + column)
-            return (first + r * self.n[1] * plane).load(Lanes.full(lanes.width))
+        def load(place: Sequence[Index], column: Index, _: Lanes) -> Val:
+            there = cell(line, place, self.tiling.shape, plane, column)
+            _fetch_ahead(at, there, pitch)
+            return there.load(whole)
 
-        def store(r: Index, s: int, column: Index, value: Val) -> None:
-            (result + (r * side * pitch + column) + s * pitch).store(value)
+        def store(place: Sequence[Index], column: Index, value: Val) -> None:
+            cell(result, place, shape, pitch, column).store(value)
 
-        transform_tile(k, matrices, Span(0, columns.count, columns.known), load, store)
-        return lambda r, s, site: [
-            (result + ((r * side + s) * pitch + site.index[4] - columns.start)).load(site.lanes)
+        transform_tile(k, matrices, columns.from_zero, load, store)
+        return lambda place, site: [
+            cell(result, place, shape, pitch, site.index[-1] - columns.start).load(site.lanes)
         ]
+
+
+def _fetch_ahead(at: At, there: Ptr, step: int) -> None:
+    """Each point's plane is a stream of its own, and hardware does not follow that many."""
+    if at.is_shared:
+        (there + step).prefetch()
 
 
 class Forward(Winograd):
     """Rows are tiles, and the sum runs over the input channels."""
 
     def extents(self) -> tuple[int, int]:
-        return self.tiles, ceil_div(self.maps.inputs, self.unit.terms)
+        return self.tiling.count, ceil_div(self.channels.inputs, self.unit.terms)
 
     def is_filter(self, role: Role) -> bool:
         return role == "b"
@@ -283,15 +276,16 @@ class Forward(Winograd):
         return round_up(self.depth, LINE), 1
 
     def cycles(self) -> Cycles:
-        maps = self.maps
-        b = self.transform_cycles(maps.inputs, maps.outputs, self.columns, _FILTER)
-        if maps.gathers_filter:
-            b += maps.groups * maps.inputs * maps.outputs * TAPS**2 * costs.GATHER_CYCLES
+        own, tiling = self.channels, self.tiling
+        b = self.transform_cycles(own.inputs, own.outputs, self.columns, tiling.taps)
+        if own.gathers_filter:
+            b += self._flops_of(math.prod(tiling.taps)) / 2 * costs.GATHER_CYCLES
+        depth = self.depth * self.unit.terms
         return Cycles(
-            self.transform_cycles(self.tiles, maps.inputs, self.depth * self.unit.terms, self.n),
+            self.transform_cycles(tiling.count, own.inputs, depth, tiling.reach),
             b,
             self.multiply_cycles(),
-            self.transform_cycles(self.tiles, maps.outputs, self.columns, self.m),
+            self.transform_cycles(tiling.count, own.outputs, self.columns, tiling.m),
         )
 
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
@@ -300,62 +294,70 @@ class Forward(Winograd):
         with k.loop(own.count) as n:
             load = self.loader(k, "a", source, at, own.start + n, self.unit.terms)
             line = a + (own.start + n - tiles.start) * self.a_strides()[0]
-            self.spread_inputs(k, load, inputs, line)
+            self.spread_inputs(k, load, at, inputs, line)
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
-        (_, inputs, outputs), terms = self.spans(at), self.unit.terms
-        lanes, pitch = k.target.lanes(self.dtype), self.width
+        (_, inputs, outputs), terms, taps = self.spans(at), self.unit.terms, self.tiling.taps
+        lanes, pitch, along = k.target.lanes(self.dtype), self.width, len(taps) + 1
         # A line's worth of words is copied first, in whatever order reads the filter best.
-        copy = k.scratch(LINE * TAPS**2 * pitch, self.dtype)
+        copy, order = k.scratch(LINE * math.prod(taps) * pitch, self.dtype), row_major(along + 2)
         with inputs.piece(*at.piece).chunks(k, LINE) as chunk:
 
             def place(index: Sequence[Index]) -> Ptr:
-                _, r, s, i, o = index
-                return copy + (
-                    (((i - chunk.start) * TAPS + r) * TAPS + s) * pitch + o - outputs.start
-                )
+                _, *tap, i, o = index
+                return cell(copy, [i - chunk.start, *tap], (LINE, *taps), pitch, o - outputs.start)
 
             def words(site: Site) -> Val:
                 *others, i, o = site.index
-                there = Site(
-                    [*others, i * terms, o], site.axis, site.lanes, terms if site.axis == 3 else 1
-                )
-                left = self.maps.inputs - i * terms if self.maps.inputs % terms else None
-                return self.unit.right_words(terms_at(k, source, there, terms, 3, 1, left))
+                step, count = terms if site.axis == along else 1, self.channels.inputs
+                there = Site([*others, i * terms, o], site.axis, site.lanes, step)
+                left = count - i * terms if count % terms else None
+                return self.unit.right_words(terms_at(k, source, there, terms, along, 1, left))
 
-            box = [Span(at.batch, 1), Span(0, TAPS), Span(0, TAPS), chunk, outputs]
-            if (across := contiguous_axis(source.reads, 4)) == 3:
-                sweep_turned(k, box, _ORDER, 3, self.dtype, words, place)
+            box = self.filter_box(at, chunk, outputs)
+            if (across := contiguous_axis(source.reads, along + 1)) == along:
+                sweep_turned(k, box, order, along, self.dtype, words, place)
             else:
-                sweep(k, box, _ORDER, lanes, lambda at: place(at.index).store(words(at)), across)
+                sweep(k, box, order, lanes, lambda at: place(at.index).store(words(at)), across)
             with k.loop(chunk.count) as i:
 
-                def load(r: int, s: Index, o: Index, _: Lanes) -> Val:
-                    loaded = place([0, r, s, chunk.start + i, o]).load(Lanes.full(lanes))
+                def load(tap: Sequence[Index], o: Index, _: Lanes) -> Val:
+                    loaded = place([0, *tap, chunk.start + i, o]).load(Lanes.full(lanes))
                     return convert(loaded.bits(self.unit.types[1]), FLOAT32)
 
-                store = self.into_b(b, chunk.start - inputs.start + i, outputs)
-                transform_tile(k, [own.g for own in self.matrices], outputs, load, store, terms)
+                store = self.into_b(at, b, chunk.start - inputs.start + i, outputs)
+                matrices = [cut.matrices.g for cut in self.tiling.cuts]
+                transform_tile(k, matrices, outputs, load, store, terms)
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
-        (tiles, _, outputs), group = self.spans(at), Span(at.batch, 1)
-        sink.open(k, [group, *[Span(0, 1)] * 3, outputs], _ORDER, part)
-        with k.loop(tiles.count) as t:
-            read = self.gather_row(k, [own.at for own in self.matrices], c, t, outputs)
-            image, *corner = unflatten(tiles.start + t, self.maps.grid(self.m))
-            rows, columns = map(Span.block, corner, self.m, self.maps.output_size)
+        (tiles, _, outputs), cuts = self.spans(at), self.tiling.cuts
+        order, sink = row_major(2 * len(cuts) + 3), sink.through(self._in_phases)
+        sink.open(k, [Span(at.batch, 1), *[Span(0, 1)] * (len(order) - 2), outputs], order, part)
+        own, matrices = tiles.piece(*at.piece), [cut.matrices.at for cut in cuts]
+        with k.loop(own.count) as n:
+            read = self.gather_row(k, matrices, at, c, own.start + n - tiles.start, outputs)
+            image, numbers = self.tiling.corner(own.start + n)
+            spans = itertools.chain(*map(Cut.outputs, cuts, numbers))
+            box = [Span(at.batch, 1), Span(image, 1), *spans, outputs]
 
             def results(site: Site) -> list[Val]:
-                return read(site.index[2] - rows.start, site.index[3] - columns.start, site)
+                return read([site.index[axis] - box[axis].start for axis in order[3::2]], site)
 
-            sink.drain(k, [group, Span(image, 1), rows, columns, outputs], _ORDER, results, part)
+            sink.drain(k, box, order, results, part)
+
+    def _in_phases(self, access: Access) -> Access:
+        """Each axis of the map becomes two: a dilated filter's phase, and the position in that."""
+        group, image, *places, channel = access.strides
+        steps = zip(places, self.tiling.cuts, strict=True)
+        split = (cast(int, stride) * n for stride, cut in steps for n in (1, cut.line.gap))
+        return replace(access, strides=(group, image, *split, channel))
 
 
 class FilterGradient(Winograd):
     """Rows are input channels, and the sum runs over the tiles."""
 
     def extents(self) -> tuple[int, int]:
-        return self.maps.inputs, ceil_div(self.tiles, self.unit.terms)
+        return self.channels.inputs, ceil_div(self.tiling.count, self.unit.terms)
 
     def is_filter(self, role: Role) -> bool:
         return role == "c"
@@ -364,23 +366,23 @@ class FilterGradient(Winograd):
         return 1, (ceil_div(self.rows, LINE) | 1) * LINE
 
     def cycles(self) -> Cycles:
-        maps = self.maps
+        own, tiling = self.channels, self.tiling
         return Cycles(
-            self.transform_cycles(self.tiles, maps.inputs, self.rows, self.n),
-            self.transform_cycles(self.tiles, maps.outputs, self.columns, self.m),
+            self.transform_cycles(tiling.count, own.inputs, self.rows, tiling.reach),
+            self.transform_cycles(tiling.count, own.outputs, self.columns, tiling.m),
             self.multiply_cycles(),
-            self.transform_cycles(maps.inputs, maps.outputs, self.columns, _FILTER),
+            self.transform_cycles(own.inputs, own.outputs, self.columns, tiling.taps),
         )
 
     def _word_loader(self, k: Builder, side: Side, source: Source, at: At, word: Index) -> Load:
         """Reads the tiles of one word side by side. A tile past the last one is 0."""
-        terms, last = self.unit.terms, self.tiles - 1
+        terms, last = self.unit.terms, self.tiling.count - 1
         tiles = [word * terms + n for n in range(terms)]
         loads = [self.loader(k, side, source, at, minimum(tile, last), 1) for tile in tiles]
 
-        def load(r: int, s: Index, c: Index, lanes: Lanes) -> Val:
-            values = [own(r, s, c, lanes) for own in loads]
-            if self.tiles % terms:
+        def load(place: Sequence[Index], c: Index, lanes: Lanes) -> Val:
+            values = [own(place, c, lanes) for own in loads]
+            if self.tiling.count % terms:
                 values[-1] = (k.index(tiles[-1]) <= last).where(values[-1], 0.0)
             return interleaved(values)
 
@@ -392,19 +394,23 @@ class FilterGradient(Winograd):
         with k.loop(own.count) as n:
             load = self._word_loader(k, "a", source, at, own.start + n)
             line = a + (own.start + n - words.start) * self.a_strides()[1]
-            self.spread_inputs(k, load, inputs, line)
+            self.spread_inputs(k, load, at, inputs, line)
 
     def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None:
         _, words, outputs = self.spans(at)
-        own, matrices = words.piece(*at.piece), [transposed(own.at) for own in self.matrices]
+        own = words.piece(*at.piece)
+        matrices = [transposed(cut.matrices.at) for cut in self.tiling.cuts]
         with k.loop(own.count) as n:
             load = self._word_loader(k, "b", source, at, own.start + n)
-            store = self.into_b(b, own.start + n - words.start, outputs)
+            store = self.into_b(at, b, own.start + n - words.start, outputs)
             transform_tile(k, matrices, outputs, load, store, self.unit.terms)
 
     def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None:
-        (inputs, _, outputs), taps = self.spans(at), Span(0, TAPS)
-        with k.loop(inputs.count) as i:
-            read = self.gather_row(k, [transposed(own.g) for own in self.matrices], c, i, outputs)
-            box = [Span(at.batch, 1), taps, taps, Span(inputs.start + i, 1), outputs]
-            sink.drain(k, box, _ORDER, lambda site: read(site.index[1], site.index[2], site), part)
+        inputs, _, outputs = self.spans(at)
+        matrices = [transposed(cut.matrices.g) for cut in self.tiling.cuts]
+        own = inputs.piece(*at.piece)
+        with k.loop(own.count) as n:
+            read = self.gather_row(k, matrices, at, c, own.start + n - inputs.start, outputs)
+            box = self.filter_box(at, Span(own.start + n, 1), outputs)
+            order = row_major(len(box))
+            sink.drain(k, box, order, lambda site: read(site.index[1:-2], site), part)

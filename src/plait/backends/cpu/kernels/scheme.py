@@ -1,0 +1,144 @@
+"""What all products share: stage blocks of A and B, multiply them, drain C.
+
+To *stage* a block is to copy it into the layout that the multiplying reads. To *drain* one is to
+run the task's epilogue on it, which stores the results. A scheme says what the blocks are.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.multipliers import Multiplier
+from plait.backends.cpu.jit.pointers import Ptr
+from plait.backends.cpu.jit.targets import Target, Tile
+from plait.backends.cpu.jit.values import Index
+from plait.backends.cpu.kernels.access import Source
+from plait.backends.cpu.kernels.blocks import BlockLayout
+from plait.backends.cpu.kernels.boxes import Box
+from plait.backends.cpu.kernels.sink import Sink
+from plait.core.dtypes import DType
+
+Side = Literal["a", "b"]
+Role = Literal["a", "b", "c"]
+
+
+class Blocks(NamedTuple):
+    """The number of blocks along each kind of axis."""
+
+    batch: int
+    rows: int
+    sums: int
+    columns: int
+
+
+class At(NamedTuple):
+    """A block's number along each kind of axis. Staging or draining may take one piece of it."""
+
+    batch: Index
+    row: Index
+    sum: Index
+    column: Index
+    piece: tuple[Index, int] = 0, 1
+    is_shared: bool = False  # Whether the staged block lies in the workspace, and so far away.
+
+
+class Sizes(NamedTuple):
+    """The words of one staged block of each matrix: whole cache lines."""
+
+    a: int
+    b: int
+    c: int
+
+
+class Cycles(NamedTuple):
+    """Estimates for staging all of A once, all of B once, all multiplying and all draining."""
+
+    a: float
+    b: float
+    multiply: float
+    drain: float
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    target: Target
+    unit: Multiplier
+    tile: Tile
+
+    @property
+    def dtype(self) -> DType:
+        """That of the staged blocks."""
+        return self.unit.word
+
+    @property
+    def nr(self) -> int:
+        """The columns of a register tile, and so of a panel of B."""
+        return self.tile.nv * self.target.lanes(self.dtype)
+
+    @property
+    def result_type(self) -> DType:
+        return self.unit.total
+
+    @property
+    def points(self) -> int:
+        """How many independent products a block holds, one after another."""
+        return 1
+
+    @property
+    def columns_share_a(self) -> bool:
+        return True
+
+    @abstractmethod
+    def lines(self, role: Role) -> int:
+        """The most pieces in which a block can be staged or drained."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def flops(self) -> int:
+        """The operations of the plain algorithm."""
+
+    def flops_saved(self) -> int:
+        return 0
+
+    @abstractmethod
+    def blocks(self) -> Blocks: ...
+
+    @abstractmethod
+    def sizes(self) -> Sizes: ...
+
+    @abstractmethod
+    def cycles(self) -> Cycles: ...
+
+    @abstractmethod
+    def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None: ...
+
+    @abstractmethod
+    def stage_b(self, k: Builder, source: Source, at: At, b: Ptr) -> None: ...
+
+    @abstractmethod
+    def layout(self, at: At) -> BlockLayout: ...
+
+    @abstractmethod
+    def footprint(
+        self, k: Builder, role: Role, at: At
+    ) -> AbstractContextManager[tuple[Box, Sequence[int] | None]]:
+        """Loops over boxes of about what a block reads or writes, with their positions' steps."""
+
+    def offset(self, role: Role, at: At) -> Index:
+        """Of a block among all staged blocks of its matrix."""
+        n, sizes = self.blocks(), self.sizes()
+        if role == "a":
+            return ((at.batch * n.rows + at.row) * n.sums + at.sum) * sizes.a
+        if role == "b":
+            return ((at.batch * n.columns + at.column) * n.sums + at.sum) * sizes.b
+        return ((at.batch * n.rows + at.row) * n.columns + at.column) * sizes.c
+
+    @abstractmethod
+    def drain(self, k: Builder, sink: Sink, at: At, c: Ptr, part: Index) -> None: ...
