@@ -17,7 +17,7 @@ from plait.cli.networks import new_network
 from plait.cli.reading import Flags, SizeOption, size_from, with_flags
 from plait.cli.resuming import data_to_resume, run_to_resume
 from plait.cli.training import train_and_test
-from plait.core import launcher
+from plait.core import launcher, options
 from plait.core.errors import InvalidArgument
 from plait.core.files import as_path, numbered
 from plait.core.notices import muted
@@ -78,9 +78,16 @@ def train(
         bool | None, typer.Option(help="Under MPI, normalise by the whole batch. On by default.")
     ] = None,
     device: DeviceOption = "cpu",
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The most that a step's values may take, such as 2GB."),
+    ] = None,
     out: RunOption = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run, as it was but for --device.")
+        bool,
+        typer.Option(
+            "--resume", help="Go on with the run, as it was but for --device and --memory."
+        ),
     ] = False,
     overwrite: ReplaceOption = False,
     save_every: Annotated[
@@ -93,6 +100,7 @@ def train(
     """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
     mesh = dist.Mesh() if launcher.ranks() > 1 else None  # It decides which GPU "cuda" is.
     resolve("train", device)
+    budget = None if memory is None else options.byte_count("train", "--memory", memory)
     patterns = freeze and [part.strip() for text in freeze for part in text.split(",")]
     given = Choices(
         model,
@@ -131,4 +139,4 @@ def train(
         else:
             made, dataset, chosen = new_network(as_path("train", data), given, flags)
             task = flags.task
-        train_and_test(made, dataset, chosen, folder, device, task, save_every, mesh)
+        train_and_test(made, dataset, chosen, folder, device, task, save_every, mesh, budget)

@@ -56,6 +56,7 @@ def train_and_test(
     task: str | None = None,
     save_every: float = SAVE_EVERY,
     mesh: dist.Mesh | None = None,
+    memory: int | None = None,
 ) -> plait.Network:
     """Returns the network at its best checkpoint, whose test score it prints."""
     layers, biases = last_layers(model, data)
@@ -80,6 +81,7 @@ def train_and_test(
         mesh=mesh,
         sync_batch_norm=chosen.sync_batch_norm,
         warm_up_batch_norm=not chosen.weights,
+        memory=memory,
     )
     rank, ranks = (mesh.world.rank, mesh.world.size) if mesh else (0, 1)
     heading = _Heading(chosen, folder.path, ranks)

@@ -6,6 +6,7 @@ caller's name in the error.
 
 import math
 import operator
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -75,6 +76,17 @@ def number(
         rule = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
         raise InvalidArgument(f"{who}: {name} is {value}; it must be {rule}")
     return real + 0.0  # Turns -0.0 into 0.0, which it equals as a key.
+
+
+def byte_count(who: str, name: str, value: Any) -> int:
+    """A number of bytes, or a text with a unit, such as "2GB" or "512 MiB"."""
+    if not isinstance(value, str):
+        return int(number(who, name, value, 1, MAX_ELEMENTS))
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*(?:([kmgt])(i?))?b?\s*", value.lower(), re.ASCII)
+    if not found:
+        raise InvalidArgument(f"{who}: {name} is {value!r}; it must be a size such as '2GB'")
+    unit = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return byte_count(who, name, float(found[1]) * unit)
 
 
 def flag(who: str, name: str, value: Any) -> bool:

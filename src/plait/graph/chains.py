@@ -175,10 +175,12 @@ def chained(tasks: Sequence[FusedTask], on_a_gpu: bool) -> list[FusedTask]:
     result, start = list[FusedTask](), 0
     while start < len(tasks):
         count, outer, inner = _longest(tasks[start : start + _MOST_TASKS], on_a_gpu)
-        *before, last = linked = tasks[start : start + max(count, 1)]
-        if count:
-            labels = tuple(dict.fromkeys(label for task in linked for label in task.labels))
-            last = replace(last, labels=labels, chain=Chain(outer, inner, tuple(before)))
-        result.append(last)
-        start += len(linked)
+        own = tasks[start : start + max(count, 1)]
+        result.append(linked(own, outer, inner) if count else own[0])
+        start += len(own)
     return result
+
+
+def linked(tasks: Sequence[FusedTask], outer: int, inner: int) -> FusedTask:
+    labels = tuple(dict.fromkeys(label for task in tasks for label in task.labels))
+    return replace(tasks[-1], labels=labels, chain=Chain(outer, inner, tuple(tasks[:-1])))

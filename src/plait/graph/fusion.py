@@ -151,7 +151,8 @@ class _Fuser:
         anchor = head.op if head and isinstance(head.op, Anchor) else None
         layers = (n.layer for n in ([head] if head else visited[::-1]) if n.layer is not None)
         types, layer = tuple(value.dtype for value in group.given), next(layers, None)
-        return FusedTask(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
+        task = FusedTask(anchor, operands, epilogue, reduction, labels, types=types, layer=layer)
+        return replace(task, flops=head.op.flops(head)) if head else task
 
     def _epilogue(self, group: Cluster, reduced: list[Value], visited: list[Node]) -> Fragment:
         stored = [value for value in group.values if self._tensors[value].storage in self._needed]
@@ -169,7 +170,8 @@ class _Fuser:
             operands = self._prologues(node, visited)
         epilogue = Fragment((), Formula((), ()), (), tuple(self._tensors[v] for v in node.outputs))
         labels = tuple(dict.fromkeys(one.label for one in (*visited, node)))
-        return FusedTask(op, tuple(operands), epilogue, None, labels, layer=node.layer)
+        flops = op.flops(node)
+        return FusedTask(op, tuple(operands), epilogue, None, labels, layer=node.layer, flops=flops)
 
     def _prologues(self, head: Node, visited: list[Node]) -> list[Fragment]:
         assert isinstance(head.op, Anchor)

@@ -1,7 +1,7 @@
 """Sharing memory: results written over dead inputs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from plait.graph.formula import identity
@@ -52,12 +52,13 @@ class Uses:
 
 
 def share_storage(
-    tasks: Sequence[FusedTask], updates: Sequence[tuple[Tensor, Tensor]]
+    tasks: Sequence[FusedTask], updates: Sequence[tuple[Tensor, Tensor]], apart: Container[int] = ()
 ) -> list[FusedTask]:
     """Writes updates straight into their state, and results over inputs that are not read again.
 
     An update is instead copied at the end if the state's old value is still to be read, or if a
-    host operator, which may fail, is still to run.
+    host operator, which may fail, is still to run. The tasks at the positions in `apart` write over
+    no input.
     """
     uses, tasks = Uses(tasks), list(tasks)
     last_host = max((n for n, task in enumerate(tasks) if isinstance(task.op, Host)), default=-1)
@@ -77,7 +78,9 @@ def share_storage(
 
     for n, task in enumerate(tasks):
         reads = filter(is_temporary, task.epilogue.reads)
-        dying = [tensor for tensor in reads if uses.last_reader[tensor.storage] == n]
+        dying = [
+            tensor for tensor in reads if uses.last_reader[tensor.storage] == n and n not in apart
+        ]
         for new in filter(is_temporary, task.epilogue.stores):
             if dead := next((t for t in dying if uses.may_overwrite(new, t)), None):
                 dying.remove(dead)

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from plait.core.collector import without_collections
 from plait.core.layout import Strides
-from plait.graph.chains import chained
+from plait.graph.chains import chained, linked
 from plait.graph.expand import expand
 from plait.graph.fusion import fuse
 from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.layouts import choose_layouts
 from plait.graph.memory import Uses, share_storage
 from plait.graph.nodes import Dataflow, Value
+from plait.graph.recomputing import Lifetimes, Unit
 from plait.graph.repeating import with_repeats
 from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Tensor
@@ -48,8 +50,57 @@ class Schedule:
         return [guard(ops, device) for guard, ops in guarded.items()]
 
 
+@dataclass(frozen=True)
+class Draft:
+    """The fused tasks, while each value still has a storage of its own."""
+
+    tasks: Sequence[FusedTask]
+    inputs: Sequence[Tensor]
+    outputs: tuple[Tensor, ...]
+    updates: Sequence[tuple[Tensor, Tensor]]
+    checks: tuple[RangeCheck, ...]
+    keeps_denormals: bool
+    on_a_gpu: bool
+
+    @without_collections()
+    def schedule(self) -> Schedule:
+        shared = share_storage(self.tasks, self.updates)
+        return self._finished(self.tasks, chained(shared, self.on_a_gpu))
+
+    def lifetimes(self, usual: Sequence[FusedTask], own_bytes: Sequence[int]) -> Lifetimes:
+        """`usual` are the tasks of `schedule`. Their chains stay, since those order some sums."""
+        tasks, units = iter(self.tasks), []
+        for task, nbytes in zip(usual, own_bytes, strict=True):
+            if own := tuple(islice(tasks, 1 + len(task.chain.before) if task.chain else 1)):
+                units.append(Unit(own, task.chain, nbytes))
+        return Lifetimes(units, {new.storage for _, new in self.updates})
+
+    @without_collections()
+    def with_units(self, units: Sequence[Unit]) -> Schedule:
+        tasks = [task for unit in units for task in unit.tasks]
+        # Overwriting an input could tie one slab of a chain to another.
+        chains = (unit.chain for unit in units for _ in unit.tasks)
+        apart = {n for n, chain in enumerate(chains) if chain}
+        shared, joined = iter(share_storage(tasks, self.updates, apart)), []
+        for unit in units:
+            own, chain = list(islice(shared, len(unit.tasks))), unit.chain
+            joined.append(linked(own, chain.outer, chain.inner) if chain else own[0])
+        return self._finished(tasks, [*joined, *shared])
+
+    def _finished(self, unshared: Sequence[FusedTask], tasks: Sequence[FusedTask]) -> Schedule:
+        uses, count = Uses(unshared), len(self.inputs) + len(self.outputs)
+        in_place = frozenset(
+            (m, n)
+            for m, new in enumerate(self.outputs)
+            for n, old in enumerate(self.inputs)
+            if new.shape == old.shape and uses.may_overwrite(new, old)
+        )
+        rest = self.checks, self.keeps_denormals, count
+        return Schedule(tuple(tasks), self.outputs, in_place, *rest)
+
+
 @without_collections()  # A collection would walk the whole graph, and free next to nothing.
-def schedule(
+def draft(
     graph: Dataflow,
     inputs: Sequence[Strides],
     outputs: Sequence[Strides | None],
@@ -57,7 +108,7 @@ def schedule(
     *,
     on_a_gpu: bool = False,
     has_bfloat16: bool = False,
-) -> Schedule:
+) -> Draft:
     """The last `states` inputs are state, whose changes the caller keeps track of.
 
     On a GPU, a product reads its inputs from memory rather than computing them. They are 16-bit
@@ -77,19 +128,10 @@ def schedule(
     results = [tensors[value] for value in laid_out.outputs]
     if states and not graph.updates:
         tasks = _with_fixed_work(tasks, given[-states:])
-    uses = Uses(tasks)
-    in_place = frozenset(
-        (m, n)
-        for m, new in enumerate(results)
-        for n, old in enumerate(given)
-        if new.shape == old.shape and uses.may_overwrite(new, old)
-    )
-    tasks = share_storage(tasks, [(tensors[old], tensors[new]) for old, new in laid_out.updates])
-    tasks = chained(tasks, on_a_gpu)
+    updates = [(tensors[old], tensors[new]) for old, new in laid_out.updates]
     checks = _range_checks(graph, dict(zip(graph.inputs, given, strict=True)))
     strict = any(node.op.keeps_denormals for node in graph.nodes)
-    count = len(given) + len(results)
-    return Schedule(tuple(tasks), tuple(results), in_place, checks, strict, count)
+    return Draft(tasks, given, tuple(results), updates, checks, strict, on_a_gpu)
 
 
 def _with_fixed_work(tasks: Sequence[FusedTask], states: Sequence[Tensor]) -> list[FusedTask]:

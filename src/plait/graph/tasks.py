@@ -80,6 +80,7 @@ class FusedTask:
     types: tuple[DType, ...] = ()  # Of the anchor's results.
     layer: str | None = None  # The layer of its anchor, or else of its last node that has one.
     chain: Chain | None = None
+    flops: int = 0  # Of its anchor, by the plain algorithm.
 
     def fragments(self) -> Iterator[Fragment]:
         """In the order in which they run."""

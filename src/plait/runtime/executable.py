@@ -2,12 +2,14 @@
 
 import itertools
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from plait.backends.gpu.device import Gpu
+from plait.backends.steps import ProgramStep
 from plait.core import arrays
 from plait.core.arrays import AnyArray, Array, address, shares_memory, start_of
 from plait.core.device_array import DeviceArray
@@ -17,6 +19,7 @@ from plait.core.spec import Spec
 from plait.graph.nodes import Value
 from plait.graph.schedule import RangeCheck, Schedule
 from plait.graph.state import State
+from plait.graph.tensors import Storage
 
 
 def strides_like(value: Value, like: Spec | None) -> Strides:
@@ -33,12 +36,28 @@ class Executable(ABC):
     gpu: Gpu | None
     workspace_bytes: int
     derived_bytes: int
+    steps: Sequence[ProgramStep[Any]]
 
     def __init__(self, planned: Schedule, inputs: Sequence[Spec]) -> None:
         self.inputs = tuple(inputs)
         self.outputs = tuple(Spec(t.shape, t.dtype, t.strides) for t in planned.outputs)
         self._makers = [arrays.maker(y.shape, y.dtype, y.strides) for y in self.outputs]
         self._in_place, self._checks = planned.in_place, planned.checks
+        self.tasks = planned.tasks
+
+    @property
+    def aligned_bytes(self) -> int:
+        """The workspace, with room to start it on a cache line."""
+        return self.workspace_bytes and self.workspace_bytes + arrays.CACHE_LINE - 1
+
+    def own_bytes(self) -> list[int]:
+        """For each task, what its kernels keep in the workspace beside the task's tensors."""
+        used: dict[int, set[Storage | None]] = defaultdict(set)
+        for step in self.steps:
+            used[id(step.task)].update(step.storages())
+        for task in self.tasks:
+            used[id(task)] -= {t.storage for f in task.fragments() for t in (*f.reads, *f.stores)}
+        return [sum(storage.nbytes for storage in used[id(task)] if storage) for task in self.tasks]
 
     @abstractmethod
     def explain(self) -> str: ...

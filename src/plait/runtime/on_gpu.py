@@ -28,7 +28,7 @@ class OnGpu(Executable):
         with gpu.selected(), failing(gpu.name):
             gpu.runner.prepare(self.program.launches)
         self._tables = gpu.uploaded(self.program.tables, (1,))
-        self.workspace_bytes = self.program.arena_bytes
+        self.steps, self.workspace_bytes = self.program.steps, self.program.arena_bytes
         self.derived_bytes = self.program.fixed_bytes
         self._places: dict[int, int] = {}
         is_replayed = len(self.program.launches) >= WORTH_A_GRAPH

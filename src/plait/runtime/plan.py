@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from plait.backends.cpu import settings
 from plait.backends.gpu.device import Gpu
-from plait.core.arrays import CACHE_LINE, AnyArray, as_any_array, shares_memory, strides_of
+from plait.core.arrays import AnyArray, as_any_array, shares_memory, strides_of
 from plait.core.device_array import DeviceArray
 from plait.core.errors import InvalidArgument
 from plait.core.interrupts import contained
@@ -21,7 +22,8 @@ from plait.graph.nodes import Type, Value
 from plait.graph.trace import active, current, tracing
 from plait.graph.views import Named
 from plait.runtime import devices
-from plait.runtime.compiling import compiled
+from plait.runtime.budget import Budget
+from plait.runtime.compiling import Job
 from plait.runtime.executable import strides_like
 from plait.runtime.inputs import check_match, to_any_array
 from plait.runtime.stream import Stream
@@ -40,6 +42,7 @@ class Plan:
         *,
         who: str = "plan",
         workspace: Workspace | None = None,
+        budget: Budget | None = None,
     ) -> None:
         with tracing() as trace:
             returned = function(*(trace.input(Type(s.shape, s.dtype)) for s in specs))
@@ -50,15 +53,18 @@ class Plan:
         strides = [strides_like(result, specs[0] if specs else None) for result in results]
         inputs = [*specs, *(state.spec for state in self.states)]
         self.dataflow = trace.graph(results)
-        self.executable = compiled(
-            self.dataflow, inputs, strides, gpu, len(self.states), derives=True
-        )
+        self._workspace = workspace or Workspace()
+        job = Job(self.dataflow, inputs, strides, gpu or settings.current(), len(self.states), True)
+        if budget is None:
+            self.executable = job.compiled()
+        else:  # State that has never been written may not have its memory yet.
+            change = self._workspace.held_bytes(gpu) - sum(s.spec.nbytes for s in trace.updated)
+            self.executable = budget.compiled(who, job, change)
         self._updated, self.followed = trace.updated, trace.followed
         # What is computed from state alone, and the state's versions that it was computed from.
         self._derived: AnyArray | None = None
         self._versions: list[object] | None = None
         self._refreshing = threading.RLock()
-        self._workspace = workspace or Workspace()
 
     @property
     def device(self) -> str:
@@ -77,8 +83,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The memory that a run needs for the values inside it."""
-        needed = self.executable.workspace_bytes
-        return needed and needed + CACHE_LINE - 1
+        return self.executable.aligned_bytes
 
     @property
     def derived_bytes(self) -> int:

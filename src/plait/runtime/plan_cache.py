@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from plait.backends.cpu import settings
@@ -15,6 +15,7 @@ from plait.graph import trace, tree
 from plait.graph.nodes import Value
 from plait.graph.trace import Reads
 from plait.runtime import devices
+from plait.runtime.budget import Budget
 from plait.runtime.inputs import signature, to_any_array
 from plait.runtime.plan import Plan
 from plait.runtime.workspace import Workspace
@@ -62,11 +63,13 @@ def _are_alike(a: Plan, b: Plan) -> bool:
 class PlanCache:
     """The plans of a few functions. They share one workspace.
 
-    Without a `device`, each runs where its arrays are.
+    Without a `device`, each runs where its arrays are. `budgets` limit some functions' workspaces.
     """
 
-    def __init__(self, device: str | None = None) -> None:
-        self.device = device
+    def __init__(
+        self, device: str | None = None, budgets: Mapping[str, Budget] | None = None
+    ) -> None:
+        self.device, self._budgets = device, budgets or {}
         self.versions: Any = None  # What its owner gets each call's `version` from.
         self._plans: Lru[list[tuple[Plan, Any]]] = Lru(32)
         self._latest: dict[str, list[Reads]] = {}
@@ -104,9 +107,10 @@ class PlanCache:
             return results
 
         self._note_the_cause(who)
-        plan = Plan(flat, list(map(spec_of, arrays)), gpu, who=who, workspace=self._workspace)
+        specs, budget = list(map(spec_of, arrays)), self._budgets.get(who)
+        plan = Plan(flat, specs, gpu, who=who, workspace=self._workspace, budget=budget)
         if doubt := next(filter(None, (reads.doubt for reads in plan.followed)), None):
-            again = Plan(flat, plan.inputs, gpu, who=who, workspace=self._workspace)
+            again = Plan(flat, specs, gpu, who=who, workspace=self._workspace)
             if not _are_alike(plan, again):
                 raise doubt
         self._plans.put(key, [(plan, found[0]), *known][:_PLANS_PER_KEY])
@@ -133,6 +137,6 @@ class PlanCache:
         """Like `bind` and a run, for a function that returns only its values and no facts."""
         return self.bind(who, lambda *own: (function(*own), None), inputs, version).run()
 
-    def __reduce__(self) -> tuple[type[PlanCache], tuple[str | None]]:
+    def __reduce__(self) -> tuple[type[PlanCache], tuple[Any, ...]]:
         """A copy of a model must not run the original's plans."""
-        return PlanCache, (self.device,)
+        return PlanCache, (self.device, self._budgets)

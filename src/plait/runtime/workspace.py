@@ -15,6 +15,11 @@ class Workspace:
         self._keep_bytes = keep_bytes
         self._free: dict[object, AnyArray] = {}
 
+    def held_bytes(self, gpu: object) -> int:
+        """What it would free for a larger run."""
+        room = self._free.get(gpu)
+        return 0 if room is None else room.nbytes
+
     def run(
         self,
         who: str,

@@ -22,6 +22,7 @@ from plait.ops.checks import Blend
 from plait.optim import Optimizer
 from plait.optim.clipping import Clipping
 from plait.runtime import devices
+from plait.runtime.budget import Budget
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import PlanCache
 from plait.train.step.batch import batch_of
@@ -52,6 +53,9 @@ class Network:
     batches, so they owe nothing to their first values. By default `fit` does that for statistics
     that are still untouched, and `step` does not.
 
+    `memory`, such as "2GB", limits the workspace of a step. The step then computes some values
+    twice, to the same bits. By default the limit is what the device has free.
+
     `device` is by default that of the Builder that made the model, or else "cpu".
 
     After a call, `losses` has the value of each loss, `outputs` those of the latest `forward`, and
@@ -74,6 +78,7 @@ class Network:
         mesh: Mesh | None = None,
         sync_batch_norm: bool | None = None,
         warm_up_batch_norm: bool | None = None,
+        memory: int | str | None = None,
     ) -> None:
         if not isinstance(model, Module):
             raise InvalidArgument(f"Network: model is {type(model).__name__}; expected nn.Module")
@@ -89,7 +94,8 @@ class Network:
         state.loss_scale = LossScale() if mixed and mixed.dtype == FLOAT16 else None
         state.ranks = ranks_of(mesh, sync_batch_norm, state.parts())
         objective = Objective(state, mixed, debug, WarmUp(warm_up_batch_norm))
-        plans = PlanCache(gpu.name if gpu else "cpu")
+        budget = Budget(None if memory is None else options.byte_count("Network", "memory", memory))
+        plans = PlanCache(gpu.name if gpu else "cpu", {"step": budget})
         clipping = Clipping(clip_value, clip_norm)
         steps_per_update = options.integer("Network", "accumulate", accumulate)
         self.fused = FusedPlans(state, objective, plans, clipping, steps_per_update)
