@@ -33,6 +33,7 @@ measure: $(VENV)/bench.stamp bytecode
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.inference
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.cores
 	$(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.layers
 	$(BIN)/python -m benchmarks.photos

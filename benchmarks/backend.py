@@ -12,9 +12,9 @@ import os
 import statistics
 import tempfile
 
-from benchmarks.step import TORCH_MODES, race
 from benchmarks.zoo import TWENTY
 from plait.backends.cpu import settings
+from plait.bench.race import TORCH_MODES, race
 
 DOORS = "backend", "from_torch"
 
@@ -31,7 +31,8 @@ def main() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
         for name in arguments.models:
             modes, threads = [*DOORS, *arguments.modes], settings.current().threads
-            results = race(f"timm/{name}", modes, arguments.rounds, threads, cold=folder)
+            about = modes, arguments.rounds, threads
+            results = dict(race(f"timm/{name}", *about, program=PROGRAM, cold=folder))
             best = min(arguments.modes, key=lambda mode: results[mode].milliseconds)
             time_to_beat = results[best].milliseconds
             for door in DOORS:

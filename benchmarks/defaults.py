@@ -14,9 +14,10 @@ from types import SimpleNamespace
 import numpy as np
 
 import plait
-from benchmarks.timing import print_tables, timed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import print_tables
+from plait.bench.contestant import timed
 from plait import nn
+from plait.bench.workloads import WORKLOADS
 
 FULL = "/usr/share/datasets/fashion-mnist"
 T_SHIRT, SHIRT = 0, 6

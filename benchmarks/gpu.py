@@ -21,8 +21,8 @@ import torch
 import plait
 from benchmarks.gpu_contestant import channels_last, gpu, set_up_pytorch
 from benchmarks.timing import print_tables, race
-from benchmarks.workloads import SIX, WORKLOADS, Workload
 from plait import ops
+from plait.bench.workloads import SIX, WORKLOADS, Workload
 from plait.core.limits import own_processors
 from plait.graph import tree
 

@@ -14,9 +14,10 @@ from functools import partial
 
 import torch
 
-from benchmarks import torch_models
-from benchmarks.contestant import LEARNING_RATE, MOMENTUM, plait_network
-from benchmarks.workloads import Workload
+from plait.bench.contestant import plait_network
+from plait.bench.workloads import LEARNING_RATE, MOMENTUM
+from plait.bench.twins import networks as twins
+from plait.bench.workloads import Workload
 from plait.runtime import devices
 
 Step = Callable[[], object]
@@ -48,7 +49,7 @@ def plait_step(workload: Workload, dtype: str) -> Step:
 
 def pytorch_step(workload: Workload, dtype: str, compiled: bool = False) -> Step:
     place, (x, target), functional = gpu().place, batch_of(workload), torch.nn.functional
-    model = torch_models.create(workload.model).to(place, memory_format=torch.channels_last)
+    model = twins.create(workload.model).to(place, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=MOMENTUM, fused=True)
     criterion = functional.cross_entropy if workload.classes else functional.mse_loss
 

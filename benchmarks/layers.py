@@ -9,7 +9,8 @@ import torch
 
 import plait
 from benchmarks.operators import LAYOUTS, F, normal
-from benchmarks.timing import keep_freed_memory, print_tables, race
+from plait.bench.contestant import keep_freed_memory
+from benchmarks.timing import print_tables, race
 from plait import ops
 from plait.backends.cpu import settings
 

@@ -19,9 +19,10 @@ import psutil
 from playwright.sync_api import sync_playwright
 
 import plait
-from benchmarks.contestant import plait_network
-from benchmarks.timing import print_tables, timed
-from benchmarks.workloads import WORKLOADS
+from benchmarks.timing import print_tables
+from plait.bench.contestant import timed
+from plait.bench.contestant import plait_network
+from plait.bench.workloads import WORKLOADS
 
 SECONDS, STEPS = 60, 1_000_000
 NOTE_THE_FIRST_CURVES = """(function look() {

@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.timing import keep_freed_memory, print_tables, race
+from plait.bench.contestant import keep_freed_memory
+from benchmarks.timing import print_tables, race
 from plait import ops
 from plait.backends.cpu import settings
 

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 import plait
-from benchmarks.contestant import plait_step
 from benchmarks.defaults import FULL, command
 from benchmarks.timing import print_tables, race
-from benchmarks.workloads import WORKLOADS
 from plait.backends.cpu import settings
 from plait.backends.cpu.jit.host import host_machine, native_targets
+from plait.bench.contestant import plait_step
+from plait.bench.workloads import WORKLOADS
 
 
 def accuracies(data: object, folder: str, *options: object) -> None:

@@ -19,9 +19,10 @@ from pathlib import Path
 import numpy as np
 
 import plait
-from benchmarks.timing import keep_freed_memory, print_tables
-from benchmarks.workloads import WORKLOADS
+from plait.bench.contestant import keep_freed_memory
+from benchmarks.timing import print_tables
 from plait import dist, ops
+from plait.bench.workloads import WORKLOADS
 from plait.dist.group import gathered
 
 # Experts on each rank, and C, H and M.

@@ -1,12 +1,13 @@
 """How Plait's own step behaves: at its start, in memory, at a larger batch and on more threads.
 
-python -m benchmarks.scaling [start] [depth] [memory] [threads] [items]
+python -m benchmarks.scaling [start] [depth] [memory] [budget] [threads]
 """
 
 import dataclasses
 import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -18,11 +19,12 @@ import numpy as np
 import psutil
 
 import plait
-from benchmarks.contestant import plait_network
-from benchmarks.timing import print_tables, race, timed
-from benchmarks.workloads import SIX, WORKLOADS
+from benchmarks.timing import print_tables, race
+from plait.bench.contestant import timed
 from plait import nn, optim
 from plait.backends.cpu import peaks, settings
+from plait.bench.contestant import plait_network
+from plait.bench.workloads import SIX, WORKLOADS
 from plait.runtime.profile import profile
 
 
@@ -46,12 +48,15 @@ def measure(name: str, factor: int = 1, steps: int = 0, **environment: str) -> d
 
 
 def start() -> None:
-    """Seconds from the start of a process to the end of its first resnet18 step."""
-    with tempfile.TemporaryDirectory() as folder:
-        for state in "empty", "warm":
-            began = time.time()
-            ends = measure("resnet18", PLAIT_CACHE_DIR=folder)["ends"]
-            print(f"{state} cache: {ends - began:.1f} s")
+    """Seconds from the start of a process to the end of its first resnet18 step. The median of three."""
+    seconds = {"empty": [], "warm": []}
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            for taken in seconds.values():
+                began = time.time()
+                taken.append(measure("resnet18", PLAIT_CACHE_DIR=folder)["ends"] - began)
+    for state, taken in seconds.items():
+        print(f"{state} cache: {statistics.median(taken):.1f} s")
 
 
 def planning(layers: int) -> None:
@@ -112,19 +117,24 @@ def threads() -> None:
         print(f"| {name} | {step:.2f} | {peak:.2f} | {(step - 1) / (peak - 1):.0%} |", flush=True)
 
 
-def items() -> None:
-    """The work items of resnet18's kernels."""
-    batch = WORKLOADS["resnet18"].batch()
-    timings = profile(plait_network(WORKLOADS["resnet18"]).plan(*batch), batch, 3)
-    total = sum(t.seconds for t in timings)
-    print("| work items | kernels | share of the time |\n|---|---|---|")
-    for low, high in (1, 15), (16, 63), (64, 255), (256, 10**9):
-        some = [t.seconds for t in timings if low <= t.items <= high]
-        span = f"{low} to {high}" if high < 10**9 else f"{low} or more"
-        print(f"| {span} | {len(some)} | {sum(some) / total:.1%} |")
-    rounds = sum(t.seconds / t.items * -(-t.items // 64) for t in timings)
-    print(f"\nBy item counts alone, 64 threads would be {total / rounds:.0f} times as fast as one.")
+def budget() -> None:
+    """A step within a share of its usual workspace, and within the least that is accepted."""
+    print("| network | usual MB | time at 75% | time at 50% | least | time there |")
+    print("|---|---|---|---|---|---|")
+    for name in "resnet50", "mobilenet_v2", "vit_small":
+        workload, batch = WORKLOADS[name], WORKLOADS[name].batch()
+        usual = least = plait_network(workload).plan(*batch).workspace_bytes
+        try:
+            plait_network(workload, memory=1).plan(*batch)
+        except plait.DeviceError as refusal:
+            least = int(re.search(r"(\d+) bytes", str(refusal))[1])
+        sizes = usual, usual * 3 // 4, usual // 2, least
+        steps = (partial(plait_network(workload, memory=size).step, *batch) for size in sizes)
+        first, *others = race(dict(enumerate(steps)), rounds=9, repeats=1).values()
+        times = [f"{seconds / first:.2f}" for seconds in others]
+        cells = name, usual >> 20, *times[:2], f"{least / usual:.0%}", times[2]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":
-    print_tables([start, depth, memory, threads, items], __doc__)
+    print_tables([start, depth, memory, budget, threads], __doc__)

@@ -8,64 +8,15 @@ bfloat16, PyTorch runs under `torch.autocast`.
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
-import time
-from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from benchmarks.chart import chart
-from benchmarks.workloads import WORKLOADS
 from plait.backends.cpu import settings
+from plait.bench.race import TORCH_MODES, race
+from plait.bench.workloads import WORKLOADS
 
-TORCH_MODES = ("eager", "channels_last", "compile")
-
-
-class Result(NamedTuple):
-    milliseconds: float
-    peak_megabytes: float
-    first_seconds: float
-
-
-def race(
-    name: str,
-    modes: list[str],
-    rounds: int,
-    threads: int,
-    cold: str | None = None,
-    precision: str = "float32",
-) -> dict[str, Result]:
-    """With a `cold` folder, each contestant gets an empty cache of kernels in it."""
-    environment = os.environ | {"PLAIT_THREADS": str(threads), "OMP_NUM_THREADS": str(threads)}
-    with ExitStack() as stack:
-        processes, firsts = {}, {}
-        for mode in modes:
-            environment |= {"PLAIT_CACHE_DIR": f"{cold}/{name}/{mode}"} if cold else {}
-            command = [sys.executable, "-m", "benchmarks.contestant", name, mode, precision]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            process = subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes)
-            processes[mode] = stack.enter_context(process)
-            if not (line := process.stdout.readline()):
-                sys.exit(f"{name} failed to start in mode {mode}")
-            firsts[mode] = json.loads(line)
-        turns = {mode: [] for mode in modes}
-        for _ in range(rounds):
-            for mode, process in processes.items():
-                time.sleep(0.3)  # The last contestant's threads stop spinning.
-                process.stdin.write("go\n")
-                turns[mode].append(json.loads(process.stdout.readline()))
-    return {
-        mode: Result(
-            1e3 * statistics.median(s for turn in taken for s in turn["seconds"]),
-            taken[-1]["peak_bytes"] / 2**20,
-            firsts[mode],
-        )
-        for mode, taken in turns.items()
-    }
+PROGRAM = "-m", "benchmarks.contestant"
 
 
 def main() -> None:
@@ -84,13 +35,8 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     ratios = {}
     for name in arguments.networks or WORKLOADS:
-        results = race(
-            name,
-            ["plait", *arguments.modes],
-            arguments.rounds,
-            now.threads,
-            precision=arguments.precision,
-        )
+        modes, precision = ["plait", *arguments.modes], arguments.precision
+        results = dict(race(name, modes, arguments.rounds, now.threads, precision, program=PROGRAM))
         ours = results.pop("plait")
         best = min(results, key=lambda mode: results[mode].milliseconds)
         time_to_beat = results[best].milliseconds

@@ -1,24 +1,11 @@
 """Timing calls against each other inside one process."""
 
-import ctypes
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing large blocks back, so that a peer pays for no page faults."""
-    m_trim_threshold, m_mmap_max = -1, -4
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(m_mmap_max, 0)
-        mallopt(m_trim_threshold, 2**31 - 1)
-
-
-def timed(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+from plait.bench.contestant import timed
 
 
 def race(

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import plait
-from benchmarks import torch_models
 from plait import nn, optim
+from plait.bench.twins import networks
 from plait.models.registry import fitting_size
 from plait.nn.parts import walk
 from tests.support import WINOGRAD_TOLERANCE, configured, full, normal
@@ -37,7 +37,7 @@ def twins(name, size=None):
     """PyTorch's model in float64 and ours in float32, with the same random state."""
     torch.manual_seed(0)
     options = {"size": size} if name == "vit_small" else {}
-    theirs, ours = torch_models.create(name, **options), plait.models.create(name, **options)
+    theirs, ours = networks.create(name, **options), plait.models.create(name, **options)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     randomize(theirs)
     ours.load_state_dict(theirs.state_dict())
@@ -188,7 +188,7 @@ def test_timm_has_the_same_state_and_outputs(name, timms):
     import timm  # It takes seconds, which the quick suite need not spend.
 
     torch.manual_seed(0)
-    theirs, twin = timm.create_model(timms).eval(), torch_models.create(name).eval()
+    theirs, twin = timm.create_model(timms).eval(), networks.create(name).eval()
     ours, x = plait.models.create(name), normal(0, (1, 3, 224, 224))
     randomize(theirs)
     state = theirs.state_dict()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import plait
-from benchmarks.workloads import WORKLOADS
 from plait import ops
+from plait.bench.workloads import WORKLOADS
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.nn.passes import passing

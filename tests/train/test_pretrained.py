@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import plait
-from benchmarks import torch_models
+from plait.bench.twins import networks as twins
 from plait.models.registry import ends_of
 from tests.support import normal
 
@@ -18,7 +18,7 @@ HUB_ID = "timm/resnet18.a1_in1k"
 
 
 def test_timms_resnet18_gives_pytorchs_logits_and_its_own_preprocessing():
-    found, theirs = plait.load_pretrained(HUB_ID), torch_models.create("resnet18").eval()
+    found, theirs = plait.load_pretrained(HUB_ID), twins.create("resnet18").eval()
     theirs.load_state_dict(
         safetensors.torch.load_file(hf_hub_download(HUB_ID, "model.safetensors"))
     )
@@ -61,7 +61,7 @@ def in_timms_naming(name):
     ],
 )
 def test_a_file_tells_its_network_and_only_the_head_is_replaced(name, rename, tmp_path):
-    state = {key: x.numpy() for key, x in torch_models.create(name).state_dict().items()}
+    state = {key: x.numpy() for key, x in twins.create(name).state_dict().items()}
     safetensors.numpy.save_file({rename(key): x for key, x in state.items()}, tmp_path / "w")
     found = plait.load_pretrained(tmp_path / "w")
     assert (found.name, found.preprocessing.crop) == (name, 0.875)

@@ -6,8 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import plait
-from benchmarks import torch_models
 from plait import nn, ops, optim
+from plait.bench.twins import networks as twins
 from tests.support import normal
 
 X, LABELS = normal(0, (6, 2, 5)), np.arange(6) % 3
@@ -42,7 +42,7 @@ def test_the_summary_lists_layers_and_sizes_the_plans():
 def test_flops_agree_with_pytorchs_counter():
     x = normal(0, (2, 3, 17, 17))
     with FlopCounterMode(display=False) as counter:
-        torch_models.create("autoencoder")(torch.tensor(x))
+        twins.create("autoencoder")(torch.tensor(x))
     summary = plait.Network(plait.models.create("autoencoder")).summary(x)
     assert (
         sum(layer.flops for layer in summary.layers) == counter.get_total_flops() == summary.flops

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from plait.cli.bench import bench
 from plait.cli.data import data
 from plait.cli.demo import demo
 from plait.cli.devices import devices
@@ -27,7 +28,7 @@ from plait.dist.engine import end_the_job
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     *(demo, data, train, monitor, report, evaluate, predict, export),
-    *(summary, size, profile, devices),
+    *(summary, size, profile, bench, devices),
 ):
     app.command(cls=Command)(command)
 

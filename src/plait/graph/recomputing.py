@@ -53,7 +53,9 @@ def _stores(tasks: Iterable[FusedTask]) -> list[Storage]:
 
 
 def _moving(places: Mapping[Storage, Storage]) -> Callable[[Tensor], Tensor]:
-    return lambda t: replace(t, storage=places[t.storage]) if t.storage in places else t
+    return lambda t: (
+        replace(t, storage=places[t.storage]) if t.storage and t.storage in places else t
+    )
 
 
 def _work(task: FusedTask) -> float:

@@ -42,11 +42,15 @@ class Device:
     instructions: dict[str, str] = field(default_factory=dict, hash=False)
 
 
-def devices() -> list[Device]:
-    """The devices of this machine, as Plait would use them. The first is the CPU."""
+def cpu() -> Device:
     now, memory = settings.current(), psutil.virtual_memory().total
     about = _processor_name(), now.machine.target.name, now.threads, memory, available_memory()
-    found = [Device("cpu", *about, instructions=instructions_of(now.machine))]
+    return Device("cpu", *about, instructions=instructions_of(now.machine))
+
+
+def devices() -> list[Device]:
+    """The devices of this machine, as Plait would use them. The first is the CPU."""
+    found = [cpu()]
     for number in range(count := discovery.count()):
         try:
             found.append(_described(discovery.gpu(number), count))

@@ -1,4 +1,5 @@
 import re
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +9,13 @@ import plait
 from plait import ops, optim
 from plait.backends.cpu import settings
 from plait.backends.cpu.jit import compiler
-from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
+from plait.backends.cpu.jit.cache import DiskCache
 from plait.backends.cpu.jit.scheduler import Leader, Worker
 from plait.backends.cpu.jit.targets import CPUS, TARGETS, Machine
+from plait.backends.cpu.kernels.by_points import PointKernel
 from plait.backends.cpu.kernels.product import ProductKernel
-from plait.core import sources
+from plait.backends.cpu.kernels.remembering import remembered
+from plait.core import progress, sources
 from plait.core.dtypes import FLOAT32
 from tests.support import FAMILIES, configured, normal, python
 
@@ -57,15 +60,15 @@ def test_an_unwritable_cache_only_costs_time(tmp_path):
 
 def test_an_entry_under_another_key_is_not_trusted(tmp_path):
     cache = DiskCache(tmp_path)
-    cache.write("a", ObjectCode(b"code", 64))
-    assert cache.read("a") == (b"code", 64)
+    cache.write("a", b"code")
+    assert cache.read("a") == b"code"
     (tmp_path / "a.kernel").rename(tmp_path / "b.kernel")
     assert cache.read("b") is None
 
 
 def test_the_disk_cache_is_bounded(tmp_path):
     for n in range(30):
-        DiskCache(tmp_path, capacity=10_000).write(str(n), ObjectCode(bytes(1000), 0))
+        DiskCache(tmp_path, capacity=10_000).write(str(n), bytes(1000))
     assert 5000 < sum(entry.stat().st_size for entry in tmp_path.iterdir()) <= 10_000
 
 
@@ -94,6 +97,30 @@ def test_a_kernel_of_other_source_is_not_loaded(tmp_path, monkeypatch):
         monkeypatch.setattr(sources, "digest", lambda digest=digest: digest)
         compiler.load(kernel, settings.current().machine, DiskCache(tmp_path))
         assert len(list(tmp_path.iterdir())) == entries
+
+
+def test_a_search_is_remembered_on_disk_for_the_same_source(tmp_path, monkeypatch):
+    asked = []
+
+    def search(n):
+        asked.append(n)
+        return [n, None]
+
+    with configured(cache=DiskCache(tmp_path)):
+        for digest, n in ("old", 1), ("old", 1), ("old", 2), ("new", 1):
+            monkeypatch.setattr(sources, "digest", lambda digest=digest: digest)
+            assert remembered(search)(n) == [n, None]
+    assert asked == [1, 2, 1]
+
+
+@pytest.mark.parametrize(("is_terminal", "quiet"), [(True, 0), (True, 1000), (False, 0)])
+def test_a_long_compilation_shows_on_a_terminal(tmp_path, monkeypatch, capsys, is_terminal, quiet):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    compiler._loaded.clear()
+    compiler.load_all([Nothing(), Nothing()], settings.current().machine, DiskCache(tmp_path), 1)
+    lines = "\rcompiling kernels: 1 of 2\x1b[K\rcompiling kernels: 2 of 2\x1b[K\r\x1b[K"
+    assert capsys.readouterr().err == (lines if is_terminal and not quiet else "")
 
 
 def test_code_that_calls_a_library_is_refused():
@@ -139,14 +166,14 @@ def test_a_step_compiles_for_each_instruction_set_and_its_core_spills_nothing(na
     }
     found = 0
     for kernel in {step.call.kernel for step in steps}:
-        if isinstance(kernel, ProductKernel):
+        if isinstance(kernel, ProductKernel | PointKernel):
             loops = multiplying_loops(compiler.assembly(kernel, machine), multiply[name])
             found += len(loops)
             assert [loop for loop in loops if re.search(SPILL, loop)] == []
         else:
-            assert compiler._compile(kernel, machine).image
+            assert compiler._compile(kernel, machine)
     assert found >= 8
-    assert all(compiler._compile(kernel, machine).image for kernel in (Leader(), Worker()))
+    assert all(compiler._compile(kernel, machine) for kernel in (Leader(), Worker()))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks import gpu, gpu_tiles
-from benchmarks.workloads import Workload
+from plait.bench.workloads import Workload
 from tests import gpu_check
 
 

@@ -9,9 +9,9 @@ import pytest
 import triton
 
 import plait
-from benchmarks.contestant import plait_network
-from benchmarks.workloads import SIX, WORKLOADS
 from plait import ops
+from plait.bench.contestant import plait_network
+from plait.bench.workloads import SIX, WORKLOADS
 from tests.backends.gpu.chips import CHIPS, compiled, in_a_new_process, pretend
 from tests.support import with_gradients
 

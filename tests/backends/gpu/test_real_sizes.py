@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import plait
-from benchmarks import torch_models
-from benchmarks.contestant import LEARNING_RATE, plait_network
-from benchmarks.workloads import WORKLOADS
 from plait import ops
 from plait.backends.steps import timing
+from plait.bench.contestant import plait_network
+from plait.bench.workloads import LEARNING_RATE
+from plait.bench.twins import networks as twins
+from plait.bench.workloads import WORKLOADS
 from tests.cli.support import accuracy, command
 from tests.support import with_gradients
 
@@ -71,7 +72,7 @@ def exact_and_rough_gradients(model, x, labels):
 def test_a_bfloat16_step_is_as_close_to_float64_as_pytorchs_and_repeats_its_bits(name, images):
     workload = WORKLOADS[name]._replace(shape=(images, *WORKLOADS[name].shape[1:]))
     torch.manual_seed(0)
-    model, batch, ends = torch_models.create(name), workload.batch(), []
+    model, batch, ends = twins.create(name), workload.batch(), []
     start = {key: value.numpy() for key, value in model.state_dict().items()}
     for watch in nullcontext, timing:
         net = plait_network(workload, precision="bfloat16", device="cuda")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from plait.backends.cpu.jit.targets import Machine, Target
 from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
+from plait.backends.cpu.overlap import Place, Touched, leads
 from plait.backends.cpu.self_check import check_once
 from plait.backends.cpu.settings import Settings
 from plait.backends.steps import ProgramStep, is_timing, run_timed
@@ -57,7 +59,9 @@ class Program:
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
         self.settings = settings
         self.fixed_steps, self.steps = _steps(schedule, settings.machine.target)
-        self._fixed_slot = schedule.tensors
+        self._fixed_slot, self._may_replace = schedule.tensors, defaultdict[int, list[int]](list)
+        for result, source in schedule.in_place:
+            self._may_replace[schedule.tensors - len(schedule.outputs) + result].append(source)
         kept = [storage for step in self.fixed_steps for storage in step.storages()]
         self._fixed_offsets, self.fixed_bytes = place([kept])
         self._offsets, self.arena_bytes = place(
@@ -85,8 +89,12 @@ class Program:
         parts, openmp = list[Part](), self.settings.openmp
         for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
             if is_native:
+                own = list(run)
                 segment = Segment(
-                    [self._native[id(step)] for step in run],
+                    [
+                        self._native[id(step)]._replace(lead=lead)
+                        for step, lead in zip(own, self.leads(own), strict=True)
+                    ],
                     self.settings.cache,
                     threads=self.threads,
                     flush_denormals=self._flush_denormals,
@@ -97,6 +105,20 @@ class Program:
             else:
                 parts += [HostNode(step.task, self._locate) for step in run]
         return parts
+
+    def leads(self, steps: Sequence[ProgramStep[Call]]) -> list[int]:
+        """How many of the calls before each one need not be finished when it starts."""
+        if self.threads == 1 or len(steps) == 1:
+            return [0] * len(steps)
+        return leads([Touched.by(step, self._places) for step in steps])
+
+    def _places(self, storage: Storage) -> list[Place]:
+        block, start = self._locate(storage, 0)
+        if storage.slot is None:
+            return [(block, start, start + storage.nbytes)]
+        # A result may be the very array of an input.
+        slots = storage.slot, *self._may_replace.get(storage.slot, ())
+        return [(RunWords.TENSORS + slot, 0, 1) for slot in slots]
 
     def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
         """Runs on memory that matches the schedule. `refresh` first runs the fixed steps."""

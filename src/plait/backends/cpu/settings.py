@@ -16,7 +16,7 @@ from plait.backends.cpu.jit.targets import TARGETS, Machine
 from plait.core import options
 from plait.core.limits import own_processors
 
-_MAX_THREADS = 1024
+MAX_THREADS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Settings:
             options.choice("the environment", "PLAIT_TARGET", target, TARGETS)
         text = os.environ.get("PLAIT_THREADS", "").strip()
         count = int(text) if text.isdecimal() else text or own_processors()
-        threads = options.integer("the environment", "PLAIT_THREADS", count, 1, _MAX_THREADS)
+        threads = options.integer("the environment", "PLAIT_THREADS", count, 1, MAX_THREADS)
         folder = os.environ.get("PLAIT_CACHE_DIR") or platformdirs.user_cache_dir("plait")
         cache = DiskCache(Path(folder).expanduser().absolute())
         return Settings(host_machine(target), threads, cache)

@@ -1,5 +1,6 @@
 """What a run shows in the terminal: a live bar, and one line for each epoch."""
 
+from plait.core import progress
 from plait.core.notices import printable
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.step.fused import StepResult
@@ -31,8 +32,12 @@ class Display(Observer):
         if done := run.position.epoch * size + run.position.samples:
             self.line(f"resuming after {run.where()}")
         total = run.options.epochs * size
-        self._task = self._bar.add_task("compiling", total=total, completed=done, figures="")
+        self._task = self._bar.add_task("starting", total=total, completed=done, figures="")
         self._bar.start()
+        progress.viewers.append(self._show)
+
+    def _show(self, text: str) -> None:
+        self._bar.update(self._task, figures=text)
 
     def after_step(self, run: Run, result: StepResult) -> None:
         at = run.position
@@ -47,6 +52,8 @@ class Display(Observer):
         self.line(f"epoch {epoch.epoch}/{run.options.epochs}  {epoch}")
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
+        if self._show in progress.viewers:
+            progress.viewers.remove(self._show)
         self._bar.stop()
 
     def line(self, text: str) -> None:

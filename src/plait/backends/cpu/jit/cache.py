@@ -1,14 +1,13 @@
-"""Object code on disk.
+"""Object code, and other results that take long to make, on disk.
 
-An entry is the SHA-256 of its key and payload, then the payload: the scratch size as 8 bytes,
-and the object file. No fault of the cache is an error; it only costs a compilation.
+An entry is the SHA-256 of its key and payload, then the payload. No fault of the cache is an error;
+it only costs time.
 """
 
 import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from plait.core.errors import DataError
 from plait.core.files import read_bytes, write_atomically
@@ -18,20 +17,15 @@ _SUFFIX = ".kernel"
 _WRITES_PER_TRIM = 256
 
 
-class ObjectCode(NamedTuple):
-    image: bytes
-    scratch_bytes: int
-
-
 class DiskCache:
-    """Keeps about `capacity` bytes of the kernels used last."""
+    """Keeps about `capacity` bytes of the entries used last."""
 
     def __init__(self, folder: Path, capacity: int = 256 << 20) -> None:
         self.folder = folder
         self._capacity = capacity
         self._writes = 0
 
-    def read(self, key: str) -> ObjectCode | None:
+    def read(self, key: str) -> bytes | None:
         path = self.folder / (key + _SUFFIX)
         try:
             entry = read_bytes(path)
@@ -42,10 +36,9 @@ class DiskCache:
             return None
         with suppress(OSError):
             os.utime(path)
-        return ObjectCode(payload[8:], int.from_bytes(payload[:8], "little"))
+        return payload
 
-    def write(self, key: str, code: ObjectCode) -> None:
-        payload = code.scratch_bytes.to_bytes(8, "little") + code.image
+    def write(self, key: str, payload: bytes) -> None:
         with suppress(OSError):
             # Whoever can write here can run code in this process.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -17,12 +17,13 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from plait.backends.cpu.jit.builder import ENTRY_POINT, Builder, Kernel
-from plait.backends.cpu.jit.cache import DiskCache, ObjectCode
+from plait.backends.cpu.jit.cache import DiskCache
 from plait.backends.cpu.jit.targets import Machine
 from plait.core import sources
 from plait.core.errors import Unsupported
 from plait.core.jobs import share
 from plait.core.lru import Lru
+from plait.core.progress import counting
 
 _LLVM = llvmlite.__version__, llvm.llvm_version_info
 _ELF_SYMTAB = 2
@@ -44,13 +45,14 @@ os.register_at_fork(
 class Native:
     """Loaded code. It stays mapped for as long as this object lives."""
 
-    def __init__(self, code: ObjectCode) -> None:
+    def __init__(self, code: bytes) -> None:
+        """`code` is the size of its scratch memory in 8 bytes, and then an object file."""
         serial = next(_serial)
         linker = _linker(serial // _LIBRARIES_PER_LINKER)
-        builder = llvm.JITLibraryBuilder().add_object_img(code.image).export_symbol(ENTRY_POINT)
+        builder = llvm.JITLibraryBuilder().add_object_img(code[8:]).export_symbol(ENTRY_POINT)
         library = builder.link(linker, f"kernel{serial}")
         self.address: int = library[ENTRY_POINT]
-        self.scratch_bytes = code.scratch_bytes
+        self.scratch_bytes = int.from_bytes(code[:8], "little")
         # The finaliser holds the linker too, which must outlive its libraries.
         weakref.finalize(self, lambda _: library.close(), linker).atexit = False
 
@@ -74,15 +76,17 @@ def load_all(
         def make(key: str) -> None:
             codes[key] = _compile(by_key[key], machine)
             cache.write(key, codes[key])
+            advance()
 
         if missing := [key for key in wanted if key not in codes]:
             _initialize()
-            share(make, missing, min(threads, _MOST_THREADS))
+            with counting("compiling kernels", len(missing)) as advance:
+                share(make, missing, min(threads, _MOST_THREADS))
         natives |= {key: _loaded.put(key, Native(codes[key])) for key in wanted}
     return [natives[key] for key in keys]
 
 
-def _compile(kernel: Kernel, machine: Machine) -> ObjectCode:
+def _compile(kernel: Kernel, machine: Machine) -> bytes:
     builder = Builder(machine)
     kernel.emit(builder)
     image = _translate(builder, is_object=True)
@@ -92,7 +96,7 @@ def _compile(kernel: Kernel, machine: Machine) -> ObjectCode:
             f"cpu: on {machine.cpu}, {type(kernel).__name__} would call {', '.join(missing)}; "
             "kernels must be self-contained"
         )
-    return ObjectCode(image, builder.scratch_bytes)
+    return builder.scratch_bytes.to_bytes(8, "little") + image
 
 
 def _undefined_symbols(image: bytes) -> list[str]:

@@ -6,6 +6,7 @@ or four *terms* of a sum. The lane multiplies them pair by pair, and adds the pr
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from plait.backends.cpu.jit.conversions import convert
@@ -27,19 +28,19 @@ class Multiplier:
     is_tiled: bool = False  # Whether it multiplies whole matrices, in registers of their own.
     has_run: bool = True  # Whether it has been tested on a processor that has it.
 
-    @property
+    @functools.cached_property
     def types(self) -> tuple[DType, DType]:
         return as_dtype(self.left, self.name), as_dtype(self.right, self.name)
 
-    @property
+    @functools.cached_property
     def terms(self) -> int:
         return max(4 // self.types[0].itemsize, 1)
 
-    @property
+    @functools.cached_property
     def word(self) -> DType:
         return self.types[0] if self.terms == 1 else INT32
 
-    @property
+    @functools.cached_property
     def total(self) -> DType:
         return INT32 if "int" in self.left else widened(self.types[0])
 

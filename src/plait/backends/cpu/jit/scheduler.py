@@ -2,8 +2,10 @@
 
 A call's work items are cut into one stretch for each thread. A thread so keeps to the same samples
 from call to call, and finds them in its own caches. When its stretch is used up, it claims from the
-others'. A call opens once all items before it are done, whoever did them, so a thread that is
-asleep or descheduled holds nobody up.
+others'. A call opens once the calls that it waits for are done, whoever did them, so a thread that
+is asleep or descheduled holds nobody up.
+
+Up to `WINDOW` calls are open at once. Calls that far apart share their counters, which only grow.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +20,7 @@ from plait.backends.symbols import maximum, minimum
 from plait.core.dtypes import INT32, INT64
 
 MAX_ARGUMENTS = 4096
-WORDS_PER_LINE = 8
+WORDS_PER_LINE = WINDOW = 8
 
 
 class RunWords(IntEnum):
@@ -34,17 +36,18 @@ class RunWords(IntEnum):
 class CallWords(IntEnum):
     """The words that describe a list of calls.
 
-    Each call is its function, its number of items, whether they are taken backwards, its number of
-    arguments, and for each of those a position in the frame and an amount to add to the word there.
+    For each call there is first its *goal*: its items, and those of all earlier calls that share
+    its counters. Then each call is its function, its number of items, whether they are taken
+    backwards, how many calls from the first on it waits for, its number of arguments, and for each
+    of those a position in the frame and an amount to add to the word there.
     """
 
     COUNT = 0
-    ITEMS = 1
-    THREADS = 2
-    FLUSH_DENORMALS = 3
-    SCRATCH_OFFSET = 4
-    SCRATCH_STRIDE = 5
-    CALLS = 6
+    THREADS = 1
+    FLUSH_DENORMALS = 2
+    SCRATCH_OFFSET = 3
+    SCRATCH_STRIDE = 4
+    GOALS = 5
 
 
 class Shared(IntEnum):
@@ -60,11 +63,11 @@ class Shared(IntEnum):
     THREAD_NUMBER = 7  # The address of OpenMP's function that gives it.
     EPOCH = 8  # Odd while a run is open.
     INSIDE = 16  # Workers that may be reading the frame.
-    DONE = 24
-    SLEEPERS = 32
-    MUTEX = 40
-    CONDITION = 56
-    SIZE = 72
+    SLEEPERS = 24
+    MUTEX = 32
+    CONDITION = 48
+    DONE = 64  # The finished items, on a line for each call of the window.
+    SIZE = DONE + WINDOW * WORDS_PER_LINE
 
 
 @dataclass(frozen=True)
@@ -80,14 +83,15 @@ class Leader:
                     call.run(n, 0, call.items)
         with k.when(frame[RunWords.TEAM].ne(0)):
             team = _TeamState(k, k.at(frame[RunWords.TEAM], INT64))
-            with k.loop(table[CallWords.THREADS]) as n:
-                team.counter(n)[0] = 0
-            team.words[Shared.DONE] = 0
+            with k.loop(WINDOW) as number:
+                team.done(number)[0] = 0
+                with k.loop(table[CallWords.THREADS]) as thread:
+                    team.counter(thread, number)[0] = 0
             team.words[Shared.FRAME] = frame.address
             team.add(Shared.EPOCH, 1)
             team.wake()
             team.work(frame, 0)
-            team.wait(lambda: team.read(Shared.DONE) >= table[CallWords.ITEMS])
+            team.wait_for_calls(table, 0, table[CallWords.COUNT])
             team.add(Shared.EPOCH, 1)
             team.wait(lambda: team.read(Shared.INSIDE).eq(0))
 
@@ -130,7 +134,9 @@ class Guest:
 
 @dataclass(frozen=True)
 class _OpenCall:
+    number: Index
     items: Val
+    waits_for: Val
     run: Callable[[Index, Index, Index], object]  # Takes a number in a stretch, and its two ends.
 
 
@@ -140,20 +146,21 @@ def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_OpenCall]:
     table = k.at(frame[RunWords.TABLE], INT64)
     own = table[CallWords.SCRATCH_OFFSET] + table[CallWords.SCRATCH_STRIDE] * thread
     scratch = k.at(frame[RunWords.WORKSPACE] + own)
-    arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(int(CallWords.CALLS))
-    with k.loop(table[CallWords.COUNT]):
-        record = table + position.value
-        function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[3]
+    arguments, position = k.stack(MAX_ARGUMENTS, INT64), k.variable(0)
+    records = table + (table[CallWords.COUNT] + int(CallWords.GOALS))
+    with k.loop(table[CallWords.COUNT]) as number:
+        record = records + position.value
+        function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[4]
         with k.loop(count) as n:
-            arguments[n] = frame[record[4 + 2 * n]] + record[5 + 2 * n]
-        position.value += 4 + 2 * count
+            arguments[n] = frame[record[5 + 2 * n]] + record[6 + 2 * n]
+        position.value += 5 + 2 * count
 
         def run(n: Index, start: Index, stop: Index) -> None:
             numbers = n, minimum(n + 1, stop - start - 1)
             item, following = (backwards.where(k.index(stop - 1 - m), start + m) for m in numbers)
             k.call(function, "void", arguments, item, scratch, following)
 
-        yield _OpenCall(items, run)
+        yield _OpenCall(number, items, record[3], run)
 
 
 @contextmanager
@@ -185,28 +192,40 @@ class _TeamState:
     def add(self, word: Shared, amount: Index) -> Val:
         return (self.words + word).atomic_add(amount)
 
-    def counter(self, thread: Index) -> Ptr:
-        """The items claimed from the thread's stretch, plus all items of the calls before it."""
-        return self.k.at(self.words[Shared.COUNTERS], INT64) + thread * WORDS_PER_LINE
+    def counter(self, thread: Index, call: Index) -> Ptr:
+        """The items claimed from the thread's stretch, plus the goal of the last call to use it."""
+        counters = self.k.at(self.words[Shared.COUNTERS], INT64)
+        return counters + (thread * WORDS_PER_LINE + call % WINDOW)
+
+    def done(self, call: Index) -> Ptr:
+        return self.words + (call % WINDOW * WORDS_PER_LINE + int(Shared.DONE))
+
+    def wait_for_calls(self, table: Ptr, first: Index, stop: Index) -> None:
+        """A call that is done stands for the earlier ones that share its counters."""
+        first = maximum(stop - WINDOW, first)
+        with self.k.loop(stop - first) as n:
+            done, goal = self.done(first + n), (table + CallWords.GOALS)[first + n]
+            self.wait(lambda: done.atomic_load() >= goal)
 
     def work(self, frame: Ptr, thread: Index) -> None:
-        k, before = self.k, self.k.variable(0)
+        k, known = self.k, self.k.variable(0)
         table = k.at(frame[RunWords.TABLE], INT64)
         with _float_mode(k, table), _calls(k, frame, thread) as call:
-            base, mine = before.value, k.variable(0)
-            before.value += call.items
-            stretches = k.index(minimum(table[CallWords.THREADS], call.items))
+            done, goal = self.done(call.number), (table + CallWords.GOALS)[call.number]
+            stretches, mine = k.index(minimum(table[CallWords.THREADS], call.items)), k.variable(0)
             # A thread without a stretch stays out. Thread 0, the caller, is there for every call.
             with k.when(stretches > thread):
-                self.wait(lambda: self.read(Shared.DONE) >= base)
+                self.wait_for_calls(table, known.value, call.waits_for)
+                known.value = maximum(known.value, call.waits_for)
                 with k.loop(stretches) as n:
                     owner = (thread + n) % stretches
                     start, stop = (call.items * end // stretches for end in (owner, owner + 1))
-                    with self._claims(self.counter(owner), base, stop - start) as claimed:
+                    counter = self.counter(owner, call.number)
+                    with self._claims(counter, goal - call.items, stop - start) as claimed:
                         call.run(claimed, start, stop)
                         mine.value += 1
             with k.when(mine.value > 0):
-                with k.when((self.add(Shared.DONE, mine.value) + mine.value).eq(before.value)):
+                with k.when((done.atomic_add(mine.value) + mine.value).eq(goal)):
                     self.wake()
 
     @contextmanager

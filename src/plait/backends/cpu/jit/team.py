@@ -14,6 +14,7 @@ from plait.backends.cpu.jit.cache import DiskCache
 from plait.backends.cpu.jit.host import host_machine
 from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
+    WINDOW,
     WORDS_PER_LINE,
     CallWords,
     Guest,
@@ -39,6 +40,7 @@ class NativeCall(NamedTuple):
     items: int
     backwards: bool
     arguments: Sequence[tuple[int, int]]  # A position in the frame, and an amount to add.
+    lead: int = 0  # How many calls before it may be unfinished when it starts. Less than `WINDOW`.
 
 
 def scratch_stride(calls: Iterable[NativeCall]) -> int:
@@ -66,17 +68,18 @@ class Segment:
         self._leader = compiler.load(Leader(), host_machine(), cache)
         self._openmp = openmp and (*openmp, compiler.load(Guest(), host_machine(), cache))
         self._enter = _Function(self._leader.address)
-        words = [0] * CallWords.CALLS
+        words = [0] * CallWords.GOALS
         words[CallWords.COUNT] = len(calls)
-        words[CallWords.ITEMS] = sum(call.items for call in calls)
         words[CallWords.THREADS] = self._threads
         words[CallWords.FLUSH_DENORMALS] = flush_denormals
         words[CallWords.SCRATCH_OFFSET] = scratch_offset
         words[CallWords.SCRATCH_STRIDE] = scratch_stride(calls)
-        for code, items, backwards, arguments in calls:
+        for n, call in enumerate(calls):
+            words.append(call.items + (words[-WINDOW] if n >= WINDOW else 0))
+        for n, (code, items, backwards, arguments, lead) in enumerate(calls):
             if len(arguments) > MAX_ARGUMENTS:
                 raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")
-            words += [code.address, items, backwards, len(arguments)]
+            words += [code.address, items, backwards, n - lead, len(arguments)]
             words += [word for argument in arguments for word in argument]
         self._table = np.array(words, np.int64)
         self._address = address(self._table)
@@ -145,7 +148,7 @@ class _Team:
     def reset(self, threads: int, openmp: ctypes.CDLL) -> int:
         """Like `prepare`, for a run on OpenMP's threads."""
         self._make_room(threads)
-        self._counters[:] = self._words[Shared.DONE] = 0
+        self._counters[:] = self._words[Shared.DONE :] = 0
         function = ctypes.cast(openmp.omp_get_thread_num, ctypes.c_void_p)
         self._words[Shared.THREAD_NUMBER] = function.value
         return self._address

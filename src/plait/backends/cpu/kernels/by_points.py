@@ -20,7 +20,7 @@ from plait.backends.symbols import unflatten
 
 @dataclass(frozen=True)
 class PointKernel:
-    """An item makes one point of one block of C. The arguments are the staged A, B and C."""
+    """An item makes one point of one block of C. The arguments are the staged B, A and C."""
 
     scheme: Scheme
 
@@ -32,7 +32,7 @@ class PointKernel:
             batch, point, row, column = unflatten(item, [n.batch, scheme.points, n.rows, n.columns])
             dtype = scheme.result_type if role == "c" else scheme.dtype
             block = scheme.offset(role, At(batch, row, step, column))
-            return k.pointer("abc".index(role), dtype) + (block + point * sizes[role])
+            return k.pointer("bac".index(role), dtype) + (block + point * sizes[role])
 
         batch, _, row, column = unflatten(k.item, [n.batch, scheme.points, n.rows, n.columns])
         with k.loop(n.sums) as step:

@@ -32,7 +32,7 @@ def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
     """The cheapest choice, the first among equals. A lower bound rules some schemes out early."""
     best: tuple[float, int, Choice] | None = None
     priced = [(scheme.cycles(), n, scheme) for n, scheme in enumerate(schemes)]
-    bounded = sorted((c.multiply + c.a + c.drain, n, scheme, c) for c, n, scheme in priced)
+    bounded = sorted((sum(c) - c.b * b_is_fixed, n, scheme, c) for c, n, scheme in priced)
     for least, n, scheme, cost in bounded:
         if best and least > best[0]:
             break

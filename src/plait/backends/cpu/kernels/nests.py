@@ -11,6 +11,7 @@ from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.choices import Choice, cheapest
 from plait.backends.cpu.kernels.direct import Nest, direct_schemes
 from plait.backends.cpu.kernels.product import product_calls
+from plait.backends.cpu.kernels.remembering import remembered
 from plait.backends.cpu.kernels.stream import zero_calls
 from plait.backends.output import Outlet
 from plait.core.dtypes import BYTES, INT32, DType, widened
@@ -81,6 +82,6 @@ def direct_candidate(product: Product, a_order: Order, target: Target) -> Candid
     return Candidate(choice, a, b, output)
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def _best_direct(nest: Nest, target: Target, dtype: DType, b_is_fixed: bool) -> Choice:
     return cheapest(direct_schemes(nest, target, dtype), b_is_fixed)

@@ -171,7 +171,9 @@ def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> l
         calls.append(replace(call, made=staged))
         return arguments.add(staged)
 
-    operands = operand("a", a, choice.share_a, n.rows), operand("b", b, choice.share_b, n.columns)
+    # B comes first, since a filter need not wait for the layer before.
+    second = operand("b", b, choice.share_b, n.columns)
+    operands = operand("a", a, choice.share_a, n.rows), second
     blocks, made, after = n.batch * n.rows * n.columns, output, []
     kernel: Kernel
     if choice.by_points:

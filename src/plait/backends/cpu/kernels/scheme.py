@@ -6,6 +6,7 @@ run the task's epilogue on it, which stores the results. A scheme says what the 
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -75,7 +76,7 @@ class Scheme(ABC):
         """That of the staged blocks."""
         return self.unit.word
 
-    @property
+    @functools.cached_property
     def nr(self) -> int:
         """The columns of a register tile, and so of a panel of B."""
         return self.tile.nv * self.target.lanes(self.dtype)

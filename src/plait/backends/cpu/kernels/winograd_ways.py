@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -16,6 +15,7 @@ from plait.backends.cpu.kernels.choices import Choice, cheapest
 from plait.backends.cpu.kernels.core import column_blocks
 from plait.backends.cpu.kernels.folding import Folding, reading, storing
 from plait.backends.cpu.kernels.nests import Candidate, Priced, Ways
+from plait.backends.cpu.kernels.remembering import remembered
 from plait.backends.cpu.kernels.tilings import Line, Tiling
 from plait.backends.cpu.kernels.winograd import Channels, FilterGradient, Forward, Winograd
 from plait.backends.output import Outlet
@@ -136,7 +136,7 @@ def _with_error(cycles: float, tiling: Tiling) -> float:
     return cycles + tiling.growth * (costs.GROWTH_CYCLES + cycles * costs.GROWTH_SHARE)
 
 
-@functools.lru_cache(maxsize=256)
+@remembered
 def _finalists(
     kind: type[Winograd],
     channels: Channels,
@@ -158,7 +158,7 @@ def _finalists(
     return list(dict.fromkeys([*ranked[:1], *islice(others, 1), *islice(smaller, 1)]))
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _best_blocks(
     kind: type[Winograd],
     channels: Channels,

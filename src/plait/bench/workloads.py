@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait.core.arrays import Array
+
+LEARNING_RATE, MOMENTUM = 0.01, 0.9
+
 
 class Workload(NamedTuple):
     model: str
@@ -11,7 +15,7 @@ class Workload(NamedTuple):
     classes: int | None  # None: the loss is the mean squared error against the input.
     per_pixel: bool = False
 
-    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+    def batch(self) -> tuple[Array, Array]:
         generator = np.random.default_rng(0)
         x = generator.standard_normal(self.shape, np.float32)
         labels = (len(x), *self.shape[2:]) if self.per_pixel else len(x)

@@ -6,7 +6,7 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-from benchmarks import torch_modern
+from plait.bench.twins import modern
 
 
 def named(**parts: nn.Module) -> nn.Sequential:
@@ -26,7 +26,7 @@ def unit(inputs: int, outputs: int, *options: int, activation: type = nn.ReLU) -
     return nn.Sequential(*layers)
 
 
-class Skip(nn.Sequential):
+class TwinSkip(nn.Sequential):
     """x plus what its layers make of x."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,12 +45,12 @@ def resnet9() -> nn.Module:
         layers.append(nn.Sequential(unit(width // 2, width), nn.MaxPool2d(2)))
         if width != 256:
             layers.append(
-                Skip(OrderedDict(body=nn.Sequential(unit(width, width), unit(width, width))))
+                TwinSkip(OrderedDict(body=nn.Sequential(unit(width, width), unit(width, width))))
             )
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))
 
 
-class ResidualBlock(nn.Module):
+class TwinResidualBlock(nn.Module):
     def __init__(self, shapes: list[tuple[int, int, int, int]], stride: int) -> None:
         super().__init__()
         for n, shape in enumerate(shapes, 1):
@@ -77,7 +77,7 @@ def resnet(depths: tuple[int, ...], bottleneck: bool) -> nn.Module:
         for stride in [2 if stage else 1] + [1] * (depth - 1):
             plain = [(inputs, width, 3, stride), (width, width, 3, 1)]
             narrow = [(inputs, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
-            blocks.append(ResidualBlock(narrow if bottleneck else plain, stride))
+            blocks.append(TwinResidualBlock(narrow if bottleneck else plain, stride))
             inputs = 4 * width if bottleneck else width
         stages[f"layer{stage + 1}"] = nn.Sequential(*blocks)
     stem = {
@@ -140,13 +140,13 @@ def mobilenet_v2() -> nn.Module:
             conv(wide, outputs, 1),
             nn.BatchNorm2d(outputs),
         ]
-        kind = Skip if inputs == outputs else nn.Sequential
+        kind = TwinSkip if inputs == outputs else nn.Sequential
         features.append(kind(OrderedDict(conv=nn.Sequential(*layers))))
     body = nn.Sequential(*features, unit(320, 1280, 1, **six), nn.AdaptiveAvgPool2d(1))
     return named(features=body, classifier=nn.Sequential(nn.Flatten(), nn.Linear(1280, 1000)))
 
 
-class Dilations(nn.Module):
+class TwinDilations(nn.Module):
     def __init__(self, layer: type, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.convs = nn.ModuleList(
@@ -159,14 +159,14 @@ class Dilations(nn.Module):
 
 def autoencoder() -> nn.Module:
     down = [
-        Dilations(nn.Conv2d, *shape)
+        TwinDilations(nn.Conv2d, *shape)
         for shape in [(3, 16, 1), (48, 16, 2), (48, 32, 2), (96, 32, 1)]
     ]
-    up = [Dilations(nn.ConvTranspose2d, inputs, 16, 2) for inputs in (96, 48)]
+    up = [TwinDilations(nn.ConvTranspose2d, inputs, 16, 2) for inputs in (96, 48)]
     return nn.Sequential(*down, *up, nn.Conv2d(48, 3, 3, padding=1))
 
 
-class UNet(nn.Module):
+class TwinUNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         falling, rising = (
@@ -200,9 +200,9 @@ BUILDERS = {
     "vgg16": vgg16,
     "mobilenet_v2": mobilenet_v2,
     "autoencoder": autoencoder,
-    "unet": UNet,
-    "convnext_tiny": torch_modern.convnext_tiny,
-    "vit_small": torch_modern.VisionTransformer,
+    "unet": TwinUNet,
+    "convnext_tiny": modern.convnext_tiny,
+    "vit_small": modern.TwinVisionTransformer,
 }
 
 

@@ -21,12 +21,12 @@ def start_small(model: nn.Module, *kinds: type[nn.Module]) -> None:
             nn.init.zeros_(layer.bias)
 
 
-class ChannelNorm(nn.LayerNorm):
+class TwinChannelNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-class ConvNeXtBlock(nn.Module):
+class TwinConvNeXtBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), 1e-6))
@@ -44,13 +44,13 @@ def convnext_tiny() -> nn.Module:
         width, parts = 96 * 2**n, OrderedDict()
         if n:
             halving = nn.Conv2d(width // 2, width, 2, 2)
-            parts["downsample"] = nn.Sequential(ChannelNorm(width // 2, EPS), halving)
-        parts["blocks"] = nn.Sequential(*(ConvNeXtBlock(width) for _ in range(depth)))
+            parts["downsample"] = nn.Sequential(TwinChannelNorm(width // 2, EPS), halving)
+        parts["blocks"] = nn.Sequential(*(TwinConvNeXtBlock(width) for _ in range(depth)))
         stages.append(nn.Sequential(parts))
-    stem = nn.Sequential(nn.Conv2d(3, 96, 4, 4), ChannelNorm(96, EPS))
+    stem = nn.Sequential(nn.Conv2d(3, 96, 4, 4), TwinChannelNorm(96, EPS))
     head = OrderedDict(
         mean=nn.AdaptiveAvgPool2d(1),
-        norm=ChannelNorm(768, EPS),
+        norm=TwinChannelNorm(768, EPS),
         flat=nn.Flatten(),
         fc=nn.Linear(768, 1000),
     )
@@ -61,7 +61,7 @@ def convnext_tiny() -> nn.Module:
     return model
 
 
-class SelfAttention(nn.Module):
+class TwinSelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -73,10 +73,10 @@ class SelfAttention(nn.Module):
         return self.proj(y.transpose(1, 2).flatten(2))
 
 
-class TransformerBlock(nn.Module):
+class TwinTransformerBlock(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.norm1, self.attn = nn.LayerNorm(width, EPS), SelfAttention(width, heads)
+        self.norm1, self.attn = nn.LayerNorm(width, EPS), TwinSelfAttention(width, heads)
         self.norm2, self.mlp = nn.LayerNorm(width, EPS), mlp(width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -84,14 +84,14 @@ class TransformerBlock(nn.Module):
         return x + self.mlp(self.norm2(x))
 
 
-class VisionTransformer(nn.Module):
+class TwinVisionTransformer(nn.Module):
     def __init__(self, size: tuple[int, int] = (224, 224)) -> None:
         super().__init__()
         width, patches = 384, (size[0] // 16) * (size[1] // 16)
         self.cls_token = nn.Parameter(torch.randn(1, 1, width) * 1e-6)
         self.pos_embed = nn.Parameter(torch.randn(1, 1 + patches, width) * 0.02)
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, 16, 16)))
-        self.blocks = nn.Sequential(*(TransformerBlock(width, 6) for _ in range(12)))
+        self.blocks = nn.Sequential(*(TwinTransformerBlock(width, 6) for _ in range(12)))
         self.norm, self.head = nn.LayerNorm(width, EPS), nn.Linear(width, 1000)
         start_small(self, nn.Linear)
 

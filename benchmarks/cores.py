@@ -1,0 +1,104 @@
+"""A simulation of a step on many cores, from its kernels' times on one.
+
+    python -m benchmarks.cores [NETWORK] [--batch N]
+
+Threads take each call's items in turn, as soon as the calls that it waits for are done. An item
+takes its measured time, or longer if its bytes must queue for the memory. All bytes count as coming
+from there, each tensor once for each call. The same model, with this machine's bandwidth, is checked
+against the real time on two threads.
+"""
+
+import argparse
+import dataclasses
+import heapq
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+from unittest import mock
+
+from plait.backends.cpu import peaks, settings
+from plait.backends.cpu.jit.team import Segment
+from plait.backends.steps import timing
+from plait.bench.contestant import plait_network, timed
+from plait.bench.workloads import WORKLOADS
+
+SYNC_SECONDS, BANDWIDTH = 2e-6, 400e9
+
+
+class Work(NamedTuple):
+    """One kernel call."""
+
+    items: int
+    seconds: float
+    nbytes: int
+    lead: int
+
+
+def simulated(calls: Sequence[Work], threads: int, bandwidth: float) -> float:
+    """The seconds until all calls are done."""
+    free, memory, ends = [0.0] * threads, 0.0, [0.0]  # ends[n]: when the first n calls are done.
+    for n, call in enumerate(calls):
+        opens, last = ends[n - call.lead], ends[n]
+        for item in range(call.items):
+            start = max(heapq.heappop(free), opens) + SYNC_SECONDS * (item < threads)
+            memory = max(memory, start) + call.nbytes / call.items / bandwidth
+            end = max(start + call.seconds / call.items, memory)
+            heapq.heappush(free, end)
+            last = max(last, end)
+        ends.append(last)
+    return ends[-1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("network", nargs="?", default="resnet18", choices=WORKLOADS)
+    parser.add_argument("--batch", type=int, default=64)
+    arguments = parser.parse_args()
+    workload = WORKLOADS[arguments.network]
+    workload = workload._replace(shape=(arguments.batch, *workload.shape[1:]))
+    net, batch = plait_network(workload), workload.batch()
+    one, two = (dataclasses.replace(settings.current(), threads=count) for count in (1, 2))
+    runs, real = [], []
+    for _ in range(6):
+        with settings.using(one), timing() as times:
+            net.step(*batch)
+        runs.append([seconds for _, seconds in times])
+        with settings.using(two):
+            real.append(timed(lambda: net.step(*batch)))
+    with settings.using(two), mock.patch.object(Segment, "run"):
+        program = net.plan(*batch).executable.program
+        in_python = statistics.median(timed(lambda: net.step(*batch)) for _ in range(9))
+    seconds = map(statistics.median, zip(*runs[1:], strict=True))
+    parts = zip(program.steps, seconds, program.leads(program.steps), strict=True)
+    calls = [Work(step.call.items, time, step.nbytes, lead) for step, time, lead in parts]
+    alone, here = sum(call.seconds for call in calls) + in_python, peaks.peak_bandwidth(two)
+    guess, measured = simulated(calls, 2, here) + in_python, statistics.median(real[1:])
+    print(
+        f"One thread takes {1e3 * alone:.0f} ms, and moves {sum(c.nbytes for c in calls):,} bytes."
+    )
+    print(
+        f"With {here / 1e9:.0f} GB/s, two are simulated at {1e3 * guess:.0f} ms, and take "
+        f"{1e3 * measured:.0f} ms: {guess / measured - 1:+.0%}.\n"
+    )
+    print("| threads | simulated speed-up | if every call waited for the last |\n|---|---|---|")
+    for threads in 8, 16, 32, 64:
+        ways = calls, [call._replace(lead=0) for call in calls]
+        gains = (alone / (simulated(way, threads, BANDWIDTH) + in_python) for way in ways)
+        print(f"| {threads} | {' | '.join(f'{gain:.1f}' for gain in gains)} |")
+    import os
+
+    if os.environ.get("DBG"):
+        print(in_python, alone / (simulated(calls, 64, 1e15) + in_python))
+        import collections
+
+        c = collections.Counter()
+        for s, w in zip(program.steps, calls):
+            c[s.kind + " " + s.name[-50:] + f" {w.items}"] += (
+                simulated([w._replace(lead=0)], 64, BANDWIDTH) - w.seconds / 64
+            )
+        for k, v in c.most_common(16):
+            print("%.2f" % (v * 1e3), k)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Timing whole training steps, beside PyTorch."""

@@ -1,0 +1,1 @@
+"""What PyTorch runs in a benchmark. Only its own processes import this."""
