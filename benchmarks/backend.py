@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 
+from benchmarks.step import PROGRAM
 from benchmarks.zoo import TWENTY
 from plait.backends.cpu import settings
 from plait.bench.race import TORCH_MODES, race

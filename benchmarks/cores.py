@@ -4,7 +4,7 @@
 
 Threads take each call's items in turn, as soon as the calls that it waits for are done. An item
 takes its measured time, or longer if its bytes must queue for the memory. All bytes count as coming
-from there, each tensor once for each call. The same model, with this machine's bandwidth, is checked
+from there, each tensor once for each call. With this machine's bandwidth, the model is checked
 against the real time on two threads.
 """
 
@@ -85,19 +85,6 @@ def main() -> None:
         ways = calls, [call._replace(lead=0) for call in calls]
         gains = (alone / (simulated(way, threads, BANDWIDTH) + in_python) for way in ways)
         print(f"| {threads} | {' | '.join(f'{gain:.1f}' for gain in gains)} |")
-    import os
-
-    if os.environ.get("DBG"):
-        print(in_python, alone / (simulated(calls, 64, 1e15) + in_python))
-        import collections
-
-        c = collections.Counter()
-        for s, w in zip(program.steps, calls):
-            c[s.kind + " " + s.name[-50:] + f" {w.items}"] += (
-                simulated([w._replace(lead=0)], 64, BANDWIDTH) - w.seconds / 64
-            )
-        for k, v in c.most_common(16):
-            print("%.2f" % (v * 1e3), k)
 
 
 if __name__ == "__main__":

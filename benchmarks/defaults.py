@@ -15,8 +15,8 @@ import numpy as np
 
 import plait
 from benchmarks.timing import print_tables
-from plait.bench.contestant import timed
 from plait import nn
+from plait.bench.contestant import timed
 from plait.bench.workloads import WORKLOADS
 
 FULL = "/usr/share/datasets/fashion-mnist"

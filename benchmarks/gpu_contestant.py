@@ -15,9 +15,8 @@ from functools import partial
 import torch
 
 from plait.bench.contestant import plait_network
-from plait.bench.workloads import LEARNING_RATE, MOMENTUM
 from plait.bench.twins import networks as twins
-from plait.bench.workloads import Workload
+from plait.bench.workloads import LEARNING_RATE, MOMENTUM, Workload
 from plait.runtime import devices
 
 Step = Callable[[], object]

@@ -13,14 +13,13 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.gpu_contestant import gpu
-from plait.bench.contestant import timed
 from plait.backends.gpu.chips import PROCESSORS
 from plait.backends.gpu.kernels import blocking
 from plait.backends.gpu.kernels.blocking import Tile
 from plait.backends.gpu.kernels.builder import Launch
 from plait.backends.gpu.lowering import lower
 from plait.backends.gpu.runners import BoundLaunch
-from plait.bench.contestant import plait_network
+from plait.bench.contestant import plait_network, timed
 from plait.bench.workloads import WORKLOADS, Workload
 from plait.core.layout import reach
 from plait.graph.tasks import FusedTask

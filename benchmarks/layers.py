@@ -9,10 +9,10 @@ import torch
 
 import plait
 from benchmarks.operators import LAYOUTS, F, normal
-from plait.bench.contestant import keep_freed_memory
 from benchmarks.timing import print_tables, race
 from plait import ops
 from plait.backends.cpu import settings
+from plait.bench.contestant import keep_freed_memory
 
 GROUPS = 32
 

@@ -20,8 +20,7 @@ from playwright.sync_api import sync_playwright
 
 import plait
 from benchmarks.timing import print_tables
-from plait.bench.contestant import timed
-from plait.bench.contestant import plait_network
+from plait.bench.contestant import plait_network, timed
 from plait.bench.workloads import WORKLOADS
 
 SECONDS, STEPS = 60, 1_000_000

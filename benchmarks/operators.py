@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from plait.bench.contestant import keep_freed_memory
 from benchmarks.timing import print_tables, race
 from plait import ops
 from plait.backends.cpu import settings
+from plait.bench.contestant import keep_freed_memory
 
 F, ATEN = torch.nn.functional, torch.ops.aten
 LAYOUTS = "channels_first", "channels_last"

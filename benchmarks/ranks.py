@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 
 import plait
-from plait.bench.contestant import keep_freed_memory
 from benchmarks.timing import print_tables
 from plait import dist, ops
+from plait.bench.contestant import keep_freed_memory
 from plait.bench.workloads import WORKLOADS
 from plait.dist.group import gathered
 

@@ -20,12 +20,10 @@ import psutil
 
 import plait
 from benchmarks.timing import print_tables, race
-from plait.bench.contestant import timed
 from plait import nn, optim
 from plait.backends.cpu import peaks, settings
-from plait.bench.contestant import plait_network
+from plait.bench.contestant import plait_network, timed
 from plait.bench.workloads import SIX, WORKLOADS
-from plait.runtime.profile import profile
 
 
 def child(name: str, factor: int, steps: int) -> None:
@@ -48,7 +46,7 @@ def measure(name: str, factor: int = 1, steps: int = 0, **environment: str) -> d
 
 
 def start() -> None:
-    """Seconds from the start of a process to the end of its first resnet18 step. The median of three."""
+    """From the start of a process to the end of its first resnet18 step, as the median of three."""
     seconds = {"empty": [], "warm": []}
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:

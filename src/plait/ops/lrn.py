@@ -9,22 +9,25 @@ from plait.core.dtypes import widened
 from plait.core.layout import Order
 from plait.graph.call import call
 from plait.graph.formula import Term
-from plait.graph.kinds import Anchor, Composite, Map, cast, mapped
+from plait.graph.kinds import Anchor, Composite, cast, mapped
 from plait.graph.nodes import Gradients, Node, Type, Value
-from plait.graph.trace import record, record_all
+from plait.graph.trace import record
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type
 
 
 @dataclass(frozen=True)
 class ChannelSums(Anchor):
-    """For each channel c, the sum over channels c - below to c + above of x, or of x**2."""
+    """For each channel c, the sum over channels c - below to c + above of its inputs' product.
+
+    With `squares`, the product is squared.
+    """
 
     below: int
     above: int
     squares: bool
     widens: ClassVar[bool] = True
 
-    def infer(self, x: Value) -> Sequence[Type]:
+    def infer(self, x: Value, *others: Value) -> Sequence[Type]:
         return [Type(x.shape, widened(x.dtype))]
 
     def output_order(self, given: Order, wanted: Order | None) -> Order:
@@ -74,35 +77,33 @@ class LrnBackward(_Response):
         return self.result(y=y, dy=dy, x=x)
 
     def expand(self, y: Value, dy: Value, x: Value) -> Sequence[Value]:
-        own, shared = record_all(Map(_shares, self.constants), self.squares(x), y, dy)
-        below, above = self.window(x)
-        others = record(ChannelSums(above, below, squares=False), shared)
-        factor = -2 * self.alpha * self.beta / self.size
-        return [cast(mapped(_gradient, others, x, own, constants=(factor,)), x.dtype)]
+        # Only the inverses are stored between the two sums, which saves passes over memory.
+        (weight, beta, k), (below, above) = self.constants, self.window(x)
+        inverses = mapped(_inverse, self.squares(x), constants=(weight, k))
+        others = record(ChannelSums(above, below, squares=False), inverses, y, dy)
+        dx = mapped(_gradient, others, x, dy, inverses, constants=(-2 * weight * beta, beta))
+        return [cast(dx, x.dtype)]
 
 
-def _scaled_down(x: Term, s: Term, beta: float) -> Term:
-    """x * s**-beta. The usual exponents need no logarithm."""
-    if beta == 0.75:
-        return x / (s.sqrt() * s.sqrt().sqrt())
-    if beta in (0.5, 1):
-        return x / (s if beta == 1 else s.sqrt())
-    return x * (s.log() * -beta).exp()
+def _power(x: Term, exponent: float) -> Term:
+    """The usual exponents need no logarithm."""
+    if exponent == 0.75:
+        return x.sqrt() * x.sqrt().sqrt()
+    if exponent in (0.5, 1):
+        return x if exponent == 1 else x.sqrt()
+    return (x.log() * exponent).exp()
 
 
 def _normalize(squares: Term, x: Term, weight: float, beta: float, k: float) -> Term:
-    return _scaled_down(x, squares.fma(weight, k), beta)
+    return x * _power(_inverse(squares, weight, k), beta)
 
 
-def _shares(
-    squares: Term, y: Term, dy: Term, weight: float, beta: float, k: float
-) -> Sequence[Term]:
-    s = squares.fma(weight, k)
-    return _scaled_down(dy, s, beta), dy * y / s
+def _inverse(squares: Term, weight: float, k: float) -> Term:
+    return 1 / squares.fma(weight, k)
 
 
-def _gradient(others: Term, x: Term, own: Term, factor: float) -> Term:
-    return (x * others).fma(factor, own)
+def _gradient(others: Term, x: Term, dy: Term, inverse: Term, factor: float, beta: float) -> Term:
+    return (x * others).fma(factor, dy * _power(inverse, beta))
 
 
 def _options(who: str, size: Any, alpha: Any, beta: Any, k: Any) -> tuple[int, float, float, float]:

@@ -11,9 +11,8 @@ import plait
 from plait import ops
 from plait.backends.steps import timing
 from plait.bench.contestant import plait_network
-from plait.bench.workloads import LEARNING_RATE
 from plait.bench.twins import networks as twins
-from plait.bench.workloads import WORKLOADS
+from plait.bench.workloads import LEARNING_RATE, WORKLOADS
 from tests.cli.support import accuracy, command
 from tests.support import with_gradients
 

@@ -81,7 +81,12 @@ def choices(
             merging = (cost.drain * count + costs.CALL_CYCLES) * (count > 1)
             total = work + cost.drain * count + merging
             yield Choice(_on_threads(total, tiles * count), scheme, share_a, share_b, count)
-    if scheme.points > 1 and a + b + c < scheme.points * l2 * costs.NEAR_SHARE:
+    # Narrower words multiply too fast to make up for a C that passes through memory.
+    if (
+        scheme.points > 1
+        and scheme.unit.terms == 1
+        and a + b + c < scheme.points * l2 * costs.NEAR_SHARE
+    ):
         moved = all_a + all_b + c * tiles
         total = sum(cost) - cost.b * b_is_fixed + 3 * costs.CALL_CYCLES
         total += moved * (far + (remote - far) * min(moved / costs.CACHED_BYTES, 1))
@@ -92,7 +97,8 @@ def choices(
 def _on_threads(cycles: float, items: int) -> float:
     """With the claiming of items, and the time that threads have nothing to do."""
     total = cycles + items * costs.ITEM_CYCLES
-    idle = total / items * costs.THREADS * costs.IDLE_ITEMS * (total > costs.SMALL_CYCLES)
+    threads = min(max(total / costs.THREAD_CYCLES, costs.THREADS), costs.MANY_ITEMS)
+    idle = total / items * threads * costs.IDLE_ITEMS * (total > costs.SMALL_CYCLES)
     if total > costs.LARGE_CYCLES:
         idle += total * max(1 - items / costs.MANY_ITEMS, 0) * costs.STARVED_SHARE
     return total + idle
@@ -102,7 +108,7 @@ def _splits(sums: int, tiles: int) -> list[int]:
     """The numbers of parts to try for a sum of `sums` blocks, if C has `tiles` blocks."""
     wanted = {fewest := ceil_div(sums, _LONGEST_SUM)}
     if tiles < costs.MANY_ITEMS:
-        wanted |= {count for count in (2, 4, 8, 16, 32, 64) if fewest < count <= sums}
+        wanted |= {count for count in (2, 4, 8, 16, 32, 64, 128, 256) if fewest < count <= sums}
         each = max(sums // ceil_div(costs.MANY_ITEMS, tiles), 1)
         wanted.add(ceil_div(sums, min(each, _LONGEST_SUM)))
     return sorted({ceil_div(sums, ceil_div(sums, count)) for count in wanted})

@@ -52,7 +52,8 @@ GROWTH_CYCLES, GROWTH_SHARE = 2000, 1 / 1000
 # Threads.
 ITEM_CYCLES = 300  # Claiming a work item.
 CALL_CYCLES = 5000  # The barrier between two kernel calls.
-THREADS = 8  # Idle time is estimated for this many, whatever the machine has.
+THREADS = 8  # Idle time is estimated for at least this many, whatever the machine has,
+THREAD_CYCLES = 2.5e6  # and for one for each such stretch of a longer product.
 IDLE_ITEMS = 1 / 2  # How long each thread waits at the end of a call, in items.
 SMALL_CYCLES = 20 * CALL_CYCLES  # Up to this, a product is too short for idle threads to matter.
 LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine busy.

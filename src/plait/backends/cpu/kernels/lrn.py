@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
@@ -23,15 +25,19 @@ _UNROLLED = 9
 class _Sums:
     op: ChannelSums
     channels: int
-    x: Source
+    factors: tuple[Source, ...]
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
         op, lanes, channel = self.op, site.lanes, k.index(site.index[1])
-        size, total = op.below + 1 + op.above, k.variable(k.const(0, self.x.dtype, lanes.width))
+        size, total = (
+            op.below + 1 + op.above,
+            k.variable(k.const(0, self.factors[0].dtype, lanes.width)),
+        )
 
         def add(start: Val, real: Lanes | None = None) -> None:
             index = [site.index[0], start, *site.index[2:]]
-            x = self.x.load(k, replace(site, index=index, lanes=real or lanes))
+            there = replace(site, index=index, lanes=real or lanes)
+            x = reduce(mul, (factor.load(k, there) for factor in self.factors))
             x = x if real is None else real.mask(k).where(x, 0.0)
             total.value = x.fma(x, total.value) if op.squares else total.value + x
 
@@ -49,10 +55,11 @@ class _Sums:
 
 def lrn_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     assert isinstance(task.op, ChannelSums)
-    arguments, (x,) = Arguments(), task.operands
+    arguments, shape = Arguments(), output.shape
+    tensors = [*output.tensors, *(tensor for x in task.operands for tensor in x.reads)]
     # A map's axes are joined where possible, so that only its last vector is partly empty.
-    spatial = joinable_runs([*output.tensors, *x.reads], x.shape, range(2, len(x.shape)))
-    shape, joined = joining(x.shape, [[0], [1], *spatial])
-    x, output = x.through(joined, shape), output.through(joined, shape)
-    producer = _Sums(task.op, x.shape[1], arguments.source(x))
-    return stream_call(output, memory_order(x), arguments, producer, "channel windows")
+    shape, joined = joining(shape, [[0], [1], *joinable_runs(tensors, shape, range(2, len(shape)))])
+    factors = [x.through(joined, shape) for x in task.operands]
+    producer = _Sums(task.op, shape[1], tuple(map(arguments.source, factors)))
+    output, order = output.through(joined, shape), memory_order(factors[0])
+    return stream_call(output, order, arguments, producer, "channel windows")

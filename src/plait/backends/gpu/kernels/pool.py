@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from itertools import accumulate, chain
+from operator import mul
 
 import numpy as np
 
@@ -88,7 +90,7 @@ def pool_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch]:
 
 
 def channel_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch]:
-    op, (x,) = task.op, task.operands
+    op, x = task.op, task.operands[0]
     assert isinstance(op, ChannelSums)
     below, above = (min(reach, x.shape[1]) for reach in (op.below, op.above))
 
@@ -97,7 +99,7 @@ def channel_launches(chip: Chip, task: FusedTask, output: Outlet) -> list[Launch
         with k.loop(below + 1 + above) as step:
             other = k.index(channel + step - below)
             there = site.moved([image, other, *place], other.is_within(k.size(x.shape[1])))
-            value = there.masked(read(k, there, x), 0.0)
+            value = there.masked(reduce(mul, (read(k, there, own) for own in task.operands)), 0.0)
             total.value = value.fma(value, total.value) if op.squares else total.value + value
         return [total.value]
 
