@@ -69,7 +69,7 @@ def any_scheme(monkeypatch):
         return draw(nests.direct_schemes(nest, target, dtype))
 
     def tiles(kind, channels, images, lines, target, unit):
-        every = tilings.Tiling.all_of(images, lines, unit.left)
+        every = tilings.Tiles.all_of(images, lines, unit.left)
         return every and [r.choice(every)]
 
     def transformed(kind, channels, tiling, target, unit, _):

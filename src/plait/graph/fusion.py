@@ -32,17 +32,13 @@ _WIDENING = 2  # A cast, and a scale.
 _Seen: TypeAlias = tuple[Value, tuple[Lens, ...]]
 
 
-def fuse(
-    graph: LaidOut, on_a_gpu: bool, has_bfloat16: bool, loose: Set[Storage | None]
-) -> list[FusedTask]:
-    return _Fuser(graph, on_a_gpu, has_bfloat16, loose).tasks()
+def fuse(graph: LaidOut, on_a_gpu: bool, loose: Set[Storage | None]) -> list[FusedTask]:
+    return _Fuser(graph, on_a_gpu, loose).tasks()
 
 
 class _Fuser:
-    def __init__(
-        self, graph: LaidOut, on_a_gpu: bool, has_bfloat16: bool, loose: Set[Storage | None]
-    ) -> None:
-        self._has_bfloat16, self._loose = has_bfloat16, loose
+    def __init__(self, graph: LaidOut, on_a_gpu: bool, loose: Set[Storage | None]) -> None:
+        self._loose = loose
         self._grouping = grouping = Grouping(graph)
         self._tensors, self._on_a_gpu = grouping.tensors, on_a_gpu
         results = (*graph.outputs, *(new for _, new in graph.updates))
@@ -175,7 +171,8 @@ class _Fuser:
 
     def _prologues(self, head: Node, visited: list[Node]) -> list[Fragment]:
         assert isinstance(head.op, Anchor)
-        rounds = self._has_bfloat16 and head.op.suits_matrix_units(head)
+        # On every processor, so that results do not depend on what else reads the value.
+        rounds = head.op.suits_matrix_units(head)
         return [
             Fragment(v.shape, *self._record([], [v], [], [], visited, rounds=rounds))
             for v in head.inputs

@@ -30,7 +30,7 @@ _NEGLIGIBLE = 1 / 256
 
 
 @dataclass(frozen=True)
-class Unit:
+class Bundle:
     """Tasks that run as one, and the bytes that their kernels need for themselves."""
 
     tasks: tuple[FusedTask, ...]
@@ -74,19 +74,21 @@ def _for_repeating(task: FusedTask) -> FusedTask:
 class Lifetimes:
     """When each storage is used, and how it can be made again. None is overwritten yet."""
 
-    def __init__(self, units: Sequence[Unit], updates: Set[Storage | None]) -> None:
-        self.units = units
+    def __init__(self, bundles: Sequence[Bundle], updates: Set[Storage | None]) -> None:
+        self.bundles = bundles
         self.uses: dict[Storage, list[int]] = defaultdict(list)
-        self.makers: dict[Storage, list[Unit]] = defaultdict(list)
+        self.makers: dict[Storage, list[Bundle]] = defaultdict(list)
         kept, read = set(updates), set[Storage]()
-        for n, unit in enumerate(units):
-            for task in unit.tasks:
+        for n, bundle in enumerate(bundles):
+            for task in bundle.tasks:
                 reads, stores = _reads([task]), _stores([task])
                 read.update(reads)
                 for storage in reads + stores:
                     self.uses[storage].append(n)
                 for storage in stores:
-                    self.makers[storage].append(Unit((_for_repeating(task),), None, unit.own_bytes))
+                    self.makers[storage].append(
+                        Bundle((_for_repeating(task),), None, bundle.own_bytes)
+                    )
                 # A value that is read while it is still assembled may depend on itself.
                 kept.update(storage for storage in stores if storage in read)
                 if isinstance(task.op, Host):  # A transfer uses its buffers until a later task.
@@ -97,10 +99,10 @@ class Lifetimes:
         least = max((storage.nbytes for storage in own), default=0) * _NEGLIGIBLE
         self.counted = {storage for storage in own if storage.nbytes > least}
         self.repeatable = self.counted - kept
-        tasks = {s: [unit.tasks[0] for unit in self.makers[s]] for s in self.repeatable}
+        tasks = {s: [bundle.tasks[0] for bundle in self.makers[s]] for s in self.repeatable}
         self.work = {storage: sum(map(_work, own)) for storage, own in tasks.items()}
         self.sources = {storage: _reads(own) for storage, own in tasks.items()}
-        self.total_work = sum(_work(task) for unit in units for task in unit.tasks)
+        self.total_work = sum(_work(task) for bundle in bundles for task in bundle.tasks)
 
     def peak(self) -> int:
         """The most bytes that are alive at once if nothing is repeated."""
@@ -108,20 +110,20 @@ class Lifetimes:
         for storage in self.counted:
             changes[self.uses[storage][0]] += storage.nbytes
             changes[self.uses[storage][-1] + 1] -= storage.nbytes
-        for n, unit in enumerate(self.units):
+        for n, bundle in enumerate(self.bundles):
             alive += changes[n]
-            most = max(most, alive + unit.own_bytes)
+            most = max(most, alive + bundle.own_bytes)
         return most
 
-    def under(self, cap: int) -> list[Unit] | None:
-        """The units with repeated ones among them, or None if the cap is too low."""
+    def under(self, cap: int) -> list[Bundle] | None:
+        """The bundles with repeated ones among them, or None if the cap is too low."""
         try:
-            return list(_Walk(self, cap).units())
+            return list(_CappedWalk(self, cap).bundles())
         except _TooTight:
             return None
 
 
-class _Walk:
+class _CappedWalk:
     def __init__(self, lifetimes: Lifetimes, cap: int) -> None:
         self._of, self._room, self._now = lifetimes, cap, 0
         self._work_left = lifetimes.total_work * _MOST_EXTRA_WORK
@@ -129,41 +131,41 @@ class _Walk:
         self._alive: dict[Storage, Storage] = {}
         self._needed = Counter[Storage]()  # By the tasks that are waiting to run.
 
-    def units(self) -> Iterator[Unit]:
-        for now, unit in enumerate(self._of.units):
+    def bundles(self) -> Iterator[Bundle]:
+        for now, bundle in enumerate(self._of.bundles):
             self._now = now
-            reads, stores = _reads(unit.tasks), _stores(unit.tasks)
+            reads, stores = _reads(bundle.tasks), _stores(bundle.tasks)
             new = [s for s in stores if self._of.uses[s][0] == now]
             given = [storage for storage in reads + stores if storage not in new]
             yield from self._fetch(given, 0)
             new = [storage for storage in new if storage in self._of.counted]
-            self._make_room(sum(storage.nbytes for storage in new) + unit.own_bytes)
+            self._make_room(sum(storage.nbytes for storage in new) + bundle.own_bytes)
             for storage in new:
                 self._keep(storage, storage)
-            tasks = (task.through(_moving(self._alive)) for task in unit.tasks)
-            yield replace(unit, tasks=tuple(tasks))
+            tasks = (task.through(_moving(self._alive)) for task in bundle.tasks)
+            yield replace(bundle, tasks=tuple(tasks))
             self._needed.subtract(given)
 
-    def _fetch(self, values: Sequence[Storage], depth: int) -> Iterator[Unit]:
+    def _fetch(self, values: Sequence[Storage], depth: int) -> Iterator[Bundle]:
         """Makes the missing ones again. All then stay until the caller says otherwise."""
         self._needed.update(values)
         for value in values:
             if value in self._of.repeatable and value not in self._alive:
                 yield from self._repeat(value, depth + 1)
 
-    def _repeat(self, value: Storage, depth: int) -> Iterator[Unit]:
+    def _repeat(self, value: Storage, depth: int) -> Iterator[Bundle]:
         self._work_left -= self._of.work[value]
         if depth > _DEEPEST or self._work_left < 0:
             raise _TooTight
         yield from self._fetch(sources := self._of.sources[value], depth)
         makers = self._of.makers[value]
-        fresh = {s: Storage(s.nbytes) for unit in makers for s in _stores(unit.tasks)}
-        self._make_room(sum(s.nbytes for s in fresh) + max(unit.own_bytes for unit in makers))
-        for unit in makers:
-            (task,) = unit.tasks
+        fresh = {s: Storage(s.nbytes) for bundle in makers for s in _stores(bundle.tasks)}
+        self._make_room(sum(s.nbytes for s in fresh) + max(bundle.own_bytes for bundle in makers))
+        for bundle in makers:
+            (task,) = bundle.tasks
             stores = map(_moving(fresh), task.epilogue.stores)
             task = task.through(_moving(self._alive))
-            yield Unit((replace(task, epilogue=replace(task.epilogue, stores=tuple(stores))),))
+            yield Bundle((replace(task, epilogue=replace(task.epilogue, stores=tuple(stores))),))
         for made, storage in fresh.items():
             is_whole = made is value or len(self._of.makers[made]) == 1
             if is_whole and made in self._of.repeatable and made not in self._alive:

@@ -13,7 +13,7 @@ from plait.graph.kinds import Guard, Hold, Host
 from plait.graph.layouts import choose_layouts
 from plait.graph.memory import Uses, share_storage
 from plait.graph.nodes import Dataflow, Value
-from plait.graph.recomputing import Lifetimes, Unit
+from plait.graph.recomputing import Bundle, Lifetimes
 from plait.graph.repeating import with_repeats
 from plait.graph.tasks import FusedTask
 from plait.graph.tensors import Tensor
@@ -69,21 +69,21 @@ class Draft:
 
     def lifetimes(self, usual: Sequence[FusedTask], own_bytes: Sequence[int]) -> Lifetimes:
         """`usual` are the tasks of `schedule`. Their chains stay, since those order some sums."""
-        tasks, units = iter(self.tasks), []
+        tasks, bundles = iter(self.tasks), []
         for task, nbytes in zip(usual, own_bytes, strict=True):
             if own := tuple(islice(tasks, 1 + len(task.chain.before) if task.chain else 1)):
-                units.append(Unit(own, task.chain, nbytes))
-        return Lifetimes(units, {new.storage for _, new in self.updates})
+                bundles.append(Bundle(own, task.chain, nbytes))
+        return Lifetimes(bundles, {new.storage for _, new in self.updates})
 
     @without_collections()
-    def with_units(self, units: Sequence[Unit]) -> Schedule:
-        tasks = [task for unit in units for task in unit.tasks]
+    def with_bundles(self, bundles: Sequence[Bundle]) -> Schedule:
+        tasks = [task for bundle in bundles for task in bundle.tasks]
         # Overwriting an input could tie one slab of a chain to another.
-        chains = (unit.chain for unit in units for _ in unit.tasks)
+        chains = (bundle.chain for bundle in bundles for _ in bundle.tasks)
         apart = {n for n, chain in enumerate(chains) if chain}
         shared, joined = iter(share_storage(tasks, self.updates, apart)), []
-        for unit in units:
-            own, chain = list(islice(shared, len(unit.tasks))), unit.chain
+        for bundle in bundles:
+            own, chain = list(islice(shared, len(bundle.tasks))), bundle.chain
             joined.append(linked(own, chain.outer, chain.inner) if chain else own[0])
         return self._finished(tasks, [*joined, *shared])
 
@@ -123,7 +123,7 @@ def draft(
         {tensors[x].storage for x in own if x in tensors}
         for own in (expanded.loose, expanded.exact)
     )
-    tasks = fuse(laid_out, on_a_gpu, has_bfloat16, set() if on_a_gpu else loose - exact)
+    tasks = fuse(laid_out, on_a_gpu, set() if on_a_gpu else loose - exact)
     given = [tensors[value] for value in expanded.inputs]
     results = [tensors[value] for value in laid_out.outputs]
     if states and not graph.updates:

@@ -7,7 +7,7 @@ from plait.core.arrays import format_bytes
 from plait.core.errors import DeviceError
 from plait.core.limits import available_memory
 from plait.core.notices import notify
-from plait.runtime.compiling import Job
+from plait.runtime.compiling import Compilation
 from plait.runtime.executable import Executable
 
 # Caps are tried on a fixed ladder. So the least budget that a refusal names is sure to work.
@@ -23,7 +23,7 @@ class Budget(NamedTuple):
 
     nbytes: int | None = None
 
-    def compiled(self, who: str, job: Job, change: int) -> Executable:
+    def compiled(self, who: str, job: Compilation, change: int) -> Executable:
         """`change` is the memory that will be freed before the run, less what will be taken.
 
         Without a given budget, only a run refuses what the device cannot hold.
@@ -48,7 +48,7 @@ class Budget(NamedTuple):
         return made
 
 
-def _fitted(job: Job, usual: Executable, room: int) -> tuple[int, Executable]:
+def _fitted(job: Compilation, usual: Executable, room: int) -> tuple[int, Executable]:
     """The first on the ladder that fits, or else the smallest; and the least budget for it."""
     draft, best = job.draft(), (usual.aligned_bytes, usual)
     lifetimes = draft.lifetimes(usual.tasks, usual.own_bytes())
@@ -58,8 +58,8 @@ def _fitted(job: Job, usual: Executable, room: int) -> tuple[int, Executable]:
     for cap in hopeful + caps[: len(caps) - len(hopeful)][::-1]:
         if best[0] <= room or cap / _SLACK >= best[0]:
             break
-        if units := lifetimes.under(cap):
-            made = job.made(draft.with_units(units))
+        if bundles := lifetimes.under(cap):
+            made = job.made(draft.with_bundles(bundles))
             needed = max(made.aligned_bytes, math.ceil(cap / _SLACK))
             best = min(best, (needed, made), key=lambda pair: pair[0])
     return best

@@ -22,7 +22,7 @@ _compiled: Lru[Executable] = Lru(128)
 
 
 @dataclass(frozen=True)
-class Job:
+class Compilation:
     """What to compile. The last `states` inputs are state.
 
     With `derives`, work on state alone is kept apart.
@@ -62,4 +62,4 @@ def compiled(
     states: int = 0,
 ) -> Executable:
     """For a GPU, or for the CPU with the given or the usual settings."""
-    return Job(graph, inputs, outputs, where or settings.current(), states).compiled()
+    return Compilation(graph, inputs, outputs, where or settings.current(), states).compiled()

@@ -23,7 +23,7 @@ from plait.graph.trace import active, current, tracing
 from plait.graph.views import Named
 from plait.runtime import devices
 from plait.runtime.budget import Budget
-from plait.runtime.compiling import Job
+from plait.runtime.compiling import Compilation
 from plait.runtime.executable import strides_like
 from plait.runtime.inputs import check_match, to_any_array
 from plait.runtime.stream import Stream
@@ -53,8 +53,8 @@ class Plan:
         strides = [strides_like(result, specs[0] if specs else None) for result in results]
         inputs = [*specs, *(state.spec for state in self.states)]
         self.dataflow = trace.graph(results)
-        self._workspace = workspace or Workspace()
-        job = Job(self.dataflow, inputs, strides, gpu or settings.current(), len(self.states), True)
+        self._workspace, place = workspace or Workspace(), gpu or settings.current()
+        job = Compilation(self.dataflow, inputs, strides, place, len(self.states), derives=True)
         if budget is None:
             self.executable = job.compiled()
         else:  # State that has never been written may not have its memory yet.

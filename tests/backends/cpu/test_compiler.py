@@ -1,4 +1,5 @@
 import re
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -121,6 +122,17 @@ def test_a_long_compilation_shows_on_a_terminal(tmp_path, monkeypatch, capsys, i
     compiler.load_all([Nothing(), Nothing()], settings.current().machine, DiskCache(tmp_path), 1)
     lines = "\rcompiling kernels: 1 of 2\x1b[K\rcompiling kernels: 2 of 2\x1b[K\r\x1b[K"
     assert capsys.readouterr().err == (lines if is_terminal and not quiet else "")
+
+
+def test_ctrl_c_within_a_finaliser_of_the_compiler_is_not_lost(tmp_path, monkeypatch):
+    class Finalised:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(compiler, "_optimize", lambda *_: Finalised())
+    compiler._loaded.clear()
+    with pytest.raises(KeyboardInterrupt):
+        compiler.load(Nothing(), settings.current().machine, DiskCache(tmp_path))
 
 
 def test_code_that_calls_a_library_is_refused():

@@ -21,6 +21,7 @@ from plait.backends.cpu.jit.cache import DiskCache
 from plait.backends.cpu.jit.targets import Machine
 from plait.core import sources
 from plait.core.errors import Unsupported
+from plait.core.interrupts import uninterrupted
 from plait.core.jobs import share
 from plait.core.lru import Lru
 from plait.core.progress import counting
@@ -74,7 +75,9 @@ def load_all(
         codes = {key: code for key in wanted if (code := cache.read(key))}
 
         def make(key: str) -> None:
-            codes[key] = _compile(by_key[key], machine)
+            # Python drops an interrupt that comes within a finaliser, and llvmlite runs many.
+            with uninterrupted():
+                codes[key] = _compile(by_key[key], machine)
             cache.write(key, codes[key])
             advance()
 
@@ -82,7 +85,8 @@ def load_all(
             _initialize()
             with counting("compiling kernels", len(missing)) as advance:
                 share(make, missing, min(threads, _MOST_THREADS))
-        natives |= {key: _loaded.put(key, Native(codes[key])) for key in wanted}
+        with uninterrupted(enabled=bool(wanted)):
+            natives |= {key: _loaded.put(key, Native(codes[key])) for key in wanted}
     return [natives[key] for key in keys]
 
 

@@ -83,7 +83,9 @@ class Folding:
 
     def unfold_filter(self, folded: Tensor, output: Outlet) -> list[Call]:
         order = filter_order(len(folded.shape))
-        return self._calls(_Unfolded, reading(folded), output, order, "merge of a folded filter")
+        return self._calls(
+            _UnfoldedFilter, reading(folded), output, order, "merge of a folded filter"
+        )
 
     def _calls(
         self, kind: type[_Mover], source: Fragment, output: Outlet, order: Order, detail: str
@@ -144,7 +146,7 @@ class _FoldedFilter(_Mover):
         return [is_real.splat(site.lanes.width).where(value, 0.0)]
 
 
-class _Unfolded(_Mover):
+class _UnfoldedFilter(_Mover):
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
         output, channel, *places = site.index
         taps: list[Index] = []

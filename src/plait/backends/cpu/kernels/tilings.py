@@ -107,14 +107,14 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiles:
     images: int
     cuts: tuple[Cut, ...]
 
     @staticmethod
-    def all_of(images: int, lines: Sequence[Line], operand: str) -> list[Tiling]:
+    def all_of(images: int, lines: Sequence[Line], operand: str) -> list[Tiles]:
         """Those that are accurate enough for that type, and that save multiplications."""
-        every = (Tiling(images, cuts) for cuts in itertools.product(*map(Line.cuts, lines)))
+        every = (Tiles(images, cuts) for cuts in itertools.product(*map(Line.cuts, lines)))
         plain = images * math.prod(line.positions * line.taps for line in lines)
         return [
             tiling

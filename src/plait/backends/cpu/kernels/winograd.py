@@ -30,7 +30,7 @@ from plait.backends.cpu.kernels.blocks import BlockLayout, Walk
 from plait.backends.cpu.kernels.boxes import LINE, Box, Span, even_block, sweep
 from plait.backends.cpu.kernels.scheme import At, Blocks, Cycles, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
-from plait.backends.cpu.kernels.tilings import Cut, Tiling
+from plait.backends.cpu.kernels.tilings import Cut, Tiles
 from plait.backends.cpu.kernels.toom_cook import Matrix, transposed
 from plait.backends.cpu.kernels.transforms import Load, Store, cell, transform_tile
 from plait.backends.cpu.kernels.words import interleaved, sweep_turned, terms_at
@@ -52,14 +52,14 @@ class Channels:
 @dataclass(frozen=True)
 class Winograd(Scheme):
     channels: Channels
-    tiling: Tiling
+    tiling: Tiles
     rows: int
     depth: int  # In words.
     columns: int
 
     @classmethod
     def schemes(
-        cls, channels: Channels, tiling: Tiling, target: Target, unit: Multiplier
+        cls, channels: Channels, tiling: Tiles, target: Target, unit: Multiplier
     ) -> Iterator[Scheme]:
         tile, widths = core.column_blocks(target, unit, channels.outputs)
         tiles = ceil_div(tiling.count, 1 if cls is Forward else unit.terms)

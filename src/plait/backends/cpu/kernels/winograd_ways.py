@@ -16,7 +16,7 @@ from plait.backends.cpu.kernels.core import column_blocks
 from plait.backends.cpu.kernels.folding import Folding, reading, storing
 from plait.backends.cpu.kernels.nests import Candidate, Priced, Ways
 from plait.backends.cpu.kernels.remembering import remembered
-from plait.backends.cpu.kernels.tilings import Line, Tiling
+from plait.backends.cpu.kernels.tilings import Line, Tiles
 from plait.backends.cpu.kernels.winograd import Channels, FilterGradient, Forward, Winograd
 from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, Change, reindexing
@@ -132,7 +132,7 @@ def _indexed(
     return x, b.through(*b_view), output.through(*output_view)
 
 
-def _with_error(cycles: float, tiling: Tiling) -> float:
+def _with_error(cycles: float, tiling: Tiles) -> float:
     return cycles + tiling.growth * (costs.GROWTH_CYCLES + cycles * costs.GROWTH_SHARE)
 
 
@@ -144,15 +144,15 @@ def _finalists(
     lines: tuple[Line, ...],
     target: Target,
     unit: Multiplier,
-) -> list[Tiling]:
+) -> list[Tiles]:
     """The two that are cheapest with typical blocks, and one that leaves room for larger blocks."""
     tile, (width, *_) = column_blocks(target, unit, channels.outputs)
 
-    def roughly(tiling: Tiling) -> float:
+    def roughly(tiling: Tiles) -> float:
         scheme = kind(target, unit, tile, channels, tiling, 8 * tile.mr, 64, width)
         return _with_error(sum(scheme.cycles()), tiling)
 
-    ranked = sorted(Tiling.all_of(images, lines, unit.left), key=roughly)
+    ranked = sorted(Tiles.all_of(images, lines, unit.left), key=roughly)
     smaller = (tiling for tiling in ranked if tiling.points <= _FEW_POINTS)
     others = (tiling for tiling in ranked if tiling.points != ranked[0].points)
     return list(dict.fromkeys([*ranked[:1], *islice(others, 1), *islice(smaller, 1)]))
@@ -162,7 +162,7 @@ def _finalists(
 def _best_blocks(
     kind: type[Winograd],
     channels: Channels,
-    tiling: Tiling,
+    tiling: Tiles,
     target: Target,
     unit: Multiplier,
     b_is_fixed: bool,
