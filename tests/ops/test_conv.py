@@ -356,6 +356,13 @@ def test_a_strided_depthwise_data_gradient_slides_all_phases_in_one_kernel(targe
     assert_close(sums, dx.sum((0, 2, 3)), 0)
 
 
+@pytest.mark.parametrize("stride", [(3, 4), (5, 1), (1, 5)])
+def test_a_depthwise_filter_with_a_wide_stride(stride):
+    x, w = small_integers(0, (2, 16, 21, 22), (16, 1, 5, 5))
+    options = SAME | {"stride": stride, "groups": 16}
+    check(x, w, options, math="default", tolerance=0, data=small_integers)
+
+
 @pytest.mark.parametrize(
     "channels",
     [

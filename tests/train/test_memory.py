@@ -10,6 +10,7 @@ import pytest
 import plait
 from plait import dist, nn, ops, optim
 from plait.core import options
+from plait.data import Dataset, Split
 from plait.runtime import budget
 from tests.cli.support import SAMPLE, inside
 from tests.dist.launch import on_ranks
@@ -150,6 +151,25 @@ def test_a_step_that_would_not_fit_takes_less_by_default(monkeypatch, caplog):
     assert_same_training(usual, lean)
     monkeypatch.setattr(budget, "available_memory", lambda: 0)
     assert network(model).plan(*batch(0)).workspace_bytes <= least_for(model)
+
+
+def test_fit_names_a_budget_that_does_for_its_short_last_batch_too(monkeypatch):
+    model, data = Tangle(1, ["norm"], steps=4), Dataset(Split(*batch(0, (11, *SHAPE[1:]))))
+    compiled = budget.Budget.compiled
+
+    def dearer_when_short(own, who, job, change):
+        if job.inputs[0].shape[0] == 3 and own.nbytes < 10**8:
+            refusal = budget.OverBudgetError("it takes 100 MB")
+            refusal.least = 10**8
+            raise refusal
+        return compiled(own, who, job, change)
+
+    monkeypatch.setattr(budget.Budget, "compiled", dearer_when_short)
+    for memory in 1, 10**7:
+        net = network(model, memory=memory)
+        with pytest.raises(plait.DeviceError, match="it takes 100 MB"):
+            plait.fit(net, data, epochs=1, batch_size=4, progress=False)
+        assert net.state_dict()["norms.0.num_batches_tracked"] == 0
 
 
 def ranks_with_budgets_of_their_own():

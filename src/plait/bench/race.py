@@ -48,8 +48,12 @@ def race(
         for mode in modes:
             environment |= {"PLAIT_CACHE_DIR": f"{cold}/{name}/{mode}"} if cold else {}
             command, pipe = [sys.executable, *program, name, mode, precision], subprocess.PIPE
-            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True)
+            # In a group of its own, so that Ctrl-C reaches only this process.
+            process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, env=environment, text=True, process_group=0
+            )
             processes[mode] = stack.enter_context(process)
+            stack.callback(process.kill)
             firsts[mode] = answer(mode)
         turns: dict[str, list[Any]] = {mode: [] for mode in modes}
         for _ in range(rounds):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from plait.core import launcher
 from plait.core.arrays import format_bytes
 from plait.core.errors import DeviceError
 from plait.core.limits import available_memory
@@ -16,6 +17,10 @@ _RUNG, _RUNGS = 0.96, 100
 _SLACK = 1.1
 _ALWAYS_THERE = 256 << 20  # No machine is asked whether it has this much.
 _USABLE = 0.9  # Of the memory that is free.
+
+
+class OverBudgetError(DeviceError):
+    least = 0  # The bytes that would do.
 
 
 class Budget(NamedTuple):
@@ -32,18 +37,21 @@ class Budget(NamedTuple):
         if (needed := usual.aligned_bytes) <= (_ALWAYS_THERE if room is None else room):
             return usual
         if room is None:
-            free = usual.gpu.memory()[0] if usual.gpu else available_memory()
+            ranks = max(launcher.ranks_on_this_host(), 1)
+            free = usual.gpu.memory()[0] if usual.gpu else available_memory() // ranks
             room = int((free + change) * _USABLE)
         least, made = _fitted(job, usual, room) if needed > room else (needed, usual)
         if self.nbytes is not None and least > room:
-            raise DeviceError(
+            refusal = OverBudgetError(
                 f"{who}: a memory budget of {format_bytes(room)} is too small for this model and "
                 f"batch; the least that would do is {least} bytes ({math.ceil(least / 2**20)}MiB)"
             )
-        if self.nbytes is None and least <= room < needed:
+            refusal.least = least
+            raise refusal
+        if self.nbytes is None and made is not usual:
             notify(
-                f"{who}: it needs {format_bytes(needed)} of memory, which is more than is free. So "
-                "some values are computed twice, which is slower and gives the same results"
+                f"{who}: too little memory is free to spare {format_bytes(needed)}, so some values "
+                "are computed twice. That is slower, and gives the same results"
             )
         return made
 

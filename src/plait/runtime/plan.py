@@ -57,8 +57,8 @@ class Plan:
         job = Compilation(self.dataflow, inputs, strides, place, len(self.states), derives=True)
         if budget is None:
             self.executable = job.compiled()
-        else:  # State that has never been written may not have its memory yet.
-            change = self._workspace.held_bytes(gpu) - sum(s.spec.nbytes for s in trace.updated)
+        else:  # Before the first run, state such as an optimiser's may not have its memory yet.
+            change = self._workspace.held_bytes(gpu) or -sum(s.spec.nbytes for s in trace.updated)
             self.executable = budget.compiled(who, job, change)
         self._updated, self.followed = trace.updated, trace.followed
         # What is computed from state alone, and the state's versions that it was computed from.

@@ -69,7 +69,7 @@ class PlanCache:
     def __init__(
         self, device: str | None = None, budgets: Mapping[str, Budget] | None = None
     ) -> None:
-        self.device, self._budgets = device, budgets or {}
+        self.device, self.budgets = device, budgets or {}
         self.versions: Any = None  # What its owner gets each call's `version` from.
         self._plans: Lru[list[tuple[Plan, Any]]] = Lru(32)
         self._latest: dict[str, list[Reads]] = {}
@@ -107,7 +107,7 @@ class PlanCache:
             return results
 
         self._note_the_cause(who)
-        specs, budget = list(map(spec_of, arrays)), self._budgets.get(who)
+        specs, budget = list(map(spec_of, arrays)), self.budgets.get(who)
         plan = Plan(flat, specs, gpu, who=who, workspace=self._workspace, budget=budget)
         if doubt := next(filter(None, (reads.doubt for reads in plan.followed)), None):
             again = Plan(flat, specs, gpu, who=who, workspace=self._workspace)
@@ -139,4 +139,4 @@ class PlanCache:
 
     def __reduce__(self) -> tuple[type[PlanCache], tuple[Any, ...]]:
         """A copy of a model must not run the original's plans."""
-        return PlanCache, (self.device, self._budgets)
+        return PlanCache, (self.device, self.budgets)

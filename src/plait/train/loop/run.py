@@ -131,6 +131,9 @@ class Run:
         at, size = self.position, len(self.data.train)
         count = min(self.options.batch_size, size - at.samples)
         self._set_rate(self.step)
+        short, is_own = size % self.options.batch_size, type(self.net).step is Network.step
+        if short and is_own and not self.step and not self.net.train_state.ranks:
+            self.net.fused.check_budget(x, target, short)
         result = self.net.step_in_full(x, target, timed=timed)
         if count != self.options.batch_size or at.samples == self._first:
             self._began += result.planning_seconds  # Compiling does not count against the speed.

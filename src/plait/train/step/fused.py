@@ -14,12 +14,13 @@ from plait.backends.steps import Times
 from plait.core.errors import InvalidArgument
 from plait.core.interrupts import uninterrupted
 from plait.dist.group import agree
-from plait.graph import trace
+from plait.graph import trace, tree
 from plait.graph.kinds import cast
 from plait.graph.nodes import Value
 from plait.nn import Parameter, states
 from plait.optim import Optimizer
 from plait.optim.clipping import Clipping
+from plait.runtime.budget import OverBudgetError
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.step.batch import Batch, batch_of, own_batch
@@ -142,6 +143,22 @@ class FusedPlans:
         record = functools.partial(self._record_step, scored)
         key = self._version(), scored, self.objective.warm_up.is_on
         return batch.bind(self.plans, "step", record, key, factors)
+
+    def check_budget(self, x: Any, target: Any, short: int) -> None:
+        """Plans for this batch and a shorter one, which may use algorithms that need more memory.
+
+        A refusal names what would do for both.
+        """
+        if self.plans.budgets["step"].nbytes is None:
+            return
+        refusals = []
+        for own in (x, target), tree.mapped(lambda array: array[:short], (x, target)):
+            try:
+                self.bind_step(batch_of(self.objective, "step", *own), scored=True)
+            except OverBudgetError as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise max(refusals, key=lambda refusal: refusal.least)
 
     def _record_step(
         self, scored: bool, x: Any, target: Any, factors: tuple[Value, Value] | None

@@ -208,6 +208,8 @@ def _refusal(problem: Problem) -> str | None:
     for axis, size in zip(problem.axes, problem.x[2:], strict=True):
         if not 0 < axis.taps <= _MOST_TAPS or axis.stride > _MOST_STRIDE or axis.dilation != 1:
             return f"needs up to {_MOST_TAPS} taps, stride up to {_MOST_STRIDE} and dilation 1"
+        if axis.output_step > _MOST_ROWS:
+            return f"needs a stride up to {_MOST_ROWS}"
         if axis.first <= -axis.taps or axis.first + (axis.positions - 1) * axis.stride >= size:
             return "a window lies wholly in the padding"
     return None
