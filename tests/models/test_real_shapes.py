@@ -41,7 +41,8 @@ def check_conv(geometry, x, w):
     options = {
         name: getattr(geometry, name) for name in ("stride", "padding", "dilation", "groups")
     }
-    may_transform = w.shape[2:] == (3, 3) and min(w.shape[:2]) >= 8 and geometry.stride == (1, 1)
+    # A first layer keeps the usual accuracy, even where Winograd is used.
+    may_transform = w.shape[1] >= 8 and max(w.shape[2:]) > 1
     tolerance = WINOGRAD_TOLERANCE if may_transform else None
     test_conv.check(x, w, options, math="default", tolerance=tolerance)
 

@@ -47,6 +47,7 @@ class Channels:
     inputs: int
     outputs: int
     gathers_filter: bool = False  # Whether the filter's output channels are apart in memory.
+    is_folded: bool = False  # Whether the inputs are a first layer's, with its stride in them.
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ from plait.graph.tasks import Fragment, memory_order
 from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 
 _FEW_POINTS = 36
+# Every later layer inherits the errors of the first, whose time is mostly that of its memory.
+_MOST_FOLDED_GROWTH = 20
 
 
 def winograd_ways(
@@ -67,10 +69,12 @@ def _candidates(
     units: Sequence[Multiplier],
     for_filter: bool,
     b_is_fixed: bool,
+    *,
+    is_folded: bool = False,
 ) -> dict[str, Candidate]:
     x, b, output = _indexed(problem, x, b, output, for_filter)
     gathers_filter = not for_filter and memory_order(b)[-1] != len(b.shape) - 1
-    channels = Channels(problem.groups, problem.inputs, problem.outputs, gathers_filter)
+    channels = Channels(problem.groups, problem.inputs, problem.outputs, gathers_filter, is_folded)
     kind, found = FilterGradient if for_filter else Forward, {}
     for unit in dict.fromkeys(units):
         for tiling in _finalists(kind, channels, problem.x[0], _lines(problem), target, unit):
@@ -84,23 +88,22 @@ def _folded(
     folding: Folding, x: Fragment, b: Fragment, output: Outlet, target: Target, for_filter: bool
 ) -> Ways:
     maps, filters = folding.tensors()
-    own = (b, storing(filters)) if for_filter else (reading(filters), output)
+    other, made = (b, storing(filters)) if for_filter else (reading(filters), output)
 
     def priced(candidate: Candidate) -> Priced:
         def calls() -> list[Call]:
-            made = [_with_flops_of(folding.given, call) for call in candidate.calls()]
+            product = [_with_flops_of(folding.given, call) for call in candidate.calls()]
             if for_filter:
-                return [
-                    *folding.fold_input(x, maps),
-                    *made,
-                    *folding.unfold_filter(filters, output),
-                ]
-            return [*folding.fold_input(x, maps), *folding.fold_filter(b, filters), *made]
+                product += folding.unfold_filter(filters, output)
+            else:
+                product[:0] = folding.fold_filter(b, filters)
+            return folding.fold_input(x, maps) + product
 
         return Priced(candidate.cycles + folding.cycles, calls)
 
     units = [plain_multiplier(FLOAT32)]
-    found = _candidates(folding.problem, reading(maps), *own, target, units, for_filter, b.is_fixed)
+    about = target, units, for_filter, b.is_fixed
+    found = _candidates(folding.problem, reading(maps), other, made, *about, is_folded=True)
     return {f"{name} of the folded input": priced(way) for name, way in found.items()}
 
 
@@ -153,6 +156,8 @@ def _finalists(
         return _with_error(sum(scheme.cycles()), tiling)
 
     ranked = sorted(Tiles.all_of(images, lines, unit.left), key=roughly)
+    if channels.is_folded:
+        ranked = [tiling for tiling in ranked if tiling.growth <= _MOST_FOLDED_GROWTH]
     smaller = (tiling for tiling in ranked if tiling.points <= _FEW_POINTS)
     others = (tiling for tiling in ranked if tiling.points != ranked[0].points)
     return list(dict.fromkeys([*ranked[:1], *islice(others, 1), *islice(smaller, 1)]))
