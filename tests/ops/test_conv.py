@@ -125,7 +125,7 @@ def test_a_filter_gradient_with_few_outputs_has_its_vectors_along_the_inputs():
 @given(seed=seeds, layout=layouts)
 def test_every_winograd_blocking_matches_the_oracle(target, any_scheme, seed, layout):
     r = random.Random(seed)
-    groups, (inputs, outputs) = r.choice([1, 1, 2]), r.choices([8, 13, 32, 41, 150], k=2)
+    groups, (inputs, outputs) = r.choice([1, 1, 2]), r.choices([8, 13, 41, 53, 150], k=2)
     padding = [(r.randint(0, 3), r.randint(0, 3)) for _ in range(2)]
     x = (r.randint(1, 5), groups * inputs, r.randint(3, 19), r.randint(3, 19))
     options = SAME | {"padding": padding, "groups": groups, "flip": r.random() < 0.5}
@@ -149,7 +149,7 @@ def test_winograd_takes_any_filter_stride_dilation_and_rank(any_scheme, seed, la
     sizes = [
         n * d + r.randint(0, 30 // rank) for n, d in zip(taps, options["dilation"], strict=True)
     ]
-    inputs, outputs = r.choice([8, 13, 41]), r.choice([3, 8, 20, 70])
+    inputs, outputs = r.choice([8, 13, 53]), r.choice([3, 8, 50, 70])
     x, w = normal(
         seed, (r.randint(1, 3), groups * inputs, *sizes), (groups * outputs, inputs, *taps)
     )

@@ -221,7 +221,7 @@ def test_an_untried_instruction_that_differs_from_its_definition_is_refused(monk
     monkeypatch.setattr(multipliers, "MULTIPLIERS", (untried,))
     sample = self_check.sample
     x, w = random_bytes(0, (1, 67, 50), "uint8"), random_bytes(1, (35, 67, 1), "int8")
-    with configured():
+    with configured(target=best.name):
         monkeypatch.setattr(self_check, "sample", lambda *a: sample(*a) + a[1].is_native)
         with pytest.raises(plait.DeviceError, match=f"{real.name} does not .* PLAIT_TARGET="):
             ops.conv(x, w)

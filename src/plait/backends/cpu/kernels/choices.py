@@ -81,12 +81,7 @@ def choices(
             merging = (cost.drain * count + costs.CALL_CYCLES) * (count > 1)
             total = work + cost.drain * count + merging
             yield Choice(_on_threads(total, tiles * count), scheme, share_a, share_b, count)
-    # Narrower words multiply too fast to make up for a C that passes through memory.
-    if (
-        scheme.points > 1
-        and scheme.unit.terms == 1
-        and a + b + c < scheme.points * l2 * costs.NEAR_SHARE
-    ):
+    if scheme.suits_points_apart and a + b + c < scheme.points * l2 * costs.NEAR_SHARE:
         moved = all_a + all_b + c * tiles
         total = sum(cost) - cost.b * b_is_fixed + 3 * costs.CALL_CYCLES
         total += moved * (far + (remote - far) * min(moved / costs.CACHED_BYTES, 1))

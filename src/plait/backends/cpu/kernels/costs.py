@@ -45,6 +45,7 @@ FOLD_CYCLES = 3  # Moving one element of an input whose stride is folded into it
 POINT_CYCLES = 2.2  # One vector in one pass of a transform,
 TERM_CYCLES = 0.5  # and more for each vector that it is made from.
 TRANSFORM_ROW_CYCLES = 6  # The addresses and the loop of one line of a tile.
+APART_CHANNELS = 48  # The fewest, in and out, with which points may get items of their own.
 CACHED_BYTES = 64 << 20  # Staged matrices of this size in all have left the last cache for good.
 # What a tile must save for each time that it adds the usual rounding error: both of these.
 GROWTH_CYCLES, GROWTH_SHARE = 2000, 1 / 1000

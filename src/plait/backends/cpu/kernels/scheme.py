@@ -91,6 +91,10 @@ class Scheme(ABC):
         return 1
 
     @property
+    def suits_points_apart(self) -> bool:
+        return False
+
+    @property
     def columns_share_a(self) -> bool:
         return True
 

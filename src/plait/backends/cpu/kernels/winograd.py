@@ -76,6 +76,12 @@ class Winograd(Scheme):
         return self.tiling.points
 
     @property
+    def suits_points_apart(self) -> bool:
+        """Few channels or narrow words multiply too fast to repay the memory that this takes."""
+        fewest = min(self.channels.inputs, self.channels.outputs)
+        return self.unit.terms == 1 and fewest >= costs.APART_CHANNELS
+
+    @property
     def width(self) -> int:
         return round_up(self.columns, self.nr)
 
