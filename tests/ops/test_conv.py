@@ -68,8 +68,8 @@ def any_scheme(monkeypatch):
     def direct(nest, target, dtype, _):
         return draw(nests.direct_schemes(nest, target, dtype))
 
-    def tiles(kind, channels, images, lines, target, unit):
-        every = tilings.Tiles.all_of(images, lines, unit.left)
+    def tiles(kind, channels, images, lines, target, unit, most_growth):
+        every = tilings.Tiles.all_of(images, lines, most_growth)
         return every and [r.choice(every)]
 
     def transformed(kind, channels, tiling, target, unit, _):
@@ -95,9 +95,12 @@ def test_every_direct_blocking_is_exact_on_integers(target, any_scheme, seed, la
     check(x, w, options, math="strict", tolerance=0, layout=layout, data=small_integers)
 
 
-def mirrored_if_possible(ways):
-    name = next(name for name in ("vectors across inputs", "direct") if name in ways)
-    return nests.cheapest_calls({name: ways[name]})
+def mirrored_if_possible(ways_for, *sizes):
+    def only(planned):
+        ways = ways_for(planned)
+        return next({n: ways[n]} for n in ("vectors across inputs", "direct") if n in ways)
+
+    return nests.cheapest_calls(only, *sizes)
 
 
 @pytest.mark.cpu_only

@@ -44,9 +44,14 @@ class Heads:
     def scores(self) -> int:
         return self.count * self.queries * self.keys
 
+    @property
+    def has_few_scores(self) -> bool:
+        """Whether 32 bits can number them."""
+        return self.scores <= 2**32
+
     def dropped(self, x: S, first: S, key: S, words: Sequence[S]) -> S:
         """x after dropout. `first` is the int64 position of the query's first score."""
-        keep, is_short = self.scoring.keep, self.scores <= 2**32
+        keep, is_short = self.scoring.keep, self.has_few_scores
         if keep == 1:
             return x
         position = first.cast(UINT32) + key.cast(UINT32) if is_short else first + key

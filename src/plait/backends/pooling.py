@@ -7,7 +7,7 @@ is added into memory, and windows that overlap need no order among threads.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait.backends.symbols import S, dot, unflatten
 from plait.backends.windows import Axis, Cursor, Sliding, Tabled
@@ -48,6 +48,8 @@ class Pooler:
             assert isinstance(op, tiles.Tiling)
             windows = Sliding(tuple(map(Axis, op.shape[2:], op.grid, op.tile, op.stride)))
             adjoint = isinstance(op, tiles.BatchToSpace)
+        if isinstance(op, pool.MaxPoolBackward | pool.AvgPoolBackward):
+            op = replace(op, input_shape=())  # It would tie the kernel to the batch size.
         return Pooler(op, windows, adjoint, x.dtype, tuple(task.types))
 
     def results(self, at: Cursor[S]) -> list[S]:

@@ -64,6 +64,7 @@ class Formula:
 _COSTS = {
     "input": 0,
     "constant": 0,
+    "argument": 0,  # A constant that a back end passes to its kernel.
     "div": 8,
     "sqrt": 8,
     "exp": 20,

@@ -14,7 +14,7 @@ from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.targets import Machine
 from plait.backends.cpu.jit.values import Emitter, Index, Operand, Val, literal, type_name
 from plait.core.arrays import CACHE_LINE
-from plait.core.dtypes import BOOL, INT64, UINT8, DType
+from plait.core.dtypes import BOOL, FLOAT64, INT64, UINT8, DType
 from plait.core.layout import round_up
 
 ENTRY_POINT = "kernel"
@@ -79,6 +79,10 @@ class Builder(Emitter):
     def integer(self, n: int) -> Val:
         """Argument `n`, an integer."""
         return Val(self, INT64, 0, self._argument(n, "i64"))
+
+    def number(self, n: int, dtype: DType, lanes: int) -> Val:
+        """Argument `n`, a float64, as a vector of `dtype`."""
+        return Val(self, FLOAT64, 0, self._argument(n, "double")).cast(dtype).splat(lanes)
 
     def pointer(self, n: int, dtype: DType) -> Ptr:
         """Argument `n`, an address."""

@@ -122,6 +122,8 @@ class Source:
                 return given[n] if n < len(given) else self.reads[n - len(given)].load(k, site)
             if step.op == "constant":
                 return k.const(step.constant, step.dtype, site.lanes.width)
+            if step.op == "argument":
+                return k.number(int(step.detail), step.dtype, site.lanes.width)
             if step.op == "cast":
                 return convert(operands[0], step.dtype)
             if step.op == "bits":

@@ -36,7 +36,7 @@ from plait.backends.output import Outlet
 from plait.backends.symbols import dot, maximum, minimum, unflatten
 from plait.backends.vmath import decay
 from plait.core.dtypes import INT32, INT64
-from plait.core.layout import Shape, ceil_div, dense_strides
+from plait.core.layout import Shape, ceil_div, dense_strides, with_size
 from plait.graph.formula import converting
 from plait.graph.tasks import Fragment, FusedTask
 from plait.ops.attention_passes import Attention, AttentionBackward, AttentionPass, Operands
@@ -382,6 +382,13 @@ def _blocks(heads: Heads, target: Target, unit: Multiplier, *, is_forward: bool)
     return even_block(heads.queries, most, panel), even_block(heads.keys, keys, tile.mr)
 
 
+def _for_any_batch(heads: Heads) -> Heads:
+    """The items count through the samples, so the code need only know that there are several."""
+    if not heads.batch or heads.batch[0] == 1 or not heads.has_few_scores:
+        return heads
+    return replace(heads, batch=with_size(heads.batch, 0, 2))
+
+
 def attention_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     (heads, given), op, arguments = Heads.of(task), task.op, Arguments()
     assert isinstance(op, AttentionPass)
@@ -403,7 +410,7 @@ def attention_calls(task: FusedTask, output: Outlet, target: Target) -> list[Cal
         _, stores[n] = whole.split(splits, heads.dtype)
         after += sum_calls(whole, stores[n], splits)
     common = (
-        heads,
+        heads if is_for_mask else _for_any_batch(heads),
         unit,
         queries,
         keys,

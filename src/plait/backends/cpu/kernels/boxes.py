@@ -37,14 +37,15 @@ class Span:
     @staticmethod
     def block(number: Index, size: Index, extent: Index) -> Span:
         """Block `number` of an axis that is cut every `size` positions."""
-        if isinstance(size, int) and isinstance(extent, int):
-            if size >= extent:
+        known = None
+        if isinstance(size, int):
+            if isinstance(extent, int) and size >= extent:
                 return Span(0, extent)
-            if extent % size == 0:
+            if size == 1 or (isinstance(extent, int) and extent % size == 0):
                 return Span(number * size, size)
-            known = frozenset([size, extent % size])
-            return Span(number * size, minimum(extent - number * size, size), known)
-        return Span(number * size, minimum(extent - number * size, size))
+            lasts = [extent % size] if isinstance(extent, int) else range(1, size)
+            known = frozenset([size, *lasts])
+        return Span(number * size, minimum(extent - number * size, size), known)
 
     def piece(self, number: Index, pieces: int, multiple: int = 1) -> Span:
         """One of `pieces` about equal parts. The last ones may be empty."""
@@ -53,8 +54,15 @@ class Span:
         assert self.counts is not None
         size = round_up(ceil_div(max(self.counts), pieces), multiple)
         count = minimum(maximum(self.count - number * size, 0), size)
-        known = {min(max(c - n * size, 0), size) for c in self.counts for n in range(pieces)}
+        known = {0, size, *(c % size for c in self.counts)}
         return Span(self.start + number * size, count, frozenset(known))
+
+    def rounded_up(self, multiple: int) -> Span:
+        """From 0 to the next multiple, but no further than the longest that it can be."""
+        assert self.counts is not None
+        most = max(self.counts)
+        count = minimum(blocks_in(self.count, multiple) * multiple, most)
+        return Span(0, count, frozenset(min(round_up(c, multiple), most) for c in self.counts))
 
     @contextmanager
     def chunks(self, k: Builder, size: int) -> Iterator[Span]:
@@ -72,8 +80,12 @@ class Span:
 Box: TypeAlias = Sequence[Span]
 
 
+def blocks_in(size: Index, block: Index) -> Index:
+    return (size + (block - 1)) // block
+
+
 def block_counts(shape: Sequence[Index], block: Sequence[Index]) -> list[Index]:
-    return [(size + step - 1) // step for size, step in zip(shape, block, strict=True)]
+    return [blocks_in(size, step) for size, step in zip(shape, block, strict=True)]
 
 
 def box_of(number: Index, shape: Sequence[Index], block: Sequence[Index]) -> list[Span]:

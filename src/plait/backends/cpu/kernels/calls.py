@@ -1,5 +1,6 @@
 """Binding tensors to kernels: the calls that a task becomes."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet, Parts
 from plait.backends.steps import KernelCall
 from plait.core.dtypes import FLOAT32, FLOAT64, DType
+from plait.graph.formula import Instruction
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage, Tensor
 
@@ -34,26 +36,43 @@ class Arguments:
 
     def __init__(self, *, dynamic: bool = False) -> None:
         self._entries: list[tuple[Storage | None, int]] = []
-        self._dynamic = dynamic
+        self.is_dynamic = dynamic
 
     def add(self, storage: Storage | None, amount: int = 0) -> int:
         self._entries.append((storage, amount))
         return len(self._entries) - 1
 
+    def number(self, value: int) -> Arg:
+        return Arg(self.add(None, value))
+
     def size(self, value: int) -> Dim:
-        return Arg(self.add(None, value)) if self._dynamic else value
+        return self.number(value) if self.is_dynamic else value
+
+    def samples(self, count: int) -> Dim:
+        """One sample has kernels of its own anyway, since its tensors have other strides."""
+        return self.number(count) if count > 1 else count
 
     def access(self, tensor: Tensor) -> Access:
         is_positions = tensor.storage is None
         unit = 1 if is_positions else tensor.dtype.itemsize
         arg = self.add(tensor.storage, tensor.offset * unit)
-        part_stride = self.size(tensor.part_stride) if isinstance(tensor, Parts) else 0
+        part_stride = self.number(tensor.part_stride) if isinstance(tensor, Parts) else 0
         is_far = tensor.is_streamed and not isinstance(tensor, Parts)
         strides = tuple(s if s in (0, 1) else self.size(s) for s in tensor.strides)
         return Access(arg, tensor.dtype, strides, part_stride, is_positions, is_far)
 
     def source(self, fragment: Fragment) -> Source:
-        return Source(fragment.formula, tuple(map(self.access, fragment.reads)))
+        formula = replace(fragment.formula, steps=tuple(map(self._opened, fragment.formula.steps)))
+        return Source(formula, tuple(map(self.access, fragment.reads)))
+
+    def _opened(self, step: Instruction) -> Instruction:
+        """A constant that may follow the batch, such as a count or a share, is an argument."""
+        if step.op != "constant" or step.dtype not in (FLOAT32, FLOAT64):
+            return step
+        if step.constant in (0, 1) or (step.dtype == FLOAT32 and step.constant.is_integer()):
+            return step
+        (bits,) = struct.unpack("q", struct.pack("d", step.constant))
+        return step._replace(op="argument", detail=self.add(None, bits))
 
     def partials(self, reducers: tuple[str, ...], fields: Sequence[Tensor]) -> Partials:
         return Partials(reducers, tuple(map(self.access, fields)))

@@ -13,7 +13,7 @@ from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import LINE, Box, Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
-from plait.backends.cpu.kernels.lookahead import is_worth_fetching
+from plait.backends.cpu.kernels.lookahead import is_fetchable
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import MergedParts, finish_calls
 from plait.backends.output import Outlet
@@ -42,7 +42,7 @@ class _Link(NamedTuple):
     merged: MergedParts | None
     sink: Sink
     is_across: bool
-    fresh: tuple[Access, ...]  # The large tensors that no earlier pass touches.
+    fresh: tuple[Access, ...]  # The streamed tensors that no earlier pass touches.
 
     def box(self, k: Builder, numbers: Sequence[Index], spans: Sequence[Span]) -> list[Span]:
         """`numbers` count through the outer and the inner axes that are not cut into `spans`."""
@@ -126,7 +126,7 @@ def chain_calls(task: FusedTask, output: Outlet) -> list[Call]:
         sink = arguments.sink(sweep.output, items if sweep.is_across else 1)
         # A sum across slabs goes down the columns, and its sink prefetches in a better order.
         is_fetching = elements <= _LARGE_BLOCK and not sweep.is_across
-        large = filter(is_worth_fetching, fragment.reads + fragment.stores)
+        large = filter(is_fetchable, fragment.reads + fragment.stores)
         fresh = [t for t in large if t.storage not in touched and is_fetching]
         touched.update(tensor.storage for tensor in fresh)
         how = order, working_type(fragment), merged, sink, sweep.is_across

@@ -36,10 +36,33 @@ def cheapest(schemes: Iterable[Scheme], b_is_fixed: bool) -> Choice:
     for least, n, scheme, cost in bounded:
         if best and least > best[0]:
             break
-        own = min(choices(scheme, b_is_fixed, cost), key=lambda choice: choice.cycles)
+        own = min(_of_use(scheme, b_is_fixed, cost), key=lambda choice: choice.cycles)
         best = min(best, (own.cycles, n, own)) if best else (own.cycles, n, own)
     assert best is not None
     return best[2]
+
+
+def _of_use(scheme: Scheme, b_is_fixed: bool, cost: Cycles) -> Iterator[Choice]:
+    """Sharing an operand is of no use if only one item needs each of its blocks."""
+    n = scheme.blocks()
+    for own in choices(scheme, b_is_fixed, cost):
+        is_needless = own.share_a and n.columns == 1
+        is_needless |= own.share_b and n.rows == 1 and not b_is_fixed
+        if own.by_points or not is_needless:
+            yield own
+
+
+def resized(choice: Choice, samples: int, b_is_fixed: bool) -> Choice:
+    """For other samples, with the same kernels. Only the number of a split sum's parts changes."""
+    if samples == choice.scheme.samples:
+        return choice
+    alike = [
+        own
+        for own in choices(choice.scheme.with_samples(samples), b_is_fixed)
+        if (own.share_a, own.share_b) == (choice.share_a, choice.share_b)
+        and own.by_points == choice.by_points
+    ]
+    return min(alike, key=lambda own: own.cycles if choice.splits > 1 else own.splits)
 
 
 def choices(
@@ -65,9 +88,9 @@ def choices(
     if b_is_fixed:
         shared_b = all_b * (remote + far * (n.rows - 1) / costs.REREAD_DIVISOR)
     a_ways = [(False, cost.a * n.columns)]
-    a_ways += [(True, shared_a)] * (n.columns > 1 and scheme.columns_share_a)
+    a_ways += [(True, shared_a)] * scheme.columns_share_a
     b_ways = [(False, cost.b * n.rows)] * (not b_is_fixed)
-    b_ways += [(True, shared_b)] * (b_is_fixed or n.rows > 1)
+    b_ways += [(True, shared_b)]
     splits = _splits(n.sums, tiles)
     for (share_a, a_cycles), (share_b, b_cycles) in itertools.product(a_ways, b_ways):
         staged = (not share_a) * a + (not share_b) * b

@@ -1,15 +1,11 @@
 """Convolution's three passes, as direct nests or Winograd schemes, by their estimated cycles."""
 
-from plait.backends.correlation import GROUP, OUTPUT, Problem, data_gradient, problems_of
+from functools import partial
+
+from plait.backends.correlation import GROUP, IMAGE, OUTPUT, Problem, data_gradient, problems_of
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.kernels.calls import Call
-from plait.backends.cpu.kernels.nests import (
-    Candidate,
-    Priced,
-    Ways,
-    cheapest_calls,
-    direct_candidate,
-)
+from plait.backends.cpu.kernels.nests import Way, Ways, cheapest_calls, direct_way
 from plait.backends.cpu.kernels.sliding import sliding
 from plait.backends.cpu.kernels.winograd_ways import winograd_ways
 from plait.backends.cpu.kernels.words import factors
@@ -25,23 +21,42 @@ def conv_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     is_depthwise = any(problem.inputs == 1 and problem.groups > 1 for problem in problems)
     if task.op.geometry.math != "strict" and not is_depthwise:
         x, b = factors((x, b), target)
-    every = [_ways(task.op, problem, x, b, output, target) for problem in problems]
-    if is_depthwise and not isinstance(task.op, ConvBackwardFilter):
-        together = sliding(problems, x, b, output, target)
-        if len(every) > 1 and isinstance(together, Priced):
-            return together.calls()
-        every = [ways | {"sliding": together} for ways in every]
-    return [call for ways in every for call in cheapest_calls(ways)]
+    may_slide = is_depthwise and not isinstance(task.op, ConvBackwardFilter)
+    together = sliding(problems, x, b, output, target) if may_slide else None
+    if len(problems) > 1 and isinstance(together, Way):
+        return together.calls()
+
+    def ways_for(problem: Problem, planned: int) -> Ways:
+        assert isinstance(task.op, ConvPass)
+        ways = _ways(task.op, problem, planned, x, b, output, target)
+        if isinstance(together, Way):
+            ways["sliding"] = together._replace(cycles=together.cycles * planned / problem.x[0])
+        elif together:
+            ways["sliding"] = together
+        return ways
+
+    return [
+        call
+        for problem in problems
+        for call in cheapest_calls(partial(ways_for, problem), problem.x[0], problem.flops)
+    ]
 
 
 def _ways(
-    op: ConvPass, problem: Problem, x: Fragment, b: Fragment, output: Outlet, target: Target
+    op: ConvPass,
+    problem: Problem,
+    planned: int,
+    x: Fragment,
+    b: Fragment,
+    output: Outlet,
+    target: Target,
 ) -> Ways:
     geometry, for_filter = op.geometry, isinstance(op, ConvBackwardFilter)
 
-    def direct(problem: Problem, x: Fragment, b: Fragment, column: int) -> Candidate:
+    def direct(problem: Problem, x: Fragment, b: Fragment, column: int) -> Way:
         x_order = channels_last(len(x.shape)) if column == GROUP else memory_order(x)
-        return direct_candidate(problem.product(x, b, output, column, for_filter), x_order, target)
+        product = problem.product(x, b, output, column, for_filter)
+        return direct_way(product, x_order, IMAGE, planned, target)
 
     is_empty, is_strict = 0 in problem.x + problem.y, geometry.math == "strict"
     can_mirror = for_filter and problem.outputs < FEW_CHANNELS <= problem.inputs and not is_empty
@@ -57,4 +72,4 @@ def _ways(
         else:
             (mirror,) = data_gradient(geometry, x.shape, output.shape, b.shape)
             ways["vectors across inputs"] = direct(mirror, b, x, OUTPUT)
-    return ways | winograd_ways(op, problem, x, b, output, target)
+    return ways | winograd_ways(op, problem, planned, x, b, output, target)

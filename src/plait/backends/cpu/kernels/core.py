@@ -25,6 +25,8 @@ from plait.core.layout import ceil_div, round_up
 
 _UNROLL = 4
 _UNROLL_WHOLE = 9
+# Each height of a last tile needs code of its own. Beyond this many, extra rows are made instead.
+_MOST_TAILS = 2
 
 
 def lookahead(k: Builder, block: BlockLayout, nbytes: int, repeats: int = 1) -> Lookahead:
@@ -52,7 +54,10 @@ def multiply(
         tiled_core.multiply(k, block, a, b, c, accumulate, ahead)
         return
     (mr, nv), width = block.tile, k.target.lanes(a.dtype)
-    offsets, counts, nr = block.row_offsets, block.rows.counts, nv * width
+    offsets, span, nr = block.row_offsets, block.rows, nv * width
+    if len({count % mr for count in span.counts or ()} - {0}) > _MOST_TAILS:
+        span = span.rounded_up(mr)
+    counts = span.counts
     assert counts is not None
     stride = offsets[1] if len(offsets) > 1 else 0
     is_regular = all(offset == n * stride for n, offset in enumerate(offsets))
@@ -75,12 +80,12 @@ def multiply(
             sums = _sums(k, block, rows, panel, starts, ahead)
             _store(k, sums, c + (row * block.c_stride + column), block.c_stride, accumulate)
 
-        whole = block.rows.count // mr * mr
+        whole = span.count // mr * mr
         if max(counts) >= mr:
             with k.loop(whole, mr) as row:
                 tile(row, mr)
         for height in sorted({count % mr for count in counts} - {0}):
-            with k.when(k.index(block.rows.count - whole).eq(height)):
+            with k.when(k.index(span.count - whole).eq(height)):
                 tile(whole, height)
 
 

@@ -61,3 +61,9 @@ LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine bu
 MANY_ITEMS = 64  # Enough work items to keep a large machine busy.
 MOVING_ITEMS = 256  # The same for a call that only stages or drains. Its items are short.
 STARVED_SHARE = 1 / 2  # A large product with fewer items takes up to this much longer.
+
+# Batch sizes.
+USUAL_SAMPLES = 16  # Kernels are planned for this many, and serve any number,
+USUAL_ROWS = 3072  # or for this many rows of a matmul, if it has more than `FEW_ROWS`.
+FEW_ROWS = 256
+OWN_KERNEL_GAIN = 1.1  # A product that would be this much faster with other kernels gets them.

@@ -18,10 +18,11 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from plait.backends.contractions import Contraction
 from plait.backends.cpu.jit.builder import Builder
@@ -36,6 +37,8 @@ from plait.backends.cpu.kernels.boxes import (
     LINE,
     Box,
     Span,
+    block_counts,
+    blocks_in,
     box_of,
     fill_block,
     positions,
@@ -47,7 +50,7 @@ from plait.backends.cpu.kernels.words import sweep_turned, terms_at
 from plait.backends.symbols import dot, maximum, minimum
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import BYTES, INT32, DType
-from plait.core.layout import Order, Shape, ceil_div, round_up
+from plait.core.layout import Order, Shape, ceil_div, round_up, with_size
 
 # The most products of two bytes whose sum is exact in float32.
 _EXACT_TERMS = 2**24 // (255 * 128)
@@ -67,8 +70,19 @@ class Nest(Contraction):
     a_order: Order
     b_order: Order
     c_order: Order
+    open_axis: int  # No coordinate of A has both this axis and another.
     packed: int | None = None
     length: int = 0  # The terms along the packed axis.
+
+    def with_samples(self, samples: int, terms: int = 1) -> Nest:
+        axis, is_packed = self.open_axis, self.open_axis == self.packed
+        sizes = with_size(self.sizes, axis, ceil_div(samples, terms) if is_packed else samples)
+        coordinates = tuple(
+            own._replace(size=samples) if axis in dict(own.weights) else own
+            for own in self.coordinates
+        )
+        length = samples if is_packed else self.length
+        return replace(self, sizes=sizes, coordinates=coordinates, length=length)
 
     def coordinate_of(self, axis: int) -> int:
         return next(n for n, own in enumerate(self.coordinates) if axis in dict(own.weights))
@@ -157,6 +171,18 @@ class Direct(Scheme):
     def columns_share_a(self) -> bool:
         return not self.nest.is_depthwise
 
+    @property
+    def samples(self) -> int:
+        nest = self.nest
+        return nest.length if nest.open_axis == nest.packed else nest.sizes[nest.open_axis]
+
+    def with_samples(self, samples: int) -> Self:
+        return replace(self, nest=self.nest.with_samples(samples, self.unit.terms))
+
+    def is_open(self, role: Role) -> bool:
+        nest = self.nest
+        return nest.open_axis not in {"a": [nest.column], "b": nest.rows, "c": nest.sums}[role]
+
     @functools.cached_property
     def patch(self) -> _Patch:
         steps, extents = [], []
@@ -182,8 +208,13 @@ class Direct(Scheme):
     def _volume(self, axes: Sequence[int]) -> int:
         return math.prod(self.block[axis] for axis in axes)
 
-    def _count(self, axes: Sequence[int]) -> int:
-        return math.prod(ceil_div(self.nest.sizes[a], self.block[a]) for a in axes)
+    def _kinds(self, samples: Index) -> Iterator[tuple[Sequence[int], list[Index], list[int]]]:
+        """The axes of each kind, with their sizes and their blocks."""
+        nest, sizes = self.nest, list[Index](self.nest.sizes)
+        is_packed = nest.open_axis == nest.packed
+        sizes[nest.open_axis] = blocks_in(samples, self.unit.terms) if is_packed else samples
+        for axes in nest.batch, nest.rows, nest.sums, [nest.column]:
+            yield axes, [sizes[a] for a in axes], [self.block[a] for a in axes]
 
     def _flattened(self, axes: Sequence[int]) -> dict[int, int]:
         """The stride of each axis when a block's rows, or its terms, are counted in A's order."""
@@ -207,9 +238,9 @@ class Direct(Scheme):
             nest.length if a == nest.packed else n for a, n in enumerate(nest.sizes)
         )
 
-    def blocks(self) -> Blocks:
-        nest = self.nest
-        return Blocks(*map(self._count, (nest.batch, nest.rows, nest.sums, [nest.column])))
+    def blocks_for(self, samples: Index) -> Blocks[Index]:
+        counts = (block_counts(sizes, block) for _, sizes, block in self._kinds(samples))
+        return Blocks(*(functools.reduce(operator.mul, own, 1) for own in counts))
 
     def sizes(self) -> Sizes:
         b = self._volume(self.nest.sums) * self.width
@@ -243,18 +274,22 @@ class Direct(Scheme):
             panel *= costs.L1_MISS_FACTOR
         if sums := self._flattened(nest.sums):
             panel *= 1 + costs.LOOP_START_STEPS / self.block[list(sums)[-1]]
+        # The open axis's last block may be nearly empty.
+        size, block = nest.sizes[nest.open_axis], self.block[nest.open_axis]
+        row_blocks, sum_blocks = (
+            count * size / round_up(size, block) if nest.open_axis in axes else count
+            for count, axes in ((n.rows, nest.rows), (n.sums, nest.sums))
+        )
         return Cycles(
-            n.batch * n.rows * n.sums * a,
-            n.batch * n.sums * b,
-            n.batch * n.rows * n.sums * ceil_div(columns, self.nr) * panel,
-            n.batch * n.rows * drain,
+            n.batch * row_blocks * sum_blocks * a,
+            n.batch * sum_blocks * b,
+            n.batch * row_blocks * sum_blocks * ceil_div(columns, self.nr) * panel,
+            n.batch * row_blocks * drain,
         )
 
     def _box(self, at: At) -> list[Span]:
-        nest, box = self.nest, [Span(0, 1)] * len(self.block)
-        kinds = nest.batch, nest.rows, nest.sums, [nest.column]
-        for number, axes in zip(at[:4], kinds, strict=True):
-            sizes, block = [nest.sizes[a] for a in axes], [self.block[a] for a in axes]
+        box = [Span(0, 1)] * len(self.block)
+        for number, (axes, sizes, block) in zip(at[:4], self._kinds(at.samples), strict=True):
             for axis, span in zip(axes, box_of(number, sizes, block), strict=True):
                 box[axis] = span
         return box
@@ -286,10 +321,12 @@ class Direct(Scheme):
         spans = zip(*self._patch_at(at), self.patch.steps, strict=True)
         yield [Span(o + s.start * step, s.count) for o, s, step in spans], self.patch.steps
 
-    def _terms_left(self, word: Index) -> Index | None:
-        """Those from a word of the packed axis on, if its last word is short."""
-        length, terms = self.nest.length, self.unit.terms
-        return length - word * terms if length % terms else None
+    def _terms_left(self, at: At, word: Index) -> Index | None:
+        """Those from a word of the packed axis on, if its last word may be short."""
+        nest, terms = self.nest, self.unit.terms
+        if nest.packed == nest.open_axis:
+            return at.samples - word * terms
+        return nest.length - word * terms if nest.length % terms else None
 
     def stage_a(self, k: Builder, source: Source, at: At, a: Ptr) -> None:
         patch, (origins, real) = self.patch, self._patch_at(at)
@@ -302,7 +339,7 @@ class Direct(Scheme):
         def copy(site: Site) -> None:
             index = [o + i * s for o, i, s in zip(origins, site.index, patch.steps, strict=True)]
             there = Site(index, site.axis, site.lanes, patch.steps[site.axis])
-            left = self._terms_left(first + site.index[along])
+            left = self._terms_left(at, first + site.index[along])
             words = self.unit.left_words(terms_at(k, source, there, terms, along, gap, left))
             (a + dot(site.index, patch.strides)).store(words, site.lanes)
 
@@ -330,7 +367,7 @@ class Direct(Scheme):
         def words(site: Site) -> Val:
             index = [i * terms if axis == packed else i for axis, i in enumerate(site.index)]
             there = Site(index, site.axis, site.lanes, terms if site.axis == packed else 1)
-            left = self._terms_left(site.index[packed])
+            left = self._terms_left(at, site.index[packed])
             return self.unit.right_words(terms_at(k, source, there, terms, packed, 1, left))
 
         def place(index: Sequence[Index]) -> Ptr:

@@ -59,9 +59,8 @@ class Folding:
         sizes = (axis.positions + axis.taps - 1 for axis in axes)
         return Problem(1, (self.given.x[0], self.channels, *sizes), self.given.y, axes)
 
-    @property
-    def cycles(self) -> float:
-        return math.prod(self.problem.x) * costs.FOLD_CYCLES + 2 * costs.CALL_CYCLES
+    def cycles(self, images: int) -> float:
+        return images * math.prod(self.problem.x[1:]) * costs.FOLD_CYCLES + 2 * costs.CALL_CYCLES
 
     def tensors(self) -> tuple[Tensor, Tensor]:
         """Room for the folded input, and for the folded filter or its gradient."""

@@ -7,16 +7,17 @@ are needed next are listed first, and each turn of the core's innermost loop pre
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from plait.backends.cpu.jit.builder import Builder, Variable
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.values import Index
-from plait.backends.cpu.kernels.access import Access
+from plait.backends.cpu.kernels.access import Access, resolve
 from plait.backends.cpu.kernels.boxes import Box, positions
 from plait.backends.symbols import dot, is_constant, minimum
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import INT64, in_memory
-from plait.core.layout import ceil_div
+from plait.core.layout import Strides, ceil_div
 from plait.graph.tensors import Tensor
 
 # Smaller tensors are likely to be in a cache already.
@@ -26,8 +27,8 @@ _WORK_PER_LINE = 32
 _WIDTH = 8  # The addresses that are listed at once.
 
 
-def is_worth_fetching(t: Tensor) -> bool:
-    return t.is_streamed and t.nbytes >= LEAST_BYTES and 1 in t.strides
+def is_fetchable(t: Tensor) -> bool:
+    return t.is_streamed and 1 in t.strides
 
 
 class Lookahead:
@@ -62,7 +63,7 @@ class Lookahead:
         self, access: Access, box: Box, steps: Sequence[int] | None = None, part: Index = 0
     ) -> None:
         """Lists a box of a tensor. `steps` are the distances between the box's positions."""
-        apart, *strides = (n for n in (access.part_stride, *access.strides) if isinstance(n, int))
+        apart, strides = resolve(self._k, access.part_stride), cast(Strides, access.strides)
         moves = [s * step for s, step in zip(strides, steps or [1] * len(box), strict=True)]
         axes = [a for a, span in enumerate(box) if moves[a] and not is_constant(span.count, 1)]
         axes.sort(key=lambda axis: -abs(moves[axis]))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from fractions import Fraction
+from typing import NamedTuple, cast
 
 from plait.backends.cpu.jit.builder import Builder, Kernel
 from plait.backends.cpu.jit.pointers import Ptr
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
-from plait.backends.cpu.kernels.access import Access, Source
-from plait.backends.cpu.kernels.boxes import Span
+from plait.backends.cpu.kernels.access import Access, Dim, Source, resolve
+from plait.backends.cpu.kernels.boxes import Span, blocks_in
 from plait.backends.cpu.kernels.by_points import DrainingKernel, PointKernel
 from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.choices import Choice
-from plait.backends.cpu.kernels.lookahead import LEAST_BYTES, Lookahead, is_worth_fetching
-from plait.backends.cpu.kernels.scheme import At, Role, Scheme, Side, Sizes
+from plait.backends.cpu.kernels.lookahead import LEAST_BYTES, Lookahead, is_fetchable
+from plait.backends.cpu.kernels.scheme import At, Blocks, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.output import Outlet
@@ -27,6 +29,8 @@ from plait.graph.tensors import Storage, Tensor
 
 # The fewest staged elements that are worth an item.
 _PIECE = 16384
+# A tensor is prefetched if that would pay with this many times the planned samples.
+_MORE_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,19 @@ class StagingKernel:
     """Stages every block of one operand, into the memory at argument `destination`."""
 
     scheme: Scheme
+    samples: Dim
     side: Side
     source: Source
     destination: int
     pieces: int
 
     def emit(self, k: Builder) -> None:
-        scheme, n = self.scheme, self.scheme.blocks()
+        scheme, samples = self.scheme, resolve(k, self.samples)
+        n = scheme.blocks_for(samples)
         others = n.rows if self.side == "a" else n.columns
         batch, step, other, piece = unflatten(k.item, [n.batch, n.sums, others, self.pieces])
-        at = At(batch, other, step, 0) if self.side == "a" else At(batch, 0, step, other)
-        at = at._replace(piece=(piece, self.pieces), is_shared=True)
+        row, column = (other, 0) if self.side == "a" else (0, other)
+        at = At(batch, row, step, column, samples, (piece, self.pieces), is_shared=True)
         block = k.pointer(self.destination, scheme.dtype) + scheme.offset(self.side, at)
         (scheme.stage_a if self.side == "a" else scheme.stage_b)(k, self.source, at, block)
 
@@ -62,17 +68,19 @@ class ProductKernel:
     """An item makes one block of C. An integer operand is the argument that holds it staged."""
 
     scheme: Scheme
+    samples: Dim
     a: Source | int
     b: Source | int
-    splits: int
+    splits: Dim  # It is 1 if the sum is never split.
+    goes_down: bool  # Whether neighbouring items share their block of B, and not that of A.
     sink: Sink
     far: tuple[Far, ...]
 
     def emit(self, k: Builder) -> None:
         scheme, c = self.scheme, k.scratch(self.scheme.sizes().c, self.scheme.result_type)
-        split, first, steps = self._item(k.item)
-        _, following, _ = self._item(k.next_item)
-        part = split if self.splits > 1 else first.row
+        split, first, steps = self._item(k, k.item)
+        _, following, _ = self._item(k, k.next_item)
+        part = first.row if self.splits == 1 else split
         with k.loop(steps) as step:
             at, is_last = first._replace(sum=first.sum + step), k.index(step + 1).eq(steps)
             a, b = self._operand(k, "a", at), self._operand(k, "b", at)
@@ -81,6 +89,7 @@ class ProductKernel:
                 is_last.where(following.row, at.row),
                 is_last.where(following.sum, at.sum + 1),
                 is_last.where(following.column, at.column),
+                at.samples,
             )
             ahead = self._lookahead(k, at, coming, is_last, part) if self.far else None
             with k.loop(scheme.points) as point:
@@ -93,18 +102,18 @@ class ProductKernel:
                 core.multiply(k, scheme.layout(at), own_a, own_b, own_c, step > 0, ahead)
         scheme.drain(k, self.sink, first._replace(sum=0), c, part)
 
-    def _item(self, item: Index) -> tuple[Index, At, Index]:
+    def _item(self, k: Builder, item: Index) -> tuple[Index, At, Index]:
         """Its part of the sum, its first block, and its number of blocks."""
-        scheme, n, sizes = self.scheme, self.scheme.blocks(), self.scheme.sizes()
-        each = ceil_div(n.sums, self.splits)
-        # Neighbouring items share their block of A. If B is larger and leaves the cache, then B.
-        nbytes = sizes.b * each * n.columns * scheme.dtype.itemsize
-        if sizes.b > sizes.a and nbytes > scheme.target.l2_bytes * costs.L2_SHARE:
-            batch, split, column, row = unflatten(item, [n.batch, self.splits, n.columns, n.rows])
+        samples, splits = resolve(k, self.samples), resolve(k, self.splits)
+        n = self.scheme.blocks_for(samples)
+        if self.goes_down:
+            batch, split, column, row = unflatten(item, [n.batch, splits, n.columns, n.rows])
         else:
-            batch, split, row, column = unflatten(item, [n.batch, self.splits, n.rows, n.columns])
-        steps = Span.block(split, each, n.sums)
-        return split, At(batch, row, steps.start, column), steps.count
+            batch, split, row, column = unflatten(item, [n.batch, splits, n.rows, n.columns])
+        steps = Span(0, n.sums)
+        if self.splits != 1:
+            steps = Span.block(split, blocks_in(n.sums, splits), n.sums)
+        return split, At(batch, row, steps.start, column, samples), steps.count
 
     def _lookahead(self, k: Builder, at: At, coming: At, is_last: Val, part: Index) -> Lookahead:
         """Lists the present block of C before it is drained, and the operands' coming blocks."""
@@ -137,68 +146,88 @@ class ProductKernel:
 
 
 def _far(
-    choice: Choice, arguments: Arguments, a: Fragment, b: Fragment, c: Fragment
+    planned: Choice, samples: int, arguments: Arguments, a: Fragment, b: Fragment, c: Fragment
 ) -> Iterator[Far]:
-    scheme, n = choice.scheme, choice.scheme.blocks()
+    scheme, n = planned.scheme, planned.scheme.blocks()
     columns_cut_a = 1 if scheme.columns_share_a else n.columns
     matrices: tuple[tuple[Role, Sequence[Tensor], int, bool], ...] = (
         ("c", c.reads + c.stores, n.batch * n.rows * n.columns, False),
-        ("a", a.reads, n.batch * n.rows * n.sums * columns_cut_a, choice.share_a),
-        ("b", b.reads, n.batch * n.sums * n.columns, choice.share_b),
+        ("a", a.reads, n.batch * n.rows * n.sums * columns_cut_a, planned.share_a),
+        ("b", b.reads, n.batch * n.sums * n.columns, planned.share_b),
     )
     for role, tensors, blocks, is_staged in matrices:
+        scale = Fraction(scheme.samples, samples) if scheme.is_open(role) else Fraction(1)
+        least = LEAST_BYTES // (_MORE_SAMPLES if scheme.is_open(role) and samples > 1 else 1)
         if is_staged:
             nbytes = getattr(scheme.sizes(), role) * scheme.dtype.itemsize
-            if nbytes * blocks >= LEAST_BYTES:
+            if nbytes * blocks >= least:
                 yield Far(role, (), nbytes * (scheme.points == 1))
-        elif large := list(filter(is_worth_fetching, tensors)):
-            nbytes = ceil_div(sum(tensor.nbytes for tensor in large), blocks)
+        elif large := [t for t in tensors if is_fetchable(t) and t.nbytes * scale >= least]:
+            nbytes = math.ceil(sum(tensor.nbytes for tensor in large) * scale / blocks)
             yield Far(role, tuple(map(arguments.access, large)), nbytes)
 
 
-def product_calls(choice: Choice, a: Fragment, b: Fragment, output: Outlet) -> list[Call]:
-    """The calls of one product. A reduction in `output` must be over exactly its rows."""
-    scheme, splits, calls = choice.scheme, choice.splits, []
-    n, arguments = scheme.blocks(), Arguments()
+def _goes_down(choice: Choice) -> bool:
+    """It does if B is the larger operand, and would leave the cache."""
+    scheme, n, sizes = choice.scheme, choice.scheme.blocks(), choice.scheme.sizes()
+    nbytes = sizes.b * ceil_div(n.sums, choice.splits) * n.columns * scheme.dtype.itemsize
+    return sizes.b > sizes.a and nbytes > scheme.target.l2_bytes * costs.L2_SHARE
 
-    def operand(side: Side, fragment: Fragment, share: bool, others: int) -> Source | int:
-        if not share:
-            return arguments.source(fragment)
-        blocks, own = n.batch * n.sums * others, Arguments()
-        staged, pieces = _room(scheme, side, blocks)
-        kernel = StagingKernel(scheme, side, own.source(fragment), own.add(staged), pieces)
-        call = own.call(kernel, blocks * pieces, f"stage {side.upper()}")
-        calls.append(replace(call, made=staged))
-        return arguments.add(staged)
+
+def product_calls(
+    planned: Choice, actual: Choice, a: Fragment, b: Fragment, output: Outlet
+) -> list[Call]:
+    """The calls of one product. A reduction in `output` must be over exactly its rows.
+
+    The kernels follow from the `planned` choice, and only their arguments from the `actual` one.
+    """
+    scheme, samples, n = planned.scheme, actual.scheme.samples, actual.scheme.blocks()
+    arguments, calls = Arguments(), []
+
+    def staged(side: Side, fragment: Fragment) -> int:
+        room, blocks, pieces = _room(scheme, side, samples)
+        own = Arguments()
+        about = own.samples(samples), side, own.source(fragment), own.add(room), pieces
+        call = own.call(StagingKernel(scheme, *about), blocks * pieces, f"stage {side.upper()}")
+        calls.append(replace(call, made=room))
+        return arguments.add(room)
 
     # B comes first, since a filter need not wait for the layer before.
-    second = operand("b", b, choice.share_b, n.columns)
-    operands = operand("a", a, choice.share_a, n.rows), second
-    blocks, made, after = n.batch * n.rows * n.columns, output, []
+    second = staged("b", b) if planned.share_b else arguments.source(b)
+    first = staged("a", a) if planned.share_a else arguments.source(a)
     kernel: Kernel
-    if choice.by_points:
-        (staged, pieces), own = _room(scheme, "c", blocks), Arguments()
-        arguments.add(staged)
-        kernel, items = PointKernel(scheme), blocks * scheme.points
-        draining = DrainingKernel(
-            scheme, own.add(staged), own.sink(output, n.rows * pieces), pieces
-        )
-        after = [own.call(draining, blocks * pieces, "drain")]
+    if planned.by_points:
+        assert isinstance(first, int)
+        assert isinstance(second, int)
+        (room, blocks, pieces), own = _room(scheme, "c", samples), Arguments()
+        places = first, second, arguments.add(room)
+        kernel = PointKernel(scheme, arguments.samples(samples), places)
+        about = own.samples(samples), own.add(room), own.sink(output, n.rows * pieces), pieces
+        items = blocks * scheme.points
+        after = [own.call(DrainingKernel(scheme, *about), blocks * pieces, "drain")]
     else:
-        if splits > 1:
-            made, parts = output.split(splits, scheme.result_type)
-            after = sum_calls(output, parts, splits)
-        far = tuple(_far(choice, arguments, a, b, made.fragment))
-        kernel = ProductKernel(scheme, *operands, splits, arguments.sink(made, n.rows), far)
-        items = blocks * splits
-    detail = scheme.describe() + ", point by point" * choice.by_points
+        made, after, splits = output, [], cast(Dim, 1)
+        if max(planned.splits, actual.splits) > 1:
+            made, parts = output.split(actual.splits, scheme.result_type)
+            after, splits = sum_calls(output, parts, actual.splits), arguments.number(actual.splits)
+        far = tuple(_far(planned, samples, arguments, a, b, made.fragment))
+        work = first, second, splits, _goes_down(planned), arguments.sink(made, n.rows), far
+        kernel = ProductKernel(scheme, arguments.samples(samples), *work)
+        items = n.batch * n.rows * n.columns * actual.splits
+    detail = scheme.describe() + ", point by point" * planned.by_points
     call = arguments.product(kernel, items, detail, scheme.unit)
-    return [*calls, replace(call, flops=scheme.flops(), flops_saved=scheme.flops_saved()), *after]
+    return [*calls, replace(call, flops=actual.scheme.flops()), *after]
 
 
-def _room(scheme: Scheme, role: Role, blocks: int) -> tuple[Storage, int]:
-    """For all staged blocks of a matrix, and how many items share the moving of one."""
+def _room(scheme: Scheme, role: Role, samples: int) -> tuple[Storage, int, int]:
+    """For all staged blocks of a matrix; their number; and how many items share moving one."""
+
+    def count(n: Blocks[int]) -> int:
+        sides = {"a": n.rows * n.sums, "b": n.sums * n.columns, "c": n.rows * n.columns}
+        return n.batch * sides[role]
+
     size, lines = getattr(scheme.sizes(), role), scheme.lines(role)
-    wanted = min(ceil_div(costs.MOVING_ITEMS, blocks), ceil_div(size, _PIECE))
-    pieces = ceil_div(lines, ceil_div(lines, wanted))
-    return Storage(blocks * size * scheme.dtype.itemsize), pieces
+    wanted = min(ceil_div(costs.MOVING_ITEMS, count(scheme.blocks())), ceil_div(size, _PIECE))
+    blocks = count(scheme.with_samples(samples).blocks())
+    room = Storage(blocks * size * scheme.dtype.itemsize)
+    return room, blocks, ceil_div(lines, ceil_div(lines, wanted))

@@ -2,6 +2,9 @@
 
 To *stage* a block is to copy it into the layout that the multiplying reads. To *drain* one is to
 run the task's epilogue on it, which stores the results. A scheme says what the blocks are.
+
+One axis is *open*: its size, the number of *samples*, is an argument of the kernels. A scheme is
+planned for one such size, and its code serves them all.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, Self, TypeVar, cast
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.multipliers import Multiplier
@@ -26,15 +29,16 @@ from plait.core.dtypes import DType
 
 Side = Literal["a", "b"]
 Role = Literal["a", "b", "c"]
+N = TypeVar("N")
 
 
-class Blocks(NamedTuple):
+class Blocks(NamedTuple, Generic[N]):
     """The number of blocks along each kind of axis."""
 
-    batch: int
-    rows: int
-    sums: int
-    columns: int
+    batch: N
+    rows: N
+    sums: N
+    columns: N
 
 
 class At(NamedTuple):
@@ -44,6 +48,7 @@ class At(NamedTuple):
     row: Index
     sum: Index
     column: Index
+    samples: Index
     piece: tuple[Index, int] = 0, 1
     is_shared: bool = False  # Whether the staged block lies in the workspace, and so far away.
 
@@ -98,6 +103,17 @@ class Scheme(ABC):
     def columns_share_a(self) -> bool:
         return True
 
+    @property
+    @abstractmethod
+    def samples(self) -> int: ...
+
+    @abstractmethod
+    def with_samples(self, samples: int) -> Self: ...
+
+    @abstractmethod
+    def is_open(self, role: Role) -> bool:
+        """Whether that matrix grows with the samples."""
+
     @abstractmethod
     def lines(self, role: Role) -> int:
         """The most pieces in which a block can be staged or drained."""
@@ -107,13 +123,13 @@ class Scheme(ABC):
 
     @abstractmethod
     def flops(self) -> int:
-        """The operations of the plain algorithm."""
-
-    def flops_saved(self) -> int:
-        return 0
+        """The operations that its multiplying really does."""
 
     @abstractmethod
-    def blocks(self) -> Blocks: ...
+    def blocks_for(self, samples: Index) -> Blocks[Index]: ...
+
+    def blocks(self) -> Blocks[int]:
+        return cast(Blocks[int], self.blocks_for(self.samples))
 
     @abstractmethod
     def sizes(self) -> Sizes: ...
@@ -138,7 +154,7 @@ class Scheme(ABC):
 
     def offset(self, role: Role, at: At) -> Index:
         """Of a block among all staged blocks of its matrix."""
-        n, sizes = self.blocks(), self.sizes()
+        n, sizes = self.blocks_for(at.samples), self.sizes()
         if role == "a":
             return ((at.batch * n.rows + at.row) * n.sums + at.sum) * sizes.a
         if role == "b":

@@ -23,10 +23,10 @@ from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.targets import Target
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
-from plait.backends.cpu.kernels.access import Site, Source
-from plait.backends.cpu.kernels.boxes import Span, even_block, sweep, vectors
+from plait.backends.cpu.kernels.access import Dim, Site, Source, resolve
+from plait.backends.cpu.kernels.boxes import Span, blocks_in, even_block, sweep, vectors
 from plait.backends.cpu.kernels.calls import Arguments, Call
-from plait.backends.cpu.kernels.nests import Priced
+from plait.backends.cpu.kernels.nests import Way
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.output import Outlet
 from plait.backends.spaces import reindexing
@@ -49,10 +49,11 @@ class SlidingKernel:
     """An item takes `turns` bands of `rows` rows of each phase, in `channels` of the channels."""
 
     phases: tuple[tuple[Taps, Taps], ...]  # Down and across. The first has the most positions.
-    given: Shape  # The input's size.
+    images: Dim
+    given: Shape  # The size of one image of the input.
     made: Shape
     rows: int
-    turns: int
+    turns: Dim
     channels: int
     x: Source
     w: Source
@@ -64,13 +65,14 @@ class SlidingKernel:
         return FLOAT32 if self.x.dtype in BYTES else self.x.dtype
 
     def emit(self, k: Builder) -> None:
-        (images, height, length, channels), width = self.made, k.target.lanes(self.dtype)
+        (height, length, channels), width = self.made, k.target.lanes(self.dtype)
+        images, each_item = resolve(k, self.images), resolve(k, self.turns)
         tall, wide = (axis.output_step for axis in self.phases[0])
         bands = ceil_div(height, self.rows * tall)
-        counts = ceil_div(images * bands, self.turns), ceil_div(channels, self.channels)
+        counts = blocks_in(images * bands, each_item), ceil_div(channels, self.channels)
         part, number = unflatten(k.item, counts)
         own = Span.block(number, self.channels, channels)
-        turns = Span.block(part, self.turns, images * bands)
+        turns = Span.block(part, each_item, images * bands)
         filters = [self._filters(k, *phase, own) for phase in self.phases]
         each = even_block(length, _COLUMNS, wide)
         pitch = round_up(even_block(self.channels, _CHANNELS, width), width)
@@ -135,7 +137,7 @@ class SlidingKernel:
         """Makes `count` columns from `first` on. Step n loads from where window n starts."""
         (down, across), (image, row, column, channel) = self.phases[number], first.index
         delays, positions = _delays(across), self.phases[0][0].positions
-        (_, height, length, _), lanes = self.given, Lanes.full(first.lanes.width)
+        (height, length, _), lanes = self.given, Lanes.full(first.lanes.width)
         zeros, stride = k.const(0, self.dtype, lanes.width), across.stride
         reach, top = (self.rows - 1) * down.stride + down.taps, row * down.stride + down.first
         last_top = (round_up(positions, self.rows) - self.rows) * down.stride + down.first
@@ -217,7 +219,7 @@ def _refusal(problem: Problem) -> str | None:
 
 def sliding(
     problems: Sequence[Problem], x: Fragment, w: Fragment, output: Outlet, target: Target
-) -> Priced | str:
+) -> Way | str:
     """The kernel for all phases of a filter with one input in each group, or why there is none."""
     if refusal := next(filter(None, map(_refusal, problems)), None):
         return refusal
@@ -245,8 +247,9 @@ def sliding(
     rows = min(filter(fits, range(1, most + 1)), key=column_cycles)
     bands, band = images * ceil_div(height, rows), rows * length * len(phases)
     # Small maps share an item, so that it stages its filters once for all of them.
-    turns = max(ceil_div(bands, _MOST_PARTS), min(_ITEM // (4 * band), bands))
-    each = even_block(channels, max(_ITEM // (band * turns), _CHANNELS // width) * width, width)
+    fewest = max(min(_ITEM // (4 * band), bands if images == 1 else _ITEM), 1)
+    turns = max(ceil_div(bands, _MOST_PARTS), fewest)
+    each = even_block(channels, max(_ITEM // (band * fewest), _CHANNELS // width) * width, width)
 
     def calls() -> list[Call]:
         arguments, parts = Arguments(), ceil_div(bands, turns)
@@ -256,9 +259,11 @@ def sliding(
         sink = arguments.sink(output.through(*reindexing(made, as_maps)), parts)
         data = arguments.source(x.through(*reindexing(given, as_maps)))
         filters = arguments.source(w.through(*reindexing((*w.shape[2:], channels), as_filter)))
-        kernel = SlidingKernel(phases, given, made, rows, turns, each, data, filters, sink)
+        sizes = arguments.samples(images), given[1:], made[1:], rows, arguments.number(turns), each
+        kernel = SlidingKernel(phases, *sizes, data, filters, sink)
         items = parts * ceil_div(channels, each)
         call = arguments.call(kernel, items, f"depthwise, sliding {rows} rows")
         return [replace(call, flops=sum(problem.flops for problem in problems))]
 
-    return Priced(images * length * ceil_div(channels, width) * column_cycles(rows), calls)
+    cycles = images * length * ceil_div(channels, width) * column_cycles(rows)
+    return Way(cycles, lambda: cycles, calls)

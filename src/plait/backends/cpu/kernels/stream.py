@@ -9,6 +9,7 @@ from typing import Protocol
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.values import Index, Val
+from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import LINE, Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
@@ -71,25 +72,29 @@ def stream_call(
     """The call that visits all of `output`. `weight` is the producer's reads per position."""
     if 0 in output.shape:
         return []
-    # Long items stream better, as long as there are plenty of them.
-    volume = min(max(math.prod(output.shape) * weight // 64, _ITEM), 8 * _ITEM)
-    block = _block(output, order, max(volume // weight, LINE))
-    counts = list(map(ceil_div, output.shape, block))
-    parts = math.prod(count for axis, count in enumerate(counts) if output.reduces(axis))
+    block = _block(output, output.shape, order, weight)
     # Rows shorter than a cache line would be all tail, and masked tails are slow.
     fixed = order[-1] if len(order) > 1 and output.shape[order[-1]] < LINE else None
-    shape, sizes = (
-        tuple(n if axis == fixed else arguments.size(n) for axis, n in enumerate(dims))
-        for dims in (output.shape, block)
-    )
-    sink = arguments.sink(output, parts)
-    kernel = StreamKernel(shape, sizes, order, working_type(output.fragment), producer, sink)
+    is_open = not arguments.is_dynamic and order[0] == 0 != order[-1] and output.shape[0] > 1
+    if is_open:  # Only the samples are arguments, so the rest of a block must not follow them.
+        usual = _block(output, (costs.USUAL_SAMPLES, *output.shape[1:]), order, weight)
+        block = block if block[1:] == usual[1:] else (1, *usual[1:])
+    counts = list(map(ceil_div, output.shape, block))
+    parts = math.prod(count for axis, count in enumerate(counts) if output.reduces(axis))
+
+    def dims(sizes: Shape) -> tuple[Dim, ...]:
+        own = [n if axis == fixed else arguments.size(n) for axis, n in enumerate(sizes)]
+        return (arguments.number(sizes[0]), *own[1:]) if is_open else tuple(own)
+
+    sizes, sink = (dims(output.shape), dims(block)), arguments.sink(output, parts)
+    kernel = StreamKernel(*sizes, order, working_type(output.fragment), producer, sink)
     return [arguments.call(kernel, math.prod(counts), detail)]
 
 
-def _block(output: Outlet, order: Order, volume: int) -> Shape:
-    shape, inner = output.shape, order[-1]
-    block = [1] * len(shape)
+def _block(output: Outlet, shape: Shape, order: Order, weight: int) -> Shape:
+    # Long items stream better, as long as there are plenty of them.
+    volume = min(max(math.prod(shape) * weight // 64, _ITEM), 8 * _ITEM)
+    volume, inner, block = max(volume // weight, LINE), order[-1], [1] * len(shape)
     # A transposition needs whole cache lines on both sides, and a reduction whole runs.
     for tensor in output.tensors:
         if tensor.is_streamed and (moving := moving_axes(tensor.strides)) and moving[-1] != inner:

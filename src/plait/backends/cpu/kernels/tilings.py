@@ -112,8 +112,8 @@ class Tiles:
     cuts: tuple[Cut, ...]
 
     @staticmethod
-    def all_of(images: int, lines: Sequence[Line], operand: str) -> list[Tiles]:
-        """Those that are accurate enough for that type, and that save multiplications."""
+    def all_of(images: int, lines: Sequence[Line], most_growth: float) -> list[Tiles]:
+        """Those that are accurate enough, and that save multiplications."""
         every = (Tiles(images, cuts) for cuts in itertools.product(*map(Line.cuts, lines)))
         plain = images * math.prod(line.positions * line.taps for line in lines)
         return [
@@ -121,7 +121,7 @@ class Tiles:
             for tiling in every
             if tiling.points <= _MOST_POINTS
             and tiling.points * tiling.count < plain
-            and tiling.growth <= MOST_GROWTH[operand]
+            and tiling.growth <= most_growth
         ]
 
     def __str__(self) -> str:
@@ -149,8 +149,12 @@ class Tiles:
         return math.prod(self.shape)
 
     @functools.cached_property
+    def per_image(self) -> int:
+        return math.prod(cut.count for cut in self.cuts)
+
+    @property
     def count(self) -> int:
-        return self.images * math.prod(cut.count for cut in self.cuts)
+        return self.images * self.per_image
 
     @property
     def growth(self) -> float:

@@ -16,7 +16,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Self, cast
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.conversions import convert
@@ -27,7 +27,15 @@ from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Access, Site, Source, contiguous_axis
 from plait.backends.cpu.kernels.blocks import BlockLayout, Walk
-from plait.backends.cpu.kernels.boxes import LINE, Box, Span, even_block, sweep
+from plait.backends.cpu.kernels.boxes import (
+    LINE,
+    Box,
+    Span,
+    block_counts,
+    blocks_in,
+    even_block,
+    sweep,
+)
 from plait.backends.cpu.kernels.scheme import At, Blocks, Cycles, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.tilings import Cut, Tiles
@@ -47,7 +55,6 @@ class Channels:
     inputs: int
     outputs: int
     gathers_filter: bool = False  # Whether the filter's output channels are apart in memory.
-    is_folded: bool = False  # Whether the inputs are a first layer's, with its stride in them.
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,16 @@ class Winograd(Scheme):
         return self.tiling.points
 
     @property
+    def samples(self) -> int:
+        return self.tiling.images
+
+    def with_samples(self, samples: int) -> Self:
+        return replace(self, tiling=replace(self.tiling, images=samples))
+
+    def is_open(self, role: Role) -> bool:
+        return not self.is_filter(role)
+
+    @property
     def suits_points_apart(self) -> bool:
         """Few channels or narrow words multiply too fast to repay the memory that this takes."""
         fewest = min(self.channels.inputs, self.channels.outputs)
@@ -86,7 +103,7 @@ class Winograd(Scheme):
         return round_up(self.columns, self.nr)
 
     @abstractmethod
-    def extents(self) -> tuple[int, int]:
+    def extents(self, samples: Index) -> tuple[Index, Index]:
         """The number of rows, and of words in the sum."""
 
     @abstractmethod
@@ -112,22 +129,18 @@ class Winograd(Scheme):
         return 2 * products * self.channels.groups * self.channels.inputs * self.channels.outputs
 
     def flops(self) -> int:
-        each = math.prod(cut.line.positions * cut.line.taps for cut in self.tiling.cuts)
-        return self._flops_of(self.tiling.images * each)
+        return self._flops_of(self.points * self.tiling.count)
 
-    def flops_saved(self) -> int:
-        return self.flops() - self._flops_of(self.points * self.tiling.count)
-
-    def blocks(self) -> Blocks:
-        sizes = *self.extents(), self.channels.outputs
-        counts = map(ceil_div, sizes, (self.rows, self.depth, self.columns))
+    def blocks_for(self, samples: Index) -> Blocks[Index]:
+        sizes = *self.extents(samples), self.channels.outputs
+        counts = block_counts(sizes, (self.rows, self.depth, self.columns))
         return Blocks(self.channels.groups, *counts)
 
     def sizes(self) -> Sizes:
         return Sizes(*(plane * self.points for plane in self.planes()))
 
     def spans(self, at: At) -> tuple[Span, Span, Span]:
-        rows, depth = self.extents()
+        rows, depth = self.extents(at.samples)
         return (
             Span.block(at.row, self.rows, rows),
             Span.block(at.sum, self.depth, depth),
@@ -169,10 +182,13 @@ class Winograd(Scheme):
             yield [*box, inputs if role == "a" else outputs], [*steps, 1]
 
     def multiply_cycles(self) -> float:
-        (rows, depth), n = self.extents(), self.blocks()
+        (rows, depth), n = cast(tuple[int, int], self.extents(self.samples)), self.blocks()
+        last = rows % self.rows
+        if self.is_open("c") and self.samples > 1:
+            last = min(round_up(last, self.tile.mr), self.rows)
         panel = sum(
             count * core.cycles(self.unit, self.tile, height, depth / n.sums, self.width // self.nr)
-            for count, height in ((rows // self.rows, self.rows), (1, rows % self.rows))
+            for count, height in ((rows // self.rows, self.rows), (1, last))
         )
         return n.batch * self.points * n.sums * ceil_div(self.channels.outputs, self.nr) * panel
 
@@ -273,8 +289,8 @@ def _fetch_ahead(at: At, there: Ptr, step: int) -> None:
 class Forward(Winograd):
     """Rows are tiles, and the sum runs over the input channels."""
 
-    def extents(self) -> tuple[int, int]:
-        return self.tiling.count, ceil_div(self.channels.inputs, self.unit.terms)
+    def extents(self, samples: Index) -> tuple[Index, Index]:
+        return samples * self.tiling.per_image, ceil_div(self.channels.inputs, self.unit.terms)
 
     def is_filter(self, role: Role) -> bool:
         return role == "b"
@@ -363,8 +379,8 @@ class Forward(Winograd):
 class FilterGradient(Winograd):
     """Rows are input channels, and the sum runs over the tiles."""
 
-    def extents(self) -> tuple[int, int]:
-        return self.channels.inputs, ceil_div(self.tiling.count, self.unit.terms)
+    def extents(self, samples: Index) -> tuple[Index, Index]:
+        return self.channels.inputs, blocks_in(samples * self.tiling.per_image, self.unit.terms)
 
     def is_filter(self, role: Role) -> bool:
         return role == "c"
@@ -383,13 +399,13 @@ class FilterGradient(Winograd):
 
     def _word_loader(self, k: Builder, side: Side, source: Source, at: At, word: Index) -> Load:
         """Reads the tiles of one word side by side. A tile past the last one is 0."""
-        terms, last = self.unit.terms, self.tiling.count - 1
+        terms, last = self.unit.terms, at.samples * self.tiling.per_image - 1
         tiles = [word * terms + n for n in range(terms)]
         loads = [self.loader(k, side, source, at, minimum(tile, last), 1) for tile in tiles]
 
         def load(place: Sequence[Index], c: Index, lanes: Lanes) -> Val:
             values = [own(place, c, lanes) for own in loads]
-            if self.tiling.count % terms:
+            if self.tiling.per_image % terms:
                 values[-1] = (k.index(tiles[-1]) <= last).where(values[-1], 0.0)
             return interleaved(values)
 

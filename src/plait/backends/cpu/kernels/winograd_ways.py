@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from plait.backends.correlation import Problem
@@ -14,9 +13,9 @@ from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.choices import Choice, cheapest
 from plait.backends.cpu.kernels.core import column_blocks
 from plait.backends.cpu.kernels.folding import Folding, reading, storing
-from plait.backends.cpu.kernels.nests import Candidate, Priced, Ways
+from plait.backends.cpu.kernels.nests import Way, Ways, product_way
 from plait.backends.cpu.kernels.remembering import remembered
-from plait.backends.cpu.kernels.tilings import Line, Tiles
+from plait.backends.cpu.kernels.tilings import MOST_GROWTH, Line, Tiles
 from plait.backends.cpu.kernels.winograd import Channels, FilterGradient, Forward, Winograd
 from plait.backends.output import Outlet
 from plait.backends.spaces import Affine, Change, reindexing
@@ -27,11 +26,17 @@ from plait.ops.conv_passes import FEW_CHANNELS, ConvBackwardFilter, ConvPass
 
 _FEW_POINTS = 36
 # Every later layer inherits the errors of the first, whose time is mostly that of its memory.
-_MOST_FOLDED_GROWTH = 20
+_MOST_FOLDED_GROWTH = 20.0
 
 
 def winograd_ways(
-    op: ConvPass, problem: Problem, x: Fragment, b: Fragment, output: Outlet, target: Target
+    op: ConvPass,
+    problem: Problem,
+    planned: int,
+    x: Fragment,
+    b: Fragment,
+    output: Outlet,
+    target: Target,
 ) -> Ways:
     """None at all, unless neighbouring windows overlap."""
     math, for_filter = op.geometry.math, isinstance(op, ConvBackwardFilter)
@@ -45,12 +50,13 @@ def winograd_ways(
         units = [plain_multiplier(x.dtype)]
         if math == "allow_conversion":
             units.append(multiplier_for(target, x.dtype))
-        found: Ways = {**_candidates(problem, x, b, output, target, units, for_filter, b.is_fixed)}
+        limits = {unit: MOST_GROWTH[unit.left] for unit in units}
+        found = _ways(problem, planned, x, b, output, target, limits, for_filter, b.is_fixed)
     elif folding := Folding.of(problem):
-        found = _folded(folding, x, b, output, target, for_filter)
+        found = _folded(folding, planned, x, b, output, target, for_filter)
     else:
         return {"winograd": f"needs {FEW_CHANNELS} input channels in each group"}
-    return found or {"winograd": "no tile is both accurate and of use"}
+    return {**found} or {"winograd": "no tile is both accurate and of use"}
 
 
 def _lines(problem: Problem) -> tuple[Line, ...]:
@@ -60,57 +66,62 @@ def _lines(problem: Problem) -> tuple[Line, ...]:
     )
 
 
-def _candidates(
+def _ways(
     problem: Problem,
+    planned: int,
     x: Fragment,
     b: Fragment,
     output: Outlet,
     target: Target,
-    units: Sequence[Multiplier],
+    limits: Mapping[Multiplier, float],
     for_filter: bool,
     b_is_fixed: bool,
-    *,
-    is_folded: bool = False,
-) -> dict[str, Candidate]:
+) -> dict[str, Way]:
+    """`limits` has the multipliers to try, each with the most growth of errors that it allows."""
     x, b, output = _indexed(problem, x, b, output, for_filter)
     gathers_filter = not for_filter and memory_order(b)[-1] != len(b.shape) - 1
-    channels = Channels(problem.groups, problem.inputs, problem.outputs, gathers_filter, is_folded)
-    kind, found = FilterGradient if for_filter else Forward, {}
-    for unit in dict.fromkeys(units):
-        for tiling in _finalists(kind, channels, problem.x[0], _lines(problem), target, unit):
-            choice = _best_blocks(kind, channels, tiling, target, unit, b_is_fixed)
-            name = f"winograd {tiling}" + f" on {unit.name}" * (unit.terms > 1)
-            found[name] = Candidate(choice, x, b, output)
-    return found
+    channels = Channels(problem.groups, problem.inputs, problem.outputs, gathers_filter)
+    kind = FilterGradient if for_filter else Forward
+
+    def way(tiling: Tiles, unit: Multiplier) -> Way:
+        choice = _best_blocks(kind, channels, tiling, target, unit, b_is_fixed)
+        cycles, real_cycles, calls = product_way(choice, problem.x[0], x, b, output, b_is_fixed)
+        return Way(_with_error(cycles, tiling), lambda: _with_error(real_cycles(), tiling), calls)
+
+    return {
+        f"winograd {tiling}" + f" on {unit.name}" * (unit.terms > 1): way(tiling, unit)
+        for unit, limit in limits.items()
+        for tiling in _finalists(kind, channels, planned, _lines(problem), target, unit, limit)
+    }
 
 
 def _folded(
-    folding: Folding, x: Fragment, b: Fragment, output: Outlet, target: Target, for_filter: bool
-) -> Ways:
+    folding: Folding,
+    planned: int,
+    x: Fragment,
+    b: Fragment,
+    output: Outlet,
+    target: Target,
+    for_filter: bool,
+) -> dict[str, Way]:
     maps, filters = folding.tensors()
     other, made = (b, storing(filters)) if for_filter else (reading(filters), output)
 
-    def priced(candidate: Candidate) -> Priced:
+    def with_folding(way: Way) -> Way:
         def calls() -> list[Call]:
-            product = [_with_flops_of(folding.given, call) for call in candidate.calls()]
             if for_filter:
-                product += folding.unfold_filter(filters, output)
+                rest = way.calls() + folding.unfold_filter(filters, output)
             else:
-                product[:0] = folding.fold_filter(b, filters)
-            return folding.fold_input(x, maps) + product
+                rest = folding.fold_filter(b, filters) + way.calls()
+            return folding.fold_input(x, maps) + rest
 
-        return Priced(candidate.cycles + folding.cycles, calls)
+        real = folding.cycles(x.shape[0])
+        return Way(way.cycles + folding.cycles(planned), lambda: way.real_cycles() + real, calls)
 
-    units = [plain_multiplier(FLOAT32)]
-    about = target, units, for_filter, b.is_fixed
-    found = _candidates(folding.problem, reading(maps), other, made, *about, is_folded=True)
-    return {f"{name} of the folded input": priced(way) for name, way in found.items()}
-
-
-def _with_flops_of(problem: Problem, call: Call) -> Call:
-    """The zeros that fill up a folded filter are no part of the plain algorithm's work."""
-    extra = call.flops and call.flops - problem.flops
-    return replace(call, flops=call.flops - extra, flops_saved=call.flops_saved - extra)
+    limits = {plain_multiplier(FLOAT32): _MOST_FOLDED_GROWTH}
+    about = target, limits, for_filter, b.is_fixed
+    found = _ways(folding.problem, planned, reading(maps), other, made, *about)
+    return {f"{name} of the folded input": with_folding(way) for name, way in found.items()}
 
 
 def _indexed(
@@ -147,6 +158,7 @@ def _finalists(
     lines: tuple[Line, ...],
     target: Target,
     unit: Multiplier,
+    most_growth: float,
 ) -> list[Tiles]:
     """The two that are cheapest with typical blocks, and one that leaves room for larger blocks."""
     tile, (width, *_) = column_blocks(target, unit, channels.outputs)
@@ -155,9 +167,7 @@ def _finalists(
         scheme = kind(target, unit, tile, channels, tiling, 8 * tile.mr, 64, width)
         return _with_error(sum(scheme.cycles()), tiling)
 
-    ranked = sorted(Tiles.all_of(images, lines, unit.left), key=roughly)
-    if channels.is_folded:
-        ranked = [tiling for tiling in ranked if tiling.growth <= _MOST_FOLDED_GROWTH]
+    ranked = sorted(Tiles.all_of(images, lines, most_growth), key=roughly)
     smaller = (tiling for tiling in ranked if tiling.points <= _FEW_POINTS)
     others = (tiling for tiling in ranked if tiling.points != ranked[0].points)
     return list(dict.fromkeys([*ranked[:1], *islice(others, 1), *islice(smaller, 1)]))
@@ -172,5 +182,4 @@ def _best_blocks(
     unit: Multiplier,
     b_is_fixed: bool,
 ) -> Choice:
-    choice = cheapest(kind.schemes(channels, tiling, target, unit), b_is_fixed)
-    return replace(choice, cycles=_with_error(choice.cycles, tiling))
+    return cheapest(kind.schemes(channels, tiling, target, unit), b_is_fixed)
