@@ -3,16 +3,18 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import plait
 from plait.backends.cpu.jit.cache import DiskCache
 from plait.data import Augmentation, Preprocessing, Split
+from plait.data.augmentation import Changes, changes_for, draws_for, moved_labels
 from plait.data.lazy import LazyArray
 from plait.data.pixels import cache
 from plait.data.pixels.frame import Frame
 from plait.data.split import epoch_batches
 from tests.data.files import CLASSES, class_folders, contents, expected, pictures, save, squares
-from tests.support import assert_close, configured
+from tests.support import assert_close, configured, laid_out
 
 
 @pytest.fixture
@@ -144,4 +146,43 @@ def test_tints_follow_their_formula():
     brightness, saturation, contrast = tints.T.reshape(3, 2, 1, 1, 1)
     grey = x.mean(1, keepdims=True)
     exact = ((grey + (x - grey) * saturation) * brightness - 100) / 50 * contrast
-    assert_close(Preprocessing([100] * 3, [50] * 3).prepared(x, tints), exact)
+    assert_close(Preprocessing([100] * 3, [50] * 3).prepared(x, Changes(tints=tints)), exact)
+
+
+def moved_by_pillow(how, draws, plane, method):
+    """Shrinks, crops and flips one after the other."""
+    sides = np.array(plane.shape)
+    spare = np.minimum((draws[6:8] * (np.rint(how.shrink * sides) + 1)).astype(int), sides - 1)
+    before = (draws[8:10] * (spare + 1)).astype(int)
+    small = Image.fromarray(plane.astype(np.float32)).resize(tuple((sides - spare)[::-1]), method)
+    margins = np.rint(how.crop * sides).astype(int)
+    whole = np.pad(small, np.stack([before + margins, spare - before + margins], 1), "edge")
+    top, left = (draws[:2] * (2 * margins + 1)).astype(int)
+    piece = whole[top : top + sides[0], left : left + sides[1]]
+    return piece[:, ::-1] if how.flip and draws[2] < 0.5 else piece
+
+
+@pytest.mark.parametrize(
+    ("how", "shape", "dtype", "order"),
+    [
+        (Augmentation(shrink=0.125), (5, 3, 33, 47), np.uint8, "channels_last"),
+        (Augmentation(shrink=0.5, crop=0.3, flip=True), (9, 2, 21, 3), np.uint16, "channels_first"),
+        (Augmentation(shrink=0.5), (3, 1, 1, 7), np.float64, "channels_first"),
+        (Augmentation(crop=0.5, flip=True), (6, 3, 9, 20), np.float16, "channels_last"),
+        (Augmentation(shrink=0.2), (0, 3, 9, 20), np.uint8, "channels_last"),
+    ],
+)
+def test_moves_agree_with_pillows_resizing(how, shape, dtype, order):
+    random = np.random.default_rng(0)
+    x, draws = (
+        laid_out(random.integers(0, 256, shape).astype(dtype), order),
+        draws_for(shape[0], random),
+    )
+    changes, masks = changes_for(how, draws, shape), x[:, 0].astype(int)
+    images = Preprocessing([0] * shape[1], [1] * shape[1]).prepared(x, changes)
+    moved = moved_labels(masks, changes)
+    assert (images.shape, moved.shape) == (shape, masks.shape)
+    for n, own in enumerate(draws):
+        expected = [moved_by_pillow(how, own, plane, Image.BILINEAR) for plane in x[n]]
+        assert_close(images[n], np.array(expected))
+        np.testing.assert_array_equal(moved[n], moved_by_pillow(how, own, masks[n], Image.NEAREST))

@@ -1,13 +1,27 @@
 """Random changes to training images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from plait.core import options
 from plait.core.arrays import Array
+from plait.core.dtypes import FLOAT32, FLOAT64
 from plait.core.errors import InvalidArgument
-from plait.data.pixels.frame import Frame, stored_type
+from plait.core.layout import Shape, ceil_div, with_size
+from plait.graph import views
+from plait.graph.call import call
+from plait.graph.formula import Term
+from plait.graph.kinds import mapped
+from plait.graph.nodes import Value
+from plait.graph.trace import record
+from plait.ops.lookups import Gather
+
+# Along one axis, as (tap, image, position): the positions that each is made from, and their
+# weights. A single tap has no weights.
+Mixes: TypeAlias = tuple[Array, Array | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,45 +55,76 @@ def draws_for(count: int, random: np.random.Generator) -> Array:
     return np.hstack([random.random((count, width), np.float32) for width in (6, 4)])
 
 
-def augmented(
-    how: Augmentation, draws: Array, images: Array, labels: Array
-) -> tuple[Array, Array, Array | None]:
-    """The changed images and labels of a batch, and its tints for `Preprocessing.prepared`."""
-    if (how.crop or how.flip or how.shrink) and images.ndim != 4:
+class Changes(NamedTuple):
+    """What happens to each image of a batch. Only these small tables are made in NumPy."""
+
+    mixes: tuple[Mixes, ...] = ()  # For the rows and then the columns, if the picture moves.
+    nearest: tuple[Array, ...] = ()  # For the same two, the one source of each pixel of a mask.
+    tints: Array | None = None  # Factors for brightness, saturation and contrast.
+
+
+def changes_for(how: Augmentation, draws: Array, shape: Shape) -> Changes:
+    tints = (1 + how.colour * (2 * draws[:, 3:6] - 1)) if how.colour else None
+    if not (how.crop or how.flip or how.shrink):
+        return Changes(tints=tints)
+    if len(shape) != 4:
         raise InvalidArgument(
-            f"Augmentation: the images are {images.shape}; crop, flip and shrink need (N, C, H, W)"
+            f"Augmentation: the images are {shape}; crop, flip and shrink need (N, C, H, W)"
         )
-    if how.shrink:
-        images = _shrunk(how, draws, images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
-        labels = _shrunk(how, draws, labels) if labels.ndim == 3 else labels
-    if how.crop or how.flip:
-        images = _moved(how, draws, images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
-        labels = _moved(how, draws, labels) if labels.ndim == 3 else labels
-    return images, labels, (1 + how.colour * (2 * draws[:, 3:6] - 1)) if how.colour else None
+    mixes, nearest = zip(*(_along(how, draws, n, shape[2 + n]) for n in (0, 1)), strict=True)
+    return Changes(mixes, nearest, tints)
 
 
-def _moved(how: Augmentation, draws: Array, maps: Array) -> Array:
-    """Crops and flips images or masks of (N, H, W, ...)."""
-    height, width = maps.shape[1:3]
-    margins = np.array([round(how.crop * height), round(how.crop * width)])
-    padding = [(0, 0), *((m, m) for m in margins), *[(0, 0)] * (maps.ndim - 3)]
-    extended, moved = np.pad(maps, padding, "edge"), np.empty(maps.shape, maps.dtype)
-    for n, (top, left) in enumerate((draws[:, :2] * (2 * margins + 1)).astype(int).tolist()):
-        piece = extended[n, top : top + height, left : left + width]
-        moved[n] = piece[:, ::-1] if how.flip and draws[n, 2] < 0.5 else piece
-    return moved
+def _along(how: Augmentation, draws: Array, axis: int, side: int) -> tuple[Mixes, Array]:
+    """Follows each position back through the flip, the crop and the shrinking."""
+    shifts, flips, shrinks, places = (draws[:, n, None] for n in (axis, 2, 6 + axis, 8 + axis))
+    margin, most = round(how.crop * side), round(how.shrink * side)
+    length = np.maximum(side - _up_to(most, shrinks), 1)
+    position = np.arange(side)
+    if how.flip and axis == 1:
+        position = np.where(flips < 0.5, position[::-1], position)
+    position = position + _up_to(2 * margin, shifts) - margin - _up_to(side - length, places)
+    scale = side / length
+    centre = (position.clip(0, length - 1) + 0.5) * scale
+    nearest = centre.astype(np.int64)
+    if not most:
+        return (nearest[None], None), nearest
+    # The triangle widens with the scale, so that no thin line falls between two samples.
+    taps = np.arange(ceil_div(2 * side, max(side - most, 1)))[:, None, None]
+    sources = np.floor(centre - scale + 0.5).astype(np.int64) + taps
+    weights = np.maximum(scale - abs(sources + 0.5 - centre), 0) * (sources >= 0) * (sources < side)
+    return (sources, (weights / weights.sum(0)).astype(FLOAT32)), nearest
 
 
-def _shrunk(how: Augmentation, draws: Array, maps: Array) -> Array:
-    """For images of (N, H, W, C) and masks of (N, H, W). Their edges fill the frame."""
-    sides, is_mask = np.array(maps.shape[1:3]), maps.ndim == 3
-    spare = (draws[:, 6:8] * (np.rint(how.shrink * sides) + 1)).astype(int).clip(0, sides - 1)
-    before = (draws[:, 8:10] * (spare + 1)).astype(int)
-    shrunk = np.empty(maps.shape, maps.dtype if is_mask else stored_type(maps.dtype))
-    places = zip((sides - spare).tolist(), before.tolist(), strict=True)
-    for source, whole, ((height, width), (top, left)) in zip(maps, shrunk, places, strict=True):
-        frame, bottom, right = Frame((height, width)), top + height, left + width
-        whole[top:bottom, left:right] = (frame.fitted_exactly if is_mask else frame.fitted)(source)
-        whole[:top], whole[bottom:] = whole[top], whole[bottom - 1]
-        whole[:, :left], whole[:, right:] = whole[:, left : left + 1], whole[:, right - 1 : right]
-    return shrunk
+def _up_to(most: int | Array, draws: Array) -> Array:
+    return np.asarray(draws.astype(FLOAT64) * (most + 1), np.int64)
+
+
+def moved_images(images: Value, mixes: Sequence[tuple[Value, Value | None]]) -> Value:
+    """Records the move. Columns come first, while the pixels are still in their narrow type."""
+    for axis, (sources, weights) in reversed(list(enumerate(mixes, 2))):
+        shape = with_size((images.shape[0], 1, 1, 1), axis, images.shape[axis])
+        taps = range(sources.shape[0])
+        picked = [record(Gather(axis), images, views.reshape(sources[n], shape)) for n in taps]
+        if weights is None:
+            (images,) = picked
+        else:
+            images = mapped(_mixed, *picked, *(views.reshape(weights[n], shape) for n in taps))
+    return images
+
+
+def _mixed(*terms: Term) -> Term:
+    """Of some pixels and then their weights."""
+    taps = len(terms) // 2
+    total = terms[0].cast(FLOAT32) * terms[taps]
+    for pixel, weight in zip(terms[1:taps], terms[taps + 1 :], strict=True):
+        total = pixel.cast(FLOAT32).fma(weight, total)
+    return total
+
+
+def moved_labels(labels: Array, changes: Changes) -> Array:
+    """Masks follow their images, and no two of their values are mixed."""
+    if labels.ndim == 3 and changes.nearest:
+        rows, columns = changes.nearest
+        labels = call(Gather(2), call(Gather(1), labels, rows[:, :, None]), columns[:, None])
+    return labels

@@ -13,6 +13,7 @@ from plait.core import options
 from plait.core.arrays import AnyArray, Array, as_array
 from plait.core.dtypes import FLOAT32, UINT8, UINT16
 from plait.core.errors import DataError, InvalidArgument
+from plait.data.augmentation import Changes, moved_images
 from plait.data.lazy import LazyArray, Samples, spread
 from plait.data.pixels import bands
 from plait.data.pixels.frame import BYTES, FLOATS, INTEGERS, Frame
@@ -155,7 +156,7 @@ class Preprocessing:
             )
         if kind := self._kind_to_convert(given):
             given = self.scale.applied(as_array(given, "preprocessing"), kind)
-        return self.prepared(given, None)
+        return self.prepared(given, Changes())
 
     def _framed(self, images: Array) -> Array:
         own, channels = images.shape[1], len(self.mean)
@@ -189,9 +190,10 @@ class Preprocessing:
             return replace(found, size=(images.shape[2], images.shape[3]), crop=None)
         return found
 
-    def prepared(self, images: AnyArray, tints: Array | None) -> Array:
-        """`tints` has each image's factors for brightness, saturation and contrast."""
-        made: Array = self._plans.run("preprocessing", self._record, (images, tints))
+    def prepared(self, images: AnyArray, changes: Changes) -> Array:
+        """Augments and standardises images that have the right size and scale."""
+        inputs = images, changes.mixes, changes.tints
+        made: Array = self._plans.run("preprocessing", self._record, inputs)
         return made
 
     def restored(self, prepared: Array) -> Array:
@@ -200,12 +202,13 @@ class Preprocessing:
         restored: Array = (prepared * std + mean) / (self.white or 1)
         return restored
 
-    def _record(self, images: Value, tints: Value | None) -> Value:
+    def _record(self, images: Value, mixes: Any, tints: Value | None) -> Value:
         if images.shape[1:2] != (len(self.mean),):
             raise InvalidArgument(
                 f"preprocessing: the images have shape {images.shape}; it must be "
                 f"(N, {len(self.mean)}, ...)"
             )
+        images = moved_images(images, mixes)
         by_channel, by_image = (views.BroadcastTo(images.shape, (axis,)) for axis in (1, 0))
         mean, scale = (
             record(by_channel, np.array(figures, FLOAT32))

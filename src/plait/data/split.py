@@ -1,4 +1,4 @@
-"""A split, and its batches. Reading and augmenting run ahead of the step, on a thread."""
+"""A split, and its batches. Reading runs ahead of the step, on a thread."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from plait.core.arrays import Array, as_array
 from plait.core.dtypes import INTEGERS
 from plait.core.errors import InvalidArgument
 from plait.data import identity
-from plait.data.augmentation import Augmentation, augmented, draws_for
+from plait.data.augmentation import Augmentation, Changes, changes_for, draws_for, moved_labels
 from plait.data.lazy import LazyArray, Samples, taken
 from plait.data.preprocessing import Preprocessing
 from plait.data.workers import ahead
@@ -97,8 +97,8 @@ def epoch_batches(
     """
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(split))[start:]
-    changes = (augmentation, draws_for(len(split), random)) if augmentation else None
-    return batches(split, size, preprocessing, order, changes, group)
+    drawn = (augmentation, draws_for(len(split), random)) if augmentation else None
+    return batches(split, size, preprocessing, order, drawn, group)
 
 
 def own_parts(order: Array, size: int, group: Group = ALONE) -> list[Array]:
@@ -112,20 +112,19 @@ def batches(
     size: int,
     preprocessing: Preprocessing,
     order: Array,
-    changes: tuple[Augmentation, Array] | None = None,
+    drawn: tuple[Augmentation, Array] | None = None,
     group: Group = ALONE,
 ) -> Iterator[tuple[Array, Array]]:
     """This rank's part of each batch, which may be empty."""
 
-    def fetch(chosen: Array) -> tuple[Array, Array, Array | None]:
-        images, labels = split.images[chosen], split.labels[chosen]
-        if changes is None:
-            return images, labels, None
-        return augmented(changes[0], changes[1][chosen], images, labels)
+    def fetch(chosen: Array) -> tuple[Array, Array, Changes]:
+        images = split.images[chosen]
+        changes = changes_for(drawn[0], drawn[1][chosen], images.shape) if drawn else Changes()
+        return images, split.labels[chosen], changes
 
     parts = own_parts(order, size, group)
-    is_slow = changes is not None or isinstance(split.images, LazyArray)
+    is_slow = drawn is not None or isinstance(split.images, LazyArray)
     fetched = ahead(fetch, parts, threads=1, depth=_BATCHES_AHEAD) if is_slow else map(fetch, parts)
-    # The kernel runs here: on the other thread it would only wait for the step's threads.
-    for images, labels, tints in fetched:
-        yield preprocessing.prepared(images, tints), labels
+    # The kernels run here: on the other thread they would only wait for the step's threads.
+    for images, labels, changes in fetched:
+        yield preprocessing.prepared(images, changes), moved_labels(labels, changes)
