@@ -48,7 +48,9 @@ class Pooler:
             assert isinstance(op, tiles.Tiling)
             windows = Sliding(tuple(map(Axis, op.shape[2:], op.grid, op.tile, op.stride)))
             adjoint = isinstance(op, tiles.BatchToSpace)
-        if isinstance(op, pool.MaxPoolBackward | pool.AvgPoolBackward):
+        if isinstance(
+            op, pool.MaxPoolBackward | pool.AvgPoolBackward | resample.AdaptiveMaxPoolBackward
+        ):
             op = replace(op, input_shape=())  # It would tie the kernel to the batch size.
         return Pooler(op, windows, adjoint, x.dtype, tuple(task.types))
 

@@ -6,7 +6,7 @@ import pytest
 
 import plait
 from plait import ops
-from plait.backends.cpu.kernels import nests
+from plait.backends.cpu.kernels import nests, winograd_ways
 from tests.support import configured
 
 X, W = (8, 64, 16, 16), (64, 64, 3, 3)
@@ -36,7 +36,8 @@ def test_each_loser_has_its_estimate_relative_to_the_winner(monkeypatch):
     assert ": Winograd F(4x4, 3x3)" in step
     found = re.fullmatch(r"over winograd F\(\dx\d, 3x3\) (\S+)x, .*direct (\S+)x", line)
     assert 1 < float(found[1]) < float(found[2])
-    assert found[2] == f"{direct[0].cycles / chosen[0].cycles:.2f}"
+    cycles = winograd_ways._with_error(chosen[0].cycles, chosen[0].scheme.tiling)
+    assert found[2] == f"{direct[0].cycles / cycles:.2f}"
 
 
 @pytest.mark.parametrize(
