@@ -39,6 +39,17 @@ def own_processors(root: Path = Path("/")) -> int:
     return min(usable, max(pool // ranks, 1)) if ranks > 1 else usable
 
 
+def memory_nodes(root: Path = Path("/")) -> list[set[int]]:
+    """The processors that this thread may use, grouped by the memory that is nearest to them."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    nodes = (
+        {int(cpu.name.removeprefix("cpu")) for cpu in node.glob("cpu[0-9]*")} & affinity(0)
+        for node in root.glob("sys/devices/system/node/node[0-9]*")
+        if affinity
+    )
+    return sorted(filter(None, nodes), key=min)
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be filled without swapping, or passing a container's or Slurm job's limit."""
     rooms = [psutil.virtual_memory().available]

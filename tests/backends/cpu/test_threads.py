@@ -1,3 +1,4 @@
+import os
 import sys
 import time
 
@@ -6,6 +7,8 @@ import pytest
 
 import plait
 from plait import ops
+from plait.backends.cpu.jit.placement import homes
+from plait.core.limits import memory_nodes
 from tests.support import configured, laid_out, normal, python
 
 
@@ -79,3 +82,38 @@ def test_the_callers_denormals_survive_a_run_and_a_failed_run():
     with pytest.raises(plait.InvalidArgument):
         ops.cross_entropy(x, np.full(600, -1))
     assert sys.float_info.min / len("ab") > 0
+
+
+def test_memory_nodes_hold_only_the_processors_that_may_be_used(tmp_path, monkeypatch):
+    for node, processors in enumerate([(2, 3, 10), (0, 1), (4, 5), ()]):
+        for name in "cpulist", "cpumap", *(f"cpu{n}" for n in processors):
+            (tmp_path / f"sys/devices/system/node/node{node}" / name).mkdir(parents=True)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 3, 10})
+    assert memory_nodes(tmp_path) == [{0, 1}, {3, 10}]
+
+
+def test_neighbouring_threads_share_a_node_unless_one_node_could_hold_them_all():
+    large, small = set(range(6)), {6, 7}
+    assert homes(8, [large, small]) == [(range(6), large)] * 6 + [(range(6, 8), small)] * 2
+    assert homes(6, [large, small]) == [(range(6), set())] * 6
+    assert homes(9, [large]) == homes(9, []) == [(range(9), set())] * 9
+
+
+def test_workers_are_bound_to_their_nodes_and_the_bits_stay_the_same():
+    code = """
+        import os, threading, numpy as np, plait
+        from plait.backends.cpu.jit import team
+        from tests.support import configured
+        allowed = os.sched_getaffinity(0)
+        nodes = [{min(allowed)}, {max(allowed)}, {min(allowed)}]
+        team.memory_nodes = lambda: nodes
+        x, found = np.random.default_rng(0).random((700, 700), np.float32), set()
+        for threads in 1, 4, 7, 3:
+            with configured(threads=threads):
+                found |= {plait.ops.matmul(x[:n], x).tobytes() for n in (700, 30) * 20}
+        workers = (own for own in threading.enumerate() if own.name == "plait-worker")
+        bound = [os.sched_getaffinity(worker.native_id) for worker in workers]
+        print(len(found), bound == [nodes[n] for n in (0, 0, 1, 1, 2, 2)])
+        print(os.sched_getaffinity(0) == allowed)
+    """
+    assert python(code) == "2 True\nTrue\n"

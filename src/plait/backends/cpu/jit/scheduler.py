@@ -2,8 +2,8 @@
 
 A call's work items are cut into one stretch for each thread. A thread so keeps to the same samples
 from call to call, and finds them in its own caches. When its stretch is used up, it claims from the
-others'. A call opens once the calls that it waits for are done, whoever did them, so a thread that
-is asleep or descheduled holds nobody up.
+others', first on its own memory node. A call opens once the calls that it waits for are done,
+whoever did them, so a thread that is asleep or descheduled holds nobody up.
 
 Up to `WINDOW` calls are open at once. Calls that far apart share their counters, which only grow.
 """
@@ -61,12 +61,13 @@ class Shared(IntEnum):
     FRAME = 5
     COUNTERS = 6
     THREAD_NUMBER = 7  # The address of OpenMP's function that gives it.
-    EPOCH = 8  # Odd while a run is open.
-    INSIDE = 16  # Workers that may be reading the frame.
-    SLEEPERS = 24
-    MUTEX = 32
-    CONDITION = 48
-    DONE = 64  # The finished items, on a line for each call of the window.
+    HOMES = 8  # The address of two words for each thread: where its node's threads start and stop.
+    EPOCH = 16  # Odd while a run is open.
+    INSIDE = 24  # Workers that may be reading the frame.
+    SLEEPERS = 32
+    MUTEX = 40
+    CONDITION = 56
+    DONE = 72  # The finished items, on a line for each call of the window.
     SIZE = DONE + WINDOW * WORDS_PER_LINE
 
 
@@ -210,6 +211,8 @@ class _TeamState:
     def work(self, frame: Ptr, thread: Index) -> None:
         k, known = self.k, self.k.variable(0)
         table = k.at(frame[RunWords.TABLE], INT64)
+        home = k.at(self.words[Shared.HOMES], INT64) + 2 * thread
+        first, last = home[0], home[1]
         with _float_mode(k, table), _calls(k, frame, thread) as call:
             done, goal = self.done(call.number), (table + CallWords.GOALS)[call.number]
             stretches, mine = k.index(minimum(table[CallWords.THREADS], call.items)), k.variable(0)
@@ -217,8 +220,10 @@ class _TeamState:
             with k.when(stretches > thread):
                 self.wait_for_calls(table, known.value, call.waits_for)
                 known.value = maximum(known.value, call.waits_for)
+                near = k.index(minimum(last, stretches) - first)
                 with k.loop(stretches) as n:
-                    owner = (thread + n) % stretches
+                    at_home = first + (thread - first + n) % near
+                    owner = (near > n).where(at_home, (first + n) % stretches)
                     start, stop = (call.items * end // stretches for end in (owner, owner + 1))
                     counter = self.counter(owner, call.number)
                     with self._claims(counter, goal - call.items, stop - start) as claimed:

@@ -4,7 +4,8 @@ import array
 import ctypes
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.cache import DiskCache
 from plait.backends.cpu.jit.host import host_machine
+from plait.backends.cpu.jit.placement import homes
 from plait.backends.cpu.jit.scheduler import (
     MAX_ARGUMENTS,
     WINDOW,
@@ -24,8 +26,9 @@ from plait.backends.cpu.jit.scheduler import (
 )
 from plait.core.arrays import CACHE_LINE, Array, address, allocate
 from plait.core.errors import DeviceError, Unsupported
+from plait.core.interrupts import uninterrupted
 from plait.core.layout import round_up
-from plait.core.limits import usable_processors
+from plait.core.limits import memory_nodes, usable_processors
 
 # ctypes releases the GIL for the length of such a call.
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -114,7 +117,9 @@ class _Team:
         self._words = _zeroed_words(Shared.SIZE)
         self._address = address(self._words)
         self._counters = _zeroed_words(0)
-        self._size = 1
+        self._homes = _zeroed_words(0)
+        self._workers: list[threading.Thread] = []
+        self._placed = 0  # The size of the team when its threads were last given their homes.
         libc = ctypes.CDLL(None)
         for word, function in (
             (Shared.LOCK, libc.pthread_mutex_lock),
@@ -129,25 +134,27 @@ class _Team:
     def prepare(self, threads: int, cache: DiskCache) -> int:
         """Makes the team fit for a run, and returns the address of its shared words."""
         self._make_room(threads)
-        while self._size < threads:
+        while (number := len(self._workers) + 1) < threads:
             code = compiler.load(Worker(), host_machine(), cache)
-            # Counted first: an interrupt may skip a worker's number, but must never repeat one.
-            self._size += 1
             worker = threading.Thread(
-                target=self._serve, args=(code, self._size - 1), name="plait-worker", daemon=True
+                target=self._serve, args=(code, number), name="plait-worker", daemon=True
             )
+            # Counted first: an interrupt may skip a worker's number, but must never repeat one.
+            self._workers.append(worker)
             try:
                 worker.start()
             except RuntimeError as error:
                 raise DeviceError(
-                    f"cpu: cannot start thread {self._size} of {threads} ({error}); "
+                    f"cpu: cannot start thread {number + 1} of {threads} ({error}); "
                     "set PLAIT_THREADS lower"
                 ) from error
+        self._place(threads, memory_nodes)
         return self._address
 
     def reset(self, threads: int, openmp: ctypes.CDLL) -> int:
         """Like `prepare`, for a run on OpenMP's threads."""
         self._make_room(threads)
+        self._place(threads, list)  # Their owner binds those threads.
         self._counters[:] = self._words[Shared.DONE :] = 0
         function = ctypes.cast(openmp.omp_get_thread_num, ctypes.c_void_p)
         self._words[Shared.THREAD_NUMBER] = function.value
@@ -156,9 +163,23 @@ class _Team:
     def _make_room(self, threads: int) -> None:
         if threads * WORDS_PER_LINE > len(self._counters):
             counters = _zeroed_words(threads * WORDS_PER_LINE)
-            self._words[Shared.COUNTERS] = address(counters)
             self._words[Shared.SPINS] = _SPINS if threads <= usable_processors() else _CROWDED_SPINS
-            self._counters = counters
+            with uninterrupted():
+                self._counters, self._words[Shared.COUNTERS] = counters, address(counters)
+
+    def _place(self, threads: int, nodes: Callable[[], list[set[int]]]) -> None:
+        """The caller's thread stays unbound, since its children would inherit the binding."""
+        if threads <= self._placed:
+            return
+        found = homes(threads, nodes())
+        table = np.array([(home.threads.start, home.threads.stop) for home in found], np.int64)
+        with uninterrupted():
+            self._homes, self._words[Shared.HOMES] = table, address(table)
+        for worker, home in zip(self._workers, found[1:], strict=False):
+            if home.processors and worker.native_id:
+                with suppress(OSError):
+                    os.sched_setaffinity(worker.native_id, home.processors)
+        self._placed = threads
 
     def _serve(self, code: compiler.Native, number: int) -> None:
         _Function(code.address)(self._address, number, None)
