@@ -38,6 +38,7 @@ class Outlet:
     reducers: tuple[str, ...] = ()
     fields: tuple[Tensor, ...] = ()
     tally: _Filled = field(default_factory=_Filled)
+    cached_bytes: float = math.inf  # Anything larger leaves the caches before it is read again.
 
     @staticmethod
     def of(task: FusedTask) -> Outlet:

@@ -95,16 +95,19 @@ def timing() -> Iterator[Times]:
 
 
 def run_timed(steps: Iterable[tuple[ProgramStep[Any], Callable[[], float | None]]]) -> None:
-    """Times each step's function. One with a better clock returns the seconds itself."""
+    """Times each step's functions. One with a better clock returns the seconds itself."""
+    found: dict[int, tuple[ProgramStep[Any], float]] = {}
     times, token = _times.get(), _times.set(None)
     assert times is not None
     try:
         with uninterrupted():
             for step, run in steps:
                 start = time.perf_counter()
-                times.append((step, run() or time.perf_counter() - start))
+                seconds = run() or time.perf_counter() - start
+                found[id(step)] = step, found.get(id(step), (step, 0))[1] + seconds
     finally:
         _times.reset(token)
+        times += found.values()
 
 
 def described(

@@ -1,8 +1,10 @@
 """Which module turns each kind of task into kernel calls."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from plait.backends.cpu.jit.targets import Target
+from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.attention import attention_calls
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.kernels.chains import chain_calls
@@ -37,8 +39,8 @@ _FAMILIES: dict[type, Callable[[FusedTask, Outlet, Target], list[Call]]] = {
 }
 
 
-def lower(task: FusedTask, target: Target) -> list[Call]:
-    output = Outlet.of(task)
+def lower(task: FusedTask, target: Target, threads: int) -> list[Call]:
+    output = replace(Outlet.of(task), cached_bytes=max(threads, 2) * costs.CACHED_PER_THREAD)
     if task.chain:
         return chain_calls(task, output)
     if task.op is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +13,11 @@ from typing import TypeAlias
 
 from plait.backends.cpu.jit import compiler
 from plait.backends.cpu.jit.scheduler import RunWords
-from plait.backends.cpu.jit.targets import Machine, Target
 from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.overlap import Place, Touched, leads
+from plait.backends.cpu.pairing import Turn, in_turns
 from plait.backends.cpu.self_check import check_once
 from plait.backends.cpu.settings import Settings
 from plait.backends.steps import ProgramStep, is_timing, run_timed
@@ -33,7 +33,7 @@ _LARGE = 1 << 19  # Elements.
 
 @without_collections()
 def _steps(
-    schedule: Schedule, target: Target
+    schedule: Schedule, settings: Settings
 ) -> tuple[list[ProgramStep[Call]], list[ProgramStep[Call]]]:
     """The steps that depend on state alone, and the steps of every run."""
     fixed, steps, backwards = list[ProgramStep[Call]](), list[ProgramStep[Call]](), True
@@ -43,7 +43,7 @@ def _steps(
         if isinstance(task.op, Host):
             steps.append(ProgramStep(task, None))
             continue
-        for call in lower(task, target):
+        for call in lower(task, settings.machine.target, settings.threads):
             if call.made:
                 reads = (storage for storage, _ in call.arguments if storage is not call.made)
                 call.made.is_fixed = all(storage and storage.is_fixed for storage in reads)
@@ -58,14 +58,16 @@ class Program:
 
     def __init__(self, schedule: Schedule, settings: Settings) -> None:
         self.settings = settings
-        self.fixed_steps, self.steps = _steps(schedule, settings.machine.target)
+        self.fixed_steps, self.steps = _steps(schedule, settings)
         self._fixed_slot, self._may_replace = schedule.tensors, defaultdict[int, list[int]](list)
         for result, source in schedule.in_place:
             self._may_replace[schedule.tensors - len(schedule.outputs) + result].append(source)
         kept = [storage for step in self.fixed_steps for storage in step.storages()]
         self._fixed_offsets, self.fixed_bytes = place([kept])
+        self.turns = in_turns(self.steps, settings.threads, partial(Touched.by, places=self._apart))
         self._offsets, self.arena_bytes = place(
-            (storage for storage in step.storages() if not storage.is_fixed) for step in self.steps
+            (storage for storage in step.storages() if not storage.is_fixed)
+            for step, _ in self.turns
         )
         self._flush_denormals = not schedule.keeps_denormals
         every = self.fixed_steps + self.steps
@@ -75,26 +77,26 @@ class Program:
         # Only where products flush denormals anyway, so that moving data alone changes no bit.
         flushes = self._flush_denormals and any(unit.left == "bfloat16" for unit in units)
         machine = replace(settings.machine, flushes_bfloat16=flushes)
-        self._native = self._bound({id(step): step.call for step in every if step.call}, machine)
-        calls = self._native.values()
-        self.threads = min(settings.threads, max((call.items for call in calls), default=1))
-        self.scratch_bytes = scratch_stride(calls)
+        calls = {id(step): step.call for step in every if step.call}
+        kernels = [call.kernel for call in calls.values()]
+        codes = compiler.load_all(kernels, machine, settings.cache, settings.threads)
+        self._codes = dict(zip(calls, codes, strict=True))
+        self.threads = min(settings.threads, max((c.items for c in calls.values()), default=1))
+        self.scratch_bytes = scratch_stride(codes)
         self.workspace_bytes = self.arena_bytes + self.threads * self.scratch_bytes
-        self._fixed_parts = self._parts_of(self.fixed_steps)
-        self._parts = self._parts_of(self.steps)
+        self._fixed_turns = list(map(Turn.whole, self.fixed_steps))
+        self._fixed_parts = self._parts_of(self._fixed_turns)
+        self._parts = self._parts_of(self.turns)
         self._guards = schedule.holds("cpu")
 
-    def _parts_of(self, steps: Sequence[ProgramStep[Call]]) -> list[Part]:
-        """Some of the steps, ready to run."""
+    def _parts_of(self, turns: Sequence[Turn]) -> list[Part]:
+        """Some of the turns, ready to run."""
         parts, openmp = list[Part](), self.settings.openmp
-        for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
+        for is_native, run in itertools.groupby(turns, lambda turn: turn.step.call is not None):
             if is_native:
                 own = list(run)
                 segment = Segment(
-                    [
-                        self._native[id(step)]._replace(lead=lead)
-                        for step, lead in zip(own, self.leads(own), strict=True)
-                    ],
+                    list(map(self._bound, own, self.leads(own))),
                     self.settings.cache,
                     threads=self.threads,
                     flush_denormals=self._flush_denormals,
@@ -103,14 +105,20 @@ class Program:
                 )
                 parts.append(segment)
             else:
-                parts += [HostNode(step.task, self._locate) for step in run]
+                parts += [HostNode(step.task, self._locate) for step, _ in run]
         return parts
 
-    def leads(self, steps: Sequence[ProgramStep[Call]]) -> list[int]:
+    def leads(self, turns: Sequence[Turn]) -> list[int]:
         """How many of the calls before each one need not be finished when it starts."""
-        if self.threads == 1 or len(steps) == 1:
-            return [0] * len(steps)
-        return leads([Touched.by(step, self._places) for step in steps])
+        if self.threads == 1 or len(turns) == 1:
+            return [0] * len(turns)
+        steps = {id(step): step for step, _ in turns}
+        touched = {key: Touched.by(step, self._places) for key, step in steps.items()}
+        return leads([touched[id(step)] for step, _ in turns])
+
+    def _apart(self, storage: Storage) -> list[Place]:
+        """Like `_places`, before any storages share memory."""
+        return [(-id(storage), 0, 1)] if storage.slot is None else self._places(storage)
 
     def _places(self, storage: Storage) -> list[Place]:
         block, start = self._locate(storage, 0)
@@ -134,8 +142,9 @@ class Program:
                 for part in parts:
                     part.run(workspace, tensors)
                 return
-            steps = self.fixed_steps * refresh + self.steps
-            run_timed([(s, partial(self._parts_of([s])[0].run, workspace, tensors)) for s in steps])
+            turns = self._fixed_turns * refresh + self.turns
+            alone = [(turn.step, self._parts_of([turn])[0]) for turn in turns]
+            run_timed([(step, partial(part.run, workspace, tensors)) for step, part in alone])
 
     def cut_at(self, kind: type[Host]) -> tuple[Sequence[Part], HostNode, Sequence[Part]]:
         """The one host node of a kind, with what runs before it and after it."""
@@ -156,15 +165,13 @@ class Program:
             return RunWords.TENSORS + self._fixed_slot, self._fixed_offsets[storage] + amount
         return RunWords.WORKSPACE, self._offsets[storage] + amount
 
-    def _bound(self, calls: Mapping[int, Call], machine: Machine) -> dict[int, NativeCall]:
-        kernels = [call.kernel for call in calls.values()]
-        codes = compiler.load_all(kernels, machine, self.settings.cache, self.settings.threads)
-        return {
-            key: NativeCall(
-                code, call.items, call.backwards, [self._locate(*own) for own in call.arguments]
-            )
-            for (key, call), code in zip(calls.items(), codes, strict=True)
-        }
+    def _bound(self, turn: Turn, lead: int) -> NativeCall:
+        (step, items), call = turn, turn.step.call
+        assert call is not None
+        arguments = [self._locate(*own) for own in call.arguments]
+        return NativeCall(
+            self._codes[id(step)], len(items), call.backwards, arguments, lead, items.start
+        )
 
 
 @dataclass(frozen=True)

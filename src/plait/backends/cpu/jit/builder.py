@@ -158,6 +158,8 @@ class Builder(Emitter):
 
     def module(self) -> str:
         """The finished function as an LLVM module."""
+        if self.has_uncached and self.machine.is_x86:  # Only this orders such stores.
+            self.call("llvm.x86.sse.sfence", "void")
         bits = 8 * self.target.vector_bytes
         # Without "no-builtins", LLVM turns copying and zeroing loops into library calls.
         attributes = (

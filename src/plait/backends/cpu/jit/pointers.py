@@ -116,6 +116,13 @@ class Ptr:
             mask = Lanes(value.lanes, active).mask(k)
             k.call(f"llvm.masked.store.{value.suffix}.p0", "void", value, self, mask)
 
+    def store_uncached(self, value: Val) -> None:
+        """Stores past the caches, which spares reading the lines. Registers must be aligned."""
+        assert value.dtype == self.dtype, (value, self.dtype)
+        self.k.has_uncached = True
+        alignment = self.k.machine.target.vector_bytes
+        self.k.emit(f"store {value}, {self}, align {alignment}, !nontemporal !{{i32 1}}")
+
     def prefetch(self, level: int = 1) -> None:
         """Asks for this cache line. It cannot fault, so the address may lie past a buffer."""
         read, keep, data = (self.k.const(n, INT32) for n in (0, 4 - level, 1))

@@ -38,8 +38,8 @@ class CallWords(IntEnum):
 
     For each call there is first its *goal*: its items, and those of all earlier calls that share
     its counters. Then each call is its function, its number of items, whether they are taken
-    backwards, how many calls from the first on it waits for, its number of arguments, and for each
-    of those a position in the frame and an amount to add to the word there.
+    backwards, how many calls from the first on it waits for, its first item, its number of
+    arguments, and for each of those a position in the frame and an amount to add to the word there.
     """
 
     COUNT = 0
@@ -151,15 +151,15 @@ def _calls(k: Builder, frame: Ptr, thread: Index) -> Iterator[_OpenCall]:
     records = table + (table[CallWords.COUNT] + int(CallWords.GOALS))
     with k.loop(table[CallWords.COUNT]) as number:
         record = records + position.value
-        function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[4]
+        function, items, backwards, count = k.at(record[0]), record[1], record[2].ne(0), record[5]
         with k.loop(count) as n:
-            arguments[n] = frame[record[5 + 2 * n]] + record[6 + 2 * n]
-        position.value += 5 + 2 * count
+            arguments[n] = frame[record[6 + 2 * n]] + record[7 + 2 * n]
+        position.value += 6 + 2 * count
 
         def run(n: Index, start: Index, stop: Index) -> None:
             numbers = n, minimum(n + 1, stop - start - 1)
             item, following = (backwards.where(k.index(stop - 1 - m), start + m) for m in numbers)
-            k.call(function, "void", arguments, item, scratch, following)
+            k.call(function, "void", arguments, record[4] + item, scratch, record[4] + following)
 
         yield _OpenCall(number, items, record[3], run)
 

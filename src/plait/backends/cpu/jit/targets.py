@@ -37,6 +37,11 @@ class Target:
     def registers(self) -> int:
         return 32 if self.family in ("avx512", "neon") else 16
 
+    @property
+    def has_fast_last_cache(self) -> bool:
+        """These are mostly AMD's and desktop processors. A Xeon's is little faster than memory."""
+        return self.family == "avx2" or self.name == "avx512_bf16"
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
@@ -54,7 +59,7 @@ _BASES = (
     Target("neon", 16, True, (Tile(5, 4), Tile(6, 3), Tile(8, 2), Tile(8, 1)), 64 * _KIB,
            1024 * _KIB),
 )  # fmt: skip
-# An extension changes only how bfloat16 and 8-bit data are multiplied.
+# An extension adds instructions that multiply bfloat16 and 8-bit data.
 _EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "avx2": {"vnni": ("avxvnni",)},
     "avx512": {

@@ -44,11 +44,12 @@ class NativeCall(NamedTuple):
     backwards: bool
     arguments: Sequence[tuple[int, int]]  # A position in the frame, and an amount to add.
     lead: int = 0  # How many calls before it may be unfinished when it starts. Less than `WINDOW`.
+    first: int = 0  # The number of its first item.
 
 
-def scratch_stride(calls: Iterable[NativeCall]) -> int:
-    """The scratch memory that each thread needs for these calls."""
-    return round_up(max((call.code.scratch_bytes for call in calls), default=0), CACHE_LINE)
+def scratch_stride(codes: Iterable[compiler.Native]) -> int:
+    """The scratch memory that each thread needs for these kernels."""
+    return round_up(max((code.scratch_bytes for code in codes), default=0), CACHE_LINE)
 
 
 class Segment:
@@ -76,13 +77,13 @@ class Segment:
         words[CallWords.THREADS] = self._threads
         words[CallWords.FLUSH_DENORMALS] = flush_denormals
         words[CallWords.SCRATCH_OFFSET] = scratch_offset
-        words[CallWords.SCRATCH_STRIDE] = scratch_stride(calls)
+        words[CallWords.SCRATCH_STRIDE] = scratch_stride(call.code for call in calls)
         for n, call in enumerate(calls):
             words.append(call.items + (words[-WINDOW] if n >= WINDOW else 0))
-        for n, (code, items, backwards, arguments, lead) in enumerate(calls):
+        for n, (code, items, backwards, arguments, lead, first) in enumerate(calls):
             if len(arguments) > MAX_ARGUMENTS:
                 raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")
-            words += [code.address, items, backwards, n - lead, len(arguments)]
+            words += [code.address, items, backwards, n - lead, first, len(arguments)]
             words += [word for argument in arguments for word in argument]
         self._table = np.array(words, np.int64)
         self._address = address(self._table)

@@ -85,6 +85,7 @@ class Emitter:
         self._entry: list[str] = []
         self._body: list[str] = []
         self._names = 0
+        self.has_uncached = False
 
     def emit(self, line: str) -> None:
         self._body.append(line)

@@ -10,7 +10,7 @@ from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.conversions import convert
 from plait.backends.cpu.jit.pointers import Lanes, Ptr
 from plait.backends.cpu.jit.values import Index, Val
-from plait.backends.symbols import dot
+from plait.backends.symbols import dot, is_constant
 from plait.backends.vmath import STEPS
 from plait.core.arrays import CACHE_LINE
 from plait.core.dtypes import BOOL, INT64, UINT8, DType, in_memory
@@ -61,6 +61,7 @@ class Access:
     part_stride: Dim = 0
     is_positions: bool = False  # Whether it has no memory: an element is `arg` plus its offset.
     is_far: bool = False  # Whether it is streamed from beyond the nearest caches.
+    is_uncached: bool = False  # Whether whole lines are stored past the caches.
 
     def _locate(self, k: Builder, site: Site) -> tuple[Index, Index]:
         strides = [resolve(k, stride) for stride in (self.part_stride, *self.strides)]
@@ -91,7 +92,11 @@ class Access:
     def store(self, k: Builder, site: Site, value: Val) -> None:
         offset, stride = self._locate(k, site)
         value = value.cast(UINT8) if self.dtype == BOOL else value
-        self._pointer(k, site, offset).store(value, site.lanes, stride)
+        is_lines = site.lanes.is_full and value.lanes * value.dtype.itemsize >= CACHE_LINE
+        if self.is_uncached and is_lines and is_constant(stride, 1):
+            self._pointer(k, site, offset).store_uncached(value)
+        else:
+            self._pointer(k, site, offset).store(value, site.lanes, stride)
 
 
 def contiguous_axis(accesses: Sequence[Access], axis: int) -> int | None:

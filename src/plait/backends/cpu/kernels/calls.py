@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from plait.backends.cpu.jit.builder import Kernel
 from plait.backends.cpu.jit.multipliers import Multiplier
 from plait.backends.cpu.kernels.access import Access, Arg, Dim, Source
+from plait.backends.cpu.kernels.boxes import LINE
 from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet, Parts
 from plait.backends.steps import KernelCall
@@ -26,6 +27,7 @@ class Call(KernelCall):
     backwards: bool = False  # Whether its items run from the last to the first.
     unit: Multiplier | None = None  # What a product multiplies with.
     flops_saved: int = 0  # How many of the plain algorithm's `flops` it does without.
+    by_samples: tuple[Storage, ...] = ()  # What its items read in order, from the first sample on.
 
     def storages(self) -> list[Storage]:
         return [storage for storage, _ in self.arguments if storage]
@@ -84,12 +86,40 @@ class Arguments:
         fields = output.claim(parts)
         return Sink(source, stores, self.partials(output.reducers, fields) if fields else None)
 
+    def aligned_sink(self, output: Outlet, parts: int) -> Sink:
+        """For a kernel whose vectors start at multiples of a register's lanes along their axis."""
+        sink = self.sink(output, parts)
+        stores = (
+            replace(access, is_far=False, is_uncached=True)
+            if is_uncached(tensor, output)
+            else access
+            for access, tensor in zip(sink.stores, output.fragment.stores, strict=True)
+        )
+        return replace(sink, stores=tuple(stores))
+
     def call(self, kernel: Kernel, items: int, detail: str) -> Call:
         return Call(kernel, tuple(self._entries), items=items, detail=detail)
 
     def product(self, kernel: Kernel, items: int, detail: str, unit: Multiplier) -> Call:
         detail += f", on {unit.name}" * (unit.terms > 1)
         return replace(self.call(kernel, items, detail), unit=unit)
+
+
+def streamed(*fragments: Fragment) -> tuple[Storage, ...]:
+    return tuple(t.storage for own in fragments for t in own.reads if t.storage and t.is_streamed)
+
+
+def is_uncached(tensor: Tensor, output: Outlet) -> bool:
+    """Whether that result is too large to stay in cache, and is stored in whole lines.
+
+    Only the workspace is known to be aligned. A result that replaces an input is in cache already.
+    """
+    storage, steps = tensor.storage, [tensor.offset, *tensor.strides]
+    if not storage or storage.slot is not None or tensor.nbytes <= output.cached_bytes:
+        return False
+    is_read = any(own.storage is storage for own in output.fragment.reads)
+    is_aligned = [step for step in steps if step % LINE] == [1] and not tensor.offset % LINE
+    return tensor.dtype == FLOAT32 and is_aligned and not is_read
 
 
 def working_type(fragment: Fragment) -> DType:

@@ -74,6 +74,7 @@ def choices(
     tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
     all_a, all_b = a * steps // n.columns, b * steps // n.rows
     far, remote = costs.FAR_CYCLES_PER_BYTE, costs.REMOTE_CYCLES_PER_BYTE
+    is_fast = scheme.target.has_fast_last_cache
 
     def shared(once: float, nbytes: int, uses: int) -> float:
         rate = far if nbytes < costs.LAST_CACHE_BYTES else remote
@@ -82,7 +83,8 @@ def choices(
 
     def starved(streamed: float) -> float:
         """How long the multiplying waits for that many bytes from beyond the L2 cache."""
-        return max(streamed * costs.STREAM_CYCLES_PER_BYTE - cost.multiply / 2, 0)
+        rate = costs.FAST_STREAM_CYCLES_PER_BYTE if is_fast else costs.STREAM_CYCLES_PER_BYTE
+        return max(streamed * rate - cost.multiply / 2, 0)
 
     shared_a, shared_b = shared(cost.a, all_a, n.columns), shared(cost.b, all_b, n.rows)
     if b_is_fixed:
@@ -96,7 +98,9 @@ def choices(
         staged = (not share_a) * a + (not share_b) * b
         cached = staged + c + (a + b - staged) * costs.SHARED_BLOCK_SHARE
         spilled = min(max(cached / l2 - costs.L2_SHARE, 0), 1) * steps * (staged + c)
-        work = cost.multiply + a_cycles + b_cycles + spilled * far * costs.SPILL_SHARE
+        is_held = is_fast and cached < costs.HELD_BYTES
+        spilled *= far * (costs.FAST_SPILL_SHARE if is_held else costs.SPILL_SHARE)
+        work = cost.multiply + a_cycles + b_cycles + spilled
         if scheme.points > 1:  # Its blocks are too small to make up for fetching them.
             kept = (share_a * all_a + share_b * all_b) / n.batch + staged + c
             work += starved(min(max(kept / l2 - costs.KEPT_SHARE, 0), 1) * steps * (a + b - staged))
@@ -118,7 +122,8 @@ def _on_threads(cycles: float, items: int) -> float:
     threads = min(max(total / costs.THREAD_CYCLES, costs.THREADS), costs.MANY_ITEMS)
     idle = total / items * threads * costs.IDLE_ITEMS * (total > costs.SMALL_CYCLES)
     if total > costs.LARGE_CYCLES:
-        idle += total * max(1 - items / costs.MANY_ITEMS, 0) * costs.STARVED_SHARE
+        wanted = min(total / costs.LONGEST_ITEM_CYCLES, costs.MANY_ITEMS)
+        idle += total * max(1 - items / wanted, 0) * costs.STARVED_SHARE
     return total + idle
 
 

@@ -18,6 +18,12 @@ SHARED_BLOCK_SHARE = 1 / 4  # A shared block only passes through L2, so this muc
 REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, so a third counts.
 KEPT_SHARE = 0.8  # Shared operands stay in L2 while they and an item's own blocks fill this much.
 STREAM_CYCLES_PER_BYTE = 1 / 4  # Reading a shared operand back, where that is the limit.
+HELD_BYTES = 4 << 20  # One core's staged blocks stay in the last cache, up to this size.
+# Where the last cache is fast, these take the place of those above for what it holds.
+FAST_SPILL_SHARE, FAST_STREAM_CYCLES_PER_BYTE = 1 / 20, 1 / 8
+CACHED_PER_THREAD = 6 << 20
+ROOM = 0.3
+DB = 1
 
 # The register tile.
 LOADS_PER_CYCLE = 2
@@ -57,7 +63,8 @@ THREADS = 8  # Idle time is estimated for at least this many, whatever the machi
 THREAD_CYCLES = 2.5e6  # and for one for each such stretch of a longer product.
 IDLE_ITEMS = 1 / 2  # How long each thread waits at the end of a call, in items.
 SMALL_CYCLES = 20 * CALL_CYCLES  # Up to this, a product is too short for idle threads to matter.
-LARGE_CYCLES = 16e6  # Above this, a product should keep even a large machine busy.
+LARGE_CYCLES = 16e6  # Above this, a product should have an item for each stretch
+LONGEST_ITEM_CYCLES = 5e5  # of this length, until it has many.
 MANY_ITEMS = 64  # Enough work items to keep a large machine busy.
 MOVING_ITEMS = 256  # The same for a call that only stages or drains. Its items are short.
 STARVED_SHARE = 1 / 2  # A large product with fewer items takes up to this much longer.

@@ -15,7 +15,7 @@ from plait.backends.cpu.kernels import core, costs
 from plait.backends.cpu.kernels.access import Access, Dim, Source, resolve
 from plait.backends.cpu.kernels.boxes import Span, blocks_in
 from plait.backends.cpu.kernels.by_points import DrainingKernel, PointKernel
-from plait.backends.cpu.kernels.calls import Arguments, Call
+from plait.backends.cpu.kernels.calls import Arguments, Call, is_uncached, streamed
 from plait.backends.cpu.kernels.choices import Choice
 from plait.backends.cpu.kernels.lookahead import LEAST_BYTES, Lookahead, is_fetchable
 from plait.backends.cpu.kernels.scheme import At, Blocks, Role, Scheme, Side, Sizes
@@ -43,6 +43,7 @@ class StagingKernel:
     source: Source
     destination: int
     pieces: int
+    is_uncached: bool
 
     def emit(self, k: Builder) -> None:
         scheme, samples = self.scheme, resolve(k, self.samples)
@@ -50,7 +51,7 @@ class StagingKernel:
         others = n.rows if self.side == "a" else n.columns
         batch, step, other, piece = unflatten(k.item, [n.batch, n.sums, others, self.pieces])
         row, column = (other, 0) if self.side == "a" else (0, other)
-        at = At(batch, row, step, column, samples, (piece, self.pieces), is_shared=True)
+        at = At(batch, row, step, column, samples, (piece, self.pieces), True, self.is_uncached)
         block = k.pointer(self.destination, scheme.dtype) + scheme.offset(self.side, at)
         (scheme.stage_a if self.side == "a" else scheme.stage_b)(k, self.source, at, block)
 
@@ -146,12 +147,13 @@ class ProductKernel:
 
 
 def _far(
-    planned: Choice, samples: int, arguments: Arguments, a: Fragment, b: Fragment, c: Fragment
+    planned: Choice, samples: int, arguments: Arguments, a: Fragment, b: Fragment, c: Outlet
 ) -> Iterator[Far]:
     scheme, n = planned.scheme, planned.scheme.blocks()
+    cached = (tensor for tensor in c.fragment.stores if not is_uncached(tensor, c))
     columns_cut_a = 1 if scheme.columns_share_a else n.columns
     matrices: tuple[tuple[Role, Sequence[Tensor], int, bool], ...] = (
-        ("c", c.reads + c.stores, n.batch * n.rows * n.columns, False),
+        ("c", [*c.fragment.reads, *cached], n.batch * n.rows * n.columns, False),
         ("a", a.reads, n.batch * n.rows * n.sums * columns_cut_a, planned.share_a),
         ("b", b.reads, n.batch * n.sums * n.columns, planned.share_b),
     )
@@ -188,7 +190,10 @@ def product_calls(
         room, blocks, pieces = _room(scheme, side, samples)
         own = Arguments()
         about = own.samples(samples), side, own.source(fragment), own.add(room), pieces
-        call = own.call(StagingKernel(scheme, *about), blocks * pieces, f"stage {side.upper()}")
+        is_large = room.nbytes > output.cached_bytes * costs.ROOM
+        call = own.call(
+            StagingKernel(scheme, *about, is_large), blocks * pieces, f"stage {side.upper()}"
+        )
         calls.append(replace(call, made=room))
         return arguments.add(room)
 
@@ -202,7 +207,12 @@ def product_calls(
         (room, blocks, pieces), own = _room(scheme, "c", samples), Arguments()
         places = first, second, arguments.add(room)
         kernel = PointKernel(scheme, arguments.samples(samples), places)
-        about = own.samples(samples), own.add(room), own.sink(output, n.rows * pieces), pieces
+        about = (
+            own.samples(samples),
+            own.add(room),
+            own.aligned_sink(output, n.rows * pieces),
+            pieces,
+        )
         items = blocks * scheme.points
         after = [own.call(DrainingKernel(scheme, *about), blocks * pieces, "drain")]
     else:
@@ -210,12 +220,17 @@ def product_calls(
         if max(planned.splits, actual.splits) > 1:
             made, parts = output.split(actual.splits, scheme.result_type)
             after, splits = sum_calls(output, parts, actual.splits), arguments.number(actual.splits)
-        far = tuple(_far(planned, samples, arguments, a, b, made.fragment))
-        work = first, second, splits, _goes_down(planned), arguments.sink(made, n.rows), far
+        far = tuple(_far(planned, samples, arguments, a, b, made))
+        sink = arguments.aligned_sink(made, n.rows)
+        work = first, second, splits, _goes_down(planned), sink, far
         kernel = ProductKernel(scheme, arguments.samples(samples), *work)
         items = n.batch * n.rows * n.columns * actual.splits
     detail = scheme.describe() + ", point by point" * planned.by_points
     call = arguments.product(kernel, items, detail, scheme.unit)
+    is_split = not scheme.is_open("c") and actual.splits > 1
+    by_rows = not scheme.is_open("b") and not (_goes_down(planned) and n.columns > 1)
+    if n.batch == 1 and not planned.by_points and (is_split or (by_rows and actual.splits == 1)):
+        call = replace(call, by_samples=streamed(a, b, output.fragment))
     return [*calls, replace(call, flops=actual.scheme.flops()), *after]
 
 

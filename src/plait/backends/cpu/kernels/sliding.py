@@ -25,7 +25,7 @@ from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Dim, Site, Source, resolve
 from plait.backends.cpu.kernels.boxes import Span, blocks_in, even_block, sweep, vectors
-from plait.backends.cpu.kernels.calls import Arguments, Call
+from plait.backends.cpu.kernels.calls import Arguments, Call, streamed
 from plait.backends.cpu.kernels.nests import Way
 from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.output import Outlet
@@ -256,14 +256,15 @@ def sliding(
         given, made = (images, *size, channels), (images, *output.shape[2:], channels)
         as_maps = [(0, {n: 1}) for n in (0, 3, 1, 2)]
         as_filter = [(0, {2: 1}), (0, {}), (0, {0: 1}), (0, {1: 1})]
-        sink = arguments.sink(output.through(*reindexing(made, as_maps)), parts)
+        sink = arguments.aligned_sink(output.through(*reindexing(made, as_maps)), parts)
         data = arguments.source(x.through(*reindexing(given, as_maps)))
         filters = arguments.source(w.through(*reindexing((*w.shape[2:], channels), as_filter)))
         sizes = arguments.samples(images), given[1:], made[1:], rows, arguments.number(turns), each
         kernel = SlidingKernel(phases, *sizes, data, filters, sink)
         items = parts * ceil_div(channels, each)
         call = arguments.call(kernel, items, f"depthwise, sliding {rows} rows")
-        return [replace(call, flops=sum(problem.flops for problem in problems))]
+        flops = sum(problem.flops for problem in problems)
+        return [replace(call, flops=flops, by_samples=streamed(x, output.fragment))]
 
     cycles = images * length * ceil_div(channels, width) * column_cycles(rows)
     return Way(cycles, lambda: cycles, calls)

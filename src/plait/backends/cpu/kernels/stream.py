@@ -86,7 +86,7 @@ def stream_call(
         own = [n if axis == fixed else arguments.size(n) for axis, n in enumerate(sizes)]
         return (arguments.number(sizes[0]), *own[1:]) if is_open else tuple(own)
 
-    sizes, sink = (dims(output.shape), dims(block)), arguments.sink(output, parts)
+    sizes, sink = (dims(output.shape), dims(block)), arguments.aligned_sink(output, parts)
     kernel = StreamKernel(*sizes, order, working_type(output.fragment), producer, sink)
     return [arguments.call(kernel, math.prod(counts), detail)]
 

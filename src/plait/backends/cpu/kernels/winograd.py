@@ -241,8 +241,7 @@ class Winograd(Scheme):
 
         def store(place: Sequence[Index], c: Index, value: Val) -> None:
             there = cell(line, place, self.tiling.shape, plane, c - inputs.start)
-            _fetch_ahead(at, there, max(self.a_strides()))
-            there.store(self.unit.left_words(value))
+            _put(at, there, max(self.a_strides()), self.unit.left_words(value))
 
         transform_tile(k, matrices, inputs, load, store, self.unit.terms)
 
@@ -253,8 +252,7 @@ class Winograd(Scheme):
             column = c - columns.start
             within = (column // nr * self.depth + word) * nr + column % nr
             there = cell(b, place, self.tiling.shape, plane, within)
-            _fetch_ahead(at, there, nr)
-            there.store(self.unit.right_words(value))
+            _put(at, there, nr, self.unit.right_words(value))
 
         return store
 
@@ -278,6 +276,14 @@ class Winograd(Scheme):
         return lambda place, site: [
             cell(result, place, shape, pitch, site.index[-1] - columns.start).load(site.lanes)
         ]
+
+
+def _put(at: At, there: Ptr, step: int, words: Val) -> None:
+    if at.is_uncached:
+        there.store_uncached(words)
+    else:
+        _fetch_ahead(at, there, step)
+        there.store(words)
 
 
 def _fetch_ahead(at: At, there: Ptr, step: int) -> None:
