@@ -21,9 +21,9 @@ STREAM_CYCLES_PER_BYTE = 1 / 4  # Reading a shared operand back, where that is t
 HELD_BYTES = 4 << 20  # One core's staged blocks stay in the last cache, up to this size.
 # Where the last cache is fast, these take the place of those above for what it holds.
 FAST_SPILL_SHARE, FAST_STREAM_CYCLES_PER_BYTE = 1 / 20, 1 / 8
-CACHED_PER_THREAD = 6 << 20
-ROOM = 0.3
-DB = 1
+# For each thread. A larger result is stored past the caches, which it would leave unread anyway.
+CACHED_PER_THREAD = 3 << 20
+STAGED_SHARE = 0.3  # Of that, for a staged matrix, which other threads read.
 
 # The register tile.
 LOADS_PER_CYCLE = 2

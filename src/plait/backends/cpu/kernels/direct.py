@@ -383,8 +383,7 @@ class Direct(Scheme):
             sweep_turned(k, own, order, across, self.dtype, words, place)
             return
         width = nr if across is None and terms == 1 else lanes
-        store = Ptr.store_uncached if at.is_uncached and across is None and costs.DB else Ptr.store
-        sweep(k, own, order, width, lambda site: store(place(site.index), words(site)), across)
+        sweep(k, own, order, width, lambda site: place(site.index).store(words(site)), across)
 
     def layout(self, at: At) -> BlockLayout:
         nest, box, strides = self.nest, self._box(at), self.patch.loop_strides

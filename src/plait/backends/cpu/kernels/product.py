@@ -190,7 +190,7 @@ def product_calls(
         room, blocks, pieces = _room(scheme, side, samples)
         own = Arguments()
         about = own.samples(samples), side, own.source(fragment), own.add(room), pieces
-        is_large = room.nbytes > output.cached_bytes * costs.ROOM
+        is_large = scheme.points > 1 and room.nbytes > output.cached_bytes * costs.STAGED_SHARE
         call = own.call(
             StagingKernel(scheme, *about, is_large), blocks * pieces, f"stage {side.upper()}"
         )

@@ -51,7 +51,7 @@ class At(NamedTuple):
     samples: Index
     piece: tuple[Index, int] = 0, 1
     is_shared: bool = False  # Whether the staged block lies in the workspace, and so far away.
-    is_uncached: bool = False  # Whether it is stored past the caches, as far as the scheme can.
+    is_uncached: bool = False  # Whether it is stored past the caches.
 
 
 class Sizes(NamedTuple):
