@@ -17,9 +17,9 @@ from plait.backends.cpu.jit.team import NativeCall, Segment, scratch_stride
 from plait.backends.cpu.kernels.calls import Call
 from plait.backends.cpu.lowering import lower
 from plait.backends.cpu.overlap import Place, Touched, leads
-from plait.backends.cpu.pairing import Turn, in_turns
 from plait.backends.cpu.self_check import check_once
 from plait.backends.cpu.settings import Settings
+from plait.backends.cpu.turns import Turn, in_turns
 from plait.backends.steps import ProgramStep, is_timing, run_timed
 from plait.core.collector import without_collections
 from plait.graph.arena import place

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from plait.backends.cpu.jit.builder import Builder
@@ -12,7 +12,7 @@ from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import LINE, Span, block_counts, even_block
-from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
+from plait.backends.cpu.kernels.calls import Arguments, Call, streamed, working_type
 from plait.backends.cpu.kernels.sink import Partials, Sink
 from plait.backends.output import Outlet
 from plait.backends.reducers import RUN
@@ -127,7 +127,8 @@ def elementwise_calls(
     output, joined = output.joined(*parts)
     arguments = Arguments(dynamic=output.shape != (1,))
     made = producer and producer(arguments, joined)
-    return stream_call(output, row_major(len(output.shape)), arguments, made, detail, weight)
+    calls = stream_call(output, row_major(len(output.shape)), arguments, made, detail, weight)
+    return [replace(call, by_samples=streamed(output.fragment)) for call in calls]
 
 
 @dataclass(frozen=True)
