@@ -22,8 +22,8 @@ HELD_BYTES = 4 << 20  # One core's staged blocks stay in the last cache, up to t
 # Where the last cache is fast, these take the place of those above for what it holds.
 FAST_SPILL_SHARE, FAST_STREAM_CYCLES_PER_BYTE = 1 / 20, 1 / 8
 # For each thread. A larger result is stored past the caches, which it would leave unread anyway.
-CACHED_PER_THREAD = 3 << 20
-STAGED_SHARE = 0.3  # Of that, for a staged matrix, which other threads read.
+CACHED_PER_THREAD = 8 << 20
+STAGED_SHARE = 1 / 8  # Of that, for a staged matrix, which other threads read.
 
 # The register tile.
 LOADS_PER_CYCLE = 2
