@@ -1,39 +1,42 @@
 """Plait: deep-learning primitives and a convnet trainer on generated vector kernels."""
 
-from plait import data, dist, models, nn, onnx, ops, optim
-from plait.core.device_array import DeviceArray
-from plait.core.errors import (
-    CommError,
-    DataError,
-    DeviceError,
-    Error,
-    InvalidArgument,
-    NonFiniteError,
-    Unsupported,
-)
-from plait.core.seeding import seed
-from plait.core.spec import Spec, spec
-from plait.core.version import __version__
-from plait.graph.inspect import Graph, GraphNode, GraphValue
-from plait.graph.nodes import Value
-from plait.ops.custom import custom_op
-from plait.pytorch import from_torch, to_torch
-from plait.quantization.calibration import QuantizedModel, quantize
-from plait.runtime.devices import Device, devices, to_device
-from plait.runtime.plan import Plan, plan
-from plait.runtime.stream import Event, Stream
-from plait.runtime.vjp import vjp
-from plait.train.log.run_log import RunLog
-from plait.train.loop.fit import fit
-from plait.train.loop.run import Epoch, Observer, Run
-from plait.train.step.fused import StepResult
-from plait.train.step.inspection import Inspection, TensorStatistics
-from plait.train.step.metrics import Metrics
-from plait.train.step.network import Network
-from plait.train.step.summary import LayerSummary, Summary
-from plait.train.storage.checkpoint import Checkpoint, load_checkpoint
-from plait.train.storage.pretrained import Pretrained, load_pretrained
-from plait.train.storage.run_folder import RunFolder
+from plait.core import collector
+
+with collector.without_collections():  # They would add a tenth to the import, and free nothing.
+    from plait import data, dist, models, nn, onnx, ops, optim
+    from plait.core.device_array import DeviceArray
+    from plait.core.errors import (
+        CommError,
+        DataError,
+        DeviceError,
+        Error,
+        InvalidArgument,
+        NonFiniteError,
+        Unsupported,
+    )
+    from plait.core.seeding import seed
+    from plait.core.spec import Spec, spec
+    from plait.core.version import __version__
+    from plait.graph.inspect import Graph, GraphNode, GraphValue
+    from plait.graph.nodes import Value
+    from plait.ops.custom import custom_op
+    from plait.pytorch import from_torch, to_torch
+    from plait.quantization.calibration import QuantizedModel, quantize
+    from plait.runtime.devices import Device, devices, to_device
+    from plait.runtime.plan import Plan, plan
+    from plait.runtime.stream import Event, Stream
+    from plait.runtime.vjp import vjp
+    from plait.train.log.run_log import RunLog
+    from plait.train.loop.fit import fit
+    from plait.train.loop.run import Epoch, Observer, Run
+    from plait.train.step.fused import StepResult
+    from plait.train.step.inspection import Inspection, TensorStatistics
+    from plait.train.step.metrics import Metrics
+    from plait.train.step.network import Network
+    from plait.train.step.summary import LayerSummary, Summary
+    from plait.train.storage.checkpoint import Checkpoint, load_checkpoint
+    from plait.train.storage.pretrained import Pretrained, load_pretrained
+    from plait.train.storage.run_folder import RunFolder
 
 __all__ = [
     "Checkpoint",

@@ -11,12 +11,12 @@ from tests.train.test_memory import Tangle, batch, least_for, network
 
 def as_early_as_allowed(program, workspace, tensors, *, refresh=False):
     """Always runs the last call that may start."""
-    steps = program.steps
-    waits = [n - lead for n, lead in enumerate(program.leads(steps))]
-    left, order = list(range(len(steps))), []
+    turns = program.turns
+    waits = [n - lead for n, lead in enumerate(program.leads(turns))]
+    left, order = list(range(len(turns))), []
     while left:
         left.remove(n := max(n for n in left if waits[n] <= left[0]))
-        program._parts_of([steps[n]])[0].run(workspace, tensors)
+        program._parts_of([turns[n]])[0].run(workspace, tensors)
         order.append(n)
     assert order != sorted(order)
 
@@ -37,7 +37,7 @@ def test_a_result_that_may_replace_an_input_waits_for_its_readers(channels, lead
     x, y = (plait.spec((4, n, 99, 99)) for n in (8, channels))
     plan = plait.plan(lambda x, y: (ops.cumsum(x, axis=1), ops.relu(y)), x, y)
     program = plan.executable.program
-    assert program.leads(program.steps) == [0, lead]
+    assert program.leads(program.turns) == [0, lead]
 
 
 def test_many_threads_on_few_processors():

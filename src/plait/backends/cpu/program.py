@@ -45,8 +45,8 @@ def _steps(
             continue
         for call in lower(task, settings.machine.target, settings.threads):
             if call.made:
-                reads = (storage for storage, _ in call.arguments if storage is not call.made)
-                call.made.is_fixed = all(storage and storage.is_fixed for storage in reads)
+                reads = [storage for storage in call.storages() if storage is not call.made]
+                call.made.is_fixed = bool(reads) and all(storage.is_fixed for storage in reads)
             is_fixed = task.is_fixed or (call.made and call.made.is_fixed)
             step = ProgramStep(task, replace(call, backwards=backwards))
             (fixed if is_fixed else steps).append(step)

@@ -100,11 +100,14 @@ def even_block(size: int, most: int, multiple: int = 1) -> int:
     return max(size, 1) if pieces == 1 else round_up(ceil_div(size, pieces), multiple)
 
 
-def fill_block(shape: Sequence[int], volume: int) -> Shape:
-    """A block of about `volume` positions: whole inner axes, one cut axis, and 1 before that."""
-    block = []
+def fill_block(shape: Sequence[int], volume: int, multiple: int = 1) -> Shape:
+    """A block of about `volume` positions: whole inner axes, one cut axis, and 1 before that.
+
+    The last axis is cut only at a `multiple`.
+    """
+    block = list[int]()
     for size in reversed(shape):
-        block.append(even_block(size, volume))
+        block.append(even_block(size, volume, 1 if block else multiple))
         volume = volume // block[-1] if block[-1] >= size else 1
     return tuple(reversed(block))
 

@@ -135,9 +135,9 @@ def direct_schemes(nest: Nest, target: Target, dtype: DType) -> Iterator[Scheme]
 
 
 def _schemes(nest: Nest, target: Target, unit: Multiplier, dtype: DType) -> Iterator[Scheme]:
-    def blocks(axes: Sequence[int], volumes: Sequence[int]) -> list[Shape]:
+    def blocks(axes: Sequence[int], volumes: Sequence[int], multiple: int) -> list[Shape]:
         sizes = [nest.sizes[axis] for axis in axes]
-        return list(dict.fromkeys(fill_block(sizes, volume) for volume in volumes))
+        return list(dict.fromkeys(fill_block(sizes, volume, multiple) for volume in volumes))
 
     tile, widths = core.column_blocks(target, unit, nest.sizes[nest.column])
 
@@ -147,7 +147,7 @@ def _schemes(nest: Nest, target: Target, unit: Multiplier, dtype: DType) -> Iter
         block = tuple(chosen.get(axis, 1) for axis in range(len(nest.sizes)))
         return Direct(target, unit, tile, nest, block, dtype)
 
-    heights, depths = blocks(nest.rows, _ROWS), blocks(nest.sums, _DEPTHS)
+    heights, depths = blocks(nest.rows, _ROWS, 1), blocks(nest.sums, _DEPTHS, LINE)
     for rows, sums, width in itertools.product(heights, depths, widths):
         scheme = scheme_of(rows, sums, width)
         is_inexact = dtype in BYTES and unit.terms == 1 and math.prod(sums) > _EXACT_TERMS

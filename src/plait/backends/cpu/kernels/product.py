@@ -23,6 +23,7 @@ from plait.backends.cpu.kernels.sink import Sink
 from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.output import Outlet
 from plait.backends.symbols import unflatten
+from plait.core.arrays import CACHE_LINE
 from plait.core.layout import ceil_div
 from plait.graph.tasks import Fragment
 from plait.graph.tensors import Storage, Tensor
@@ -190,7 +191,9 @@ def product_calls(
         room, blocks, pieces = _room(scheme, side, samples)
         own = Arguments()
         about = own.samples(samples), side, own.source(fragment), own.add(room), pieces
-        is_large = scheme.points > 1 and room.nbytes > output.cached_bytes * costs.STAGED_SHARE
+        is_large = room.nbytes > output.cached_bytes * costs.STAGED_SHARE
+        # Narrower vectors would leave too many lines half written.
+        is_large &= scheme.points > 1 and scheme.target.vector_bytes >= CACHE_LINE // 2
         call = own.call(
             StagingKernel(scheme, *about, is_large), blocks * pieces, f"stage {side.upper()}"
         )
