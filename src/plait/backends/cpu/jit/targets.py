@@ -37,11 +37,6 @@ class Target:
     def registers(self) -> int:
         return 32 if self.family in ("avx512", "neon") else 16
 
-    @property
-    def has_fast_last_cache(self) -> bool:
-        """These are mostly AMD's and desktop processors. A Xeon's is little faster than memory."""
-        return self.family == "avx2" or self.name == "avx512_bf16"
-
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

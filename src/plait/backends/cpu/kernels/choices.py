@@ -74,7 +74,7 @@ def choices(
     tiles, steps = n.batch * n.rows * n.columns, math.prod(n)
     all_a, all_b = a * steps // n.columns, b * steps // n.rows
     far, remote = costs.FAR_CYCLES_PER_BYTE, costs.REMOTE_CYCLES_PER_BYTE
-    is_fast = scheme.target.has_fast_last_cache
+    rates = costs.rates(scheme.target)
 
     def shared(once: float, nbytes: int, uses: int) -> float:
         rate = far if nbytes < costs.LAST_CACHE_BYTES else remote
@@ -83,8 +83,7 @@ def choices(
 
     def starved(streamed: float) -> float:
         """How long the multiplying waits for that many bytes from beyond the L2 cache."""
-        rate = costs.FAST_STREAM_CYCLES_PER_BYTE if is_fast else costs.STREAM_CYCLES_PER_BYTE
-        return max(streamed * rate - cost.multiply / 2, 0)
+        return max(streamed * rates.stream_cycles_per_byte - cost.multiply / 2, 0)
 
     shared_a, shared_b = shared(cost.a, all_a, n.columns), shared(cost.b, all_b, n.rows)
     if b_is_fixed:
@@ -98,8 +97,7 @@ def choices(
         staged = (not share_a) * a + (not share_b) * b
         cached = staged + c + (a + b - staged) * costs.SHARED_BLOCK_SHARE
         spilled = min(max(cached / l2 - costs.L2_SHARE, 0), 1) * steps * (staged + c)
-        is_held = is_fast and cached < costs.HELD_BYTES
-        spilled *= far * (costs.FAST_SPILL_SHARE if is_held else costs.SPILL_SHARE)
+        spilled *= far * (rates.spill_share if cached < costs.HELD_BYTES else 1)
         work = cost.multiply + a_cycles + b_cycles + spilled
         if scheme.points > 1:  # Its blocks are too small to make up for fetching them.
             kept = (share_a * all_a + share_b * all_b) / n.batch + staged + c
@@ -111,7 +109,7 @@ def choices(
     if scheme.suits_points_apart and a + b + c < scheme.points * l2 * costs.NEAR_SHARE:
         moved = all_a + all_b + c * tiles
         total = sum(cost) - cost.b * b_is_fixed + 3 * costs.CALL_CYCLES
-        total += moved * (far + (remote - far) * min(moved / costs.CACHED_BYTES, 1))
+        total += moved * (far + (remote - far) * min(moved / rates.apart_bytes, 1))
         total += steps * (a + b + c) * costs.NEAR_CYCLES_PER_BYTE
         yield Choice(_on_threads(total, tiles * scheme.points), scheme, True, True, 1, True)
 

@@ -1,8 +1,30 @@
 """The numbers behind the estimates that choose a product's algorithm, blocks and split.
 
-They describe a typical processor, not this one, so that all machines make the same choices.
+They describe a typical processor, not this one, so all machines of a target choose alike.
 A *shared* operand is staged once for all work items, instead of by each item that needs it.
 """
+
+from typing import NamedTuple
+
+from plait.backends.cpu.jit.targets import Target
+
+
+class Rates(NamedTuple):
+    """The numbers in which a Xeon differs most from other processors."""
+
+    spill_share: float  # This much of the bytes that spill from L2 is charged as far memory.
+    stream_cycles_per_byte: float  # Reading a shared operand back, where that is the limit.
+    apart_bytes: int  # Points that are staged apart, at this size in all, cost as much as memory.
+    point_cycles: float  # One vector in one pass of a Winograd transform,
+    term_cycles: float  # and more for each vector that it is made from.
+
+
+def rates(target: Target) -> Rates:
+    """These two targets are mostly AMD's cores, with a faster last cache and more vector units."""
+    if target.family == "avx2" or target.name == "avx512_bf16":
+        return Rates(1 / 8, 1 / 12, 16 << 20, 1.4, 0.35)
+    return Rates(1 / 2, 1 / 4, 64 << 20, 2.2, 0.5)
+
 
 # Memory.
 NEAR_CYCLES_PER_BYTE = 1 / 100  # For a block that the multiplying finds in the L2 cache.
@@ -12,15 +34,11 @@ LAST_CACHE_BYTES = 8 << 20
 L1_SHARE = 0.6  # A panel of B may fill this much of the L1 cache, since A and C need room too.
 L1_MISS_FACTOR = 1.03  # The multiplying is this much slower with a larger panel.
 L2_SHARE = 0.6  # An item's blocks may fill this much of the L2 cache before they start to spill.
-SPILL_SHARE = 1 / 2  # This much of the spilled bytes is charged as far memory.
 NEAR_SHARE = 1 / 4  # A shared operand that fills less of the L2 cache than this stays in it.
 SHARED_BLOCK_SHARE = 1 / 4  # A shared block only passes through L2, so this much of it counts.
 REREAD_DIVISOR = 3  # Reading a shared operand back overlaps with multiplying, so a third counts.
 KEPT_SHARE = 0.8  # Shared operands stay in L2 while they and an item's own blocks fill this much.
-STREAM_CYCLES_PER_BYTE = 1 / 4  # Reading a shared operand back, where that is the limit.
 HELD_BYTES = 4 << 20  # One core's staged blocks stay in the last cache, up to this size.
-# Where the last cache is fast, these take the place of those above for what it holds.
-FAST_SPILL_SHARE, FAST_STREAM_CYCLES_PER_BYTE = 1 / 20, 1 / 8
 # For each thread. A larger result is stored past the caches, which it would leave unread anyway.
 CACHED_PER_THREAD = 8 << 20
 STAGED_SHARE = 1 / 8  # Of that, for a staged matrix, which other threads read.
@@ -48,11 +66,8 @@ PART_CYCLES = 6  # Merging a block's share of one column's statistics, as a batc
 FOLD_CYCLES = 3  # Moving one element of an input whose stride is folded into its channels.
 
 # Winograd.
-POINT_CYCLES = 2.2  # One vector in one pass of a transform,
-TERM_CYCLES = 0.5  # and more for each vector that it is made from.
 TRANSFORM_ROW_CYCLES = 6  # The addresses and the loop of one line of a tile.
 APART_CHANNELS = 48  # The fewest, in and out, with which points may get items of their own.
-CACHED_BYTES = 64 << 20  # Staged matrices of this size in all have left the last cache for good.
 # What a tile must save for each time that it adds the usual rounding error: both of these.
 GROWTH_CYCLES, GROWTH_SHARE = 2000, 1 / 1000
 
@@ -64,7 +79,7 @@ THREAD_CYCLES = 2.5e6  # and for one for each such stretch of a longer product.
 IDLE_ITEMS = 1 / 2  # How long each thread waits at the end of a call, in items.
 SMALL_CYCLES = 20 * CALL_CYCLES  # Up to this, a product is too short for idle threads to matter.
 LARGE_CYCLES = 16e6  # Above this, a product should have an item for each stretch
-LONGEST_ITEM_CYCLES = 5e5  # of this length, until it has many.
+LONGEST_ITEM_CYCLES = 6.5e5  # of this length, until it has many.
 MANY_ITEMS = 64  # Enough work items to keep a large machine busy.
 MOVING_ITEMS = 256  # The same for a call that only stages or drains. Its items are short.
 STARVED_SHARE = 1 / 2  # A large product with fewer items takes up to this much longer.

@@ -195,13 +195,14 @@ class Winograd(Scheme):
     def transform_cycles(self, count: int, channels: int, block: int, sides: Shape) -> float:
         """For `count` tiles, between their points and tiles of that many `sides`."""
         tiling, vectors = self.tiling, ceil_div(channels, self.target.lanes(FLOAT32))
+        rates = costs.rates(self.target)
         new = [cut.m * cut.line.step for cut in tiling.cuts] if sides is tiling.reach else sides
         each = math.prod(new) * self.target.vector_bytes / self.unit.terms
         each, size, lines = each * costs.FAR_CYCLES_PER_BYTE, math.prod(sides), 0
         for side, points in zip(sides, tiling.shape, strict=True):
             if points > 1:
                 lines, size = lines + size // side, size // side * points
-                each += size * (costs.POINT_CYCLES + costs.TERM_CYCLES * min(side, points))
+                each += size * (rates.point_cycles + rates.term_cycles * min(side, points))
         starts = ceil_div(channels, block) * costs.TRANSFORM_ROW_CYCLES * lines
         return self.channels.groups * count * (vectors * each + starts)
 
