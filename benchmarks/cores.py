@@ -62,15 +62,26 @@ def main() -> None:
     for _ in range(6):
         with settings.using(one), timing() as times:
             net.step(*batch)
-        runs.append([seconds for _, seconds in times])
+            by_step = {id(step): seconds for step, seconds in times}
+            runs.append([by_step[id(step)] for step in net.plan(*batch).executable.program.steps])
         with settings.using(two):
             real.append(timed(lambda: net.step(*batch)))
     with settings.using(two), mock.patch.object(Segment, "run"):
-        program = net.plan(*batch).executable.program
         in_python = statistics.median(timed(lambda: net.step(*batch)) for _ in range(9))
-    seconds = map(statistics.median, zip(*runs[1:], strict=True))
-    parts = zip(program.steps, seconds, program.leads(program.steps), strict=True)
-    calls = [Work(step.call.items, time, step.nbytes, lead) for step, time, lead in parts]
+    seconds = list(map(statistics.median, zip(*runs[1:], strict=True)))
+
+    def work(threads: int) -> list[Work]:
+        """The order of the calls, and what they wait for, depend on the number of threads."""
+        with settings.using(dataclasses.replace(one, threads=threads)):
+            program = net.plan(*batch).executable.program
+        whole = dict(zip(map(id, program.steps), seconds, strict=True))
+        return [
+            Work(len(items), whole[id(step)] * share, int(step.nbytes * share), lead)
+            for (step, items), lead in zip(program.turns, program.leads(program.turns), strict=True)
+            for share in [len(items) / step.call.items]
+        ]
+
+    calls = work(2)
     alone, here = sum(call.seconds for call in calls) + in_python, peaks.peak_bandwidth(two)
     guess, measured = simulated(calls, 2, here) + in_python, statistics.median(real[1:])
     print(
@@ -82,7 +93,7 @@ def main() -> None:
     )
     print("| threads | simulated speed-up | if every call waited for the last |\n|---|---|---|")
     for threads in 8, 16, 32, 64:
-        ways = calls, [call._replace(lead=0) for call in calls]
+        ways = (calls := work(threads)), [call._replace(lead=0) for call in calls]
         gains = (alone / (simulated(way, threads, BANDWIDTH) + in_python) for way in ways)
         print(f"| {threads} | {' | '.join(f'{gain:.1f}' for gain in gains)} |")
 

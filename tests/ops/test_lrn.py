@@ -42,6 +42,20 @@ def test_both_passes_match_the_oracle(target, seed, dtype, layout):
     assert_close(dx, operators.lrn(x, y, dy, **options))
 
 
+@pytest.mark.parametrize("layout", ["row_major", "channels_last"])
+@pytest.mark.parametrize(("shape", "size"), [((2, 600, 9, 11), 4), ((70, 290), 700)])
+def test_a_gradient_of_several_blocks_and_its_sum(shape, size, layout):
+    def summed(*arrays):
+        dx = ops.lrn_backward(*arrays, **options)
+        return dx, (dx * dx).sum(0)
+
+    options = {"size": size, "alpha": 0.8, "beta": 0.75, "k": 1.5}
+    x, y, dy = (laid_out(array, layout) for array in normal(0, shape, shape, shape))
+    dx, total = run(summed, y, dy, x)
+    assert_close(dx, exact := operators.lrn(x, y, dy, **options))
+    assert_close(total, np.sum(exact**2, 0))
+
+
 def test_an_odd_window_matches_pytorch():
     x = normal(0, (2, 9, 4, 4), dtype="float64")
     exact = torch.nn.functional.local_response_norm(torch.tensor(x), 5, 0.3, 0.75, 2.0)

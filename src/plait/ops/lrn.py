@@ -11,7 +11,7 @@ from plait.graph.call import call
 from plait.graph.formula import Term
 from plait.graph.kinds import Anchor, Composite, cast, mapped
 from plait.graph.nodes import Gradients, Node, Type, Value
-from plait.graph.trace import record
+from plait.graph.trace import current, record, record_all
 from plait.ops.checks import Blend, Tensor, expect_shape, float_type
 
 
@@ -29,6 +29,26 @@ class ChannelSums(Anchor):
 
     def infer(self, x: Value, *others: Value) -> Sequence[Type]:
         return [Type(x.shape, widened(x.dtype))]
+
+    def output_order(self, given: Order, wanted: Order | None) -> Order:
+        return given
+
+
+@dataclass(frozen=True)
+class ChannelShares(Anchor):
+    """Two `ChannelSums` in one, so that nothing is stored between them.
+
+    From x, y and dy it gives the inverses, 1 / (k + weight * the sums of squares of x), and the
+    sums of inverses * y * dy over the mirrored window.
+    """
+
+    squares: ChannelSums
+    weight: float
+    k: float
+    widens: ClassVar[bool] = True
+
+    def infer(self, x: Value, y: Value, dy: Value) -> Sequence[Type]:
+        return [Type(x.shape, widened(x.dtype))] * 2
 
     def output_order(self, given: Order, wanted: Order | None) -> Order:
         return given
@@ -77,10 +97,13 @@ class LrnBackward(_Response):
         return self.result(y=y, dy=dy, x=x)
 
     def expand(self, y: Value, dy: Value, x: Value) -> Sequence[Value]:
-        # Only the inverses are stored between the two sums, which saves passes over memory.
         (weight, beta, k), (below, above) = self.constants, self.window(x)
-        inverses = mapped(_inverse, self.squares(x), constants=(weight, k))
-        others = record(ChannelSums(above, below, squares=False), inverses, y, dy)
+        if current().is_for_a_gpu:
+            inverses = mapped(_inverse, self.squares(x), constants=(weight, k))
+            others = record(ChannelSums(above, below, squares=False), inverses, y, dy)
+        else:
+            shares = ChannelShares(ChannelSums(below, above, squares=True), weight, k)
+            inverses, others = record_all(shares, x, y, dy)
         dx = mapped(_gradient, others, x, dy, inverses, constants=(-2 * weight * beta, beta))
         return [cast(dx, x.dtype)]
 

@@ -21,7 +21,7 @@ from plait.ops.attention_passes import AttentionPass
 from plait.ops.conv_passes import ConvPass
 from plait.ops.cumsum import Cumsum
 from plait.ops.lookups import Gather, ScatterSum
-from plait.ops.lrn import ChannelSums
+from plait.ops.lrn import ChannelShares, ChannelSums
 from plait.ops.matmul import Matmul
 from plait.ops.pool import OnMaps
 from plait.ops.sorting import Merge
@@ -31,6 +31,7 @@ _FAMILIES: dict[type, Callable[[FusedTask, Outlet, Target], list[Call]]] = {
     Matmul: matmul_calls,
     OnMaps: pool_calls,
     ChannelSums: lrn_calls,
+    ChannelShares: lrn_calls,
     Gather: lookup_calls,
     Merge: lookup_calls,
     ScatterSum: scatter_calls,

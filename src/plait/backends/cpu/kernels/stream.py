@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
-from plait.backends.cpu.kernels.boxes import LINE, Span, block_counts, even_block
+from plait.backends.cpu.kernels.boxes import LINE, Box, Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, streamed, working_type
-from plait.backends.cpu.kernels.sink import Partials, Sink
+from plait.backends.cpu.kernels.sink import Partials, Results, Sink
 from plait.backends.output import Outlet
 from plait.backends.reducers import RUN
 from plait.backends.symbols import unflatten
@@ -35,28 +37,42 @@ class Producer(Protocol):
 
 
 @dataclass(frozen=True)
+class BlockProducer(ABC):
+    """A producer that first works on the whole of an item's box, which it gives the size of."""
+
+    block: Shape
+
+    @abstractmethod
+    def prepare(self, k: Builder, box: Box, coming: Box, order: Order) -> Results: ...
+
+
+@dataclass(frozen=True)
 class StreamKernel:
     shape: tuple[Dim, ...]
     block: tuple[Dim, ...]
     order: Order
     dtype: DType
-    producer: Producer | None
+    producer: Producer | BlockProducer | None
     sink: Sink
 
     def emit(self, k: Builder) -> None:
         shape, block = ([resolve(k, dim) for dim in dims] for dims in (self.shape, self.block))
         counts = block_counts(shape, block)
-        coordinates = unflatten(k.item, [counts[a] for a in self.order])
-        numbers = dict(zip(self.order, coordinates, strict=True))
-        box = [Span.block(numbers[a], block[a], shape[a]) for a in range(len(shape))]
+
+        def located(item: Index) -> tuple[dict[int, Index], Box]:
+            coordinates = unflatten(item, [counts[a] for a in self.order])
+            numbers = dict(zip(self.order, coordinates, strict=True))
+            return numbers, [Span.block(numbers[a], block[a], shape[a]) for a in range(len(shape))]
+
+        numbers, box = located(k.item)
         part: Index = 0
         for axis in self.order:
             if self.sink.partials and self.sink.partials.reduces(axis):
                 part = part * counts[axis] + numbers[axis]
-
-        def results(site: Site) -> Sequence[Val]:
-            return self.producer.results(k, site) if self.producer else ()
-
+        if isinstance(self.producer, BlockProducer):
+            results = self.producer.prepare(k, box, located(k.next_item)[1], self.order)
+        else:
+            results = partial(self.producer.results, k) if self.producer else lambda _: ()
         self.sink.open(k, box, self.order, part)
         self.sink.drain(k, box, self.order, results, part, self.dtype)
 
@@ -65,7 +81,7 @@ def stream_call(
     output: Outlet,
     order: Order,
     arguments: Arguments,
-    producer: Producer | None,
+    producer: Producer | BlockProducer | None,
     detail: str,
     weight: int = 1,
 ) -> list[Call]:
@@ -76,7 +92,9 @@ def stream_call(
     # Rows shorter than a cache line would be all tail, and masked tails are slow.
     fixed = order[-1] if len(order) > 1 and output.shape[order[-1]] < LINE else None
     is_open = not arguments.is_dynamic and order[0] == 0 != order[-1] and output.shape[0] > 1
-    if is_open:  # Only the samples are arguments, so the rest of a block must not follow them.
+    if isinstance(producer, BlockProducer):
+        block = producer.block
+    elif is_open:  # Only the samples are arguments, so the rest of a block must not follow them.
         usual = _block(output, (costs.USUAL_SAMPLES, *output.shape[1:]), order, weight)
         block = block if block[1:] == usual[1:] else (1, *usual[1:])
     counts = list(map(ceil_div, output.shape, block))
