@@ -12,6 +12,7 @@ from tests.support import (
     assert_close,
     check_gradients,
     float_types,
+    full,
     laid_out,
     layouts,
     normal,
@@ -43,7 +44,7 @@ def test_both_passes_match_the_oracle(target, seed, dtype, layout):
 
 
 @pytest.mark.parametrize("layout", ["row_major", "channels_last"])
-@pytest.mark.parametrize(("shape", "size"), [((2, 600, 9, 11), 4), ((70, 290), 700)])
+@pytest.mark.parametrize(("shape", "size"), [((1, 270, 9, 14), 4), full((70, 290), 700)])
 def test_a_gradient_of_several_blocks_and_its_sum(shape, size, layout):
     def summed(*arrays):
         dx = ops.lrn_backward(*arrays, **options)

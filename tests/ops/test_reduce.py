@@ -7,6 +7,7 @@ from hypothesis import given
 
 import plait
 from plait import ops
+from plait.backends.cpu.kernels import merging
 from tests.reference import operators
 from tests.support import (
     assert_close,
@@ -54,6 +55,22 @@ def test_any_axes_match_the_oracle(target, seed, dtype, layout):
     if position is not None:
         found = run(lambda x: ops.reduce_positions(x, kind, axes=axes), laid_out(x, layout))
         np.testing.assert_array_equal(found, position)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("channels", [1, 19])
+def test_many_parts_are_merged_in_groups(monkeypatch, channels):
+    def statistics(x):
+        return x.sum(0), x.max(0), ops.batch_norm(x, *np.ones((2, channels), np.float32))[0]
+
+    monkeypatch.setattr(merging, "_FEW_PARTS", 4)
+    (x,) = small_integers(0, (740_000 // channels, channels))
+    x[-1] = 3
+    total, largest, normalised = run(statistics, x)
+    assert "in groups" in plait.plan(statistics, x).explain()
+    np.testing.assert_array_equal([total, largest], [x.sum(0), x.max(0)])
+    exact = x.astype(np.float64)
+    assert_close(normalised, (exact - exact.mean(0)) / np.sqrt(exact.var(0) + 1e-5) + 1)
 
 
 @pytest.mark.parametrize("kind", PEERS)

@@ -20,6 +20,7 @@ class KernelCall(ABC):
     items: int
     detail: str  # For `Plan.explain`.
     flops: int = 0
+    share: float = 1  # How much it touches of the tensors of its task's epilogue.
     losers: Callable[[], str] | None = None  # Describes the algorithms that were not chosen.
 
     @abstractmethod
@@ -66,9 +67,11 @@ class ProgramStep(Generic[C]):
         """About the least memory that it must read and write: each tensor that it touches, once."""
         sizes = {storage: storage.nbytes for storage in self.storages()}
         touched = self.call.storages() if self.call else []
-        for tensor in (t for part in self.task.fragments() for t in (*part.reads, *part.stores)):
-            if tensor.storage and tensor.storage in touched and tensor.is_streamed:
-                sizes[tensor.storage] = tensor.nbytes
+        for part in self.task.fragments():
+            share = self.call.share if self.call and part is self.task.epilogue else 1
+            for tensor in *part.reads, *part.stores:
+                if tensor.storage and tensor.storage in touched and tensor.is_streamed:
+                    sizes[tensor.storage] = int(tensor.nbytes * share)
         return sum(sizes.values())
 
     def storages(self) -> Iterator[Storage]:

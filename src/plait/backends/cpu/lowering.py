@@ -13,8 +13,9 @@ from plait.backends.cpu.kernels.cumsum import cumsum_calls
 from plait.backends.cpu.kernels.lookups import lookup_calls, scatter_calls
 from plait.backends.cpu.kernels.lrn import lrn_calls
 from plait.backends.cpu.kernels.matmul import matmul_calls
+from plait.backends.cpu.kernels.merging import finish_calls
 from plait.backends.cpu.kernels.pool import pool_calls
-from plait.backends.cpu.kernels.stream import elementwise_calls, finish_calls
+from plait.backends.cpu.kernels.stream import elementwise_calls
 from plait.backends.output import Outlet
 from plait.graph.tasks import FusedTask
 from plait.ops.attention_passes import AttentionPass

@@ -29,8 +29,8 @@ from plait.backends.cpu.kernels.calls import Arguments, Call
 from plait.backends.cpu.kernels.core import column_blocks, lookahead
 from plait.backends.cpu.kernels.lookahead import Lookahead
 from plait.backends.cpu.kernels.matrices import Cutout, Matrix, as_it_is
+from plait.backends.cpu.kernels.merging import sum_calls
 from plait.backends.cpu.kernels.sink import folded
-from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.cpu.kernels.words import factors
 from plait.backends.output import Outlet
 from plait.backends.symbols import dot, maximum, minimum, unflatten

@@ -14,8 +14,8 @@ from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import LINE, Box, Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, working_type
 from plait.backends.cpu.kernels.lookahead import is_fetchable
+from plait.backends.cpu.kernels.merging import MergedParts, finish_calls
 from plait.backends.cpu.kernels.sink import Sink
-from plait.backends.cpu.kernels.stream import MergedParts, finish_calls
 from plait.backends.output import Outlet
 from plait.backends.reducers import RUN
 from plait.backends.slabs import Sweep, sweeps_of

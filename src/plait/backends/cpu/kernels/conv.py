@@ -1,5 +1,7 @@
 """Convolution's three passes, as direct nests or Winograd schemes, by their estimated cycles."""
 
+import math
+from dataclasses import replace
 from functools import partial
 
 from plait.backends.correlation import GROUP, IMAGE, OUTPUT, Problem, data_gradient, problems_of
@@ -35,8 +37,12 @@ def conv_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
             ways["sliding"] = together
         return ways
 
+    def share(problem: Problem) -> float:
+        """A phase of a data gradient makes only some of the positions."""
+        return math.prod(1 / axis.output_step for axis in problem.axes) if problems[1:] else 1
+
     return [
-        call
+        replace(call, share=share(problem))
         for problem in problems
         for call in cheapest_calls(partial(ways_for, problem), problem.x[0], problem.flops)
     ]

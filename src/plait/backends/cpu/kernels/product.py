@@ -18,9 +18,9 @@ from plait.backends.cpu.kernels.by_points import DrainingKernel, PointKernel
 from plait.backends.cpu.kernels.calls import Arguments, Call, is_uncached, streamed
 from plait.backends.cpu.kernels.choices import Choice
 from plait.backends.cpu.kernels.lookahead import LEAST_BYTES, Lookahead, is_fetchable
+from plait.backends.cpu.kernels.merging import sum_calls
 from plait.backends.cpu.kernels.scheme import At, Blocks, Role, Scheme, Side, Sizes
 from plait.backends.cpu.kernels.sink import Sink
-from plait.backends.cpu.kernels.stream import sum_calls
 from plait.backends.output import Outlet
 from plait.backends.symbols import unflatten
 from plait.core.arrays import CACHE_LINE

@@ -12,16 +12,15 @@ from typing import Protocol
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
-from plait.backends.cpu.kernels.access import Access, Dim, Site, resolve
+from plait.backends.cpu.kernels.access import Dim, Site, resolve
 from plait.backends.cpu.kernels.boxes import LINE, Box, Span, block_counts, even_block
 from plait.backends.cpu.kernels.calls import Arguments, Call, streamed, working_type
-from plait.backends.cpu.kernels.sink import Partials, Results, Sink
+from plait.backends.cpu.kernels.sink import Results, Sink
 from plait.backends.output import Outlet
 from plait.backends.reducers import RUN
 from plait.backends.symbols import unflatten
 from plait.core.dtypes import DType
 from plait.core.layout import Order, Shape, ceil_div, moving_axes, row_major
-from plait.graph.tasks import Reduction
 from plait.graph.tensors import Tensor
 
 # Elements in a work item: enough to hide the cost of claiming it, and to fill the prefetchers.
@@ -160,54 +159,3 @@ class _Zeros:
 def zero_calls(output: Outlet, dtype: DType) -> list[Call]:
     """Runs the epilogue on the result of an empty sum."""
     return elementwise_calls(output, "zeros", (), lambda *_: _Zeros(dtype))
-
-
-@dataclass(frozen=True)
-class _SumOfParts:
-    parts: Access
-    count: Dim
-
-    def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        total = k.variable(k.const(0, self.parts.dtype, site.lanes.width))
-        with k.loop(resolve(k, self.count)) as part:
-            total.value += self.parts.load(k, Site(site.index, site.axis, site.lanes, part=part))
-        return [total.value]
-
-
-def sum_calls(output: Outlet, parts: Tensor, count: int) -> list[Call]:
-    """Adds the parts of a split sum in order, and runs the epilogue on the total."""
-
-    def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
-        return _SumOfParts(arguments.access(joined[0]), arguments.size(count))
-
-    return elementwise_calls(output, f"sum of {count} parts", [parts], producer, count)
-
-
-@dataclass(frozen=True)
-class MergedParts:
-    partials: Partials
-    count: Dim
-
-    def results(self, k: Builder, site: Site) -> Sequence[Val]:
-        results = []
-        for reducer, fields in self.partials:
-            state = [k.variable(k.const(x, reducer.dtype, site.lanes.width)) for x in reducer.empty]
-            with k.loop(resolve(k, self.count)) as part:
-                there = Site(site.index, site.axis, site.lanes, part=part)
-                other = [field.load(k, there) for field in fields]
-                merged = reducer.merge([field.value for field in state], other)
-                for field, value in zip(state, merged, strict=True):
-                    field.value = value
-            results += reducer.results([field.value for field in state])
-        return results
-
-
-def finish_calls(output: Outlet, reduction: Reduction) -> list[Call]:
-    """Merges a reduction's parts in order, and runs what follows it."""
-    fields, count = output.kept_fields(reduction), output.tally.parts
-
-    def producer(arguments: Arguments, joined: Sequence[Tensor]) -> Producer:
-        return MergedParts(arguments.partials(output.reducers, joined), arguments.size(count))
-
-    detail, weight = f"merge of {count} parts", 2 * len(fields) * max(count, 1)
-    return elementwise_calls(Outlet(reduction.finish), detail, fields, producer, weight)
