@@ -76,8 +76,8 @@ class ProgramStep(Generic[C]):
 
     def storages(self) -> Iterator[Storage]:
         """The storages that the step touches, apart from the plan's inputs and outputs."""
-        every = (t.storage for f in self.task.fragments() for t in (*f.reads, *f.stores))
-        used = self.call.storages() if self.call else every
+        task, call = self.task, self.call
+        used = call.storages() if call else [t.storage for t in task.reads + task.stores]
         return (storage for storage in used if storage is not None and storage.slot is None)
 
 

@@ -166,7 +166,7 @@ def _longest(tasks: Sequence[FusedTask], on_a_gpu: bool) -> tuple[int, int, int]
             found = count, outer, inner
         if is_last:
             break
-        written.update(t.storage for fragment in task.fragments() for t in fragment.stores)
+        written.update(t.storage for t in task.stores)
     return found
 
 

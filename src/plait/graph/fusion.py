@@ -123,7 +123,7 @@ class _Fuser:
         for group in reversed(self._grouping.groups):
             if task := self._task(group):
                 tasks.append(task)
-                self._needed.update(t.storage for part in task.fragments() for t in part.reads)
+                self._needed.update(t.storage for t in task.reads)
         return tasks[::-1]
 
     def _task(self, group: Cluster) -> FusedTask | None:

@@ -43,12 +43,12 @@ class _TooTight(Exception):
 
 
 def _reads(tasks: Iterable[FusedTask]) -> list[Storage]:
-    found = (t.storage for task in tasks for part in task.fragments() for t in part.reads)
+    found = (t.storage for task in tasks for t in task.reads)
     return [storage for storage in dict.fromkeys(found) if storage]
 
 
 def _stores(tasks: Iterable[FusedTask]) -> list[Storage]:
-    found = (t.storage for task in tasks for part in task.fragments() for t in part.stores)
+    found = (t.storage for task in tasks for t in task.stores)
     return [storage for storage in dict.fromkeys(found) if storage]
 
 
@@ -59,7 +59,7 @@ def _moving(places: Mapping[Storage, Storage]) -> Callable[[Tensor], Tensor]:
 
 
 def _work(task: FusedTask) -> float:
-    tensors = (t for part in task.fragments() for t in (*part.reads, *part.stores))
+    tensors = task.reads + task.stores
     return task.flops / _FLOPS_PER_BYTE + sum(t.nbytes for t in tensors if t.is_streamed)
 
 

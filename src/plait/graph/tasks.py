@@ -91,6 +91,14 @@ class FusedTask:
         if self.reduction:
             yield self.reduction.finish
 
+    @property
+    def reads(self) -> list[Tensor]:
+        return [tensor for fragment in self.fragments() for tensor in fragment.reads]
+
+    @property
+    def stores(self) -> list[Tensor]:
+        return [tensor for fragment in self.fragments() for tensor in fragment.stores]
+
     def through(self, change: Callable[[Tensor], Tensor]) -> FusedTask:
         reduction = self.reduction
         if reduction:

@@ -56,7 +56,7 @@ class Executable(ABC):
         for step in self.steps:
             used[id(step.task)].update(step.storages())
         for task in self.tasks:
-            used[id(task)] -= {t.storage for f in task.fragments() for t in (*f.reads, *f.stores)}
+            used[id(task)] -= {t.storage for t in task.reads + task.stores}
         return [sum(storage.nbytes for storage in used[id(task)] if storage) for task in self.tasks]
 
     @abstractmethod

@@ -54,8 +54,8 @@ class PausedProgram:
         self._first, self._pause, self._second = program.cut_at(Pause)
         at = next(n for n, step in enumerate(program.steps) if step.task is self._pause.task)
         # The inputs that must stay as they are until the second half has run.
-        later = (part for step in program.steps[at + 1 :] for part in step.task.fragments())
-        self.read_later = {x.storage.slot for part in later for x in part.reads if x.storage}
+        later = (x for step in program.steps[at + 1 :] for x in step.task.reads)
+        self.read_later = {x.storage.slot for x in later if x.storage}
 
     def start(self, workspace: Array, tensors: Sequence[int], results: Sequence[int]) -> None:
         for part in self._first:

@@ -26,9 +26,8 @@ class Touched(NamedTuple):
     def by(step: ProgramStep[Call], places: Callable[[Storage], list[Place]]) -> Touched:
         """Whatever is not just an input of its task counts as written."""
         assert step.call is not None
-        parts, touched = list(step.task.fragments()), Touched([], [])
-        inputs = {t.storage for part in parts for t in part.reads}
-        inputs -= {t.storage for part in parts for t in part.stores}
+        touched = Touched([], [])
+        inputs = {t.storage for t in step.task.reads} - {t.storage for t in step.task.stores}
         for storage in set(step.call.storages()):
             (touched.read if storage in inputs else touched.written).extend(places(storage))
         return touched
