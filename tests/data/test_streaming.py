@@ -186,3 +186,11 @@ def test_moves_agree_with_pillows_resizing(how, shape, dtype, order):
         expected = [moved_by_pillow(how, own, plane, Image.BILINEAR) for plane in x[n]]
         assert_close(images[n], np.array(expected))
         np.testing.assert_array_equal(moved[n], moved_by_pillow(how, own, masks[n], Image.NEAREST))
+
+
+def test_an_infinite_pixel_spoils_none_that_is_not_made_from_it():
+    x = np.ones((1, 1, 8, 8), np.float32)
+    x[..., 4, 4] = np.inf
+    unmoved = changes_for(Augmentation(shrink=0.5), np.zeros((1, 10), np.float32), x.shape)
+    moved = Preprocessing([0], [1]).prepared(x, unmoved)
+    np.testing.assert_array_equal(np.isfinite(moved), np.isfinite(x))

@@ -44,3 +44,8 @@ def test_other_types_empty_tensors_and_bad_arguments():
     ]:
         with pytest.raises(plait.InvalidArgument, match=message):
             call()
+
+
+@pytest.mark.cpu_only
+def test_a_denormal_value_is_kept():
+    assert ops.pad(np.ones((1, 1, 2), np.float32), 1, value=1e-40)[0, 0, 0] == np.float32(1e-40)

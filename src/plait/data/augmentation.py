@@ -85,14 +85,15 @@ def _along(how: Augmentation, draws: Array, axis: int, side: int) -> tuple[Mixes
         position = np.where(flips < 0.5, position[::-1], position)
     position = position + _up_to(2 * margin, shifts) - margin - _up_to(side - length, places)
     scale = side / length
-    centre = (position.clip(0, length - 1) + 0.5) * scale
-    nearest = centre.astype(np.int64)
+    halves = 2 * position.clip(0, length - 1) + 1
+    centre, nearest = halves * scale / 2, halves * side // (2 * length)
     if not most:
         return (nearest[None], None), nearest
     # The triangle widens with the scale, so that no thin line falls between two samples.
     taps = np.arange(ceil_div(2 * side, max(side - most, 1)))[:, None, None]
     sources = np.floor(centre - scale + 0.5).astype(np.int64) + taps
     weights = np.maximum(scale - abs(sources + 0.5 - centre), 0) * (sources >= 0) * (sources < side)
+    sources = np.where(weights > 0, sources, nearest)  # Else 0 * inf would spoil the neighbours.
     return (sources, (weights / weights.sum(0)).astype(FLOAT32)), nearest
 
 

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from plait.backends.cpu.jit.builder import Kernel
 from plait.backends.cpu.jit.multipliers import Multiplier
 from plait.backends.cpu.kernels.access import Access, Arg, Dim, Source
@@ -71,7 +73,9 @@ class Arguments:
         """A constant that may follow the batch, such as a count or a share, is an argument."""
         if step.op != "constant" or step.dtype not in (FLOAT32, FLOAT64):
             return step
-        if step.constant in (0, 1) or (step.dtype == FLOAT32 and step.constant.is_integer()):
+        # Narrowing an argument would flush a denormal.
+        is_tiny = abs(step.constant) < np.finfo(step.dtype).tiny
+        if is_tiny or step.constant == 1 or (step.dtype == FLOAT32 and step.constant.is_integer()):
             return step
         (bits,) = struct.unpack("q", struct.pack("d", step.constant))
         return step._replace(op="argument", detail=self.add(None, bits))
@@ -114,11 +118,12 @@ def is_uncached(tensor: Tensor, output: Outlet) -> bool:
 
     Only the workspace is known to be aligned. A result that replaces an input is in cache already.
     """
-    storage, steps = tensor.storage, [tensor.offset, *tensor.strides]
+    storage = tensor.storage
     if not storage or storage.slot is not None or tensor.nbytes <= output.cached_bytes:
         return False
     is_read = any(own.storage is storage for own in output.fragment.reads)
-    is_aligned = [step for step in steps if step % LINE] == [1] and not tensor.offset % LINE
+    is_aligned = [step for step in tensor.strides if step % LINE] == [1]
+    is_aligned &= not (tensor.offset % LINE or isinstance(tensor, Parts))
     return tensor.dtype == FLOAT32 and is_aligned and not is_read
 
 

@@ -304,8 +304,8 @@ class Direct(Scheme):
             moving = [(box[x], w // step) for x, w in coordinate.weights if self.block[x] > 1]
             span = Span(0, dot([s.count - 1 for s, _ in moving], [w for _, w in moving]) + 1)
             if nest.is_padded(coordinate):
-                low = (maximum(-origin, 0) + step - 1) // step
-                high = (maximum(coordinate.size - origin, 0) + step - 1) // step
+                low = blocks_in(maximum(-origin, 0), step)
+                high = blocks_in(maximum(coordinate.size - origin, 0), step)
                 span = Span(low, maximum(minimum(high, span.count) - low, 0))
             elif len(moving) == 1:
                 span = Span(0, span.count, moving[0][0].counts)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import add, mul, sub
+from operator import add, sub
 
 from plait.backends.cpu.jit.builder import Builder
 from plait.backends.cpu.jit.pointers import Lanes
@@ -27,24 +26,24 @@ _BLOCK, _CHANNELS = 16384, 256  # The elements of a block of the gradient, and i
 
 
 @dataclass(frozen=True)
-class _Sums:
+class _Squares:
     op: ChannelSums
     channels: int
-    factors: tuple[Source, ...]
+    x: Source
 
     def results(self, k: Builder, site: Site) -> Sequence[Val]:
         op, lanes, channel = self.op, site.lanes, k.index(site.index[1])
         size, total = (
             op.below + 1 + op.above,
-            k.variable(k.const(0, self.factors[0].dtype, lanes.width)),
+            k.variable(k.const(0, self.x.dtype, lanes.width)),
         )
 
         def add(start: Val, real: Lanes | None = None) -> None:
             index = [site.index[0], start, *site.index[2:]]
             there = replace(site, index=index, lanes=real or lanes)
-            x = reduce(mul, (factor.load(k, there) for factor in self.factors))
+            x = self.x.load(k, there)
             x = x if real is None else real.mask(k).where(x, 0.0)
-            total.value = x.fma(x, total.value) if op.squares else total.value + x
+            total.value = x.fma(x, total.value)
 
         reach = lanes.active if site.axis == 1 else 1
         is_inside = (channel >= op.below) & (channel + reach + op.above <= self.channels)
@@ -63,12 +62,12 @@ class _Shares(BlockProducer):
     """The inverses and the terms of the second sums wait in scratch memory."""
 
     op: ChannelShares
-    squares: _Sums
+    squares: _Squares
     y: Source
     dy: Source
 
     def prepare(self, k: Builder, box: Box, coming: Box, order: Order) -> Results:
-        (x,), below, above = self.squares.factors, self.op.squares.below, self.op.squares.above
+        x, below, above = self.squares.x, self.op.squares.below, self.op.squares.above
         width, extents = (
             k.target.lanes(x.dtype),
             with_size(self.block, 1, self.block[1] + below + above),
@@ -117,11 +116,12 @@ def lrn_calls(task: FusedTask, output: Outlet, target: Target) -> list[Call]:
     sources, order = tuple(map(arguments.source, factors)), memory_order(factors[0])
     producer: Producer | BlockProducer
     if isinstance(op, ChannelShares):
-        squares = _Sums(op.squares, shape[1], sources[:1])
+        squares = _Squares(op.squares, shape[1], sources[0])
         producer = _Shares(_block(shape, order), op, squares, *sources[1:])
     else:
         assert isinstance(op, ChannelSums)
-        producer = _Sums(op, shape[1], sources)
+        assert op.squares, "only a GPU takes the gradient's sums apart"
+        producer = _Squares(op, shape[1], *sources)
     return stream_call(output.through(joined, shape), order, arguments, producer, "channel windows")
 
 

@@ -145,7 +145,7 @@ class SlidingKernel:
         # Steps that would load only padding are left out.
         left = column * stride + across.first
         start = maximum(-left, 0) // stride
-        stop = minimum(count + delays - 1, (length - left + stride - 1) // stride)
+        stop = minimum(count + delays - 1, blocks_in(length - left, stride))
         ends = (
             across.first + max(-across.first, 0) // stride * stride,
             length - 1 - (length - 1 - across.first) % stride,
