@@ -17,6 +17,7 @@ from tests.support import (
     WINOGRAD_TOLERANCE,
     assert_close,
     check_gradients,
+    configured,
     float_types,
     laid_out,
     layouts,
@@ -171,6 +172,17 @@ def test_a_stride_is_folded_into_few_channels(target, any_scheme, seed, layout):
     x, w = normal(seed, x, (r.choice([5, 16, 40]), x[1], *taps))
     assert "folding" in plait.plan(lambda x, w: ops.conv(x, w, **options), x, w).explain()
     check(x, w, options, math="default", tolerance=WINOGRAD_TOLERANCE, layout=layout)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["avx2", "avx512_bf16", "neon_bf16"])
+def test_16_bit_data_is_widened_when_it_is_folded(any_scheme, name, dtype):
+    x, w = normal(0, (2, 3, 20, 20), (16, 3, 7, 7), dtype=dtype)
+    options = SAME | {"stride": (2, 2)}
+    with configured(target=name):
+        assert "folding" in plait.plan(lambda x, w: ops.conv(x, w, **options), x, w).explain()
+        check(x, w, options, math="default")
 
 
 @pytest.mark.large

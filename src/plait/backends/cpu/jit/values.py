@@ -11,7 +11,7 @@ import numpy as np
 
 from plait.backends.cpu.jit.targets import Machine
 from plait.backends.symbols import Symbol
-from plait.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from plait.core.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, INT32, INT64, DType
 
 # A 64-bit integer, known either while generating or only when the kernel runs.
 Index: TypeAlias = "int | Val"
@@ -205,6 +205,7 @@ class Val(Symbol):
         old, grows = self.dtype, dtype.itemsize > self.dtype.itemsize
         if type_name(old) == type_name(dtype):
             return Val(self.k, dtype, self.lanes, self.ref)
+        assert old not in HALVES, "LLVM would take its bits for an integer; use `convert`"
         if old.kind == "f" and dtype.kind == "f":
             name = "fpext" if grows else "fptrunc"
         elif old.kind == "f":

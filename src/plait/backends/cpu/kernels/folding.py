@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from plait.backends.correlation import Problem, Taps
 from plait.backends.cpu.jit.builder import Builder
+from plait.backends.cpu.jit.conversions import convert
 from plait.backends.cpu.jit.values import Index, Val
 from plait.backends.cpu.kernels import costs
 from plait.backends.cpu.kernels.access import Site, Source
@@ -129,7 +130,7 @@ class _FoldedInput(_Mover):
             index.append(inside := at.like(minimum(maximum(at, 0), size - 1)))
             is_real &= at.eq(inside)
         there = Site([image, *(i.cast(INT64) for i in index)], 0, site.lanes, step=0)
-        return [is_real.where(self.source.load(k, there).cast(FLOAT32), 0.0)]
+        return [is_real.where(convert(self.source.load(k, there), FLOAT32), 0.0)]
 
 
 class _FoldedFilter(_Mover):
@@ -141,7 +142,7 @@ class _FoldedFilter(_Mover):
             whole = k.index(tap * axis.stride + phase)
             index.append(minimum(whole, axis.taps - 1) * axis.filter_step + axis.filter_first)
             is_real &= whole < axis.taps
-        value = self.source.load(k, site.moved(index)).cast(FLOAT32)
+        value = convert(self.source.load(k, site.moved(index)), FLOAT32)
         return [is_real.splat(site.lanes.width).where(value, 0.0)]
 
 
