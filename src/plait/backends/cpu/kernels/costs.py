@@ -19,11 +19,12 @@ class Rates(NamedTuple):
     term_cycles: float  # and more for each vector that it is made from.
 
 
+_AMD, _XEON = Rates(1 / 8, 1 / 12, 16 << 20, 1.4, 0.35), Rates(1 / 2, 1 / 4, 64 << 20, 2.2, 0.5)
+
+
 def rates(target: Target) -> Rates:
     """These two targets are mostly AMD's cores, with a faster last cache and more vector units."""
-    if target.family == "avx2" or target.name == "avx512_bf16":
-        return Rates(1 / 8, 1 / 12, 16 << 20, 1.4, 0.35)
-    return Rates(1 / 2, 1 / 4, 64 << 20, 2.2, 0.5)
+    return _AMD if target.family == "avx2" or target.name == "avx512_bf16" else _XEON
 
 
 # Memory.

@@ -185,7 +185,7 @@ def product_calls(
     The kernels follow from the `planned` choice, and only their arguments from the `actual` one.
     """
     scheme, samples, n = planned.scheme, actual.scheme.samples, actual.scheme.blocks()
-    arguments, calls = Arguments(), []
+    arguments, calls, goes_down = Arguments(), [], _goes_down(planned)
 
     def staged(side: Side, fragment: Fragment) -> int:
         room, blocks, pieces = _room(scheme, side, samples)
@@ -225,13 +225,13 @@ def product_calls(
             after, splits = sum_calls(output, parts, actual.splits), arguments.number(actual.splits)
         far = tuple(_far(planned, samples, arguments, a, b, made))
         sink = arguments.aligned_sink(made, n.rows)
-        work = first, second, splits, _goes_down(planned), sink, far
+        work = first, second, splits, goes_down, sink, far
         kernel = ProductKernel(scheme, arguments.samples(samples), *work)
         items = n.batch * n.rows * n.columns * actual.splits
     detail = scheme.describe() + ", point by point" * planned.by_points
     call = arguments.product(kernel, items, detail, scheme.unit)
     is_split = not scheme.is_open("c") and actual.splits > 1
-    by_rows = not scheme.is_open("b") and not (_goes_down(planned) and n.columns > 1)
+    by_rows = not scheme.is_open("b") and not (goes_down and n.columns > 1)
     if n.batch == 1 and not planned.by_points and (is_split or (by_rows and actual.splits == 1)):
         call = replace(call, by_samples=streamed(a, b, output.fragment))
     return [*calls, replace(call, flops=actual.scheme.flops()), *after]
