@@ -37,6 +37,10 @@ with collector.without_collections():  # They would add a tenth to the import, a
     from plait.train.storage.checkpoint import Checkpoint, load_checkpoint
     from plait.train.storage.pretrained import Pretrained, load_pretrained
     from plait.train.storage.run_folder import RunFolder
+    from plait.train.tasks.prediction import Prediction
+    from plait.train.trust.evaluation import Report, evaluate
+    from plait.train.trust.explanation import Explanation, explain
+    from plait.train.trust.review import Suspect, review
 
 __all__ = [
     "Checkpoint",
@@ -48,6 +52,7 @@ __all__ = [
     "Epoch",
     "Error",
     "Event",
+    "Explanation",
     "Graph",
     "GraphNode",
     "GraphValue",
@@ -59,8 +64,10 @@ __all__ = [
     "NonFiniteError",
     "Observer",
     "Plan",
+    "Prediction",
     "Pretrained",
     "QuantizedModel",
+    "Report",
     "Run",
     "RunFolder",
     "RunLog",
@@ -68,6 +75,7 @@ __all__ = [
     "StepResult",
     "Stream",
     "Summary",
+    "Suspect",
     "TensorStatistics",
     "Unsupported",
     "Value",
@@ -76,6 +84,8 @@ __all__ = [
     "data",
     "devices",
     "dist",
+    "evaluate",
+    "explain",
     "fit",
     "from_torch",
     "load_checkpoint",
@@ -87,6 +97,7 @@ __all__ = [
     "optim",
     "plan",
     "quantize",
+    "review",
     "seed",
     "spec",
     "to_device",

@@ -11,7 +11,7 @@ from PIL import Image
 import plait
 from plait import nn, ops, optim
 from plait.train.log import events, recorder
-from plait.train.log.predictions import Predictions
+from plait.train.log.predictions import Findings
 from tests.monitor.support import latest, opened
 from tests.support import normal
 
@@ -92,7 +92,7 @@ def test_fit_calls_and_logs_the_step_of_a_subclass(tmp_path):
 
 
 def test_sample_predictions_cover_a_set_that_is_sorted_by_class():
-    found, labels = Predictions(list("abcdefgh"), lambda x: x), np.arange(400) // 50
+    found, labels = Findings(list("abcdefgh"), lambda x: x), np.arange(400) // 50
     for part in np.split(labels, 10):
         found.add(lambda: np.zeros((40, 1, 2, 2), np.uint8), part, np.eye(8)[part])
     predictions, mistakes, _ = found.events()
@@ -250,7 +250,7 @@ def test_predictions_are_those_of_the_head_that_is_scored(tmp_path, caplog):
 
 def test_a_look_that_fails_is_named_once_and_stops_nothing(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(recorder, "layers_of", None)
-    monkeypatch.setattr(Predictions, "add", None)
+    monkeypatch.setattr(Findings, "add", None)
     assert len(fitted(tmp_path)[1]) == 2
     assert caplog.text.count("the log leaves out the") == 2
 

@@ -12,11 +12,13 @@ from plait.cli.data import data
 from plait.cli.demo import demo
 from plait.cli.devices import devices
 from plait.cli.evaluate import evaluate
+from plait.cli.explain import explain
 from plait.cli.export import export
 from plait.cli.monitor import monitor, report
 from plait.cli.predict import predict
 from plait.cli.profile import profile
 from plait.cli.reading import Command
+from plait.cli.review import review
 from plait.cli.size import size
 from plait.cli.summary import summary
 from plait.cli.train import train
@@ -27,7 +29,7 @@ from plait.dist.engine import end_the_job
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    *(demo, data, train, monitor, report, evaluate, predict, export),
+    *(demo, data, train, monitor, report, evaluate, review, explain, predict, export),
     *(summary, size, profile, bench, devices),
 ):
     app.command(cls=Command)(command)

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from plait import optim
 from plait.core import options, seeding
-from plait.core.errors import DataError
+from plait.core.errors import DataError, InvalidArgument
 from plait.core.layout import ceil_div
 from plait.data import Augmentation, Dataset
+from plait.data.dataset import sample_shape
+from plait.data.feeding.splits import owners_of
 from plait.data.options import flag as flag_of
 from plait.data.preprocessing import MAX_SIDE
 from plait.graph.nodes import Op
@@ -22,9 +25,13 @@ from plait.train.storage.settings import COMMAND
 from plait.train.tasks.base import Task
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-_AUGMENTATIONS: dict[str, Any] = {"shrink": 0.125, "crop": 0.125, "flip": True, "colour": 0.2}
+AUGMENTATIONS: dict[str, Any] = {
+    "shrink": 0.125, "crop": 0.125, "flip": True, "colour": 0.2, "vertical-flip": True,
+    "rotate": 15, "scale": 0.15, "resized-crop": 0.35, "erase": 0.25, "mixup": 0.2, "cutmix": 1.0,
+}  # fmt: skip
+OPTIMIZERS = {"adam": optim.Adam, "muon": optim.Muon}
 # A run cannot go on with another value of these.
-_FIXED = ("model", "weights", "size", "batch_size", "seed", "balance")
+_FIXED = ("model", "weights", "size", "batch_size", "seed", "balance", "optimizer")
 _FROM_SCRATCH, _TO_TUNE = (1500, 30), (200, 10)  # The steps to aim for, and the most epochs.
 # The networks that learn better at another peak rate than their family's.
 _RATES = {"small": 5e-3, "autoencoder": 1e-3, "alexnet": 1e-4, "vgg16": 1e-4}
@@ -49,6 +56,11 @@ class Choices:
     sync_batch_norm: bool | None = None
     balance: bool | None = None
     head_lr: float | None = None
+    taper: float | None = None
+    average: float | None = None
+    best: str | None = None
+    optimizer: str | None = None
+    loss: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -62,6 +74,10 @@ class Choices:
                 options.integer("train", flag, max(sides), most=MAX_SIDE)
             elif name in ("lr", "head_lr"):
                 options.number("train", flag, value, least=0)
+            elif name in ("taper", "average"):
+                options.number("train", flag, value, 1e-9, 1)
+            elif name == "optimizer":
+                options.choice("train", flag, value, OPTIMIZERS)
             elif name == "seed":
                 seeding.as_seed("train", flag, value)
             elif name == "augment":
@@ -74,15 +90,22 @@ class Choices:
 def augmentation(text: str) -> Augmentation | None:
     if text == "none":
         return None
-    names = [name.strip().replace("color", "colour") for name in text.split(",")]
-    for name in names:
-        options.choice("train", "a part of --augment", name, _AUGMENTATIONS)
-    return Augmentation(**{name: _AUGMENTATIONS[name] for name in names})
+    chosen = dict[str, Any]()
+    for part in text.lower().replace("color", "colour").replace("_", "-").split(","):
+        name, _, value = map(str.strip, part.partition("="))
+        usual = AUGMENTATIONS[options.choice("train", "a part of --augment", name, AUGMENTATIONS)]
+        try:
+            chosen[name.replace("-", "_")] = float(value) if value else usual
+        except ValueError:
+            raise InvalidArgument(
+                f"train: --augment has {part!r}; expected such as rotate=30"
+            ) from None
+    return Augmentation(**chosen)
 
 
 def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     """Fills in the options that were left out, from the data alone and never from the machine."""
-    count, (channels, height, width) = len(data.train), data.train.images.shape[1:]
+    count, (channels, height, width) = len(owners_of(data)), sample_shape(data)
     side = max(height, width)
     is_plain = channels == 1 and side <= 32 and not given.weights
     by_size = "small" if is_plain or side < 16 else "resnet9" if side <= 64 else "resnet18"
@@ -91,16 +114,21 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     largest = min(task.largest_batch, 128 if side <= 64 and not given.weights else 32)
     batch_size = given.batch_size or min(max(1 << (count // 64).bit_length(), 8), largest)
     steps, most_epochs = _TO_TUNE if given.weights else _FROM_SCRATCH
+    augment = "shrink,colour" if channels in (1, 3) else "shrink"
+    if data.preprocessing.tiled:  # Patches lie anywhere already.
+        augment = "colour" if channels in (1, 3) else "none"
     usual = Choices(
         model=model,
         epochs=min(max(ceil_div(steps, ceil_div(count, batch_size)), 5), most_epochs),
         batch_size=batch_size,
         lr=_RATES.get(model),
-        augment="none" if is_plain else "shrink,colour" if channels in (1, 3) else "shrink",
+        augment="none" if is_plain or not task.bears_augmentation else augment,
         seed=0,
         precision="float32",
         sync_batch_norm=True,
         balance=True,
+        optimizer="adam",
+        loss=task.loss,
     )
     return dataclasses.replace(usual, **given.given())
 
@@ -124,6 +152,8 @@ def suited(chosen: Choices, operators: Collection[type[Op]]) -> Choices:
 def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
     if not (saved := checkpoint.notes.get(COMMAND)):
         raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
+    # Runs of the last release had no other.
+    saved = {"optimizer": "adam", "loss": "cross_entropy"} | saved
     size = given.size and options.integers("train", "--size", given.size, 2)
     if size == checkpoint.preprocessing.size:
         given = dataclasses.replace(given, size=None)

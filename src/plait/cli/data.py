@@ -9,15 +9,22 @@ from typing import Annotated, Any
 
 import typer
 
-from plait.cli.picture import write_samples
-from plait.cli.reading import Flags, OverwriteOption, SizeOption, size_from, with_flags
+from plait.cli.reading import (
+    Flags,
+    OverwriteOption,
+    PatchOption,
+    SizeOption,
+    patch_from,
+    size_from,
+    with_flags,
+)
 from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import muted
-from plait.core.outputs import OutputFile
+from plait.core.outputs import OutputFile, png
 from plait.data import Dataset, loading
-from plait.data.dataset import facts
-from plait.data.framing import Wishes
+from plait.data.dataset import facts, samples_drawn
+from plait.data.framing import AUTO, Wishes
 from plait.data.options import NONE, UnmatchedError
 from plait.train.storage.history import avoiding, history_of
 from plait.train.storage.onnx_start import OnnxStart
@@ -37,6 +44,7 @@ def data(
     ] = None,
     overwrite: OverwriteOption = False,
     size: SizeOption = None,
+    patch: PatchOption = None,
     weights: Annotated[
         str | None, typer.Option(metavar="FILE_OR_HUB_ID", help="Read it as for fine-tuning these.")
     ] = None,
@@ -46,6 +54,7 @@ def data(
     """Show how a data set is read, without training."""
     if out and out.suffix.lower() != ".png":
         raise InvalidArgument(f"data: --out is {out}; its name must end in .png")
+    flags.patch = patch_from("data", patch)
     trained = load_pretrained(weights) if weights else None
     with muted():  # The report has all that loading would tell.
         found = loaded_for("data", as_path("data", data), size_from("data", size), flags, trained)
@@ -54,7 +63,7 @@ def data(
     sheet = out and OutputFile(out, "data", overwrite=overwrite, inputs=_named(found, out.name))
     print(json.dumps(facts(found)) if as_json else found)
     if sheet:
-        write_samples(sheet, found)
+        sheet.write(samples_drawn(found), png)
 
 
 def _named(data: Dataset, name: str) -> set[str]:
@@ -69,7 +78,9 @@ def loaded_for(
 ) -> Dataset:
     """Loads the data. To fine-tune a run, it uses that run's group column if the data has it."""
     model, options = trained.preprocessing if trained else None, flags.options
-    wishes = Wishes.checked(who, size, flags.channels, model, flags.crop, flags.alpha)
+    patch = None if flags.patch == NONE else flags.patch or AUTO
+    model = replace(model, tiled=False) if model and model.tiled and not patch else model
+    wishes = Wishes.checked(who, size, flags.channels, model, flags.crop, flags.alpha, patch)
     history = history_of(trained.state) if isinstance(trained, Pretrained) else None
     column = history.options.get("group_column") if history else None
     if column and column != NONE and not options.group_column:

@@ -4,14 +4,13 @@ from pathlib import Path
 
 from plait import models
 from plait.cli.choices import Choices, completed
-from plait.cli.picture import write_predictions
 from plait.cli.train import DeviceOption, PrecisionOption, ReplaceOption, RunOption
 from plait.cli.training import train_and_test
 from plait.core import seeding
 from plait.core.files import as_path, numbered
 from plait.core.notices import printable
-from plait.core.outputs import OutputFile
-from plait.data import fashion_mnist_sample
+from plait.core.outputs import OutputFile, png
+from plait.data import fashion_mnist_sample, sheets
 from plait.train.storage.run_folder import RunFolder
 from plait.train.tasks.classification import Classification
 
@@ -32,9 +31,10 @@ def demo(
     chosen = completed(given, data, Classification)
     seeding.seed(chosen.seed)
     with RunFolder(path, overwrite=overwrite) as folder:
-        net = train_and_test(models.create("small"), data, chosen, folder, device)
+        best = train_and_test(models.create("small"), data, chosen, folder, device)
+    assert best is not None
     assert data.test is not None
     shown = data.test.take(slice(_SHOWN))
-    guesses = net.predict(data.preprocessing(shown.images)).argmax(1)
-    write_predictions(picture, shown, guesses, data.classes)
+    guesses = best.outputs(data.preprocessing(shown.images)).argmax(1)
+    picture.write(sheets.of_guesses(shown, guesses, data.classes), png)
     print(f"predictions drawn in {printable(picture.path)}")

@@ -2,24 +2,25 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from plait.cli.evaluate import model_to_score, scored_task
-from plait.cli.reading import Flags
 from plait.core.errors import DataError
 from plait.core.files import as_path
 from plait.core.notices import listed, muted, notify, printable
-from plait.data import Split, scoring
+from plait.data import Split
+from plait.data.feeding.splits import portions_of
 from plait.data.readers.words import TEST, VALIDATION
 from plait.quantization.calibration import QuantizedModel, quantize
 from plait.train.log.events import data_of
 from plait.train.loop.scoring import evaluated
-from plait.train.step.network import Network
-from plait.train.storage.checkpoint import Checkpoint, task_of
+from plait.train.storage.checkpoint import Checkpoint
+from plait.train.trust.subject import TO_SCORE, TYPICAL, Subject
+from plait.train.use.predictor import network_for
 
 DataOption = Annotated[
     Path | None,
@@ -34,31 +35,31 @@ def in_int8(
     who: str, run: Path, checkpoint: Checkpoint, data: Path | None, device: str = "cpu"
 ) -> tuple[QuantizedModel, str]:
     """The model, and the lines that say how its scores compare on images that it has never seen."""
-    path, task = as_path(who, data) if data else _own_data(run), task_of(checkpoint)
+    path = as_path(who, data) if data else _own_data(run)
     with muted(when=data is None):  # Training has told all there is about the run's own files.
-        reading = model_to_score(path, checkpoint, task, Flags(who, {}))
-        held, typical = scoring.load(path, *reading), scoring.load_typical(path, *reading)
+        subject = Subject(who, checkpoint, checkpoint.predictor(device), path, {})
+        held = next(subject.pieces(TO_SCORE, with_trained=False))
+    with muted():
+        typical = next(subject.pieces(TYPICAL, with_trained=True)).split
+    assert typical is not None
     samples, scored = _apart(path, typical, held.split)
     if len(samples) < _FEWEST:
         notify(
             f"{path}: it has too few images to show the activations' ranges; pass more by --data"
         )
-    model, prepare = checkpoint.model(), held.pools.preprocessing
-    made = quantize(model, next(samples.batches(len(samples), prepare))[0])
-    task = scored_task(task, held)
-    before, after = (
-        evaluated(Network(own, device=device), scored, prepare, task)[1].figures
-        for own in (model, made)
-    )
+    portions = portions_of(samples, held.how, held.model.tiling, len(samples))
+    made = quantize(checkpoint.model(), next(portions).x)
+    quantized = replace(held.model, net=network_for(made, held.model.task, device))
+    before, after = (evaluated(own, scored, held.how)[1] for own in (held.model, quantized))
     kept = [name for name, kind in made.layers.items() if kind != "int8"]
     count = len(made.layers)
     lines = [f"int8: {count - len(kept)} of {count} layers, calibrated on {len(samples):,} images"]
     lines += [f"kept in float32: {listed(kept)}"] * bool(kept)
     kind = held.name if held.name in (TEST, VALIDATION) else "held-out"
     lines += [
-        f"{title} on {len(scored):,} {kind} images: {before[title]:.2%} in float32, "
-        f"{after[title]:.2%} in int8"
-        for title in before
+        f"{title} on {len(scored):,} {kind} images: {before.shown(title, figure)} in float32, "
+        f"{after.shown(title, after.figures[title])} in int8"
+        for title, figure in before.figures.items()
     ]
     return made, "\n".join(map(printable, lines))
 

@@ -13,14 +13,16 @@ from plait.core.dtypes import FLOAT32
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
 from plait.core.layout import round_up
-from plait.core.notices import muted, notify
+from plait.core.notices import listed, muted, notify
 from plait.data import Dataset
+from plait.data.dataset import sample_shape
+from plait.data.options import CLASSIFICATION, SEGMENTATION, TARGETS
 from plait.graph.nodes import Type, Value
 from plait.graph.trace import tracing
-from plait.models.registry import fitting_size
+from plait.models.registry import UNETS, fitting_size
 from plait.pytorch import libraries_for, timm_defaults
 from plait.train.storage.onnx_start import OnnxStart
-from plait.train.tasks import TASKS, usual_task
+from plait.train.tasks import TASKS
 from plait.train.tasks.base import Task
 
 # Most of timm's networks halve their maps five times.
@@ -30,7 +32,7 @@ _TIMMS_STEP = 32
 def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Dataset, Choices]:
     name, trained, start, timms = given.model, None, None, {}
     if given.weights is not None:
-        trained = plait.load_pretrained(given.weights, model=name)
+        trained = _pretrained(given.weights, name)
         given.model = trained.name
     elif name and name.lower().endswith(".onnx"):
         start = OnnxStart(as_path("train", name))
@@ -43,17 +45,19 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
                 f"--weights timm/{name}, or --model {timms['architecture']}"
             )
     data = loaded_for("train", path, given.size or (start and start.size), flags, trained or start)
-    if len(data.classes) < 2:
+    if len(data.classes) < 2 and data.task in (CLASSIFICATION, SEGMENTATION):
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
-    if name and not given.size and not trained and not start:
+    if name and not given.size and not (trained or start or data.preprocessing.tiled):
         data = _resized_for(name, timms, data, path, flags)
-    task = TASKS[flags.task or usual_task(data.train.labels)]
+    task = TASKS[flags.task or str(data.task)]
+    if is_encoder := trained is not None and task.gives_maps and trained.name in UNETS:
+        given.model = UNETS[given.model]
     chosen = choices.completed(given, data, task)
     plait.seed(chosen.seed)
-    channels, height, width = data.train.images.shape[1:]
+    channels, height, width = sample_shape(data)
     size, count = (height, width), len(data.classes)
     if trained:
-        made = trained.model(data.classes, size=size)
+        made = (trained.unet if is_encoder else trained.model)(data.classes, size=size)
     elif start:
         made = start.model(data.classes, (channels, height, width))
     elif timms:
@@ -70,12 +74,28 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
     return made, data, choices.suited(chosen, {type(node.op) for node in trace.nodes})
 
 
+def _pretrained(source: str, model: str | None) -> plait.Pretrained:
+    """A U-Net's name goes with weights of its own, or with those of its encoder."""
+    if model not in ("unet", *UNETS.values()):
+        return plait.load_pretrained(source, model=model)
+    found = plait.load_pretrained(source)
+    if model != found.name and (
+        found.name not in UNETS or model not in ("unet", UNETS[found.name])
+    ):
+        raise DataError(
+            f"{source}: these are weights of {found.name}, not of {model} or its encoder"
+        )
+    return found
+
+
 def _check_output(name: str, output: object, task: type[Task], classes: int) -> None:
     if not isinstance(output, Value):
         raise InvalidArgument(f"train: {name} gives several outputs; train it in Python")
     if task.gives_maps != (output.ndim > 2):
         gives = "one label for each image" if task.gives_maps else "maps"
-        raise InvalidArgument(f"train: the data has {task.targets}, and {name} gives {gives}")
+        hint = f"; a U-Net can be built on the weights of {listed(UNETS)}" * task.gives_maps
+        targets = TARGETS[str(task.reads_as)]
+        raise InvalidArgument(f"train: the data has {targets}, and {name} gives {gives}{hint}")
     if output.shape[1:2] != (classes,):
         raise InvalidArgument(
             f"train: the data has {classes} classes, and {name} gives {output.shape}"

@@ -42,7 +42,7 @@ def profile(
     options.integer("profile", "--repeats", repeats)
     file = trace and OutputFile(trace, "profile", overwrite=overwrite)
     network = named_model("profile", model, size)
-    x, labels = blank_batch(network, batch_size)
+    x, labels, loss = blank_batch(network, batch_size)
     inputs = [ops.random_normal(x.shape, seed=0)]
     mixed = mixed_precision(options.choice("profile", "--precision", precision, PRECISIONS))
 
@@ -55,7 +55,11 @@ def profile(
     else:
         inputs.append(labels)
         net = Network(
-            network, optimizer=optim.SGD(1e-4, momentum=0.9), precision=precision, device=device
+            network,
+            loss=loss,
+            optimizer=optim.SGD(1e-4, momentum=0.9),
+            precision=precision,
+            device=device,
         )
         planned = net.plan(*inputs)
     timings = timing.profile(planned, inputs, repeats)

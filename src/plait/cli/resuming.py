@@ -13,7 +13,7 @@ from plait.core.files import numbered
 from plait.core.notices import listed, muted
 from plait.data import Dataset, identity, loading
 from plait.data.framing import Wishes
-from plait.data.options import Options
+from plait.data.options import NONE, Options
 from plait.data.source import recalled
 from plait.train.storage.checkpoint import BEST, LAST, Checkpoint, first_whole
 from plait.train.storage.history import avoiding
@@ -39,6 +39,8 @@ def data_to_resume(path: Path, folder: Path, saved: Checkpoint, flags: Flags) ->
     kept = recalled(saved.settings.get("reading", {}), path, flags.options)
     options = Options.checked("train", kept | flags.options.given())
     wishes = Wishes.checked("train", None, flags.channels, how, how.crop or False, None)
+    if flags.patch not in (None, how.size if how.tiled else NONE):
+        raise DataError(f"{folder}: cannot resume with another --patch than it had")
     return loading.loaded(path, options, wishes)
 
 
@@ -59,7 +61,7 @@ def run_to_resume(stem: Path, path: Path, given: Choices, flags: Flags) -> Path:
                     is_near |= saved.record is None or _may_know(saved, hashes)
                     if saved.record is not None:
                         data = avoiding(data, [saved.history])[0]
-                    if was_trained_on(saved.settings, data.train):
+                    if was_trained_on(saved.settings, data):
                         fitting[folder] = _aptness(folder, saved, given)
             near += [folder] * is_near
     if len(found := [x for x in fitting if fitting[x] == max(fitting.values())]) == 1:

@@ -39,9 +39,9 @@ def summary(
     options.integer("summary", "--batch-size", batch_size)
     options.choice("summary", "--precision", precision, PRECISIONS)
     made = named_model("summary", model, size, classes)
-    x, labels = blank_batch(made, batch_size)
+    x, labels, loss = blank_batch(made, batch_size)
     print(f"{printable(model)} on {'x'.join(map(str, x.shape))}\n", flush=True)
-    print(Network(made, optimizer=optim.Adam(), precision=precision).summary(x, labels))
+    print(Network(made, loss=loss, optimizer=optim.Adam(), precision=precision).summary(x, labels))
 
 
 def named_model(who: str, name: str, size: int | None, classes: int | None = None) -> nn.Module:
@@ -60,10 +60,12 @@ def sample_shape(model: nn.Module) -> tuple[int, ...]:
     return model.graph.inputs[0].shape[1:]
 
 
-def blank_batch(model: nn.Module, batch_size: int) -> tuple[Array, Array]:
-    """Images that hold nothing yet, and labels of 0."""
+def blank_batch(model: nn.Module, batch_size: int) -> tuple[Array, Array, str]:
+    """Images that hold nothing yet, targets of 0, and a loss that suits those."""
     shape = options.shape("the batch", "its shape", (batch_size, *sample_shape(model)))
     x = empty(shape, FLOAT32, dense_strides(shape), "the batch")
     with tracing() as trace:
-        maps = model(trace.input(Type(shape, FLOAT32))).shape[2:]
-    return x, np.zeros((batch_size, *maps), INT64)
+        output = model(trace.input(Type(shape, FLOAT32))).shape
+    if output[1:2] in ((), (1,)):
+        return x, np.zeros(output, FLOAT32), "mse"
+    return x, np.zeros((batch_size, *output[2:]), INT64), "cross_entropy"

@@ -10,11 +10,11 @@ import typer
 import plait
 from plait import dist, models
 from plait.cli import choices
-from plait.cli.choices import PRECISIONS, Choices
+from plait.cli.choices import AUGMENTATIONS, PRECISIONS, Choices
 from plait.cli.data import DataArgument
 from plait.cli.monitor import monitoring
 from plait.cli.networks import new_network
-from plait.cli.reading import Flags, SizeOption, size_from, with_flags
+from plait.cli.reading import Flags, PatchOption, SizeOption, patch_from, size_from, with_flags
 from plait.cli.resuming import data_to_resume, run_to_resume
 from plait.cli.training import train_and_test
 from plait.core import launcher, options
@@ -60,10 +60,28 @@ def train(
     epochs: Annotated[int | None, typer.Option(help="Passes over the training images.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Images in each step.")] = None,
     size: SizeOption = None,
-    lr: Annotated[float | None, typer.Option(help="Adam's peak learning rate.")] = None,
+    patch: PatchOption = None,
+    optimizer: Annotated[str | None, typer.Option(help="adam, the default, or muon.")] = None,
+    lr: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
     head_lr: Annotated[float | None, typer.Option(help="That of the last layer.")] = None,
+    taper: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="Lower the rates of earlier layers, the first's to this."
+        ),
+    ] = None,
     augment: Annotated[
-        str | None, typer.Option(help="none, or any of shrink,crop,flip,colour.")
+        str | None,
+        typer.Option(help=f"none, or some of {', '.join(AUGMENTATIONS)}, as in flip,rotate=30."),
+    ] = None,
+    average: Annotated[
+        float | None,
+        typer.Option(
+            metavar="[DECAY]", help="Keep a running average of the weights. 0.999 if bare."
+        ),
+    ] = None,
+    best: Annotated[
+        str | None, typer.Option(metavar="FIGURE", help="What picks the best epoch, such as loss.")
     ] = None,
     patience: Annotated[
         int | None, typer.Option(help="Stop after this many epochs without a better score.")
@@ -97,7 +115,7 @@ def train(
     *,
     flags: Flags,
 ) -> None:
-    """Train a classifier or a segmenter. Options that are left out are chosen to suit the data."""
+    """Train on classes, tags, values or masks. Options left out are chosen to suit the data."""
     mesh = dist.Mesh() if launcher.ranks() > 1 else None  # It decides which GPU "cuda" is.
     resolve("train", device)
     budget = None if memory is None else options.byte_count("train", "--memory", memory)
@@ -117,7 +135,12 @@ def train(
         sync_batch_norm,
         balance,
         head_lr,
+        taper,
+        average,
+        best,
+        optimizer,
     )
+    flags.patch = patch_from("train", patch)
     if overwrite and out is None:
         raise InvalidArgument("train: --overwrite needs --out, the run to replace")
     source = Path(os.path.abspath(data))

@@ -8,16 +8,19 @@ import plait
 from plait import dist, nn, optim
 from plait.backends.cpu import settings
 from plait.backends.cpu.jit.multipliers import instructions_of
-from plait.cli.choices import Choices, augmentation
+from plait.cli.choices import OPTIMIZERS, Choices, augmentation
+from plait.core.dtypes import FLOAT32
 from plait.core.errors import InvalidArgument
 from plait.core.notices import notify, printable
 from plait.data import Dataset, report
-from plait.data.dataset import facts
+from plait.data.dataset import facts, sample_shape
+from plait.data.options import CLASSIFICATION, REGRESSION
+from plait.graph.nodes import Type
 from plait.train.loop.logging import tested
 from plait.train.loop.options import SAVE_EVERY
 from plait.train.storage.graphs import last_layers
 from plait.train.storage.settings import COMMAND
-from plait.train.tasks import TASKS, usual_task
+from plait.train.use.predictor import Predictor
 
 _FASTER = "this processor has bfloat16 instructions, so --precision bfloat16 would train faster"
 
@@ -57,12 +60,15 @@ def train_and_test(
     save_every: float = SAVE_EVERY,
     mesh: dist.Mesh | None = None,
     memory: int | None = None,
-) -> plait.Network:
-    """Returns the network at its best checkpoint, whose test score it prints."""
-    layers, biases = last_layers(model, data)
-    heads = list(map(glob.escape, layers))
-    if chosen.balance and not biases:
+) -> Predictor | None:
+    """Rank 0 returns the model at its best checkpoint, whose test score it prints."""
+    sample = Type(sample_shape(data), FLOAT32)
+    last = last_layers(model, [sample], len(data.classes))
+    heads = list(map(glob.escape, last.names))
+    if chosen.balance and not last.biases and data.task == CLASSIFICATION:
         notify("the model does not end in a layer with a bias, so its rare classes get no shift")
+    if data.task == REGRESSION and not last.is_linear:
+        notify("the model does not end in a linear layer, so it learns the values unscaled")
     if chosen.head_lr is not None and not heads:
         notify("the model does not end in a linear layer, so --head-lr changes nothing")
     groups = {name: {"lr": chosen.head_lr} for name in heads if chosen.head_lr is not None}
@@ -72,10 +78,13 @@ def train_and_test(
         model.freeze(*chosen.freeze)
         if heads:
             model.unfreeze(*heads)
+    optimizer = OPTIMIZERS[str(chosen.optimizer)](chosen.lr, groups=groups)
+    if chosen.taper:
+        optimizer.taper(model, plait.spec((2, *sample.shape)), first=chosen.taper)
     net = plait.Network(
         model,
-        loss=TASKS[task if task in TASKS else usual_task(data.train.labels)].loss,
-        optimizer=optim.Adam(chosen.lr, groups=groups),
+        loss=chosen.loss,
+        optimizer=optimizer,
         precision=chosen.precision,
         device=device,
         mesh=mesh,
@@ -95,20 +104,23 @@ def train_and_test(
         patience=chosen.patience,
         seed=chosen.seed,
         task=task,
-        balance=bool(chosen.balance and biases),
+        balance=bool(chosen.balance and last.biases),
+        standardize=last.is_linear,
+        average=chosen.average,
+        best=chosen.best,
         out=folder,
         save_every=save_every,
         notes={COMMAND: vars(chosen)},
         observers=[] if rank else [heading],
     )
     if rank:
-        return net
+        return None
     best, data = plait.load_checkpoint(folder.path), heading.run.data
-    net = plait.Network(best.model(), device=device)  # In float32, as the other commands run it.
+    trained = best.predictor(device)  # In float32, as the other commands run it.
     name, split = ("test", data.test) if data.test else ("validation", data.validation)
     if split:
-        scores = tested(heading.run, folder.path, net, best.epoch, name, split)
+        scores = tested(heading.run, folder.path, trained, best.epoch, name, split)
         for line in scores.verdict(name, f"on {len(split):,} images (epoch {best.epoch})"):
             print(printable(line))
     print(f"saved to {printable(folder.path)}")
-    return net
+    return trained

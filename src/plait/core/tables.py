@@ -20,3 +20,8 @@ def table(rows: Sequence[Sequence[str]], left: int) -> str:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     Console(file=text, width=sys.maxsize, force_terminal=False, force_jupyter=False).print(grid)
     return "\n".join(map(str.rstrip, text.getvalue().splitlines()))
+
+
+def amount(number: float) -> str:
+    """A measurement with four digits, or with all those before its point."""
+    return f"{number:,.0f}" if 1e3 <= abs(number) < 1e15 else f"{number:.4g}"

@@ -15,6 +15,7 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.data import identity
+from plait.data.options import REGRESSION
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pool
 
@@ -79,12 +80,22 @@ def divided(pools: Mapping[str, Pool], share: float | None, record: Array) -> Di
         # A unit that a given split has too is never held out, so a checkpoint's record names it.
         is_free = ~was_trained[span] & ~np.isin(units[span], units[span.stop :])
         draws = _draws(keys[span], units[span])
-        kinds = np.asarray([0] * len(draws) if pool.part.has_masks else pool.targets.labels)
+        kinds = _kinds(pool)
         share = min(_HELD_SHARE, _MOST_HELD / len(draws)) if share is None else share
         if share and (held := _held(units[span], draws, kinds, is_free, share)).any():
             found.members |= {TRAIN: (pool, ~held), VALIDATION: (pool, held)}
             found.is_held_out = True
     return found
+
+
+def _kinds(pool: Pool) -> Array:
+    """Each sample's class, or its rarest tag. Both sides should get some of each kind."""
+    if pool.part.has_masks or pool.part.task == REGRESSION:
+        return np.zeros(len(pool.rows), np.int64)
+    if (labels := np.asarray(pool.targets.labels)).ndim == 1:
+        return labels
+    by_rarity = labels[:, np.argsort(labels.sum(0), kind="stable")]
+    return np.where(labels.any(1), by_rarity.argmax(1), -1)
 
 
 def _units(pictures: Array, groups: Sequence[str]) -> Array:

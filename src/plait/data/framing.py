@@ -27,6 +27,7 @@ _LEAST_SIDE = 32
 _SAMPLED_FILES, _SAMPLED_TIFFS = 200, 15
 # Proportions that differ by less than this factor count as the same.
 _ALIKE = 1.1
+AUTO = "auto"
 
 
 class Wishes(NamedTuple):
@@ -37,9 +38,12 @@ class Wishes(NamedTuple):
     preprocessing: Preprocessing | None = None
     crop: bool | float | None = None
     alpha: str | None = None
+    patch: tuple[int, int] | str | None = None
 
     @staticmethod
-    def checked(who: str, size: Any, channels: Any, model: Any, crop: Any, alpha: Any) -> Wishes:
+    def checked(
+        who: str, size: Any, channels: Any, model: Any, crop: Any, alpha: Any, patch: Any = None
+    ) -> Wishes:
         if model is not None:
             if not isinstance(model, Preprocessing):
                 raise InvalidArgument(f"{who}: preprocessing is {model!r}; expected one")
@@ -56,7 +60,12 @@ class Wishes(NamedTuple):
             crop = options.number(who, "crop", crop, 0.01, 1)
         if alpha is not None:
             options.choice(who, "alpha", alpha, bands.ALPHAS)
-        return Wishes(size, channels, model, crop, alpha)
+        if patch is not None and patch != AUTO:
+            patch = options.integers(who, "patch", patch, 2)
+            options.integer(who, "patch", max(patch), most=MAX_SIDE)
+            if size is not None:
+                raise InvalidArgument(f"{who}: patches are cut from whole images; leave out size")
+        return Wishes(size, channels, model, crop, alpha, patch)
 
 
 def frame_for(part: Part, wishes: Wishes) -> Frame:

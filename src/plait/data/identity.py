@@ -5,6 +5,7 @@ stays the same even if a later decoder rounds differently. An array has the pixe
 """
 
 import hashlib
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,6 +54,11 @@ def of_images(images: Samples) -> Array:
         some = some if some.ndim == 4 else some.reshape(len(some), 1, -1, some.shape[-1])
         found += map(of_picture, some)
     return np.array([found, found], np.uint64).T
+
+
+def marks_of(labels: Array) -> Array:
+    """A checksum of each sample's label, or row of labels."""
+    return np.array([zlib.crc32(own.tobytes()) for own in labels], np.uint64)
 
 
 def recorded(record: Array, hashes: Array) -> Array:

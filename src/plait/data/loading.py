@@ -14,11 +14,12 @@ from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.notices import listed, notify
-from plait.data import identity, report
+from plait.data import identity, patches, report
+from plait.data.changes import Changes
 from plait.data.dataset import Dataset, dataset_of
 from plait.data.division import divided
 from plait.data.framing import Wishes
-from plait.data.options import NAMES, NONE, REGRESSION, Options, refusal
+from plait.data.options import MULTILABEL, NAMES, NONE, REGRESSION, Options, refusal
 from plait.data.pixels import pictures
 from plait.data.preprocessing import Preprocessing
 from plait.data.readers import arrays, decision, values
@@ -50,6 +51,7 @@ def load(
     hold_out: float | None = None,
     crop: bool | float | None = None,
     alpha: str | None = None,
+    patch: int | tuple[int, int] | str | None = None,
     task: str | None = None,
     images: _Path | None = None,
     masks: _Path | None = None,
@@ -58,7 +60,7 @@ def load(
     splits: _Path | None = None,
     class_level: int | None = None,
     file_column: str | int | None = None,
-    label_column: str | int | None = None,
+    label_column: _Values | None = None,
     group_column: str | int | None = None,
     encoding: str | None = None,
     ignore: _Values | None = None,
@@ -69,13 +71,15 @@ def load(
 
     The images get `size` and `channels`, by default ones that suit them; or they are prepared as a
     trained model's `preprocessing` says. Without a validation split, about the share `hold_out` is
-    held out: by default a tenth, up to 3,000 images.
+    held out: by default a tenth, up to 3,000 images. With `patch`, images with masks keep their own
+    size, and are trained on in patches of that size; "auto" does so if shrinking would spoil the
+    masks.
 
     Where the files can be read in more than one way, the error names the options that pick each.
     """
     who, given = "data.load", dict(locals())
     share = None if hold_out is None else checks.number(who, "hold_out", hold_out, 0, 0.5)
-    wishes = Wishes.checked(who, size, channels, preprocessing, crop, alpha)
+    wishes = Wishes.checked(who, size, channels, preprocessing, crop, alpha, patch)
     options = Options.checked(who, {name: given[name] for name in NAMES})
     source = as_path(who, path)
     own = None
@@ -87,8 +91,9 @@ def load(
 def loaded(path: Path, options: Options, wishes: Wishes, share: float | None = None) -> Dataset:
     reading = read(path, options)
     pools = pooled(training_parts(path, reading), wishes, options)
-    if options.task is None:
+    if options.task is None and reading.task not in (MULTILABEL, REGRESSION):
         _check_classes(path, pools, reading.task)
+    pools.preprocessing = patches.chosen(path, pools, wishes)
     division = divided(pools.by_split, share, identity.NOTHING)
     source = Origin(path, options, share, reading, pools, division)
     for line in report.notices(source):
@@ -139,7 +144,7 @@ def _check_classes(path: Path, pools: Pools, task: str) -> None:
         raise refusal(path, cause, as_it_is)
     if pool.part.names is None and values.task_of([classes[n] for n in labels], "") == REGRESSION:
         what = f"its labels are measurements, such as {listed(used[:3])}"
-        raise values.untrainable(path, REGRESSION, what, values.AS_CLASSES)
+        raise values.other_task(path, REGRESSION, what, values.AS_CLASSES)
 
 
 def _are_mostly_single(labels: Array) -> bool:
@@ -157,4 +162,4 @@ def read_image(path: _Path | IO[bytes] | Image.Image, preprocessing: Preprocessi
     file = pictures.in_memory(source, "read_image") if is_open else as_path("read_image", path)
     if not isinstance(preprocessing, Preprocessing):
         raise InvalidArgument(f"read_image: got {preprocessing!r}; expected Preprocessing")
-    return preprocessing(preprocessing.read(file)[0][None])
+    return preprocessing.prepared(preprocessing.read(file)[0][None], Changes())

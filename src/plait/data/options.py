@@ -17,12 +17,19 @@ from plait.core.errors import DataError, InvalidArgument
 
 CLASSIFICATION, SEGMENTATION = "classification", "segmentation"
 MULTILABEL, REGRESSION = "multilabel", "regression"
-TASKS = CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
+TARGETS = {
+    CLASSIFICATION: "one label for each image",
+    MULTILABEL: "tags",
+    REGRESSION: "measurements",
+    SEGMENTATION: "masks",
+}
+TASKS = tuple(TARGETS)
 PIXEL_ORDERS = "interleaved", "planes", "rows", "columns"
 # As a value of `splits`, `group_column` or `ignore`, it turns off what would be inferred.
 NONE = "none"
 # Far above any real data set; it keeps a damaged label from sizing a huge model.
 MAX_LABEL = 999_999
+MAX_TAGS = 20_000
 _MOST_CHOICES = 8
 
 # What a user may want, and the options that give it.
@@ -47,19 +54,25 @@ class Options:
     ignore: tuple[str, ...] | None = None
     mask_values: tuple[str, ...] | None = None
     pixel_order: str | None = None
+    more_columns: tuple[str, ...] = ()  # The others, if `label_column` was given as a list.
 
     @staticmethod
     def checked(who: str, given: Mapping[str, Any]) -> Options:
-        found = Options(**{n: _checked(who, n, x) for n, x in given.items() if x is not None})
+        own = {name: _checked(who, name, x) for name, x in given.items() if x is not None}
+        if columns := own.get("label_column"):
+            own |= {"label_column": columns[0], "more_columns": columns[1:]}
+        found = Options(**own)
         if (found.masks or found.mask_values) and found.task not in (None, SEGMENTATION):
             raise InvalidArgument(f"{who}: task is {found.task!r}, which takes no masks")
         return found
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        found = {name: value for name in NAMES if (value := getattr(self, name)) is not None}
+        more = self.more_columns
+        return found | ({"label_column": (self.label_column, *more)} if more else {})
 
 
-NAMES = tuple(field.name for field in fields(Options))
+NAMES = tuple(field.name for field in fields(Options) if field.name != "more_columns")
 
 
 def _checked(who: str, name: str, value: Any) -> Any:
@@ -69,7 +82,7 @@ def _checked(who: str, name: str, value: Any) -> Any:
         return options.integer(who, name, value)
     if name == "ignore" and value is False:
         return (NONE,)
-    if name in ("exclude", "ignore", "mask_values"):
+    if name in ("exclude", "ignore", "mask_values", "label_column"):
         values = value if isinstance(value, list | tuple) else [value]
         texts = tuple(_text(who, name, x, may_be_empty=name == "ignore") for x in values)
         return texts or ((NONE,) if name == "ignore" else None)

@@ -13,7 +13,7 @@ from plait.core import options
 from plait.core.arrays import AnyArray, Array, as_array
 from plait.core.dtypes import FLOAT32, UINT8, UINT16
 from plait.core.errors import DataError, InvalidArgument
-from plait.data.augmentation import Changes, moved_images
+from plait.data.changes import Changes, erased_and_mixed, moved
 from plait.data.lazy import LazyArray, Samples, spread
 from plait.data.pixels import bands
 from plait.data.pixels.frame import BYTES, FLOATS, INTEGERS, Frame
@@ -46,7 +46,8 @@ class Preprocessing:
     is None, and otherwise only the middle share `crop` of the largest box of those proportions.
     `white` is the value of a stored white pixel, or None if the values have no set range. In files,
     white is 255 with 8 bits, `integer_white` with more, and `float_white` with floats. `alpha` is
-    the option of `load`.
+    the option of `load`. If it is `tiled`, images keep their own size: the model learns from
+    patches of `size`, and predicts tile by tile.
     """
 
     mean: tuple[float, ...]
@@ -59,6 +60,7 @@ class Preprocessing:
     integer_white: float = 65535.0
     float_white: float = 1.0
     alpha: str | None = None
+    tiled: bool = False
     # What fine-tuning may change: "size" if the weights take any size, and otherwise only "crop".
     may_change: str | None = field(default=None, repr=False, compare=False)
     _plans: PlanCache = field(default_factory=PlanCache, init=False, repr=False, compare=False)
@@ -91,6 +93,9 @@ class Preprocessing:
             checked[name] = options.number(who, name, getattr(self, name), 1e-30)
         if self.alpha is not None:
             options.choice(who, "alpha", self.alpha, bands.ALPHAS)
+        checked["tiled"] = options.flag(who, "tiled", self.tiled)
+        if self.tiled and self.size is None:
+            raise InvalidArgument(f"{who}: tiled needs the size of a patch")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -124,8 +129,9 @@ class Preprocessing:
         return Frame(self.size, self.crop, self.interpolation, self.alpha, keeps_bands)
 
     def read(self, path: File) -> tuple[Array, tuple[int, int]]:
-        """A file as a stored image of float32 (C, H, W), and its own size."""
-        pixels, note = self.frame(path).decode(path)
+        """A file as a stored image of (C, H, W), and its own size. Unless tiled, it is float32."""
+        frame = self.frame(path)
+        pixels, note = frame.unfitted(path) if self.tiled else frame.decode(path)
         if not bands.fits(pixels.shape[2], channels := len(self.mean)):
             raise DataError(
                 f"{path}: it has {pixels.shape[2]} bands, and the model takes {channels}"
@@ -139,15 +145,20 @@ class Preprocessing:
                 f"from no floats, and takes them from 0 to {self.float_white:g}"
             )
         stored = self.scale.applied(bands.with_channels(pixels, channels), note.kind)
-        return stored.astype(FLOAT32).transpose(2, 0, 1), note.size
+        return (stored if self.tiled else stored.astype(FLOAT32)).transpose(2, 0, 1), note.size
 
     def __call__(self, images: Samples | list[Array]) -> Array:
         """For (N, C, H, W), or a list of (C, H, W). Images of the right size are not cropped."""
         if isinstance(images, list) and images:
             return np.concatenate([self(as_array(x, "preprocessing")[None]) for x in images])
+        return self.prepared(self.stored(images), Changes())
+
+    def stored(self, images: Any) -> AnyArray:
+        """Images of (N, C, ...) at the model's size and scale, but not yet standardised."""
         loaded = images[:] if isinstance(images, LazyArray) else images
         given = to_any_array(loaded, "preprocessing")
-        if self.size and given.ndim == 4 and given.shape[1:] != (len(self.mean), *self.size):
+        size = given.shape[2:] if self.tiled else self.size
+        if size and given.ndim == 4 and given.shape[1:] != (len(self.mean), *size):
             given = self._framed(as_array(given, "preprocessing"))
         if self._is_for_larger_values(given):
             raise InvalidArgument(
@@ -156,7 +167,7 @@ class Preprocessing:
             )
         if kind := self._kind_to_convert(given):
             given = self.scale.applied(as_array(given, "preprocessing"), kind)
-        return self.prepared(given, Changes())
+        return given
 
     def _framed(self, images: Array) -> Array:
         own, channels = images.shape[1], len(self.mean)
@@ -165,7 +176,8 @@ class Preprocessing:
                 f"preprocessing: the images have shape {images.shape}; it must be "
                 f"(N, {channels}, H, W)"
             )
-        return self.frame("preprocessing").refitted(images, channels)
+        frame = Frame(images.shape[2:]) if self.tiled else self.frame("preprocessing")
+        return frame.refitted(images, channels)
 
     def _kind_to_convert(self, images: Any) -> str | None:
         """BYTES or INTEGERS, if the images are uint8 or uint16 and need the model's scale."""
@@ -186,14 +198,26 @@ class Preprocessing:
             found = rescaled(self, 255.0, "Dataset")
         elif is_small and images.dtype.kind == "f" and _largest(images) < 1.5:
             found = replace(self, white=1.0)  # 255 is only the default.
-        if self.size and images.ndim == 4 and images.shape[2:] != self.size:
+        if self.size and images.ndim == 4 and images.shape[2:] != self.size and not self.tiled:
             return replace(found, size=(images.shape[2], images.shape[3]), crop=None)
         return found
 
     def prepared(self, images: AnyArray, changes: Changes) -> Array:
         """Augments and standardises images that have the right size and scale."""
-        inputs = images, changes.mixes, changes.tints
-        made: Array = self._plans.run("preprocessing", self._record, inputs)
+
+        def record(images: Value, tables: Any) -> Value:
+            own = changes.traced(tables)
+            return erased_and_mixed(self._standardized(moved(images, own), own.tints), own)
+
+        if images.shape[1:2] != (len(self.mean),):
+            raise InvalidArgument(
+                f"preprocessing: the images have shape {images.shape}; it must be "
+                f"(N, {len(self.mean)}, ...)"
+            )
+        if changes.matrices is not None and not images.strides[1] > images.strides[3]:
+            images = ops.to_layout(images, "channels_first")  # So that vectors run along the rows.
+        inputs = images, changes.tables
+        made: Array = self._plans.run("preprocessing", record, inputs, changes.samples)
         return made
 
     def restored(self, prepared: Array) -> Array:
@@ -202,13 +226,7 @@ class Preprocessing:
         restored: Array = (prepared * std + mean) / (self.white or 1)
         return restored
 
-    def _record(self, images: Value, mixes: Any, tints: Value | None) -> Value:
-        if images.shape[1:2] != (len(self.mean),):
-            raise InvalidArgument(
-                f"preprocessing: the images have shape {images.shape}; it must be "
-                f"(N, {len(self.mean)}, ...)"
-            )
-        images = moved_images(images, mixes)
+    def _standardized(self, images: Value, tints: Value | None) -> Value:
         by_channel, by_image = (views.BroadcastTo(images.shape, (axis,)) for axis in (1, 0))
         mean, scale = (
             record(by_channel, np.array(figures, FLOAT32))

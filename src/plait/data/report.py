@@ -8,8 +8,8 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.notices import listed, printable
-from plait.core.tables import table
-from plait.data.options import CLASSIFICATION, SEGMENTATION
+from plait.core.tables import amount, table
+from plait.data.options import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
 from plait.data.preprocessing import Preprocessing
 from plait.data.readers.reading import UNRELATED
 from plait.data.source import Origin
@@ -17,27 +17,37 @@ from plait.data.split import Split
 
 _MOST_LINES, _MOST_NAMES, _MOST_CLASSES, _BRIEF_CLASSES = 20, 3, 200, 10
 _MASKS_AT_ONCE = 64
+_FIGURES: dict[str, Any] = {"least": np.min, "mean": np.mean, "most": np.max, "deviation": np.std}
 
 
 def facts(
     splits: Mapping[str, Split],
+    task: str | None,
     classes: Sequence[str],
     how: Preprocessing,
     ignored: int | None,
     source: Origin | None,
 ) -> dict[str, Any]:
-    train, labels = splits["train"], {n: _labels(source, n, x) for n, x in splits.items()}
-    counts = {n: np.bincount(x[x != ignored], minlength=len(classes)) for n, x in labels.items()}
+    train, counts = splits["train"], dict[str, Array]()
+    for name, split in splits.items():
+        if task == MULTILABEL:
+            counts[name] = np.count_nonzero(_rows(split), 0)
+        elif task in (CLASSIFICATION, SEGMENTATION):
+            labels = _labels(source, name, split)
+            counts[name] = np.bincount(labels[labels != ignored], minlength=len(classes))
     found: dict[str, Any] = {
         "layout": source.reading.layout if source else "arrays",
-        "task": SEGMENTATION if train.labels.ndim > 1 else CLASSIFICATION,
+        "task": task,
         "splits": {name: len(split) for name, split in splits.items()},
         "classes": list(classes),
         "counts": {n: dict(zip(classes, x.tolist(), strict=False)) for n, x in counts.items()},
         "shape": list(train.images.shape[1:]),
         "crop": how.crop,
         "white": how.white,
+        "patch": list(how.size or ()) if how.tiled else None,
     }
+    if task == REGRESSION:
+        found["values"] = {name: _values(split, classes) for name, split in splits.items()}
     if source is None:
         return found
     division, pools = source.division, source.pools
@@ -56,6 +66,15 @@ def facts(
     }
 
 
+def _rows(split: Split) -> Array:
+    return np.asarray(split.labels).reshape(len(split), -1)
+
+
+def _values(split: Split, names: Sequence[str]) -> dict[str, dict[str, float]]:
+    columns = zip(names, _rows(split).T.astype(np.float64), strict=True)
+    return {name: {title: float(f(x)) for title, f in _FIGURES.items()} for name, x in columns}
+
+
 def _labels(source: Origin | None, name: str, split: Split) -> Array:
     """The label of each image or, with masks, those that each image shows."""
     members = source and source.division.members.get(name)
@@ -69,10 +88,18 @@ def _labels(source: Origin | None, name: str, split: Split) -> Array:
 
 def text(found: dict[str, Any]) -> str:
     names, splits = found["classes"], found["splits"]
-    title = "images with class" if found["task"] == SEGMENTATION else "class"
-    rows = [[x, *(f"{found['counts'][s][x]:,}" for s in splits)] for x in names[:_MOST_CLASSES]]
-    more = [f"and {len(names) - len(rows):,} more classes"] * (len(names) > len(rows))
-    counts = table([[title, *splits], *rows], left=1)
+    if found["task"] == REGRESSION:
+        rows = [["value", "split", *_FIGURES]] + [
+            [name, split, *map(amount, found["values"][split][name].values())]
+            for name in names[:_MOST_CLASSES]
+            for split in splits
+        ]
+    else:
+        title = {SEGMENTATION: "images with class", MULTILABEL: "tag"}.get(found["task"], "class")
+        shown, by_split = names[:_MOST_CLASSES] if found["task"] else [], found["counts"].values()
+        rows = [[title, *splits], *([x, *(f"{own[x]:,}" for own in by_split)] for x in shown)]
+    more = [f"and {len(names) - _MOST_CLASSES:,} more classes"] * (len(names) > _MOST_CLASSES)
+    counts = table(rows, left=1 + (found["task"] == REGRESSION)) if found["task"] else ""
     details = list(_remarks(found, is_whole=True))
     heading, rest = (list(map(printable, own)) for own in (_heading(found), [*more, *details]))
     return "\n".join([*heading, "", counts, *[""] * bool(details), *rest])
@@ -80,9 +107,14 @@ def text(found: dict[str, Any]) -> str:
 
 def brief(found: dict[str, Any]) -> str:
     """What `plait train` prints. It omits what loading has already logged."""
-    counts = found["counts"]["train"]
-    classes = listed((f"{name} ({count:,})" for name, count in counts.items()), _BRIEF_CLASSES)
-    lines = [*_heading(found), f"{len(counts):,} classes: {classes}"]
+    if found["task"] == REGRESSION:
+        ranges = found["values"]["train"].items()
+        told = [f"{name} ({amount(x['least'])} to {amount(x['most'])})" for name, x in ranges]
+        start = "values"
+    else:
+        told = [f"{name} ({count:,})" for name, count in found["counts"]["train"].items()]
+        start = f"{len(told):,} {'tags' if found['task'] == MULTILABEL else 'classes'}"
+    lines = [*_heading(found), f"{start}: {listed(told, _BRIEF_CLASSES)}"]
     extras = {
         "copies": sum(len(own) - 1 for own in found.get("copies", ())),
         "unused files": sum(map(len, found.get("unused", {}).values())),
@@ -107,8 +139,12 @@ def _heading(found: dict[str, Any]) -> list[str]:
     view = "the whole frame" if found["crop"] is None else f"the middle {found['crop']:.0%}"
     white = "no set range" if found["white"] is None else f"white at {found['white']:g}"
     shape = f"{'x'.join(map(str, found['shape']))}, {view}, {white}"
+    if found["patch"]:
+        patch = "x".join(map(str, found["patch"]))
+        shape = f"{found['shape'][0]} channels at full size, in patches of {patch}, {white}"
+        own = own or "x".join(map(str, found["shape"][1:]))
     lines = [
-        f"{found['task']}, from {found['layout']}",
+        f"{found['task'] or 'targets of your own'}, from {found['layout']}",
         f"images: {splits}{groups}",
         f"size: {own}, read as {shape}" if own else f"size: {shape}",
     ]

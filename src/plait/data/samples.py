@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from plait.data import identity, lazy
 from plait.data.framing import Wishes, frame_for
 from plait.data.lazy import LazyArray, Samples
 from plait.data.options import Choice, Options, refusal
+from plait.data.originals import Original
 from plait.data.pixels import bands, scale
 from plait.data.pixels.cache import DecodedFiles
 from plait.data.pixels.frame import BYTES, Frame, Note
@@ -91,6 +92,7 @@ def pooled(
         integer_white=found.integer_white,
         float_white=found.float_white,
         may_change=None,
+        tiled=model.tiled and first.has_masks and wishes.size is None,
     )
     return Pools(pools, classes, ignored, index, preprocessing, skipped)
 
@@ -116,7 +118,16 @@ def _from_array(part: Part, frame: Frame, channels: int) -> Pool:
     hashes = identity.of_images(pixels)
     if (own, height, width) != (channels, *frame.size) or (frame.crop or 1) < 1:
         fitted = lazy.transformed(pixels, functools.partial(frame.refitted, channels=channels))
-        pixels = replace(fitted, hashes=hashes)
+        images = part.images
+
+        def unframed(n: int) -> Array:
+            return Original.of(
+                Frame((height, width)).refitted(images[n : n + 1], channels)[0]
+            ).whole()
+
+        pixels = replace(
+            fitted, hashes=hashes, unframed=unframed, sizes=np.tile((height, width), (count, 1))
+        )
     return Pool(part, np.arange(count), pixels, hashes, [(height, width)] * count)
 
 
@@ -142,7 +153,7 @@ def _from_files(
         skipped += filter(None, problems)
         notes = [files.notes[n] for n in rows]
         found = found or _scale(notes, wishes.preprocessing, is_scored)
-        images = _lazily(files, rows, (channels, *frame.size), found)
+        images = _lazily(part.images, files, rows, channels, frame, found)
         sizes = [(note.size[0], note.size[1]) for note in notes]
         pools[name] = Pool(part, rows, images, identity.of_images(images), sizes)
     assert found is not None
@@ -188,11 +199,34 @@ def _band_choices(files: DecodedFiles[Note], channels: int) -> list[Choice]:
 
 
 def _lazily(
-    files: DecodedFiles[Note], rows: Array, shape: tuple[int, ...], on: scale.Scale
+    paths: Sequence[Path],
+    files: DecodedFiles[Note],
+    rows: Array,
+    channels: int,
+    frame: Frame,
+    on: scale.Scale,
 ) -> LazyArray:
+    shape = channels, *frame.size
     types = {(files.entries[n].dtype, on.factor(files.notes[n].kind)) for n in rows}
     (name, factor), *others = types
     dtype = np.dtype(name if factor == 1 and not others else np.float32)
+
+    def stored(row: int, pixels: Array) -> Array:
+        own = on.applied(bands.with_channels(pixels, channels), files.notes[row].kind)
+        return own.astype(dtype, copy=False)
+
+    @functools.cache
+    def originals(side: int | None) -> Callable[[int], Original]:
+        larger = DecodedFiles(
+            paths,
+            ("original", frame.alpha, frame.keeps_bands, frame.interpolation, side),
+            functools.partial(frame.unfitted, side=side),
+            Note,
+        )
+        for entry in (larger.entries[row] for row in rows):
+            if entry.problem:
+                raise DataError(entry.problem)
+        return lambda row: larger.original(row).changed(functools.partial(stored, row))
 
     def read(some: Array) -> Array:
         batch, wanted = np.empty((len(some), *shape[1:], shape[0]), dtype), some.tolist()
@@ -201,4 +235,14 @@ def _lazily(
         return batch.transpose(0, 3, 1, 2)
 
     hashes = np.array([note.hashes if note else (0, 0) for note in files.notes], np.uint64)
-    return LazyArray(read, rows, shape, dtype, hashes)
+    made = LazyArray(read, rows, shape, dtype, hashes)
+    sizes = np.array([note.size if note else (0, 0) for note in files.notes])
+    # An older run has a frame of its own, which reads files by other rules.
+    if type(frame) is not Frame or (frame.crop is None and (sizes[rows] == frame.size).all()):
+        return made
+    return replace(
+        made,
+        unframed=lambda row: stored(row, frame.unfitted(paths[row])[0]),
+        sizes=sizes,
+        originals=originals,
+    )

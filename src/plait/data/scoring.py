@@ -8,11 +8,21 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.core.notices import muted, notify
+from plait.core.notices import notify
 from plait.data import identity, loading, report
 from plait.data.division import divided
 from plait.data.framing import Wishes
-from plait.data.options import NONE, SEGMENTATION, Options, UnmatchedError, refusal, spelled
+from plait.data.options import (
+    MULTILABEL,
+    NONE,
+    REGRESSION,
+    SEGMENTATION,
+    TARGETS,
+    Options,
+    UnmatchedError,
+    refusal,
+    spelled,
+)
 from plait.data.readers.reading import WHOLE, Reading
 from plait.data.readers.words import TEST, TRAIN, VALIDATION
 from plait.data.samples import Pools, pooled
@@ -66,13 +76,10 @@ def load(path: Path, model: Model, given: Options, remembered: Mapping[str, Any]
     raise errors[0]
 
 
-def load_typical(path: Path, model: Model, given: Options, remembered: Mapping[str, Any]) -> Split:
-    """Images like those that the model knows: the training split, else what there is."""
-    own = model._replace(record=None, splits=(TRAIN, WHOLE, VALIDATION, TEST))
-    with muted():
-        split = load(path, own, given, remembered).split
-    assert split is not None
-    return split
+def other_part(found: Scored, model: Model, name: str) -> Scored:
+    """Another split of the same files."""
+    source = found.source
+    return _scored(source.path, model, source.options, source.reading, name)
 
 
 def _fewer(kept: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -89,6 +96,9 @@ def _with_those_that_match(
     own, kept = given.given(), dict(kept)
     if given.ignore and NONE not in given.ignore:  # The model has no class for what it ignored.
         own["ignore"] = [*given.ignore, *remembered.get("ignore", ())]
+    if model.task in (MULTILABEL, REGRESSION):
+        own.setdefault("task", model.task)
+        kept.pop("task", None)
     while True:
         options = Options.checked("evaluate", kept | own)
         try:
@@ -101,10 +111,13 @@ def _with_those_that_match(
 
 
 def _first_with_some(path: Path, model: Model, options: Options, reading: Reading) -> Scored:
-    has_masks = reading.task == SEGMENTATION
-    if has_masks != (model.task == SEGMENTATION):
-        cause = f"it has {'masks' if has_masks else 'no masks'}, unlike the run's data"
+    if reading.task != model.task:
+        cause = f"it has {TARGETS[reading.task]}, unlike the run's data"
+        if model.task == SEGMENTATION:
+            cause = "it has no masks, unlike the run's data"
         raise refusal(path, cause, ("if it can be read as that was", {"task": model.task}))
+    if not reading.parts.keys() & set(model.splits):
+        raise DataError(f"{path}: it has no {model.splits[0]} split")
     left_out = 0
     for name in (name for name in model.splits if name in reading.parts):
         found = _scored(path, model, options, reading, name)

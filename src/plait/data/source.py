@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from plait.core.arrays import Array
-from plait.data import lazy
 from plait.data.division import Division
 from plait.data.options import NAMES, Options
 from plait.data.readers.reading import Reading
@@ -72,5 +71,7 @@ def _name(path: Path) -> str:
 
 
 def split_of(pool: Pool, chosen: Array) -> Split:
-    own = pool.images, pool.targets.labels
-    return Split(*(own if chosen.all() else (lazy.taken(x, np.flatnonzero(chosen)) for x in own)))
+    files = list(map(pool.name, range(len(pool.rows))))
+    groups = pool.groups if pool.part.groups else None
+    split = Split(pool.images, pool.targets.labels, groups=groups, files=files)
+    return split if chosen.all() else split.take(np.flatnonzero(chosen))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +14,13 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import listed
+from plait.data.identity import marks_of
 from plait.data.lazy import LazyArray, Samples
-from plait.data.options import NONE, SEGMENTATION, Choice, Options, refusal
+from plait.data.options import MULTILABEL, NONE, SEGMENTATION, Choice, Options, refusal
+from plait.data.originals import Original
 from plait.data.pixels import legend, looks, masks, run_lengths
 from plait.data.pixels.cache import DecodedFiles
-from plait.data.pixels.frame import Frame
+from plait.data.pixels.frame import Frame, Note
 from plait.data.pixels.legend import IGNORED, Legend
 from plait.data.pixels.masks import MAX_CLASSES, MaskNote
 from plait.data.pixels.run_lengths import Runs
@@ -99,9 +102,26 @@ class Masks:
             labels: Array = table.astype(np.int32)[meaning.labels(codes, self.notes[n])]
             return labels
 
+        @functools.cache
+        def originals(side: int | None) -> Callable[[int], Original]:
+            decode = functools.partial(masks.unfitted, side=side)
+            files = DecodedFiles(stored, ("original mask", side), decode, Note)
+
+            def labels(n: int, codes: Array) -> Array:
+                found: Array = table.astype(np.int32)[meaning.labels(codes[..., 0], self.notes[n])]
+                return found
+
+            return lambda n: files.original(n).changed(functools.partial(labels, n))
+
         present = [table[meaning.present_in(self.notes[n])] for n in rows]
         marks = np.array([self.notes[n].checksum for n in rows])
-        return Targets(self._lazily(read, unframed, rows, marks), marks, present)
+        made = self._lazily(read, unframed, rows, marks)
+        is_resized = made.unframed and any(
+            tuple(self.notes[n].size) != self._frame.size for n in rows
+        )
+        if isinstance(stored, list) and is_resized:
+            made = replace(made, originals=originals)
+        return Targets(made, marks, present)
 
     def by_runs(self, rows: Array, labels: Mapping[str, int]) -> Targets:
         def unframed(n: int) -> Array:
@@ -141,6 +161,8 @@ def targets_of(
 ) -> Labelled:
     """The labels of the `kept` rows of each part. `known` has a trained model's classes, if any."""
     first = next(iter(parts))
+    if parts[first].task:
+        return _from_rows(parts, kept, known)
     if not own_masks:
         classes = tuple(known) or _names(parts[first])
         found = {}
@@ -168,12 +190,36 @@ def targets_of(
     return Labelled(found, classes, ignored, index if meaning.leaves_some_out else None)
 
 
+def _from_rows(
+    parts: Mapping[str, Part], kept: Mapping[str, Array], known: Sequence[str]
+) -> Labelled:
+    """Tags or values, with their columns matched by name."""
+    first, found = next(iter(parts.values())), {}
+    if not (classes := tuple(known) or _names(first)):
+        raise DataError(f"{first.origin}: none of its training images has a tag")
+    for name, part in parts.items():
+        own, names = np.asarray(part.labels)[kept[name]], _names(part)
+        is_tags = part.task == MULTILABEL
+        if not is_tags and len(names) != len(classes):
+            cause = f"it has the values {listed(names)}; expected {listed(classes)}"
+            raise refusal(part.origin, cause, ("to pick the columns", {"label_column": classes}))
+        used = np.flatnonzero(own.any(0)) if is_tags else np.arange(len(names))
+        if not is_tags and len(classes) == 1:
+            names = classes
+        labels = np.zeros((len(own), len(classes)), own.dtype)
+        labels[:, _table(part, name, names, used, classes, bool(known))[used]] = own[:, used]
+        found[name] = Targets(labels, marks_of(labels))
+    return Labelled(found, classes)
+
+
 def _present(meaning: Legend, notes: Sequence[MaskNote]) -> Array:
     labels = np.unique(np.concatenate([meaning.present_in(note) for note in notes]))
     return np.setdiff1d(labels, [IGNORED])
 
 
 def _names(part: Part) -> tuple[str, ...]:
+    if part.task:
+        return part.names or tuple(map(str, range(np.asarray(part.labels).shape[1])))
     return part.names or tuple(map(str, range(int(np.asarray(part.labels).max()) + 1)))
 
 

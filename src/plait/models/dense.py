@@ -1,8 +1,12 @@
 """Networks whose output is a map. For them, `classes` is its number of channels."""
 
 from plait import nn, ops
+from plait.core.layout import Shape
 from plait.models.compact import conv_bn
+from plait.models.resnet import Stages
 from plait.ops.checks import Tensor
+
+_WIDTHS = 128, 64, 64, 32, 16
 
 
 def autoencoder(classes: int, channels: int, size: tuple[int, int]) -> nn.Module:
@@ -42,3 +46,28 @@ class UNet(nn.Module):
             missing = [(0, wanted - found) for wanted, found in sides]
             x = merge(ops.concat([skip, ops.pad(x, missing)]))
         return self.head(x)
+
+
+class ResNetUNet(Stages):
+    """A U-Net on a ResNet, whose parameters keep their names, so that its weights fit.
+
+    The last level also sees the image itself, which keeps the edges of thin things sharp.
+    """
+
+    def __init__(
+        self, classes: int, channels: int, size: Shape, depths: Shape, bottleneck: bool = False
+    ) -> None:
+        super().__init__(channels, depths, bottleneck)
+        wide = 4 if bottleneck else 1
+        skips = (256 * wide, 128 * wide, 64 * wide, 64, _WIDTHS[-1])
+        below = (512 * wide, *_WIDTHS[:-1])
+        self.detail = conv_bn(channels, _WIDTHS[-1])
+        self.up = [nn.Conv(a, b, 1, bias=False) for a, b in zip(below, _WIDTHS, strict=True)]
+        self.merge = [conv_bn(a + b, b) for a, b in zip(skips, _WIDTHS, strict=True)]
+        self.head = nn.Conv(_WIDTHS[-1], classes, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        *skips, y = self.detail(x), *self.maps(x)
+        for up, merge, skip in zip(self.up, self.merge, skips[::-1], strict=True):
+            y = merge(ops.concat([skip, ops.resize(up(y), skip.shape[2:])]))
+        return self.head(y)

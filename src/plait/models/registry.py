@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from plait.core import options
 from plait.core.errors import InvalidArgument
@@ -38,6 +39,11 @@ class _Design:
     takes_any_size: bool = True
 
 
+_RESNETS: dict[str, dict[str, Any]] = {
+    "resnet18": {"depths": (2, 2, 2, 2)},
+    "resnet34": {"depths": (3, 4, 6, 3)},
+    "resnet50": {"depths": (3, 4, 6, 3), "bottleneck": True},
+}
 _MODELS = {
     "small": _Design(
         compact.small,
@@ -49,9 +55,7 @@ _MODELS = {
         takes_any_size=False,
     ),
     "resnet9": _Design(compact.resnet9, ("0.0", "8"), classes=10, size=32, least_size=8),
-    "resnet18": _Design(partial(resnet.ResNet, depths=(2, 2, 2, 2))),
-    "resnet34": _Design(partial(resnet.ResNet, depths=(3, 4, 6, 3))),
-    "resnet50": _Design(partial(resnet.ResNet, depths=(3, 4, 6, 3), bottleneck=True)),
+    **{name: _Design(partial(resnet.ResNet, **own)) for name, own in _RESNETS.items()},
     "alexnet": _Design(classic.alexnet, ("0", "22"), size=227, least_size=67, takes_any_size=False),
     "vgg16": _Design(classic.vgg16, ("features.0", "classifier.6"), least_size=32),
     "mobilenet_v2": _Design(classic.mobilenet_v2, ("features.0.0", "classifier.1")),
@@ -67,6 +71,12 @@ _MODELS = {
         dense.autoencoder, ("0.convs.0", "6"), classes=3, size=65, takes_any_size=False
     ),
     "unet": _Design(dense.UNet, ("down.0.0.0", "head"), classes=2, size=128, least_size=16),
+}
+# The U-Net on each encoder.
+UNETS = {name: f"unet_{name}" for name in _RESNETS}
+_MODELS |= {
+    UNETS[name]: _Design(partial(dense.ResNetUNet, **own), ("conv1", "head"), classes=2, size=128)
+    for name, own in _RESNETS.items()
 }
 
 
@@ -97,7 +107,7 @@ def create(
 
 def classifiers() -> list[str]:
     """The names of the networks that give one row of logits per image."""
-    return [name for name, entry in _MODELS.items() if entry.build.__module__ != dense.__name__]
+    return [name for name in _MODELS if name not in ("autoencoder", "unet", *UNETS.values())]
 
 
 def ends_of(name: str) -> tuple[str, str]:

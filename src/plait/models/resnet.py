@@ -31,12 +31,10 @@ class Block(nn.Module):
         return ops.relu(y + (x if self.downsample is None else self.downsample(x)))
 
 
-class ResNet(nn.Module):
-    """`depths` has the number of blocks in each of the four stages."""
+class Stages(nn.Module):
+    """A ResNet without its head. `depths` has the number of blocks in each of the four stages."""
 
-    def __init__(
-        self, classes: int, channels: int, size: Shape, depths: Shape, bottleneck: bool = False
-    ) -> None:
+    def __init__(self, channels: int, depths: Shape, bottleneck: bool) -> None:
         self.conv1, self.bn1 = padded_conv(channels, 64, 7, 2), nn.BatchNorm(64)
         inputs = 64
         for stage, depth in enumerate(depths):
@@ -45,10 +43,23 @@ class ResNet(nn.Module):
                 blocks.append(Block(inputs, 64 << stage, 2 if stage and not n else 1, bottleneck))
                 inputs = blocks[-1].outputs
             setattr(self, f"layer{stage + 1}", nn.Sequential(*blocks))
-        self.fc = nn.Linear(inputs, classes)
+
+    def maps(self, x: Tensor) -> list[Tensor]:
+        """At a half of the size, a quarter, and so on."""
+        found = [ops.relu(self.bn1(self.conv1(x)))]
+        x = ops.max_pool(found[0], 3, stride=2, padding=1)
+        for stage in range(1, 5):
+            found.append(x := getattr(self, f"layer{stage}")(x))
+        return found
+
+
+class ResNet(Stages):
+    def __init__(
+        self, classes: int, channels: int, size: Shape, depths: Shape, bottleneck: bool = False
+    ) -> None:
+        super().__init__(channels, depths, bottleneck)
+        self.fc = nn.Linear(2048 if bottleneck else 512, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = ops.max_pool(ops.relu(self.bn1(self.conv1(x))), 3, stride=2, padding=1)
-        for stage in range(1, 5):
-            x = getattr(self, f"layer{stage}")(x)
+        x = self.maps(x)[-1]
         return self.fc(ops.reshape(ops.global_avg_pool(x), x.shape[:2]))

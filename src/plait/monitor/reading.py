@@ -19,6 +19,8 @@ from plait.monitor.series import Series
 from plait.monitor.shapes import checked
 from plait.train.log.events import FORMAT
 from plait.train.storage.run_folder import EVENTS, LOG
+from plait.train.tasks import TASKS
+from plait.train.tasks.base import as_key
 
 _CHUNK, _LONGEST_LINE = 1 << 18, 1 << 28
 # A live run writes every five seconds.
@@ -27,7 +29,7 @@ _SILENCE = 30.0
 _KEPT = 16
 _MOST_SERIES = 500
 
-_SCORES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "mean_iou": "mean IoU"}
+_SCORES = {as_key(title): title for task in TASKS.values() for title in task.titles}
 
 
 class WatchedRun:

@@ -64,7 +64,7 @@ from plait.nn.logic import (
     NotEqual,
     Where,
 )
-from plait.nn.losses import MSE, BinaryCrossEntropy, CrossEntropy, GANLoss, Huber
+from plait.nn.losses import MSE, BinaryCrossEntropy, CrossEntropy, DiceCrossEntropy, GANLoss, Huber
 from plait.nn.module import Module
 from plait.nn.noise import Dropout, Noise, StochasticDepth
 from plait.nn.normalization import LRN, BatchNorm
@@ -129,6 +129,7 @@ __all__ = [
     "CrossEntropy",
     "Cumsum",
     "Decompression",
+    "DiceCrossEntropy",
     "Divide",
     "Dropout",
     "Embedding",

@@ -7,11 +7,15 @@ import numpy as np
 
 from plait import ops
 from plait.core import options
+from plait.core.dtypes import FLOATS
 from plait.core.errors import InvalidArgument
+from plait.graph import trace, views
+from plait.graph.kinds import cast, wide
+from plait.graph.trace import record
 from plait.nn.module import Module
 from plait.nn.plain import Plain
 from plait.ops.checks import Tensor
-from plait.ops.cross_entropy import LossOptions
+from plait.ops.cross_entropy import LossOptions, OneHot
 from plait.ops.loss import checked_gan, checked_huber
 
 
@@ -52,6 +56,32 @@ class CrossEntropy(Loss):
             label_smoothing=self.label_smoothing,
             ignore_index=self.ignore_index,
         )
+
+
+class DiceCrossEntropy(CrossEntropy):
+    """Cross-entropy, plus one minus the mean soft Dice score of the classes that the batch has.
+
+    Dice counts each class alike, so a few thin or small objects weigh as much as their background.
+    """
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        entropy = super().forward(logits, target)
+        x, given = (trace.current().value_of(own, "DiceCrossEntropy") for own in (logits, target))
+        chances, axes = ops.softmax(wide(x)), views.other_axes(x.ndim, [1])
+        is_indices = given.dtype not in FLOATS
+        wanted = (
+            record(OneHot(self.ignore_index), x, given)
+            if is_indices
+            else cast(given, chances.dtype)
+        )
+        if self.ignore_index is not None:
+            chances = ops.where(given[:, None] == self.ignore_index, 0.0, chances)
+        both, found, true = (
+            ops.reduce(own, "sum", axes=axes) for own in (chances * wanted, chances, wanted)
+        )
+        is_present = cast(true > 0, true.dtype)
+        misses = (1 - 2 * both / ops.maximum(found + true, 1e-6)) * is_present
+        return entropy + cast(misses.sum() / ops.maximum(is_present.sum(), 1), entropy.dtype)
 
 
 class MSE(Plain, Loss):

@@ -15,6 +15,7 @@ from plait.graph import trace, tree
 from plait.graph.blend import Into, blend_factors
 from plait.graph.views import Alias
 from plait.nn import passes, states
+from plait.nn.outline import outline
 from plait.nn.parts import PLANS, HasParts, Parameter, matching, pass_history, walk
 from plait.nn.versions import Versions
 from plait.ops.checks import Blend, Tensor, type_of
@@ -83,6 +84,9 @@ class Module(HasParts):
             inner = passes.channels_to_front(inputs)
             with passes.explaining_axes(True):
                 return passes.channels_to_back(self(*inner, **options), inner)
+
+    def __repr__(self) -> str:
+        return outline(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         walk(self)  # It makes room on Python's stack for copying a deep model.

@@ -1,6 +1,8 @@
 """Optimisers, which follow PyTorch's, and learning-rate schedules."""
 
 from plait.optim.base import Optimizer, Penalties
+from plait.optim.moments import Memory
+from plait.optim.muon import Muon
 from plait.optim.optimizers import SGD, AdaDelta, AdaGrad, Adam, AdamW
 from plait.optim.schedules import cosine, one_cycle, step_decay, warmup
 
@@ -10,6 +12,8 @@ __all__ = [
     "AdaGrad",
     "Adam",
     "AdamW",
+    "Memory",
+    "Muon",
     "Optimizer",
     "Penalties",
     "cosine",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -13,19 +12,22 @@ import numpy as np
 from plait import ops
 from plait.core import options
 from plait.core.arrays import Array
-from plait.core.dtypes import FLOAT64, widened
-from plait.core.errors import InvalidArgument
+from plait.core.dtypes import FLOAT64
+from plait.core.errors import InvalidArgument, Unsupported
+from plait.core.spec import Spec
 from plait.graph import trace, views
 from plait.graph.formula import Term, where
-from plait.graph.kinds import Map, cast, mapped, sums, wide
-from plait.graph.nodes import Value
+from plait.graph.kinds import cast, mapped, sums, wide
+from plait.graph.nodes import Type, Value
 from plait.graph.state import State
-from plait.graph.trace import record_all
 from plait.nn.module import Module
 from plait.nn.parts import Parameter, matches, matching, walk
 from plait.nn.states import names as names_of
 from plait.nn.versions import version
-from plait.optim.moments import Moments
+from plait.optim.depths import depths_of
+from plait.optim.moments import Memory, Moments, as_update
+from plait.runtime.inputs import to_any_array
+from plait.runtime.plan import check_arity
 from plait.runtime.plan_cache import PlanCache
 
 Check: TypeAlias = Callable[[str, str, Any], Any]
@@ -33,18 +35,8 @@ Names: TypeAlias = Mapping[Parameter, Sequence[str]]
 Groups: TypeAlias = Mapping[str, Mapping[str, Any]] | None
 
 NOT_NEGATIVE: Check = functools.partial(options.number, least=0)
-
-
-class Rule(NamedTuple):
-    """A formula from (w, g, moments..., scalars...) to (w, moments...).
-
-    `scalars` computes the scalars from the learning rate and the step's number. Without it, the
-    only scalar is the learning rate.
-    """
-
-    update: Map
-    moments: int
-    scalars: Map | None = None
+FRACTION: Check = functools.partial(options.number, least=0, most=1)
+_PLAIN = bool | int | float | str | np.number | None
 
 
 class Penalties(NamedTuple):
@@ -61,20 +53,25 @@ class _Rate(State):
         super().__init__(np.array(number, FLOAT64))
 
 
-class Optimizer(ABC):
+class Optimizer:
     """The base of the optimisers. One holds its parameters' moments, so it serves one model.
 
     `l1` and `l2` add l1 * sign(w) + l2 * w to each gradient. `groups` maps patterns of parameter
     names to settings of their own. Changing `lr` or `lr_factor` compiles nothing.
+
+    For one of your own, subclass it and write `update`. The numbers and texts that a subclass keeps
+    in attributes are its settings.
     """
 
     CHECKS: ClassVar[Mapping[str, Check]] = {"l1": NOT_NEGATIVE, "l2": NOT_NEGATIVE}
+    _share: _Rate | None = None
 
-    def __init__(self, lr: float, l1: float, l2: float, groups: Groups) -> None:
-        """A subclass sets its own settings first. Each is checked by `CHECKS` when it is set."""
+    def __init__(self, lr: float, l1: float = 0.0, l2: float = 0.0, groups: Groups = None) -> None:
         self.lr_state, self._lr_factor = _Rate(0), _Rate(1)
         self.lr, self.l1, self.l2 = lr, l1, l2
-        self.rule()  # Refuses settings that do not go together.
+        self.check()
+        self._tapered: dict[str, _Rate] = {}
+        self._first = 1.0
         self._groups: dict[str, dict[str, Any]] = {}
         self.moments = Moments()
         self._plans = PlanCache()
@@ -87,6 +84,10 @@ class Optimizer(ABC):
             )
         for pattern, own in groups.items():
             self._set_group(pattern, own)
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={x!r}" for name, x in self.settings().items() if x or name == "lr")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self.CHECKS.get(name)
@@ -121,7 +122,11 @@ class Optimizer(ABC):
 
     def _set_group(self, pattern: str, settings: Mapping[str, Any]) -> None:
         who = f"{type(self).__name__}: group {pattern!r}"
-        checks = {"lr": NOT_NEGATIVE, **self.CHECKS}
+        checks = {
+            "lr": NOT_NEGATIVE,
+            **dict.fromkeys(self._own_settings(), _as_it_is),
+            **self.CHECKS,
+        }
         if not isinstance(pattern, str):
             raise InvalidArgument(f"{who}: it must be named by a pattern such as 'layer1.*'")
         checked = {
@@ -151,8 +156,38 @@ class Optimizer(ABC):
         found = self._plans.run("penalties", record, (), (version(model), self.version()))
         return Penalties(*map(float, found))
 
-    @abstractmethod
-    def rule(self) -> Rule: ...
+    def taper(self, model: Module, x: Any, *, first: float) -> None:
+        """Gives earlier layers lower rates, from `first` times the rate up to all of it.
+
+        Each layer's factor is the same multiple of that before it. `x` is a batch for the model,
+        or its `plait.spec`, from which the order of the layers is found. Nothing is run.
+        """
+        if not isinstance(model, Module):
+            raise InvalidArgument(f"taper: got {type(model).__name__}; expected nn.Module")
+        first = options.number("taper", "first", first, 1e-9, 1)
+        given = (
+            own if isinstance(own, Spec) else to_any_array(own, "taper")
+            for own in (x if type(x) is tuple else [x])
+        )
+        depths = depths_of(model, [Type(own.shape, own.dtype) for own in given])
+        named = names_of(walk(model))
+        self._tapered = {named[p][0]: _Rate(first ** (1 - depth)) for p, depth in depths.items()}
+        self._first = first
+
+    def update(self, w: Any, g: Any, lr: Any, memory: Memory) -> Any:
+        """The new value of the parameter `w`, from its gradient, written with `plait.ops`.
+
+        It is traced once for each parameter, with `self` having the settings of its groups.
+        """
+        raise Unsupported(f"{type(self).__name__} has no update method")
+
+    def check(self) -> None:
+        """Refuses settings that do not go together."""
+
+    def record_one(self, parameter: Parameter, g: Value, lr: Value, memory: Memory) -> Any:
+        w = wide(trace.current().value_of(parameter, "update"))
+        check_arity(f"{type(self).__name__}.update", self.update, w, g, lr, memory)
+        return self.update(w, cast(g, w.dtype), cast(lr, w.dtype), memory)
 
     def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         """The gradient of one update, worked back from the weight and moments around it."""
@@ -163,35 +198,50 @@ class Optimizer(ABC):
         own = copy.copy(self)
         for pattern, settings in self._groups.items():
             vars(own).update(settings if any(matches(name, pattern) for name in names) else {})
+        vars(own)["_share"] = self._tapered.get(names[0])
         return own
 
-    def rules(self, names: Names) -> dict[Parameter, tuple[Self, Rule]]:
-        """Each parameter's settings and rule. It refuses a group that matches no parameter."""
+    @property
+    def rate(self) -> float:
+        """The learning rate of a result of `for_parameter`, with all its factors."""
+        return self.lr * self.lr_factor * (float(self._share.value) if self._share else 1)
+
+    def by_parameter(self, names: Names) -> dict[Parameter, Self]:
+        """Each parameter's settings. It refuses a group that matches no parameter."""
         every = [name for own in names.values() for name in own]
         matching(f"{type(self).__name__}: groups", "parameter", every, self._groups)
-        return {p: (own := self.for_parameter(called), own.rule()) for p, called in names.items()}
+        found = {parameter: self.for_parameter(called) for parameter, called in names.items()}
+        for own in found.values():
+            own.check()
+        return found
+
+    def _own_settings(self) -> dict[str, Any]:
+        """Those of `CHECKS` come first. A list is one setting."""
+        found = {name: getattr(self, name) for name in self.CHECKS}
+        for name, value in vars(self).items():
+            parts = value if isinstance(value, list | tuple) else [value]
+            if not name.startswith("_") and all(isinstance(part, _PLAIN) for part in parts):
+                found.setdefault(name, _as_it_is("", name, value))
+        return found
 
     def version(self) -> Hashable:
         groups = tuple((pattern, *own.items()) for pattern, own in self._groups.items())
-        return self, groups, *(getattr(self, name) for name in self.CHECKS)
+        tapered = next(iter(self._tapered.values()), None)
+        return self, groups, tapered, *self._own_settings().values()
 
     def record_update(self, names: Names, gradients: Mapping[Parameter, Value]) -> None:
         """Records one step's updates, of those parameters that have a gradient."""
-        now = trace.current()
-        for parameter, (own, rule) in self.rules(names).items():
+        for parameter, own in self.by_parameter(names).items():
             if (grad := gradients.get(parameter)) is None:
                 continue
-            scalars: Sequence[Value] = [own.lr_state * self._lr_factor]
-            if rule.scalars:
-                steps = self.moments.steps(parameter).advance()
-                scalars = record_all(rule.scalars, *scalars, steps)
+            lr, memory = own.lr_state * self._lr_factor, Memory(self.moments, parameter)
+            if share := self._tapered.get(names[parameter][0]):
+                lr = lr * share
             if own.l1 or own.l2:
                 grad = mapped(_penalty, parameter, grad, constants=(own.l1, own.l2))
-            states = [parameter, *(self.moments.of(parameter, n) for n in range(rule.moments))]
-            typed = [cast(scalar, widened(parameter.dtype)) for scalar in scalars]
-            results = record_all(rule.update, parameter, grad, *states[1:], *typed)
-            for state, result in zip(states, results, strict=True):
-                now.assign(state, cast(result, state.dtype))
+            made = own.record_one(parameter, grad, lr, memory)
+            trace.current().assign(parameter, as_update("its result", made, parameter))
+            memory.store()
 
     def settings(self) -> dict[str, Any]:
         groups = {
@@ -200,7 +250,17 @@ class Optimizer(ABC):
             )
             for pattern, own in self._groups.items()
         }
-        return {"lr": self.lr, **{name: getattr(self, name) for name in self.CHECKS}, **groups}
+        taper = {"taper": self._first} if self._tapered else {}
+        return {"lr": self.lr, **self._own_settings(), **taper, **groups}
+
+
+def _as_it_is(who: str, name: str, value: Any) -> Any:
+    """A setting of a subclass's own, in a form that JSON and a plan's key can hold."""
+    if isinstance(value, list | tuple):
+        return tuple(_as_it_is(who, name, part) for part in value)
+    if not isinstance(value, _PLAIN):
+        raise InvalidArgument(f"{who}: {name} is {value!r}; it must be a number or a text")
+    return value.item() if isinstance(value, np.number) else value
 
 
 def _penalty(w: Term, g: Term, l1: float, l2: float) -> Term:

@@ -1,11 +1,18 @@
 """What an optimiser remembers of each parameter."""
 
+import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from plait.core.dtypes import widened
+from plait.core import options
+from plait.core.dtypes import FLOATS, widened
+from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
+from plait.graph import trace
+from plait.graph.kinds import cast
+from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.nn.parts import Counter, Parameter
 
@@ -42,7 +49,51 @@ class Moments:
                 self.of(parameters[name], int(role))
 
 
-def zeros_like(parameter: Parameter) -> State:
+class Memory:
+    """What an optimiser remembers of one parameter, while its `update` is traced.
+
+    `memory[0]`, `memory[1]` and so on are tensors of the parameter's shape, which start as zeros
+    and can be assigned. `step` counts the parameter's updates, from 1.
+    """
+
+    def __init__(self, moments: Moments, parameter: Parameter) -> None:
+        self._moments, self._parameter = moments, parameter
+        self._assigned = dict[int, Value]()
+
+    def _state(self, n: int) -> State:
+        return self._moments.of(self._parameter, options.integer("memory", "the index", n, 0, 99))
+
+    def __getitem__(self, n: int) -> Any:
+        state = self._state(n)
+        return (
+            self._assigned[n] if n in self._assigned else trace.current().value_of(state, "memory")
+        )
+
+    def __setitem__(self, n: int, value: Any) -> None:
+        self._assigned[n] = as_update(f"memory[{n}]", value, self._state(n))
+
+    @functools.cached_property
+    def count(self) -> Value:
+        return self._moments.steps(self._parameter).advance()
+
+    @property
+    def step(self) -> Any:
+        return cast(self.count, widened(self._parameter.dtype))
+
+    def store(self) -> None:
+        for n, value in self._assigned.items():
+            trace.current().assign(self._state(n), value)
+
+
+def as_update(name: str, value: Any, state: State) -> Value:
+    if not isinstance(value, Value) or value.shape != state.shape or value.dtype not in FLOATS:
+        raise InvalidArgument(
+            f"update: {name} is {value!r}; it must be a float tensor of {state.shape}"
+        )
+    return cast(value, state.dtype)
+
+
+def zeros_like(parameter: State) -> State:
     """A state in the parameter's memory order, and in the type that arithmetic on it has."""
     zeros = np.broadcast_to(np.zeros((), widened(parameter.dtype)), parameter.shape)
     return State(zeros, order=order_of(parameter.spec.strides))

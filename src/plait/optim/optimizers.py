@@ -1,29 +1,69 @@
 """Update rules. Each is an elementwise formula, so it fuses into the kernel of its gradient."""
 
-import functools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from plait.core import options
 from plait.core.arrays import Array
+from plait.core.dtypes import widened
 from plait.core.errors import InvalidArgument
 from plait.graph.formula import Term
-from plait.graph.kinds import Map
-from plait.optim.base import NOT_NEGATIVE, Check, Groups, Optimizer, Rule
+from plait.graph.kinds import Map, cast
+from plait.graph.nodes import Value
+from plait.graph.trace import record_all
+from plait.nn.parts import Parameter
+from plait.optim.base import FRACTION, NOT_NEGATIVE, Check, Groups, Optimizer
+from plait.optim.moments import Memory
 
-_FRACTION: Check = functools.partial(options.number, least=0, most=1)
+
+class Rule(NamedTuple):
+    """A formula from (w, g, moments..., scalars...) to (w, moments...).
+
+    `scalars` computes the scalars from the learning rate and the step's number. Without it, the
+    only scalar is the learning rate.
+    """
+
+    update: Map
+    moments: int
+    scalars: Map | None = None
+
+
+class _ByFormula(Optimizer, ABC):
+    @abstractmethod
+    def rule(self) -> Rule: ...
+
+    def check(self) -> None:
+        self.rule()
+
+    def record_one(self, parameter: Parameter, g: Value, lr: Value, memory: Memory) -> Any:
+        """The rate stays in float64, for the scalars."""
+        if type(self).update is not _ByFormula.update:
+            return super().record_one(parameter, g, lr, memory)
+        return self.update(parameter, g, lr, memory)
+
+    def update(self, w: Any, g: Any, lr: Any, memory: Memory) -> Any:
+        rule = self.rule()
+        scalars = record_all(rule.scalars, lr, memory.count) if rule.scalars else [lr]
+        typed = [cast(scalar, widened(w.dtype)) for scalar in scalars]
+        made, *moments = record_all(
+            rule.update, w, g, *(memory[n] for n in range(rule.moments)), *typed
+        )
+        for n, moment in enumerate(moments):
+            memory[n] = moment
+        return made
 
 
 def _checks(**own: Check) -> Mapping[str, Check]:
     return {**Optimizer.CHECKS, **own}
 
 
-class SGD(Optimizer):
+class SGD(_ByFormula):
     """Gradient descent, with heavy-ball or Nesterov momentum."""
 
-    CHECKS: ClassVar = _checks(momentum=_FRACTION, nesterov=options.flag)
+    CHECKS: ClassVar = _checks(momentum=FRACTION, nesterov=options.flag)
 
     def __init__(
         self,
@@ -48,8 +88,7 @@ class SGD(Optimizer):
     def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
         if self.momentum:
             return after[1] - self.momentum * before[1]
-        rate = self.lr * self.lr_factor
-        return (before[0] - after[0]) / rate if rate else None
+        return (before[0] - after[0]) / self.rate if self.rate else None
 
 
 def _sgd(w: Term, g: Term, lr: Term) -> Term:
@@ -66,10 +105,10 @@ def _sgd_momentum(
 def _betas(who: str, name: str, betas: Any) -> tuple[float, ...]:
     if not isinstance(betas, tuple | list) or len(betas) != 2 or 1 in betas:
         raise InvalidArgument(f"{who}: {name} is {betas!r}; it must be two numbers below 1")
-    return tuple(_FRACTION(who, "a beta", beta) for beta in betas)
+    return tuple(FRACTION(who, "a beta", beta) for beta in betas)
 
 
-class Adam(Optimizer):
+class Adam(_ByFormula):
     """Adam, with its moments corrected for their start at 0."""
 
     CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE)
@@ -124,7 +163,7 @@ def _adam(
     return _sgd(w, mean / square.sqrt().fma(boost, eps), rate), mean, square
 
 
-class AdamW(Optimizer):
+class AdamW(_ByFormula):
     """Adam, after shrinking each weight by lr * weight_decay of itself."""
 
     CHECKS: ClassVar = _checks(betas=_betas, eps=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
@@ -159,7 +198,7 @@ def _adamw(w: Term, g: Term, mean: Term, square: Term, shrink: Term, *rest: Any)
     return _adam(_sgd(w, w, shrink), g, mean, square, *rest)
 
 
-class AdaGrad(Optimizer):
+class AdaGrad(_ByFormula):
     """Divides each gradient by the root of `initial` plus all its squares so far.
 
     Step t has the rate lr / (1 + (t - 1) * lr_decay).
@@ -197,10 +236,10 @@ def _adagrad(w: Term, g: Term, total: Term, lr: Term, initial: float, eps: float
     return _sgd(w, g / ((total + initial).sqrt() + eps), lr), total
 
 
-class AdaDelta(Optimizer):
+class AdaDelta(_ByFormula):
     """Scales each gradient by the recent size of its updates over its own recent size."""
 
-    CHECKS: ClassVar = _checks(rho=_FRACTION, eps=NOT_NEGATIVE)
+    CHECKS: ClassVar = _checks(rho=FRACTION, eps=NOT_NEGATIVE)
 
     def __init__(
         self,

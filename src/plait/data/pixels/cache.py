@@ -28,7 +28,7 @@ from plait.backends.cpu import settings
 from plait.core import sources
 from plait.core.arrays import Array
 from plait.core.errors import DataError
-from plait.data.pixels.frame import Frame
+from plait.data.originals import Original
 from plait.data.workers import ahead
 
 T = TypeVar("T")
@@ -42,38 +42,41 @@ _FILES_AT_ONCE = 8
 
 
 class Entry(NamedTuple):
-    """One file: why it cannot be read; or its pixels' type, channels and checksum, and a note."""
+    """One file: why it cannot be read; or its pixels' type, shape and checksum, and a note."""
 
     problem: str | None
     dtype: str = "uint8"
-    channels: int = 0
+    shape: Sequence[int] = (0, 0, 0)
     checksum: int = 0
     note: Any = None
 
+    @property
+    def channels(self) -> int:
+        return self.shape[2]
+
 
 class DecodedFiles(Generic[N]):
-    """`entries` has one for each path. `decode` gives (H, W, C) in the frame's size, and a note."""
+    """`entries` has one for each path. `decode` gives (H, W, C) and a note, in the way `how`."""
 
     def __init__(
         self,
         paths: Sequence[Path],
-        frame: Frame,
+        how: object,
         decode: Callable[[Path], tuple[Array, N]],
         kind: Callable[..., N],
     ) -> None:
-        self._paths, self._frame, self._decode = paths, frame, decode
+        self._paths, self._how, self._decode, self._intact = paths, how, decode, set[int]()
         self._packed, self._pack = 0, -1
         self.entries: list[Entry] = []
         path = settings.current().cache.folder / "images" / f"{self._key(kind.__name__)}.pack"
         if not self._reopen(path):
             self._decode_all(path)
-        area = math.prod(frame.size)
-        sizes = (area * x.channels * np.dtype(x.dtype).itemsize for x in self.entries)
+        sizes = (math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in self.entries)
         self._starts = [0, *itertools.accumulate(sizes)]
         self.notes: list[N] = [entry.note and kind(*entry.note) for entry in self.entries]
 
     def _key(self, kind: str) -> str:
-        about = sources.digest(), PIL.__version__, self._frame, kind
+        about = sources.digest(), PIL.__version__, self._how, kind
         digest = hashlib.sha256(repr(about).encode())
         digest.update(os.fsencode(Path.cwd()) * any(not path.is_absolute() for path in self._paths))
         for path in self._paths:
@@ -143,7 +146,7 @@ class DecodedFiles(Generic[N]):
         except DataError as error:
             return b"", Entry(str(error))
         content = pixels.tobytes()
-        return content, Entry(None, pixels.dtype.name, pixels.shape[2], zlib.crc32(content), note)
+        return content, Entry(None, pixels.dtype.name, pixels.shape, zlib.crc32(content), note)
 
     def _append(self, content: bytes) -> bool:
         with suppress(OSError):
@@ -159,6 +162,25 @@ class DecodedFiles(Generic[N]):
             found |= zip(lacking, again, strict=True)
         return cast(list[Array], [found[row] for row in rows])
 
+    def original(self, row: int) -> Original:
+        """It reads only the rows that are asked for, once the whole has been checked."""
+        (height, *line), dtype = self.entries[row].shape, np.dtype(self.entries[row].dtype)
+        width = math.prod(line) * dtype.itemsize
+
+        def rows(top: int, bottom: int) -> Array:
+            if row in self._intact:
+                with suppress(OSError, TypeError):  # The pack may have been cut short since.
+                    content = os.pread(
+                        self._pack, (bottom - top) * width, self._starts[row] + top * width
+                    )
+                    return np.ndarray((bottom - top, *line), dtype, content)
+            if (pixels := self._unpacked(row)) is None:
+                return self._decoded_again(row)[top:bottom]
+            self._intact.add(row)
+            return pixels[top:bottom]
+
+        return Original((height, line[0]), rows)
+
     def _unpacked(self, row: int) -> Array | None:
         (start, end), entry = self._starts[row : row + 2], self.entries[row]
         try:
@@ -167,7 +189,7 @@ class DecodedFiles(Generic[N]):
             return None
         if len(content) != end - start or zlib.crc32(content) != entry.checksum:
             return None
-        return np.ndarray((*self._frame.size, entry.channels), entry.dtype, content)
+        return np.ndarray(entry.shape, entry.dtype, content)
 
     def _decoded_again(self, row: int) -> Array:
         pixels = self._decode(self._paths[row])[0]

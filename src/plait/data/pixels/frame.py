@@ -1,8 +1,8 @@
 """Fitting pictures to the size that a model takes."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,8 @@ from plait.data.pixels import bands, pictures
 BYTES, INTEGERS, FLOATS = "bytes", "integers", "floats"
 # Programs for maps mark a pixel without data by a value beyond this.
 _NO_DATA = 1e30
+# Left, top, right and bottom, in pixels.
+Corners: TypeAlias = tuple[float, float, float, float]
 
 
 class Note(NamedTuple):
@@ -53,32 +55,43 @@ class Frame:
                 note = note._replace(hashes=(own, of_file))
             return self.fitted(values), note
 
-    def fitted(self, values: Array) -> Array:
-        """Resizes values of (H, W, C) to the frame."""
+    def unfitted(self, path: pictures.File, side: int | None = None) -> tuple[Array, Note]:
+        """What `decode` gives, but at its own size, unless its shorter side is beyond `side`."""
+        with pictures.opened(path) as file:
+            picture = pictures.read(file, side)
+            pictures.check_single(file)
+            values = bands.flattened(picture, self.alpha, self.keeps_bands)
+            frame = replace(self, size=within(values.shape[:2], side), crop=None)
+            return frame.fitted(values), _note(values, picture.size)
+
+    def fitted(self, values: Array, box: Corners | None = None) -> Array:
+        """Resizes values of (H, W, C) to the frame. A `box` says which part, in place of `crop`."""
         stored = values.astype(stored_type(values.dtype), copy=False)
-        if stored.shape[:2] == self.size and self.crop in (None, 1):
+        if stored.shape[:2] == self.size and self.crop in (None, 1) and not box:
             return stored
         if stored.dtype == np.uint8 and stored.shape[2] == 3:
-            return np.asarray(self.resized(Image.fromarray(stored)))
+            return np.asarray(self.resized(Image.fromarray(stored), box=box))
         source = stored if stored.dtype == np.uint8 else stored.astype(np.float32)
         planes = map(Image.fromarray, np.moveaxis(source, 2, 0))
-        fitted = np.dstack([np.asarray(self.resized(plane)) for plane in planes])
+        fitted = np.dstack([np.asarray(self.resized(plane, box=box)) for plane in planes])
         if stored.dtype == np.uint16:
             fitted = np.rint(fitted).clip(0, 65535).astype(np.uint16)
         return fitted
 
-    def fitted_exactly(self, values: Array) -> Array:
+    def fitted_exactly(self, values: Array, box: Corners | None = None) -> Array:
         """Resizes a mask of (H, W) by nearest neighbours, so that no values are mixed."""
         image = Image.fromarray(values if values.dtype == np.uint8 else values.astype(np.int32))
-        return np.asarray(self.resized(image, "nearest"))
+        return np.asarray(self.resized(image, "nearest", box))
 
-    def resized(self, image: Image.Image, interpolation: str | None = None) -> Image.Image:
+    def resized(
+        self, image: Image.Image, interpolation: str | None = None, box: Corners | None = None
+    ) -> Image.Image:
         (height, width), across, down = self.size, float(image.width), float(image.height)
         if self.crop is not None:
             zoom = min(across / width, down / height) * self.crop
             across, down = min(width * zoom, across), min(height * zoom, down)
         left, top = (image.width - across) / 2, (image.height - down) / 2
-        box = left, top, image.width - left, image.height - top
+        box = box or (left, top, image.width - left, image.height - top)
         method = Image.Resampling[(interpolation or self.interpolation).upper()]
         return image.resize((width, height), method, box)
 
@@ -92,6 +105,12 @@ class Frame:
         for source, image in zip(planes.transpose(0, 2, 3, 1), fitted, strict=True):
             image[...] = self.fitted(np.ascontiguousarray(source))
         return fitted.transpose(0, 3, 1, 2)
+
+
+def within(size: tuple[int, ...], side: int | None) -> tuple[int, int]:
+    """The size in the same proportions whose shorter side is at most `side`."""
+    factor = min(side / min(size), 1) if side else 1
+    return round(size[0] * factor), round(size[1] * factor)
 
 
 def stored_type(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from plait.core.arrays import Array
 from plait.data.pixels import pictures, tiff
-from plait.data.pixels.frame import Frame
+from plait.data.pixels.frame import Frame, Note, within
 
 MAX_CLASSES = 200
 COLOUR = 1 << 24
@@ -59,6 +59,12 @@ def whole(path: Path) -> Array:
     """What `decode` gives, but as (H, W) in the file's own size."""
     with pictures.opened(path) as file:
         return read(file)[0]
+
+
+def unfitted(path: Path, side: int | None) -> tuple[Array, Note]:
+    """What `decode` gives, but at its own size, unless its shorter side is beyond `side`."""
+    codes = whole(path)
+    return Frame(within(codes.shape, side)).fitted_exactly(codes)[..., None], Note(codes.shape[:2])
 
 
 def read(file: io.BufferedReader, enough: int | None = None) -> tuple[Array, Array | None, bool]:

@@ -128,7 +128,7 @@ def _from_files(files: Sequence[File], options: Options) -> Reading:
 
 def without_ignored(part: Part, ignored: Sequence[str]) -> Part | None:
     """The part without the samples of the `ignored` classes. None if no sample is left."""
-    if part.has_masks or isinstance(part.images, list):
+    if part.has_masks or part.task or isinstance(part.images, list):
         return part
     assert not isinstance(part.labels, list)
     names = np.array(part.names or range(part.labels.max() + 1), str)
@@ -148,7 +148,9 @@ def joined(parts: Sequence[Part]) -> Part:
     images = np.concatenate([np.asarray(part.images) for part in parts])
     if all(part.names == first.names for part in parts):
         labels = np.concatenate([np.asarray(part.labels) for part in parts])
-        whole = Part(first.origin, images, labels, first.names)
+        whole = Part(first.origin, images, labels, first.names, task=first.task)
+    elif first.task:
+        raise DataError(f"{first.origin}: its splits have different tags or values")
     else:
         names = [x.names[n] if x.names else str(n) for x in parts for n in np.asarray(x.labels)]
         whole = Part.named(first.origin, images, names)

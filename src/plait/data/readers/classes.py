@@ -147,7 +147,7 @@ class Classes:
 
     def _from_tables(self, tables: Sequence[Roles]) -> Labelling:
         def rank(own: Roles) -> tuple[bool, bool, bool]:
-            return not _is_late(own), self._claims(own), own.is_stated
+            return not is_late(own), self._claims(own), own.is_stated
 
         first, *others = sorted(tables, key=lambda own: (rank(own), own.table.length), reverse=True)
         likely = first.among(self._known)
@@ -170,7 +170,7 @@ class Classes:
         """
         meanings = {name.lstrip("0") or "0": name for name in found.classes if name.isdecimal()}
         classes = set(found.classes)
-        late = list(filter(_is_late, self._tables))
+        late = list(filter(is_late, self._tables))
         for own in self._tables if late and not model else ():
             for more in own.agreeing(found.labels).values() if own.is_sure else ():
                 meanings |= more
@@ -249,7 +249,7 @@ def _split_of(own: Roles) -> str | None:
     return words.split_in(own.table.file.stem) or file.folder.split
 
 
-def _is_late(own: Roles) -> bool:
+def is_late(own: Roles) -> bool:
     return _split_of(own) in (words.VALIDATION, words.TEST)
 
 

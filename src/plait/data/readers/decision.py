@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from plait.core.errors import DataError
 from plait.core.notices import listed
 from plait.data.options import (
@@ -22,7 +24,7 @@ from plait.data.options import (
     Options,
     refusal,
 )
-from plait.data.readers import arrays, folders, names, splits, values
+from plait.data.readers import arrays, folders, names, several, splits, values
 from plait.data.readers.classes import Classes
 from plait.data.readers.groups import groups_of
 from plait.data.readers.inventory import File
@@ -37,12 +39,29 @@ _FEW_MASKS = 0.1
 
 def read(path: Path, options: Options, known: Collection[str] = ()) -> Reading:
     """`known` has a trained model's classes, which help to find the labels if the files do not."""
-    if options.task in (MULTILABEL, REGRESSION):
-        raise values.untrainable(path, options.task, "the task is given")
+    try:
+        reading = _read(path, options, known)
+    except values.OtherTaskError as error:
+        if options.task:
+            raise
+        reading = _read(path, options := dataclasses.replace(options, task=error.task), known)
+    if options.more_columns and not all(part.task for part in reading.parts.values()):
+        choices: list[Choice] = [
+            ("for tags", {"task": MULTILABEL}),
+            ("for values", {"task": REGRESSION}),
+        ]
+        raise refusal(path, "several columns of labels need a table of files, and a task", *choices)
+    for name, part in reading.parts.items() if options.task in (MULTILABEL, REGRESSION) else ():
+        if options.task and not part.task and not part.has_masks:
+            reading.parts[name] = several.converted(part, options.task, known, options.ignore or ())
+    return reading
+
+
+def _read(path: Path, options: Options, known: Collection[str]) -> Reading:
     if not os.path.lexists(path):
         raise DataError(f"{path}: there is no such folder or file; expected {EXPECTED}")
     if not os.path.isdir(path):
-        return arrays.read_file(path, options) or _from_one_table(path, options)
+        return arrays.read_file(path, options) or _from_one_table(path, options, known)
     survey = Survey(path, options)
     chosen, stored = _labelling(survey, known), arrays.candidates(survey)
     if stored and (not chosen or _prefers_arrays(survey, chosen, stored)):
@@ -54,13 +73,15 @@ def read(path: Path, options: Options, known: Collection[str] = ()) -> Reading:
     return _completed(survey, chosen, path)
 
 
-def _from_one_table(path: Path, options: Options) -> Reading:
+def _from_one_table(path: Path, options: Options, known: Collection[str]) -> Reading:
     """The table's folder may hold far more, so it is searched only if a listed file is missing."""
     options = dataclasses.replace(options, labels=f"./{path.name}")
     survey = Survey(path.parent, options, only=path.name, is_searched=False)
     if not survey.tables or not survey.tables[0].images or not all(survey.tables[0].images):
         survey = Survey(path.parent, options, only=path.name)
-    if not (chosen := _labelling(survey, ())):
+    if not (
+        chosen := _labelling(survey, known if options.task in (MULTILABEL, REGRESSION) else ())
+    ):
         unlabelled = DataError(f"{path}: it lists files, and no labels")
         raise next(iter(survey.faults.values()), unlabelled)
     return _completed(survey, chosen, path)
@@ -74,6 +95,8 @@ def _labelling(survey: Survey, known: Collection[str]) -> Labelling | None:
         return masks
     if options.task == CLASSIFICATION:
         return _as_classes(survey, known)
+    if options.task:  # Folders or the files' names may be tags or numbers too.
+        return several.read(survey, options.task, known) or _as_classes(survey, ())
     classes = Classes(survey, survey.photos, known)
     if survey.asks_for_classes or not masks:
         return classes.read()
@@ -222,4 +245,8 @@ def _part(origin: Path, files: Sequence[File], chosen: Labelling) -> Part:
     paths, labels = [file.path for file in files], [chosen.labels[file] for file in files]
     if chosen.task == CLASSIFICATION:
         return Part.named(origin, paths, labels)
+    if chosen.task == MULTILABEL:
+        return Part.tagged(origin, paths, labels)
+    if chosen.task == REGRESSION:
+        return Part(origin, paths, np.array(labels, np.float64), chosen.names, task=REGRESSION)
     return Part(origin, paths, [x.path for x in labels] if isinstance(labels[0], File) else labels)

@@ -38,10 +38,10 @@ def classes(own: Roles, likely: int | None = None) -> Labelling:
         return _by_image(own, _from_flags(own) if column is None else _from_column(own, column))
 
     which = "the columns" if column is None else f"column {table.title(column)}"
-    return _labelling(table, f"the labels in {which} of {table.file}", CLASSIFICATION, read)
+    return labelling(table, f"the labels in {which} of {table.file}", CLASSIFICATION, read)
 
 
-def _labelling(
+def labelling(
     table: Table, layout: str, task: str, read: Callable[[Labelling], dict[File, Any]]
 ) -> Labelling:
     """An error is kept as the labelling's problem, and raised only if the labelling is chosen."""
@@ -83,15 +83,18 @@ def _from_flags(own: Roles) -> dict[int, str]:
     if len(own.flags) > len(others):
         if len(others) == 1 and values.task_of(own.cells(others[0]), "") == REGRESSION:
             what = f"column {table.title(others[0])} has measurements"
-            raise values.untrainable(path, REGRESSION, what, *own.choices(own.flags))
+            raise values.other_task(path, REGRESSION, what, *own.choices(own.flags))
         row = next(row for row in own.rows if len(own.ticked(row)) != 1 or len(own.flags) < 3)
         tags = listed(map(table.title, own.flags))
         what = f"line {row.line} has {len(own.ticked(row))} of the tags {tags}"
         choices = own.choices([n for n in others if n in own.rivals] + own.flags)
-        raise values.untrainable(path, MULTILABEL, what, *choices)
+        is_sure = not set(others) & set(own.rivals)
+        raise values.other_task(path, MULTILABEL, what, *choices, is_sure=is_sure)
     tasks = {values.task_of(own.cells(n), table.title(n)) for n in own.candidates}
     if len(tasks) == 1 and (task := tasks.pop()) != CLASSIFICATION:
-        raise values.untrainable(path, task, f"its columns are {titles}")
+        raise values.other_task(
+            path, task, f"its columns are {titles}", *own.choices(own.candidates)
+        )
     cause = f"the labels could be in any of {titles}"
     raise refusal(path, cause, *own.choices(own.rivals or own.candidates))
 
@@ -118,7 +121,7 @@ def _by_image(own: Roles, names: Mapping[int, str]) -> dict[File, str]:
         what = f"lines {first} and {second} give {twice[0].name} two labels"
         if 10 * len(twice) > len(lines) and len(twice) > 1:
             choice: Choice = "for a class of each combination", {"task": CLASSIFICATION}
-            raise values.untrainable(table.file.path, MULTILABEL, what, choice)
+            raise values.other_task(table.file.path, MULTILABEL, what, choice, is_sure=True)
         choice = "to leave it out", {"exclude": [f"./{file}" for file in twice[:4]]}
         raise refusal(table.file.path, what, choice)
     return {file: " ".join(sorted(labels)) for file, labels in lines.items()}
@@ -146,7 +149,7 @@ def masks(own: Roles, find: Finder) -> Labelling | None:
         return labels
 
     layout = f"the masks in column {table.title(column)} of {table.file}"
-    return _labelling(table, layout, SEGMENTATION, read)
+    return labelling(table, layout, SEGMENTATION, read)
 
 
 def _runs(own: Roles, column: int) -> dict[File, run_lengths.Runs]:

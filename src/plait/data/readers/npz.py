@@ -12,10 +12,10 @@ from numpy.lib import format as npy
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import listed
-from plait.data.options import NONE, Options, UnmatchedError, refusal
+from plait.data.options import MULTILABEL, NONE, REGRESSION, Options, UnmatchedError, refusal
 from plait.data.readers import columns, stored, words
 from plait.data.readers.cells import Row
-from plait.data.readers.reading import WHOLE, Part, Reading
+from plait.data.readers.reading import VALUE, WHOLE, Part, Reading
 from plait.data.readers.text import check_fits, readings
 
 _ROLES = {
@@ -139,6 +139,14 @@ def _part(path: Path, x: _Named, y: _Named, names: _Named | None, options: Optio
     else:
         images = stored.as_images(f"{path}: {x_name}", images)
     own = None if names is None else tuple(_texts(path, names[1], options))
+    is_rows = labels.ndim == 2 or (labels.ndim == 1 and options.task == REGRESSION)
+    is_rows = is_rows and labels.dtype.kind not in "US" and len(labels) == len(images)
+    if is_rows and labels.size and options.task in (MULTILABEL, REGRESSION):
+        rows = stored.as_rows(f"{path}: {y_name}", labels, str(options.task))
+        if own is not None and len(own) != rows.shape[1]:
+            raise DataError(f"{path}: {y_name} has {rows.shape[1]} columns, and {len(own)} names")
+        is_lone = options.task == REGRESSION and rows.shape[1] == 1
+        return Part(path, images, rows, own or ((VALUE,) if is_lone else None), task=options.task)
     is_signed = labels.ndim == 1 and labels.dtype.kind in "if" and set(np.unique(labels)) == {-1, 1}
     if is_signed:
         labels = labels.astype(int).astype(str)

@@ -55,7 +55,7 @@ class Roles:
         self.flags = self.flags if self.is_one_hot else [n for n in self.flags if n not in asides]
         self.telling = [n for n in others if n not in asides or n in self.flags]
         self.candidates = self.telling or places
-        self.others = others
+        self.others, self.places = others, places
         self.titled = self._titled([n for n in others if not (self.is_one_hot and n in self.flags)])
 
     def cells(self, column: int) -> list[str]:

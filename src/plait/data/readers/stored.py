@@ -8,7 +8,7 @@ from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.data import lazy
 from plait.data.options import MAX_LABEL, MULTILABEL, REGRESSION, refusal
-from plait.data.readers.values import untrainable
+from plait.data.readers.values import other_task
 
 _SAMPLED_ROWS = 64
 # In the right order, pictures are at most this share as rough as in the other.
@@ -73,7 +73,7 @@ def as_labels(who: Any, labels: Array, images: Array) -> Array:
         labels = labels.reshape(maps)
     elif labels.ndim == 2 and len(labels) == count:
         task = MULTILABEL if np.isin(labels, (0, 1)).all() else REGRESSION
-        raise untrainable(who, task, f"each image has {labels.shape[1]} values")
+        raise other_task(who, task, f"each image has {labels.shape[1]} values", is_sure=True)
     else:
         raise DataError(
             f"{who}: its shape is {labels.shape}; there must be one label for each of the "
@@ -86,6 +86,17 @@ def as_labels(who: Any, labels: Array, images: Array) -> Array:
         place = np.unravel_index(valid.argmin(), labels.shape)
         what = f"sample {place[0]} has label {labels[place]}"
         if np.isfinite(labels).all() and (labels != labels.round()).any():
-            raise untrainable(who, REGRESSION, what)
+            raise other_task(who, REGRESSION, what, is_sure=labels.ndim == 1)
         raise DataError(f"{who}: {what}; labels must be whole numbers from 0 to {MAX_LABEL}")
     return labels.astype(np.int64)
+
+
+def as_rows(who: Any, labels: Array, task: str) -> Array:
+    """Tags as booleans, or measurements as floats, with a row for each image."""
+    rows = labels.reshape(len(labels), -1)
+    is_fit = np.isin(rows, (0, 1)) if task == MULTILABEL else np.isfinite(rows)
+    if not is_fit.all():
+        place = np.unravel_index(is_fit.argmin(), rows.shape)
+        rule = "tags must be 0 or 1" if task == MULTILABEL else "values must be finite"
+        raise DataError(f"{who}: sample {place[0]} has the label {rows[place]}; {rule}")
+    return rows.astype(bool if task == MULTILABEL else np.float64)

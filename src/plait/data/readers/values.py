@@ -19,6 +19,7 @@ YES_OR_NO = {
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _WITH_UNIT = re.compile(rf"({_NUMBER}) ?(%|°\w?|[^\W\d]{{1,3}})")
 _SURE_MARKS = "|;+\u3001\uff1b"
+_MARKS = _SURE_MARKS, ",\uff0c", "/&", " "
 _CLASS_WORDS = {"label", "labels", "class", "category", "id", "code", "type", "kind"}
 _MEASURES = words.set_of(
     "age boneage count score price weight height length size area angle depth mass value amount "
@@ -76,13 +77,31 @@ def _are_measured(distinct: Collection[str], rows: int, title: str) -> bool:
     return not is_counting and (is_most or (is_many and not own & _CLASS_WORDS))
 
 
+def split_tags(label: str, marks: str) -> list[str]:
+    pieces = () if is_missing(label) else re.split(f"[{marks}]", label.strip("[](){}"))
+    return list(filter(None, (as_label(tag.strip(" '\"")) for tag in pieces)))
+
+
 def tags_in(distinct: Collection[str], title: str) -> list[str]:
     """The tags, if the labels combine some. "sea lion" and "tench, Tinca tinca" do not."""
+    marks = _combining_marks(distinct, title)
+    return sorted({tag for x in distinct for tag in split_tags(x, marks)}) if marks else []
+
+
+def marks_between(distinct: Collection[str], title: str, known: Collection[str]) -> str:
+    """What separates the tags, in labels that are said to be tags. `known` are a model's."""
+    names = {name.casefold() for name in known}
+    for marks in _MARKS if known else ():
+        if all(tag.casefold() in names for x in distinct for tag in split_tags(x, marks)):
+            return marks
+    return _combining_marks(distinct, title) or "".join(_MARKS[:2])
+
+
+def _combining_marks(distinct: Collection[str], title: str) -> str | None:
     is_listed = any(label.startswith(("[", "(")) for label in distinct)
     is_plural = words.words(title)[-1:] in [("tags",), ("genres",), ("attributes",)]
-    for marks in _SURE_MARKS, ",\uff0c", "/&", " ":
-        split = (re.split(f"[{marks}]", label.strip("[]()")) for label in distinct)
-        orders = [list(filter(None, (tag.strip(" '\"") for tag in own))) for own in split]
+    for marks in _MARKS:
+        orders = [split_tags(label, marks) for label in distinct]
         sets = list(map(frozenset, orders))
         counts = Counter(tag for own in sets for tag in own)
         if not (several := [own for own in sets if len(own) > 1]):
@@ -92,8 +111,8 @@ def tags_in(distinct: Collection[str], title: str) -> list[str]:
         is_marked = recurring > len(several) / 2 or has_bars
         is_told = is_listed or is_plural or (marks != "/&" and all(map(str.isdigit, counts)))
         if is_told or (is_marked and marks not in ("/&", " ")) or _combine_freely(orders):
-            return sorted(counts)
-    return []
+            return marks
+    return None
 
 
 def _combine_freely(orders: Sequence[Sequence[str]]) -> bool:
@@ -112,10 +131,30 @@ def _combine_freely(orders: Sequence[Sequence[str]]) -> bool:
     )
 
 
-def untrainable(origin: object, task: str, what: str, *choices: Choice) -> DataError:
+def _are_surely_measured(distinct: Collection[str], title: str) -> bool:
+    """Whole numbers may be codes for classes, and so may a few like 1.1 and 1.2."""
+    own = words.letters(title)
+    if all(label.lstrip("-").isdigit() for label in distinct):
+        return bool(own & _MEASURES and not own & _CLASS_WORDS)
+    return len(distinct) > _FEW_CLASSES or not own & _CLASS_WORDS
+
+
+class OtherTaskError(DataError):
+    """The labels are plainly those of this `task`, so the files can be read again for it."""
+
+    task = CLASSIFICATION
+
+
+def other_task(
+    origin: object, task: str, what: str, *choices: Choice, is_sure: bool = False
+) -> DataError:
     kind = "multi-label" if task == MULTILABEL else task
-    cause = f'{what}, so this is a {kind} set (task="{task}"), which Plait cannot train yet'
-    return refusal(origin, cause, *choices)
+    cause = f"{what}, so this seems to be a {kind} set"
+    error = refusal(origin, cause, ("to read it so", {"task": task}), *choices)
+    if is_sure:
+        error = OtherTaskError(str(error))
+        error.task = task
+    return error
 
 
 def class_names(
@@ -130,7 +169,7 @@ def class_names(
     for name in filter(is_missing, in_turn):
         cause = f"line {distinct[name]} has no label" + f", only {name!r}" * bool(name)
         raise refusal(path, cause, ("to leave out such rows", {"ignore": name}))
-    if options.task == CLASSIFICATION:
+    if options.task:
         return names
     texts = [(line, name) for line, name in kept if not is_number(name)]
     if len(kept) > 9 and len(texts) == 1:
@@ -142,7 +181,8 @@ def class_names(
             if task == MULTILABEL
             else f"has measurements, such as {listed(in_turn[:3])}"
         )
-        raise untrainable(path, task, f"column {title} {what}", AS_CLASSES)
+        is_sure = task == MULTILABEL or _are_surely_measured(distinct, title)
+        raise other_task(path, task, f"column {title} {what}", AS_CLASSES, is_sure=is_sure)
     spelling = dict[str, str]()
     for name in in_turn:
         # Single letters may well be classes in both cases.

@@ -2,8 +2,7 @@
 // The page's state. A live page asks the server for it; a report has it inside.
 
 const POLL_MS = 1000;
-const SHARES = ["mean IoU", "balanced accuracy", "accuracy"];
-const FIRST = ["loss", ...SHARES, "learning rate", "samples/s"];
+const FIRST = ["loss", ...AMOUNTS, ...SHARES, "learning rate", "samples/s"];
 const embedded = byId("data");
 const state = { runs: [], chosen: 0, hidden: new Set(), span: null, shownDetails: "", shownNames: "", steps: new Map() };
 const scalarCharts = new Charts(byId("scalars"), zoom);
@@ -29,7 +28,7 @@ function drawCurves() {
   const groups = new Map(FIRST.map((title) => [title, []]));
   for (const { run, n } of shown) {
     // The scores on the test split are among the figures at the top.
-    const named = run.scalars.filter(([name]) => !SHARES.some((share) => name === `${share}: test`)).map(([name, outline]) => [...split(name), outline]);
+    const named = run.scalars.filter(([name]) => ![...SHARES, ...AMOUNTS].some((title) => name === `${title}: test`)).map(([name, outline]) => [...split(name), outline]);
     for (const [title, part, outline] of named.sort((a, b) => a[1].localeCompare(b[1]))) {
       const curves = groups.get(title) ?? [];
       const own = part || (["loss", "accuracy"].includes(title) ? "training" : "");

@@ -1,6 +1,10 @@
 "use strict";
 // The cards that are not line charts. Each takes the history of one kind of event.
 
+// The tasks' scores.
+const SHARES = ["mean IoU", "mean average precision", "relative error", "balanced accuracy", "accuracy"];
+const AMOUNTS = ["mean absolute error"];
+
 function card(kind, title, note, ...body) {
   return el("div.card", { "data-panel": kind }, el("div.heading", {}, el("h3", {}, title), el("span.quiet", {}, note)), body);
 }
@@ -13,8 +17,8 @@ function progressCard({ name, progress, scalars }) {
   const logged = (name, label, format) => last.has(name) && tile(label, format(last.get(name)));
   // For masks, the share of right pixels would flatter a model that finds nothing.
   const scores = (split, label) =>
-    (last.has(`mean IoU: ${split}`) ? ["mean IoU"] : ["accuracy", "balanced accuracy"])
-      .map((name) => logged(`${name}: ${split}`, `${label} ${name}`, percent));
+    (last.has(`mean IoU: ${split}`) ? ["mean IoU"] : [...AMOUNTS, ...SHARES.toReversed()])
+      .map((name) => logged(`${name}: ${split}`, `${label} ${name}`, AMOUNTS.includes(name) ? figure : percent));
   const tiles = [
     steps && epochs
       ? tile("Epoch", count(Math.ceil((step * epochs) / steps)), ` of ${count(epochs)}`)

@@ -99,7 +99,7 @@ def _metadata(classes: Sequence[str] | None, preprocessing: Preprocessing | None
     """The mean and deviation are left out: they are in the graph, and must not be applied twice."""
     found: dict[str, Any] = {} if classes is None else {"classes": list(map(str, classes))}
     if preprocessing:
-        kept = "size", "crop", "interpolation", "white"
+        kept = "size", "crop", "interpolation", "white", *["tiled"] * preprocessing.tiled
         found["preprocessing"] = {name: getattr(preprocessing, name) for name in kept}
     return found
 

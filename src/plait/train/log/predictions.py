@@ -5,28 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from plait.core.arrays import Array
+from plait.data.split import task_for
 from plait.train.log.pictures import picture
+from plait.train.step.losses import ignored_by
 from plait.train.tasks import TASKS, usual_task
-from plait.train.tasks.base import Pictures, Restore, Scores, Shown, Task, are_images, side_by_side
+from plait.train.tasks.base import Pictures, Restore, Scores, Task
+from plait.train.tasks.other import Reconstructions
 
 _SIDE = 112
 # The confusion matrix has the classes that take part in the most mistakes.
 _MOST_CLASSES = 24
 
 
-class _Reconstructions(Pictures):
-    def __init__(self, restore: Restore) -> None:
-        self._restore, self._shown = restore, list[Shown]()
-
-    def add(self, x: Callable[[], Array], target: Array, outputs: Array) -> None:
-        maps = {"target": target, "output": outputs}
-        self._shown = self._shown or side_by_side(x(), self._restore, maps)
-
-    def galleries(self) -> dict[str, list[Shown]]:
-        return {"reconstructions": self._shown}
-
-
-class Predictions:
+class Findings:
     """Takes batches of (N, C, ...). Given only the names of classes, it guesses the task."""
 
     def __init__(self, task: Task | Sequence[str], restore: Restore) -> None:
@@ -34,15 +25,17 @@ class Predictions:
         self._pictures: Pictures | None = None
 
     def add(
-        self, x: Callable[[], Array], target: Array, outputs: Array, ignored: int | None = None
+        self, x: Callable[[], Array], target: Array, outputs: Array, loss: object = None
     ) -> None:
-        if not outputs.size or outputs.ndim < 2 or len(outputs) != len(target):
+        if not outputs.size or not outputs.ndim or len(outputs) != len(target):
             return
         if not isinstance(self._task, Task):
-            self._task = TASKS[usual_task(target)](self._task, ignored)
+            name = usual_task(target, task_for(target, outputs.shape), loss)
+            self._task = TASKS[name](self._task, ignored_by(loss))
         if self._pictures is None:
-            is_picture = are_images(outputs) and target.shape == outputs.shape
-            make = _Reconstructions if is_picture else self._task.pictures
+            make = (
+                Reconstructions if Reconstructions.suits(target, outputs) else self._task.pictures
+            )
             self._pictures = make(self._restore)
         self._pictures.add(x, target, outputs)
 

@@ -17,9 +17,9 @@ from plait.nn.passes import is_channels_last
 from plait.runtime.inputs import to_array
 from plait.train.log.events import FORMAT, Events
 from plait.train.log.layers import Update, layers_of
-from plait.train.log.predictions import Predictions
+from plait.train.log.predictions import Findings
 from plait.train.step.fused import StepResult
-from plait.train.step.losses import ignored_by, is_cross_entropy
+from plait.train.step.losses import is_cross_entropy
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
 from plait.train.tasks.base import Scores
@@ -116,7 +116,7 @@ class Recorder:
         self._seconds = seconds
 
     def after_batch(
-        self, net: Network, x: Any, target: Any, outputs: Any, found: Predictions | None
+        self, net: Network, x: Any, target: Any, outputs: Any, found: Findings | None
     ) -> None:
         """Gives `found` the output of the first cross-entropy, or else of the first loss."""
         self._returned = None
@@ -138,10 +138,10 @@ class Recorder:
             wanted, made = tree.leaves(wanted)[0], taken(tree.leaves(y)[0], False)
             if made.ndim and len(wanted.shape):
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)
-                found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, ignored_by(loss))
+                found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, loss)
 
     def after_validation(
-        self, net: Network, metrics: Metrics, found: Predictions | None, scores: Scores | None
+        self, net: Network, metrics: Metrics, found: Findings | None, scores: Scores | None
     ) -> None:
         self.add({"loss: validation": metrics.loss} | curves_of(metrics, "validation"))
         ranks = net.train_state.world.size

@@ -15,7 +15,7 @@ from plait.core.files import as_path
 from plait.runtime.inputs import to_array
 from plait.train.log.events import last_step
 from plait.train.log.pictures import picture
-from plait.train.log.predictions import Predictions
+from plait.train.log.predictions import Findings
 from plait.train.log.recorder import Recorder
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
@@ -78,7 +78,7 @@ class RunLog:
     ) -> Metrics:
         """`net.evaluate`, logged as validation, with predictions or reconstructions."""
         self._check("evaluate", net)
-        found = Predictions(list(map(str, classes)), lambda images: images)
+        found = Findings(list(map(str, classes)), lambda images: images)
         metrics, outputs = net.evaluate_in_full(x, target)
         self.recorder.after_batch(net, x, target, outputs, found)
         self.recorder.after_validation(net, metrics, found, scores=None)

@@ -11,33 +11,42 @@ from plait.core import options
 from plait.core.errors import InvalidArgument
 from plait.core.files import as_path
 from plait.core.interrupts import uninterrupted
-from plait.data import Augmentation, Dataset
+from plait.data import Augmentation, Preprocessing
 from plait.optim.schedules import Schedule
 from plait.train.log.run_log import RunLog
 from plait.train.loop.logging import AfterEpoch, Logging
-from plait.train.loop.options import SAVE_EVERY, FitOptions
+from plait.train.loop.options import SAVE_EVERY, FitOptions, Metric
 from plait.train.loop.progress import Display
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.saving import InterruptedRunError, Saving
-from plait.train.loop.scoring import ScoredBatch, validated
-from plait.train.loop.starting import started
+from plait.train.loop.scoring import ScoredBatch
+from plait.train.loop.starting import finish, started
 from plait.train.loop.stopping import Divergence, EarlyStopping
+from plait.train.loop.supplying import GivenData
 from plait.train.step.network import Network
 from plait.train.storage.run_folder import RunFolder
 
 
 def fit(
     net: Network,
-    data: Dataset,
+    data: Any,
     *,
     epochs: int,
+    validation: Any = None,
+    classes: Sequence[str] | None = None,
+    preprocessing: Preprocessing | None = None,
     batch_size: int = 128,
     schedule: Schedule | None = None,
-    augmentation: Augmentation | None = None,
+    augmentation: Augmentation | Callable[..., Any] | None = None,
+    workers: int | None = None,
+    metrics: Mapping[str, Metric] | Sequence[Metric] | None = None,
+    best: str | None = None,
     patience: int | None = None,
     seed: int = 0,
     task: str | None = None,
     balance: bool = False,
+    standardize: bool = False,
+    average: float | None = None,
     out: str | PathLike[str] | RunFolder | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -49,10 +58,19 @@ def fit(
 ) -> list[Epoch]:
     """Trains `net` on shuffled batches, and returns a record of each epoch that this call ends.
 
-    `schedule` scales the optimiser's rate. `seed` fixes the order and the augmentation. The run
-    stops early once `patience` epochs have passed without a better validation score. The `task`
-    says how to score, and by default follows from the labels. With `balance`, validation and
-    the checkpoints name a rare class as readily as a common one.
+    `data` is a `plait.data.Dataset`. Or it is your own: anything indexable that gives (input,
+    target), or an iterable of such batches. Then `validation` is another of those, `classes` has
+    the names, and `preprocessing` says how files become such inputs. Your code runs in `workers`
+    processes.
+
+    `schedule` scales the optimiser's rate. `seed` fixes the order and the augmentation. The `task`
+    says how to score, and by default follows from the labels and the loss. `metrics` are further
+    functions of the outputs and the targets. `best` names the figure that picks the best epoch, and
+    the run stops once `patience` epochs have passed without a better one.
+
+    With `balance`, validation and the checkpoints name a rare class as readily as a common one.
+    With `standardize`, regression learns values of mean 0 and deviation 1, and gives them in your
+    units. With `average`, such as 0.999, the result is a running average of the weights.
 
     With a mesh, `batch_size` counts the samples of all ranks, and rank 0 shows and saves the run.
 
@@ -62,8 +80,7 @@ def fit(
     """
     if not isinstance(net, Network) or net.optimizer is None:
         raise InvalidArgument("fit: net must be a plait.Network with an optimizer")
-    if not isinstance(data, Dataset):
-        raise InvalidArgument(f"fit: data is {type(data).__name__}; expected plait.data.Dataset")
+    given = GivenData(data, validation, classes, preprocessing).checked()
     if after_epoch is not None and not callable(after_epoch):
         raise InvalidArgument(f"fit: after_epoch is {after_epoch!r}; expected a function")
     if not isinstance(observers, tuple | list) or not all(
@@ -71,7 +88,21 @@ def fit(
     ):
         raise InvalidArgument(f"fit: observers is {observers!r}; expected a list of plait.Observer")
     chosen = FitOptions(
-        epochs, batch_size, schedule, augmentation, patience, seed, save_every, task, balance, notes
+        epochs=epochs,
+        batch_size=batch_size,
+        schedule=schedule,
+        augmentation=augmentation,
+        patience=patience,
+        seed=seed,
+        save_every=save_every,
+        task=task,
+        balance=balance,
+        standardize=standardize,
+        average=average,
+        metrics=metrics,
+        best=best,
+        workers=workers,
+        notes=notes,
     )
     with (
         _opened(net, out, resume, overwrite) as folder,
@@ -81,7 +112,7 @@ def fit(
     ):
         if folder:
             folder.check_usable(net.train_state.world)
-        run = started(net, data, chosen, folder)
+        run = started(net, given, chosen, folder)
         display, logging = (
             Display(enabled=progress and not net.train_state.world.rank),
             Logging(folder),
@@ -94,6 +125,8 @@ def fit(
             every += [AfterEpoch(after_epoch, logging.log)] if after_epoch else []
             every += [EarlyStopping(chosen.patience, display.line)] if chosen.patience else []
             with ExitStack() as stack:
+                stack.callback(finish, run)
+                stack.enter_context(run.supply.working())
                 stack.callback(setattr, net.optimizer, "lr_factor", net.optimizer.lr_factor)
                 for observer in reversed(every):  # They nest, with the first innermost.
                     stack.enter_context(_watching(run, observer))
@@ -107,17 +140,18 @@ def _train(run: Run, observers: Sequence[Observer]) -> None:
             observer.after_validation_batch(run, batch)
 
     while not run.is_complete and not run.agrees_to_stop():
-        for x, target in run.batches():
+        for portion in run.batches():
             wishes = [observer.wants_times(run) for observer in observers]
-            result = run.take_step(x, target, timed=any(wishes))
+            result = run.take_step(portion, timed=any(wishes))
             for observer in observers:
                 observer.after_step(run, result)
-            if run.position.samples < len(run.data.train) and run.agrees_to_stop():
+            if run.position.batches != run.supply.steps and run.agrees_to_stop():
                 return
         run.apply_waiting_gradients()
         validation = None
-        if run.data.validation:
-            validation = validated(run.net, run.data, run.task, run.options.batch_size, watch)
+        if run.supply.has_validation:
+            with run.averaged():
+                validation = run.validated(watch)
         epoch = run.end_epoch(validation)
         for observer in observers:
             observer.after_epoch(run, epoch)

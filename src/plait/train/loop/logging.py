@@ -3,47 +3,50 @@
 import os
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from plait.core.errors import DataError
 from plait.core.notices import notify
-from plait.data import Split
+from plait.data import Dataset, Split
 from plait.models.registry import description_of
 from plait.train.log.events import Events
-from plait.train.log.predictions import Predictions
+from plait.train.log.predictions import Findings
 from plait.train.log.recorder import curves_of
 from plait.train.log.run_log import RunLog
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.scoring import ScoredBatch, evaluated
 from plait.train.step.fused import StepResult
-from plait.train.step.network import Network
 from plait.train.storage.run_folder import EVENTS, RunFolder
 from plait.train.storage.settings import COMMAND
 from plait.train.tasks.base import Scores
+from plait.train.use.predictor import Predictor
 
 
 class Logging(Observer):
     def __init__(self, folder: RunFolder | None) -> None:
         self.log, self._folder = RunLog(None), folder
         self._recorder, self._is_validating = self.log.recorder, False
-        self._found: Predictions | None = None
+        self._found: Findings | None = None
 
     def before_run(self, run: Run) -> None:
         if not (self._folder and (path := self._folder.for_events())):
             return
         net, epochs, about = run.net, run.options.epochs, description_of(run.net.model)
         ranks, command = net.train_state.world.size, run.settings["notes"].get(COMMAND, {})
+        is_ours = isinstance(run.data, Dataset)
+        images = len(run.data.train) if is_ours else run.supply.length
         facts = [
             about.name if about else command.get("model") or type(net.model).__name__,
-            f"{len(run.data.train):,} images",
-            f"batch {run.options.batch_size}",
+            images and f"{images:,} images",
+            images and f"batch {run.options.batch_size}",
             run.settings["optimiser"],
             run.settings["precision"],
             net.device + f" on {ranks} ranks" * (ranks > 1),
         ]
-        known: dict[str, Any] = {"steps": run.steps_per_epoch * epochs, "epochs": epochs}
-        if source := run.data.loaded_from:
+        known: dict[str, Any] = {"steps": run.steps, "epochs": epochs}
+        if is_ours and (source := run.data.loaded_from):
             known["data path"] = os.path.abspath(source.path)
         try:
             self._recorder.begin(path, run.step, **known, facts=list(filter(None, facts)))
@@ -59,8 +62,9 @@ class Logging(Observer):
     def after_validation_batch(self, run: Run, batch: ScoredBatch) -> None:
         if not self._is_validating:
             is_last = run.position.epoch + 1 == run.options.epochs
+            how = run.supply.preprocessing
             if is_last or self._recorder.predictions.is_due:
-                self._found = Predictions(run.task, run.data.preprocessing.restored)
+                self._found = Findings(run.task, how.restored if how else lambda x: x)
         self._is_validating = True
         self._recorder.after_batch(run.net, batch.x, batch.target, batch.outputs, self._found)
 
@@ -84,10 +88,11 @@ class AfterEpoch(Observer):
         self._function(epoch, self._log)
 
 
-def tested(run: Run, folder: Path, best: Network, epoch: int, name: str, split: Split) -> Scores:
+def tested(run: Run, folder: Path, best: Predictor, epoch: int, name: str, split: Split) -> Scores:
     """Scores a run's saved model once the run is over, and adds the details to its events."""
-    found = Predictions(run.task, run.data.preprocessing.restored)
-    metrics, scores = evaluated(best, split, run.data.preprocessing, run.task, found)
+    found = Findings(run.task, run.data.preprocessing.restored)
+    best = replace(best, task=replace(run.task, thresholds=best.task.thresholds))
+    metrics, scores = evaluated(best, split, run.data.preprocessing, found)
     with suppress(DataError), closing(Events(folder)) as events:
         for event in found.events(scores):
             events.add({"step": run.step, **event, "note": f"{name} split, epoch {epoch}"})

@@ -28,11 +28,11 @@ class Display(Observer):
         )
 
     def before_run(self, run: Run) -> None:
-        size = len(run.data.train)
-        if done := run.position.epoch * size + run.position.samples:
+        if run.step:
             self.line(f"resuming after {run.where()}")
-        total = run.options.epochs * size
-        self._task = self._bar.add_task("starting", total=total, completed=done, figures="")
+        if run.criterion:
+            self.line(f"the best epoch is the one with {run.criterion}")
+        self._task = self._bar.add_task("starting", total=run.steps, completed=run.step, figures="")
         self._bar.start()
         progress.viewers.append(self._show)
 
@@ -44,7 +44,7 @@ class Display(Observer):
         self._bar.update(
             self._task,
             description=f"epoch {at.epoch + 1}/{run.options.epochs}",
-            completed=at.epoch * len(run.data.train) + at.samples,
+            completed=run.step,
             figures=f"{run.samples_per_second:,.0f} samples/s  loss {at.loss_sum / at.samples:.4f}",
         )
 

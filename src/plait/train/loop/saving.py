@@ -1,5 +1,6 @@
 """The observer that writes checkpoints."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from plait.core.interrupts import Interrupts
+from plait.data import Preprocessing
 from plait.dist.group import gathered
 from plait.models.registry import description_of
 from plait.nn.versions import version
@@ -15,7 +17,7 @@ from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.scoring import ScoredBatch
 from plait.train.loop.stopping import check_finite
 from plait.train.step.fused import StepResult
-from plait.train.storage.checkpoint import Checkpoint
+from plait.train.storage.checkpoint import AVERAGED, LATEST, THRESHOLDS, Checkpoint
 from plait.train.storage.graphs import graph_for
 from plait.train.storage.run_folder import RunFolder
 from plait.train.tasks.base import as_keys
@@ -43,7 +45,10 @@ class Saving(Observer):
 
     def after_epoch(self, run: Run, epoch: Epoch) -> None:
         is_best = run.position.best_epoch == epoch.epoch
-        self._folder.save(self._checkpoint(run), _log_line(epoch), is_best)
+        scores = run.validation.scores if run.validation else None
+        self._folder.save(
+            self._checkpoint(run, scores and scores.thresholds), _log_line(epoch), is_best
+        )
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
         if error is None and run.is_complete:
@@ -64,19 +69,28 @@ class Saving(Observer):
             gathered("stopping", world, 0)  # Waits for the save: a rank's exit kills the others.
             raise InterruptedRunError
 
-    def _checkpoint(self, run: Run) -> Checkpoint:
+    def _checkpoint(self, run: Run, thresholds: Any = None) -> Checkpoint:
         state = run.net.train_state
-        weights, training = map(state.joined, (run.net.state_dict(), state.training_arrays()))
+        training = state.training_arrays()
+        with run.averaged():
+            weights = run.net.state_dict()
+        if run.average:
+            with run.averaged(False):
+                training |= {LATEST + name: x for name, x in run.net.state_dict().items()}
+            training[AVERAGED] = np.array(run.average.count)
+        weights, training = map(state.joined, (weights, training))
         for name, array in (weights | training).items():
             check_finite(float(np.abs(array).max(initial=0)), f"the largest value in {name}")
         if run.shift:
             run.shift.store(weights, training)
-        self._saved_at = time.monotonic()
+        training |= run.sample_losses.arrays(state.world) if run.sample_losses else {}
+        training |= {} if thresholds is None else {THRESHOLDS: thresholds}
+        self._saved_at, channels = time.monotonic(), (*run.taking.inputs[0].shape, 1)[0]
         return Checkpoint(
             weights,
             description_of(state.model),
-            run.data.classes,
-            run.data.preprocessing,
+            tuple(run.task.classes),
+            run.supply.preprocessing or Preprocessing((0,) * channels, (1,) * channels, white=None),
             state.position,
             run.settings,
             training,
@@ -89,7 +103,7 @@ class Saving(Observer):
         model = run.net.model
         key = description_of(model) and version(model)
         if not key or key != self._recorded[0]:
-            self._recorded = key, graph_for(model, run.data)
+            self._recorded = key, graph_for(model, run.taking.inputs)
         return self._recorded[1]
 
 
@@ -97,4 +111,5 @@ def _log_line(epoch: Epoch) -> dict[str, Any]:
     if (own := epoch.validation) is None:
         return vars(epoch)
     usual = {"loss": own.loss, "accuracy": own.accuracy, "samples": own.samples}
-    return vars(epoch) | {"validation": usual | as_keys(own.scores)}
+    scores = {title: x if math.isfinite(x) else None for title, x in own.scores.items()}
+    return vars(epoch) | {"validation": usual | as_keys(scores)}

@@ -1,58 +1,33 @@
-"""Scoring a network on a whole split: during a run, on all ranks together, or afterwards."""
-
-from __future__ import annotations
+"""Scoring a model on a whole split: during a run, on all ranks together, or afterwards."""
 
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait import dist
 from plait.core.arrays import Array
-from plait.core.errors import DataError, NonFiniteError
-from plait.core.layout import channels_last
-from plait.data import Dataset, Preprocessing, Split
-from plait.data.split import batches, own_parts
-from plait.data.workers import ahead
-from plait.nn.passes import is_channels_last
-from plait.ops.ranks.transfer import ALONE
-from plait.runtime.devices import to_device
-from plait.runtime.inputs import to_array
-from plait.train.log.predictions import Predictions
-from plait.train.step.metrics import Metrics, pooled
-from plait.train.step.network import Network
-from plait.train.tasks.base import Scores, Task
-
-_PIXELS_AT_ONCE = 800_000
-_AHEAD = 2  # Batches that are uploaded before they are needed.
-
-
-def scoring_batch(shape: Sequence[int]) -> int:
-    """A batch size for images of (C, spatial...) that keeps inference's memory modest."""
-    return min(max(_PIXELS_AT_ONCE // math.prod(shape[1:]), 1), 250)
-
-
-def as_taken(net: Network, batches: Iterable[tuple[Array, Array]]) -> Iterator[tuple[Any, Array]]:
-    """The batches in the model's axis order. On a GPU, they are uploaded while a step runs."""
-    if is_channels_last(net.model):
-        batches = ((x.transpose(channels_last(x.ndim)), target) for x, target in batches)
-    if net.device == "cpu":
-        yield from batches
-        return
-    uploads = ((to_device(x, net.device), target) for x, target in batches)
-    taken = ahead(lambda _: next(uploads, None), range(sys.maxsize), threads=1, depth=_AHEAD)
-    with closing(taken):
-        while (batch := next(taken)) is not None:
-            yield batch
+from plait.core.errors import DataError, InvalidArgument, NonFiniteError
+from plait.data import Preprocessing, Split
+from plait.data.feeding.splits import portions_of
+from plait.data.feeding.supply import Portion
+from plait.dist.group import gathered
+from plait.graph import tree
+from plait.ops.ranks.transfer import ALONE, Group
+from plait.train.log.predictions import Findings
+from plait.train.loop.options import Metric
+from plait.train.step.metrics import Metrics
+from plait.train.tasks.base import Counted, Scores, Task
+from plait.train.use.predictor import Predictor
 
 
 class ScoredBatch(NamedTuple):
     x: Any
-    target: Array
+    target: Any
     outputs: Any
     metrics: Metrics
 
@@ -63,69 +38,116 @@ class Evaluation(NamedTuple):
     metrics: Metrics
     scores: Scores | None
 
-    @property
-    def merit(self) -> list[float]:
-        """Higher is better. The loss breaks ties."""
-        return [self.scores.merit if self.scores else 0.0, -self.metrics.loss]
 
+class Scorer:
+    """Takes this rank's batches of a split. Without a `task`, only the user's `metrics` score.
 
-def _with_scores(metrics: Metrics, scores: Scores) -> Metrics:
-    accuracy = scores.accuracy and round(scores.accuracy, 12)
-    return replace(metrics, accuracy=accuracy, scores=scores.figures)
+    A metric gets the whole split at once. Maps would not fit in memory, so for those it gets each
+    batch, and the results are averaged.
+    """
 
+    def __init__(
+        self, task: Task | None, metrics: Mapping[str, Metric], ranks: Group = ALONE
+    ) -> None:
+        self._task, self._metrics, self._ranks = task, metrics, ranks
+        self._samples, self._facts, self._rows = list[Array](), list[Array](), list[Any]()
+        self._pairs, self._sums = Counter[tuple[int, int]](), np.zeros(len(metrics) + 1)
 
-def validated(
-    net: Network,
-    data: Dataset,
-    task: Task,
-    batch_size: int,
-    watch: Callable[[ScoredBatch], object] = lambda _: None,
-) -> Evaluation:
-    """Scores the network that is in training, whose outputs lack the task's shift."""
-    split, world, parts = data.validation, net.train_state.world, list[Metrics]()
-    assert split is not None
-    order, is_scored = np.arange(len(split)), task.can_score(net.train_state.losses.each[0])
+    def add(self, portion: Portion, outputs: Any) -> None:
+        """The outputs include the task's shift."""
+        self._samples.append(portion.samples)
+        if self._task:
+            facts, pairs = self._task.count(portion, outputs)
+            self._facts.append(facts)
+            self._pairs.update(pairs or {})
+        both, count = (outputs, portion.target), len(portion.samples)
+        if self._metrics and all(0 < own.ndim < 3 for own in tree.leaves(both)):
+            self._rows.append(both)
+        elif self._metrics and count:
+            self._sums += count * np.array([*self._measured(*both), 1])
 
-    def counts() -> Iterator[Any]:
-        own = as_taken(net, batches(split, batch_size, data.preprocessing, order, group=world))
-        for samples, (x, target) in zip(own_parts(order, batch_size, world), own, strict=True):
-            metrics, outputs = net.evaluate_in_full(x, target)
-            parts.append(metrics)
-            watch(ScoredBatch(x, target, outputs, metrics))
-            if is_scored:
-                # A rank without samples has run a stand-in, which must not count.
-                real = to_array(outputs, "fit")[: len(samples)]
-                yield task.count(split, samples, target, task.shifted(real))
+    def result(self, plain: Metrics) -> Evaluation:
+        """All ranks call it. `plain` has the loss."""
+        samples = np.concatenate(self._samples)
+        count = max(gathered("validating", self._ranks, int(samples.max(initial=-1)))) + 1
+        scores, own = None, list[float]()
 
-    if not is_scored:
-        list(counts())  # It yields nothing, but runs every batch.
-    elif scores := task.scores(counts(), world):
-        return Evaluation(_with_scores(pooled(parts), scores), scores)
-    return Evaluation(pooled(parts), None)
+        def whole(*parts: Array) -> Array:
+            rows = np.concatenate(parts)
+            table = np.zeros(
+                (count, *rows.shape[1:]), np.float64 if self._ranks.size > 1 else rows.dtype
+            )
+            np.add.at(table, samples, rows)
+            return self._summed(table).astype(rows.dtype, copy=False)
+
+        if self._task:
+            scores = self._task.scores(Counted(whole(*self._facts), self._pairs))
+        if self._rows:
+            own = self._measured(
+                *tree.rebuilt(self._rows[0], map(whole, *map(tree.leaves, self._rows)))
+            )
+        elif self._metrics:
+            *totals, weight = self._summed(self._sums).tolist()
+            own = [total / weight for total in totals]
+        figures = {
+            **(scores.figures if scores else {}),
+            **dict(zip(self._metrics, own, strict=True)),
+        }
+        if not scores and figures and plain.accuracy is not None:
+            figures = {"accuracy": plain.accuracy} | figures
+        amounts = frozenset([*self._metrics, *(scores.amounts if scores else ())])
+        accuracy = (
+            plain.accuracy if scores is None else scores.accuracy and round(scores.accuracy, 12)
+        )
+        return Evaluation(
+            replace(plain, accuracy=accuracy, samples=count, scores=figures, amounts=amounts),
+            scores,
+        )
+
+    def _summed(self, array: Array) -> Array:
+        return dist.all_reduce(array, group=self._ranks) if self._ranks.size > 1 else array
+
+    def _measured(self, outputs: Any, target: Any) -> list[float]:
+        found = []
+        for name, metric in self._metrics.items():
+            # A lone value's outputs get its target's shape, so that their difference is no matrix.
+            own = tree.mapped(np.array, (outputs, target))
+            if all(isinstance(x, np.ndarray) for x in own) and own[0].shape == (*own[1].shape, 1):
+                own = own[0][..., 0], own[1]
+            figure = metric(*own)
+            if not hasattr(figure, "__float__") or math.prod(getattr(figure, "shape", ())) != 1:
+                raise InvalidArgument(
+                    f"fit: the metric {name} returned {figure!r}; expected a number"
+                )
+            found.append(float(figure.item() if hasattr(figure, "item") else figure))
+        return found
 
 
 def evaluated(
-    net: Network,
+    model: Predictor,
     split: Split,
-    preprocessing: Preprocessing,
-    task: Task,
-    found: Predictions | None = None,
+    how: Preprocessing,
+    found: Findings | None = None,
+    watch: Callable[[Portion, Array], object] | None = None,
 ) -> tuple[Metrics, Scores]:
-    """Scores a saved model, whose outputs include the task's shift."""
-    size, losses = scoring_batch(split.images.shape[1:]), list[tuple[float, int]]()
-
-    def counts() -> Iterator[Any]:
-        parts = own_parts(np.arange(len(split)), size)
-        for samples, (x, target) in zip(parts, split.batches(size, preprocessing), strict=True):
-            unshifted = task.unshifted(outputs := net.predict(x))
-            if found:
-                found.add(partial(np.asarray, x), target, unshifted)
-            losses.append(task.mean_loss(unshifted, target))
-            if not math.isfinite(losses[-1][0]):
-                raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
-            yield task.count(split, samples, target, outputs)
-
-    if (scores := task.scores(counts(), ALONE)) is None:
-        raise DataError("evaluate: every label of these images is ignored, so there is no score")
+    """Scores a saved model. `watch` gets each batch, with outputs that include the task's shift."""
+    task, losses = model.task, list[tuple[float, int]]()
+    scorer = Scorer(task, {})
+    for portion in portions_of(split, how, model.tiling):
+        unshifted = task.unshifted(outputs := model.outputs(portion.x))
+        losses.append(task.mean_loss(unshifted, task.taught(portion.target, outputs.shape[1:])))
+        if not math.isfinite(losses[-1][0]):
+            raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
+        if found:
+            found.add(partial(np.asarray, portion.x), portion.target, unshifted)
+        if watch:
+            watch(portion, outputs)
+        scorer.add(portion, outputs)
     loss = sum(mean * count for mean, count in losses) / (sum(count for _, count in losses) or 1)
-    return _with_scores(Metrics(loss, None, len(split)), scores), scores
+    metrics, scores = scorer.result(Metrics(loss, None, len(split)))
+    if scores is None:
+        raise DataError(
+            "evaluate: every label of these images is ignored, or they have no tag, so there is "
+            "no score"
+        )
+    return metrics, scores

@@ -13,6 +13,7 @@ import numpy as np
 from plait.backends.steps import Times
 from plait.core.errors import InvalidArgument
 from plait.core.interrupts import uninterrupted
+from plait.data.changes import MixedTargets
 from plait.dist.group import agree
 from plait.graph import trace, tree
 from plait.graph.kinds import cast
@@ -24,7 +25,7 @@ from plait.runtime.budget import OverBudgetError
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.step.batch import Batch, batch_of, own_batch
-from plait.train.step.metrics import Metrics, metrics_of, record_accuracy
+from plait.train.step.metrics import Metrics, metrics_of, record_accuracy, record_sample_losses
 from plait.train.step.objective import Objective, loss_seed
 from plait.train.step.ranks import record_means
 from plait.train.step.state import TrainState
@@ -34,7 +35,8 @@ class StepResult(NamedTuple):
     """What one step found, before its update. `losses` has the value of each loss.
 
     `seconds` is its whole time, of which it spent `planning_seconds` on finding or making its
-    `plan`. If it was timed kernel by kernel, `times` has the result.
+    `plan`. If it was timed kernel by kernel, `times` has the result. `sample_losses` is for finding
+    bad labels.
     """
 
     loss: float
@@ -46,6 +48,7 @@ class StepResult(NamedTuple):
     planning_seconds: float = 0.0
     seconds: float = 0.0
     times: Times | None = None
+    sample_losses: Any = None
 
 
 def as_floats(losses: Any) -> tuple[float | None, ...]:
@@ -78,7 +81,7 @@ class FusedPlans:
         # Accumulation and loss scaling keep counts after the plan, which Ctrl-C must not cut off.
         with uninterrupted(enabled=waits or bool(self.state.loss_scale)):
             sums.prepare(bound.facts)
-            loss, losses, accuracy, norm, _ = self.objective.attempt(bound.run_for_the_host)
+            loss, losses, accuracy, norm, _, each = self.objective.attempt(bound.run_for_the_host)
             if waits:
                 sums.waiting.update(bound.facts)
                 sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
@@ -88,7 +91,14 @@ class FusedPlans:
             accuracy = metrics_of(self.state.losses, loss, accuracy, batch.samples).accuracy
         norm = None if norm is None else float(norm)
         return StepResult(
-            float(loss), batch.samples, accuracy, as_floats(losses), norm, bound.plan, planning
+            float(loss),
+            batch.samples,
+            accuracy,
+            as_floats(losses),
+            norm,
+            bound.plan,
+            planning,
+            sample_losses=each,
         )
 
     def update(self) -> float | None:
@@ -140,8 +150,9 @@ class FusedPlans:
         """The result's `facts` are the parameters whose gradients the step leaves waiting."""
         waits = self.steps_per_update > 1
         factors = self.state.gradients.factors(batch.samples, 1) if waits else None
-        record = functools.partial(self._record_step, scored)
-        key = self._version(), scored, self.objective.warm_up.is_on
+        is_mixed = isinstance(batch.target, MixedTargets)
+        record = functools.partial(self._record_step, scored, is_mixed)
+        key = self._version(), scored, is_mixed, self.objective.warm_up.is_on
         return batch.bind(self.plans, "step", record, key, factors)
 
     def check_budget(self, x: Any, target: Any, short: int) -> None:
@@ -161,25 +172,27 @@ class FusedPlans:
             raise max(refusals, key=lambda refusal: refusal.least)
 
     def _record_step(
-        self, scored: bool, x: Any, target: Any, factors: tuple[Value, Value] | None
+        self, scored: bool, is_mixed: bool, x: Any, target: Any, factors: tuple[Value, Value] | None
     ) -> tuple[Any, tuple[Parameter, ...]]:
         state, objective, optimizer = self.state, self.objective, self._optimizer("step")
         trained = objective.trained()
+        target = MixedTargets(*target) if is_mixed else target  # A plan takes it as a plain tuple.
         traced = objective.record(x, target, training=True, with_loss=True)
         loss, losses = traced.loss, traced.losses
         assert loss is not None
         objective.check_strays("step")
         nodes = tuple(trace.current().nodes)
         accuracy = record_accuracy(state.losses, traced) if scored else None
+        each = record_sample_losses(state.losses, traced) if scored else None
         gradients, gate = objective.record_gradients("step", nodes, [loss_seed(loss)], trained)
         figures = record_means((loss, losses, accuracy))
         if not gradients:
             raise InvalidArgument("step: the loss depends on no parameter that is trained")
         if factors is None:
-            return (*figures, self._record_update(optimizer, gradients), gate), ()
-        optimizer.rules(states.names(state.parts()))  # Refuses now what the update would.
+            return (*figures, self._record_update(optimizer, gradients), gate, each), ()
+        optimizer.by_parameter(states.names(state.parts()))  # Refuses now what the update would.
         state.gradients.record(gradients, factors)
-        return (*figures, None, gate), tuple(gradients)
+        return (*figures, None, gate, each), tuple(gradients)
 
     def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
         ranks = self.state.ranks

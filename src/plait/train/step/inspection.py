@@ -35,7 +35,7 @@ class TensorStatistics:
     zeros: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
     """Weights and gradients by parameter name, and the others by layer name. `print` gives a table.
 
@@ -47,7 +47,7 @@ class Inspection:
     outputs: Mapping[str, TensorStatistics]
     output_gradients: Mapping[str, TensorStatistics]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = [("", "", *(field.name for field in dataclasses.fields(TensorStatistics)))]
         for kind, found in vars(self).items():
             for name, figures in found.items():

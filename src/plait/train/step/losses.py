@@ -18,6 +18,7 @@ from plait.train.step.logits import BINARY, CROSS_ENTROPY, Logits, expecting_log
 
 _LOSSES = {
     "cross_entropy": nn.CrossEntropy,
+    "dice_cross_entropy": nn.DiceCrossEntropy,
     "mse": nn.MSE,
     "huber": nn.Huber,
     "binary_cross_entropy": nn.BinaryCrossEntropy,

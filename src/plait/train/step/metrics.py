@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from plait import ops
+from plait import nn, ops
 from plait.core.dtypes import FLOAT64, FLOATS, INT64
+from plait.core.tables import amount
 from plait.graph.formula import Term, where
-from plait.graph.kinds import mapped
+from plait.graph.kinds import cast, mapped, wide
 from plait.graph.nodes import Value
-from plait.ops.cross_entropy import counted_share, unless_ignored
+from plait.graph.trace import record
+from plait.ops.cross_entropy import OneHot, Surprise, counted_share, unless_ignored
+from plait.train.step.logits import CROSS_ENTROPY, expecting_logits
 from plait.train.step.losses import Losses, ignored_by, is_cross_entropy
 from plait.train.step.objective import Traced
 
@@ -20,7 +23,7 @@ class Metrics:
     """The mean loss, and the share of labels that the model ranks first if it classifies.
 
     `scores` has the task's own figures, by title. They need a whole split, so only the validation
-    of `fit` has them.
+    of `fit` has them. They are shares from 0 to 1, except for those that `amounts` names.
     """
 
     loss: float
@@ -28,6 +31,14 @@ class Metrics:
     samples: int
     _: KW_ONLY
     scores: Mapping[str, float] = field(default_factory=dict, hash=False)
+    amounts: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def __str__(self) -> str:
+        own = self.scores or ({} if self.accuracy is None else {"accuracy": self.accuracy})
+        shown = (
+            f"{t} {amount(x)}" if t in self.amounts else f"{t} {x:.2%}" for t, x in own.items()
+        )
+        return "  ".join([f"loss {self.loss:.4f}", *shown])
 
     @property
     def balanced_accuracy(self) -> float | None:
@@ -77,6 +88,39 @@ def record_accuracy(losses: Losses, traced: Traced) -> Any:
             hits = ops.reduce(mapped(_is_hit, *best, labels, constants=(ignored,)), "mean")
             return hits if ignored is None else (hits, counted_share(labels, ignored))
     return None
+
+
+def record_sample_losses(losses: Losses, traced: Traced) -> Value | None:
+    """How far each sample is from its target, if the one loss is built in and takes rows."""
+    y, target, loss = traced.inner, traced.targets, losses.each[0]
+    if (
+        losses.is_paired
+        or not isinstance(y, Value)
+        or not isinstance(target, Value)
+        or y.ndim not in (1, 2)
+    ):
+        return None
+    y, kind = wide(y), expecting_logits(loss)
+    if kind == CROSS_ENTROPY:
+        is_indices = target.dtype not in FLOATS
+        shares = (
+            record(OneHot(ignored_by(loss)), y, target) if is_indices else cast(target, y.dtype)
+        )
+        terms = record(Surprise(), shares, ops.softmax(y, algorithm="log"))
+    elif y.shape == target.shape and (kind or isinstance(loss, nn.MSE | nn.Huber)):
+        terms = mapped(_binary_surprise if kind else _distance, y, cast(target, y.dtype))
+    else:
+        return None
+    found: Value = ops.reduce(terms, "sum", axes=1) if y.ndim == 2 else terms
+    return found
+
+
+def _binary_surprise(logit: Term, target: Term) -> Term:
+    return where(logit > 0, logit, 0) - logit * target + (-abs(logit)).exp().log1p()
+
+
+def _distance(y: Term, target: Term) -> Term:
+    return abs(y - target)
 
 
 def _is_hit(guess: Term, top: Term, label: Term, ignored: int | None) -> Term:

@@ -42,9 +42,10 @@ from plait.train.step.warm_up import WarmUp
 class Network:
     """A model with its losses and optimiser. Each kind of call compiles one plan for each shape.
 
-    `loss` is "cross_entropy", "mse", "huber", "binary_cross_entropy", a loss of `nn`, or a function
-    of the output and the target that gives a tensor of shape (). A tuple of losses, in which any
-    may be None, goes with tuples of outputs and targets. Several inputs go in a tuple too.
+    `loss` is "cross_entropy", "dice_cross_entropy", "mse", "huber", "binary_cross_entropy", a loss
+    of `nn`, or a function of the output and the target that gives a tensor of shape (). A tuple of
+    losses, in which any may be None, goes with tuples of outputs and targets. Several inputs go in
+    a tuple too.
 
     With a `mesh`, every rank makes the same calls on its part of each batch, which may be empty.
     Batch norm then uses the whole batch, unless `sync_batch_norm` is False.
@@ -104,6 +105,11 @@ class Network:
         self.losses: tuple[float | None, ...] = ()
         self.outputs: Any = None
         self.gradient_norm: float | None = None
+
+    def __repr__(self) -> str:
+        losses = (getattr(x, "__name__", type(x).__name__) for x in self.train_state.losses.each)
+        model = repr(self.model).partition("\n")[0]
+        return f"Network({model}; {', '.join(losses)}; {self.optimizer!r}; on {self.device})"
 
     @property
     def model(self) -> Module:

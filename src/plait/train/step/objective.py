@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from plait.core.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, as_float_dtype
 from plait.core.errors import InvalidArgument
+from plait.data.changes import MixedTargets
 from plait.graph import trace, tree, views
 from plait.graph.autodiff import backpropagate
-from plait.graph.kinds import wide
+from plait.graph.kinds import cast, wide
 from plait.graph.nodes import Node, Value
 from plait.nn import passes
 from plait.nn.parts import Parameter
 from plait.ops.precision import MixedPrecision
 from plait.train.step.finite import debug_watcher, probed, record_debug_gate, record_overflow_gate
-from plait.train.step.logits import CROSS_ENTROPY, Logits
-from plait.train.step.losses import is_cross_entropy
+from plait.train.step.logits import Logits, expecting_logits
 from plait.train.step.state import TrainState
 from plait.train.step.warm_up import WarmUp
 
@@ -25,7 +25,7 @@ from plait.train.step.warm_up import WarmUp
 class Traced(NamedTuple):
     """One pass. `outputs` are in the caller's axis order; `inner` and `targets` are (N, C, ...).
 
-    In `inner`, an output that goes to a cross-entropy is logits, even after a final softmax.
+    In `inner`, the output for a cross-entropy is logits, even after a final softmax or sigmoid.
     """
 
     outputs: Any
@@ -103,15 +103,25 @@ class Objective:
         if not with_loss:
             return Traced(outputs, inner, None, None, ())
         target = _maps_to_front(target, inner, inputs) if is_last else target
-        logits = Logits(now.nodes)
+        logits, mixed = Logits(now.nodes), target if isinstance(target, MixedTargets) else None
+        target = mixed.first if mixed else target
         with (
             passes.passing(losses.module, training=training),
             now.converting(logits),
             passes.explaining_axes(is_last),
         ):
             values = losses.record(inner, target, logits, self.debug)
+            if mixed:
+                others, share = (
+                    losses.record(inner, mixed.second, logits, self.debug),
+                    mixed.shares[0],
+                )
+                pairs = zip(values, others, strict=True)
+                values = tuple(
+                    None if a is None else b + (a - b) * cast(share, a.dtype) for a, b in pairs
+                )
         scored = [
-            logits.of(y, CROSS_ENTROPY) if is_cross_entropy(loss) else y
+            logits.of(y, kind) if (kind := expecting_logits(loss)) else y
             for loss, y, _ in losses.pairs(inner, target)
         ]
         inner = tuple(scored) if losses.is_paired else scored[0]

@@ -25,13 +25,18 @@ from plait.train.step.ranks import Ranks, shard_of
 
 @dataclass
 class Position:
-    """How far a run has come: `epoch` whole epochs, and `samples` more, with their summed loss."""
+    """How far a run has come: `epoch` whole epochs, and `samples` more, with their summed loss.
+
+    Those samples came in `batches`, and `steps` counts the batches of all epochs.
+    """
 
     epoch: int = 0
     samples: int = 0
     loss_sum: float = 0.0
     best_epoch: int = 0
     best_merit: Sequence[float] = ()
+    batches: int = 0
+    steps: int = 0
 
 
 @dataclass(eq=False)
@@ -135,6 +140,6 @@ class TrainState:
         """The shard of each name that is a sharded parameter, or a moment or gradient of one."""
         parts, found = dict(self.parts()), dict[str, Shard]()
         for name in names:
-            shard = shard_of(parts.get(re.sub(r"^(optimizer/\d+|gradient)/", "", name)))
+            shard = shard_of(parts.get(re.sub(r"^(optimizer/\d+|gradient|latest)/", "", name)))
             found |= {name: shard} if shard else {}
         return found

@@ -31,7 +31,7 @@ class LayerSummary:
     flops: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary:
     """FLOPs are those of the convolutions and matrix products, by the plain algorithm.
 
@@ -47,7 +47,7 @@ class Summary:
     step_flops: int | None
     step_bytes: int | None
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = [("layer", "kind", "output", "parameters", "FLOPs")]
         for layer in self.layers:
             shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in layer.shapes)

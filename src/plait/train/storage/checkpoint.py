@@ -15,11 +15,12 @@ import numpy as np
 import safetensors.numpy
 
 from plait import models
-from plait.core import options, seeding
+from plait.core import options, seeding, showing
 from plait.core.arrays import Array, format_bytes
 from plait.core.errors import DataError, InvalidArgument, Unsupported
 from plait.core.files import as_path, write_result
-from plait.core.notices import muted, notify
+from plait.core.notices import listed, muted, notify, printable
+from plait.data.options import MULTILABEL, REGRESSION
 from plait.data.preprocessing import Preprocessing, as_record
 from plait.models.registry import Description, classifiers
 from plait.nn import Module
@@ -31,11 +32,14 @@ from plait.train.step.state import Position
 from plait.train.storage import migration
 from plait.train.storage.history import History, StateDict
 from plait.train.storage.migration import FirstPreprocessing
-from plait.train.storage.settings import COMMAND
-from plait.train.storage.shift import Shift, unshifted_bias
+from plait.train.storage.settings import COMMAND, READY
+from plait.train.storage.shift import Shift, as_trained
 from plait.train.storage.tensor_files import read_tensors
-from plait.train.tasks import TASKS
+from plait.train.tasks import OTHER, TASKS
 from plait.train.tasks.base import Task
+from plait.train.tasks.prediction import Prediction
+from plait.train.use.predictor import Predictions, Predictor, network_for, tiling_for
+from plait.train.use.sources import images_in
 
 FORMAT = 2
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -44,12 +48,15 @@ _TRAINING = "training/"
 _RECORD, _CONSTANT = _TRAINING + "images", _TRAINING + "constant/"
 # The optimiser's state at the best epoch lies apart. It is read only if LAST is damaged.
 MOMENTS = "best-optimizer.safetensors"
-_OF_THE_OPTIMIZER = "optimizer/", "gradient/"
+# With an average of the weights, the state is that average. These keep the weights and its count.
+LATEST, AVERAGED = "latest/", "averaged updates"
+THRESHOLDS = "thresholds"
+_OF_THE_OPTIMIZER = "optimizer/", "gradient/", LATEST
 _IS_APART = "optimizer apart"
 _MOST_TEXT = 32 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Checkpoint:
     """A network's state, and what it takes to use it on new images or to go on training it.
 
@@ -66,6 +73,104 @@ class Checkpoint:
     training: Mapping[str, Array] = field(default_factory=dict, repr=False)
     record: Array | None = field(default=None, repr=False)
     stored: StoredGraph | str = field(default="it was saved without its graph", repr=False)
+    _predictors: dict[object, Predictor] = field(default_factory=dict, init=False, compare=False)
+
+    def __repr__(self) -> str:
+        task, shape = task_of(self), "x".join(map(str, self.input_shape))
+        kind = {MULTILABEL: "tags", REGRESSION: "values"}.get(task.reads_as or "", "classes")
+        how = (
+            "ready inputs"
+            if self.takes_ready_inputs
+            else "patches"
+            if self.preprocessing.tiled
+            else "images"
+        )
+        lines = [
+            f"{self.model_name} for {task.reads_as or 'targets of your own'}, after {self.epoch} "
+            f"epochs on {how} of {shape}"
+        ]
+        lines += [f"{len(self.classes):,} {kind}: {listed(self.classes, 20)}"] * bool(self.classes)
+        if own := self.thresholds:
+            lines.append(f"thresholds: {listed((f'{name} {x:g}' for name, x in own.items()), 20)}")
+        if (
+            (merit := self.position.best_merit)
+            and self.position.best_epoch == self.epoch
+            and not self.position.samples
+        ):
+            lines.append(
+                f"it is the run's best epoch so far, with a validation loss of {-merit[-1]:.4f}"
+            )
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        return showing.html(repr(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_predictors": {}}
+
+    @property
+    def takes_ready_inputs(self) -> bool:
+        return self.settings.get("preprocessing") == READY
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        how = self.preprocessing
+        return (
+            (len(how.mean), *how.size)
+            if how.size
+            else tuple(self.settings.get("training images", [0, len(how.mean)])[1:])
+        )
+
+    @property
+    def thresholds(self) -> dict[str, float] | None:
+        """For tags, the probability from which each is given, as chosen on the validation split."""
+        own = self.training.get(THRESHOLDS)
+        return None if own is None else dict(zip(self.classes, own.tolist(), strict=False))
+
+    def predict(
+        self,
+        images: Any,
+        *,
+        thresholds: float | Mapping[str, float] | None = None,
+        precision: str = "float32",
+        device: str = "cpu",
+    ) -> list[Prediction]:
+        """What `plait predict` gives, for each image: a path, a Pillow image or an array.
+
+        It takes one, a list of them, a batch in one array, or a folder. A class with one of the
+        `thresholds` is named whenever its probability reaches that.
+        """
+        own, found = (
+            self.predictor(device, precision).with_thresholds("predict", thresholds),
+            Predictions(),
+        )
+        given = list(images_in("predict", images, own.shape))
+        for source, answer in zip(given, own.predict(given, with_masks=True), strict=True):
+            if not isinstance(answer, DataError):
+                found.append(answer)
+            elif source.below is None:
+                raise answer
+            else:
+                notify(f"skipped {answer}")
+        return found
+
+    def predictor(self, device: str = "cpu", precision: Any = "float32") -> Predictor:
+        if (key := (str(device), str(precision))) not in self._predictors:
+            model, task = self.model(), task_of(self)
+            # In 16 bits, values such as years would lose their last digits to the user's units.
+            if is_unscaled := task.scale is not None and precision != "float32":
+                model.load_state_dict({**model_state(self), **as_trained(self.training)})
+            net, how = network_for(model, task, device, precision), self.preprocessing
+            self._predictors[key] = Predictor(
+                net,
+                task,
+                how,
+                self.input_shape,
+                tiling_for(how, model),
+                self.takes_ready_inputs,
+                is_unscaled,
+            )
+        return self._predictors[key]
 
     @property
     def graph(self) -> StoredGraph | None:
@@ -102,12 +207,12 @@ class Checkpoint:
         Subtract it before a softmax, for probabilities that are true to the data's shares.
         """
         found = Shift.stored_in(self.training)
-        return found.values if found else None
+        return found.values if found and found.scale is None else None
 
     @property
     def trained_state(self) -> StateDict:
         """`state` without the shift."""
-        return StateDict({**self.state, **unshifted_bias(self.training)}, self.history)
+        return StateDict({**self.state, **as_trained(self.training)}, self.history)
 
     def model(self) -> Module:
         """The model with its trained state: one of `plait.models`, or else its stored graph."""
@@ -190,8 +295,14 @@ def task_of(saved: Checkpoint) -> Task:
     else:
         gives_maps = name is not None and TASKS[name].gives_maps
     kinds = [*([TASKS[name]] if name else []), *TASKS.values()]
-    kind = next(kind for kind in kinds if kind.gives_maps == gives_maps)
-    return kind(saved.classes, None, saved.shift, saved.settings.get("measured", {}))
+    kind = next(kind for kind in kinds if kind.gives_maps == gives_maps or name == OTHER)
+    task = kind(
+        saved.classes,
+        measured=saved.settings.get("measured", {}),
+        thresholds=saved.training.get(THRESHOLDS),
+    )
+    shift = Shift.stored_in(saved.training)
+    return dataclasses.replace(task, shift=shift.values, scale=shift.scale) if shift else task
 
 
 def _checksum(about: Mapping[str, Any], arrays: Mapping[str, Array]) -> int:
@@ -273,7 +384,7 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
         constants = [arrays.pop(f"{_CONSTANT}{n}") for n in range(count)]
         graph = about.get("graph", Checkpoint.stored)
         model, position = about["model"], Position(**about["position"])
-        for name in "epoch", "samples", "best_epoch":
+        for name in "epoch", "samples", "best_epoch", "batches", "steps":
             options.integer("position", name, getattr(position, name), 0)
         for figure in position.loss_sum, *position.best_merit:
             options.number("position", "a score", figure)

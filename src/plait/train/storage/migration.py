@@ -26,7 +26,7 @@ from plait.data.division import Division
 from plait.data.framing import Wishes
 from plait.data.options import CLASSIFICATION, NONE, SEGMENTATION, Options
 from plait.data.pixels import masks, pictures
-from plait.data.pixels.frame import Frame, Note
+from plait.data.pixels.frame import Corners, Frame, Note
 from plait.data.preprocessing import as_record
 from plait.data.readers.words import TRAIN, VALIDATION
 from plait.data.samples import Pool, pooled
@@ -73,10 +73,10 @@ class _FirstFrame(Frame):
                 shown = pictures.shown(image, self.channels)
             return np.atleast_3d(np.asarray(self.resized(shown))), Note(size, hashes=(pixels, own))
 
-    def fitted_exactly(self, values: Array) -> Array:
+    def fitted_exactly(self, values: Array, box: Corners | None = None) -> Array:
         if len(masks.distinct(values)) > masks.MAX_CLASSES:
             raise InvalidArgument(f"a mask has over {masks.MAX_CLASSES} values")
-        return super().fitted_exactly(values)
+        return super().fitted_exactly(values, box)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -122,7 +122,7 @@ def upgraded(about: dict[str, Any]) -> dict[str, Any]:
         usual = as_record(Preprocessing((0,), (1,)))
         settings["preprocessing"] = usual | settings["preprocessing"]
     if settings.get("augmentation"):
-        settings["augmentation"] = {**settings["augmentation"], "shrink": 0.0}
+        settings["augmentation"] = {name: x for name, x in settings["augmentation"].items() if x}
     # Batch norm was each rank's own, unless it was asked to be that of the whole batch.
     command = settings.pop("command", None) or {}
     is_whole = settings.get("ranks", 1) == 1 or dict(command).get("sync_batch_norm")
@@ -163,7 +163,7 @@ def _found_again(
                 division = _divided(pools.by_split, own)
                 if division.members[TRAIN][1].sum() == count and len(pools.classes) == len(classes):
                     data = dataset_of(Origin(path, options, own, reading, pools, division))
-                    if was_trained_on(settings, data.train):
+                    if was_trained_on(settings, data):
                         data.classes, data.preprocessing = tuple(classes), preprocessing
                         return data
     return None

@@ -16,11 +16,11 @@ from plait.core import options
 from plait.core.arrays import Array
 from plait.core.errors import DataError, InvalidArgument, Unsupported
 from plait.core.files import as_path
-from plait.core.notices import notify
+from plait.core.notices import listed, notify, printable
 from plait.data import Preprocessing
 from plait.data.preprocessing import as_record
 from plait.models import foreign, positions
-from plait.models.registry import description_of, ends_of, takes_any_size
+from plait.models.registry import UNETS, description_of, ends_of, takes_any_size
 from plait.nn import Module
 from plait.nn.parts import matches, pass_history
 from plait.pytorch import libraries_for, timm_defaults
@@ -29,7 +29,7 @@ from plait.stored.model import GraphModel
 from plait.train.storage import checkpoint, hub, timm_config, transformers_config
 from plait.train.storage.checkpoint import Checkpoint
 from plait.train.storage.history import StateDict, history_of
-from plait.train.storage.shift import unshifted_bias
+from plait.train.storage.shift import as_trained
 from plait.train.storage.tensor_files import read_tensors
 from plait.train.storage.timm_config import CONFIG, classes_of, preprocessing_of, read_config
 from plait.train.storage.transformers_config import PROCESSOR
@@ -42,7 +42,7 @@ Size: TypeAlias = tuple[int, int]
 Maker: TypeAlias = Callable[[Mapping[str, Array], int | None, Size | None], Module]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Pretrained:
     """A network's weights, and the preprocessing that they were trained with."""
 
@@ -53,6 +53,14 @@ class Pretrained:
     _make: Maker = field(repr=False)
     # A run's bias as it was trained, without the shift that its state has.
     _unshifted: Mapping[str, Array] = field(default_factory=dict, repr=False)
+
+    def __repr__(self) -> str:
+        count, how = sum(x.size for x in self.state.values()), self.preprocessing
+        size = f", for images of {how.size[0]}x{how.size[1]}" if how and how.size else ""
+        classes = (
+            f"; {len(self.classes):,} classes: {listed(self.classes, 5)}" if self.classes else ""
+        )
+        return printable(f"weights of {self.name}, {count:,} numbers{size}{classes}")
 
     def model(
         self, classes: Sequence[str] | None = None, *, size: int | tuple[int, int] | None = None
@@ -70,6 +78,23 @@ class Pretrained:
         count = len(classes) if classes and tuple(classes) != self.classes else None
         made = self._make(state, count, sides)
         pass_history(StateDict({}, history_of(self.state)), made)
+        return made
+
+    def unet(self, classes: Sequence[str], *, size: int | tuple[int, int] | None = None) -> Module:
+        """A U-Net for masks with these classes, whose encoder has these weights of a ResNet."""
+        if self.name not in UNETS:
+            raise InvalidArgument(
+                f"unet: these are weights of {self.name}; a U-Net's encoder can be "
+                f"{listed(UNETS)}, such as timm/resnet18.a1_in1k"
+            )
+        if isinstance(classes, str) or not isinstance(classes, Sequence):
+            raise InvalidArgument(f"unet: classes is {classes!r}; it must be a list of names")
+        channels = _ends(self.name, self.state)[0]
+        made = models.create(UNETS[self.name], classes=len(classes), channels=channels, size=size)
+        encoder = {
+            name: x for name, x in self.state.items() if not matches(name, ends_of(self.name)[1])
+        }
+        made.load_state_dict(StateDict(made.state_dict() | encoder, history_of(self.state)))
         return made
 
 
@@ -117,7 +142,8 @@ def _unknown(source: object) -> DataError:
 
 
 def _from_checkpoint(source: object, saved: Checkpoint, name: str | None) -> Pretrained:
-    state, bias = checkpoint.model_state(saved), unshifted_bias(saved.training)
+    state = checkpoint.model_state(saved)
+    bias = {} if saved.shift is None else as_trained(saved.training)
     if saved.description or name in models.names():
         name = saved.description.name if saved.description else str(name)
         preprocessing = Preprocessing(**as_record(saved.preprocessing), may_change=_freedom(name))

@@ -10,31 +10,54 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.errors import DataError
 from plait.core.notices import notify
-from plait.data import Split, identity
+from plait.data import Dataset, Preprocessing, Split, identity
+from plait.data.feeding.supply import Supply
 from plait.data.lazy import LazyArray, Samples, spread
+from plait.graph import tree
 from plait.train.step.ranks import BATCH_NORM
 
 # The key under which `plait train` keeps its options in a run's notes.
 COMMAND = "plait train"
+# In place of a preprocessing, for inputs that came ready from the user's own pipeline.
+READY = "your own"
+PIPELINE = "pipeline"
 # With another value of one of these, the saved position or state would mean something else.
 _FIXED = (
     "batch size", "seed", "optimiser", "classes", "task",
     "training images", "training labels", "training pixels", "training contents",
 )  # fmt: skip
 _NEWER = BATCH_NORM, "batch norm warm-up", "training contents", "task"
-_NOT_COMPARED = "notes", "reading", "measured"
+_NOT_COMPARED = "notes", "reading", "measured", PIPELINE
 _SAMPLED_IMAGES = 16
 
 
-def fingerprint(split: Split) -> dict[str, Any]:
+def fingerprint(split: Split, how: Preprocessing) -> dict[str, Any]:
     """The settings that tell one training split from another."""
-    sample = split.take(spread(len(split), _SAMPLED_IMAGES))
+    sample, labels = split.take(spread(len(split), _SAMPLED_IMAGES)), tree.several(split.labels)
+    contents = _checksum(np.concatenate([split.hashes[:, 0], *map(_marks, labels)]))
+    if how.tiled:  # The size that its images are shrunk to plays no part.
+        return {
+            "training images": [len(split), len(how.mean), *(how.size or ())],
+            "training contents": contents,
+        }
     return {
         "training images": list(split.images.shape),
-        "training labels": _checksum((split if split.labels.ndim == 1 else sample).labels),
+        "training labels": _checksum(
+            tree.several((split if labels[0].ndim == 1 else sample).labels)[0]
+        ),
         "training pixels": _checksum(sample.images),
-        "training contents": _checksum(np.append(split.hashes[:, 0], _marks(split.labels))),
+        "training contents": contents,
     }
+
+
+def pipelines_fingerprint(supply: Supply) -> dict[str, Any]:
+    """An iterable has only its shapes to tell by. Something indexable also has a few samples."""
+    x, target = map(tree.leaves, supply.example[:2])
+    found: dict[str, Any] = {PIPELINE: True, "training images": [supply.length, *x[0].shape[1:]]}
+    # A pipeline's own augmentation is seeded, but its last bits may differ between machines.
+    if supply.length is not None and all(own.ndim < 3 for own in target):
+        found["training labels"] = _checksum(np.concatenate([own.ravel() for own in target]))
+    return found
 
 
 def _marks(labels: Samples) -> Array:
@@ -44,8 +67,8 @@ def _marks(labels: Samples) -> Array:
     return np.array([zlib.crc32(labels.tobytes())], np.uint64)
 
 
-def was_trained_on(settings: Mapping[str, Any], split: Split) -> bool:
-    own = fingerprint(split)
+def was_trained_on(settings: Mapping[str, Any], data: Dataset) -> bool:
+    own = fingerprint(data.train, data.preprocessing)
     return own.items() <= _completed(settings, own).items()
 
 

@@ -1,36 +1,34 @@
 """One label for each image."""
 
-from __future__ import annotations
-
-import heapq
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from plait import ops
 from plait.core.arrays import Array
-from plait.data import Split
-from plait.data.lazy import Samples
+from plait.data.feeding.supply import Portion
 from plait.data.options import CLASSIFICATION
-from plait.train.tasks.base import Answer, Restore, Scores, Shown, are_images
-from plait.train.tasks.classes import GOLDEN, ClassPictures, ClassTask
-from plait.train.tasks.tally import ClassScores, Tally
+from plait.train.tasks.base import Counted, Pictures, Restore, Scores, Shown
+from plait.train.tasks.classes import ClassTask
+from plait.train.tasks.prediction import Prediction
+from plait.train.tasks.rows import RowPictures, RowTask
+from plait.train.tasks.tally import ClassScores, Tally, mean, shares
 
-_SHOWN = 16
+ACCURACY, BALANCED = "accuracy", "balanced accuracy"
 
 
-class Classification(ClassTask):
-    reads_as, targets, gives_maps = CLASSIFICATION, "one label for each image", False
+class Classification(ClassTask, RowTask):
+    reads_as, titles = CLASSIFICATION, (ACCURACY, BALANCED)
 
     @staticmethod
-    def suits(targets: Samples) -> bool:
-        return targets.ndim == 1
+    def suits(targets: Any, kind: str | None) -> bool:
+        return kind == CLASSIFICATION
 
-    def balancing(self, train: Split) -> Array | None:
+    def balancing(self, targets: Any) -> Array | None:
         """The log of how many times rarer each class is than the commonest. None if none is."""
-        labels = np.asarray(train.labels)
+        labels = np.asarray(targets)
         counts = np.bincount(labels[labels != self.ignore_index], minlength=len(self.classes))
         if not counts.any():
             return None
@@ -42,28 +40,91 @@ class Classification(ClassTask):
         labels: Array = logits.argmax(1)
         return labels
 
-    def count(self, split: Split, samples: Array, target: Array, outputs: Array) -> Tally:
-        tally = Tally(outputs.shape[1])
-        tally.add(target, self.decide(outputs), self.ignore_index)
-        return tally
+    def labels(self, outputs: Array) -> Array:
+        """A class with a threshold is named whenever it reaches that, and otherwise never."""
+        if self.thresholds is None:
+            return self.decide(outputs)
+        chances, is_free = self.chances(outputs), np.isnan(self.thresholds)
+        reaches = chances >= self.thresholds
+        others = self.decide(np.where(is_free | ~is_free.any(), outputs, -np.inf))
+        return np.where(reaches.any(1), np.where(reaches, chances, -1).argmax(1), others)
 
-    def judged(self, tally: Tally, totals: Array) -> Scores:
-        return LabelScores(self.classes, tally, totals)
+    def chances(self, outputs: Array) -> Array:
+        shift = 0 if self.shift is None else self.shift
+        found: Array = ops.softmax(outputs.astype(np.float64) - shift)
+        return found
 
-    def answers(self, outputs: Array) -> list[Answer]:
-        return list(map(self.answer, self.decide(outputs), ops.softmax(self.unshifted(outputs))))
+    def truths(self, target: Array, width: int) -> tuple[Array, Array]:
+        return target[:, None] == np.arange(width), target != self.ignore_index
 
-    def pictures(self, restore: Restore) -> ClassPictures:
+    def count(self, portion: Portion, outputs: Array) -> Counted:
+        width = np.full(len(outputs), outputs.shape[1])
+        return Counted(
+            np.stack([portion.target, self.labels(outputs), width], 1).astype(np.float64)
+        )
+
+    def scores(self, counted: Counted) -> Scores | None:
+        labels, guesses, widths = counted.facts.T.astype(np.int64)
+        labels = np.where(labels == self.ignore_index, -1, labels)
+        return self.judged(self.names(widths[0]), labels, guesses) if (labels >= 0).any() else None
+
+    def judged(self, classes: Sequence[str], labels: Array, guesses: Array) -> Scores:
+        """A label of -1 does not count."""
+        return LabelScores(classes, labels, guesses)
+
+    def answers(self, outputs: Array) -> list[Prediction]:
+        return list(map(self.answer, self.labels(outputs), self.chances(outputs)))
+
+    def mistakes(self, target: Array, outputs: Array) -> Array:
+        each, guesses = np.arange(len(target)), self.labels(outputs)
+        margins = outputs[each, guesses] - outputs[each, target]
+        return np.where((guesses != target) & (target != self.ignore_index), margins, -np.inf)
+
+    def told(self, target: Array) -> str:
+        return self.name_of(int(target))
+
+    def said(self, outputs: Array) -> str:
+        label = self.labels(outputs[None])[0]
+        logits = outputs - (0 if self.shift is None else self.shift)
+        with np.errstate(all="ignore"):
+            chance = np.nan_to_num(1 / np.exp(logits - logits[label]).sum())
+        return f"{self.name_of(label)} · {chance:.0%}"
+
+    def suggested(self, target: Array, outputs: Array) -> str:
+        return self.name_of(
+            int(np.where(np.arange(len(outputs)) == target, -np.inf, outputs).argmax())
+        )
+
+    def support(self, outputs: Array, column: int) -> Array:
+        """The log of its odds, which unlike a probability does not level off."""
+        found: Array = outputs[:, column] - np.logaddexp.reduce(np.delete(outputs, column, 1), 1)
+        return found
+
+    def pictures(self, restore: Restore) -> Pictures:
         return _LabelPictures(self, restore)
 
 
 class LabelScores(ClassScores):
-    def __init__(self, classes: Sequence[str], tally: Tally, totals: Array) -> None:
-        super().__init__(classes, tally, totals)
+    def __init__(self, classes: Sequence[str], labels: Array, guesses: Array) -> None:
+        self._labels, self._are_right, tally = labels, labels == guesses, Tally(len(classes))
+        tally.add(labels, guesses, -1)
+        super().__init__(classes, tally.pairs, tally.totals())
         balanced = self.balanced_accuracy
-        self.figures = {"accuracy": round(self.accuracy, 12), "balanced accuracy": balanced}
+        self.figures = {ACCURACY: round(self.accuracy, 12), BALANCED: balanced}
         # If the split has only one class, a model that names no other must not win by that.
         self.merit = balanced if self.present > 1 else 0.0
+
+    def weighted(self, weights: Array) -> Mapping[str, float]:
+        hits, support = (
+            np.bincount(self._labels + 1, own)[1:] for own in (weights * self._are_right, weights)
+        )
+        if not support.any():
+            return {}
+        return {ACCURACY: hits.sum() / support.sum(), BALANCED: mean(shares(hits, support))}
+
+    def trials(self, title: str) -> float | None:
+        sizes = self.support[self.support > 0]
+        return {ACCURACY: sizes.sum(), BALANCED: len(sizes) ** 2 / (1 / sizes).sum()}.get(title)
 
     def verdict(self, split: str, where: str) -> list[str]:
         weakest = int(np.nanargmin(self.recall))
@@ -83,53 +144,23 @@ class LabelScores(ClassScores):
         return 2 * math.sqrt(variance) / len(chances)
 
 
-class _Sample(NamedTuple):
-    rank: float
-    place: int
-    image: Array
-    caption: str
-    is_wrong: bool
-
-
-class _LabelPictures(ClassPictures):
-    """Some predictions from all over the split, and the mistakes that the model is surest of."""
-
+class _LabelPictures(RowPictures):
     task: Classification
 
     def __init__(self, task: Classification, restore: Restore) -> None:
         super().__init__(task, restore)
-        self._heaps: dict[str, list[_Sample]] = {"predictions": [], "worst mistakes": []}
-        self._seen = 0
+        self._tally = Tally()
+        self.confusion = self._tally.pairs
 
-    def add_logits(self, x: Callable[[], Array], labels: Array, logits: Array) -> None:
-        size, rows = len(labels), np.flatnonzero(labels != self.task.ignore_index)
-        places, self._seen = self._seen + rows, self._seen + size
-        labels, logits, each = labels[rows], logits[rows].astype(np.float64), np.arange(len(rows))
-        shifted = logits if self.task.shift is None else logits + self.task.shift
-        self.tally.add(labels, guesses := self.task.decide(shifted))
-        with np.errstate(all="ignore"):
-            sureness = np.nan_to_num(1 / np.exp(logits - logits[each, guesses, None]).sum(1))
-            margins = np.nan_to_num(shifted[each, guesses] - shifted[each, labels])
-        is_wrong = guesses != labels
-        # Sets are often sorted by class. These ranks pick the same samples each time, well spread.
-        ranks = places * GOLDEN % 1, np.where(is_wrong, margins, -np.inf)
-        wanted = [
-            (heap, own[n], n)
-            for heap, own in zip(self._heaps.values(), ranks, strict=True)
-            for n in np.argsort(-own, kind="stable")[:_SHOWN]
-            if own[n] > (heap[0].rank if len(heap) == _SHOWN else -np.inf)
-        ]
-        if not wanted or not are_images(images := x()) or len(images) != size:
+    def add(self, x: Callable[[], Array], target: Array, outputs: Array) -> None:
+        if not self.task.are_logits(target, outputs):
+            self.confusion = None
             return
-        for heap, rank, n in wanted:
-            truth = f"\nis {self.task.name_of(labels[n])}" if is_wrong[n] else ""
-            caption = f"{self.task.name_of(guesses[n])} · {sureness[n]:.0%}{truth}"
-            sample = _Sample(rank, places[n], images[rows[n]].copy(), caption, bool(is_wrong[n]))
-            (heapq.heappushpop if len(heap) == _SHOWN else heapq.heappush)(heap, sample)
+        rows, shift = np.flatnonzero(target != self.task.ignore_index), self.task.shift
+        self._tally.add(
+            target[rows], self.task.labels(outputs[rows] + (0 if shift is None else shift))
+        )
+        self.add_rows(x, rows, target, outputs)
 
-    def chosen(self) -> dict[str, list[Shown]]:
-        def shown(own: _Sample) -> Shown:
-            return Shown(self.restore(own.image[None])[0], own.caption, {"wrong": own.is_wrong})
-
-        heaps = self._heaps if self._heaps["predictions"] else {}
-        return {name: list(map(shown, sorted(own, reverse=True))) for name, own in heaps.items()}
+    def galleries(self) -> dict[str, list[Shown]]:
+        return {} if self.confusion is None else super().galleries()

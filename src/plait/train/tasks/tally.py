@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.notices import listed
 from plait.core.tables import table
-from plait.train.tasks.base import Scores
+from plait.train.tasks.base import Confusion, Scores, as_keys
 
 _FEW_CLASSES = 256
 _WIDEST_MATRIX, _CONFUSIONS, _MOST_CLASSES = 20, 10, 1000
@@ -37,10 +37,6 @@ class Tally:
         pairs = (divmod(key, width) for key in found.tolist())
         self.pairs.update(dict(zip(pairs, times.tolist(), strict=True)))
 
-    def update(self, other: Tally) -> None:
-        self.classes = max(self.classes, other.classes)
-        self.pairs.update(other.pairs)
-
     def totals(self) -> Array:
         """Three rows: how often each class was found, was there, and was predicted."""
         true, guess = np.array(list(self.pairs), np.int64).reshape(-1, 2).T
@@ -49,9 +45,9 @@ class Tally:
         return np.array([np.bincount(label, own, self.classes) for label, own in rows], np.float64)
 
 
-def _shares(parts: Array, wholes: Array) -> Array:
-    shares: Array = np.divide(parts, wholes, out=np.full(len(parts), np.nan), where=wholes > 0)
-    return shares
+def shares(parts: Array, wholes: Array) -> Array:
+    found: Array = np.divide(parts, wholes, out=np.full(len(parts), np.nan), where=wholes > 0)
+    return found
 
 
 def mean(scores: Array) -> float:
@@ -60,19 +56,45 @@ def mean(scores: Array) -> float:
     return round(math.fsum(known) / len(known), 12)
 
 
+def by_name(names: Sequence[str], columns: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+    """Each class's figures, with None for NaN."""
+    values = [[None if math.isnan(x) else x for x in own.tolist()] for own in columns.values()]
+    rows = zip(names, *values, strict=True)
+    return {name: dict(zip(columns, row, strict=True)) for name, *row in rows}
+
+
+def as_keyed(figures: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {name: as_keys(own) for name, own in figures.items()}
+
+
+def class_table(kind: str, figures: Mapping[str, Mapping[str, Any]], strengths: Array) -> str:
+    """With very many classes, it has only the weakest."""
+
+    def cell(title: str, x: Any) -> str:
+        return "-" if x is None else format(x, {"support": ",", "threshold": "g"}.get(title, ".1%"))
+
+    entries = list(figures.items())
+    rows = [[kind, *entries[0][1]]]
+    if is_cut := len(entries) > _MOST_CLASSES:
+        entries = [entries[n] for n in strengths.argsort(kind="stable")[:_WIDEST_MATRIX]]
+    rows += [[name, *(cell(*pair) for pair in own.items())] for name, own in entries]
+    note = f"\nThese are the weakest of {len(figures):,} classes; --json has all."
+    return table(rows, left=1) + note * is_cut
+
+
 class ClassScores(Scores):
-    """`totals` are those of all ranks' tallies. A class's score is NaN where it would be 0/0."""
+    """`totals` are a tally's, for all ranks. A class's score is NaN where it would be 0/0."""
 
     accuracy: float
-    confusion: Counter[tuple[int, int]]
+    confusion: Confusion
     columns: ClassVar[tuple[str, ...]] = "precision", "recall", "f1"
 
-    def __init__(self, classes: Sequence[str], tally: Tally, totals: Array) -> None:
-        self.classes, self.confusion = classes, tally.pairs
+    def __init__(self, classes: Sequence[str], confusion: Confusion, totals: Array) -> None:
+        self.classes, self.confusion = classes, confusion
         hits, self.support, self.guessed = totals
-        self.recall, self.precision = _shares(hits, self.support), _shares(hits, self.guessed)
-        self.f1 = _shares(2 * hits, self.support + self.guessed)
-        self.iou = _shares(hits, self.support + self.guessed - hits)
+        self.recall, self.precision = shares(hits, self.support), shares(hits, self.guessed)
+        self.f1 = shares(2 * hits, self.support + self.guessed)
+        self.iou = shares(hits, self.support + self.guessed - hits)
         self.accuracy = float(hits.sum() / self.support.sum())
         self.balanced_accuracy = mean(self.recall)
         self.present = int(np.count_nonzero(self.support))
@@ -88,13 +110,13 @@ class ClassScores(Scores):
             lines.append(f"on so few images, this may be luck, and {warning}")
         return lines
 
-    def report(self) -> dict[str, Any]:
+    def report(self, more: Mapping[str, Array]) -> dict[str, Any]:
         classes = self.classes
         return {
             "accuracy": self.accuracy,
             "balanced_accuracy": self.balanced_accuracy,
             "classes": list(classes),
-            "per_class": self._by_class(),
+            "per_class": as_keyed(self._by_class(more)),
             "confusion": self._matrix() if len(classes) <= _MOST_CLASSES else None,
             "confusions": [
                 {"true": classes[true], "predicted": classes[guess], "count": count}
@@ -102,35 +124,17 @@ class ClassScores(Scores):
             ],
         }
 
-    def tables(self) -> list[str]:
-        return [self._class_table(), self._confusion_table()]
+    def tables(self, more: Mapping[str, Array]) -> list[str]:
+        return [class_table("class", self._by_class(more), self.recall), self._confusion_table()]
 
-    def _by_class(self) -> dict[str, dict[str, Any]]:
-        columns = [
-            [None if math.isnan(x) else x for x in getattr(self, kind).tolist()]
-            for kind in self.columns
-        ]
-        return {
-            name: dict(zip(self.columns, shares, strict=True)) | {"support": int(support)}
-            for name, support, *shares in zip(self.classes, self.support, *columns, strict=True)
-        }
+    def _by_class(self, more: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+        own = {kind: getattr(self, kind) for kind in self.columns}
+        return by_name(self.classes, {**own, **more, "support": self.support.astype(np.int64)})
 
     def _matrix(self) -> list[list[int]]:
         """A row for each true class."""
         every = range(len(self.classes))
-        return [[self.confusion[true, guess] for guess in every] for true in every]
-
-    def _class_table(self) -> str:
-        """With very many classes, it has only the weakest."""
-        entries = list(self._by_class().items())
-        rows = [["class", *entries[0][1]]]
-        if is_cut := len(entries) > _MOST_CLASSES:
-            entries = [entries[n] for n in self.recall.argsort(kind="stable")[:_WIDEST_MATRIX]]
-        for name, own in entries:
-            *shares, support = own.values()
-            rows.append([name, *("-" if x is None else f"{x:.1%}" for x in shares), f"{support:,}"])
-        note = f"\nThese are the weakest of {len(self.classes):,} classes; --json has all."
-        return table(rows, left=1) + note * is_cut
+        return [[self.confusion.get((true, guess), 0) for guess in every] for true in every]
 
     def _confusion_table(self) -> str:
         """The matrix or, if that would not fit a screen, its largest mistakes."""
