@@ -46,6 +46,7 @@ measure: $(VENV)/bench.stamp bytecode
 bench-pytorch: $(VENV)/dev.stamp bytecode
 	$(BIN)/python -m benchmarks.backend
 	$(BIN)/python -m benchmarks.fine_tuning
+	$(BIN)/python -m benchmarks.cracks
 	$(BIN)/python -m benchmarks.families
 
 # Tests and benchmarks start many processes, and the environment may keep them from writing this.

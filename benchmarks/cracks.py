@@ -116,7 +116,6 @@ def main() -> None:
     plait = "-m", "plait", "train", "walls"
     contestants = {
         "the script": ("-m", "benchmarks.cracks", "walls"),
-        f"`plait train walls --weights {WEIGHTS}`": (*plait, "--weights", WEIGHTS),
         "`plait train walls`": plait,
     }
     print("| | IoU of the cracks | seconds |\n|---|---|---|")

@@ -1,8 +1,9 @@
 """Training from image files: what loading and streaming cost, and what fine-tuning gains.
 
-python -m benchmarks.photos [loading] [streaming] [fine_tuning]
+python -m benchmarks.photos [loading] [streaming] [augmenting] [fine_tuning]
 """
 
+import functools
 import os
 import re
 import subprocess
@@ -16,15 +17,17 @@ from PIL import Image
 
 import plait
 from benchmarks.timing import print_tables, race
-from plait.data import Dataset, Split
+from plait.data import Augmentation, Dataset, Split
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 
 
-def write_folders(folder: Path, split: Split, suffix: str, side: int = 28, mode: str = "L") -> None:
+def write_folders(
+    folder: Path, split: Split, suffix: str, size: tuple[int, int] = (28, 28), mode: str = "L"
+) -> None:
     for n, (image, label) in enumerate(zip(split.images, split.labels, strict=True)):
         (folder / str(label)).mkdir(parents=True, exist_ok=True)
-        picture = Image.fromarray(image[0]).resize((side, side)).convert(mode)
+        picture = Image.fromarray(image[0]).resize(size).convert(mode)
         picture.save(folder / str(label) / f"{n}{suffix}")
 
 
@@ -89,8 +92,37 @@ def streaming() -> None:
         ("resnet18", 128, 500, "RGB", 128, 32),
     ]:
         with tempfile.TemporaryDirectory() as folder:
-            write_folders(Path(folder), train.take(slice(count)), ".jpg", side, mode)
+            write_folders(Path(folder), train.take(slice(count)), ".jpg", (side, side), mode)
             print(epoch_ratio(name, Path(folder), size, batch_size), flush=True)
+
+
+def augmenting() -> None:
+    """An epoch of resnet18 from JPEG files with all augmentations, beside a plain one in memory."""
+    every = Augmentation(
+        shrink=0.125, crop=0.125, flip=True, vertical_flip=True, rotate=15, scale=0.15, colour=0.2,
+        resized_crop=0.08, erase=0.25, mixup=0.2, cutmix=1,
+    )  # fmt: skip
+    print("| files | from memory, s | from files, s | ratio |\n|---|---|---|---|")
+    net = plait.Network(plait.models.create("resnet18", classes=10), optimizer=plait.optim.Adam())
+    for size in (500, 375), (2000, 1500):
+        with tempfile.TemporaryDirectory() as folder:
+            write_folders(
+                Path(folder),
+                plait.data.fashion_mnist_sample().train.take(slice(256)),
+                ".jpg",
+                size,
+                "RGB",
+            )
+            files = plait.data.load(folder, size=224, hold_out=0)
+            memory = Dataset(Split(np.asarray(files.train.images), files.train.labels))
+            epoch = functools.partial(plait.fit, net, epochs=1, batch_size=32, progress=False)
+            calls = {
+                "files": functools.partial(epoch, files, augmentation=every),
+                "memory": functools.partial(epoch, memory),
+            }
+            t = race(calls, rounds=5, repeats=1)
+        figures = f"{t['memory']:.2f} | {t['files']:.2f} | {t['files'] / t['memory']:.2f}"
+        print(f"| {size[0]}x{size[1]} | {figures} |", flush=True)
 
 
 def fine_tuning() -> None:
@@ -112,4 +144,4 @@ def fine_tuning() -> None:
 
 
 if __name__ == "__main__":
-    print_tables([loading, streaming, fine_tuning], __doc__)
+    print_tables([loading, streaming, augmenting, fine_tuning], __doc__)

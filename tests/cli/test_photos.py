@@ -30,7 +30,10 @@ def test_evaluate_scores_each_class_by_name(home, tmp_path):
     shutil.copy(home / "pets/test/cat/000.png", tmp_path / "set/dog")
     report = json.loads(command("evaluate", home / "runs/pets", tmp_path, "--json").stdout)
     assert report["confusion"] == [[0, 0, 0], [1, 3, 0], [0, 0, 3]]
-    assert report["per_class"]["dog"] == {"precision": 1, "recall": 0.75, "f1": 6 / 7, "support": 4}
+    assert (
+        report["per_class"]["dog"].items()
+        >= {"precision": 1, "recall": 0.75, "f1": 6 / 7, "support": 4}.items()
+    )
     assert report["per_class"]["cat"]["recall"] is None
     shown = command("evaluate", home / "runs/pets", tmp_path).stdout.splitlines()
     assert ["(b)", "dog", "1", "3", "0"] in [line.split() for line in shown]

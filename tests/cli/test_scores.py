@@ -1,5 +1,6 @@
 """The figures that the commands show are true, and so are the labels that they give."""
 
+import dataclasses
 import json
 import re
 import tracemalloc
@@ -10,9 +11,8 @@ import pytest
 from PIL import Image
 
 import plait
-from plait.ops.ranks.transfer import ALONE
+from plait.data.feeding.supply import Portion
 from plait.train.tasks import TASKS
-from plait.train.tasks.tally import Tally
 from tests.cli.support import inside
 from tests.data.files import save
 from tests.monitor.support import latest, opened
@@ -118,12 +118,14 @@ def test_a_corrected_run_resumes_to_the_same_bytes_and_lends_its_true_bias(home,
 
 
 def scores_of(classes, matrix, of_masks=False):
-    tally = Tally(len(classes))
-    tally.pairs.update({cell: n for cell, n in np.ndenumerate(matrix) if n})
-    labels = np.repeat(range(len(classes)), np.sum(matrix, 1))
-    split = plait.data.Split(np.zeros((1, 1, len(labels))), labels[None])
-    kind = TASKS["segmentation" if of_masks else "classification"]
-    return kind(classes, measured=kind(classes).measure(split)).scores([tally], ALONE)
+    pairs = [cell for cell, n in np.ndenumerate(matrix) for _ in range(n)]
+    labels, guesses = np.array(pairs).T
+    outputs, samples = np.eye(len(classes), dtype=np.float32)[guesses], np.arange(len(labels))
+    task = TASKS["segmentation" if of_masks else "classification"](classes)
+    if of_masks:
+        labels, outputs, samples = labels[None], outputs.T[None], samples[:1]
+    task = dataclasses.replace(task, measured=task.measure(labels, True))
+    return task.scores(task.count(Portion(None, labels, samples, len(samples)), outputs))
 
 
 @pytest.mark.parametrize(

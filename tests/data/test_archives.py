@@ -154,8 +154,9 @@ def test_rows_of_colours_in_either_order(tmp_path, axes, suffix):
 )
 def test_tags_and_measurements_in_arrays(tmp_path, labels, kind):
     np.savez(tmp_path / "s.npz", x=X, y=labels)
-    with pytest.raises(plait.DataError, match=f"a {kind} set"):
-        plait.data.load(tmp_path)
+    data = plait.data.load(tmp_path, hold_out=0)
+    assert data.task == kind.replace("-", "")
+    np.testing.assert_array_equal(data.train.labels, labels.reshape(len(labels), -1))
 
 
 def test_rows_of_noise_do_not_tell_their_order(tmp_path):

@@ -188,8 +188,7 @@ def test_attributes_divided_by_spaces_below_a_count(files):
         files.image(f"faces/{n}.png", str(n % 2 * 2 - 1))
     rows = [f"{n}.png {n % 2 * 2 - 1:2} {n // 6 * 2 - 1:2}  1" for n in range(12)]
     files.text("list_attr.txt", 12, "Smiling Male Young", *rows)
-    with pytest.raises(plait.DataError, match="multi-label"):
-        files.loaded()
+    assert files.loaded().classes == ("Male", "Smiling", "Young")
     files.check(label_column="Smiling")
 
 
@@ -438,9 +437,8 @@ def test_tags_and_measurements_are_never_classes(files, header, cells, kind):
     files.text(
         "train.csv", f"image,{header}", *(f"p{n},{cells[n % len(cells)]}" for n in range(24))
     )
-    files.refused(f"is a {kind} set .*cannot train yet")
-    with pytest.raises(plait.DataError, match="cannot train yet"):
-        files.loaded(task=kind.replace("-", ""))
+    options = files.refused("seems to be a regression set")[0] if header == "label" else {}
+    assert files.loaded(**options).task == kind.replace("-", "")
 
 
 @pytest.mark.parametrize(
@@ -466,7 +464,7 @@ def test_a_row_for_each_tag_or_box(files):
         files.image(f"p{n}.png", pet)
     rows = [f"p{n}.png,{x}" for n, pet in each() for x in (pet, "collar")]
     files.text("labels.csv", "image,label", *rows)
-    files.refused("multi-label")
+    assert files.loaded().train.labels.sum(1).tolist() == [2] * 12
     rows = [f"p{n}.png,{pet},{x},9" for n, pet in each() for x in (1, 5)]
     files.text("labels.csv", "image,class,xmin,xmax", *rows)
     files.check(**files.refused("a row for each box")[0])

@@ -11,6 +11,7 @@ import plait
 from plait import nn, optim
 from plait.data import scoring
 from plait.data.dataset import record_of
+from plait.data.feeding.splits import DatasetSupply
 from plait.data.framing import Wishes
 from plait.data.options import Options
 from tests.data.files import save
@@ -143,18 +144,18 @@ def test_no_trained_image_is_ever_scored(tmp_path, seed, monkeypatch):
     for name, count in {"a": r.randint(5, 30), "b": r.randint(1, 4), "c": 2}.items():
         for n in range(count):
             save(folder / f"{name}/{n}.png", photo(f"{seed}{name}{n}", 4))
-    batches, epoch_batches = plait.train.loop.scoring.batches, plait.train.loop.run.epoch_batches
+    epoch, validation = DatasetSupply.epoch, DatasetSupply.validation
 
-    def validating(split, *more, **options):
-        scored.append(pictures_in(split))
-        return batches(split, *more, **options)
+    def validating(supply, *more):
+        scored.append(pictures_in(supply.data.validation))
+        return validation(supply, *more)
 
-    def training(split, *more, **options):
-        trained.update(pictures_in(split))
-        return epoch_batches(split, *more, **options)
+    def training(supply, *more):
+        trained.update(pictures_in(supply.data.train))
+        return epoch(supply, *more)
 
-    monkeypatch.setattr(plait.train.loop.scoring, "batches", validating)
-    monkeypatch.setattr(plait.train.loop.run, "epoch_batches", training)
+    monkeypatch.setattr(DatasetSupply, "validation", validating)
+    monkeypatch.setattr(DatasetSupply, "epoch", training)
     model, compared = nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), 0
     for generation in range(6):
         run, data = tmp_path / str(generation), plait.data.load(folder)

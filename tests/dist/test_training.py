@@ -1,3 +1,4 @@
+import copy
 import functools
 import json
 import signal
@@ -9,7 +10,7 @@ import pytest
 import plait
 from plait import dist, nn, ops, optim
 from plait.data import Dataset, Split
-from tests.data.files import class_folders
+from tests.data.files import class_folders, squares
 from tests.dist.launch import ROOT, on_ranks, words
 from tests.support import assert_close, check_gradients, normal
 
@@ -352,3 +353,48 @@ def stopping(folder):
 def test_one_rank_s_observer_stops_them_all(tmp_path):
     on_ranks(2, stopping, str(tmp_path))
     assert plait.load_checkpoint(tmp_path).position.samples == 16
+
+
+def tags_patches_and_pipelines(folder):
+    """Batches of 5 leave a rank without samples. No layer mixes samples."""
+    mesh, (images, masks) = dist.Mesh(), squares(11, 24)
+    rows = Split(images[:, None], np.c_[masks[:, 3, 3], masks[:, 12, 20]] > 0)
+    maps, own = (
+        Split(images[:, None], masks // 255),
+        list(zip(images[:, None], rows.labels, strict=True)),
+    )
+    flat = nn.Flatten(), nn.Linear(576, 2)
+    jobs = [
+        (flat, "binary_cross_entropy", Dataset(rows, validation=rows), {"average": 0.5}),
+        (
+            flat,
+            "mse",
+            own,
+            {"validation": own, "standardize": True, "augmentation": lambda x: x[::-1]},
+        ),
+        (
+            [nn.Conv(1, 2, 3, padding=1)],
+            "cross_entropy",
+            Dataset(maps, validation=maps, patch=16),
+            {},
+        ),
+    ]
+    for n, (layers, loss, data, options) in enumerate(jobs):
+        found, metrics = [], {"level": lambda outputs, _: outputs.mean()}
+        for ranks in None, mesh:
+            model = copy.deepcopy(nn.Sequential(*layers))
+            net = plait.Network(model, loss=loss, optimizer=optim.SGD(1e-3), mesh=ranks)
+            out = f"{folder}/{n}-{'all' if ranks else mesh.world.rank}"
+            epochs = plait.fit(
+                net, data, epochs=2, batch_size=5, metrics=metrics, out=out, **options
+            )
+            dist.all_reduce(np.zeros(1), group=mesh.world)
+            found.append((epochs[-1].validation, plait.load_checkpoint(out).training))
+        (one, kept), (many, theirs) = found
+        assert (many.samples, many.scores) == (11, pytest.approx(one.scores, 1e-3, 1e-5))
+        if not n:
+            np.testing.assert_allclose(theirs["sample losses"], kept["sample losses"], 1e-4)
+
+
+def test_other_tasks_and_pipelines_score_as_on_one_rank(tmp_path):
+    on_ranks(2, tags_patches_and_pipelines, str(tmp_path))

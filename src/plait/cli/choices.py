@@ -16,6 +16,7 @@ from plait.data.feeding.splits import owners_of
 from plait.data.options import flag as flag_of
 from plait.data.preprocessing import MAX_SIDE
 from plait.graph.nodes import Op
+from plait.models.registry import UNETS
 from plait.ops.attention_passes import Attention
 from plait.ops.matmul import Matmul
 from plait.ops.normalization import Normalize
@@ -32,9 +33,13 @@ AUGMENTATIONS: dict[str, Any] = {
 OPTIMIZERS = {"adam": optim.Adam, "muon": optim.Muon}
 # A run cannot go on with another value of these.
 _FIXED = ("model", "weights", "size", "batch_size", "seed", "balance", "optimizer")
-_FROM_SCRATCH, _TO_TUNE = (1500, 30), (200, 10)  # The steps to aim for, and the most epochs.
+# The steps to aim for, and the most epochs.
+_FROM_SCRATCH, _TO_TUNE, _TO_TUNE_MASKS = (1500, 30), (200, 10), (500, 10)
 # The networks that learn better at another peak rate than their family's.
 _RATES = {"small": 5e-3, "autoencoder": 1e-3, "alexnet": 1e-4, "vgg16": 1e-4}
+_RATES |= dict.fromkeys(UNETS.values(), 2e-3)
+# Masks for images with a longer side than this get a U-Net on a ResNet, with these weights.
+SMALL_SIDE, ENCODER = 64, "timm/resnet18.a1_in1k"
 _USUAL_RATE = 1e-3
 
 
@@ -108,15 +113,18 @@ def completed(given: Choices, data: Dataset, task: type[Task]) -> Choices:
     count, (channels, height, width) = len(owners_of(data)), sample_shape(data)
     side = max(height, width)
     is_plain = channels == 1 and side <= 32 and not given.weights
-    by_size = "small" if is_plain or side < 16 else "resnet9" if side <= 64 else "resnet18"
-    model = given.model or task.usual_model or by_size
+    by_size = "small" if is_plain or side < 16 else "resnet9" if side <= SMALL_SIDE else "resnet18"
+    if task.gives_maps:
+        by_size = "unet" if side <= SMALL_SIDE else UNETS["resnet18"]
+    model = given.model or by_size
     # A small set gets small batches, so that an epoch has some steps.
-    largest = min(task.largest_batch, 128 if side <= 64 and not given.weights else 32)
+    largest = min(task.largest_batch, 128 if side <= SMALL_SIDE and not given.weights else 32)
     batch_size = given.batch_size or min(max(1 << (count // 64).bit_length(), 8), largest)
-    steps, most_epochs = _TO_TUNE if given.weights else _FROM_SCRATCH
-    augment = "shrink,colour" if channels in (1, 3) else "shrink"
-    if data.preprocessing.tiled:  # Patches lie anywhere already.
-        augment = "colour" if channels in (1, 3) else "none"
+    to_tune = _TO_TUNE_MASKS if task.gives_maps else _TO_TUNE
+    steps, most_epochs = to_tune if given.weights else _FROM_SCRATCH
+    # Shrinking would blur thin lines off their masks, and patches lie anywhere already.
+    moves = [] if data.preprocessing.tiled else ["crop" if task.gives_maps else "shrink"]
+    augment = ",".join(moves + ["colour"] * (channels in (1, 3))) or "none"
     usual = Choices(
         model=model,
         epochs=min(max(ceil_div(steps, ceil_div(count, batch_size)), 5), most_epochs),

@@ -38,16 +38,16 @@ def in_int8(
     path = as_path(who, data) if data else _own_data(run)
     with muted(when=data is None):  # Training has told all there is about the run's own files.
         subject = Subject(who, checkpoint, checkpoint.predictor(device), path, {})
-        held = next(subject.pieces(TO_SCORE, with_trained=False))
+        held = next(subject.subsets(TO_SCORE, with_trained=False))
     with muted():
-        typical = next(subject.pieces(TYPICAL, with_trained=True)).split
+        typical = next(subject.subsets(TYPICAL, with_trained=True)).split
     assert typical is not None
     samples, scored = _apart(path, typical, held.split)
     if len(samples) < _FEWEST:
         notify(
             f"{path}: it has too few images to show the activations' ranges; pass more by --data"
         )
-    portions = portions_of(samples, held.how, held.model.tiling, len(samples))
+    portions = portions_of(samples, held.how, held.model.tiler, len(samples))
     made = quantize(checkpoint.model(), next(portions).x)
     quantized = replace(held.model, net=network_for(made, held.model.task, device))
     before, after = (evaluated(own, scored, held.how)[1] for own in (held.model, quantized))

@@ -10,7 +10,7 @@ from plait.cli.choices import Choices
 from plait.cli.data import loaded_for
 from plait.cli.reading import Flags
 from plait.core.dtypes import FLOAT32
-from plait.core.errors import DataError, InvalidArgument
+from plait.core.errors import DataError, InvalidArgument, Unsupported
 from plait.core.files import as_path
 from plait.core.layout import round_up
 from plait.core.notices import listed, muted, notify
@@ -47,6 +47,10 @@ def new_network(path: Path, given: Choices, flags: Flags) -> tuple[nn.Module, Da
     data = loaded_for("train", path, given.size or (start and start.size), flags, trained or start)
     if len(data.classes) < 2 and data.task in (CLASSIFICATION, SEGMENTATION):
         raise DataError(f"{path}: there is only the class {data.classes[0]!r}; it takes two")
+    if not (name or trained) and (trained := _usual_encoder(data, flags)):
+        given.weights, given.model = choices.ENCODER, trained.name
+        with muted():  # The first reading has told all there is about the files.
+            data = loaded_for("train", path, given.size, flags, trained)
     if name and not given.size and not (trained or start or data.preprocessing.tiled):
         data = _resized_for(name, timms, data, path, flags)
     task = TASKS[flags.task or str(data.task)]
@@ -86,6 +90,19 @@ def _pretrained(source: str, model: str | None) -> plait.Pretrained:
             f"{source}: these are weights of {found.name}, not of {model} or its encoder"
         )
     return found
+
+
+def _usual_encoder(data: Dataset, flags: Flags) -> plait.Pretrained | None:
+    """A U-Net learns far more from a few masks if its encoder is pretrained."""
+    channels, *size = sample_shape(data)
+    is_fit = channels in (1, 3) and data.preprocessing.white and max(size) > choices.SMALL_SIDE
+    if data.task != SEGMENTATION or not is_fit or flags.channels == 1:
+        return None
+    try:
+        return plait.load_pretrained(choices.ENCODER)
+    except (DataError, Unsupported) as error:
+        notify(f"the U-Net starts from random weights, which learn less well, since {error}")
+        return None
 
 
 def _check_output(name: str, output: object, task: type[Task], classes: int) -> None:

@@ -37,10 +37,11 @@ class _Heading(plait.Observer):
         self.run, own, device = run, self._chosen, run.net.device
         where = f", on {self._ranks} ranks" if self._ranks > 1 else ""
         where += f", on {device}" if device != "cpu" else ""
+        start = f" from {printable(own.weights)}" if own.weights else ""
         head = "" if own.head_lr is None else f"--head-lr {own.head_lr:g} "
         print(
             f"{report.brief(facts(run.data))}\n"
-            f"training {printable(own.model)}{where}\n"
+            f"training {printable(own.model)}{start}{where}\n"
             f"--epochs {own.epochs} --batch-size {own.batch_size} --lr {own.lr:g} {head}"
             f"--augment {own.augment} --out {printable(self._folder)}",
             file=sys.stderr,

@@ -74,9 +74,10 @@ def _source(row: Term, column: Term, *rest: Any) -> list[Term]:
     return [where(at > 0, where(at < side - 1, at, side - 1), 0) for at, side in pairs]
 
 
-def _place(y: Term, x: Term, down: float, across: float, sides: Shape) -> Term:
-    row, column = ((at + more).floor().cast(INT64) for at, more in ((y, down), (x, across)))
-    return row * sides[1] + column
+def _place(y: Term, x: Term, corner: tuple[int, int] | None, sides: Shape) -> Term:
+    """One of the four pixels around a point or, without a `corner`, the nearest."""
+    row, column = ((at if corner else at + 0.5).floor().cast(INT64) for at in (y, x))
+    return row * sides[1] + column + (corner[0] * sides[1] + corner[1] if corner else 0)
 
 
 def _between(*terms: Term) -> Term:
@@ -96,14 +97,14 @@ def moved(images: Value, changes: Changes) -> Value:
     flat = views.reshape(images, (count, channels, area))
     inputs = *_grid(shape), *_each(changes.matrices)
 
-    def picked(at: Sequence[Value], corner: tuple[float, float]) -> Value:
-        places = views.reshape(mapped(_place, *at, constants=(*corner, sides)), (count, 1, area))
+    def picked(at: Sequence[Value], corner: tuple[int, int] | None) -> Value:
+        places = views.reshape(mapped(_place, *at, constants=(corner, sides)), (count, 1, area))
         return views.reshape(record(Gather(2), flat, places), images.shape)
 
     def sample(offset: tuple[float, float]) -> Value:
         at = record_all(Map(_source, (offset, sides)), *inputs)
         if not changes.samples:
-            return picked(at, (0.5, 0.5))
+            return picked(at, None)
         return mapped(_between, *(picked(at, corner) for corner in product((0, 1), (0, 1))), *at)
 
     if changes.samples < 2:

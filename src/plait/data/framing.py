@@ -83,7 +83,9 @@ def frame_for(part: Part, wishes: Wishes) -> Frame:
         warnings.filterwarnings("ignore", module="PIL")
         if size is None and model and model.size:
             is_free = model.may_change == "size" and crop is None
-            size = _proportioned(model.size, _sizes(part)) if is_free else model.size
+            size = _proportioned(model.size, sizes := _sizes(part)) if is_free else model.size
+            if is_free and part.has_masks and not model.tiled:  # Resizing would blur their edges.
+                size = _shared_size(sizes) or size
         elif size is None:
             size = _natural_size(_sizes(part)) if isinstance(part.images, list) else _sizes(part)[0]
         if model:
@@ -102,11 +104,15 @@ def _sizes(part: Part) -> list[tuple[int, int]]:
     return list(filter(None, map(pictures.size_of, sampled))) or [(1, 1)]
 
 
-def _natural_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+def _shared_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
     usual, count = Counter(sizes).most_common(1)[0]
-    if 2 * count > len(sizes) and max(usual) <= _KEPT_SIDE:
-        return usual
-    return _shaped(min(statistics.median_low(map(math.prod, sizes)), _USUAL_SIDE**2), sizes)
+    return usual if 2 * count > len(sizes) and max(usual) <= _KEPT_SIDE else None
+
+
+def _natural_size(sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    return _shared_size(sizes) or _shaped(
+        min(statistics.median_low(map(math.prod, sizes)), _USUAL_SIDE**2), sizes
+    )
 
 
 def _proportioned(size: tuple[int, int], sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:

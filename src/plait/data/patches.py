@@ -15,7 +15,7 @@ from plait.data.samples import Pools
 
 _USUAL_SIDE = 128
 # Shrinking spoils a class if a perfect model of the shrunken masks would score less than this.
-_LEAST_IOU, _SAMPLED_MASKS = 0.75, 16
+_LEAST_IOU, _SAMPLED_MASKS = 0.8, 16
 
 
 def chosen(path: Path, pools: Pools, wishes: Wishes) -> Preprocessing:

@@ -15,7 +15,7 @@ Region: TypeAlias = tuple[slice, slice]
 _LARGE_SIDE, _STEP = 512, 64
 
 
-class Tile(NamedTuple):
+class ImageTile(NamedTuple):
     """It is `cut` from the image. Its part `kept` gives the answers for the image's `place`."""
 
     shape: tuple[int, int]
@@ -29,15 +29,15 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiler:
     """For a model that has learned from patches of this size."""
 
     patch: tuple[int, int]
     takes_any_size: bool
 
-    def tiles(self, size: tuple[int, ...]) -> list[Tile]:
+    def tiles(self, size: tuple[int, ...]) -> list[ImageTile]:
         along: list[Any] = list(map(self._along, size, self.patch))
-        return [Tile(*zip(*both, strict=True)) for both in itertools.product(*along)]
+        return [ImageTile(*zip(*both, strict=True)) for both in itertools.product(*along)]
 
     def _along(self, length: int, patch: int) -> list[tuple[int, slice, slice, slice]]:
         side = patch

@@ -6,12 +6,20 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from plait.core.notices import printable
+from plait.graph import tree
 from plait.nn import states
 from plait.nn.parts import HasParts, Parameter, walk
 
 _MOST_LINES, _MOST_SETTINGS = 200, 8
 # Settings with these values are not worth their room.
-_USUAL = {"stride": 1, "dilation": 1, "groups": 1, "padding": 0, "output_padding": 0}
+_USUAL = {
+    "stride": 1,
+    "dilation": 1,
+    "groups": 1,
+    "padding": 0,
+    "output_padding": 0,
+    "propagate_nan": True,
+}
 
 
 def outline(model: HasParts) -> str:
@@ -44,13 +52,17 @@ def outline(model: HasParts) -> str:
 
 
 def _settings(layer: Any) -> list[str]:
-    found = {name: x for name, x in getattr(layer, "__dict__", {}).items() if name[0] != "_"}
+    found = {
+        name: x
+        for name, x in getattr(layer, "__dict__", {}).items()
+        if name[0] != "_" and name != "seed"
+    }
     for own in list(found.values()):
         if is_dataclass(own) and not isinstance(own, HasParts | type):
             found |= {field.name: getattr(own, field.name) for field in fields(own)}
     shown = []
     for name, value in found.items():
-        each = value if isinstance(value, tuple) else (value,)
+        each = tuple(x for own in tree.several(value) for x in tree.several(own))
         if each and all(isinstance(x, int | float) for x in each) and len(each) < _MOST_SETTINGS:
             value = each[0] if len(set(each)) == 1 else each
             shown += [f"{name}={value}"] * (value is not False and value != _USUAL.get(name))

@@ -85,7 +85,7 @@ class Cutter:
             source = next((x for x, ok in zip(image, is_sharp, strict=True) if ok.all()), image[-1])
             full = self._frame.size
         else:
-            source, box = image[-1], (0, 0, 1, 1)
+            source, box = image[-1], (0.0, 0.0, 1.0, 1.0)
             size = full = source.size
 
         def cut(own: Any) -> Any:

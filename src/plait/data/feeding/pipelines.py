@@ -18,8 +18,8 @@ from plait.data.feeding.cutting import Cutter
 from plait.data.feeding.supply import (
     READING,
     SHUFFLING,
+    Errand,
     Feeding,
-    Job,
     Portion,
     Supply,
     check_scale,
@@ -29,7 +29,7 @@ from plait.data.originals import Original
 from plait.data.pixels.frame import Frame
 from plait.data.preprocessing import Preprocessing
 from plait.data.split import own_parts, task_for
-from plait.data.tiles import Tiling
+from plait.data.tiles import Tiler
 from plait.graph import tree
 
 TRAIN, VALIDATION = "data", "validation"
@@ -122,7 +122,7 @@ class Pipeline(Supply):
         if self.length is None:
             return self._framed(*first)
         found: tuple[Any, Any] = self._here(
-            self._read, TRAIN, Job(0, lazy.spread(self.length, _EXAMPLES))
+            self._read, TRAIN, Errand(0, lazy.spread(self.length, _EXAMPLES))
         )
         return found
 
@@ -150,8 +150,8 @@ class Pipeline(Supply):
             check_stays(shape, x.shape[1:])
         frame = self._frame or Frame((x.shape[2], x.shape[3]))
         self._cutter = Cutter(how, frame, False, any(is_map(own, x.shape[1:]) for own in shapes))
-        job = Job(0, np.arange(len(x)), draws_for(len(x), np.random.default_rng(0)))
-        check_scale(x, self._here(self._cut, job, x, target)[0])
+        errand = Errand(0, np.arange(len(x)), draws_for(len(x), np.random.default_rng(0)))
+        check_scale(x, self._here(self._cut, errand, x, target)[0])
 
     def _prepared(self, x: Any) -> Any:
         return self._applied.prepared(x, Changes()) if self._applied and self._frame else x
@@ -181,26 +181,28 @@ class Pipeline(Supply):
             )
         return x
 
-    def _read(self, name: str, job: Job) -> Any:
-        if not len(job.numbers):
-            return emptied(self._read(name, Job(job.epoch, np.zeros(1, np.int64))))
+    def _read(self, name: str, errand: Errand) -> Any:
+        if not len(errand.numbers):
+            return emptied(self._read(name, Errand(errand.epoch, np.zeros(1, np.int64))))
         made = []
-        for n, number in enumerate(job.numbers.tolist()):
-            x, target = tree.mapped(lambda own: own[None], self._item(name, job.epoch, number))
+        for n, number in enumerate(errand.numbers.tolist()):
+            x, target = tree.mapped(lambda own: own[None], self._item(name, errand.epoch, number))
             one = x, items.as_targets(target, x)
-            if self._cutter and job.draws is not None:
-                one = self._cut(Job(job.epoch, job.numbers[n : n + 1], job.draws[n : n + 1]), *one)
+            if self._cutter and errand.draws is not None:
+                one = self._cut(
+                    Errand(errand.epoch, errand.numbers[n : n + 1], errand.draws[n : n + 1]), *one
+                )
             made.append(tree.mapped(lambda own: own[0, ...], self._framed(*one)))
         return tuple(items.stacked(f"fit: {name}", own) for own in zip(*made, strict=True))
 
-    def _cut(self, job: Job, x: Array, target: Any) -> tuple[Array, Any]:
+    def _cut(self, errand: Errand, x: Array, target: Any) -> tuple[Array, Any]:
         assert self._cutter is not None
         made = []
-        for n, number in enumerate(job.numbers.tolist()):
+        for n, number in enumerate(errand.numbers.tolist()):
             parts = [own[n] for own in tree.leaves(target)]
             parts = [Original.of(own) if is_map(own.shape, x.shape[1:]) else own for own in parts]
-            random = self._random_for(job.epoch, number)
-            own = [Original.of(x[n])], tree.rebuilt(target, parts), job.draws[n], random
+            random = self._random_for(errand.epoch, number)
+            own = [Original.of(x[n])], tree.rebuilt(target, parts), errand.draws[n], random
             made.append(self._cutter.sample(*own))
         images, target = (items.stacked("Augmentation", own) for own in zip(*made, strict=True))
         return images, items.as_targets(target, images)
@@ -237,35 +239,35 @@ class Pipeline(Supply):
         if self.length is None:
             read = self._streamed(number, done)
         else:
-            jobs = self._jobs(number, done)
-            results = self._results(self._read, [(TRAIN, job) for job in jobs])
-            read = zip(jobs, self._counts(self.length, done), results, strict=True)
-        for batch, (job, count, (x, target)) in enumerate(read, done):
+            errands = self._errands(number, done)
+            results = self._results(self._read, [(TRAIN, errand) for errand in errands])
+            read = zip(errands, self._counts(self.length, done), results, strict=True)
+        for batch, (errand, count, (x, target)) in enumerate(read, done):
             if self._applied:
-                x, target = self._augmented(self._applied, job, batch, x, target)
-            yield Portion(x, target, job.numbers, count)
+                x, target = self._augmented(self._applied, errand, batch, x, target)
+            yield Portion(x, target, errand.numbers, count)
 
-    def _streamed(self, number: int, done: int) -> Iterator[tuple[Job, int, Any]]:
+    def _streamed(self, number: int, done: int) -> Iterator[tuple[Errand, int, Any]]:
         """The batches that a resumed run has trained on are read again, and passed over."""
         random, start = np.random.default_rng([self.feeding.seed, number]), 0
         batches = self._begun.pop(number, self._stream(TRAIN, number))
         for n, (x, target) in enumerate(batches):
             count = _count(x)
-            job = Job(number, start + np.arange(count), draws_for(count, random))
+            errand = Errand(number, start + np.arange(count), draws_for(count, random))
             start += count
             if n >= done:
                 yield (
-                    job,
+                    errand,
                     count,
                     self._framed(
-                        *(self._shared_out(job, x, target) if self._cutter else (x, target))
+                        *(self._shared_out(errand, x, target) if self._cutter else (x, target))
                     ),
                 )
 
-    def _shared_out(self, job: Job, x: Array, target: Any) -> Any:
+    def _shared_out(self, errand: Errand, x: Array, target: Any) -> Any:
         def piece(rows: Array) -> tuple[Any, ...]:
-            numbers, draws, *arrays = tree.mapped(lambda own: own[rows], (*job[1:], x, target))
-            return Job(job.epoch, numbers, draws), *arrays
+            numbers, draws, *arrays = tree.mapped(lambda own: own[rows], (*errand[1:], x, target))
+            return Errand(errand.epoch, numbers, draws), *arrays
 
         shares = np.array_split(np.arange(len(x)), min(self.feeding.workers or 1, len(x)))
         return _joined(list(self._results(self._cut, list(map(piece, shares)))))
@@ -278,11 +280,11 @@ class Pipeline(Supply):
                 start += _count(x)
             return
         parts = own_parts(np.arange(length), self.feeding.batch_size, self.feeding.group)
-        results = self._results(self._read, [(name, Job(0, part)) for part in parts])
+        results = self._results(self._read, [(name, Errand(0, part)) for part in parts])
         for part, count, (x, target) in zip(parts, self._counts(length), results, strict=True):
             yield Portion(x, target, part, count)
 
-    def validation(self, tiling: Tiling | None) -> Iterator[Portion]:
+    def validation(self, tiler: Tiler | None) -> Iterator[Portion]:
         return (own._replace(x=self._prepared(own.x)) for own in self._in_order(VALIDATION))
 
     def targets(self) -> Any:
@@ -292,7 +294,9 @@ class Pipeline(Supply):
                 return _joined(
                     [
                         own
-                        for _, own in self._results(self._read, [(TRAIN, Job(0, x)) for x in parts])
+                        for _, own in self._results(
+                            self._read, [(TRAIN, Errand(0, x)) for x in parts]
+                        )
                     ]
                 )
         if isinstance(self._sets[TRAIN], Iterator):

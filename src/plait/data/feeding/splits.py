@@ -17,14 +17,14 @@ from plait.data.changes import Changes, check_stays, is_map
 from plait.data.dataset import Dataset
 from plait.data.feeding import items
 from plait.data.feeding.cutting import Cutter, spots_in
-from plait.data.feeding.supply import Feeding, Job, Portion, Supply, check_scale, emptied
+from plait.data.feeding.supply import Errand, Feeding, Portion, Supply, check_scale, emptied
 from plait.data.lazy import LazyArray
 from plait.data.options import SEGMENTATION
 from plait.data.originals import Original
 from plait.data.pixels.frame import Frame
 from plait.data.preprocessing import Preprocessing
 from plait.data.split import BATCHES_AHEAD, Split, own_parts, prepared_parts
-from plait.data.tiles import Tile, Tiling
+from plait.data.tiles import ImageTile, Tiler
 from plait.data.workers import ahead
 from plait.graph import tree
 from plait.ops.ranks.transfer import ALONE, Group
@@ -65,8 +65,8 @@ class DatasetSupply(Supply):
         some = lazy.spread(self.length, _EXAMPLES)
         images, target = train.images[self._owners[some]], train.labels_of(self._owners[some])
         if self._cutter:
-            job = Job(0, some, draws_for(len(some), np.random.default_rng(0)))
-            cut, following = self._here(self._cut, job)
+            errand = Errand(0, some, draws_for(len(some), np.random.default_rng(0)))
+            cut, following = self._here(self._cut, errand)
             if self._function:
                 check_scale(images, cut)
             images, target = (cut, following) if self.preprocessing.tiled else (images, target)
@@ -110,38 +110,47 @@ class DatasetSupply(Supply):
         return self.data.train.labels
 
     def epoch(self, number: int, done: int) -> Iterator[Portion]:
-        jobs, counts = self._jobs(number, done), self._counts(len(self._owners), done)
-        for batch, job, count, stored in zip(itertools.count(done), jobs, counts, self._read(jobs)):
-            x, target = self._augmented(self.preprocessing, job, batch, *stored)
-            yield Portion(x, target, self._owners[job.numbers], count)
+        errands, counts = self._errands(number, done), self._counts(len(self._owners), done)
+        for batch, errand, count, stored in zip(
+            itertools.count(done), errands, counts, self._read(errands)
+        ):
+            x, target = self._augmented(self.preprocessing, errand, batch, *stored)
+            yield Portion(x, target, self._owners[errand.numbers], count)
 
-    def _read(self, jobs: list[Job]) -> Iterator[tuple[Array, Any]]:
+    def _read(self, errands: list[Errand]) -> Iterator[tuple[Array, Any]]:
         train = self.data.train
         if self._function:
-            return self._results(self._cut, [(job,) for job in jobs])
+            return self._results(self._cut, [(errand,) for errand in errands])
         if self._cutter:
-            return ahead(self._cut, jobs, threads=1, depth=BATCHES_AHEAD)
+            return ahead(self._cut, errands, threads=1, depth=BATCHES_AHEAD)
 
-        def fetch(job: Job) -> tuple[Array, Any]:
-            return train.images[job.numbers], train.labels_of(job.numbers)
+        def fetch(errand: Errand) -> tuple[Array, Any]:
+            return train.images[errand.numbers], train.labels_of(errand.numbers)
 
         is_slow = isinstance(train.images, LazyArray)
-        return ahead(fetch, jobs, threads=1, depth=BATCHES_AHEAD) if is_slow else map(fetch, jobs)
+        return (
+            ahead(fetch, errands, threads=1, depth=BATCHES_AHEAD)
+            if is_slow
+            else map(fetch, errands)
+        )
 
-    def _cut(self, job: Job) -> Any:
+    def _cut(self, errand: Errand) -> Any:
         def one(n: int) -> tuple[Array, Any]:
             assert self._cutter is not None
-            number, owner = int(job.numbers[n]), int(self._owners[job.numbers[n]])
+            number, owner = int(errand.numbers[n]), int(self._owners[errand.numbers[n]])
             target = tree.rebuilt(self.data.train.labels, [own(owner) for own in self._targets])
             image, random = (
                 [own(owner) for own in self._images],
-                self._random_for(job.epoch, number),
+                self._random_for(errand.epoch, number),
             )
-            return self._cutter.sample(image, target, job.draws[n], random, self._spots(owner))
+            return self._cutter.sample(image, target, errand.draws[n], random, self._spots(owner))
 
-        if not len(job.numbers):
+        if not len(errand.numbers):
             return emptied((self.example.x, self.example.target))
-        threads, each = 1 if self._function else settings.current().threads, range(len(job.numbers))
+        threads, each = (
+            1 if self._function else settings.current().threads,
+            range(len(errand.numbers)),
+        )
         made = (
             map(one, each) if threads == 1 else ahead(one, each, threads=threads, depth=len(each))
         )
@@ -153,22 +162,22 @@ class DatasetSupply(Supply):
         is_mask = isinstance(mask, Original) and self.data.task == SEGMENTATION
         return spots_in(mask, self.ignore_index) if is_mask and mask else []
 
-    def validation(self, tiling: Tiling | None) -> Iterator[Portion]:
+    def validation(self, tiler: Tiler | None) -> Iterator[Portion]:
         split, own = self.data.validation, self.feeding
         assert split is not None
-        return portions_of(split, self.preprocessing, tiling, own.batch_size, own.group)
+        return portions_of(split, self.preprocessing, tiler, own.batch_size, own.group)
 
 
 def portions_of(
     split: Split,
     how: Preprocessing,
-    tiling: Tiling | None,
+    tiler: Tiler | None,
     size: int | None = None,
     group: Group = ALONE,
 ) -> Iterator[Portion]:
-    """A split's samples in order, to be scored. With a `tiling`, an image has a sample per tile."""
-    if tiling:
-        yield from _tiles_of(split, how, tiling, group)
+    """A split's samples in order, to be scored. With a `tiler`, an image has a sample per tile."""
+    if tiler:
+        yield from _tiles_of(split, how, tiler, group)
         return
     size = size or scoring_batch(split.images.shape[2:])
     parts = own_parts(np.arange(len(split)), size, group)
@@ -182,14 +191,14 @@ def portions_of(
         yield Portion(x, target, samples, min(size, len(split) - n * size), truth)
 
 
-def _tiles_of(split: Split, how: Preprocessing, tiling: Tiling, group: Group) -> Iterator[Portion]:
+def _tiles_of(split: Split, how: Preprocessing, tiler: Tiler, group: Group) -> Iterator[Portion]:
     @functools.lru_cache(1)
     def read(n: int) -> tuple[Array, Array]:
         image, mask = (lazy.whole(own, n) for own in (split.images, split.labels))
         is_alike = mask.shape == image.shape[:2]
         return image, mask if is_alike else Frame(image.shape[:2]).fitted_exactly(mask)
 
-    def fetch(batch: list[tuple[int, Tile]]) -> Portion:
+    def fetch(batch: list[tuple[int, ImageTile]]) -> Portion:
         own = [batch[n] for n in np.array_split(np.arange(len(batch)), group.size)[group.rank]]
         # Copies, so that no tile keeps its whole image in memory.
         pieces = [[np.array(tile.of(x)) for x in read(n)] for n, tile in own or batch[:1]]
@@ -204,7 +213,7 @@ def _tiles_of(split: Split, how: Preprocessing, tiling: Tiling, group: Group) ->
         )
 
     sizes = lazy.sizes_of(split.images).tolist()
-    tiles = [(n, tile) for n, size in enumerate(sizes) for tile in tiling.tiles(size)]
+    tiles = [(n, tile) for n, size in enumerate(sizes) for tile in tiler.tiles(size)]
     batches = []
     for shape, alike in itertools.groupby(
         sorted(tiles, key=lambda x: x[1].shape), lambda x: x[1].shape

@@ -18,7 +18,7 @@ from plait.data.feeding.generators import Generators
 from plait.data.feeding.processes import Processes
 from plait.data.preprocessing import Preprocessing
 from plait.data.split import own_parts
-from plait.data.tiles import Region, Tiling
+from plait.data.tiles import Region, Tiler
 from plait.data.workers import ahead
 from plait.graph import tree
 from plait.ops.ranks.transfer import ALONE, Group
@@ -53,7 +53,7 @@ class Feeding:
     group: Group = ALONE
 
 
-class Job(NamedTuple):
+class Errand(NamedTuple):
     """Samples to read for an epoch. `numbers` has their places in the set."""
 
     epoch: int
@@ -94,7 +94,7 @@ class Supply(ABC):
         """The shuffled batches of an epoch, without the first `done` ones."""
 
     @abstractmethod
-    def validation(self, tiling: Tiling | None) -> Iterator[Portion]: ...
+    def validation(self, tiler: Tiler | None) -> Iterator[Portion]: ...
 
     @abstractmethod
     def targets(self) -> Any:
@@ -118,30 +118,34 @@ class Supply(ABC):
             self._processes = None
 
     def _work(self, method: str, *arguments: Any) -> Any:
-        return getattr(self, method)(*arguments)
+        """The order in memory bears on the bits, so it is always the one that pickling gives."""
+        return tree.mapped(np.ascontiguousarray, getattr(self, method)(*arguments))
 
     def _here(self, method: Callable[..., Any], *arguments: Any) -> Any:
         with self._generators.borrowed():
             return method(*arguments)
 
     def _results(
-        self, method: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]
+        self, method: Callable[..., Any], errands: Sequence[tuple[Any, ...]]
     ) -> Iterator[Any]:
         """Calls a method that runs the user's code, on the workers if there are any."""
         if not (processes := self._processes):
-            return (self._here(method, *job) for job in jobs)
+            return (self._here(self._work, method.__name__, *errand) for errand in errands)
         count = self.feeding.workers
         return ahead(
-            lambda job: processes(method.__name__, *job), jobs, threads=count, depth=count + 1
+            lambda errand: processes(method.__name__, *errand),
+            errands,
+            threads=count,
+            depth=count + 1,
         )
 
-    def _jobs(self, number: int, done: int) -> list[Job]:
+    def _errands(self, number: int, done: int) -> list[Errand]:
         own, length = self.feeding, self.length or 0
         random = np.random.default_rng([own.seed, number])
         order = random.permutation(length)[done * own.batch_size :]
         draws = draws_for(length, random) if self._draws else None
         parts = own_parts(order, own.batch_size, own.group)
-        return [Job(number, part, None if draws is None else draws[part]) for part in parts]
+        return [Errand(number, part, None if draws is None else draws[part]) for part in parts]
 
     @property
     def _draws(self) -> bool:
@@ -152,13 +156,13 @@ class Supply(ABC):
         return (min(size, length - start) for start in range(done * size, length, size))
 
     def _augmented(
-        self, how: Preprocessing, job: Job, batch: int, images: Any, target: Any
+        self, how: Preprocessing, errand: Errand, batch: int, images: Any, target: Any
     ) -> tuple[Array, Any]:
         """Prepares stored images of the model's size, on kernels."""
         if (augmentation := self.feeding.augmentation) is None or not len(images):
             return how.prepared(images, Changes()), target
-        random = np.random.default_rng([self.feeding.seed, job.epoch, MIXING, batch])
-        changes = changes_for(augmentation, job.draws, images.shape, random)
+        random = np.random.default_rng([self.feeding.seed, errand.epoch, MIXING, batch])
+        changes = changes_for(augmentation, errand.draws, images.shape, random)
         return how.prepared(images, changes), self._following(target, changes, images.shape)
 
     def _random_for(self, epoch: int, number: int) -> np.random.Generator | None:

@@ -31,8 +31,11 @@ def parsed(cells: Sequence[tuple[str, str]]) -> list[float]:
     for (place, cell), unit in zip(cells, units, strict=True):
         if unit not in ("", usual):
             raise DataError(f"{place} has {cell!r}, and others are in {usual}; use one unit")
-    point = _decimal_mark(cells, [match["digits"] for match in found])
-    return [_number(*cell, match, point) for cell, match in zip(cells, found, strict=True)]
+    readings = [{point: _plain(match["digits"], point) for point in ".,"} for match in found]
+    points = {point for own in readings for point in own if None in own.values() and own[point]}
+    return [
+        _number(*cell, *both, points) for cell, *both in zip(cells, found, readings, strict=True)
+    ]
 
 
 def _plain(digits: str, point: str) -> str | None:
@@ -43,22 +46,21 @@ def _plain(digits: str, point: str) -> str | None:
     return match and f"{re.sub(between, '', match[1])}.{match[2] or ''}"
 
 
-def _decimal_mark(cells: Sequence[tuple[str, str]], numbers: Sequence[str]) -> str:
-    """1.234 is taken as Python takes it, unless another cell shows decimal commas."""
-    fits = {point: [_plain(x, point) is not None for x in numbers] for point in ".,"}
-    if all(fits["."]) and all(fits[","]):
-        for (place, cell), digits in zip(cells, numbers, strict=True):
-            if "," in digits:
-                raise DataError(
-                    f"{place} has {cell!r}, whose comma could mark decimals or thousands; save the "
-                    "numbers with a decimal point, and no mark between thousands"
-                )
-    return "," if sum(fits[","]) > sum(fits["."]) else "."
-
-
-def _number(place: str, cell: str, match: re.Match[str], point: str) -> float:
-    if (plain := _plain(match["digits"], point)) is None:
-        raise DataError(f"{place} has {cell!r}, and the others have {point!r} before the decimals")
-    if not (number := float(plain + (match["power"] or ""))) < _LARGEST:
+def _number(
+    place: str, cell: str, match: re.Match[str], readings: dict[str, str | None], points: set[str]
+) -> float:
+    """`points` has the decimal marks that other cells prove. Without any, 1.234 is as in Python."""
+    able = {point: plain for point, plain in readings.items() if plain}
+    if len(set(able.values())) > 1:
+        point = "".join(points) or "." * ("," not in cell)
+        able = {point: able[point]} if point in able else able
+    if not able:
+        raise DataError(f"{place} has {cell!r}; expected a number")
+    if len(set(able.values())) > 1:
+        raise DataError(
+            f"{place} has {cell!r}, whose mark could be for decimals or for thousands; save the "
+            "numbers with a decimal point, and no mark between thousands"
+        )
+    if not (number := float(able.popitem()[1] + (match["power"] or ""))) < _LARGEST:
         raise DataError(f"{place} has {cell!r}, which is over {_LARGEST:g}, the limit")
     return number if match["sign"] in "+" else -number

@@ -166,7 +166,9 @@ def class_names(
     kept = [(row.line, x) for row, x in zip(rows, names, strict=True) if x not in ignored]
     distinct = {name: line for line, name in reversed(kept)}
     in_turn = sorted(distinct, key=distinct.__getitem__)
-    for name in filter(is_missing, in_turn):
+    gaps = list(filter(is_missing, in_turn))
+    # Among tags, an empty cell means none.
+    for name in gaps if gaps and (options.task or task_of(distinct, title) != MULTILABEL) else ():
         cause = f"line {distinct[name]} has no label" + f", only {name!r}" * bool(name)
         raise refusal(path, cause, ("to leave out such rows", {"ignore": name}))
     if options.task:

@@ -17,7 +17,7 @@ from plait.graph import tree
 from plait.runtime import devices
 from plait.runtime.inputs import to_array
 from plait.train.loop.options import Criterion, FitOptions
-from plait.train.loop.scoring import Evaluation, ScoredBatch, Scorer
+from plait.train.loop.scoring import Evaluation, Judge, ScoredBatch
 from plait.train.loop.taking import Taking
 from plait.train.step.average import Average
 from plait.train.step.fused import StepResult
@@ -27,7 +27,7 @@ from plait.train.step.state import Position
 from plait.train.storage.sample_losses import SampleLosses
 from plait.train.storage.shift import Shift
 from plait.train.tasks.base import Task
-from plait.train.use.predictor import tiling_for
+from plait.train.use.predictor import tiler_for
 
 
 @dataclass(frozen=True)
@@ -181,19 +181,19 @@ class Run:
     def validated(self, watch: Callable[[ScoredBatch], object] = lambda _: None) -> Evaluation:
         """Scores the network as it is. Its outputs lack the task's shift."""
         task, parts, supply = self.task, list[Metrics](), self.supply
-        scorer = Scorer(
+        judge = Judge(
             task if self.is_scored else None, self.options.metrics, self.net.train_state.world
         )
         for portion in self.taking.batches(
-            supply.validation(tiling_for(supply.preprocessing, self.net.model))
+            supply.validation(tiler_for(supply.preprocessing, self.net.model))
         ):
             target = self.taking.target(portion.target, task, self.output)
             metrics, outputs = self.net.evaluate_in_full(portion.x, target)
             parts.append(metrics)
             watch(ScoredBatch(portion.x, self.taking.in_layout(portion.target), outputs, metrics))
             # A rank without samples has run a stand-in, which must not count.
-            scorer.add(portion, self._real(outputs, len(portion.samples)))
-        return scorer.result(pooled(parts))
+            judge.add(portion, self._real(outputs, len(portion.samples)))
+        return judge.result(pooled(parts))
 
     def _real(self, outputs: Any, count: int) -> Any:
         if not (self.is_scored or self.options.metrics):

@@ -39,7 +39,7 @@ class Evaluation(NamedTuple):
     scores: Scores | None
 
 
-class Scorer:
+class Judge:
     """Takes this rank's batches of a split. Without a `task`, only the user's `metrics` score.
 
     A metric gets the whole split at once. Maps would not fit in memory, so for those it gets each
@@ -132,8 +132,8 @@ def evaluated(
 ) -> tuple[Metrics, Scores]:
     """Scores a saved model. `watch` gets each batch, with outputs that include the task's shift."""
     task, losses = model.task, list[tuple[float, int]]()
-    scorer = Scorer(task, {})
-    for portion in portions_of(split, how, model.tiling):
+    judge = Judge(task, {})
+    for portion in portions_of(split, how, model.tiler):
         unshifted = task.unshifted(outputs := model.outputs(portion.x))
         losses.append(task.mean_loss(unshifted, task.taught(portion.target, outputs.shape[1:])))
         if not math.isfinite(losses[-1][0]):
@@ -142,9 +142,9 @@ def evaluated(
             found.add(partial(np.asarray, portion.x), portion.target, unshifted)
         if watch:
             watch(portion, outputs)
-        scorer.add(portion, outputs)
+        judge.add(portion, outputs)
     loss = sum(mean * count for mean, count in losses) / (sum(count for _, count in losses) or 1)
-    metrics, scores = scorer.result(Metrics(loss, None, len(split)))
+    metrics, scores = judge.result(Metrics(loss, None, len(split)))
     if scores is None:
         raise DataError(
             "evaluate: every label of these images is ignored, or they have no tag, so there is "

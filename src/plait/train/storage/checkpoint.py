@@ -38,7 +38,7 @@ from plait.train.storage.tensor_files import read_tensors
 from plait.train.tasks import OTHER, TASKS
 from plait.train.tasks.base import Task
 from plait.train.tasks.prediction import Prediction
-from plait.train.use.predictor import Predictions, Predictor, network_for, tiling_for
+from plait.train.use.predictor import Predictions, Predictor, network_for, tiler_for
 from plait.train.use.sources import images_in
 
 FORMAT = 2
@@ -166,7 +166,7 @@ class Checkpoint:
                 task,
                 how,
                 self.input_shape,
-                tiling_for(how, model),
+                tiler_for(how, model),
                 self.takes_ready_inputs,
                 is_unscaled,
             )

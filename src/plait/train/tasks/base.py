@@ -118,9 +118,8 @@ class Task(ABC):
     gives_maps: ClassVar[bool] = False
     titles: ClassVar[tuple[str, ...]] = ()  # Those of its figures.
     logits_for: ClassVar[str | None] = None  # The kind of loss, if its outputs are logits.
-    # What `plait train` chooses. Without a `usual_model`, it goes by the size of the images.
+    # What `plait train` chooses.
     loss: ClassVar[str]
-    usual_model: ClassVar[str | None] = None
     largest_batch: ClassVar[int] = 128
     bears_augmentation: ClassVar[bool] = True
 

@@ -106,7 +106,7 @@ class Classification(ClassTask, RowTask):
 
 class LabelScores(ClassScores):
     def __init__(self, classes: Sequence[str], labels: Array, guesses: Array) -> None:
-        self._labels, self._are_right, tally = labels, labels == guesses, Tally(len(classes))
+        self.labels, self.guesses, tally = labels, guesses, Tally(len(classes))
         tally.add(labels, guesses, -1)
         super().__init__(classes, tally.pairs, tally.totals())
         balanced = self.balanced_accuracy
@@ -116,7 +116,8 @@ class LabelScores(ClassScores):
 
     def weighted(self, weights: Array) -> Mapping[str, float]:
         hits, support = (
-            np.bincount(self._labels + 1, own)[1:] for own in (weights * self._are_right, weights)
+            np.bincount(self.labels + 1, own)[1:]
+            for own in (weights * (self.labels == self.guesses), weights)
         )
         if not support.any():
             return {}

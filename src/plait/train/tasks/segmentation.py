@@ -40,7 +40,7 @@ _COUNTED_SIDE = 32
 
 class Segmentation(ClassTask):
     reads_as, titles, gives_maps = SEGMENTATION, (MEAN_IOU,), True
-    loss, usual_model, largest_batch = "dice_cross_entropy", "unet", 8
+    loss, largest_batch = "dice_cross_entropy", 8
 
     @staticmethod
     def suits(targets: Any, kind: str | None) -> bool:

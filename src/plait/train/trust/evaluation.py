@@ -30,7 +30,7 @@ from plait.train.trust import curves
 from plait.train.trust import recall as recalls
 from plait.train.trust.intervals import LEVEL, Units, intervals
 from plait.train.trust.recall import Chances
-from plait.train.trust.subject import TO_SCORE, Piece, Subject, opened, own_data
+from plait.train.trust.subject import TO_SCORE, Subject, Subset, opened, own_data
 from plait.train.use.predictor import by_class
 
 ROC_AUC, PRECISION = "ROC AUC", "average precision"
@@ -97,42 +97,42 @@ def evaluate(
     model = saved.predictor(device).with_thresholds(who, thresholds)
     wanted = None if recall is None else by_class(who, "a recall", recall, model.task)
     subject = Subject(who, saved, model, data, options)
-    pieces = subject.pieces(
+    subsets = subject.subsets(
         TO_SCORE, with_trained=checks.flag(who, "include_trained", include_trained)
     )
-    piece = next(pieces)
-    if piece.split is None:
+    subset = next(subsets)
+    if subset.split is None:
         raise DataError(
-            f"{subject}: the model was trained on all {piece.left_out:,} of these images, or on "
+            f"{subject}: the model was trained on all {subset.left_out:,} of these images, or on "
             "their copies or groups, so they would flatter it; to score them, pass "
             "--include-trained"
         )
-    if piece.left_out:
+    if subset.left_out:
         notify(
-            f"{subject}: left out {piece.left_out:,} images that would flatter the model: it was "
+            f"{subject}: left out {subset.left_out:,} images that would flatter the model: it was "
             "trained on them, or on their copies or groups. --include-trained scores them too"
         )
-    metrics, scores, chances = _scored(piece)
-    units, found = Units.in_split(piece.split), None
+    metrics, scores, chances = _scored(subset)
+    units, found = Units.in_split(subset.split), None
     if wanted is not None:
         if chances is None:
             raise DataError(
                 f"{who}: for a recall, images times classes must be under {_MOST_CHANCES:,}"
             )
-        other = _validation(saved, folder, subject, piece)
+        other = _validation(saved, folder, subject, subset)
         chosen = _scored(other)[2] if other else chances
         assert chosen is not None
         found = recalls.thresholds_for(
             wanted, saved.classes, chosen, (chances, units) if other else None
         )
-    is_tuned = saved.thresholds is not None and thresholds is None and piece.name != TEST
-    return _report(piece, metrics, scores, chances, units, found, is_tuned)
+    is_tuned = saved.thresholds is not None and thresholds is None and subset.name != TEST
+    return _report(subset, metrics, scores, chances, units, found, is_tuned)
 
 
-def _scored(piece: Piece) -> tuple[Metrics, Scores, Chances | None]:
-    task, parts = piece.model.task, list[tuple[Array, ...]]()
-    assert piece.split is not None
-    count = len(piece.split)
+def _scored(subset: Subset) -> tuple[Metrics, Scores, Chances | None]:
+    task, parts = subset.model.task, list[tuple[Array, ...]]()
+    assert subset.split is not None
+    count = len(subset.split)
 
     def watch(portion: Portion, outputs: Array) -> None:
         if not isinstance(task, RowTask) or outputs[0].size * count > _MOST_CHANCES:
@@ -141,7 +141,7 @@ def _scored(piece: Piece) -> tuple[Metrics, Scores, Chances | None]:
             truths, counts = task.truths(portion.target, chances.shape[1])
             parts.append((truths, chances, counts))
 
-    metrics, scores = evaluated(piece.model, piece.split, piece.how, watch=watch)
+    metrics, scores = evaluated(subset.model, subset.split, subset.how, watch=watch)
     return (
         metrics,
         scores,
@@ -150,8 +150,8 @@ def _scored(piece: Piece) -> tuple[Metrics, Scores, Chances | None]:
 
 
 def _validation(
-    saved: Checkpoint, folder: Path | None, subject: Subject, scored: Piece
-) -> Piece | None:
+    saved: Checkpoint, folder: Path | None, subject: Subject, scored: Subset
+) -> Subset | None:
     """Images that are neither trained on nor scored: of the same data, or else of the run's own."""
     sources, path = [subject] * (scored.name == TEST), own_data(folder)
     with muted():
@@ -160,13 +160,13 @@ def _validation(
             *([Subject("evaluate", saved, scored.model, path, {})] if path else []),
         ]:
             with suppress(DataError):
-                piece = next(source.pieces((VALIDATION, TRAIN, WHOLE), with_trained=False))
+                subset = next(source.subsets((VALIDATION, TRAIN, WHOLE), with_trained=False))
                 if (
-                    piece.split
+                    subset.split
                     and scored.split
-                    and (is_other := _are_others(piece.split, scored.split)).any()
+                    and (is_other := _are_others(subset.split, scored.split)).any()
                 ):
-                    return piece._replace(split=piece.split.take(is_other))
+                    return subset._replace(split=subset.split.take(is_other))
     return None
 
 
@@ -179,7 +179,7 @@ def _are_others(split: Split, scored: Split) -> Array:
 
 
 def _report(
-    piece: Piece,
+    subset: Subset,
     metrics: Metrics,
     scores: Scores,
     chances: Chances | None,
@@ -187,19 +187,29 @@ def _report(
     recalled: dict[str, dict[str, Any]] | None,
     is_tuned: bool,
 ) -> Report:
-    task, figures = piece.model.task, dict(scores.figures)
-    every = [] if chances is None else list(map(chances.ranking, range(chances.truths.shape[1])))
-    more = {ROC_AUC: np.array([own.roc_auc() for own in every])} if every else {}
-    if every and task.reads_as != MULTILABEL:
-        more[PRECISION] = np.array([own.average_precision() for own in every])
+    task, figures = subset.model.task, dict(scores.figures)
+    present = (
+        [] if chances is None else np.flatnonzero(chances.truths[chances.counts].any(0)).tolist()
+    )
+    every = {n: chances.ranking(n) for n in present if chances}
+    ways = {ROC_AUC: Ranking.roc_auc} | (
+        {} if task.reads_as == MULTILABEL else {PRECISION: Ranking.average_precision}
+    )
+    more = {
+        title: np.array(
+            [way(every[n]) if n in every else np.nan for n in range(chances.truths.shape[1])]
+        )
+        for title, way in ways.items()
+        if chances
+    }
     means = {title: mean(own) for title, own in more.items() if not np.isnan(more[ROC_AUC]).all()}
     width = len(task.classes) if task.reads_as == MULTILABEL or task.gives_maps else 1
     spans = intervals(scores.weighted, units, scores.trials, scores.amounts, width)
 
-    others = f" ({piece.left_out:,} left out)" if piece.left_out else ""
-    is_rest = piece.name == WHOLE or (piece.name == TRAIN and piece.left_out)
+    others = f" ({subset.left_out:,} left out)" if subset.left_out else ""
+    is_rest = subset.name == WHOLE or (subset.name == TRAIN and subset.left_out)
     where = f" loss {metrics.loss:.4f}  on {metrics.samples:,} images{others}"
-    lines = [line.strip() for line in scores.verdict("" if is_rest else piece.name, where)]
+    lines = [line.strip() for line in scores.verdict("" if is_rest else subset.name, where)]
     lines += [_interval_line(scores, spans, units)]
     if means:
         lines.append(
@@ -220,14 +230,14 @@ def _report(
             f"{recalls.as_text(recalled)}\n{printable(f'{start}: plait predict RUN FILES {flags}')}"
         )
 
-    record = {"loss": metrics.loss, "samples": metrics.samples, "split": piece.name}
-    record |= {"skipped": piece.skipped, "left_out": piece.left_out}
+    record = {"loss": metrics.loss, "samples": metrics.samples, "split": subset.name}
+    record |= {"skipped": subset.skipped, "left_out": subset.left_out}
     record |= as_keys(figures | means) | scores.report(more)
     record |= {"intervals": as_keys(spans), "groups": units.size if units.are_groups else None}
     record |= {"recall": recalled} if recalled else {}
-    rankings = {task.name_of(n): own for n, own in enumerate(every) if own.positives}
+    rankings = {task.name_of(n): own for n, own in every.items()}
     return Report(
-        piece.name,
+        subset.name,
         metrics.samples,
         metrics.loss,
         figures | means,

@@ -20,7 +20,7 @@ from plait.train.storage.sample_losses import mean_losses
 from plait.train.tasks.rows import RowTask, as_rows
 from plait.train.tasks.segmentation import MaskScores
 from plait.train.tasks.tally import mean
-from plait.train.trust.subject import TYPICAL, Piece, Subject, opened
+from plait.train.trust.subject import TYPICAL, Subject, Subset, opened
 
 BY_LOSS, HELD_OUT, BY_MASK = "training loss", "held-out prediction", "predicted mask"
 _HEADINGS = {
@@ -40,22 +40,22 @@ class Suspect:
     suggestion: str
     doubt: float
     evidence: str
-    _place: tuple[Piece, int] = field(repr=False, compare=False)
+    _place: tuple[Subset, int] = field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """What `plait review --json` prints."""
         return {name: value for name, value in vars(self).items() if name != "_place"}
 
     def cell(self) -> sheets.Cell:
-        piece, n = self._place
-        assert piece.split is not None
+        subset, n = self._place
+        assert subset.split is not None
         name = self.file.rpartition("/")[2]
         lines = [
             (name, sheets.QUIET),
             (self.label, sheets.WRONG),
             (f"{self.suggestion}?", sheets.RIGHT),
         ]
-        return sheets.Cell(sheets.visible(piece.split.images[n : n + 1], piece.how)[0], lines)
+        return sheets.Cell(sheets.visible(subset.split.images[n : n + 1], subset.how)[0], lines)
 
 
 class Suspects(list[Suspect]):
@@ -98,21 +98,21 @@ def review(run: Any, data: Any, *, top: int = 50, device: str = "cpu", **options
     )
     training, record = (last or saved).training, subject.history.record
     found, unjudged = list[Suspect](), 0
-    for piece in subject.pieces(TYPICAL, with_trained=True):
-        assert piece.split is not None
-        if not isinstance(piece.model.task, RowTask):
-            found += _by_masks(piece, piece.split)
+    for subset in subject.subsets(TYPICAL, with_trained=True):
+        assert subset.split is not None
+        if not isinstance(subset.model.task, RowTask):
+            found += _by_masks(subset, subset.split)
             continue
         is_trained = identity.recorded(
-            identity.NOTHING if record is None else record, piece.split.hashes
+            identity.NOTHING if record is None else record, subset.split.hashes
         )
-        losses = mean_losses(training, piece.split)
+        losses = mean_losses(training, subset.split)
         losses = np.full(len(is_trained), np.nan) if losses is None else losses
         is_known = ~np.isnan(losses)
         unjudged += int((is_trained & ~is_known).sum())
         worst = np.argsort(-losses, kind="stable")[: min(top, int(is_known.sum()))]
-        found += _by_rows(piece, worst, losses[worst]) + _by_rows(
-            piece, np.flatnonzero(~is_trained & ~is_known)
+        found += _by_rows(subset, worst, losses[worst]) + _by_rows(
+            subset, np.flatnonzero(~is_trained & ~is_known)
         )
     if unjudged:
         notify(
@@ -125,13 +125,13 @@ def review(run: Any, data: Any, *, top: int = 50, device: str = "cpu", **options
     )
 
 
-def _by_rows(piece: Piece, rows: Array, losses: Array | None = None) -> list[Suspect]:
+def _by_rows(subset: Subset, rows: Array, losses: Array | None = None) -> list[Suspect]:
     """Without `losses`, only the samples that the model gets wrong."""
-    task, found = piece.model.task, list[Suspect]()
-    assert piece.split is not None
+    task, found = subset.model.task, list[Suspect]()
+    assert subset.split is not None
     assert isinstance(task, RowTask)
-    for portion in portions_of(piece.split.take(rows), piece.how, None) if len(rows) else ():
-        outputs = as_rows(piece.model.outputs(portion.x)).astype(np.float64)
+    for portion in portions_of(subset.split.take(rows), subset.how, None) if len(rows) else ():
+        outputs = as_rows(subset.model.outputs(portion.x)).astype(np.float64)
         counts = np.flatnonzero(task.truths(portion.target, outputs.shape[1])[1])
         target, outputs, samples = portion.target[counts], outputs[counts], portion.samples[counts]
         doubts = task.mistakes(target, outputs) if losses is None else losses[samples]
@@ -139,16 +139,16 @@ def _by_rows(piece: Piece, rows: Array, losses: Array | None = None) -> list[Sus
             rows[samples].tolist(), target, outputs, doubts.tolist(), strict=True
         ):
             if doubt > -np.inf:
-                texts = piece.split.name(n), task.told(wanted), task.suggested(wanted, made)
+                texts = subset.split.name(n), task.told(wanted), task.suggested(wanted, made)
                 found.append(
-                    Suspect(*texts, doubt, HELD_OUT if losses is None else BY_LOSS, (piece, n))
+                    Suspect(*texts, doubt, HELD_OUT if losses is None else BY_LOSS, (subset, n))
                 )
     return found
 
 
-def _by_masks(piece: Piece, split: Split) -> list[Suspect]:
+def _by_masks(subset: Subset, split: Split) -> list[Suspect]:
     """A network is slow to learn a mask by heart, so its predictions serve for all images."""
-    scores, found = evaluated(piece.model, split, piece.how)[1], []
+    scores, found = evaluated(subset.model, split, subset.how)[1], []
     assert isinstance(scores, MaskScores)
     for n, totals in enumerate(scores.totals):
         if not np.isnan(ious := scores.ious(totals)).all() and (doubt := 1 - mean(ious)):
@@ -157,6 +157,6 @@ def _by_masks(piece: Piece, split: Split) -> list[Suspect]:
                 f"{count:,.0f} pixels of {scores.classes[weakest]}" for count in totals[1:, weakest]
             )
             found.append(
-                Suspect(split.name(n), next(texts), next(texts), doubt, BY_MASK, (piece, n))
+                Suspect(split.name(n), next(texts), next(texts), doubt, BY_MASK, (subset, n))
             )
     return found

@@ -25,7 +25,7 @@ from plait.train.use.predictor import Predictor
 _PIXELS = "channels", "crop", "alpha"
 
 
-class Piece(NamedTuple):
+class Subset(NamedTuple):
     """One split, and the model that knows its ignored label. `split` is None if nothing is left."""
 
     name: str
@@ -83,7 +83,7 @@ class Subject:
     def __str__(self) -> str:
         return str(self._data) if isinstance(self._data, Path) else self._who
 
-    def pieces(self, names: tuple[str, ...], *, with_trained: bool) -> Iterator[Piece]:
+    def subsets(self, names: tuple[str, ...], *, with_trained: bool) -> Iterator[Subset]:
         """First the first of these splits that has some images left, and then those after it."""
         record = None if with_trained else self.history.record
         if isinstance(data := self._data, Dataset):
@@ -96,15 +96,15 @@ class Subject:
             str(self._model.task.reads_as), self._saved.classes, wishes, record, names
         )
         found = scoring.load(data, model, self._given, self.history.options)
-        yield self._piece(found)
+        yield self._subset(found)
         for name in names[names.index(found.name) + 1 :]:
             if name in found.source.reading.parts:
-                yield self._piece(scoring.other_part(found, model, name))
+                yield self._subset(scoring.other_part(found, model, name))
 
-    def _piece(self, found: scoring.Scored) -> Piece:
+    def _subset(self, found: scoring.Scored) -> Subset:
         pools = found.pools
         model = self._with(found.split, pools.ignore_index)
-        return Piece(
+        return Subset(
             found.name,
             found.split,
             pools.preprocessing,
@@ -119,7 +119,7 @@ class Subject:
             task = replace(task, measured=task.measure(split.labels, False))
         return replace(self._model, task=task)
 
-    def _of_arrays(self, data: Dataset, names: tuple[str, ...], record: Any) -> Iterator[Piece]:
+    def _of_arrays(self, data: Dataset, names: tuple[str, ...], record: Any) -> Iterator[Subset]:
         own, shape, task = self._saved.preprocessing, data.train.images.shape[1:], self._model.task
         if data.classes != self._saved.classes or not task.suits(data.train.labels, data.task):
             raise InvalidArgument(
@@ -145,10 +145,10 @@ class Subject:
             )
             left = split.take(is_new) if is_new.any() else None
             found.append(
-                Piece(name, left, how, self._with(left, data.ignore_index), int((~is_new).sum()))
+                Subset(name, left, how, self._with(left, data.ignore_index), int((~is_new).sum()))
             )
-        first = next((n for n, piece in enumerate(found) if piece.split), len(found) - 1)
-        yield found[first]._replace(left_out=sum(piece.left_out for piece in found[: first + 1]))
+        first = next((n for n, subset in enumerate(found) if subset.split), len(found) - 1)
+        yield found[first]._replace(left_out=sum(subset.left_out for subset in found[: first + 1]))
         yield from found[first + 1 :]
 
 

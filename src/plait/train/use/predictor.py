@@ -18,7 +18,7 @@ from plait.data import Preprocessing
 from plait.data.changes import Changes
 from plait.data.feeding.splits import scoring_batch
 from plait.data.options import MULTILABEL
-from plait.data.tiles import Tiling
+from plait.data.tiles import Tiler
 from plait.data.workers import ahead
 from plait.graph import trace, tree
 from plait.graph.nodes import Value
@@ -47,11 +47,11 @@ class Predictions(list[Prediction]):
         return showing.html(repr(self))
 
 
-def tiling_for(how: Preprocessing | None, model: nn.Module) -> Tiling | None:
+def tiler_for(how: Preprocessing | None, model: nn.Module) -> Tiler | None:
     if not (how and how.tiled and how.size):
         return None
     about = description_of(model)
-    return Tiling(how.size, bool(about and takes_any_size(about.name)))
+    return Tiler(how.size, bool(about and takes_any_size(about.name)))
 
 
 class _GivingLogits(nn.Module):
@@ -87,7 +87,7 @@ class Predictor:
     task: Task
     preprocessing: Preprocessing
     shape: tuple[int, ...]
-    tiling: Tiling | None = None
+    tiler: Tiler | None = None
     takes_ready_inputs: bool = False
     is_unscaled: bool = False
 
@@ -121,7 +121,7 @@ class Predictor:
                 return error
 
         size, threads = (
-            1 if self.tiling else scoring_batch(self.shape[1:]),
+            1 if self.tiler else scoring_batch(self.shape[1:]),
             settings.current().threads,
         )
         results = zip(images, ahead(attempt, images, threads=threads, depth=size), strict=True)
@@ -144,8 +144,8 @@ class Predictor:
         self, read: Sequence[tuple[Given, Array, Any]], with_masks: bool
     ) -> list[Prediction]:
         task = self.task
-        if self.tiling and isinstance(task, Segmentation):
-            return [self._by_tiles(given, image, self.tiling, task) for given, image, _ in read]
+        if self.tiler and isinstance(task, Segmentation):
+            return [self._by_tiles(given, image, self.tiler, task) for given, image, _ in read]
         made = self._checked(np.stack([image for _, image, _ in read]), [own[0] for own in read])
         if with_masks and isinstance(task, Segmentation):
             return task.answers(made, [size for *_, size in read])
@@ -161,11 +161,9 @@ class Predictor:
                     )
         return made
 
-    def _by_tiles(
-        self, given: Given, image: Array, tiling: Tiling, task: Segmentation
-    ) -> Prediction:
+    def _by_tiles(self, given: Given, image: Array, tiler: Tiler, task: Segmentation) -> Prediction:
         """Beside the image and its mask, memory holds only one batch of tiles."""
-        pixels, tiles = np.moveaxis(image, 0, -1), tiling.tiles(image.shape[1:])
+        pixels, tiles = np.moveaxis(image, 0, -1), tiler.tiles(image.shape[1:])
         mask, sums, size = None, 0.0, scoring_batch(tiles[0].shape)
         for some in (tiles[start : start + size] for start in range(0, len(tiles), size)):
             stored = np.moveaxis(np.stack([tile.of(pixels) for tile in some]), -1, 1)

@@ -54,7 +54,9 @@ def images_in(who: str, given: Any, shape: tuple[int, ...]) -> Iterator[Given]:
         yield Given(given)
     elif isinstance(given, LazyArray):
         yield from (Given(given[n]) for n in range(len(given)))
-    elif hasattr(given, "shape"):
+    elif (
+        hasattr(given, "shape") and getattr(getattr(given, "dtype", None), "kind", "f") not in "OU"
+    ):
         yield from map(Given, _as_batch(who, to_array(given, who), shape))
     elif isinstance(given, Iterable) and not isinstance(given, bytes | dict):
         for own in given:
