@@ -1,13 +1,15 @@
 """Moving, erasing and mixing the images of a batch on kernels, with targets that follow."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 from plait import ops
 from plait.core.arrays import Array
-from plait.core.dtypes import FLOAT32, FLOATS, INT64
+from plait.core.dtypes import FLOAT32, FLOATS, INT32, INT64, UINT8, UINT32
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Shape
 from plait.graph import tree, views
@@ -20,6 +22,7 @@ from plait.runtime.plan_cache import PlanCache
 
 # A target with no more values than this along a side is a table, such as of points, and no map.
 _FEW_VALUES = 4
+_FEW_CHANNELS = 4
 
 
 class Changes(NamedTuple):
@@ -74,44 +77,76 @@ def _source(row: Term, column: Term, *rest: Any) -> list[Term]:
     return [where(at > 0, where(at < side - 1, at, side - 1), 0) for at, side in pairs]
 
 
-def _place(y: Term, x: Term, corner: tuple[int, int] | None, sides: Shape) -> Term:
-    """One of the four pixels around a point or, without a `corner`, the nearest."""
-    row, column = ((at if corner else at + 0.5).floor().cast(INT64) for at in (y, x))
-    return row * sides[1] + column + (corner[0] * sides[1] + corner[1] if corner else 0)
+def _place(y: Term, x: Term, offset: float, width: int) -> Term:
+    row, column = ((at + offset).floor().cast(INT64) for at in (y, x))
+    return row * width + column
 
 
-def _between(*terms: Term) -> Term:
+def _between(*terms: Any) -> Term:
     """A corner beyond the edge is some other pixel, and has no weight."""
-    *corners, y, x = terms
-    a, b, c, d = (corner.cast(FLOAT32) for corner in corners)
+    *corners, y, x, byte = terms
+    a, b, c, d = (_unpacked(corner, byte).cast(FLOAT32) for corner in corners)
     upper, lower = (b - a).fma(x - x.floor(), a), (d - c).fma(x - x.floor(), c)
     return (lower - upper).fma(y - y.floor(), upper)
 
 
-def moved(images: Value, changes: Changes) -> Value:
-    """Each pixel is the mean of some bilinear samples, or the nearest pixel in its own type."""
+def _packed(*channels: Term) -> Term:
+    return functools.reduce(
+        operator.or_, (own.cast(UINT32) << 8 * n for n, own in enumerate(channels))
+    )
+
+
+def _unpacked(word: Term, byte: int | None) -> Term:
+    return word if byte is None else ((word >> 8 * byte) & 255).cast(INT32)
+
+
+def planes_of(images: Value) -> list[Value]:
+    """Each of a few channels by itself, so that vectors run along the rows. Many stay together."""
+    channels = images.shape[1]
+    return (
+        [images[:, n : n + 1] for n in range(channels)] if channels <= _FEW_CHANNELS else [images]
+    )
+
+
+def moved(planes: list[Value], changes: Changes) -> list[Value]:
+    """Each pixel is the mean of some bilinear samples, or the nearest pixel as it is."""
     if changes.matrices is None:
-        return images
-    (count, channels, *_), sides = images.shape, images.shape[2:]
-    shape, area = (count, 1, *sides), sides[0] * sides[1]
-    flat = views.reshape(images, (count, channels, area))
-    inputs = *_grid(shape), *_each(changes.matrices)
+        return planes
+    count, _, *sides = planes[0].shape
+    area, inputs = math.prod(sides), (*_grid((count, 1, *sides)), *_each(changes.matrices))
+    # Looking a pixel up costs the most, so its bytes are looked up together.
+    is_packed = len(planes) > 1 and planes[0].dtype == UINT8
+    sources = [mapped(_packed, *planes)] if is_packed else planes
 
-    def picked(at: Sequence[Value], corner: tuple[int, int] | None) -> Value:
-        places = views.reshape(mapped(_place, *at, constants=(corner, sides)), (count, 1, area))
-        return views.reshape(record(Gather(2), flat, places), images.shape)
+    def picked(places: Value, step: int) -> list[Value]:
+        flat = (
+            views.reshape(own, (*own.shape[:2], area))[..., min(step, area - 1) :]
+            for own in sources
+        )
+        found = [record(Gather(2), own, views.reshape(places, (count, 1, area))) for own in flat]
+        return [views.reshape(own, planes[0].shape) for own in found] * (len(planes) // len(found))
 
-    def sample(offset: tuple[float, float]) -> Value:
-        at = record_all(Map(_source, (offset, sides)), *inputs)
+    def sample(offset: tuple[float, float]) -> list[Value]:
+        at = record_all(Map(_source, (offset, tuple(sides))), *inputs)
+        places = mapped(_place, *at, constants=(0.0 if changes.samples else 0.5, sides[1]))
         if not changes.samples:
-            return picked(at, None)
-        return mapped(_between, *(picked(at, corner) for corner in product((0, 1), (0, 1))), *at)
+            nearest = picked(places, 0)
+            return (
+                [mapped(_unpacked, own, constants=(n,)) for n, own in enumerate(nearest)]
+                if is_packed
+                else nearest
+            )
+        corners = (picked(places, step) for step in (0, 1, sides[1], sides[1] + 1))
+        every = enumerate(zip(*corners, strict=True))
+        return [
+            mapped(_between, *own, *at, constants=(n if is_packed else None,)) for n, own in every
+        ]
 
     if changes.samples < 2:
         return sample((0, 0))
     offsets = [(n + 0.5) / changes.samples - 0.5 for n in range(changes.samples)]
-    found: Value = added(list(map(sample, product(offsets, offsets)))) / changes.samples**2
-    return found
+    every = zip(*map(sample, product(offsets, offsets)), strict=True)
+    return [added(own) / len(own) for own in every]
 
 
 def _is_inside(row: Term, column: Term, top: Term, left: Term, bottom: Term, right: Term) -> Term:
@@ -179,7 +214,7 @@ class Following:
         def follow(given: Value, tables: Any) -> Value:
             own = changes._replace(samples=changes.samples * (given.dtype in FLOATS))
             own = own.traced(tables)
-            x = moved(given if given.ndim == 4 else given[:, None], own)
+            (x,) = moved([given if given.ndim == 4 else given[:, None]], own)
             x = cast(x if own.pasted is None else _pasted(x, own.pasted), given.dtype)
             return views.reshape(x, given.shape)
 

@@ -13,7 +13,7 @@ from plait.core import options
 from plait.core.arrays import AnyArray, Array, as_array
 from plait.core.dtypes import FLOAT32, UINT8, UINT16
 from plait.core.errors import DataError, InvalidArgument
-from plait.data.changes import Changes, erased_and_mixed, moved
+from plait.data.changes import Changes, erased_and_mixed, moved, planes_of
 from plait.data.lazy import LazyArray, Samples, spread
 from plait.data.pixels import bands
 from plait.data.pixels.frame import BYTES, FLOATS, INTEGERS, Frame
@@ -21,7 +21,7 @@ from plait.data.pixels.pictures import File
 from plait.data.pixels.scale import Scale, white_of_range
 from plait.graph import views
 from plait.graph.formula import Term
-from plait.graph.kinds import cast, mapped
+from plait.graph.kinds import added, cast, mapped
 from plait.graph.nodes import Value
 from plait.graph.trace import record
 from plait.runtime.inputs import to_any_array
@@ -207,15 +207,19 @@ class Preprocessing:
 
         def record(images: Value, tables: Any) -> Value:
             own = changes.traced(tables)
-            return erased_and_mixed(self._standardized(moved(images, own), own.tints), own)
+            is_changed = any(table is not None for table in tables)
+            planes = moved(planes_of(images) if is_changed else [images], own)
+            planes = [erased_and_mixed(x, own) for x in self._standardized(planes, own.tints)]
+            if len(planes) == 1:
+                return planes[0]
+            made: Value = ops.to_layout(ops.concat(planes), "channels_first")
+            return made
 
         if images.shape[1:2] != (len(self.mean),):
             raise InvalidArgument(
                 f"preprocessing: the images have shape {images.shape}; it must be "
                 f"(N, {len(self.mean)}, ...)"
             )
-        if changes.matrices is not None and not images.strides[1] > images.strides[3]:
-            images = ops.to_layout(images, "channels_first")  # So that vectors run along the rows.
         inputs = images, changes.tables
         made: Array = self._plans.run("preprocessing", record, inputs, changes.samples)
         return made
@@ -226,17 +230,21 @@ class Preprocessing:
         restored: Array = (prepared * std + mean) / (self.white or 1)
         return restored
 
-    def _standardized(self, images: Value, tints: Value | None) -> Value:
-        by_channel, by_image = (views.BroadcastTo(images.shape, (axis,)) for axis in (1, 0))
-        mean, scale = (
-            record(by_channel, np.array(figures, FLOAT32))
+    def _standardized(self, planes: list[Value], tints: Value | None) -> list[Value]:
+        """The planes have one channel each, or there is one with all."""
+        shape = planes[0].shape
+        by_channel, by_image = (views.BroadcastTo(shape, (axis,)) for axis in (1, 0))
+        means, scales = (
+            [record(by_channel, own) for own in np.array(figures, FLOAT32).reshape(len(planes), -1)]
             for figures in (self.mean, 1 / np.array(self.std))
         )
+        every = zip(planes, means, scales, strict=True)
         if tints is None:
-            return mapped(_standardize, images, mean, scale)
-        grey = ops.reduce(cast(images, FLOAT32), "mean", axes=1, keepdims=True)
-        factors = (record(by_image, tints[:, n]) for n in range(3))
-        return mapped(_tinted, images, mean, scale, grey, *factors)
+            return [mapped(_standardize, *own) for own in every]
+        grey = added([cast(own, FLOAT32) for own in planes]) / len(planes)
+        grey = ops.reduce(grey, "mean", axes=1, keepdims=True) if shape[1] > 1 else grey
+        factors = [record(by_image, tints[:, n]) for n in range(3)]
+        return [mapped(_tinted, *own, grey, *factors) for own in every]
 
 
 def _largest(images: Any) -> float:

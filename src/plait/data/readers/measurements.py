@@ -33,9 +33,8 @@ def parsed(cells: Sequence[tuple[str, str]]) -> list[float]:
             raise DataError(f"{place} has {cell!r}, and others are in {usual}; use one unit")
     readings = [{point: _plain(match["digits"], point) for point in ".,"} for match in found]
     points = {point for own in readings for point in own if None in own.values() and own[point]}
-    return [
-        _number(*cell, *both, points) for cell, *both in zip(cells, found, readings, strict=True)
-    ]
+    every = zip(cells, found, readings, strict=True)
+    return [_number(place, cell, match, own, points) for (place, cell), match, own in every]
 
 
 def _plain(digits: str, point: str) -> str | None:
