@@ -8,7 +8,7 @@ import pytest
 
 import plait
 from plait.train.tasks import TASKS
-from tests.cli.support import command
+from tests.cli.support import inside
 from tests.interface.listing import exported
 from tests.support import configured
 
@@ -53,17 +53,17 @@ def test_each_example_prints_what_its_page_shows(blocks, capsys, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "options", ["--size 32 --epochs 3", pytest.param("", marks=pytest.mark.full)]
+    "options", ["--size 32 --epochs 2", pytest.param("", marks=pytest.mark.full)]
 )
 def test_the_tutorial_goes_the_whole_way(options, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = (ROOT / "docs/tutorial.md").read_text()
-    first, last = examples(ROOT / "docs/tutorial.md")[0]
-    check_block(*first, {}, capsys)
-    for line in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
-        done = command(*shlex.split(line + options * ("--weights" in line))[1:])
-        assert done.returncode == 0, done.stderr
-    check_block(*last, {}, capsys)
+    blocks, names = iter(examples(ROOT / "docs/tutorial.md")[0]), {}
+    for language, line in re.findall(r"```(sh|python|py)\n(.*?)```", text, re.DOTALL):
+        if language == "sh":
+            inside(*shlex.split(line + options * ("--weights" in line))[1:])
+        else:
+            check_block(*next(blocks), names, capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -19,27 +19,32 @@ _SPECIAL = re.compile(
 
 # Plait's own modules use these, so they have no underscore. No page shows them to users.
 _INTERNAL = {
-    "Checkpoint": "apart content graph graph_model history model_name position record settings "
-    "stored trained_state training",
+    "Checkpoint": "apart content graph graph_model history input_shape model_name position "
+    "predictor record settings stored takes_ready_inputs trained_state training",
     "Dataset": "loaded_from loaded_splits",
     "DeviceArray": "region",
     "Network": "evaluate_in_full fused step_in_full train_state",
     "Observer": "after_validation_batch wants_times",
-    "Optimizer": "CHECKS for_parameter implied_gradient lr_state moments record_update rule rules "
-    "settings version",
+    "Optimizer": "CHECKS by_parameter check for_parameter implied_gradient lr_state moments rate "
+    "record_one record_update rule settings version",
+    "Memory": "count store",
+    "Metrics": "amounts",
+    "Prediction": "cells",
+    "Suspect": "cell",
     "Parameter": "shard",
     "Plain": "operator",
     "Plan": "dataflow executable followed states who",
-    "Preprocessing": "frame may_change prepared read restored scale suited_to",
+    "Preprocessing": "frame may_change prepared read restored scale stored suited_to",
     "Random": "offset",
     "Run": "agrees_to_stop apply_waiting_gradients batches end_epoch has_stalled is_complete "
-    "is_stopping options position record "
-    "samples_per_second settings shift steps_per_epoch take_step task validation where",
+    "is_stopping options position record average averaged criterion is_scored merit output "
+    "sample_losses samples_per_second settings shift steps supply take_step taking task validated "
+    "validation where",
     "RunFolder": "check_usable finish for_events save",
     "RunLog": "end recorder",
-    "Split": "hashes whole_mask",
+    "Split": "hashes labels_of name whole_mask",
     "State": "accepts former gpu_copy host_address loads note_write spec version",
-    "StepResult": "plan planning_seconds seconds times",
+    "StepResult": "plan planning_seconds sample_losses seconds times",
     "Stream": "gpu",
     "Value": "order trace type",
 }
@@ -47,7 +52,8 @@ _INTERNAL = {
 _RETURNED = {
     *(plait.Checkpoint, plait.Device, plait.DeviceArray, plait.Epoch, plait.Event, plait.Graph),
     *(plait.Inspection, plait.LayerSummary, plait.Metrics, plait.Plan, plait.Pretrained),
-    *(plait.Spec, plait.Summary, plait.TensorStatistics, plait.Value, plait.optim.Optimizer),
+    *(plait.Spec, plait.Summary, plait.TensorStatistics, plait.Value, plait.optim.Memory),
+    *(plait.Explanation, plait.Prediction, plait.Report, plait.Suspect),
     *(plait.GraphNode, plait.GraphValue, plait.models.Description, plait.Run, plait.StepResult),
 }
 

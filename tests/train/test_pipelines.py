@@ -129,10 +129,17 @@ def test_transforms_of_torchvision_and_functions_of_the_image_alone(transform):
     assert weights(data) not in found
 
 
+class Proxy:
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        raise RuntimeError(name)
+
+
 class Mirror:
     """Called as Albumentations' transforms are, and with a generator of its own as they have."""
 
-    __module__ = "albumentations.core"
+    __module__, validator = "albumentations.core", Proxy()
 
     def __init__(self):
         self.random = np.random.default_rng()

@@ -6,7 +6,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -109,7 +109,9 @@ def _neighbours(thing: Any) -> Iterable[object]:
     elif issubclass(kind, type):
         yield from (dict(vars(base)) for base in thing.__mro__ if not _is_known(base))
     elif not issubclass(kind, ModuleType) and not str(kind.__module__).startswith("plait."):
-        yield from (kind, *attributes_of(thing).values())
+        yield kind
+        with suppress(Exception):  # A proxy may raise anything for any attribute, as pydantic's do.
+            yield from attributes_of(thing).values()
 
 
 def _is_known(code: Any) -> bool:

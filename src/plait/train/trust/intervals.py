@@ -25,10 +25,8 @@ class Units(NamedTuple):
 
     @staticmethod
     def in_split(split: Split) -> "Units":
-        numbers, groups = (
-            dict[object, int](),
-            [""] * len(split) if split.groups is None else split.groups,
-        )
+        numbers = dict[object, int]()
+        groups = [""] * len(split) if split.groups is None else split.groups
         keys = ((n,) if group in ("", None) else group for n, group in enumerate(groups))
         found = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
         return Units(found, len(numbers) < len(split))
@@ -64,7 +62,7 @@ def intervals(
         if low == high and title not in amounts and figure in (0, 1):
             worth = min(worth or count, count)
         wilson = _wilson(figure, worth) if worth else (figure, figure)
-        found[title] = min(low, wilson[0]), max(high, wilson[1])
+        found[title] = float(min(low, wilson[0])), float(max(high, wilson[1]))
     return found
 
 
@@ -78,6 +76,5 @@ def _tail(count: int) -> float:
 def _wilson(share: float, trials: float) -> tuple[float, float]:
     more = _Z**2 / trials
     half = math.sqrt(max(share * (1 - share), 0) * more + more**2 / 4)
-    return max((share + more / 2 - half) / (1 + more), 0), min(
-        (share + more / 2 + half) / (1 + more), 1
-    )
+    middle = share + more / 2
+    return max((middle - half) / (1 + more), 0), min((middle + half) / (1 + more), 1)
