@@ -88,6 +88,7 @@ def test_numbers_as_people_write_them(files, cells, values):
         ("regression", "weight", ["1.5", "2.5", "1e99"], "over 1e\\+30, the limit"),
         ("regression", "weight", ["1.5", "2.5", "NaN"], "line 4 has no value, only 'NaN'"),
         ("multilabel", "tags", ["rust|wilt", "Rust"], "spell each tag one way"),
+        ("multilabel", "tags", ["rust|wilt", "rust."], "spell each tag one way"),
         ("multilabel", "rust;wilt", ["1;0", "0;1", "-1;1"], "line 4 has '-1' in column rust"),
     ],
 )
@@ -95,6 +96,18 @@ def test_what_is_unclear_is_refused(files, task, header, cells, cause):
     table(files, header, cells, mark=";")
     with pytest.raises(plait.DataError, match=cause):
         files.loaded(task=task)
+
+
+@pytest.mark.parametrize(
+    ("title", "form"),
+    [("y", "{},{:03}.00"), ("y", "{}.{:03},00"), ("y", "{} {:03},0"), ("y", "${},{:03}.0")]
+    + [("price", "{} {:03}"), ("y", "{}'{:03} €"), ("y", "{},{:03}.00 kg")],
+)
+def test_amounts_with_marks_between_thousands_are_not_taken_for_tags(files, title, form):
+    amounts = [1033 + 211 * n for n in range(12)]
+    table(files, title, [form.format(*divmod(x, 1000)) for x in amounts], mark=";")
+    data = files.loaded()
+    assert (data.task, labels_of(data)[:, 0].tolist()) == ("regression", amounts)
 
 
 def test_rows_without_a_value_can_be_left_out(files):

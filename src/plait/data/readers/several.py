@@ -188,7 +188,7 @@ def _check_flags(own: Roles, rows: Sequence[Row], column: int) -> None:
 def _check_spelling(own: Roles, tags: Collection[str]) -> None:
     spelling = dict[str, str]()
     for tag in sorted(tags):
-        if (first := spelling.setdefault(tag.casefold() if len(tag) > 1 else tag, tag)) != tag:
+        if (first := spelling.setdefault(values.bare_form(tag), tag)) != tag:
             cause = f"it has the tags {first!r} and {tag!r}; spell each tag one way"
             raise DataError(f"{own.table.file.path}: {cause}")
 

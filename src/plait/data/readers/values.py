@@ -18,6 +18,11 @@ YES_OR_NO = {
 }
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][-+]?\d+)?"
 _WITH_UNIT = re.compile(rf"({_NUMBER}) ?(%|°\w?|[^\W\d]{{1,3}})")
+# An amount with a currency, or with marks between its thousands.
+_AMOUNT = re.compile(
+    r"[-+\u2212]?([$€£¥₹] ?)?(?:\d+|[1-9]\d{0,2}(?:[.,'\u2019\s]\d{3})+)([.,]\d{1,2}|[.,]\d{4,})?"
+    r"(\s?[$€£¥₹])?(?:\s?[^\W\d]{1,3})?"
+)
 _SURE_MARKS = "|;+\u3001\uff1b"
 _MARKS = _SURE_MARKS, ",\uff0c", "/&", " "
 _CLASS_WORDS = {"label", "labels", "class", "category", "id", "code", "type", "kind"}
@@ -51,6 +56,12 @@ def as_label(text: str) -> str:
     return words.tidy(text)
 
 
+def bare_form(name: str) -> str:
+    """What two spellings of one name share. Single letters may well be classes in both cases."""
+    bare = unicodedata.normalize("NFKC", name).strip(". \0")
+    return bare.casefold() if len(bare) > 1 else bare
+
+
 def are_classes(labels: Collection[str], title: str) -> bool:
     """Whether they are a few values that recur."""
     return 1 < len(set(labels)) <= 0.6 * len(labels) and task_of(labels, title) == CLASSIFICATION
@@ -63,7 +74,16 @@ def task_of(labels: Collection[str], title: str) -> str:
         return REGRESSION
     if distinct and all(map(is_number, distinct)):
         return REGRESSION if _are_measured(distinct, len(labels), title) else CLASSIFICATION
+    if _are_amounts(distinct, title):
+        return REGRESSION
     return MULTILABEL if tags_in(distinct, title) else CLASSIFICATION
+
+
+def _are_amounts(distinct: Collection[str], title: str) -> bool:
+    """By itself 101,205 could be two tags, unlike $1,205 or 1,205.50."""
+    found = list(map(_AMOUNT.fullmatch, distinct))
+    is_told = bool(words.letters(title) & _MEASURES) or any(x and any(x.groups()) for x in found)
+    return len(found) > _FEW_MEASURES and all(found) and is_told
 
 
 def _are_measured(distinct: Collection[str], rows: int, title: str) -> bool:
@@ -187,9 +207,7 @@ def class_names(
         raise other_task(path, task, f"column {title} {what}", AS_CLASSES, is_sure=is_sure)
     spelling = dict[str, str]()
     for name in in_turn:
-        # Single letters may well be classes in both cases.
-        bare = unicodedata.normalize("NFKC", name).strip(". \0")
-        if (first := spelling.setdefault(bare.casefold() if len(bare) > 1 else bare, name)) != name:
+        if (first := spelling.setdefault(bare_form(name), name)) != name:
             cause = (
                 f"line {distinct[name]} has the label {name!r} and an earlier one {first!r}; spell "
                 "each class one way"
