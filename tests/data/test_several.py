@@ -100,8 +100,15 @@ def test_what_is_unclear_is_refused(files, task, header, cells, cause):
 
 @pytest.mark.parametrize(
     ("title", "form"),
-    [("y", "{},{:03}.00"), ("y", "{}.{:03},00"), ("y", "{} {:03},0"), ("y", "${},{:03}.0")]
-    + [("price", "{} {:03}"), ("y", "{}'{:03} €"), ("y", "{},{:03}.00 kg")],
+    [
+        ("y", "{},{:03}.00"),
+        ("y", "{}.{:03},00"),
+        ("y", "{} {:03},0"),
+        ("y", "${},{:03}.0"),
+        ("price", "{} {:03}"),
+        ("y", "{}'{:03} €"),
+        ("y", "{},{:03}.00 kg"),
+    ],
 )
 def test_amounts_with_marks_between_thousands_are_not_taken_for_tags(files, title, form):
     amounts = [1033 + 211 * n for n in range(12)]

@@ -24,8 +24,8 @@ _INTERNAL = {
     "Dataset": "loaded_from loaded_splits",
     "DeviceArray": "region",
     "Network": "evaluate_in_full fused step_in_full train_state",
-    "Observer": "after_validation_batch wants_times",
-    "Optimizer": "CHECKS by_parameter check for_parameter implied_gradient lr_state moments rate "
+    "Observer": "after_validation_batch wants",
+    "Optimizer": "CHECKS by_parameter check for_parameter lr_state moments "
     "record_one record_update rule settings version",
     "Memory": "count store",
     "Metrics": "amounts",
@@ -44,7 +44,7 @@ _INTERNAL = {
     "RunLog": "end recorder",
     "Split": "hashes labels_of name whole_mask",
     "State": "accepts former gpu_copy host_address loads note_write spec version",
-    "StepResult": "plan planning_seconds sample_losses seconds times",
+    "StepResult": "gradients plan planning_seconds sample_losses seconds times",
     "Stream": "gpu",
     "Value": "order trace type",
 }

@@ -37,16 +37,24 @@ def test_it_is_on_loopback_and_serves_its_page_and_nothing_else(tmp_path):
         status, _, headers = get(address, "/")
         assert status == 200
         assert "default-src 'none'" in headers["Content-Security-Policy"]
-        first, second = json.loads(text := get(address, "/runs.json")[1])
-        assert first["scalars"][0][1]["y"] == [0.5]
-        assert second["progress"]["message"] == "events.jsonl: it is a link"
+        text = get(address, "/runs.json")[1]
+        runs = {own["name"]: own for own in json.loads(text)["runs"]}
+        assert runs["linked"]["progress"]["message"] == "events.jsonl: it is a link"
         assert "secret" not in text
-        known = f"/runs.json?known={first['version']}&known=0"
-        assert ["details" in run for run in json.loads(get(address, known)[1])] == [False, True]
+        assert json.loads(get(address, "/curves.json?run=run")[1])["scalars"][0][1]["y"] == [0.5]
+        for query in (
+            "run=../secret",
+            f"run={secret}",
+            "run=run&split=../secret",
+            "run=run&split=test",
+        ):
+            assert get(address, f"/samples.json?{query}")[1] == "null"
+        assert get(address, "/picture?run=run&split=test&sample=0")[0] == 204
+        assert get(address, "/picture?run=run&split=test&sample=a.png")[0] == 400
         for path in "/last.safetensors", "/../secret/events.jsonl", "/%2e%2e/secret", "/page.html":
             assert get(address, path)[0] == 404
-        assert get(address, "/runs.json?from=x")[0] == 400
-        assert get(address, "/runs.json?from=nan&to=-1")[0] == 200
+        assert get(address, "/curves.json?run=run&from=x")[0] == 400
+        assert get(address, "/curves.json?run=run&from=nan&to=-1")[0] == 200
         assert get(address, "/runs.json", Host="other.test")[0] == 400
         assert get(address, "/runs.json", Host="192.0.2.1")[0] == 400
         assert get(address, "/runs.json", Host="box.test:80")[0] == 200
@@ -74,7 +82,15 @@ def test_it_always_asks_for_a_token(tmp_path, host):
     write_events(tmp_path, {"step": 1, "loss": 0.5})
     with started("monitor", tmp_path, *host, "--port", 0) as (_, address):
         query = urlsplit(address).query
-        for path in "/", "/runs.json", "/app.js", "/?token=", "/?token=%ff", f"/?{query}x":
+        for path in (
+            "/",
+            "/runs.json",
+            "/app.js",
+            "/picture",
+            "/?token=",
+            "/?token=%ff",
+            f"/?{query}x",
+        ):
             status, text, _ = request(address, path)
             assert (status, 'name="token"' in text) == (401, True)
         status, _, headers = request(address, f"/?{query}")
@@ -88,7 +104,7 @@ def test_it_always_asks_for_a_token(tmp_path, host):
 def test_a_missing_folder_and_a_busy_port_are_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         for arguments, message in [
-            (("report", tmp_path / "none"), "none: it is not a run folder"),
+            (("report", tmp_path / "none"), "none: there is no log here"),
             (("monitor", tmp_path, "--port", busy.getsockname()[1]), "cannot listen on 127.0.0.1"),
         ]:
             done = command(*arguments)

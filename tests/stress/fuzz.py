@@ -27,7 +27,7 @@ import tifffile
 import plait
 from plait import nn
 from plait.monitor import page
-from plait.monitor.reading import open_runs
+from plait.monitor.folders import RunFolders
 from plait.train.storage import checkpoint
 from plait.train.storage.tensor_files import read_tensors
 from tests.data import files
@@ -352,9 +352,10 @@ def events(good):
         )
         if r.random() < 0.3:
             any_file(r, folder, path.name)
-        (run,) = open_runs([folder])
-        run.refresh()
-        page.report([run])
+        for listing in folder.glob("*-samples.json"):
+            listing.write_text(json.dumps(damaged_json(r, json.loads(listing.read_text()))))
+        (runs := RunFolders([folder])).refresh()
+        page.report(runs)
 
     return attempt
 

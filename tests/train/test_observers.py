@@ -5,6 +5,7 @@ import pytest
 
 import plait
 from plait import nn, optim
+from plait.monitor.views import progress_of
 from tests.monitor.support import opened
 
 
@@ -79,7 +80,7 @@ def test_a_stopped_run_is_unfinished_and_keeps_the_one_that_it_overwrites(
     fitted(out=tmp_path)
     fitted(out=tmp_path, overwrite=True, observers=[Notes(stop_at=step)])
     assert (tmp_path / "overwritten/best.safetensors").exists() != is_finished
-    assert opened(tmp_path).progress()["state"] == ("finished" if is_finished else "interrupted")
+    assert progress_of(opened(tmp_path))["state"] == ("finished" if is_finished else "interrupted")
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
@@ -118,7 +119,7 @@ def test_an_observer_that_fails_ends_the_run_and_the_others_hear_of_it(tmp_path)
     with pytest.raises(KeyError):
         fitted(out=tmp_path, observers=[Failing(), notes := Notes()])
     assert notes.calls[-2:] == [3, "KeyError"]
-    assert opened(tmp_path).progress()["state"] == "failed"
+    assert progress_of(opened(tmp_path))["state"] == "failed"
     assert plait.load_checkpoint(tmp_path).epoch == 1
 
 

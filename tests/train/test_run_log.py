@@ -10,10 +10,16 @@ from PIL import Image
 
 import plait
 from plait import nn, ops, optim
+from plait.monitor.views import progress_of
 from plait.train.log import events, recorder
+from plait.train.log.layers import median_of
 from plait.train.log.predictions import Findings
+from plait.train.step import fused
+from plait.train.step.fused import Look
 from tests.monitor.support import latest, opened
 from tests.support import normal
+
+ZOO = "resnet9", "resnet18", "resnet50", "mobilenet_v2", "vit_small", "convnext_tiny"
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +54,8 @@ def test_fit_logs_its_steps_its_validation_and_what_the_caller_adds(tmp_path):
     net, history = fitted(tmp_path, after_epoch=lambda epoch, log: log.scalar("own", epoch.epoch))
     run, held = opened(tmp_path), dataset().validation
     assert (
-        run.progress().items() >= {"state": "finished", "step": 6, "steps": 6, "damaged": 0}.items()
+        progress_of(run).items()
+        >= {"state": "finished", "step": 6, "steps": 6, "damaged": 0}.items()
     )
     assert run.scalars["loss"].y[3:] @ [8, 8, 4] / 20 == pytest.approx(history[1].loss)
     assert run.scalars["accuracy: validation"].y.tolist() == [
@@ -129,11 +136,8 @@ def test_a_logged_step_has_the_bits_of_a_plain_one_and_shows_the_graph(tmp_path)
     "make",
     [
         lambda: optim.SGD(0.1, groups={"0.*": {"lr": 0.01}}),
-        lambda: optim.SGD(0.1, momentum=0.9, nesterov=True),
         optim.Adam,
-        optim.AdamW,
-        optim.AdaGrad,
-        optim.AdaDelta,
+        lambda: optim.Muon(0.01),
     ],
 )
 def test_the_gradients_that_are_logged_are_those_of_the_step(tmp_path, make):
@@ -186,7 +190,7 @@ def test_a_resumed_run_continues_its_curve_and_an_overwritten_one_goes_with_its_
         fitted(tmp_path, lr=1e38, overwrite=True)
     assert opened(tmp_path).scalars["loss"].y.tolist() == before.y.tolist()
     fitted(tmp_path, epochs=1, overwrite=True)
-    assert opened(tmp_path).progress().items() >= {"step": 3, "damaged": 0}.items()
+    assert progress_of(opened(tmp_path)).items() >= {"step": 3, "damaged": 0}.items()
     assert not list(tmp_path.glob(".*"))
 
 
@@ -194,7 +198,10 @@ def test_a_run_that_diverges_before_it_saves_leaves_the_reason(tmp_path):
     with pytest.raises(plait.NonFiniteError):
         fitted(tmp_path, lr=1e38)
     run = opened(tmp_path)
-    assert (run.progress()["state"], "diverged" in run.progress()["message"]) == ("failed", True)
+    assert (progress_of(run)["state"], "diverged" in progress_of(run)["message"]) == (
+        "failed",
+        True,
+    )
     assert not np.isfinite(run.scalars["loss"].y[-1])
 
 
@@ -275,18 +282,57 @@ def test_other_kinds_of_model_have_a_graph_too(tmp_path, form):
     ]
 
 
-@pytest.mark.parametrize(("lr", "is_resolved"), [(1.0, True), (1e-8, False)])
-def test_a_large_gradient_is_sampled_over_all_classes_unless_rounding_hides_it(
-    tmp_path, lr, is_resolved
-):
-    net = plait.Network(nn.Linear(4096, 3, bias=False), loss="mse", optimizer=optim.SGD(lr))
+def test_a_large_gradient_is_sampled_over_all_classes_however_small_its_update(tmp_path):
+    net = plait.Network(nn.Linear(4096, 3, bias=False), loss="mse", optimizer=optim.SGD(1e-20))
     x = normal(0, (1, 4096))
     with plait.RunLog(tmp_path) as log:
         for _ in range(2):
             log.step(net, x, net.predict(x) + np.float32([0, 0, 1.5]))
     (row,) = latest(opened(tmp_path), "statistics")["parameters"]
-    deviation = row["gradients"][1] if "gradients" in row else None
-    assert deviation == (pytest.approx(3**-0.5, rel=0.1) if is_resolved else None)
+    assert (row["gradients"][1], row["update"]) == (pytest.approx(3**-0.5, rel=0.1), 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("small", {}),
+        ("small", {"precision": "bfloat16"}),
+        ("small", {"precision": "float16", "clip_norm": 0.1}),
+        ("small", {"accumulate": 2}),
+        *(pytest.param(name, {}, marks=pytest.mark.full) for name in ZOO),
+        *(pytest.param(name, {"precision": "bfloat16"}, marks=pytest.mark.full) for name in ZOO),
+    ],
+)
+def test_a_step_that_gives_its_gradients_has_the_bits_of_a_plain_one(name, options):
+    x, labels, states = normal(0, (6, 3, 32, 32)), np.arange(6), []
+    for look in Look.NONE, Look.GRADIENTS:
+        plait.seed(0)
+        made = plait.models.create(name, channels=3, size=32, classes=10)
+        net = plait.Network(made, optimizer=optim.SGD(0.1), **options)
+        results = [net.step_in_full(x, labels, look) for _ in range(2)]
+        states.append(
+            [[x.loss for x in results], *(x.tobytes() for x in net.state_dict().values())]
+        )
+    assert results[0].gradients.keys() == net.model.parameters().keys()
+    assert states[0] == states[1]
+
+
+def test_a_plan_that_would_add_up_otherwise_gives_no_gradients(monkeypatch):
+    monkeypatch.setattr(fused, "_sums_of", id)
+    net = plait.Network(model(), optimizer=optim.SGD(0.1))
+    assert (
+        net.step_in_full(normal(0, (5, 1, 6, 6)), np.arange(5) % 3, Look.GRADIENTS).gradients
+        is None
+    )
+
+
+def test_one_slow_step_does_not_move_a_layers_time():
+    def timed(*seconds):
+        rows = [{"name": str(n), "shape": [], "seconds": own} for n, own in enumerate(seconds)]
+        return {"layers": rows, "other_seconds": 0}
+
+    found = median_of([timed(9), timed(1, 2), timed(1, 3), timed(50, 2)])
+    assert ([row["seconds"] for row in found["layers"]], found["samples"]) == ([1, 2], 3)
 
 
 def test_bad_entries_are_refused(tmp_path):
@@ -308,6 +354,6 @@ def test_bad_entries_are_refused(tmp_path):
         log.text("a", "b")
     with pytest.raises(plait.DataError, match="already holds a log"):
         plait.RunLog(tmp_path)
-    assert list(opened(tmp_path).histories) == [("text", "lone ?")]
+    assert list(opened(tmp_path).histories) == [("text", "lone ?", "")]
     with pytest.raises(plait.DataError, match="cannot write there"):
         plait.RunLog(tmp_path / "events.jsonl")

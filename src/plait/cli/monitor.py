@@ -21,9 +21,9 @@ from plait.cli.reading import OverwriteOption
 from plait.core import options, outputs
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.extras import require
-from plait.core.notices import printable
+from plait.core.notices import notify, printable
 from plait.monitor import page
-from plait.monitor.reading import is_run, open_runs
+from plait.monitor.folders import RunFolders
 from plait.monitor.tensorboard import write_event_files
 
 Runs = Annotated[
@@ -35,7 +35,6 @@ _LINGER = 2.5
 
 
 def _require_the_extra() -> Any:
-    page.script("plotly.js")
     require("orjson", "monitor"), require("starlette", "monitor")
     return require("uvicorn", "monitor")
 
@@ -67,7 +66,7 @@ def monitor(
 
     if port is not None:
         options.integer("monitor", "--port", port, 0, 65535)
-    opened, listener = open_runs(runs), _listen(host, port)
+    opened, listener = RunFolders(runs), _listen(host, port)
     address, port = listener.getsockname()[:2]
     bound = ipaddress.ip_address(address)
     token = os.environ.get("PLAIT_MONITOR_TOKEN") or secrets.token_urlsafe(18)
@@ -78,6 +77,8 @@ def monitor(
     shown = socket.gethostname() if bound.is_unspecified else f"[{host}]" if ":" in host else host
     url = f"http://{shown}:{port}/?token={quote(token)}"
     print(f"monitor at {url}", file=sys.stderr if alongside else None, flush=True)
+    for path in () if alongside else (own for own in runs if not os.path.lexists(own)):
+        notify(f"{path} is not there yet; its runs will show as they start")
 
     def end_with_the_training() -> None:
         os.read(0, 1)
@@ -116,13 +117,13 @@ def report(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Write what the monitor shows as one HTML file that needs nothing else."""
-    opened, path = open_runs(runs), out or runs[0] / "report.html"
+    opened, path = RunFolders(runs), out or runs[0] / "report.html"
     file = outputs.OutputFile(path, "report", overwrite=overwrite)
-    for run in opened:
-        if not is_run(run.folder) and any(run.folder.iterdir()):
-            raise DataError(f"{run.folder}: there is no log here; is it a run folder?")
-        run.refresh()
+    opened.refresh()
+    for given in runs:
+        if not any(run.folder.is_relative_to(given.resolve()) for run in opened.runs.values()):
+            raise DataError(f"{given}: there is no log here; is it a run folder?")
     file.write(page.report(opened).encode(), outputs.html)
     print(f"written to {printable(file.path)}")
-    for run in opened if tensorboard else ():
+    for run in opened.runs.values() if tensorboard else ():
         print(f"event files in {printable(write_event_files(run))}")

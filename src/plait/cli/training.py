@@ -16,8 +16,8 @@ from plait.data import Dataset, report
 from plait.data.dataset import facts, sample_shape
 from plait.data.options import CLASSIFICATION, REGRESSION
 from plait.graph.nodes import Type
-from plait.train.loop.logging import tested
 from plait.train.loop.options import SAVE_EVERY
+from plait.train.loop.results import tested
 from plait.train.storage.graphs import last_layers
 from plait.train.storage.settings import COMMAND
 from plait.train.use.predictor import Predictor
@@ -118,10 +118,12 @@ def train_and_test(
         return None
     best, data = plait.load_checkpoint(folder.path), heading.run.data
     trained = best.predictor(device)  # In float32, as the other commands run it.
-    name, split = ("test", data.test) if data.test else ("validation", data.validation)
-    if split:
-        scores = tested(heading.run, folder.path, trained, best.epoch, name, split)
-        for line in scores.verdict(name, f"on {len(split):,} images (epoch {best.epoch})"):
-            print(printable(line))
+    lines = list[str]()
+    for name, split in ("validation", data.validation), ("test", data.test):
+        if split:  # The monitor shows both.
+            scores = tested(heading.run, folder.path, trained, best.epoch, name, split)
+            lines = scores.verdict(name, f"on {len(split):,} images (epoch {best.epoch})")
+    for line in lines:
+        print(printable(line))
     print(f"saved to {printable(folder.path)}")
     return trained

@@ -22,6 +22,11 @@ def shortened(digest: Any) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
+def of_file(file: Any) -> int:
+    file.seek(0)
+    return shortened(hashlib.file_digest(file, "sha256"))
+
+
 def of_text(text: str) -> int:
     return shortened(hashlib.sha256(text.encode(errors="backslashreplace")))
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from plait.core.arrays import Array
 
+# The axis for the times of events without a loss. Those may be logged for any step, at any time.
+ASIDE = "aside"
 _DAMAGE = KeyError, OverflowError, TypeError, ValueError
 _Curve = tuple[str, str]  # Its axis, "step" or "time", and its name.
 _Points = tuple[Array, Array]
@@ -53,4 +55,5 @@ def _pieces(
     x = found.pop(axis)
     if not (abs(x) <= 2**53).all() or not np.isfinite(found.get("time", 0)).all():
         raise ValueError
-    return {(axis, name): (numbers, x, y) for name, y in found.items()}
+    clock = axis if "loss" in keys else ASIDE
+    return {(clock if name == "time" else axis, name): (numbers, x, y) for name, y in found.items()}

@@ -2,29 +2,27 @@
 
 import base64
 import hashlib
-import importlib.util
 import json
-from collections.abc import Sequence
+import time
 from pathlib import Path
+from typing import Any
 
-from plait.core.extras import missing
-from plait.monitor.reading import WatchedRun
+from plait.monitor import views
+from plait.monitor.folders import RunFolders
+from plait.monitor.samples import samples_of
+from plait.train.storage.run_folder import SPLITS
 
 _ASSETS = Path(__file__).with_name("assets")
-# app.js loads Plotly itself, once the rest of the page has been shown.
-SCRIPTS = ("plotly.js", "elements.js", "charts.js", "panels.js", "app.js")
-# Plotly sets styles of its own.
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
+_SCRIPTS = (
+    *("elements", "tables", "scales", "charts", "curves", "runs", "results", "samples", "inside"),
+    *("sources", "app"),
+)
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'"
 _REPORT_POINTS = 4000
 
 
-def script(name: str) -> Path:
-    if name != "plotly.js":
-        return _ASSETS / name
-    found = importlib.util.find_spec("plotly")  # Importing it would take longer than all the rest.
-    if found is None or found.origin is None:
-        raise missing("plotly", "monitor")
-    return Path(found.origin).with_name("package_data") / "plotly.min.js"
+def script() -> str:
+    return "\n".join((_ASSETS / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
 
 
 def document(body: str = "page.html", head: str = "", end: str = "") -> str:
@@ -38,20 +36,26 @@ def document(body: str = "page.html", head: str = "", end: str = "") -> str:
 
 
 def live_page() -> str:
-    return document(end="".join(f'<script src="{name}"></script>\n' for name in SCRIPTS[1:]))
+    return document(end='<script src="app.js"></script>\n')
 
 
-def report(runs: Sequence[WatchedRun]) -> str:
+def report(folders: RunFolders) -> str:
     """One file that needs nothing else, and is not allowed to fetch anything."""
-    data = json.dumps([run.view(_REPORT_POINTS) for run in runs], separators=(",", ":"))
+    content: dict[str, Any] = {**views.index_of(folders), "made": time.time()}
+    for summary in content["runs"]:
+        run = folders.runs[summary["name"]]
+        lists = {split: samples_of(run, split) for split in SPLITS}
+        summary["whole"] = {
+            "curves": views.curves_of(run, _REPORT_POINTS),
+            "details": views.details_of(run),
+            "samples": {split: own.for_a_report() for split, own in lists.items() if own},
+        }
+    data = json.dumps(content, separators=(",", ":"))
     data = data.replace("<", "\\u003c")  # No logged text can end the element.
-    sources = [script(name).read_text("utf-8") for name in SCRIPTS]
-    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in sources)
-    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
-    policy = f"{POLICY}; script-src {allowed}"
+    digest = base64.b64encode(hashlib.sha256((source := script()).encode()).digest()).decode()
+    policy = f"{POLICY}; img-src data:; script-src 'sha256-{digest}'"
     return document(
         head=f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n',
         end=f'<script type="application/json" id="data">{data}</script>\n'
-        f'<script type="text/plain" id="plotly">{sources[0]}</script>\n'
-        + "".join(f"<script>{source}</script>\n" for source in sources[1:]),
+        f"<script>{source}</script>\n",
     )

@@ -1,20 +1,16 @@
-"""Following a run's events. Whatever cannot be understood is counted and skipped."""
+"""A run as its events tell it. Whatever cannot be understood is counted and skipped."""
 
 import itertools
 import os
-import stat
+import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from plait.core.errors import DataError
-from plait.core.extras import require
-from plait.monitor.columns import columns
+from plait.monitor.columns import ASIDE, columns
+from plait.monitor.following import Follower
 from plait.monitor.series import Series
 from plait.monitor.shapes import checked
 from plait.train.log.events import FORMAT
@@ -22,89 +18,59 @@ from plait.train.storage.run_folder import EVENTS, LOG
 from plait.train.tasks import TASKS
 from plait.train.tasks.base import as_key
 
-_CHUNK, _LONGEST_LINE = 1 << 18, 1 << 28
-# A live run writes every five seconds.
-_SILENCE = 30.0
+EPOCH_MEAN = "loss: epoch mean"
 # Of one name's images, texts and statistics, this many are kept, evenly spread.
 _KEPT = 16
 _MOST_SERIES = 500
-
-_SCORES = {as_key(title): title for task in TASKS.values() for title in task.titles}
+_SCORES = {"loss": "loss"} | {as_key(x): x for task in TASKS.values() for x in task.titles}
+# The first release gave the split and the epoch of its final results only in words.
+_FIRST_NOTE = re.compile(r"(test|validation) split, epoch (\d{1,9})")
+# Every change to any run has a number of its own, which no restart of the monitor repeats.
+_versions = itertools.count(time.time_ns() // 1000)
 
 
 class WatchedRun:
+    """`clock` has the time of each step. At each epoch's last step, `epochs` has its number, and
+    `best` that of the best so far. A log that `is_by_epoch` has epochs in place of steps.
+
+    `sittings` has the time of each start or resume, with the seconds that had been spent before it.
+    `version` changes with the `histories`, and `revision` with anything.
+    """
+
     def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name, self._loads = folder, name, require("orjson", "monitor").loads
-        # Grows whenever `histories` changes. It starts at the time, so a restart repeats none.
-        self.version = time.time_ns() // 1000
+        self.folder, self.name, self.is_by_epoch = folder, name, False
+        self._follow()
+
+    def _follow(self) -> None:
+        self.log = Follower(self.folder / (LOG if self.is_by_epoch else EVENTS), self._forget)
         self._forget()
 
     def _forget(self) -> None:
         self.scalars: dict[str, Series] = defaultdict(Series)
         self.machine: dict[str, Series] = defaultdict(Series)
-        self.clock = Series()
-        self.histories: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        self.clock, self.epochs, self.best = Series(), Series(), Series()
+        self.histories: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
         self.about: dict[str, Any] = {}
-        self._identity: tuple[int, bytes] = 0, b""
-        self._offset = self._damaged = 0
-        self._written = self._earlier_seconds = 0.0
-        self._problem, self._is_by_epoch = "", False
-        self.version += 1
+        self.sittings: list[tuple[float, float]] = []
+        self.problem, self._lacks_epochs = "", False
+        self.version = self.revision = next(_versions)
 
     def refresh(self) -> None:
         """Reads what has been added to the events, or to the log of epochs if there are none."""
-        by_epoch = not os.path.lexists(self.folder / EVENTS)
-        path = self.folder / (LOG if by_epoch else EVENTS)
-        try:
-            # A link could lead out of the folder, and a pipe would never end.
-            if os.path.realpath(self.folder) != str(self.folder):
-                raise OSError("its folder has become a link")
-            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            with os.fdopen(os.open(path, flags), "rb") as file:
-                if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
-                    raise OSError("it is not a file")
-                head, (inode, known) = file.read(64), self._identity
-                is_replaced = status.st_ino != inode or not head.startswith(known)
-                if is_replaced or status.st_size < self._offset:
-                    self._forget()
-                self._identity, self._written = (status.st_ino, head), status.st_mtime
-                self._is_by_epoch = by_epoch
-                self._read(file)
-        except OSError as error:
-            if self._offset:
-                self._forget()
-            cause = "it is a link" if os.path.islink(path) else error.strerror or error
-            self._problem = "" if isinstance(error, FileNotFoundError) else f"{path.name}: {cause}"
-
-    def _read(self, file: Any) -> None:
-        file.seek(self._offset)
-        while chunk := file.read(_CHUNK) + file.readline(_LONGEST_LINE):
-            end = chunk.rfind(b"\n") + 1
-            # The last line may be half written. One that is endless is damage.
-            end = len(chunk) if len(chunk) - end >= _LONGEST_LINE else end
-            self._offset += end
-            self._take(self._parsed(chunk[:end]))
-            if end < len(chunk):
-                return
-
-    def _parsed(self, lines: bytes) -> list[Any]:
-        with suppress(ValueError):
-            events: list[Any] = self._loads(b"[" + lines[:-1].replace(b"\n", b",") + b"]")
-            return events
-        events = []
-        for line in filter(bytes.strip, lines.split(b"\n")):
-            try:
-                events.append(self._loads(line))
-            except ValueError:
-                self._damaged += 1
-        return events
+        if self.is_by_epoch == os.path.lexists(self.folder / EVENTS):
+            self.is_by_epoch = not self.is_by_epoch
+            self._follow()
+        before = self.revision
+        for events in filter(None, self.log.added()):
+            self._take(
+                [x for own in events for x in _from_epoch(own)] if self.is_by_epoch else events
+            )
+            self.revision = next(_versions)
+        if self._lacks_epochs and self.revision != before:
+            self._add_the_epochs()
 
     def _take(self, events: list[Any]) -> None:
         """For speed, lines with the same keys are turned into columns together."""
-        events = list(map(_from_epoch, events)) if self._is_by_epoch else events
-        if set(map(type, events)) != {dict}:
-            self._damaged += sum(type(event) is not dict for event in events)
-            events = [event for event in events if type(event) is dict]
         alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
         end = 0
         for keys, stretch in itertools.groupby(map(tuple, events)):
@@ -121,113 +87,102 @@ class WatchedRun:
     def _extend(self, alike: dict[tuple[str, ...], list[int]], events: list[Any]) -> None:
         """Adds the events that `alike` lists to the curves, and empties `alike`."""
         points, damaged = columns(alike, events)
-        self._damaged += damaged
+        self.log.damaged += damaged
         alike.clear()
         for (axis, name), (x, y) in points.items():
-            curves = self.scalars if axis == "step" else self.machine
+            curves = self.machine if axis == "time" else self.scalars
             if name == "time":
-                self.clock.extend(x, y)
+                if axis != ASIDE or "loss" not in self.scalars:
+                    self.clock.extend(x, y)
             elif name in curves or len(curves) < _MOST_SERIES:
                 curves[name].extend(x, y)
 
     def _note(self, found: dict[str, Any]) -> None:
         if (event := checked(found)) is None:
-            self._damaged += 1
+            self.log.damaged += 1
         elif event["kind"] == "run":
             self._note_state(event)
+        elif event["kind"] == "epoch":
+            for series, y in (self.epochs, event["epoch"]), (self.best, event["best"]):
+                series.add(event["step"], y)
+            self.scalars[EPOCH_MEAN].add(event["step"], float(event["loss"]))
         else:
-            key = event["kind"], event.get("name", "")
-            if key in self.histories or len(self.histories) < _MOST_SERIES:
-                self.histories[key] = _thinned(self.histories.get(key, []), event)
-                self.version += 1
+            self._keep(event)
+
+    def _keep(self, event: dict[str, Any]) -> None:
+        if told := _FIRST_NOTE.fullmatch(event.get("note", "")):
+            event |= {"split": told[1], "epoch": int(told[2]), "note": ""}
+            self.best.add(event["step"], event["epoch"])
+        elif event["kind"] == "confusion":
+            event.setdefault("split", "validation")
+        key = event["kind"], event.get("name", ""), event.get("split", "")
+        if key in self.histories or len(self.histories) < _MOST_SERIES:
+            self.histories[key] = _thinned(self.histories.get(key, []), event)
+            self.version = next(_versions)
 
     def _note_state(self, event: dict[str, Any]) -> None:
+        about = self.about
         if event.get("format", FORMAT) > FORMAT:
-            self._problem = f"its events have format {event['format']}; upgrade Plait"
-        if "format" in event and "began" in self.about:
-            # A run that was killed logged no end, so it ended with its last step.
-            times = self.clock.y[self.clock.y <= event["time"]]
-            self.about.setdefault("ended", times.max(initial=self.about["began"]))
-            self._earlier_seconds += self.about.pop("ended") - self.about["began"]
-        self.about |= {"message": ""} | event
-        if event["state"] == "running":
-            self.about |= {"began": event["time"], "first_step": event["step"]}
+            self.problem = f"its events have format {event['format']}; upgrade Plait"
+        if event["state"] != "running":
+            about["ended"] = event["time"]
+        else:
+            spent = 0.0
+            if self.sittings:
+                # A run that was killed logged no end, so it ended with its last step.
+                (began, spent), times = self.sittings[-1], self.clock.y
+                spent += (
+                    about.pop("ended", times[times <= event["time"]].max(initial=began)) - began
+                )
+            self.sittings.append((event["time"], float(spent)))
+            about.pop("ended", None)
             if "epochs" in event:
                 self._go_back(event["step"])
-        else:
-            self.about["ended"] = event["time"]
+                self._lacks_epochs |= "options" not in event
+        about |= {"message": ""} | event
 
     def _go_back(self, step: int) -> None:
         """What was logged after the checkpoint that `fit` resumes from no longer holds."""
-        for own in self.clock, *self.scalars.values():
+        for own in self.clock, self.epochs, self.best, *self.scalars.values():
             own.cut(step)
+        tested = {f"{score}: test" for score in _SCORES.values()}
         for name, own in list(self.scalars.items()):
-            if not len(own.x) or name in (f"{score}: test" for score in _SCORES.values()):
+            if not len(own) or (name in tested and len(own) == 1):
                 del self.scalars[name]
         kept = {key: [x for x in own if x["step"] <= step] for key, own in self.histories.items()}
-        self.histories = {key: own for key, own in kept.items() if own}
-        self.version += 1
+        self.histories = {key: own for key, own in kept.items() if own and key[2] != "test"}
+        self.version = next(_versions)
 
-    def progress(self) -> dict[str, Any]:
-        about, steps, times = self.about, self.clock.x, self.clock.y
-        state = about.get("state", "stopped" if self.scalars else "empty")
-        if state == "running" and time.time() - self._written > _SILENCE:
-            state = "stopped"
-        step = int(max(own.x[-1] for own in self.scalars.values())) if self.scalars else 0
-        step = int(self.scalars["loss"].x[-1]) if "loss" in self.scalars else step
-        last_step_time = times[-1] if len(times) else 0
-        now = about.get("ended", self._written if state == "running" else last_step_time)
-        found = {
-            "state": state,
-            "step": step,
-            "unit": "epoch" if self._is_by_epoch else "step",
-            "seconds": self._earlier_seconds + max(now - about.get("began", now), 0),
-            "damaged": self._damaged,
-            **{key: about.get(key) for key in ("steps", "epochs", "facts")},
-            "message": self._problem or about.get("message", ""),
-        }
-        # The pace, pauses included, is that of the latter half of the steps since the last start.
-        sitting = np.flatnonzero(times >= about.get("began", np.inf))
-        if state == "running" and about.get("steps") and len(sitting) > 2:
-            first = sitting[len(sitting) // 2]
-            pace = (times[-1] - times[first]) / max(steps[-1] - steps[first], 1)
-            found["seconds_left"] = float(max(about["steps"] - step, 0) * pace)
-        return found
-
-    def view(
-        self, points: int, known_version: int = 0, low: float = -np.inf, high: float = np.inf
-    ) -> dict[str, Any]:
-        """All that the page shows. The histories are left out if `known_version` is current."""
-        found = {
-            "name": self.name,
-            "version": self.version,
-            "progress": self.progress(),
-            "scalars": [
-                [name, own.outline(points, low, high)] for name, own in self.scalars.items()
-            ],
-            "machine": [[name, own.outline(points // 2)] for name, own in self.machine.items()],
-        }
-        if known_version != self.version:
-            found["details"] = list(self.histories.values())
-        return found
+    def _add_the_epochs(self) -> None:
+        """The first release has each epoch's mean loss only in the log of epochs."""
+        steps = self.about.get("steps", 0) // max(self.about["epochs"], 1)
+        last = self.clock.x[-1] if len(self.clock) else 0
+        for record in itertools.chain.from_iterable(
+            Follower(self.folder / LOG, lambda: None).added()
+        ):
+            with suppress(KeyError, OverflowError, TypeError, ValueError):
+                epoch, loss = int(record["epoch"]), float(record["loss"])
+                if 0 < epoch * steps <= last:
+                    self.epochs.add(epoch * steps, epoch)
+                    self.scalars[EPOCH_MEAN].add(epoch * steps, loss)
 
 
-def _from_epoch(record: Any) -> Any:
+def _from_epoch(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """The events that a line of the log of epochs stands for."""
     with suppress(AttributeError, KeyError, TypeError):
-        scores = record["validation"] or {}
-        names = {"loss": "loss", **_SCORES}
-        named = {f"{name}: validation": scores.get(key) for key, name in names.items()}
-        own = {
-            "step": record["epoch"],
-            "loss": record["loss"],
-            "samples/s": record["samples_per_second"],
-        }
-        return own | {name: x for name, x in named.items() if x is not None}
-    return None
+        scores, step = record["validation"] or {}, record["epoch"]
+        named = {f"{name}: validation": scores.get(key) for key, name in _SCORES.items()}
+        curves = {"step": step, "samples/s": record["samples_per_second"]}
+        epoch = {"kind": "epoch", "step": step, "time": 0, "epoch": step, "best": 0}
+        return [
+            epoch | {"loss": record["loss"]},
+            curves | {name: x for name, x in named.items() if x is not None},
+        ]
+    return [{}]
 
 
 def _thinned(history: list[dict[str, Any]], event: dict[str, Any]) -> list[dict[str, Any]]:
-    if event["kind"] in ("model", "confusion"):
+    if event["kind"] not in ("images", "statistics", "text"):
         return [event]
     # Several texts may belong to one step.
     last = event["step"] + (event["kind"] == "text")
@@ -236,23 +191,3 @@ def _thinned(history: list[dict[str, Any]], event: dict[str, Any]) -> list[dict[
         gaps = {n: kept[n + 1]["step"] - kept[n - 1]["step"] for n in range(1, len(kept) - 1)}
         del kept[min(gaps, key=gaps.__getitem__)]
     return kept
-
-
-def is_run(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in (EVENTS, LOG))
-
-
-def open_runs(paths: Iterable[Path]) -> list[WatchedRun]:
-    """A folder that holds runs, and is not a run itself, stands for all the runs in it."""
-    folders: list[Path] = []
-    for path in paths:
-        try:
-            inside = [own for own in sorted(path.iterdir()) if not own.is_symlink() and is_run(own)]
-        except OSError as error:
-            raise DataError(f"{path}: it is not a run folder: {error.strerror or error}") from error
-        folders += [path] if is_run(path) or not inside else inside
-    folders = list(dict.fromkeys(folder.resolve() for folder in folders))
-    names = [folder.name for folder in folders]
-    titles = (f.name if names.count(f.name) == 1 else f"{f.parent.name}/{f.name}" for f in folders)
-    readable = (title.encode(errors="replace").decode() for title in titles)
-    return list(map(WatchedRun, folders, readable))

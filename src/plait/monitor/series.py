@@ -13,6 +13,9 @@ class Series:
     def __init__(self) -> None:
         self._points, self._count = np.empty((2, 0)), 0
 
+    def __len__(self) -> int:
+        return self._count
+
     @property
     def x(self) -> Array:
         return self._points[0, : self._count]
@@ -33,6 +36,13 @@ class Series:
             self._points = grown
         self.x[start:], self.y[start:] = x, y
 
+    def add(self, x: float, y: float) -> None:
+        self.extend(np.array([x], np.float64), np.array([y], np.float64))
+
+    def at(self, x: float) -> float | None:
+        n = self.x.searchsorted(x)
+        return float(self.y[n]) if n < self._count and self.x[n] == x else None
+
     def cut(self, x: float) -> None:
         """Drops the points beyond x."""
         self._count = int(np.searchsorted(self.x, x, "right"))
@@ -41,7 +51,7 @@ class Series:
         """The curve from x = `low` to `high`, thinned to at most `most` points.
 
         A thinned point is the mean of a group, whose extremes are under the keys "low" and "high".
-        "bad" has x where y is not finite, "last" the newest y, and "recent" the mean of the newest.
+        "bad" has x where y is not finite.
         """
         first, end = np.searchsorted(self.x, [low, high])
         x, y = (own[max(first - 1, 0) : end + 1] for own in (self.x, self.y))
@@ -58,8 +68,4 @@ class Series:
                 "high": np.maximum.reduceat(y, starts),
             }
         found["bad"] = bad[:: len(bad) // 100 + 1]
-        recent = self.y[-min(max(self._count // 100, 1), 50) :]
-        with np.errstate(all="ignore"):
-            mean = recent.mean() if np.isfinite(recent).all() else recent[-1]
-        latest = {"last": str(recent[-1]), "recent": str(mean)}
-        return {name: own.tolist() for name, own in found.items()} | latest
+        return {name: own.tolist() for name, own in found.items()}

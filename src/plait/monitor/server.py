@@ -1,7 +1,8 @@
-"""The live page. No request names a file: the runs are fixed when the server starts."""
+"""The live page. No request names a file: it names a run that was found, and a sample's number."""
 
 from __future__ import annotations
 
+import hashlib
 import ipaddress
 import math
 import secrets
@@ -9,28 +10,31 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
+import orjson
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
 from starlette.responses import (
     HTMLResponse,
-    JSONResponse,
     PlainTextResponse,
     RedirectResponse,
     Response,
 )
 from starlette.routing import Route
 
-from plait.monitor import page
+from plait.monitor import page, views
+from plait.monitor.folders import RunFolders
 from plait.monitor.reading import WatchedRun
+from plait.monitor.samples import samples_of
 
 _POINTS = 1000
 _HEADERS = {
     "Content-Security-Policy": f"{page.POLICY}; script-src 'self'; connect-src 'self'; "
-    "form-action 'self'; frame-ancestors 'none'",
+    "img-src 'self' data:; form-action 'self'; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
@@ -51,20 +55,41 @@ def _is_same(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), secret.encode(errors="replace"))
 
 
+def _as_json(content: Any) -> Response:
+    return Response(orjson.dumps(content), media_type="application/json")
+
+
+def _curves(run: WatchedRun, query: Any) -> Response:
+    span = float(query.get("from", -math.inf)), float(query.get("to", math.inf))
+    return _as_json(views.curves_of(run, _POINTS, *span))
+
+
+def _samples(run: WatchedRun, query: Any) -> Response:
+    samples = samples_of(run, query.get("split", ""))
+    return _as_json(samples and samples.view())
+
+
+def _picture(run: WatchedRun, query: Any) -> Response:
+    sample, samples = int(query.get("sample", "")), samples_of(run, query.get("split", ""))
+    found = samples and samples.picture(sample, query.get("large") == "1")
+    return Response(found[0], media_type=found[1]) if found else Response(status_code=204)
+
+
 def application(
-    runs: Sequence[WatchedRun], token: str, *, names: Sequence[str] = (), is_public: bool = False
+    folders: RunFolders, token: str, *, names: Sequence[str] = (), is_public: bool = False
 ) -> Starlette:
     """With `is_public`, the server also answers to any address and to this machine's name."""
-    lock, html = threading.Lock(), page.live_page()
+    lock, html, script = threading.Lock(), page.live_page(), page.script()
     names = ["localhost", *(name.lower() for name in names)]
     names += [socket.gethostname().lower()] if is_public else []
-    # Browsers share cookies between ports, so each server's cookie has a name of its own.
-    cookie, session = f"plait-{secrets.token_hex(4)}", secrets.token_hex(32)
+    # The cookie follows from the token, so it outlasts a restart with the same one. Browsers share
+    # cookies between ports, so its name does too, and the token must be slow to guess from it.
+    digest = hashlib.pbkdf2_hmac("sha256", token.encode(errors="replace"), b"plait", 50_000).hex()
+    cookie, session = f"plait-{digest[:8]}", digest[8:]
 
     def refresh() -> None:
         with lock:
-            for run in runs:
-                run.refresh()
+            folders.refresh()
 
     async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
         response: Response
@@ -80,28 +105,35 @@ def application(
         response.headers.update(_HEADERS)
         return response
 
-    def views(request: Request) -> Response:
-        query = request.query_params
-        try:
-            known = [int(version) for version in query.getlist("known")]
-            span = float(query.get("from", -math.inf)), float(query.get("to", math.inf))
-        except ValueError:
-            return PlainTextResponse("known, from and to must be numbers.", 400)
+    def index(request: Request) -> Response:
         refresh()
         with lock:
-            versions = known if len(known) == len(runs) else [0] * len(runs)
-            pairs = zip(runs, versions, strict=True)
-            return JSONResponse([run.view(_POINTS, version, *span) for run, version in pairs])
+            return _as_json(views.index_of(folders))
 
-    def script_route(name: str) -> Route:
-        # Sent in one piece: a streamed file would wait for the log reader's GIL at every chunk.
-        source = page.script(name).read_bytes()
-        return Route(f"/{name}", lambda _: Response(source, media_type="text/javascript"))
+    def of_a_run(path: str, answer: Callable[[WatchedRun, Any], Response]) -> Route:
+        def respond(request: Request) -> Response:
+            query = request.query_params
+            try:
+                with lock:
+                    run = folders.runs.get(query.get("run", ""))
+                    return answer(run, query) if run else _as_json(None)
+            except ValueError:
+                return PlainTextResponse("from, to and sample must be numbers.", 400)
+
+        return Route(path, respond)
 
     # A long log is read while the server and the browser start.
     threading.Thread(target=refresh, name="plait-reader", daemon=True).start()
-    routes = [Route("/", lambda _: HTMLResponse(html)), Route("/runs.json", views)]
+    routes = [
+        Route("/", lambda _: HTMLResponse(html)),
+        Route("/app.js", lambda _: Response(script, media_type="text/javascript")),
+        Route("/runs.json", index),
+        of_a_run("/curves.json", _curves),
+        of_a_run("/details.json", lambda run, _: _as_json(views.details_of(run))),
+        of_a_run("/samples.json", _samples),
+        of_a_run("/picture", _picture),
+    ]
     return Starlette(
-        routes=[*routes, *map(script_route, page.SCRIPTS)],
+        routes=routes,
         middleware=[Middleware(BaseHTTPMiddleware, dispatch=guard)],
     )

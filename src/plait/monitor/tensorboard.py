@@ -31,14 +31,14 @@ def write_event_files(run: WatchedRun) -> Path:
                 tag = name.replace(": ", "/")
                 for step, value, when in zip(x.tolist(), y.tolist(), times.tolist(), strict=True):
                     writer.add_scalar(tag, value, int(step), walltime=when or None)
-            for (kind, name), history in run.histories.items():
+            for (kind, name, split), history in run.histories.items():
                 for event in history if kind == "text" else ():
                     writer.add_text(name, f"<pre>{html.escape(event['text'])}</pre>", event["step"])
                 for event in history if kind == "images" else ():
                     for number, image in enumerate(event["images"]):
                         content = base64.b64decode(image["data"].partition(",")[2])
                         pixels = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
-                        tag = f"{name}/{number}"
+                        tag = "/".join(filter(None, (name, split, str(number))))
                         writer.add_image(tag, pixels, event["step"], dataformats="HWC")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise DataError(f"{folder}: cannot write the event files: {error}") from error

@@ -11,7 +11,6 @@ import numpy as np
 
 from plait import ops
 from plait.core import options
-from plait.core.arrays import Array
 from plait.core.dtypes import FLOAT64
 from plait.core.errors import InvalidArgument, Unsupported
 from plait.core.spec import Spec
@@ -64,7 +63,6 @@ class Optimizer:
     """
 
     CHECKS: ClassVar[Mapping[str, Check]] = {"l1": NOT_NEGATIVE, "l2": NOT_NEGATIVE}
-    _share: _Rate | None = None
 
     def __init__(self, lr: float, l1: float = 0.0, l2: float = 0.0, groups: Groups = None) -> None:
         self.lr_state, self._lr_factor = _Rate(0), _Rate(1)
@@ -189,22 +187,12 @@ class Optimizer:
         check_arity(f"{type(self).__name__}.update", self.update, w, g, lr, memory)
         return self.update(w, cast(g, w.dtype), cast(lr, w.dtype), memory)
 
-    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
-        """The gradient of one update, worked back from the weight and moments around it."""
-        return None
-
     def for_parameter(self, names: Sequence[str]) -> Self:
         """A shallow copy with the settings of a parameter's groups."""
         own = copy.copy(self)
         for pattern, settings in self._groups.items():
             vars(own).update(settings if any(matches(name, pattern) for name in names) else {})
-        vars(own)["_share"] = self._tapered.get(names[0])
         return own
-
-    @property
-    def rate(self) -> float:
-        """The learning rate of a result of `for_parameter`, with all its factors."""
-        return self.lr * self.lr_factor * (float(self._share.value) if self._share else 1)
 
     def by_parameter(self, names: Names) -> dict[Parameter, Self]:
         """Each parameter's settings. It refuses a group that matches no parameter."""

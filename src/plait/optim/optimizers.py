@@ -4,10 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from plait.core import options
-from plait.core.arrays import Array
 from plait.core.dtypes import widened
 from plait.core.errors import InvalidArgument
 from plait.graph.formula import Term
@@ -85,11 +82,6 @@ class SGD(_ByFormula):
             raise InvalidArgument("SGD: nesterov=True needs a momentum above 0")
         return Rule(Map(_sgd), 0)
 
-    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
-        if self.momentum:
-            return after[1] - self.momentum * before[1]
-        return (before[0] - after[0]) / self.rate if self.rate else None
-
 
 def _sgd(w: Term, g: Term, lr: Term) -> Term:
     return g.fma(-lr, w)
@@ -128,18 +120,6 @@ class Adam(_ByFormula):
 
     def rule(self) -> Rule:
         return Rule(Map(_adam, (*self.betas, self.eps)), 2, Map(_adam_corrections, self.betas))
-
-    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
-        return _from_mean(before[1], after[1], self.betas[0])
-
-
-def _from_mean(before: Array, after: Array, beta: float) -> Array:
-    return (after - beta * before) / (1 - beta)
-
-
-def _from_square(square: Array, before: Sequence[Array], after: Sequence[Array]) -> Array:
-    signed: Array = np.copysign(np.sqrt(np.maximum(square, 0)), before[0] - after[0])
-    return signed
 
 
 def _adam_corrections(lr: Term, step: Term, *betas: float) -> Sequence[Term]:
@@ -186,9 +166,6 @@ class AdamW(_ByFormula):
         scalars = Map(_adamw_factors, (self.weight_decay, *self.betas))
         return Rule(Map(_adamw, (*self.betas, self.eps)), 2, scalars)
 
-    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
-        return _from_mean(before[1], after[1], self.betas[0])
-
 
 def _adamw_factors(lr: Term, step: Term, decay: float, *betas: float) -> Sequence[Term]:
     return lr * decay, *_adam_corrections(lr, step, *betas)
@@ -223,9 +200,6 @@ class AdaGrad(_ByFormula):
     def rule(self) -> Rule:
         return Rule(Map(_adagrad, (self.initial, self.eps)), 1, Map(_decayed, (self.lr_decay,)))
 
-    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
-        return _from_square(after[1] - before[1], before, after)
-
 
 def _decayed(lr: Term, step: Term, decay: float) -> Term:
     return lr / ((step.cast(lr.dtype) - 1) * decay + 1)
@@ -256,11 +230,6 @@ class AdaDelta(_ByFormula):
 
     def rule(self) -> Rule:
         return Rule(Map(_adadelta, (self.rho, self.eps)), 2)
-
-    def implied_gradient(self, before: Sequence[Array], after: Sequence[Array]) -> Array | None:
-        if self.rho == 1:
-            return None
-        return _from_square(_from_mean(before[1], after[1], self.rho), before, after)
 
 
 def _adadelta(

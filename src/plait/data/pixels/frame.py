@@ -1,6 +1,5 @@
 """Fitting pictures to the size that a model takes."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
@@ -50,9 +49,7 @@ class Frame:
             if with_hashes:
                 is_whole = picture.values.shape[:2] == picture.size
                 own = identity.of_picture((picture if is_whole else pictures.read(file)).values)
-                file.seek(0)
-                of_file = identity.shortened(hashlib.file_digest(file, "sha256"))
-                note = note._replace(hashes=(own, of_file))
+                note = note._replace(hashes=(own, identity.of_file(file)))
             return self.fitted(values), note
 
     def unfitted(self, path: pictures.File, side: int | None = None) -> tuple[Array, Note]:

@@ -32,7 +32,7 @@ function figure(given, digits = 3) {
   const x = numeric(given);
   if (!Number.isFinite(x)) return Number.isNaN(x) ? "NaN" : x > 0 ? "∞" : "−∞";
   const size = Math.abs(x);
-  if (size && (size < 1e-3 || size >= 1e9)) return x.toExponential(1);
+  if (size && (size < 1e-3 || size >= 1e9)) return x.toExponential(Math.min(digits - 1, 2));
   return size >= 10 ** (digits - 1) ? count(x) : size ? x.toPrecision(digits) : "0";
 }
 
@@ -42,4 +42,36 @@ function duration(seconds) {
   const [s, m, h] = [1, 60, 3600].map((unit) => Math.floor(seconds / unit));
   if (h >= 48) return `${Math.floor(h / 24)} d ${h % 24} h`;
   return h ? `${h} h ${m % 60} min` : m ? `${m} min ${s % 60} s` : `${s} s`;
+}
+
+const date = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+const plural = (n, word, ending = "s") => `${count(n)} ${word}${n === 1 ? "" : ending}`;
+const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+// The tasks' scores that are shares. Any other figure is shown as a plain number.
+const SHARES = ["mean IoU", "mean average precision", "relative error", "balanced accuracy", "accuracy"];
+const score = (name, x) => (SHARES.includes(name) ? percent(x) : figure(x, 4));
+
+function card(kind, title, note, ...body) {
+  return el("div.card", { "data-panel": kind }, el("div.heading", {}, el("h3", {}, title), el("span.quiet", {}, note)), body);
+}
+
+// Replaces children, but an element with the same `data-key` keeps the focus and its scrolling.
+function refill(parent, ...children) {
+  const keyed = () => [...parent.querySelectorAll("[data-key]")];
+  const before = new Map(keyed().map((node) => [node.dataset.key, [node === document.activeElement, node.scrollLeft, node.scrollTop]]));
+  parent.replaceChildren();
+  filled(parent, {}, children);
+  for (const node of keyed()) {
+    const [hadFocus, left, top] = before.get(node.dataset.key) ?? [];
+    if (hadFocus) node.focus({ preventScroll: true });
+    if (left || top) node.scrollTo(left, top);
+  }
+}
+
+// A row of buttons, of which one is pressed.
+function choices(label, names, chosen, choose) {
+  const buttons = names.map((name) =>
+    el("button", { type: "button", "aria-pressed": String(name === chosen), "data-key": name, onclick: () => choose(name) }, capital(name)));
+  return el("span.choices", { role: "group", "aria-label": label }, buttons);
 }

@@ -35,6 +35,10 @@ def _plain(value: Any) -> Any:
     return [_plain(part) for part in value] if isinstance(value, list | tuple) else value
 
 
+def encoded(content: Any) -> str:
+    return _encode(_plain(content))
+
+
 def last_step(folder: Path) -> int:
     """The step of the log's last training step or change of state."""
     with suppress(OSError, ValueError), (folder / EVENTS).open("rb") as file:

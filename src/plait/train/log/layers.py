@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,14 @@ import numpy as np
 from plait.backends.steps import Times
 from plait.core.arrays import Array
 from plait.graph.nodes import Value
-from plait.graph.state import State
 from plait.graph.views import Alias, Assemble, View
 from plait.nn import Module, Parameter, states
 from plait.nn.parts import walk
-from plait.optim import Optimizer
 from plait.runtime.plan import Plan
 from plait.train.step.network import Network
 
 # A larger tensor is judged by about this many of its elements.
 _SAMPLE = 4096
-_RESOLUTION = 0.02
 
 
 def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
@@ -74,57 +71,47 @@ def layers_of(net: Network, plan: Plan, times: Times) -> dict[str, Any]:
     return {"layers": rows, "other_seconds": float(sum(seconds.values()))}
 
 
-def _sampled(state: State) -> Array:
-    flat = state.value.ravel(order="K")
+def median_of(views: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The last of these results of `layers_of`, with the median times of all that are like it."""
+
+    def form(view: dict[str, Any]) -> list[Any]:
+        return [(row["name"], row["shape"]) for row in view["layers"]]
+
+    alike = [view for view in views if form(view) == form(views[-1])]
+    times = [[*(row["seconds"] for row in own["layers"]), own["other_seconds"]] for own in alike]
+    *seconds, other = np.median(times, 0).tolist()
+    rows = [row | {"seconds": own} for row, own in zip(views[-1]["layers"], seconds, strict=True)]
+    return {"layers": rows, "other_seconds": other, "samples": len(alike)}
+
+
+def _sampled(values: Array) -> Array:
+    flat = values.ravel(order="K")
     # A stride that shared a factor with an axis would meet only some of its channels.
     strides = itertools.count(max(len(flat) // _SAMPLE, 1))
-    return flat[:: next(n for n in strides if math.gcd(n, len(flat)) == 1)].copy()
+    return flat[:: next(n for n in strides if math.gcd(n, len(flat)) == 1)].astype(np.float64)
 
 
 def _figures(x: Array) -> list[float]:
-    x = x.astype(np.float64)
     return [float(f) for f in (x.mean(), x.std(), x.min(), x.max(), np.mean(x == 0))]
 
 
 class Update:
-    """Samples the weights and moments before a step. Their change gives away the gradients, so no
-    plan has to keep those."""
+    """Samples the weights before a step, to tell how far that moves them."""
 
     def __init__(self, net: Network) -> None:
-        assert net.optimizer is not None
-        self._optimizer, self._names = net.optimizer, states.names(net.train_state.parts())
-        self._before = {p: (p.version, self._state_of(p)) for p in self._names if p.spec.nbytes}
+        self._names = states.names(net.train_state.parts())
+        self._before = {p: (p.version, _sampled(p.value)) for p in self._names if p.spec.nbytes}
 
-    def _state_of(self, parameter: Parameter) -> list[Array]:
-        moments = (self._optimizer.moments.made.get((parameter, n)) for n in range(2))
-        weights = _sampled(parameter)
-        return [weights, *(_sampled(m) if m else np.zeros_like(weights) for m in moments)]
-
-    def statistics(self) -> list[dict[str, Any]]:
+    def statistics(self, gradients: Mapping[str, Array]) -> list[dict[str, Any]]:
         """The mean, deviation, least, largest and share of zeros of each weight and gradient."""
         found = []
         with np.errstate(all="ignore"):
-            for parameter, (version, before) in self._before.items():
-                names, after = self._names[parameter], self._state_of(parameter)
-                row: dict[str, Any] = {"name": names[0], "weights": _figures(after[0])}
+            for parameter, (version, old) in self._before.items():
+                name, new = self._names[parameter][0], _sampled(parameter.value)
+                row: dict[str, Any] = {"name": name, "weights": _figures(new)}
+                if name in gradients:
+                    row["gradients"] = _figures(_sampled(gradients[name]))
                 if parameter.version is not version:
-                    gradient = _gradient(self._optimizer.for_parameter(names), before, after)
-                    row |= {} if gradient is None else {"gradients": _figures(gradient)}
-                    old, new = _wide([before[0], after[0]])
-                    row["update"] = float(np.linalg.norm(new - old) / np.linalg.norm(new))
+                    row["update"] = float(np.linalg.norm(new - old) / (np.linalg.norm(new) or 1))
                 found.append(row)
         return found
-
-
-def _wide(arrays: Iterable[Array]) -> list[Array]:
-    return [x.astype(np.float64) for x in arrays]
-
-
-def _gradient(optimizer: Optimizer, before: list[Array], after: list[Array]) -> Array | None:
-    """None if the update was so small that the state's last bit would change the answer."""
-    nudged = [np.nextafter(x, np.full_like(x, np.inf)) for x in after]
-    seen, other = (optimizer.implied_gradient(_wide(before), _wide(own)) for own in (after, nudged))
-    if seen is None or other is None:
-        return None
-    is_lost = np.linalg.norm(other - seen) > _RESOLUTION * np.linalg.norm(seen) + 1e-30
-    return None if is_lost else seen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,22 +17,30 @@ from plait.graph import tree
 from plait.nn.passes import is_channels_last
 from plait.runtime.inputs import to_array
 from plait.train.log.events import FORMAT, Events
-from plait.train.log.layers import Update, layers_of
+from plait.train.log.layers import Update, layers_of, median_of
 from plait.train.log.predictions import Findings
-from plait.train.step.fused import StepResult
+from plait.train.step.fused import Look, StepResult
 from plait.train.step.losses import is_cross_entropy
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
-from plait.train.tasks.base import Scores
 
 # A *look* is a costly record, of the layers or of the predictions. These are the share of the time
 # that each kind may take, and the least seconds between two looks.
 _SHARE, _PAUSE = 0.002, 2.0
+# A look at the layers takes the gradients of one step, and the times of that and some more. The
+# log has the median of the latest times.
+_TIMED_STEPS, _KEPT_TIMES = 5, 15
 
 
 def curves_of(metrics: Metrics, split: str) -> dict[str, float]:
-    own = {"accuracy": metrics.accuracy, **metrics.scores}
+    own = {"loss": metrics.loss, "accuracy": metrics.accuracy, **metrics.scores}
     return {f"{name}: {split}": figure for name, figure in own.items() if figure is not None}
+
+
+def share_of(net: Network) -> dict[str, str]:
+    """The note for what only this rank's samples have gone into."""
+    ranks = net.train_state.world.size
+    return {"note": f"the share of one rank in {ranks}"} if ranks > 1 else {}
 
 
 class _Allowance:
@@ -57,8 +66,14 @@ class _Allowance:
             self._has_failed = True
         self._spent += time.monotonic() - start
 
-    def settle(self, more_seconds: float = 0) -> None:
-        pause = max((self._spent + more_seconds) / _SHARE, _PAUSE)
+    def hurry(self) -> None:
+        self._due = 0.0
+
+    def charge(self, seconds: float) -> None:
+        self._spent += max(seconds, 0)
+
+    def settle(self) -> None:
+        pause = max(self._spent / _SHARE, _PAUSE)
         self._due, self._spent = time.monotonic() + pause, 0.0
 
 
@@ -70,10 +85,13 @@ class Recorder:
         self.step, self._plan, self._seconds = 0, 0, 0.0
         self._returned: float | None = None  # When the last step returned, if nothing ran since.
         self._update: Update | None = None
+        self._steps: int | None = None
+        self._times = deque[dict[str, Any]](maxlen=_KEPT_TIMES)
+        self._samples = self._timed = 0  # Those of the last step; and the steps of this look.
         self._layers, self.predictions = _Allowance("layers"), _Allowance("predictions")
 
     def begin(self, folder: Path, step: int, **about: Any) -> None:
-        self.step = step
+        self.step, self._steps = step, about.get("steps")
         opening = {"step": step, "kind": "run", "state": "running", "format": FORMAT}
         self.events = Events(folder, opening | about)
 
@@ -81,14 +99,21 @@ class Recorder:
         if self.events:
             self.events.add({"step": self.step, **event})
 
-    def before_step(self, net: Network) -> bool:
-        """Whether to time the coming step kernel by kernel, for a look at the layers."""
-        # Never the very first step, which compiles and touches its memory for the first time.
+    def before_step(self, net: Network, samples: int) -> Look:
+        """What to find out from the coming step, which has so many samples."""
+        if self._steps == self.step + _TIMED_STEPS + 1:  # One more look shows how the run ends.
+            self._layers.hurry()
+        # Never the very first step, which compiles and touches its memory for the first time; nor
+        # an epoch's short last batch, which would need a plan of its own.
         is_fit = self.events and self._plan and net.optimizer and net.fused.next_step_updates
-        if looks := bool(is_fit and self._layers.is_due):
-            with self._layers.spending():
-                self._update = Update(net)
-        return looks
+        is_usual, self._samples = samples >= self._samples, samples
+        if not (is_fit and is_usual and self._layers.is_due):
+            return Look.NONE
+        if self._timed:
+            return Look.TIMES
+        with self._layers.spending():
+            self._update = Update(net)
+        return Look.TIMES | Look.GRADIENTS
 
     def after_step(self, net: Network, result: StepResult) -> None:
         assert net.optimizer is not None
@@ -106,14 +131,26 @@ class Recorder:
             "samples/s": result.samples / seconds if is_warm and seconds and not is_timed else None,
         }
         self.add({name: figure for name, figure in figures.items() if figure is not None})
-        update, self._update, seconds = self._update, None, seconds or result.seconds
-        if plan and result.times is not None:
-            with self._layers.spending():
-                self.add({"kind": "model", **layers_of(net, plan, result.times)})
-                statistics = update.statistics() if update else []
-                self.add({"kind": "statistics", "parameters": statistics})
-            self._layers.settle(max(seconds - self._seconds, 0))  # What the timing itself cost.
-        self._seconds = seconds
+        if is_timed:
+            self._look_into(net, result)
+        elif is_warm:
+            self._seconds = seconds or result.seconds
+
+    def _look_into(self, net: Network, result: StepResult) -> None:
+        update, self._update, is_first = self._update, None, not self._times
+        self._timed = (self._timed + 1) % _TIMED_STEPS
+        if self._seconds:  # What looking has added to the step. The first plan is made only once.
+            self._layers.charge(result.seconds - self._seconds - result.planning_seconds * is_first)
+        with self._layers.spending():
+            if result.plan and result.times is not None:
+                self._times.append(layers_of(net, result.plan, result.times))
+                if len(self._times) < _TIMED_STEPS or not self._timed:
+                    self.add({"kind": "model", **median_of(self._times)})
+            if update:
+                found = update.statistics(result.gradients or {})
+                self.add({"kind": "statistics", "parameters": found})
+        if not self._timed:
+            self._layers.settle()
 
     def after_batch(
         self, net: Network, x: Any, target: Any, outputs: Any, found: Findings | None
@@ -140,14 +177,5 @@ class Recorder:
                 wanted = taken(wanted, len(wanted.shape) == made.ndim)
                 found.add(lambda: taken(tree.leaves(x)[0]), wanted, made, loss)
 
-    def after_validation(
-        self, net: Network, metrics: Metrics, found: Findings | None, scores: Scores | None
-    ) -> None:
-        self.add({"loss: validation": metrics.loss} | curves_of(metrics, "validation"))
-        ranks = net.train_state.world.size
-        note = f"step {self.step:,}, the share of one rank in {ranks}"
-        if found:
-            with self.predictions.spending():
-                for event in found.events(scores):
-                    self.add(event | ({"note": note} if ranks > 1 else {}))
-            self.predictions.settle()
+    def after_validation(self, metrics: Metrics) -> None:
+        self.add(curves_of(metrics, "validation"))

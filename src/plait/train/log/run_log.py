@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,11 +13,12 @@ from typing import Any
 from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
+from plait.graph import tree
 from plait.runtime.inputs import to_array
 from plait.train.log.events import last_step
 from plait.train.log.pictures import picture
 from plait.train.log.predictions import Findings
-from plait.train.log.recorder import Recorder
+from plait.train.log.recorder import Recorder, share_of
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
 from plait.train.storage import aside
@@ -69,7 +71,9 @@ class RunLog:
         Now and then it also logs the layers, with their times, weights and gradients.
         """
         self._check("step", net)
-        result = net.step_in_full(x, target, timed=self.recorder.before_step(net))
+        shapes = (getattr(own, "shape", ()) for own in tree.leaves(x)[:1])
+        samples = math.prod(next(shapes, ())[:1])
+        result = net.step_in_full(x, target, self.recorder.before_step(net, samples))
         self.recorder.after_step(net, result)
         return result.loss
 
@@ -81,7 +85,10 @@ class RunLog:
         found = Findings(list(map(str, classes)), lambda images: images)
         metrics, outputs = net.evaluate_in_full(x, target)
         self.recorder.after_batch(net, x, target, outputs, found)
-        self.recorder.after_validation(net, metrics, found, scores=None)
+        self.recorder.after_validation(metrics)
+        with self.recorder.predictions.spending():
+            for event in found.events() if self.recorder.events else ():
+                self.recorder.add(event | {"split": "validation"} | share_of(net))
         return metrics
 
     def scalar(self, name: str, value: Any, *, step: int | None = None) -> None:

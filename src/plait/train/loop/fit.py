@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from os import PathLike
@@ -17,6 +19,7 @@ from plait.train.log.run_log import RunLog
 from plait.train.loop.logging import AfterEpoch, Logging
 from plait.train.loop.options import SAVE_EVERY, FitOptions, Metric
 from plait.train.loop.progress import Display
+from plait.train.loop.results import Results
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.saving import InterruptedRunError, Saving
 from plait.train.loop.scoring import ScoredBatch
@@ -121,6 +124,7 @@ def fit(
             # The order matters: a step that has diverged is logged, but never saved.
             every = [logging, Divergence()]
             every += [Saving(folder, interrupts, display.line)] if folder else []
+            every += [Results(logging.log.recorder, folder.path)] if folder else []
             every += [display, *observers]
             every += [AfterEpoch(after_epoch, logging.log)] if after_epoch else []
             every += [EarlyStopping(chosen.patience, display.line)] if chosen.patience else []
@@ -141,8 +145,8 @@ def _train(run: Run, observers: Sequence[Observer]) -> None:
 
     while not run.is_complete and not run.agrees_to_stop():
         for portion in run.batches():
-            wishes = [observer.wants_times(run) for observer in observers]
-            result = run.take_step(portion, timed=any(wishes))
+            wishes = (observer.wants(run, portion.total) for observer in observers)
+            result = run.take_step(portion, functools.reduce(operator.or_, wishes))
             for observer in observers:
                 observer.after_step(run, result)
             if run.position.batches != run.supply.steps and run.agrees_to_stop():

@@ -20,7 +20,7 @@ from plait.train.loop.options import Criterion, FitOptions
 from plait.train.loop.scoring import Evaluation, Judge, ScoredBatch
 from plait.train.loop.taking import Taking
 from plait.train.step.average import Average
-from plait.train.step.fused import StepResult
+from plait.train.step.fused import Look, StepResult
 from plait.train.step.metrics import Metrics, pooled
 from plait.train.step.network import Network
 from plait.train.step.state import Position
@@ -60,9 +60,9 @@ class Observer:
     def before_run(self, run: Run) -> None:
         """Called before the first step. A resumed run has been loaded by now."""
 
-    def wants_times(self, run: Run) -> bool:
-        """Whether the next step should be timed kernel by kernel."""
-        return False
+    def wants(self, run: Run, samples: int) -> Look:
+        """What the next step, of so many samples, should find out beyond its usual result."""
+        return Look.NONE
 
     def after_step(self, run: Run, result: StepResult) -> None: ...
 
@@ -144,7 +144,7 @@ class Run:
         self._count = 0
         return self.taking.batches(self.supply.epoch(at.epoch + 1, at.batches))
 
-    def take_step(self, portion: Portion, *, timed: bool) -> StepResult:
+    def take_step(self, portion: Portion, look: Look) -> StepResult:
         at, x, count = self.position, portion.x, portion.total
         target = self.taking.target(portion.target, self.task, self.output)
         self._set_rate(self.step)
@@ -152,8 +152,8 @@ class Run:
         is_own = type(self.net).step is Network.step
         if short and is_own and not self.step and not self.net.train_state.ranks:
             self.net.fused.check_budget(x, target, short)
-        result = self.net.step_in_full(x, target, timed=timed)
-        if count != self._count:
+        result = self.net.step_in_full(x, target, look)
+        if count != self._count or result.gradients:
             self._began += result.planning_seconds  # Compiling does not count against the speed.
         self._count, at.batches, at.steps = count, at.batches + 1, at.steps + 1
         at.samples, at.loss_sum = at.samples + count, at.loss_sum + result.loss * count
@@ -190,7 +190,8 @@ class Run:
             target = self.taking.target(portion.target, task, self.output)
             metrics, outputs = self.net.evaluate_in_full(portion.x, target)
             parts.append(metrics)
-            watch(ScoredBatch(portion.x, self.taking.in_layout(portion.target), outputs, metrics))
+            wanted = self.taking.in_layout(portion.target)
+            watch(ScoredBatch(portion.x, wanted, outputs, metrics, portion.samples))
             # A rank without samples has run a stand-in, which must not count.
             judge.add(portion, self._real(outputs, len(portion.samples)))
         return judge.result(pooled(parts))

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,6 @@ from plait.data.feeding.supply import Portion
 from plait.dist.group import gathered
 from plait.graph import tree
 from plait.ops.ranks.transfer import ALONE, Group
-from plait.train.log.predictions import Findings
 from plait.train.loop.options import Metric
 from plait.train.step.metrics import Metrics
 from plait.train.tasks.base import Counted, Scores, Task
@@ -30,6 +28,7 @@ class ScoredBatch(NamedTuple):
     target: Any
     outputs: Any
     metrics: Metrics
+    samples: Array
 
 
 class Evaluation(NamedTuple):
@@ -127,7 +126,6 @@ def evaluated(
     model: Predictor,
     split: Split,
     how: Preprocessing,
-    found: Findings | None = None,
     watch: Callable[[Portion, Array], object] | None = None,
 ) -> tuple[Metrics, Scores]:
     """Scores a saved model. `watch` gets each batch, with outputs that include the task's shift."""
@@ -138,8 +136,6 @@ def evaluated(
         losses.append(task.mean_loss(unshifted, task.taught(portion.target, outputs.shape[1:])))
         if not math.isfinite(losses[-1][0]):
             raise NonFiniteError("evaluate: the model gives NaN or inf on these images")
-        if found:
-            found.add(partial(np.asarray, portion.x), portion.target, unshifted)
         if watch:
             watch(portion, outputs)
         judge.add(portion, outputs)

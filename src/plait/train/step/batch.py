@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     spread: Spread | None
     refusal: str | None = None
 
-    def bind(
+    def bind_alone(
         self,
         plans: PlanCache,
         who: str,
@@ -45,9 +45,13 @@ class Batch(NamedTuple):
             trace.current().spread = self.spread
             return record(*inputs)
 
-        inputs, is_fit = (self.x, self.target, *others), False
+        return plans.bind(who, spread_out, (self.x, self.target, *others), (key, self.spread))
+
+    def bind(self, plans: PlanCache, who: str, *rest: Any) -> Bound[Any]:
+        """`bind_alone`, which fails on all ranks if it does on one."""
+        is_fit = False
         try:
-            bound = plans.bind(who, spread_out, inputs, (key, self.spread))
+            bound: Bound[Any] = self.bind_alone(plans, who, *rest)
             if self.spread:
                 bound.check()
             if self.refusal:  # Only after planning, whose errors about shapes say more.

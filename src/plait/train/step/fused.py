@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,12 +34,20 @@ from plait.train.step.ranks import record_means
 from plait.train.step.state import TrainState
 
 
+class Look(enum.Flag):
+    """What a step finds out beyond its usual result."""
+
+    NONE = 0
+    TIMES = enum.auto()  # It runs kernel by kernel.
+    GRADIENTS = enum.auto()
+
+
 class StepResult(NamedTuple):
     """What one step found, before its update. `losses` has the value of each loss.
 
     `seconds` is its whole time, of which it spent `planning_seconds` on finding or making its
     `plan`. If it was timed kernel by kernel, `times` has the result. `sample_losses` is for finding
-    bad labels.
+    bad labels. If they were asked for, `gradients` has them by parameter name.
     """
 
     loss: float
@@ -49,10 +60,17 @@ class StepResult(NamedTuple):
     seconds: float = 0.0
     times: Times | None = None
     sample_losses: Any = None
+    gradients: Mapping[str, Any] | None = None
 
 
 def as_floats(losses: Any) -> tuple[float | None, ...]:
     return tuple([None if loss is None else float(loss) for loss in losses])
+
+
+def _sums_of(plan: Plan) -> Counter[object]:
+    """How a plan adds things up. Elementwise work has the same bits in whichever kernel."""
+    steps = (step for step in plan.executable.steps if step.task.op or step.task.reduction)
+    return Counter((step.kind, step.call and (step.call.detail, step.call.items)) for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +85,9 @@ class FusedPlans:
     def next_step_updates(self) -> bool:
         return self.state.gradients.steps + 1 >= self.steps_per_update
 
-    def step(self, x: Any, target: Any, *, scored: bool, update: Callable[[], None]) -> StepResult:
+    def step(
+        self, x: Any, target: Any, *, scored: bool, watched: bool, update: Callable[[], None]
+    ) -> StepResult:
         """Only a `scored` step works out its accuracy. `update` applies accumulated gradients."""
         sums, waits = self.state.gradients, self.steps_per_update > 1
         if sums.waiting and not sums.steps:
@@ -77,11 +97,13 @@ class FusedPlans:
         batch = batch_of(self.objective, "step", x, target, self._settings)
         start = time.perf_counter()
         bound = self.bind_step(batch, scored)
+        usual, bound = bound.plan, self._watching(batch, bound) if watched else bound
         planning = time.perf_counter() - start
         # Accumulation and loss scaling keep counts after the plan, which Ctrl-C must not cut off.
         with uninterrupted(enabled=waits or bool(self.state.loss_scale)):
             sums.prepare(bound.facts)
-            loss, losses, accuracy, norm, _, each = self.objective.attempt(bound.run_for_the_host)
+            results = self.objective.attempt(bound.run_for_the_host)
+            loss, losses, accuracy, norm, _, each, gradients = results
             if waits:
                 sums.waiting.update(bound.facts)
                 sums.steps, sums.samples = sums.steps + 1, sums.samples + batch.samples
@@ -96,9 +118,10 @@ class FusedPlans:
             accuracy,
             as_floats(losses),
             norm,
-            bound.plan,
+            usual,
             planning,
             sample_losses=each,
+            gradients=gradients,
         )
 
     def update(self) -> float | None:
@@ -146,14 +169,28 @@ class FusedPlans:
         batch = own_batch(self.objective, "predict", x, None)
         return batch.bind(self.plans, "predict", record, self.state.version())
 
-    def bind_step(self, batch: Batch, scored: bool) -> Bound[tuple[Parameter, ...]]:
+    def bind_step(
+        self, batch: Batch, scored: bool, watched: bool = False
+    ) -> Bound[tuple[Parameter, ...]]:
         """The result's `facts` are the parameters whose gradients the step leaves waiting."""
         waits = self.steps_per_update > 1
         factors = self.state.gradients.factors(batch.samples, 1) if waits else None
         is_mixed = isinstance(batch.target, MixedTargets)
-        record = functools.partial(self._record_step, scored, is_mixed)
-        key = self._version(), scored, is_mixed, self.objective.warm_up.is_on
-        return batch.bind(self.plans, "step", record, key, factors)
+        record = functools.partial(self._record_step, scored, watched, is_mixed)
+        key = self._version(), scored, watched, is_mixed, self.objective.warm_up.is_on
+        bind = batch.bind_alone if watched else batch.bind  # Only one rank watches.
+        return bind(self.plans, "step", record, key, factors)
+
+    def _watching(self, batch: Batch, usual: Bound[Any]) -> Bound[Any]:
+        """The same step, which also gives its gradients; unless that might change a bit of it.
+
+        Updates are fused into the kernels of their gradients, so the usual plan never stores those.
+        """
+        with suppress(OverBudgetError):
+            watched = self.bind_step(batch, scored=True, watched=True)
+            if _sums_of(watched.plan) == _sums_of(usual.plan):
+                return watched
+        return usual
 
     def check_budget(self, x: Any, target: Any, short: int) -> None:
         """Plans for this batch and a shorter one, which may use algorithms that need more memory.
@@ -172,7 +209,7 @@ class FusedPlans:
             raise max(refusals, key=lambda refusal: refusal.least)
 
     def _record_step(
-        self, scored: bool, is_mixed: bool, x: Any, target: Any, factors: tuple[Value, Value] | None
+        self, scored: bool, watched: bool, is_mixed: bool, x: Any, target: Any, factors: Any
     ) -> tuple[Any, tuple[Parameter, ...]]:
         state, objective, optimizer = self.state, self.objective, self._optimizer("step")
         trained = objective.trained()
@@ -188,11 +225,13 @@ class FusedPlans:
         figures = record_means((loss, losses, accuracy))
         if not gradients:
             raise InvalidArgument("step: the loss depends on no parameter that is trained")
+        names = states.names(state.parts())
+        shown = {names[p][0]: gradient for p, gradient in gradients.items()} if watched else None
         if factors is None:
-            return (*figures, self._record_update(optimizer, gradients), gate, each), ()
-        optimizer.by_parameter(states.names(state.parts()))  # Refuses now what the update would.
+            return (*figures, self._record_update(optimizer, gradients), gate, each, shown), ()
+        optimizer.by_parameter(names)  # Refuses now what the update would.
         state.gradients.record(gradients, factors)
-        return (*figures, None, gate, each), tuple(gradients)
+        return (*figures, None, gate, each, shown), tuple(gradients)
 
     def _record_update(self, optimizer: Optimizer, gradients: Mapping[Parameter, Value]) -> Any:
         ranks = self.state.ranks

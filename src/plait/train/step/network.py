@@ -27,7 +27,7 @@ from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import PlanCache
 from plait.train.step.batch import batch_of
 from plait.train.step.finite import LossScale
-from plait.train.step.fused import FusedPlans, StepResult, as_floats
+from plait.train.step.fused import FusedPlans, Look, StepResult, as_floats
 from plait.train.step.inspection import Inspection, inspect
 from plait.train.step.losses import Losses
 from plait.train.step.metrics import Metrics
@@ -102,6 +102,7 @@ class Network:
         self.fused = FusedPlans(state, objective, plans, clipping, steps_per_update)
         self._phases = Phases(objective, plans)
         self._results: list[StepResult] | None = None
+        self._is_watched = False
         self.losses: tuple[float | None, ...] = ()
         self.outputs: Any = None
         self.gradient_norm: float | None = None
@@ -143,7 +144,13 @@ class Network:
         With `accumulate=n`, every n-th step updates, by the mean gradient of their samples.
         Inputs and labels are checked first, so a refused step changes nothing.
         """
-        result = self.fused.step(x, target, scored=self._results is not None, update=self.update)
+        result = self.fused.step(
+            x,
+            target,
+            scored=self._results is not None,
+            watched=self._is_watched,
+            update=self.update,
+        )
         self.losses = result.losses
         if result.gradient_norm is not None:
             self.gradient_norm = result.gradient_norm
@@ -151,18 +158,18 @@ class Network:
             self._results.append(result)
         return result.loss
 
-    def step_in_full(self, x: Any, target: Any, *, timed: bool = False) -> StepResult:
-        """`step`, with its whole result. If `timed`, it runs kernel by kernel, to the same bits.
+    def step_in_full(self, x: Any, target: Any, look: Look = Look.NONE) -> StepResult:
+        """`step`, with its whole result. It has the same bits whatever the `look`.
 
         It goes through `step` because a subclass may have its own, which returns only a loss.
         """
         self._results = results = list[StepResult]()
-        start = time.perf_counter()
+        self._is_watched, start = Look.GRADIENTS in look, time.perf_counter()
         try:
-            with timing() if timed else nullcontext() as times:
+            with timing() if Look.TIMES in look else nullcontext() as times:
                 loss = float(self.step(x, target))
         finally:
-            self._results = None
+            self._results, self._is_watched = None, False
         seconds = time.perf_counter() - start
         last = results[-1] if results else StepResult(loss, len(tree.leaves(x)[0]))
         return last._replace(

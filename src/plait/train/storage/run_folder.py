@@ -22,7 +22,9 @@ from plait.ops.ranks.transfer import ALONE, Group
 from plait.train.storage import aside
 from plait.train.storage.checkpoint import BEST, LAST, MOMENTS, Checkpoint, to_resume
 
+SPLITS = "training", "validation", "test"
 LOG, EVENTS = "log.jsonl", "events.jsonl"
+LISTING = "{}-samples.json"  # For each split.
 _OLD_EVENTS = f".{EVENTS}.overwritten"
 _FIRST_LINE = b'{"epoch": 1, "loss": '
 
@@ -206,7 +208,8 @@ class RunFolder:
         new.replace(self.path / LAST)
 
     def _reports(self) -> Iterator[Path]:
-        """What `plait report` has made of the run."""
+        """What the log and `plait report` have made of the run."""
+        yield from (self.path / LISTING.format(name) for name in SPLITS)
         yield from self.path.glob("tensorboard/events.out.tfevents.*.plait")
         if is_sealed(report := self.path / "report.html", "report"):
             yield report

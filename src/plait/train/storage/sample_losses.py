@@ -33,6 +33,12 @@ class SampleLosses:
     def add(self, samples: Array, losses: Array) -> None:
         self._waiting[0, samples], self._waiting[1, samples] = losses[: len(samples)], 1
 
+    def means(self) -> Array:
+        """As of the last checkpoint. NaN for an image that has not been used."""
+        with np.errstate(invalid="ignore"):
+            found: Array = self._sums[0] / self._sums[1]
+        return found
+
     def arrays(self, ranks: Group) -> dict[str, Array]:
         """All ranks call it, at least once an epoch. Each image has been on only one of them."""
         new = dist.all_reduce(self._waiting, group=ranks) if ranks.size > 1 else self._waiting

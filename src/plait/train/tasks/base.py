@@ -28,6 +28,14 @@ class Counted(NamedTuple):
     confusion: Confusion | None = None
 
 
+class Breakdown(NamedTuple):
+    """The figures of each class, tag or value: its `kind`. The weakest has the least `by`."""
+
+    kind: str
+    by: str
+    figures: Mapping[str, Mapping[str, Any]]
+
+
 class Scores(ABC):
     """How well a model did on a whole split.
 
@@ -49,6 +57,10 @@ class Scores(ABC):
 
     def trials(self, title: str) -> float | None:
         """If the figure is like a share of successes, the number of trials that it is worth."""
+        return None
+
+    def breakdown(self) -> Breakdown | None:
+        """For the monitor."""
         return None
 
     def shown(self, title: str, figure: float) -> str:

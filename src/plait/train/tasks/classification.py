@@ -80,6 +80,9 @@ class Classification(ClassTask, RowTask):
         margins = outputs[each, guesses] - outputs[each, target]
         return np.where((guesses != target) & (target != self.ignore_index), margins, -np.inf)
 
+    def cells(self, target: Array, outputs: Array) -> list[list[tuple[int, int]]]:
+        return [[pair] for pair in zip(target.tolist(), self.labels(outputs).tolist(), strict=True)]
+
     def told(self, target: Array) -> str:
         return self.name_of(int(target))
 

@@ -13,7 +13,7 @@ from plait.data.feeding.supply import Portion
 from plait.data.options import MULTILABEL
 from plait.data.split import are_tags
 from plait.train.step.logits import BINARY, expecting_logits
-from plait.train.tasks.base import Counted, Scores
+from plait.train.tasks.base import Breakdown, Counted, Scores
 from plait.train.tasks.prediction import Prediction
 from plait.train.tasks.ranking import Ranking
 from plait.train.tasks.rows import RowTask, as_rows, like_outputs
@@ -83,6 +83,18 @@ class Multilabel(RowTask):
         worst = self._against(target, as_rows(outputs)).max(1)
         return np.where(worst > 0, worst, -np.inf)
 
+    def cells(self, target: Array, outputs: Array) -> list[list[tuple[int, int]]]:
+        truths = as_rows(target) > 0
+        return [
+            [
+                (n if true[n] else -1, n if given[n] else -1)
+                for n in np.flatnonzero(true | given).tolist()
+            ]
+            for true, given in zip(
+                truths, self._against(np.zeros_like(outputs), outputs) >= 0, strict=True
+            )
+        ]
+
     def told(self, target: Array) -> str:
         return listed(map(self.name_of, np.flatnonzero(target).tolist())) or "no tag"
 
@@ -150,6 +162,9 @@ class TagScores(Scores):
     def _by_tag(self, more: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
         last = {"threshold": self._used, "support": self._support}
         return by_name(self._tags, {**self._columns, **more, **last})
+
+    def breakdown(self) -> Breakdown:
+        return Breakdown("tag", "average precision", self._by_tag({}))
 
     def tables(self, more: Mapping[str, Array]) -> list[str]:
         return [class_table("tag", self._by_tag(more), self._precisions)]

@@ -6,6 +6,8 @@ import numpy as np
 
 from plait.core.arrays import Array
 
+_MOST_POINTS = 200
+
 
 class Ranking:
     """A *cut* is a distinct probability, from the highest down. It takes all that reach it."""
@@ -37,6 +39,19 @@ class Ranking:
             return math.nan
         hits, misses = (np.append(0, own) for own in (self.hits, self.taken - self.hits))
         return float(np.trapezoid(hits, misses) / (self.positives * self.negatives))
+
+    def points(self) -> dict[str, list[float]]:
+        """For falling thresholds. A long curve keeps points that are evenly spaced along it."""
+        hits, taken = self.hits, self.taken
+        recall, alarms = hits / self.positives, (taken - hits) / max(self.negatives, 1)
+        kept = np.arange(len(hits))
+        if len(kept) > _MOST_POINTS:
+            along = recall + alarms
+            kept = np.unique(along.searchsorted(np.linspace(0, along[-1], _MOST_POINTS)))
+        every = {"threshold": self.cuts, "recall": recall, "precision": hits / taken}
+        return {
+            name: own[kept].tolist() for name, own in (every | {"false_alarms": alarms}).items()
+        }
 
     def threshold_for(self, recall: float) -> float:
         """The highest that finds this share of the images with the class."""

@@ -13,7 +13,7 @@ from plait.core.notices import listed
 from plait.core.tables import amount, table
 from plait.data.feeding.supply import Portion
 from plait.data.options import REGRESSION
-from plait.train.tasks.base import Counted, Pictures, Restore, Scores
+from plait.train.tasks.base import Breakdown, Counted, Pictures, Restore, Scores
 from plait.train.tasks.prediction import Prediction
 from plait.train.tasks.rows import RowPictures, RowTask, as_rows, like_outputs
 from plait.train.tasks.tally import as_keyed, by_name, mean, shares
@@ -126,6 +126,9 @@ class ValueScores(Scores):
         return lines + [f"this is no better than {_GUESSING}"] * (
             self.figures.get(RELATIVE, 1) >= 1
         )
+
+    def breakdown(self) -> Breakdown:
+        return Breakdown("value", "R2", by_name(self._names, self._columns))
 
     def tables(self, more: Mapping[str, Array]) -> list[str]:
         rows = [

@@ -30,6 +30,15 @@ class RowTask(Task):
     def said(self, outputs: Array) -> str:
         """One sample's answer, in words."""
 
+    def cells(self, target: Array, outputs: Array) -> list[list[tuple[int, int]]]:
+        """Each sample's pairs of a true and a predicted class. -1 stands for none."""
+        return [[] for _ in target]
+
+    def in_units(self, outputs: Array) -> Array:
+        """A network's own outputs as rows of float64, with the scale and the shift."""
+        rows = as_rows(outputs).astype(np.float64) * (1 if self.scale is None else self.scale)
+        return rows + (0 if self.shift is None else self.shift)
+
     def suggested(self, target: Array, outputs: Array) -> str:
         """What a sample's target may be instead, even if the model has learned it by heart."""
         return self.said(outputs)
@@ -86,10 +95,7 @@ class RowPictures(Pictures):
         """Only these `rows` of the batch count."""
         task, size = self.task, len(target)
         places, self._seen = self._seen + rows, self._seen + size
-        target, outputs = target[rows], as_rows(outputs[rows]).astype(np.float64)
-        outputs = outputs * (1 if task.scale is None else task.scale) + (
-            0 if task.shift is None else task.shift
-        )
+        target, outputs = target[rows], task.in_units(outputs[rows])
         with np.errstate(all="ignore"):
             mistakes = np.nan_to_num(task.mistakes(target, outputs), neginf=-np.inf)
         # Sets are often sorted by class. These ranks pick the same samples each time, well spread.

@@ -12,7 +12,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.notices import listed
 from plait.core.tables import table
-from plait.train.tasks.base import Confusion, Scores, as_keys
+from plait.train.tasks.base import Breakdown, Confusion, Scores, as_keys
 
 _FEW_CLASSES = 256
 _WIDEST_MATRIX, _CONFUSIONS, _MOST_CLASSES = 20, 10, 1000
@@ -126,6 +126,9 @@ class ClassScores(Scores):
 
     def tables(self, more: Mapping[str, Array]) -> list[str]:
         return [class_table("class", self._by_class(more), self.recall), self._confusion_table()]
+
+    def breakdown(self) -> Breakdown:
+        return Breakdown("class", "iou" if "iou" in self.columns else "recall", self._by_class({}))
 
     def _by_class(self, more: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
         own = {kind: getattr(self, kind) for kind in self.columns}

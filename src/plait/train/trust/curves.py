@@ -9,22 +9,10 @@ from plait.core.notices import printable
 from plait.data import sheets
 from plait.train.tasks.ranking import Ranking
 
-_MOST_POINTS, _MOST_DRAWN = 200, 10
+_MOST_DRAWN = 10
 _COLOURS = "#0969da #cf222e #1a7f37 #bf8700 #8250df #1b7c83 #bf3989 #57606a #bc4c00 #1f2328"
 # In pixels of a picture that is then halved, which smooths its lines.
 _SIDE, _MARGIN, _KEY, _LINE = 640, 110, 520, 34
-
-
-def points_of(ranking: Ranking) -> dict[str, list[float]]:
-    """For falling thresholds. A long curve keeps points that are evenly spaced along it."""
-    hits, taken = ranking.hits, ranking.taken
-    recall, alarms = hits / ranking.positives, (taken - hits) / max(ranking.negatives, 1)
-    kept = np.arange(len(hits))
-    if len(kept) > _MOST_POINTS:
-        along = recall + alarms
-        kept = np.unique(along.searchsorted(np.linspace(0, along[-1], _MOST_POINTS)))
-    every = {"threshold": ranking.cuts, "recall": recall, "precision": hits / taken}
-    return {name: own[kept].tolist() for name, own in (every | {"false_alarms": alarms}).items()}
 
 
 def drawn(rankings: Mapping[str, Ranking]) -> bytes:
@@ -46,7 +34,7 @@ def drawn(rankings: Mapping[str, Ranking]) -> bytes:
             (left + _SIDE / 2, top + _SIDE + 52), across.replace("_", " "), sheets.PLAIN, font, "ma"
         )
         for name, colour in zip(names, _COLOURS.split(), strict=False):
-            own = points_of(rankings[name])
+            own = rankings[name].points()
             xs, ys = [0, *own[across]], [own[up][0] * n, *own[up]]
             line = [(left + x * _SIDE, top + (1 - y) * _SIDE) for x, y in zip(xs, ys, strict=True)]
             draw.line(line, colour, 4, "curve")

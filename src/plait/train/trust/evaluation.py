@@ -64,11 +64,7 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         """What `plait evaluate --json` prints."""
         is_few = 0 < len(self._rankings) <= _MOST_CURVES
-        points = (
-            {name: curves.points_of(own) for name, own in self._rankings.items()}
-            if is_few
-            else None
-        )
+        points = {name: own.points() for name, own in self._rankings.items()} if is_few else None
         return self._record | {"curves": points}
 
     def png(self) -> bytes | None:
