@@ -209,6 +209,9 @@ def test_a_final_softmax_is_not_applied_twice(tmp_path):
     plait.fit(net, data, epochs=1, out=tmp_path, progress=False)
     found = [list(own.probabilities.values()) for own in plait.load_checkpoint(tmp_path).predict(x)]
     np.testing.assert_allclose(found, net.predict(data.preprocessing(x)), atol=1e-6)
+    assert "gives logits" in inside("export", tmp_path, tmp_path / "a.onnx")
+    logits = plait.onnx.load(tmp_path / "a.onnx")(x.astype(np.float32))
+    np.testing.assert_allclose(plait.ops.softmax(logits), found, atol=1e-5)
 
 
 def test_the_table_keeps_names_as_text(home, tmp_path, monkeypatch):

@@ -89,6 +89,14 @@ def test_numbers_as_people_write_them(files, cells, values):
         ("regression", "weight", ["1.5", "2.5", "NaN"], "line 4 has no value, only 'NaN'"),
         ("multilabel", "tags", ["rust|wilt", "Rust"], "spell each tag one way"),
         ("multilabel", "tags", ["rust|wilt", "rust."], "spell each tag one way"),
+        ("multilabel", "tags", ["rust|wilt", "rust, mold"], "use one mark between tags"),
+        (
+            "regression",
+            "weight",
+            ["98", "1O5", "103"],
+            "line 3 has '1O5', and most others are bare",
+        ),
+        ("regression", "weight", ["0.1", "0.2", "45%"], "line 4 has '45%', and most others"),
         ("multilabel", "rust;wilt", ["1;0", "0;1", "-1;1"], "line 4 has '-1' in column rust"),
     ],
 )
@@ -115,6 +123,38 @@ def test_amounts_with_marks_between_thousands_are_not_taken_for_tags(files, titl
     table(files, title, [form.format(*divmod(x, 1000)) for x in amounts], mark=";")
     data = files.loaded()
     assert (data.task, labels_of(data)[:, 0].tolist()) == ("regression", amounts)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "tags"),
+    [
+        ("tags", ["rust (leaf)|wilt", "wilt|rust (leaf)", "wilt"], ["rust (leaf)", "wilt"]),
+        ("tags", ["C|C++", "HER2+|C"], ["C", "C++", "HER2+"]),
+        ("tags", ["a+b", "b + C++", "a"], ["a", "b", "C++"]),
+        ("tags", ["red car", "blue sky"], ["blue sky", "red car"]),
+        ("tags", ["haze water", "haze", "road water"], ["haze", "road", "water"]),
+        (
+            "tags",
+            ["['sea lion']", "['red, dark', 'blue']", "[]"],
+            ["blue", "red, dark", "sea lion"],
+        ),
+        ("rust;wilt", ["Y;N", "N;Y", "Y;Y"], ["rust", "wilt"]),
+        ("rust;wilt", ["x;", ";X", "x;x"], ["rust", "wilt"]),
+    ],
+)
+def test_the_names_of_tags_stay_whole(files, header, cells, tags):
+    table(files, header, cells, mark=";")
+    assert set(files.loaded(task="multilabel").classes) == set(tags)
+
+
+def test_a_measured_width_is_a_value_and_two_tables_need_one_unit(files):
+    table(files, "width,height,mass", ["1.5,2.5,3.5", "2.5,1.5,4.5"])
+    assert files.loaded(task="regression").classes == ("width", "height", "mass")
+    table(files, "width,height,mass", ["8,8,3.5 kg", "8,8,4.5 kg"])
+    assert files.loaded(task="regression").classes == ("mass",)
+    files.text("test.csv", "file,mass", "p0.png,3500 g", "p1.png,4500 g")
+    with pytest.raises(plait.DataError, match="use one unit"):
+        files.loaded(task="regression")
 
 
 def test_rows_without_a_value_can_be_left_out(files):

@@ -119,6 +119,8 @@ def test_a_function_runs_on_workers_with_the_same_bits(tmp_path):
     [
         v2.Compose([v2.RandomResizedCrop(6), v2.ColorJitter(0.3), v2.ToImage()]),
         torchvision.transforms.RandomRotation(30),
+        torchvision.transforms.RandomErasing(),
+        v2.Compose([v2.RandomHorizontalFlip(), v2.GaussianNoise()]),
         lambda image: image[:, :: random.choice([1, -1])],
     ],
 )
@@ -359,3 +361,102 @@ def test_the_task_follows_from_the_targets_and_the_loss(
         network(outputs, loss=loss), data, epochs=8, batch_size=6, progress=False, **options
     )[-1].validation
     assert good(({"accuracy": own.accuracy} | own.scores)[title])
+
+
+PIXELS = IMAGES.transpose(0, 3, 1, 2)
+
+
+def pairs(x, targets=LABELS):
+    return list(zip(x, targets, strict=True))
+
+
+def test_pytorchs_own_sums_have_the_same_bits_without_workers():
+    class Large(Noisy):
+        def __getitem__(self, n):
+            return torch.tensor(X[n]) + torch.rand(400_000).sub(0.5).sum(), LABELS[n]
+
+    threads = torch.get_num_threads()
+    assert weights(Large(), workers=0) == weights(Large(), workers=2)
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        v2.RandomApply([v2.Normalize([0.5], [0.5])], 0.01),
+        lambda image: (image - 0.45) / 0.22,
+        v2.ToPILImage(),
+    ],
+)
+def test_a_function_may_not_change_the_scale_of_floats_either(function):
+    with pytest.raises(plait.InvalidArgument, match="scale"):
+        weights(pairs(np.float32(PIXELS / 255)), augmentation=function)
+
+
+def test_a_transform_does_not_cut_deep_pixels_off():
+    data = Dataset(Split(PIXELS * np.uint16(200), LABELS))
+    found = weights(data, augmentation=v2.ColorJitter((0.99999, 1)))
+    np.testing.assert_allclose(*(np.frombuffer(x, "f") for x in (found, weights(data))), atol=0.01)
+
+
+@pytest.mark.parametrize("batched", [list, lambda own: DataLoader(own, 8)])
+def test_validation_that_is_prepared_otherwise_is_refused_before_any_step(batched):
+    net = network()
+    for train, held in (PIXELS, X), (X, PIXELS):
+        with pytest.raises(plait.InvalidArgument, match="prepare data and validation in the same"):
+            weights(pairs(train), net, validation=batched(pairs(held)))
+    np.testing.assert_equal(net.state_dict(), network().state_dict())
+
+
+def test_validation_may_not_number_the_classes_otherwise():
+    (fewer := Noisy()).classes = CLASSES[1:]
+    with pytest.raises(plait.InvalidArgument, match="give both the same classes"):
+        weights(Noisy(), validation=fewer)
+
+
+def test_channels_last_images_and_their_maps_are_turned_in_a_loader_too():
+    last, found = pairs(*[X.transpose(0, 2, 3, 1).copy()] * 2), []
+    for held in pairs(X, X), last, DataLoader(last, 8):
+        plait.seed(0)
+        net = plait.Network(nn.Conv(3, 3, 1), loss="mse", optimizer=optim.SGD(0.1))
+        found += plait.fit(net, last, validation=held, epochs=1, progress=False)
+    assert [x.validation.loss for x in found] == pytest.approx([found[0].validation.loss] * 3)
+
+
+@pytest.mark.parametrize("labels", [LABELS[:, None], LABELS.astype("f")])
+def test_a_class_may_be_a_float_or_have_an_axis_of_its_own(labels):
+    assert weights(pairs(X, labels)) == weights(pairs(X))
+
+
+def test_an_error_is_compared_with_guessing_the_mean_of_the_training_data():
+    held, net = pairs(X, LABELS + 100.0), network(1, loss="mse")
+    (epoch,) = plait.fit(net, pairs(X, LABELS * 1.0), validation=held, epochs=1, progress=False)
+    scores = epoch.validation.scores
+    assert scores["relative error"] == pytest.approx(scores["mean absolute error"] / 100)
+
+
+def test_a_metric_gets_all_keypoints_at_once():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 10), nn.Apply(lambda y: y.reshape(-1, 5, 2)))
+    net = plait.Network(model, loss="mse", optimizer=optim.SGD(0.01))
+    data, metrics = pairs(X, np.zeros((36, 5, 2), "f")), {"count": lambda y, _: len(y)}
+    (epoch,) = plait.fit(net, data, validation=data, epochs=1, batch_size=8, metrics=metrics)
+    assert epoch.validation.scores["count"] == 36
+
+
+def test_a_run_takes_only_inputs_on_its_own_scale_and_scores_ready_ones(tmp_path):
+    weights(pairs(X), epochs=6, out=tmp_path / "ready")
+    report = plait.evaluate(tmp_path / "ready", Dataset(Split(X, LABELS)))
+    assert (report.samples, report.scores["accuracy"]) == (36, 1)
+    with pytest.raises(plait.DataError, match="prepared in the same way"):
+        plait.load_checkpoint(tmp_path / "ready").predict(PIXELS)
+    weights(pairs(X), out=tmp_path / "told", preprocessing=Preprocessing([128] * 3, [128] * 3))
+    with pytest.raises(plait.InvalidArgument, match="as standardised ones do"):
+        plait.load_checkpoint(tmp_path / "told").predict(X)
+
+
+def test_evaluate_leaves_out_the_groups_that_a_data_set_has_trained_on(tmp_path):
+    whole = Split(PIXELS, LABELS, groups=np.arange(36) // 4)
+    data = Dataset(whole.take(slice(22)), test=whole.take(slice(22, None)))
+    weights(data, out=tmp_path)
+    assert plait.evaluate(tmp_path, data).samples == 12
+    assert plait.evaluate(tmp_path, data, include_trained=True).samples == 14

@@ -16,7 +16,7 @@ from plait.core.extras import require
 from plait.core.notices import printable
 from plait.core.outputs import OutputFile
 from plait.train.storage.checkpoint import load_checkpoint, task_of
-from plait.train.use.predictor import with_thresholds
+from plait.train.use.predictor import GivingLogits, with_thresholds
 
 
 def export(
@@ -45,6 +45,8 @@ def export(
     if int8:
         model, report = in_int8("export", run, checkpoint, data)
         print(report)
+    if task.logits_for and not checkpoint.description:
+        model = GivingLogits(model, task.logits_for)
     notes: dict[str, Any] = {"task": task.reads_as}
     notes |= {} if checkpoint.shift is None else {"shift": checkpoint.shift.tolist()}
     if task.thresholds is not None:

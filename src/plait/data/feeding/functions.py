@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from plait.data.feeding.items import as_target
 from plait.runtime.inputs import to_array
 
 _WHO = "Augmentation"
+_FOR_TENSORS = {"RandomErasing", "GaussianNoise", "LinearTransformation", "ToPILImage"}
 # It takes an image of (H, W, C), its target and a generator, and gives the first two.
 Augment: TypeAlias = Callable[[Array, Any, np.random.Generator], tuple[Array, Any]]
 
@@ -21,6 +22,11 @@ Augment: TypeAlias = Callable[[Array, Any, np.random.Generator], tuple[Array, An
 def adapted(function: Any, has_maps: bool) -> Augment:
     """With `has_maps`, the target must move with the image."""
     packages = {kind.__module__.partition(".")[0] for kind in type(function).__mro__}
+    if packages & {"albumentations", "torchvision"} and "Normalize" in _steps_of(function):
+        raise InvalidArgument(
+            f"{_WHO}: leave out Normalize. Validation and prediction never see the transform, so "
+            "it must keep the pixels' scale"
+        )
     if "albumentations" in packages:
         call = _of_albumentations(function, has_maps)
     elif packages & {"torchvision", "torch"}:
@@ -37,6 +43,13 @@ def adapted(function: Any, has_maps: bool) -> Augment:
         return _as_image(made[0], image.shape[2]), as_target(_WHO, made[1])
 
     return augment
+
+
+def _steps_of(transform: Any) -> Iterator[str]:
+    """The names of a library's transform, and of those inside it."""
+    yield type(transform).__name__
+    for inner in getattr(transform, "transforms", ()):
+        yield from _steps_of(inner)
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
@@ -82,12 +95,21 @@ def _of_torchvision(transform: Callable[..., Any], has_maps: bool) -> Callable[.
     if has_maps and not any(".v2." in kind.__module__ for kind in type(transform).__mro__):
         raise InvalidArgument(f"{_WHO}: only torchvision.transforms.v2 moves masks with images")
 
+    needs_tensors = not _FOR_TENSORS.isdisjoint(_steps_of(transform))
+
     def call(image: Array, target: Any, _: object) -> tuple[Any, Any]:
-        given: Any
-        if image.dtype == np.uint8 and image.shape[2] in (1, 3):  # All transforms take these.
-            given = Image.fromarray(image if image.shape[2] == 3 else image[..., 0])
-        else:
-            given = torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)
+        if image.dtype == np.uint8:
+            if image.shape[2] in (1, 3) and not needs_tensors:
+                return apply(
+                    Image.fromarray(image if image.shape[2] == 3 else image[..., 0]), target
+                )
+            return apply(torch.from_numpy(image).permute(2, 0, 1), target)
+        # Transforms cut floats off at 1.
+        white = 65535 if image.dtype == np.uint16 else max(image.max() * (image.min() >= 0), 1)
+        made, target = apply(torch.from_numpy(np.float32(image / white)).permute(2, 0, 1), target)
+        return _as_image(made, image.shape[2]) * np.float32(white), target
+
+    def apply(given: Any, target: Any) -> tuple[Any, Any]:
         if not has_maps:
             return transform(given), target
         kinds, own = sys.modules["torchvision"].tv_tensors, _narrow(target)

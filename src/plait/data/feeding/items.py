@@ -19,7 +19,7 @@ _INPUTS = "image", "images", "img", "pixel_values", "input", "inputs", "x"
 _TARGETS = "label", "labels", "target", "targets", "mask", "masks", "y"
 
 
-def as_pair(who: str, item: Any) -> tuple[Any, Any]:
+def as_pair(who: str, item: Any, *, is_batched: bool) -> tuple[Any, Any]:
     """The input and the target. Each is an array, or a tuple of arrays."""
     if isinstance(item, Mapping):
         found = [[key for key in keys if key in item] for keys in (_INPUTS, _TARGETS)]
@@ -32,7 +32,21 @@ def as_pair(who: str, item: Any) -> tuple[Any, Any]:
     if not isinstance(item, tuple | list) or len(item) < 2:
         raise InvalidArgument(f"{who} is {type(item).__name__}; it must be a pair (input, target)")
     x, target = item[0], item[1] if len(item) == 2 else tuple(item[1:])
-    return _arrays(who, x), as_target(who, target)
+    return _with_channels_first(_arrays(who, x), as_target(who, target), 3 + is_batched)
+
+
+def _with_channels_first(x: Any, target: Any, rank: int) -> tuple[Any, Any]:
+    """Images that end in 1, 3 or 4 channels are turned, and so are targets that lie as they do."""
+
+    def is_last(own: Array) -> bool:
+        return own.ndim == rank and own.shape[-1] in (1, 3, 4) and min(own.shape[-3:-1]) > 4
+
+    sides = {own.shape[:-1] for own in tree.leaves(x) if is_last(own)}
+
+    def turned(own: Array) -> Array:
+        return np.moveaxis(own, -1, -3) if own.shape[:-1] in sides else own
+
+    return tree.mapped(turned, x), tree.mapped(turned, target)
 
 
 def as_target(who: str, target: Any) -> Any:
@@ -54,14 +68,7 @@ def _arrays(who: str, given: Any, *, is_input: bool = True) -> Any:
         raise InvalidArgument(f"{who} has {reprlib.repr(given)}; expected numbers or an array")
     if is_numbers or isinstance(given, numbers.Number | np.generic):
         return np.asarray(given)
-    array = to_array(given.detach() if hasattr(given, "detach") else given, who)
-    # Tensors have their channels first, and NumPy's images mostly last.
-    is_last = array.ndim in (3, 4) and array.shape[-1] in (1, 3, 4) and array.shape[-3] > 4
-    return (
-        np.moveaxis(array, -1, -3)
-        if is_input and is_last and isinstance(given, np.ndarray)
-        else array
-    )
+    return to_array(given.detach() if hasattr(given, "detach") else given, who)
 
 
 def is_batch(x: Any, target: Any) -> bool:
@@ -102,3 +109,14 @@ def as_targets(target: Any, images: Any) -> Any:
         return as_labels(own[:, 0] if is_mask else own)
 
     return tree.mapped(one, target)
+
+
+def as_classes(target: Any) -> Any:
+    """For a cross-entropy: a class may come as a float, or on an axis of its own."""
+    if isinstance(target, tuple) or target.shape[1:] not in ((), (1,)):
+        return target
+    return (
+        target.astype(np.int64).ravel()
+        if (np.isfinite(target) & (target % 1 == 0)).all()
+        else target
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from plait.core.arrays import Array
 from plait.core.dtypes import UINT8, UINT16
 from plait.core.errors import InvalidArgument
+from plait.core.notices import listed
 from plait.data import lazy
 from plait.data.augmentation import draws_for
 from plait.data.changes import Changes, check_stays, is_map
@@ -50,8 +51,11 @@ class Pipeline(Supply):
         preprocessing: Preprocessing | None,
         feeding: Feeding,
         epochs: tuple[int, int],
+        wants_classes: bool,
     ) -> None:
         super().__init__(feeding, train, validation)
+        self._wants_classes = wants_classes
+        self._first_kind: tuple[bool, str] | None = None
         self._sets = {TRAIN: train} | ({} if validation is None else {VALIDATION: validation})
         self._cutter: Cutter | None = None
         self._frame: Frame | None = None
@@ -65,6 +69,34 @@ class Pipeline(Supply):
         self.example = Portion(self._prepared(x), target, np.arange(_count(x)), _count(x))
         if feeding.augmentation:
             self._check_augmentation(x, target)
+        if validation is not None:
+            self._check_validation(train, validation)
+
+    def _check_validation(self, train: Any, validation: Any) -> None:
+        ours, theirs = _classes_of(train), _classes_of(validation)
+        if ours and theirs and ours[: len(theirs)] != theirs:
+            raise InvalidArgument(
+                f"fit: validation numbers the classes {listed(theirs)}, and data {listed(ours)}; "
+                "give both the same classes, in the same order"
+            )
+        if not isinstance(validation, Iterator):  # Better now than after an epoch.
+            if self._lengths[VALIDATION] is None:
+                next(self._stream(VALIDATION, 0))
+            else:
+                self._here(self._read, VALIDATION, Errand(0, np.zeros(1, np.int64)))
+
+    def _check_kind(self, x: Any) -> None:
+        """Only pictures are standardised, so they cannot be mixed with ready inputs."""
+        kind = " and ".join(own.dtype.name for own in tree.leaves(x))
+        self._first_kind = self._first_kind or (_are_pictures(x), kind)
+        if self._first_kind[0] != _are_pictures(x):
+            raise InvalidArgument(
+                f"fit: some inputs are {self._first_kind[1]} and others {kind}; prepare data and "
+                "validation in the same way"
+            )
+
+    def _as_targets(self, target: Any, x: Any) -> Any:
+        return items.as_targets(items.as_classes(target) if self._wants_classes else target, x)
 
     def _length(self, name: str, epochs: int) -> int | None:
         """None for an iterable of batches."""
@@ -103,7 +135,9 @@ class Pipeline(Supply):
 
     def _item(self, name: str, epoch: int, number: int) -> tuple[Any, Any]:
         self._generators.seed(self.feeding.seed, epoch, READING, number)
-        return items.as_pair(f"fit: item {number} of {name}", self._sets[name][number])
+        return items.as_pair(
+            f"fit: item {number} of {name}", self._sets[name][number], is_batched=False
+        )
 
     def _first_samples(self, epoch: int, given: Preprocessing | None) -> tuple[Any, Any]:
         self._generators.search()
@@ -187,7 +221,8 @@ class Pipeline(Supply):
         made = []
         for n, number in enumerate(errand.numbers.tolist()):
             x, target = tree.mapped(lambda own: own[None], self._item(name, errand.epoch, number))
-            one = x, items.as_targets(target, x)
+            one = x, self._as_targets(target, x)
+            self._check_kind(x)
             if self._cutter and errand.draws is not None:
                 one = self._cut(
                     Errand(errand.epoch, errand.numbers[n : n + 1], errand.draws[n : n + 1]), *one
@@ -221,15 +256,16 @@ class Pipeline(Supply):
                 item, states = next(batches, _END), generators.states()
             if item is _END:
                 break
-            x, target = items.as_pair(who := f"fit: batch {n} of {name}", item)
+            x, target = items.as_pair(who := f"fit: batch {n} of {name}", item, is_batched=True)
             shapes = [own.shape for own in tree.leaves((x, target))]
             if len({shape[:1] for shape in shapes}) > 1 or shapes[0][:1] in ((), (0,)):
                 raise InvalidArgument(
                     f"{who} is {', '.join(map(str, shapes))}; all must start with the number of "
                     "samples. An iterable of single samples needs a loader that batches them"
                 )
+            self._check_kind(x)
             # The iterable may fill the same arrays again, and targets are kept for the scores.
-            yield x, items.as_targets(tree.mapped(np.array, target), x)
+            yield x, self._as_targets(tree.mapped(np.array, target), x)
         if not n:
             raise InvalidArgument(
                 f"fit: {name} gives no batch" + f" in epoch {epoch}" * (epoch > 1)
@@ -287,6 +323,10 @@ class Pipeline(Supply):
     def validation(self, tiler: Tiler | None) -> Iterator[Portion]:
         return (own._replace(x=self._prepared(own.x)) for own in self._in_order(VALIDATION))
 
+    @property
+    def is_rereadable(self) -> bool:
+        return not isinstance(self._sets[TRAIN], Iterator)
+
     def targets(self) -> Any:
         if self.length is not None:
             parts = own_parts(np.arange(self.length), self.feeding.batch_size)
@@ -299,7 +339,7 @@ class Pipeline(Supply):
                         )
                     ]
                 )
-        if isinstance(self._sets[TRAIN], Iterator):
+        if not self.is_rereadable:
             raise InvalidArgument("fit: balance and standardize need to go through the data twice")
         self._begun.clear()  # A loader with lasting workers has only one iterator at a time.
         return _joined([own.target for own in self._in_order(TRAIN)])

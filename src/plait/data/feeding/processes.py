@@ -10,8 +10,8 @@ import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn
 
@@ -64,6 +64,20 @@ class Processes:
                 os.kill(process, signal.SIGKILL)
                 os.waitpid(process, 0)
         self._workers.clear()
+
+
+@contextmanager
+def as_in_a_worker() -> Iterator[None]:
+    """PyTorch's sums have other bits on several threads."""
+    if not (torch := sys.modules.get("torch")):
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _flush() -> None:

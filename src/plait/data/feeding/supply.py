@@ -15,7 +15,7 @@ from plait.core.layout import ceil_div
 from plait.data.augmentation import Augmentation, changes_for, draws_for
 from plait.data.changes import Changes, Following
 from plait.data.feeding.generators import Generators
-from plait.data.feeding.processes import Processes
+from plait.data.feeding.processes import Processes, as_in_a_worker
 from plait.data.preprocessing import Preprocessing
 from plait.data.split import own_parts
 from plait.data.tiles import Region, Tiler
@@ -96,6 +96,10 @@ class Supply(ABC):
     @abstractmethod
     def validation(self, tiler: Tiler | None) -> Iterator[Portion]: ...
 
+    @property
+    def is_rereadable(self) -> bool:
+        return True
+
     @abstractmethod
     def targets(self) -> Any:
         """Those of all training samples. This may take a pass over the data."""
@@ -122,7 +126,7 @@ class Supply(ABC):
         return tree.mapped(np.ascontiguousarray, getattr(self, method)(*arguments))
 
     def _here(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        with self._generators.borrowed():
+        with self._generators.borrowed(), as_in_a_worker():
             return method(*arguments)
 
     def _results(
@@ -180,7 +184,14 @@ def check_scale(before: Array, after: Array) -> None:
     """Validation and prediction never see the function, so it must keep the pixels' scale."""
     ranges = [np.ptp(own.reshape(len(own), -1), 1).astype(float) for own in (before, after)]
     pairs = list(itertools.compress(zip(*ranges, strict=True), ranges[0] > _OTHER_SCALE))
-    if after.dtype.kind == "f" and pairs and all(_OTHER_SCALE * b < a for a, b in pairs):
+    is_shrunk = after.dtype.kind == "f" and pairs and all(_OTHER_SCALE * b < a for a, b in pairs)
+    # Noise and brightening may take some pixels past black and white, but not many, and not far.
+    low, high = (
+        min(float(before.min()), 0),
+        max(float(before.max()), 1 if before.dtype.kind == "f" else 255),
+    )
+    darker, lighter = (np.quantile(after.astype(np.float32), [0.1, 0.9]) - low) / (high - low)
+    if is_shrunk or darker < -0.2 or lighter > 3:
         raise InvalidArgument(
             f"Augmentation: the function turns pixels of up to {before.max():g} into ones from "
             f"{after.min():.3g} to {after.max():.3g}; it must keep their scale, since Plait "

@@ -19,6 +19,23 @@ def are_measurements(cells: Sequence[str]) -> bool:
     return 2 * sum(_MEASUREMENT.fullmatch(cell) is not None for cell in filled) > len(filled)
 
 
+def _unit(match: re.Match[str]) -> str:
+    return (match["before"] + (match["after"] or "")).casefold()
+
+
+def check_units(columns: Sequence[tuple[object, Sequence[str]]]) -> None:
+    """For one value's cells in several tables, each after its file."""
+    first = dict[str, object]()
+    for file, cells in columns:
+        for unit in {_unit(x) for x in map(_MEASUREMENT.fullmatch, cells) if x} - {""}:
+            first.setdefault(unit, file)
+    if len(first) > 1:
+        (one, here), (other, there), *_ = first.items()
+        raise DataError(
+            f"{there}: its values are in {other}, and those of {here} in {one}; use one unit"
+        )
+
+
 def parsed(cells: Sequence[tuple[str, str]]) -> list[float]:
     """The numbers of one column. Each cell comes after a text that says where it is."""
     found = list[re.Match[str]]()
@@ -26,8 +43,11 @@ def parsed(cells: Sequence[tuple[str, str]]) -> list[float]:
         if not (match := _MEASUREMENT.fullmatch(cell)):
             raise DataError(f"{place} has {cell!r}; expected a number")
         found.append(match)
-    units = [(x["before"] + (x["after"] or "")).casefold() for x in found]
+    units = list(map(_unit, found))
     usual = next(filter(None, units), "")
+    if usual and 2 * units.count("") >= len(units):  # It may be a slip, as in 1O5; or a scale.
+        place, cell = cells[units.index(usual)]
+        raise DataError(f"{place} has {cell!r}, and most others are bare numbers; expected one too")
     for (place, cell), unit in zip(cells, units, strict=True):
         if unit not in ("", usual):
             raise DataError(f"{place} has {cell!r}, and others are in {usual}; use one unit")

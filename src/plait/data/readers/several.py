@@ -21,6 +21,8 @@ from plait.data.readers.survey import Survey
 
 # A test table with more rows than this, all alike, is a form that is yet to be filled in.
 _FEW_ROWS = 8
+# In a column for each tag. In a lone column, these letters may be the tags themselves.
+_TICKS = dict.fromkeys("yxt✓✔", True) | dict.fromkeys("nf", False)
 
 
 def read(survey: Survey, task: str, known: Collection[str]) -> Labelling | None:
@@ -49,7 +51,9 @@ def read(survey: Survey, task: str, known: Collection[str]) -> Labelling | None:
     if task == MULTILABEL:
         _check_spelling(lead, {tag for tags in found.labels.values() for tag in tags})
     else:
-        found.names = _unique(lead, able[lead])
+        found.names, used = _unique(lead, able[lead]), [x for x in tables if tables[x]]
+        for n in range(len(titles) if len(used) > 1 else 0):
+            measurements.check_units([(x.table.file.path, x.cells(tables[x][n])) for x in used])
     return found
 
 
@@ -97,7 +101,9 @@ def _value_columns(own: Roles, known: Collection[str]) -> list[int]:
     numeric = [n for n in own.others if measurements.are_measurements(own.cells(n))]
     if (found := _titled(own, known)) or own.titled in numeric:
         return found or [n for n in numeric if n == own.titled]
-    likely = [n for n in numeric if n in own.candidates or (own.has_boxes and n in own.places)]
+    # A width and a height in whole numbers are the image's own, unless they are a box's.
+    places = [n for n in own.places if own.has_boxes or not all(map(str.isdigit, own.cells(n)))]
+    likely = [n for n in numeric if n in own.candidates or n in places]
     return [n for n in likely if n not in own.flags] or likely
 
 
@@ -120,7 +126,11 @@ def _tag_columns(own: Roles, known: Collection[str]) -> list[int]:
 def _is_flag(own: Roles, column: int) -> bool:
     """Without a header, a lone column of 0 and 1 has the numbers of two tags."""
     is_apt = bool(own.table.header) or len(own.candidates) > 1
-    return is_apt and all(map(values.is_yes_or_no, own.cells(column)))
+    is_ticked = own.table.header and len(own.candidates) > 1
+    return is_apt and all(
+        values.is_yes_or_no(cell) or (is_ticked and cell.lower() in _TICKS)
+        for cell in own.cells(column)
+    )
 
 
 def _marks(tables: dict[Roles, list[int]], known: Collection[str]) -> str:
@@ -167,7 +177,7 @@ def _tags(
             continue
         _check_flags(own, [row for _, row in rows], n)
         for file, row in rows:
-            if values.YES_OR_NO.get(values.as_label(row.cells[n]).lower()):
+            if (values.YES_OR_NO | _TICKS).get(values.as_label(row.cells[n]).lower()):
                 found[file].add(words.tidy(table.title(n)))
     return {
         f: tuple(sorted(tags.difference(own.options.ignore or ()))) for f, tags in found.items()
@@ -177,7 +187,7 @@ def _tags(
 def _check_flags(own: Roles, rows: Sequence[Row], column: int) -> None:
     lines = {values.as_label(row.cells[column]): row.line for row in reversed(rows)}
     path, title = own.table.file.path, own.table.title(column)
-    odd = [cell for cell in lines if not values.is_yes_or_no(cell)]
+    odd = [cell for cell in lines if not (values.is_yes_or_no(cell) or cell.lower() in _TICKS)]
     # Beside 0 and 1, -1 usually means that nobody knows.
     odd += ["-1"] * ({"0", "-1"} <= lines.keys())
     if odd and title not in (own.options.ignore or ()):
@@ -188,6 +198,9 @@ def _check_flags(own: Roles, rows: Sequence[Row], column: int) -> None:
 def _check_spelling(own: Roles, tags: Collection[str]) -> None:
     spelling = dict[str, str]()
     for tag in sorted(tags):
+        if len(parts := values.split_tags(tag, ",")) > 1 and set(parts) & set(tags):
+            cause = f"it has the tag {tag!r}, which looks like several; use one mark between tags"
+            raise DataError(f"{own.table.file.path}: {cause}")
         if (first := spelling.setdefault(values.bare_form(tag), tag)) != tag:
             cause = f"it has the tags {first!r} and {tag!r}; spell each tag one way"
             raise DataError(f"{own.table.file.path}: {cause}")

@@ -23,8 +23,10 @@ _AMOUNT = re.compile(
     r"[-+\u2212]?([$€£¥₹] ?)?(?:\d+|[1-9]\d{0,2}(?:[.,'\u2019\s]\d{3})+)([.,]\d{1,2}|[.,]\d{4,})?"
     r"(\s?[$€£¥₹])?(?:\s?[^\W\d]{1,3})?"
 )
-_SURE_MARKS = "|;+\u3001\uff1b"
-_MARKS = _SURE_MARKS, ",\uff0c", "/&", " "
+_SURE_MARKS = "|;\u3001\uff1b"
+_MARKS = _SURE_MARKS, "+", ",\uff0c", "/&", " "
+_QUOTED = "'[^']*'|\"[^\"]*\""
+_QUOTED_LIST = re.compile(rf"(?:(?:{_QUOTED})[,;\s]*)+")
 _CLASS_WORDS = {"label", "labels", "class", "category", "id", "code", "type", "kind"}
 _MEASURES = words.set_of(
     "age boneage count score price weight height length size area angle depth mass value amount "
@@ -98,7 +100,14 @@ def _are_measured(distinct: Collection[str], rows: int, title: str) -> bool:
 
 
 def split_tags(label: str, marks: str) -> list[str]:
-    pieces = () if is_missing(label) else re.split(f"[{marks}]", label.strip("[](){}"))
+    is_listed = label[:1] + label[-1:] in ("[]", "()", "{}") and label[-1] not in label[:-1]
+    if is_listed and _QUOTED_LIST.fullmatch(label := label[1:-1].strip()):
+        return list(filter(None, (as_label(x[1:-1]) for x in re.findall(_QUOTED, label))))
+    # A plus at a name's end belongs to it, as in C++ and HER2+.
+    between = "|".join(
+        r"(?<=[^+])\+(?=\s*\w)" if mark == "+" else re.escape(mark) for mark in marks
+    )
+    pieces = () if is_missing(label) else re.split(between, label)
     return list(filter(None, (as_label(tag.strip(" '\"")) for tag in pieces)))
 
 
@@ -114,7 +123,7 @@ def marks_between(distinct: Collection[str], title: str, known: Collection[str])
     for marks in _MARKS if known else ():
         if all(tag.casefold() in names for x in distinct for tag in split_tags(x, marks)):
             return marks
-    return _combining_marks(distinct, title) or "".join(_MARKS[:2])
+    return _combining_marks(distinct, title) or "".join(_MARKS[:3])
 
 
 def _combining_marks(distinct: Collection[str], title: str) -> str | None:
@@ -129,7 +138,10 @@ def _combining_marks(distinct: Collection[str], title: str) -> str | None:
         recurring = sum(any(counts[tag] > 1 for tag in own) for own in several)
         has_bars = marks == _SURE_MARKS and "|" in "".join(distinct)
         is_marked = recurring > len(several) / 2 or has_bars
-        is_told = is_listed or is_plural or (marks != "/&" and all(map(str.isdigit, counts)))
+        # Even under the title "tags", a space may lie inside one, as in "red car" and "blue sky".
+        is_parted = marks != " " or (recurring > 0 and len(set(map(len, sets))) > 1)
+        is_told = is_listed or (is_plural and is_parted)
+        is_told |= marks != "/&" and all(map(str.isdigit, counts))
         if is_told or (is_marked and marks not in ("/&", " ")) or _combine_freely(orders):
             return marks
     return None

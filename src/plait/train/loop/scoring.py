@@ -22,6 +22,8 @@ from plait.train.step.metrics import Metrics
 from plait.train.tasks.base import Counted, Scores, Task
 from plait.train.use.predictor import Predictor
 
+_TABLE = 4096
+
 
 class ScoredBatch(NamedTuple):
     x: Any
@@ -36,6 +38,11 @@ class Evaluation(NamedTuple):
 
     metrics: Metrics
     scores: Scores | None
+
+
+def _is_small(batch: Array) -> bool:
+    """Rows are, and so are tables such as of keypoints."""
+    return 0 < batch.ndim < 3 or (batch.ndim == 3 and math.prod(batch.shape[1:]) <= _TABLE)
 
 
 class Judge:
@@ -60,9 +67,13 @@ class Judge:
             self._facts.append(facts)
             self._pairs.update(pairs or {})
         both, count = (outputs, portion.target), len(portion.samples)
-        if self._metrics and all(0 < own.ndim < 3 for own in tree.leaves(both)):
+        if self._metrics and all(map(_is_small, tree.leaves(both))):
             self._rows.append(both)
-        elif self._metrics and count:
+        elif self._metrics:
+            self._average(both, count)
+
+    def _average(self, both: Any, count: int) -> None:
+        if count:
             self._sums += count * np.array([*self._measured(*both), 1])
 
     def result(self, plain: Metrics) -> Evaluation:
@@ -81,6 +92,9 @@ class Judge:
 
         if self._task:
             scores = self._task.scores(Counted(whole(*self._facts), self._pairs))
+        forms = {tuple(own.shape[1:] for own in tree.leaves(both)) for both in self._rows}
+        while self._rows and (len(forms) > 1 or self._sums[-1]):  # Sequences of several lengths.
+            self._average(both := self._rows.pop(), len(tree.leaves(both)[0]))
         if self._rows:
             own = self._measured(
                 *tree.rebuilt(self._rows[0], map(whole, *map(tree.leaves, self._rows)))

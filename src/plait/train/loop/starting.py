@@ -63,7 +63,9 @@ def started(net: Network, given: GivenData, options: FitOptions, folder: RunFold
     needs_output = supply.classes is None or TASKS[name].reads_as in (MULTILABEL, REGRESSION)
     output = taking.output() if needs_output and name != OTHER else None
     task, loss = TASKS[name](supply.classes or _numbered(name, output)), state.losses.each[0]
-    has_all = isinstance(data, Dataset) or (options.standardize and not saved)
+    # An error is compared with that of guessing the training mean, which takes a pass to find.
+    is_needed = task.reads_as == REGRESSION and supply.has_validation and supply.is_rereadable
+    has_all = isinstance(data, Dataset) or ((options.standardize or is_needed) and not saved)
     measured = task.measure(supply.targets() if has_all else supply.example.target, has_all)
     task = dataclasses.replace(
         task,
@@ -143,7 +145,7 @@ def _task_name(net: Network, supply: Supply, asked: str | None) -> str:
         raise InvalidArgument(
             f"fit: the labels are {target.dtype} {target.shape[1:]} for each image, so they are "
             f"taken for {TARGETS[kind]}; pass loss={TASKS[kind].loss!r} to the network. A "
-            "cross-entropy takes one integer for each image"
+            "cross-entropy takes one integer for each image, with no axis of its own"
         )
     return name
 

@@ -16,6 +16,7 @@ from plait.data.feeding.supply import Feeding, Supply
 from plait.models.registry import describe, description_of
 from plait.nn import Module
 from plait.train.loop.options import FitOptions
+from plait.train.step.losses import is_cross_entropy
 from plait.train.step.network import Network
 from plait.train.storage import migration
 from plait.train.storage.checkpoint import Checkpoint
@@ -73,7 +74,8 @@ def supplied(
     for history in [saved.history] if saved else histories_in(net.model):
         record = record if history.record is None else np.union1d(record, history.record)
     epochs = saved.epoch + 1 if saved else 1, options.epochs
-    return given.data, Pipeline(*given[:3], how, feeding, epochs), record
+    wants_classes = is_cross_entropy(net.train_state.losses.each[0])
+    return given.data, Pipeline(*given[:3], how, feeding, epochs, wants_classes), record
 
 
 def _with_history(model: Module, data: Dataset, saved: Checkpoint | None) -> tuple[Dataset, Array]:

@@ -22,6 +22,7 @@ from plait.train.storage.checkpoint import Checkpoint, load_checkpoint
 from plait.train.storage.settings import PIPELINE
 from plait.train.use.predictor import Predictor
 
+_TRIED = 16
 _PIXELS = "channels", "crop", "alpha"
 
 
@@ -50,6 +51,11 @@ def own_data(folder: Path | None) -> Path | None:
     return path if path and os.path.lexists(path) else None
 
 
+def _groups(split: Split) -> list[str]:
+    given = [None] * len(split) if split.groups is None else split.groups
+    return ["" if group is None else str(group) for group in given]
+
+
 class Subject:
     """`data` is a path, which is read with the `options` of `load`, or a data set."""
 
@@ -62,7 +68,6 @@ class Subject:
             raise DataError(
                 f"{who}: the run has targets of your own, which only its loss can score"
             )
-        model.check_takes_files(who)
         self._who, self._saved, self._model, self._options = who, saved, model, options
         self._given = Options.checked(who, {n: x for n, x in options.items() if n in NAMES})
         self._data: Dataset | Path = data if isinstance(data, Dataset) else as_path(who, data)
@@ -74,6 +79,7 @@ class Subject:
             )
         self.history = saved.history
         if isinstance(self._data, Path):
+            model.check_takes_files(who)
             self.history = self.history.of_data(self._data, self._given)
         if saved.settings.get(PIPELINE):
             notify(
@@ -129,20 +135,21 @@ class Subject:
         if (
             shape[0] != len(own.mean)
             or (shape != self._model.shape and not own.tiled)
-            or own.crop != data.preprocessing.crop
+            or (own.crop != data.preprocessing.crop and not self._model.takes_ready_inputs)
         ):
             raise InvalidArgument(
                 f"{self._who}: the images are {shape}, and the model's were {self._model.shape} or "
                 "cropped in another way; pass their path, or load them with its preprocessing"
             )
+        self._model.check_scale(self._who, data.train.images[:_TRIED])
         found, how = [], own.suited_to(data.train.images)
         for name in (name for name in names if name != WHOLE and getattr(data, name)):
             split = getattr(data, name)
-            is_new = (
-                np.ones(len(split), bool)
-                if record is None
-                else ~identity.recorded(record, split.hashes)
-            )
+            is_new = np.ones(len(split), bool)
+            if record is not None:
+                avoided = identity.record_of(record, _groups(data.train) if name != TRAIN else ())
+                groups = np.array(list(map(identity.of_text, _groups(split))), np.uint64)
+                is_new = ~identity.recorded(avoided, np.c_[split.hashes, groups])
             left = split.take(is_new) if is_new.any() else None
             found.append(
                 Subset(name, left, how, self._with(left, data.ignore_index), int((~is_new).sum()))

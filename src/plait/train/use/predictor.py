@@ -12,6 +12,7 @@ from plait import nn, ops
 from plait.backends.cpu import settings
 from plait.core import options, showing
 from plait.core.arrays import Array
+from plait.core.dtypes import UINT8, UINT16
 from plait.core.errors import DataError, InvalidArgument, NonFiniteError
 from plait.core.notices import listed
 from plait.data import Preprocessing
@@ -32,6 +33,7 @@ from plait.train.tasks.segmentation import Segmentation, narrow
 from plait.train.use.sources import Given
 
 _SHOWN = 50
+_DEVIATIONS = 8  # Standardised pixels stay within this.
 
 
 class Predictions(list[Prediction]):
@@ -54,7 +56,7 @@ def tiler_for(how: Preprocessing | None, model: nn.Module) -> Tiler | None:
     return Tiler(how.size, bool(about and takes_any_size(about.name)))
 
 
-class _GivingLogits(nn.Module):
+class GivingLogits(nn.Module):
     """A model that ends in a softmax or a sigmoid must not get a second one."""
 
     def __init__(self, model: nn.Module, loss: str | None) -> None:
@@ -73,7 +75,7 @@ class _GivingLogits(nn.Module):
 
 
 def network_for(model: nn.Module, task: Task, device: str, precision: Any = None) -> Network:
-    return Network(_GivingLogits(model, task.logits_for), device=device, precision=precision)
+    return Network(GivingLogits(model, task.logits_for), device=device, precision=precision)
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,27 @@ class Predictor:
                 "or train with fit(..., preprocessing=)"
             )
 
+    def check_scale(self, who: str, images: Array) -> None:
+        """Refuses pixels where it takes ready inputs, and the other way round."""
+        how = self.preprocessing
+        if self.takes_ready_inputs and len(self.shape) == 3 and images.dtype in (UINT8, UINT16):
+            self.check_takes_files(who)
+        is_standardized = images.min() < 0 and abs(images).max() < _DEVIATIONS < min(how.std)
+        if how.white == 255 and is_standardized:
+            raise InvalidArgument(
+                f"{who}: these values run from {images.min():.3g} to {images.max():.3g}, as "
+                "standardised ones do; pass pixels from 0 to 255, which the run standardises itself"
+            )
+
     def predict(
         self, images: Sequence[Given], *, with_masks: bool
     ) -> Iterator[Prediction | DataError]:
         """A file that cannot be read gives its error."""
-        if not all(isinstance(own.image, np.ndarray) for own in images):
-            self.check_takes_files("predict")
+        for given in images:
+            if not isinstance(given.image, np.ndarray):
+                self.check_takes_files("predict")
+            elif given.image.size:
+                self.check_scale("predict", given.image)
 
         def attempt(given: Given) -> tuple[Array, tuple[int, ...]] | DataError:
             try:
