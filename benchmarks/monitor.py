@@ -24,9 +24,10 @@ from plait.bench.contestant import plait_network, timed
 from plait.bench.workloads import WORKLOADS
 
 SECONDS, STEPS = 60, 1_000_000
-NOTE_THE_FIRST_CURVES = """(function look() {
-    if (!document.querySelector('[data-chart="Memory, GiB"] polyline')) requestAnimationFrame(look);
-    else setTimeout(() => (window.first = Date.now()));  // After this frame has been painted.
+NOTE_THE_AXES = """(function look() {
+    const chart = document.querySelector('[data-chart="Memory, GiB"]');
+    if (!chart?.querySelector("text.up ~ svg .line")) requestAnimationFrame(look);
+    else setTimeout(() => (window.shown = Date.now()));  // After this frame has been painted.
 })()"""
 
 
@@ -73,14 +74,16 @@ def write_long_log(folder: Path) -> None:
                 )
 
 
-def shown(browser, address: str, start: float) -> tuple[float, float]:
-    """Seconds from `start` until the last chart has its curves, and until it has Plotly's."""
+def shown(browser, address: str, start: float) -> float:
+    """Seconds from `start` until the last chart has its curves and axes."""
     with browser.new_page() as page:
-        page.add_init_script(NOTE_THE_FIRST_CURVES)
+        page.add_init_script(NOTE_THE_AXES)
         page.goto(address, wait_until="commit")
-        page.locator('[data-chart="Memory, GiB"] .js-line').first.wait_for(state="attached")
-        end = time.time()
-        return page.evaluate("window.first") / 1000 - start, end - start
+        while (end := page.evaluate("window.shown")) is None:
+            if time.time() - start > SECONDS:
+                raise TimeoutError("the page has drawn no chart")
+            page.wait_for_timeout(200)
+        return end / 1000 - start
 
 
 def opening() -> None:
@@ -99,10 +102,10 @@ def opening() -> None:
                 warm.append(shown(browser, address, time.time()))
                 server.kill()
             stored.append(shown(browser, Path(folder, "report.html").as_uri(), time.time()))
-    print("| | figures and curves | with axes and zoom |\n|---|---|---|")
+    print("| | seconds |\n|---|---|")
     names = "the page of a running monitor", "the report", "from starting `plait monitor`"
     for name, seconds in zip(names, (warm, stored, cold), strict=True):
-        print(f"| {name} | {' | '.join(f'{own:.1f}' for own in np.median(seconds, 0))} |")
+        print(f"| {name} | {np.median(seconds):.1f} |")
 
 
 if __name__ == "__main__":
