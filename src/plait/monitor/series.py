@@ -31,7 +31,7 @@ class Series:
         start = int(np.searchsorted(self.x, x[0]))
         self._count = start + len(x)
         if self._count > self._points.shape[1]:
-            grown = np.empty((2, 2 * self._count))
+            grown = np.empty((2, 4 * self._count))  # What is never written takes no memory.
             grown[:, :start] = self._points[:, :start]
             self._points = grown
         self.x[start:], self.y[start:] = x, y
