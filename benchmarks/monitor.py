@@ -37,15 +37,22 @@ def writer_seconds() -> float:
 
 
 def cost() -> None:
-    """Logged and plain steps of one network in turn. The writing thread's time counts as logged."""
-    print("| network | steps of each | plain, s | logged, s | cost | standard error |")
-    print("|---" * 6 + "|")
+    """Logged and plain steps of one network in turn. The writing thread's time counts as logged.
+
+    The first look at the gradients makes a plan of its own, once in a run. It is shown both ways.
+    """
+    print(
+        "| network | steps of each | plain, s | logged, s | cost | standard error "
+        "| the first look, s | cost with that |"
+    )
+    print("|---" * 8 + "|")
     for name in "small", "resnet18", "unet":
         net, batch = plait_network(WORKLOADS[name]), WORKLOADS[name].batch()
         with tempfile.TemporaryDirectory() as folder, plait.RunLog(folder) as log:
             calls = partial(net.step, *batch), partial(log.step, net, *batch)
             pairs = []
             calls[0](), calls[1]()
+            once = timed(calls[1]) - timed(calls[0])
             while sum(pair[0] for pair in pairs) < SECONDS:
                 seconds = {n: timed(calls[n]) for n in ((0, 1) if len(pairs) % 2 else (1, 0))}
                 pairs.append((seconds[0], seconds[1]))
@@ -53,6 +60,7 @@ def cost() -> None:
             logged += writer_seconds()
         error = np.diff(pairs).std() * len(pairs) ** 0.5 / plain
         figures = f"{plain:.1f} | {logged:.1f} | {logged / plain - 1:.1%} | {error:.1%}"
+        figures += f" | {once:.1f} | {(logged + once) / plain - 1:.1%}"
         print(f"| {name} | {len(pairs)} | {figures} |", flush=True)
 
 

@@ -83,7 +83,7 @@ def test_the_curves_the_mislabels_and_how_the_data_was_read(home):
         for row in rows(panel(page, "scores")):
             own = report["per_class"][name := row["Class"]]
             assert float(row["recall"][:-1]) == pytest.approx(100 * own["recall"], abs=0.051)
-            curve = drawn[f"{name} {own['roc_auc']:.1%}"]
+            curve = drawn[f"{name} · {own['roc_auc']:.1%}"]
             assert np.trapezoid(curve["y"], curve["x"]) == pytest.approx(own["roc_auc"], abs=0.01)
         assert len(curves(page, "precision and its average")) == 3
         until(page, lambda: names(panel(page, "mislabels")))

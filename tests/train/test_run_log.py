@@ -305,7 +305,7 @@ def test_a_large_gradient_is_sampled_over_all_classes_however_small_its_update(t
 )
 def test_a_step_that_gives_its_gradients_has_the_bits_of_a_plain_one(name, options):
     x, labels, states = normal(0, (6, 3, 32, 32)), np.arange(6), []
-    for look in Look.NONE, Look.GRADIENTS:
+    for look in Look(), Look(gradients=True):
         plait.seed(0)
         made = plait.models.create(name, channels=3, size=32, classes=10)
         net = plait.Network(made, optimizer=optim.SGD(0.1), **options)
@@ -321,7 +321,7 @@ def test_a_plan_that_would_add_up_otherwise_gives_no_gradients(monkeypatch):
     monkeypatch.setattr(fused, "_sums_of", id)
     net = plait.Network(model(), optimizer=optim.SGD(0.1))
     assert (
-        net.step_in_full(normal(0, (5, 1, 6, 6)), np.arange(5) % 3, Look.GRADIENTS).gradients
+        net.step_in_full(normal(0, (5, 1, 6, 6)), np.arange(5) % 3, Look(gradients=True)).gradients
         is None
     )
 

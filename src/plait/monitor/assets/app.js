@@ -76,7 +76,7 @@ function drawDetails(run) {
     const galleries = of("images").filter(([{ name, split }]) => !(listing && split && name === "worst mistakes"));
     const cards = {
       results: [
-        of("confusion").map((own) => [confusionCard(own, open), pairsCard(own, open)]), of("scores").map((own) => scoresCard(own, open)),
+        of("scores").map((own) => scoresCard(own, open)), of("confusion").map((own) => [pairsCard(own, open), confusionCard(own, open)]),
         of("plots").map(plotCards), galleries.map((own) => galleryCard(own, state.steps)), of("text").map(textCard),
       ],
       inside: [of("model").map(modelCard), of("statistics").map((own) => [statisticsCard(own), gradientsCard(own)])],

@@ -64,7 +64,7 @@ class Chart {
       xs.ticks.map(([x, words]) => text("across", px(x), height + 16, words)),
       text("title", width / 2, height + 31, across.title),
       up.title && text("title", -height / 2, 12 - left, up.title, { transform: "rotate(-90)" }),
-      svg("svg", { width, height }, this.hasDiagonal && svg("path", { class: "diagonal", d: this.path(same, same) }), this.shapes, this.cursor)));
+      svg("svg", { width, height, overflow: across.range ? "hidden" : "visible" }, this.hasDiagonal && svg("path", { class: "diagonal", d: this.path(same, same) }), this.shapes, this.cursor)));
   }
 
   // A value that a log scale lacks leaves a gap.

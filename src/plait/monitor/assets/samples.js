@@ -68,6 +68,7 @@ class SampleBrowser {
     const more = (text, n) => wanted.length > limit && el("button", { type: "button", "data-key": text, onclick: () => this.show(n) }, text);
     const notes = [
       `${count(Math.min(limit, wanted.length))} of ${count(wanted.length)}.`, this.advice,
+      maps && "The worst have the true mask and the predicted one beside the image.",
       total > rows.length && !this.advice && `Only the worst ${count(rows.length)} of the split's ${count(total)} images are listed.`, problem,
     ];
     this.when.textContent = whenOf(this.listing);

@@ -19,7 +19,7 @@ from plait.runtime.inputs import to_array
 from plait.train.log.events import FORMAT, Events
 from plait.train.log.layers import Update, layers_of, median_of
 from plait.train.log.predictions import Findings
-from plait.train.step.fused import Look, StepResult
+from plait.train.step.fused import PLAIN_LOOK, Look, StepResult
 from plait.train.step.losses import is_cross_entropy
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
@@ -105,15 +105,16 @@ class Recorder:
             self._layers.hurry()
         # Never the very first step, which compiles and touches its memory for the first time; nor
         # an epoch's short last batch, which would need a plan of its own.
-        is_fit = self.events and self._plan and net.optimizer and net.fused.next_step_updates
         is_usual, self._samples = samples >= self._samples, samples
-        if not (is_fit and is_usual and self._layers.is_due):
-            return Look.NONE
+        if not (self._layers.is_due and is_usual and self.events and self._plan):
+            return PLAIN_LOOK
+        if not (net.optimizer and net.fused.next_step_updates):
+            return PLAIN_LOOK
         if self._timed:
-            return Look.TIMES
+            return Look(times=True)
         with self._layers.spending():
             self._update = Update(net)
-        return Look.TIMES | Look.GRADIENTS
+        return Look(times=True, gradients=True)
 
     def after_step(self, net: Network, result: StepResult) -> None:
         assert net.optimizer is not None

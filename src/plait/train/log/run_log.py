@@ -13,7 +13,6 @@ from typing import Any
 from plait.core import options
 from plait.core.errors import DataError, InvalidArgument
 from plait.core.files import as_path
-from plait.graph import tree
 from plait.runtime.inputs import to_array
 from plait.train.log.events import last_step
 from plait.train.log.pictures import picture
@@ -71,8 +70,7 @@ class RunLog:
         Now and then it also logs the layers, with their times, weights and gradients.
         """
         self._check("step", net)
-        shapes = (getattr(own, "shape", ()) for own in tree.leaves(x)[:1])
-        samples = math.prod(next(shapes, ())[:1])
+        samples = math.prod(getattr(x[0] if isinstance(x, tuple) and x else x, "shape", ())[:1])
         result = net.step_in_full(x, target, self.recorder.before_step(net, samples))
         self.recorder.after_step(net, result)
         return result.loss

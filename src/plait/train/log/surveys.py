@@ -140,9 +140,9 @@ def _curves(rankings: dict[str, Ranking]) -> list[dict[str, Any]]:
     for name in weakest:
         own, points = rankings[name], rankings[name].points()
         recall, precisions = [0, *points["recall"]], points["precision"]
-        label = f"{name} {own.roc_auc():.1%}"
+        label = f"{name} · {own.roc_auc():.1%}"
         roc.append({"name": label, "x": [0, *points["false_alarms"]], "y": recall})
-        label = f"{name} {own.average_precision():.1%}"
+        label = f"{name} · {own.average_precision():.1%}"
         precision.append({"name": label, "x": recall, "y": [precisions[0], *precisions]})
     some = f", for the weakest {len(weakest)}" * (len(rankings) > len(weakest))
     plots: list[dict[str, Any]] = [

@@ -20,7 +20,7 @@ from plait.train.loop.options import Criterion, FitOptions
 from plait.train.loop.scoring import Evaluation, Judge, ScoredBatch
 from plait.train.loop.taking import Taking
 from plait.train.step.average import Average
-from plait.train.step.fused import Look, StepResult
+from plait.train.step.fused import PLAIN_LOOK, Look, StepResult
 from plait.train.step.metrics import Metrics, pooled
 from plait.train.step.network import Network
 from plait.train.step.state import Position
@@ -62,7 +62,7 @@ class Observer:
 
     def wants(self, run: Run, samples: int) -> Look:
         """What the next step, of so many samples, should find out beyond its usual result."""
-        return Look.NONE
+        return PLAIN_LOOK
 
     def after_step(self, run: Run, result: StepResult) -> None: ...
 
@@ -150,8 +150,9 @@ class Run:
         self._set_rate(self.step)
         short = (self.supply.length or 0) % self.options.batch_size
         is_own = type(self.net).step is Network.step
+        look = look._replace(sample_losses=self.sample_losses is not None)
         if short and is_own and not self.step and not self.net.train_state.ranks:
-            self.net.fused.check_budget(x, target, short)
+            self.net.fused.check_budget(x, target, short, look)
         result = self.net.step_in_full(x, target, look)
         if count != self._count or result.gradients:
             self._began += result.planning_seconds  # Compiling does not count against the speed.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import time
 from collections import Counter
@@ -34,12 +33,15 @@ from plait.train.step.ranks import record_means
 from plait.train.step.state import TrainState
 
 
-class Look(enum.Flag):
-    """What a step finds out beyond its usual result."""
+class Look(NamedTuple):
+    """What a step finds out beyond its loss and accuracy. For `times`, it runs kernel by kernel."""
 
-    NONE = 0
-    TIMES = enum.auto()  # It runs kernel by kernel.
-    GRADIENTS = enum.auto()
+    times: bool = False
+    gradients: bool = False
+    sample_losses: bool = False
+
+
+PLAIN_LOOK = Look()
 
 
 class StepResult(NamedTuple):
@@ -86,9 +88,9 @@ class FusedPlans:
         return self.state.gradients.steps + 1 >= self.steps_per_update
 
     def step(
-        self, x: Any, target: Any, *, scored: bool, watched: bool, update: Callable[[], None]
+        self, x: Any, target: Any, *, look: Look | None, update: Callable[[], None]
     ) -> StepResult:
-        """Only a `scored` step works out its accuracy. `update` applies accumulated gradients."""
+        """Without a `look`, it leaves out the accuracy. `update` applies accumulated gradients."""
         sums, waits = self.state.gradients, self.steps_per_update > 1
         if sums.waiting and not sums.steps:
             raise InvalidArgument(
@@ -96,8 +98,9 @@ class FusedPlans:
             )
         batch = batch_of(self.objective, "step", x, target, self._settings)
         start = time.perf_counter()
-        bound = self.bind_step(batch, scored)
-        usual, bound = bound.plan, self._watching(batch, bound) if watched else bound
+        usual = bound = self.bind_step(batch, look)
+        if look and look.gradients:
+            bound = self._watching(batch, look, usual)
         planning = time.perf_counter() - start
         # Accumulation and loss scaling keep counts after the plan, which Ctrl-C must not cut off.
         with uninterrupted(enabled=waits or bool(self.state.loss_scale)):
@@ -118,7 +121,7 @@ class FusedPlans:
             accuracy,
             as_floats(losses),
             norm,
-            usual,
+            usual.plan,
             planning,
             sample_losses=each,
             gradients=gradients,
@@ -170,29 +173,30 @@ class FusedPlans:
         return batch.bind(self.plans, "predict", record, self.state.version())
 
     def bind_step(
-        self, batch: Batch, scored: bool, watched: bool = False
+        self, batch: Batch, look: Look | None, watched: bool = False
     ) -> Bound[tuple[Parameter, ...]]:
         """The result's `facts` are the parameters whose gradients the step leaves waiting."""
         waits = self.steps_per_update > 1
         factors = self.state.gradients.factors(batch.samples, 1) if waits else None
         is_mixed = isinstance(batch.target, MixedTargets)
-        record = functools.partial(self._record_step, scored, watched, is_mixed)
-        key = self._version(), scored, watched, is_mixed, self.objective.warm_up.is_on
+        form = look is not None, bool(look and look.sample_losses), watched, is_mixed
+        record = functools.partial(self._record_step, form)
+        key = self._version(), form, self.objective.warm_up.is_on
         bind = batch.bind_alone if watched else batch.bind  # Only one rank watches.
         return bind(self.plans, "step", record, key, factors)
 
-    def _watching(self, batch: Batch, usual: Bound[Any]) -> Bound[Any]:
+    def _watching(self, batch: Batch, look: Look, usual: Bound[Any]) -> Bound[Any]:
         """The same step, which also gives its gradients; unless that might change a bit of it.
 
         Updates are fused into the kernels of their gradients, so the usual plan never stores those.
         """
         with suppress(OverBudgetError):
-            watched = self.bind_step(batch, scored=True, watched=True)
+            watched = self.bind_step(batch, look, watched=True)
             if _sums_of(watched.plan) == _sums_of(usual.plan):
                 return watched
         return usual
 
-    def check_budget(self, x: Any, target: Any, short: int) -> None:
+    def check_budget(self, x: Any, target: Any, short: int, look: Look) -> None:
         """Plans for this batch and a shorter one, which may use algorithms that need more memory.
 
         A refusal names what would do for both.
@@ -202,17 +206,17 @@ class FusedPlans:
         refusals = []
         for own in (x, target), tree.mapped(lambda array: array[:short], (x, target)):
             try:
-                self.bind_step(batch_of(self.objective, "step", *own), scored=True)
+                self.bind_step(batch_of(self.objective, "step", *own), look)
             except OverBudgetError as refusal:
                 refusals.append(refusal)
         if refusals:
             raise max(refusals, key=lambda refusal: refusal.least)
 
     def _record_step(
-        self, scored: bool, watched: bool, is_mixed: bool, x: Any, target: Any, factors: Any
+        self, form: tuple[bool, ...], x: Any, target: Any, factors: Any
     ) -> tuple[Any, tuple[Parameter, ...]]:
         state, objective, optimizer = self.state, self.objective, self._optimizer("step")
-        trained = objective.trained()
+        trained, (scored, by_sample, watched, is_mixed) = objective.trained(), form
         target = MixedTargets(*target) if is_mixed else target  # A plan takes it as a plain tuple.
         traced = objective.record(x, target, training=True, with_loss=True)
         loss, losses = traced.loss, traced.losses
@@ -220,7 +224,7 @@ class FusedPlans:
         objective.check_strays("step")
         nodes = tuple(trace.current().nodes)
         accuracy = record_accuracy(state.losses, traced) if scored else None
-        each = record_sample_losses(state.losses, traced) if scored else None
+        each = record_sample_losses(state.losses, traced) if by_sample else None
         gradients, gate = objective.record_gradients("step", nodes, [loss_seed(loss)], trained)
         figures = record_means((loss, losses, accuracy))
         if not gradients:

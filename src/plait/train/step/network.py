@@ -27,7 +27,7 @@ from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import PlanCache
 from plait.train.step.batch import batch_of
 from plait.train.step.finite import LossScale
-from plait.train.step.fused import FusedPlans, Look, StepResult, as_floats
+from plait.train.step.fused import PLAIN_LOOK, FusedPlans, Look, StepResult, as_floats
 from plait.train.step.inspection import Inspection, inspect
 from plait.train.step.losses import Losses
 from plait.train.step.metrics import Metrics
@@ -101,8 +101,8 @@ class Network:
         steps_per_update = options.integer("Network", "accumulate", accumulate)
         self.fused = FusedPlans(state, objective, plans, clipping, steps_per_update)
         self._phases = Phases(objective, plans)
-        self._results: list[StepResult] | None = None
-        self._is_watched = False
+        self._results: list[StepResult] = []
+        self._look: Look | None = None
         self.losses: tuple[float | None, ...] = ()
         self.outputs: Any = None
         self.gradient_norm: float | None = None
@@ -144,32 +144,26 @@ class Network:
         With `accumulate=n`, every n-th step updates, by the mean gradient of their samples.
         Inputs and labels are checked first, so a refused step changes nothing.
         """
-        result = self.fused.step(
-            x,
-            target,
-            scored=self._results is not None,
-            watched=self._is_watched,
-            update=self.update,
-        )
+        result = self.fused.step(x, target, look=self._look, update=self.update)
         self.losses = result.losses
         if result.gradient_norm is not None:
             self.gradient_norm = result.gradient_norm
-        if self._results is not None:
+        if self._look:
             self._results.append(result)
         return result.loss
 
-    def step_in_full(self, x: Any, target: Any, look: Look = Look.NONE) -> StepResult:
+    def step_in_full(self, x: Any, target: Any, look: Look = PLAIN_LOOK) -> StepResult:
         """`step`, with its whole result. It has the same bits whatever the `look`.
 
         It goes through `step` because a subclass may have its own, which returns only a loss.
         """
         self._results = results = list[StepResult]()
-        self._is_watched, start = Look.GRADIENTS in look, time.perf_counter()
+        self._look, start = look, time.perf_counter()
         try:
-            with timing() if Look.TIMES in look else nullcontext() as times:
+            with timing() if look.times else nullcontext() as times:
                 loss = float(self.step(x, target))
         finally:
-            self._results, self._is_watched = None, False
+            self._results, self._look = [], None
         seconds = time.perf_counter() - start
         last = results[-1] if results else StepResult(loss, len(tree.leaves(x)[0]))
         return last._replace(
@@ -261,7 +255,7 @@ class Network:
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""
-        return self.fused.bind_step(batch_of(self.fused.objective, "plan", x, target), False).plan
+        return self.fused.bind_step(batch_of(self.fused.objective, "plan", x, target), None).plan
 
     def summary(self, x: Any, target: Any = None) -> Summary:
         """Each layer's output, parameters and FLOPs, and the memory of the plans. Nothing is run.
