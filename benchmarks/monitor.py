@@ -37,10 +37,7 @@ def writer_seconds() -> float:
 
 
 def cost() -> None:
-    """Logged and plain steps of one network in turn. The writing thread's time counts as logged.
-
-    The first look at the gradients makes a plan of its own, once in a run. It is shown both ways.
-    """
+    """Logged and plain steps of one network in turn. The writing thread's time counts as logged."""
     print(
         "| network | steps of each | plain, s | logged, s | cost | standard error "
         "| the first look, s | cost with that |"
@@ -52,6 +49,7 @@ def cost() -> None:
             calls = partial(net.step, *batch), partial(log.step, net, *batch)
             pairs = []
             calls[0](), calls[1]()
+            # The first look at the gradients makes a plan of its own, once in a run.
             once = timed(calls[1]) - timed(calls[0])
             while sum(pair[0] for pair in pairs) < SECONDS:
                 seconds = {n: timed(calls[n]) for n in ((0, 1) if len(pairs) % 2 else (1, 0))}

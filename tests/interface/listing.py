@@ -25,7 +25,7 @@ _INTERNAL = {
     "DeviceArray": "region",
     "Network": "evaluate_in_full fused step_in_full train_state",
     "Observer": "after_validation_batch wants",
-    "Optimizer": "CHECKS by_parameter check for_parameter lr_state moments "
+    "Optimizer": "CHECKS by_parameter check for_parameter lr_state moments rate "
     "record_one record_update rule settings version",
     "Memory": "count store",
     "Metrics": "amounts",

@@ -96,7 +96,7 @@ def test_the_curves_the_mislabels_and_how_the_data_was_read(home):
 
 def test_pictures_come_from_the_files_until_those_move_or_change(home, tmp_path):
     shutil.copytree(home / "set", tmp_path / "set"), shutil.copytree(home / "run", tmp_path / "run")
-    listing = json.loads((path := tmp_path / "run/test-samples.json").read_text())
+    listing = json.loads((path := tmp_path / "run/monitor-test.json").read_text())
     assert (len(listing["rows"]), len(listing["pictures"])) == (240, 200)
     # The last one now names another picture, which the run never read.
     Image.new("L", (8, 8)).save(tmp_path / "private.png")
@@ -134,7 +134,7 @@ def test_of_hundreds_of_classes_the_weakest_and_the_most_confused_show(tmp_path,
     guesses = np.where(labels == 7, 250, np.where(np.arange(1200) < 40, labels + 1, labels))
     x = (255 * np.eye(300, dtype=np.uint8))[guesses].reshape(-1, 1, 15, 20)
     trained(tmp_path, copying(300), "cross_entropy", x, labels, classes)
-    stored = json.loads((tmp_path / "validation-samples.json").read_text())["pictures"]
+    stored = json.loads((tmp_path / "monitor-validation.json").read_text())["pictures"]
     assert 20_000 < sum(map(len, stored.values())) < 21_000
     with watching(tmp_path) as page:
         assert (

@@ -352,7 +352,7 @@ def events(good):
         )
         if r.random() < 0.3:
             any_file(r, folder, path.name)
-        for listing in folder.glob("*-samples.json"):
+        for listing in folder.glob("monitor-*.json"):
             listing.write_text(json.dumps(damaged_json(r, json.loads(listing.read_text()))))
         (runs := RunFolders([folder])).refresh()
         page.report(runs)

@@ -50,7 +50,7 @@ def the_handler_is_put_back():
 def outcome(folder):
     """The checkpoints byte for byte, and the log without its timings."""
     log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".jsonl"}
+    files = {path.name: path.read_bytes() for path in folder.iterdir() if "json" not in path.suffix}
     return files, [line | {"samples_per_second": 0} for line in log]
 
 

@@ -50,6 +50,11 @@ class _Rate(State):
 
     def __init__(self, number: float) -> None:
         super().__init__(np.array(number, FLOAT64))
+        self.number = float(number)  # Quicker to read than `value`, for the log of each step.
+
+    def set(self, number: float) -> None:
+        self.load(np.array(number, FLOAT64))
+        self.number = float(number)
 
 
 class Optimizer:
@@ -98,7 +103,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, rate: float) -> None:
-        self.lr_state.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr", rate)))
+        self.lr_state.set(NOT_NEGATIVE(type(self).__name__, "lr", rate))
 
     @property
     def lr_factor(self) -> float:
@@ -107,7 +112,12 @@ class Optimizer:
 
     @lr_factor.setter
     def lr_factor(self, factor: float) -> None:
-        self._lr_factor.load(np.array(NOT_NEGATIVE(type(self).__name__, "lr_factor", factor)))
+        self._lr_factor.set(NOT_NEGATIVE(type(self).__name__, "lr_factor", factor))
+
+    @property
+    def rate(self) -> float:
+        """`lr` times `lr_factor`."""
+        return self.lr_state.number * self._lr_factor.number
 
     def set_group(self, pattern: str, /, **settings: Any) -> None:
         """Adds a group, changes its settings or, given none, removes it.
@@ -133,7 +143,7 @@ class Optimizer:
         }
         group = self._groups.setdefault(pattern, {})
         if "lr" in checked:
-            group.setdefault("lr_state", _Rate(0)).load(np.array(checked.pop("lr")))
+            group.setdefault("lr_state", _Rate(0)).set(checked.pop("lr"))
         group.update(checked)
 
     def penalties(self, model: Module) -> Penalties:

@@ -125,13 +125,15 @@ class Recorder:
         is_warm, self._plan = not plan or id(plan) == self._plan, id(plan) if plan else 0
         self.step, self._returned = self.step + 1, None if is_timed else now
         figures = {
+            "step": self.step,
             "loss": result.loss,
             "accuracy": result.accuracy,
-            "learning rate": net.optimizer.lr * net.optimizer.lr_factor,
+            "learning rate": net.optimizer.rate,
             "gradient norm": result.gradient_norm,
             "samples/s": result.samples / seconds if is_warm and seconds and not is_timed else None,
         }
-        self.add({name: figure for name, figure in figures.items() if figure is not None})
+        if self.events:
+            self.events.add({name: x for name, x in figures.items() if x is not None})
         if is_timed:
             self._look_into(net, result)
         elif is_warm:

@@ -24,7 +24,7 @@ from plait.train.storage.checkpoint import BEST, LAST, MOMENTS, Checkpoint, to_r
 
 SPLITS = "training", "validation", "test"
 LOG, EVENTS = "log.jsonl", "events.jsonl"
-LISTING = "{}-samples.json"  # For each split.
+LISTING = "monitor-{}.json"  # For each split.
 _OLD_EVENTS = f".{EVENTS}.overwritten"
 _FIRST_LINE = b'{"epoch": 1, "loss": '
 
