@@ -42,7 +42,7 @@ def shown(run, *texts):
     with browser_page() as page:
         page.goto((run / "report.html").as_uri())
         for text in texts:
-            page.get_by_text(text).first.wait_for()
+            page.get_by_text(text).filter(visible=True).first.wait_for()
 
 
 @pytest.fixture(scope="module")

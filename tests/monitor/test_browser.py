@@ -183,7 +183,7 @@ def as_the_first_release_wrote_it(run):
             newer = "split", "epoch", "options", "numbers", "pairs", "samples"
             events.append({key: x for key, x in event.items() if key not in newer})
     (run / "events.jsonl").unlink()
-    write_events(run, *(x for x in events if x.get("kind") != "images" or "note" in x))
+    write_events(run, *events)
 
 
 def test_twenty_runs_are_told_apart_sorted_and_filtered(tmp_path):
@@ -208,12 +208,29 @@ def test_twenty_runs_are_told_apart_sorted_and_filtered(tmp_path):
         assert shown == pytest.approx(sorted(losses.values()), 1e-3)
         page.get_by_label("Filter the runs").fill("seed=1 LR=0.02")
         assert [row["Run"] for row in rows(table)] == ["run-3"]
+        assert list(curves(page, "loss: validation")) == ["run-3"]  # It is not the chosen one.
         page.get_by_label("Filter the runs").fill("seed=1 run-1")
         page.get_by_label("Draw run-11").uncheck()
         page.reload()
         assert set(curves(page, "loss: validation")) == {f"run-{n}" for n in (1, 13, 15, 17, 19)}
         page.locator('[data-chart="loss: validation"] .plot').hover()
         assert "run-1" in page.locator('[data-chart="loss: validation"] .tip').inner_text()
+
+
+def test_late_scores_odd_figures_and_a_filter_that_hides_the_only_run(tmp_path):
+    own = [{"step": n, "huge": x, "accuracy: validation": 70} for n, x in enumerate([1, 1.79e308])]
+    write_events(tmp_path / "a", *own), write_events(tmp_path / "b", *own)
+    with watching(tmp_path) as page:
+        assert rows(page.locator("#runs"))[0]["Validation accuracy"] == "70.00"
+        assert "70" in ticks(page, "accuracy: validation", "up")
+        page.locator("#log").check()
+        assert len(ticks(page, "huge", "up")) > 2
+        write_events(tmp_path / "a", {"step": 1, "loss: test": 3})
+        until(page, lambda: "3.000" in [x.get("Test loss") for x in rows(page.locator("#runs"))])
+        page.get_by_role("button", name="a", exact=True).click()
+        page.get_by_label("Filter the runs").fill("b")
+        shutil.rmtree(tmp_path / "b")
+        page.get_by_text("0 of 1 run; 0 drawn").wait_for()
 
 
 def test_curves_go_by_step_epoch_or_time_without_the_pause_before_a_resume(tmp_path):

@@ -1,6 +1,7 @@
 import base64
 import errno
 import io
+import json
 import os
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from plait.train.log import events, recorder
 from plait.train.log.layers import median_of
 from plait.train.log.predictions import Findings
 from plait.train.step import fused
-from plait.train.step.fused import Look
+from plait.train.step.fused import StepLook
 from tests.monitor.support import latest, opened
 from tests.support import normal
 
@@ -305,7 +306,7 @@ def test_a_large_gradient_is_sampled_over_all_classes_however_small_its_update(t
 )
 def test_a_step_that_gives_its_gradients_has_the_bits_of_a_plain_one(name, options):
     x, labels, states = normal(0, (6, 3, 32, 32)), np.arange(6), []
-    for look in Look(), Look(gradients=True):
+    for look in StepLook(), StepLook(gradients=True):
         plait.seed(0)
         made = plait.models.create(name, channels=3, size=32, classes=10)
         net = plait.Network(made, optimizer=optim.SGD(0.1), **options)
@@ -321,7 +322,9 @@ def test_a_plan_that_would_add_up_otherwise_gives_no_gradients(monkeypatch):
     monkeypatch.setattr(fused, "_sums_of", id)
     net = plait.Network(model(), optimizer=optim.SGD(0.1))
     assert (
-        net.step_in_full(normal(0, (5, 1, 6, 6)), np.arange(5) % 3, Look(gradients=True)).gradients
+        net.step_in_full(
+            normal(0, (5, 1, 6, 6)), np.arange(5) % 3, StepLook(gradients=True)
+        ).gradients
         is None
     )
 
@@ -357,3 +360,23 @@ def test_bad_entries_are_refused(tmp_path):
     assert list(opened(tmp_path).histories) == [("text", "lone ?", "")]
     with pytest.raises(plait.DataError, match="cannot write there"):
         plait.RunLog(tmp_path / "events.jsonl")
+
+
+def test_an_epochs_figures_are_in_the_log_once_its_checkpoint_is_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "_FLUSH_SECONDS", 600)
+    seen = []
+    fitted(tmp_path, after_epoch=lambda *_: seen.append(opened(tmp_path).epochs.y.tolist()))
+    assert seen == [[1], [1, 2]]
+
+
+def test_a_files_name_loses_only_the_folder_of_the_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for n, image in enumerate(dataset().train.images):
+        (folder := tmp_path / "cats" / ("big cats", "other")[n % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(image[0]).save(folder / f"{n}.png")
+    net = plait.Network(model(), optimizer=optim.Adam())
+    plait.fit(net, plait.data.load("cats"), epochs=1, out="run", progress=False)
+    rows = json.loads((tmp_path / "run/monitor-training.json").read_text())["rows"]
+    assert {row["name"].partition("/")[0] for row in rows} == {"big cats", "other"}

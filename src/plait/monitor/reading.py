@@ -25,6 +25,7 @@ _MOST_SERIES = 500
 _SCORES = {"loss": "loss"} | {as_key(x): x for task in TASKS.values() for x in task.titles}
 # The first release gave the split and the epoch of its final results only in words.
 _FIRST_NOTE = re.compile(r"(test|validation) split, epoch (\d{1,9})")
+_GALLERIES = "predictions", "worst mistakes", "reconstructions"
 # Every change to any run has a number of its own, which no restart of the monitor repeats.
 _versions = itertools.count(time.time_ns() // 1000)
 
@@ -113,7 +114,9 @@ class WatchedRun:
         if told := _FIRST_NOTE.fullmatch(event.get("note", "")):
             event |= {"split": told[1], "epoch": int(told[2]), "note": ""}
             self.best.add(event["step"], event["epoch"])
-        elif event["kind"] == "confusion":
+        elif event["kind"] == "confusion" or (
+            self._lacks_epochs and event.get("name") in _GALLERIES
+        ):
             event.setdefault("split", "validation")
         key = event["kind"], event.get("name", ""), event.get("split", "")
         if key in self.histories or len(self.histories) < _MOST_SERIES:

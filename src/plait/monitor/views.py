@@ -15,7 +15,7 @@ from plait.monitor.series import Series
 # A live run writes every five seconds.
 _SILENCE = 30.0
 _RECENT_STEPS, _KNOTS = 50, 500
-_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val(id(ation)?)?|test|eval)(?![a-z])")
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val(id(ation)?)?|test|eval|dev|h[eo]ld.?out)(?![a-z])")
 
 
 def index_of(folders: RunFolders) -> dict[str, Any]:
@@ -130,7 +130,7 @@ def _figures(run: WatchedRun) -> Iterator[dict[str, Any]]:
     for title, split, series in held_out:
         step, value = _last(series)
         if step != best_step and not (split == "test" and _tested(run, series)):
-            is_result = best_step is None or series.at(best_step) is None
+            is_result = not best or (best_step is not None and series.at(best_step) is None)
             yield figure(title, split, value, told(run.epochs.at(step), step), is_result)
 
 

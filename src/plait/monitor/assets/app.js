@@ -108,7 +108,7 @@ function draw() {
   drawNotice(run);
   document.title = run ? `${run.name} · Plait` : "Plait";
   byId("made").textContent = made ? `Report made on ${date(made)}` : "";
-  byId("runs").hidden = state.runs.length < (run ? 2 : 1);
+  byId("runs").hidden = state.runs.length < 2 && runs.length === state.runs.length && runs[0] === run;
   once("runs", [state.index, looks, state.chosen, [...state.hidden], byId("filter").value], () => {
     const [listed, rowClass] = [listedRuns(), ({ name }) => (name === state.chosen ? "chosen" : "")];
     byId("listed").textContent = `${count(listed.length)} of ${plural(state.runs.length, "run")}; ${count(runs.length)} drawn`;
@@ -118,7 +118,7 @@ function draw() {
   if (run) once("progress", [run.name, run.progress, run.figures, run.options], () => refill(byId("progress"), progressCard(run, made)));
   byId("curves").hidden = !state.runs.some(({ curves }) => curves?.scalars.length);
   byId("unzoom").disabled = !span;
-  const options = { axis, span, smoothing: +byId("smoothing").value, isLog: byId("log").checked };
+  const options = { axis, span, chosen: state.chosen, smoothing: +byId("smoothing").value, isLog: byId("log").checked };
   once("curves", [options, looks, runs.map(({ curvesKey }) => curvesKey)], () => {
     refill(byId("axes"), choices("Curves by", AXES, axis, (own) => change({ axis: own, span: null })));
     drawCurves(scalarCharts, runs, { ...options, looks: state.looks });
@@ -142,7 +142,7 @@ async function fetchAll() {
   const index = await source.index();
   if (index) {
     const known = new Map(state.runs.map((run) => [run.name, run]));
-    Object.assign(state, index, { index: JSON.stringify(index.runs.map(({ name, progress }) => [name, progress])) });
+    Object.assign(state, index, { index: JSON.stringify(index.runs.map(({ revision, version, ...shown }) => shown)) });
     state.runs = index.runs.map((run) => ({ ...known.get(run.name), ...run }));
     state.chosen ??= state.runs[0]?.name;
     const run = chosenRun();

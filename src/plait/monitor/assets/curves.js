@@ -59,13 +59,13 @@ function curvesOf({ progress, curves: { scalars, axes } }, { axis, span, smoothi
   });
 }
 
-// One run has a colour for each curve. Several have a look for each run, and so a chart for each curve.
+// The chosen run alone has a colour for each curve. Others have a look for each run, and so a chart for each curve.
 function drawCurves(charts, runs, options) {
-  const { axis, span, isLog, looks } = options;
+  const { axis, span, isLog, looks, chosen } = options;
   const shown = runs.filter(({ curves }) => curves?.axes[axis]);
   const [unit, size] = axis === "time" ? timeUnit(Math.max(...shown.map(({ curves }) => curves.axes.time[1].at(-1)))) : [axis, 1];
   const rank = ({ title }) => (FIRST.includes(title) ? FIRST.indexOf(title) - FIRST.length : LAST.indexOf(title) + 1);
-  const isSeveral = runs.length > 1;
+  const isSeveral = runs.some(({ name }) => name !== chosen);
   const every = shown.flatMap((run) => curvesOf(run, options, size).map((curve) => ({ ...curve, run })));
   const order = ({ part }) => ["training", "validation"].indexOf(part) + 1 || 3;
   const isLeading = ({ part }) => isSeveral && part === "validation";
@@ -80,7 +80,7 @@ function drawCurves(charts, runs, options) {
   }
   charts.size = size;
   charts.draw(groups, (title) => {
-    const isShare = SHARES.includes(split(title)[0]);
+    const isShare = isShareOf(split(title)[0], extent(groups.get(title).map(({ y }) => y))[1]);
     return {
       across: { title: unit, range: span?.map((x) => x / size), isWhole: axis === "step" || (axis === "epoch" && !span) },
       up: { isShare, fromZero: title === "samples/s", isLog: isLog && !isShare && title !== "samples/s" },

@@ -50,7 +50,9 @@ const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 // The tasks' scores that are shares. Any other figure is shown as a plain number.
 const SHARES = ["mean IoU", "mean average precision", "relative error", "balanced accuracy", "accuracy"];
-const score = (name, x) => (SHARES.includes(name) ? percent(x) : figure(x, 4));
+// A log of one's own may have them in per cent already.
+const isShareOf = (name, most) => SHARES.includes(name) && (!(most > 1.001) || name === "relative error");
+const score = (name, x) => (isShareOf(name, x) ? percent(x) : figure(x, 4));
 
 function card(kind, title, note, ...body) {
   return el("div.card", { "data-panel": kind }, el("div.heading", {}, el("h3", {}, title), el("span.quiet", {}, note)), body);

@@ -46,7 +46,7 @@ function runColumns(runs, { chosen, hidden, looks, made }, { choose, toggle }) {
       title, kind: "wrapped", falling: !/loss|error/.test(name),
       value: (run) => numeric(valueOf(title)(run)), show: (run) => valueOf(title)(run) && score(name, valueOf(title)(run)),
     })),
-    { title: "At", value: (run) => results(run)[0]?.when },
+    { title: "At", value: (run) => [...new Set(results(run).map(({ when }) => when))].join("; ") },
     { title: "Time", value: ({ progress }) => progress.seconds, show: ({ progress }) => progress.seconds > 0 && duration(progress.seconds) },
     { title: "Started", falling: true, value: ({ began }) => began, show: ({ began }) => began > 0 && date(began) },
   ];

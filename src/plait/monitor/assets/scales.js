@@ -1,6 +1,8 @@
 "use strict";
 // The axes of a chart. A scale has `at`, from a value to a share of the axis; and `ticks`.
 
+const LARGEST = 1e300; // An axis needs room beyond its values.
+
 function extent(arrays, isLog) {
   let [low, high] = [Infinity, -Infinity];
   for (const values of arrays) for (const x of values ?? []) if (!isLog || x > 0) [low, high] = [Math.min(low, x), Math.max(high, x)];
@@ -22,10 +24,11 @@ function evenTicks(low, high, most, { isShare, isWhole }) {
 
 function logTicks(low, high, most) {
   const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
-  const every = Math.ceil(Math.log10(high / low) / most);
+  const powers = Math.log10(high) - Math.log10(low);
+  const every = Math.ceil(powers / most);
   const found = [];
   for (let power = Math.ceil(first / every) * every; power <= last; power += every) {
-    for (const lead of 3 * Math.log10(high / low) <= most + 1 ? [1, 2, 5] : [1]) found.push(Number(`${lead}e${power}`));
+    for (const lead of 3 * powers <= most + 1 ? [1, 2, 5] : [1]) found.push(Number(`${lead}e${power}`));
   }
   return found.filter((x) => low <= x && x <= high).map((x) => [x, x < 1e-3 || x >= 1e6 ? x.toExponential() : x.toLocaleString("en")]);
 }
@@ -33,14 +36,15 @@ function logTicks(low, high, most) {
 // `room` is the share of the range that is left free at each end.
 function scale([low, high], most, { isLog = false, room = 0, fromZero = false, ...form } = {}) {
   const [inward, outward] = isLog ? [Math.log10, (x) => 10 ** x] : [(x) => x, (x) => x];
+  [low, high] = [low, high].map((x) => Math.min(Math.max(x, -LARGEST), LARGEST));
   // A constant gets a range of its own size, so that a rate of 0.001 does not look like 0.
   if (high - low <= 1e-12 * Math.abs(high)) {
     const reach = form.isWhole ? 1 : Math.abs(high) / 5 || 1;
     [low, high] = [low - reach, high + reach];
   }
   const spare = room * inward(high) - room * inward(low);
-  const start = fromZero && !isLog && low >= 0 ? 0 : inward(low) - spare;
-  const end = inward(high) + spare;
+  const start = fromZero && !isLog && low >= 0 ? 0 : Math.max(inward(low) - spare, isLog ? -320 : -Infinity);
+  const end = Math.min(inward(high) + spare, inward(10 * LARGEST));
   [low, high] = [outward(start), outward(end)];
   const ticks = isLog && high > 5 * low ? logTicks(low, high, most) : evenTicks(low, high, most, form);
   return {

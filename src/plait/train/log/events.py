@@ -79,7 +79,8 @@ class Events:
             self._is_torn = size > 0 and os.pread(self._file, 1, size - 1) != b"\n"
         self._waiting: deque[tuple[float, dict[str, Any]]] = deque((time.time(), x) for x in first)
         self._closing, self._has_failed, self._process = threading.Event(), False, os.getpid()
-        self._flush()
+        self._writing = threading.Lock()
+        self.flush()
         self._thread = threading.Thread(target=self._keep_writing, name="plait-log", daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -103,10 +104,14 @@ class Events:
                 with suppress(OSError, psutil.Error):
                     self.add(machine.sample())
             flushes += 1
-            self._flush()
-        self._flush()
+            self.flush()
+        self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        with self._writing:
+            self._write()
+
+    def _write(self) -> None:
         lines = [""] * self._is_torn
         while self._waiting:
             when, event = self._waiting.popleft()

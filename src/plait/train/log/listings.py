@@ -24,7 +24,7 @@ _PICTURES, _PICTURES_OF_ARRAYS, _PICTURE_BYTES = 200, 2000, 4 << 20
 _AT_ONCE = 32
 
 
-def root_of(data: Any) -> Path | None:
+def _root_of(data: Any) -> Path | None:
     """The folder that the data's files are in, as the user wrote it."""
     source = data.loaded_from if isinstance(data, Dataset) else None
     if source is None:
@@ -32,9 +32,15 @@ def root_of(data: Any) -> Path | None:
     return source.path if os.path.isdir(source.path) else source.path.parent
 
 
-def within(root: Path | None, text: str) -> str:
-    """Names files by their place in the data set, since a report may go to other people."""
-    return re.sub(rf"(?<!\S){re.escape(str(root))}/", "", text) if root else text
+def _within(root: Path | None, name: str) -> str:
+    """Names a file by its place in the data set, since a report may go to other people."""
+    return re.sub(rf"^(sample \d+ of )?{re.escape(str(root))}/", r"\1", name) if root else name
+
+
+def read_as(data: Dataset) -> str:
+    """What `plait data` prints, likewise without the folders above the data."""
+    root = _root_of(data)
+    return str(data).replace(f" {root}/", " ") if root and root.is_absolute() else str(data)
 
 
 @dataclass(frozen=True)
@@ -55,10 +61,10 @@ class Listing:
     ) -> None:
         """`labels` has the split's name and the epoch. `kept` are pictures to use first."""
         worst = sorted(remarks, key=lambda own: (-own.rank, own.sample))[:MOST_ROWS]
-        split, root, rows = self.split, root_of(self.data), []
+        split, root, rows = self.split, _root_of(self.data), []
         has_files = bool(root and split and self._are_files(split))
         for own in worst:
-            name = within(root, split.name(own.sample)) if split else f"sample {own.sample}"
+            name = _within(root, split.name(own.sample)) if split else f"sample {own.sample}"
             rows.append(own._asdict() | {"name": name})
             del rows[-1]["rank"]
             if has_files and split:

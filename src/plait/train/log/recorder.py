@@ -19,7 +19,7 @@ from plait.runtime.inputs import to_array
 from plait.train.log.events import FORMAT, Events
 from plait.train.log.layers import Update, layers_of, median_of
 from plait.train.log.predictions import Findings
-from plait.train.step.fused import PLAIN_LOOK, Look, StepResult
+from plait.train.step.fused import PLAIN_LOOK, StepLook, StepResult
 from plait.train.step.losses import is_cross_entropy
 from plait.train.step.metrics import Metrics
 from plait.train.step.network import Network
@@ -99,7 +99,7 @@ class Recorder:
         if self.events:
             self.events.add({"step": self.step, **event})
 
-    def before_step(self, net: Network, samples: int) -> Look:
+    def before_step(self, net: Network, samples: int) -> StepLook:
         """What to find out from the coming step, which has so many samples."""
         if self._steps == self.step + _TIMED_STEPS + 1:  # One more look shows how the run ends.
             self._layers.hurry()
@@ -111,10 +111,10 @@ class Recorder:
         if not (net.optimizer and net.fused.next_step_updates):
             return PLAIN_LOOK
         if self._timed:
-            return Look(times=True)
+            return StepLook(times=True)
         with self._layers.spending():
             self._update = Update(net)
-        return Look(times=True, gradients=True)
+        return StepLook(times=True, gradients=True)
 
     def after_step(self, net: Network, result: StepResult) -> None:
         assert net.optimizer is not None

@@ -35,7 +35,7 @@ class Remark(NamedTuple):
     cells: Sequence[tuple[int, int]] = ()
 
 
-class Survey(ABC):
+class SampleSurvey(ABC):
     """Takes a split's batches, with outputs that lack the task's shift."""
 
     def __init__(self, restore: Restore | None) -> None:
@@ -82,14 +82,14 @@ def _in_a_row(parts: list[Array]) -> Array:
     return np.concatenate(parts, 2)
 
 
-def survey_for(task: Task, restore: Restore, has_pictures: bool) -> Survey | None:
+def survey_for(task: Task, restore: Restore, has_pictures: bool) -> SampleSurvey | None:
     """If the split `has_pictures` to fetch later, only those with masks are kept meanwhile."""
     if isinstance(task, RowTask):
         return _RowSurvey(task, None if has_pictures else restore)
     return MaskSurvey(task, restore) if isinstance(task, Segmentation) else None
 
 
-class _RowSurvey(Survey):
+class _RowSurvey(SampleSurvey):
     def __init__(self, task: RowTask, restore: Restore | None) -> None:
         super().__init__(restore)
         self._task, self._remarks, self._values = task, list[Remark](), 0
@@ -154,7 +154,7 @@ def _curves(rankings: dict[str, Ranking]) -> list[dict[str, Any]]:
     return [plot | {"of_shares": True} for plot in plots if weakest]
 
 
-class MaskSurvey(Survey):
+class MaskSurvey(SampleSurvey):
     """An image's picture is that of its worst tile, with the true mask and the predicted one."""
 
     def __init__(self, task: Segmentation, restore: Restore) -> None:

@@ -24,7 +24,7 @@ from plait.train.loop.scoring import ScoredBatch
 from plait.train.loop.starting import finish, started
 from plait.train.loop.stopping import Divergence, EarlyStopping
 from plait.train.loop.supplying import GivenData
-from plait.train.step.fused import Look
+from plait.train.step.fused import StepLook
 from plait.train.step.network import Network
 from plait.train.storage.run_folder import RunFolder
 
@@ -145,7 +145,7 @@ def _train(run: Run, observers: Sequence[Observer]) -> None:
     while not run.is_complete and not run.agrees_to_stop():
         for portion in run.batches():
             wishes = (observer.wants(run, portion.total) for observer in observers)
-            result = run.take_step(portion, Look(*map(any, zip(*wishes, strict=True))))
+            result = run.take_step(portion, StepLook(*map(any, zip(*wishes, strict=True))))
             for observer in observers:
                 observer.after_step(run, result)
             if run.position.batches != run.supply.steps and run.agrees_to_stop():

@@ -7,11 +7,11 @@ from typing import Any
 from plait.core.errors import DataError
 from plait.core.notices import notify
 from plait.data import Dataset
-from plait.train.log.listings import root_of, within
+from plait.train.log.listings import read_as
 from plait.train.log.run_log import RunLog
 from plait.train.loop.describing import facts_of, options_of
 from plait.train.loop.run import Epoch, Observer, Run
-from plait.train.step.fused import Look, StepResult
+from plait.train.step.fused import StepLook, StepResult
 from plait.train.storage.run_folder import EVENTS, RunFolder
 
 
@@ -33,9 +33,9 @@ class Logging(Observer):
         except DataError as error:
             notify(f"{error}; this run will have no {EVENTS}")
         if is_ours:
-            self._recorder.add({"kind": "data", "text": within(root_of(run.data), str(run.data))})
+            self._recorder.add({"kind": "data", "text": read_as(run.data)})
 
-    def wants(self, run: Run, samples: int) -> Look:
+    def wants(self, run: Run, samples: int) -> StepLook:
         return self._recorder.before_step(run.net, samples)
 
     def after_step(self, run: Run, result: StepResult) -> None:
@@ -48,6 +48,8 @@ class Logging(Observer):
         )
         if epoch.validation:
             self._recorder.after_validation(epoch.validation)
+        if self._recorder.events:  # A resumed run never logs again what a checkpoint covers.
+            self._recorder.events.flush()
 
     def after_run(self, run: Run, error: BaseException | None) -> None:
         self.log.end("finished" if run.is_complete and not error else "interrupted", error)

@@ -31,7 +31,7 @@ from plait.train.use.predictor import Predictor
 _SUSPECTS = 200
 
 
-class _Study:
+class _SplitStudy:
     """One split, as the model of one epoch sees it."""
 
     def __init__(self, run: Run, task: Task, name: str, is_final: bool) -> None:
@@ -59,7 +59,7 @@ class Results(Observer):
 
     def __init__(self, recorder: Recorder, folder: Path) -> None:
         self._recorder, self._folder, self._is_validating = recorder, folder, False
-        self._study: _Study | None = None
+        self._study: _SplitStudy | None = None
 
     def _is_due(self, run: Run, is_final: bool) -> bool:
         return bool(self._recorder.events) and (is_final or self._recorder.predictions.is_due)
@@ -68,7 +68,7 @@ class Results(Observer):
         if not self._is_validating:
             is_final = _may_end(run, run.position.epoch + 1)
             if self._is_due(run, is_final):
-                self._study = _Study(run, run.task, "validation", is_final)
+                self._study = _SplitStudy(run, run.task, "validation", is_final)
         self._is_validating, study = True, self._study
         self._recorder.after_batch(
             run.net, batch.x, batch.target, batch.outputs, study.findings if study else None
@@ -122,7 +122,7 @@ def _suspects(run: Run) -> list[Remark]:
 def tested(run: Run, folder: Path, best: Predictor, epoch: int, name: str, split: Split) -> Scores:
     """Scores a run's saved model once the run is over, and adds the details to its events."""
     best = replace(best, task=replace(run.task, thresholds=best.task.thresholds))
-    study = _Study(run, best.task, name, is_final=True)
+    study = _SplitStudy(run, best.task, name, is_final=True)
 
     def watch(portion: Portion, outputs: Array) -> None:
         x, outputs = partial(np.asarray, portion.x), best.task.unshifted(outputs)

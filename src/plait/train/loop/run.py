@@ -20,7 +20,7 @@ from plait.train.loop.options import Criterion, FitOptions
 from plait.train.loop.scoring import Evaluation, Judge, ScoredBatch
 from plait.train.loop.taking import Taking
 from plait.train.step.average import Average
-from plait.train.step.fused import PLAIN_LOOK, Look, StepResult
+from plait.train.step.fused import PLAIN_LOOK, StepLook, StepResult
 from plait.train.step.metrics import Metrics, pooled
 from plait.train.step.network import Network
 from plait.train.step.state import Position
@@ -60,7 +60,7 @@ class Observer:
     def before_run(self, run: Run) -> None:
         """Called before the first step. A resumed run has been loaded by now."""
 
-    def wants(self, run: Run, samples: int) -> Look:
+    def wants(self, run: Run, samples: int) -> StepLook:
         """What the next step, of so many samples, should find out beyond its usual result."""
         return PLAIN_LOOK
 
@@ -144,7 +144,7 @@ class Run:
         self._count = 0
         return self.taking.batches(self.supply.epoch(at.epoch + 1, at.batches))
 
-    def take_step(self, portion: Portion, look: Look) -> StepResult:
+    def take_step(self, portion: Portion, look: StepLook) -> StepResult:
         at, x, count = self.position, portion.x, portion.total
         target = self.taking.target(portion.target, self.task, self.output)
         self._set_rate(self.step)

@@ -33,7 +33,7 @@ from plait.train.step.ranks import record_means
 from plait.train.step.state import TrainState
 
 
-class Look(NamedTuple):
+class StepLook(NamedTuple):
     """What a step finds out beyond its loss and accuracy. For `times`, it runs kernel by kernel."""
 
     times: bool = False
@@ -41,7 +41,7 @@ class Look(NamedTuple):
     sample_losses: bool = False
 
 
-PLAIN_LOOK = Look()
+PLAIN_LOOK = StepLook()
 
 
 class StepResult(NamedTuple):
@@ -88,7 +88,7 @@ class FusedPlans:
         return self.state.gradients.steps + 1 >= self.steps_per_update
 
     def step(
-        self, x: Any, target: Any, *, look: Look | None, update: Callable[[], None]
+        self, x: Any, target: Any, *, look: StepLook | None, update: Callable[[], None]
     ) -> StepResult:
         """Without a `look`, it leaves out the accuracy. `update` applies accumulated gradients."""
         sums, waits = self.state.gradients, self.steps_per_update > 1
@@ -173,7 +173,7 @@ class FusedPlans:
         return batch.bind(self.plans, "predict", record, self.state.version())
 
     def bind_step(
-        self, batch: Batch, look: Look | None, watched: bool = False
+        self, batch: Batch, look: StepLook | None, watched: bool = False
     ) -> Bound[tuple[Parameter, ...]]:
         """The result's `facts` are the parameters whose gradients the step leaves waiting."""
         waits = self.steps_per_update > 1
@@ -185,7 +185,7 @@ class FusedPlans:
         bind = batch.bind_alone if watched else batch.bind  # Only one rank watches.
         return bind(self.plans, "step", record, key, factors)
 
-    def _watching(self, batch: Batch, look: Look, usual: Bound[Any]) -> Bound[Any]:
+    def _watching(self, batch: Batch, look: StepLook, usual: Bound[Any]) -> Bound[Any]:
         """The same step, which also gives its gradients; unless that might change a bit of it.
 
         Updates are fused into the kernels of their gradients, so the usual plan never stores those.
@@ -196,7 +196,7 @@ class FusedPlans:
                 return watched
         return usual
 
-    def check_budget(self, x: Any, target: Any, short: int, look: Look) -> None:
+    def check_budget(self, x: Any, target: Any, short: int, look: StepLook) -> None:
         """Plans for this batch and a shorter one, which may use algorithms that need more memory.
 
         A refusal names what would do for both.

@@ -27,7 +27,7 @@ from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import PlanCache
 from plait.train.step.batch import batch_of
 from plait.train.step.finite import LossScale
-from plait.train.step.fused import PLAIN_LOOK, FusedPlans, Look, StepResult, as_floats
+from plait.train.step.fused import PLAIN_LOOK, FusedPlans, StepLook, StepResult, as_floats
 from plait.train.step.inspection import Inspection, inspect
 from plait.train.step.losses import Losses
 from plait.train.step.metrics import Metrics
@@ -102,7 +102,7 @@ class Network:
         self.fused = FusedPlans(state, objective, plans, clipping, steps_per_update)
         self._phases = Phases(objective, plans)
         self._results: list[StepResult] = []
-        self._look: Look | None = None
+        self._look: StepLook | None = None
         self.losses: tuple[float | None, ...] = ()
         self.outputs: Any = None
         self.gradient_norm: float | None = None
@@ -152,7 +152,7 @@ class Network:
             self._results.append(result)
         return result.loss
 
-    def step_in_full(self, x: Any, target: Any, look: Look = PLAIN_LOOK) -> StepResult:
+    def step_in_full(self, x: Any, target: Any, look: StepLook = PLAIN_LOOK) -> StepResult:
         """`step`, with its whole result. It has the same bits whatever the `look`.
 
         It goes through `step` because a subclass may have its own, which returns only a loss.
