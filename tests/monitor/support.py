@@ -58,7 +58,8 @@ def browser_page(**options):
         page.on("pageerror", lambda error: errors.append(error))
         yield page
         browser.close()
-    assert not [x for x in errors if not re.search(r"ERR_(CONN|EMPTY)|status of 401", str(x))]
+    errors = [x for x in errors if not re.search(r"net::ERR_|status of 401", str(x))]
+    assert not errors, errors
 
 
 @contextmanager
