@@ -276,7 +276,9 @@ def test_review_finds_the_labels_that_a_model_has_learned_by_heart(tmp_path, opt
     hits = [own for own in found[:50] if own["file"] in changed]
     print(len(hits), "of the first fifty")
     assert len(hits) >= 25
-    assert np.mean([own["suggestion"] == changed[own["file"]] for own in hits]) > 0.4
+    right = np.mean([own["suggestion"] == changed[own["file"]] for own in hits])
+    print(f"{right:.0%} of the guesses are right")
+    assert right > 0.4
     held = [own["file"] for own in found if own["evidence"] == "held-out prediction"]
     assert len(set(held) & changed.keys()) >= len(changed) - len(trained) - 1
 

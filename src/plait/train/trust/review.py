@@ -1,5 +1,6 @@
 """Finding the images whose labels are likeliest to be wrong."""
 
+import itertools
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from plait.data.feeding.splits import portions_of
 from plait.train.loop.scoring import evaluated
 from plait.train.storage.checkpoint import BEST, LAST, first_whole
 from plait.train.storage.sample_losses import mean_losses
+from plait.train.tasks.classification import Classification
 from plait.train.tasks.rows import RowTask, as_rows
 from plait.train.tasks.segmentation import MaskScores
 from plait.train.tasks.tally import mean
@@ -131,7 +133,10 @@ def _by_rows(subset: Subset, rows: Array, losses: Array | None = None) -> list[S
     assert subset.split is not None
     assert isinstance(task, RowTask)
     for portion in portions_of(subset.split.take(rows), subset.how, None) if len(rows) else ():
-        outputs = as_rows(subset.model.outputs(portion.x)).astype(np.float64)
+        is_learned = losses is not None and isinstance(task, Classification)
+        views = _moved(portion.x) if is_learned else [portion.x]
+        each = np.array([as_rows(subset.model.outputs(x)) for x in views], np.float64)
+        outputs = each.sum(0) / len(views)
         counts = np.flatnonzero(task.truths(portion.target, outputs.shape[1])[1])
         target, outputs, samples = portion.target[counts], outputs[counts], portion.samples[counts]
         doubts = task.mistakes(target, outputs) if losses is None else losses[samples]
@@ -144,6 +149,17 @@ def _by_rows(subset: Subset, rows: Array, losses: Array | None = None) -> list[S
                     Suspect(*texts, doubt, HELD_OUT if losses is None else BY_LOSS, (subset, n))
                 )
     return found
+
+
+def _moved(x: Array) -> list[Array]:
+    """A label that is learned by heart is tied to the exact pixels, and the true class is not."""
+    if x.ndim != 4:
+        return [x]
+    (height, width), far = x.shape[2:], min(x.shape[2:]) // 12
+    padded = np.pad(x, [(0, 0), (0, 0), (far, far), (far, far)], "edge")
+    corners = itertools.product((0, 2 * far), repeat=2)
+    shifted = [padded[..., top : top + height, left : left + width] for top, left in corners]
+    return [np.ascontiguousarray(own[..., ::step]) for own in shifted for step in (1, -1)]
 
 
 def _by_masks(subset: Subset, split: Split) -> list[Suspect]:
