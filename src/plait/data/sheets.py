@@ -94,7 +94,7 @@ def of_samples(
             )
             continue
         present = [n for n in np.unique(label).tolist() if n != ignored]
-        mask = np.where(label == ignored, np.uint8(255), coloured(label))
+        mask = coloured(label, ignored)
         key = [(classes[n], "#" + bytes(coloured(np.array([[n]])).ravel()).hex()) for n in present]
         cells += [Cell(image, []), Cell(mask, _cut(key))]
     return drawn(cells)
@@ -131,9 +131,9 @@ def visible(images: Array, how: Preprocessing) -> Array:
     return found
 
 
-def coloured(mask: Array) -> Array:
-    """Class numbers of (H, W) as colours of (3, H, W)."""
+def coloured(mask: Array, ignored: int | None = None) -> Array:
+    """Class numbers of (H, W) as colours of (3, H, W), and white where `ignored`."""
     bright = np.where(mask == 0, 32, 235).astype(UINT8)
     planes = [_HUES[mask.astype(UINT8)], np.full_like(bright, 170), bright]
     image = Image.merge("HSV", list(map(Image.fromarray, planes))).convert("RGB")
-    return np.asarray(image).transpose(2, 0, 1)
+    return np.where(mask == ignored, np.uint8(255), np.asarray(image).transpose(2, 0, 1))

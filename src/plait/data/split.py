@@ -145,14 +145,17 @@ def own_parts(order: Array, size: int, group: Group = ALONE) -> list[Array]:
     return [np.array_split(batch, group.size)[group.rank] for batch in whole]
 
 
-def prepared_parts(
-    split: Split, parts: list[Array], preprocessing: Preprocessing
-) -> Iterator[tuple[Array, Any]]:
+def stored_parts(split: Split, parts: list[Array]) -> Iterator[tuple[Array, Any]]:
     def fetch(chosen: Array) -> tuple[Array, Any]:
         return split.images[chosen], split.labels_of(chosen)
 
     is_slow = isinstance(split.images, LazyArray)
-    fetched = ahead(fetch, parts, threads=1, depth=BATCHES_AHEAD) if is_slow else map(fetch, parts)
+    return ahead(fetch, parts, threads=1, depth=BATCHES_AHEAD) if is_slow else map(fetch, parts)
+
+
+def prepared_parts(
+    split: Split, parts: list[Array], preprocessing: Preprocessing
+) -> Iterator[tuple[Array, Any]]:
     # The kernels run here: on the other thread they would only wait for the step's threads.
-    for images, labels in fetched:
+    for images, labels in stored_parts(split, parts):
         yield preprocessing.prepared(images, Changes()), labels

@@ -80,7 +80,8 @@ def progress_of(run: WatchedRun) -> dict[str, Any]:
 def _tested(run: WatchedRun, series: Series) -> int | None:
     """If the series is the test score that `plait train` logs at its end: the epoch that got it."""
     events = (own[-1] for key, own in run.histories.items() if key[2] == "test")
-    return next((x.get("epoch") for x in events if series.x.tolist() == [x["step"]]), None)
+    at_its_step = (x for x in events if len(series) == 1 and series.x[0] == x["step"])
+    return next((x.get("epoch") for x in at_its_step), None)
 
 
 def _figures(run: WatchedRun) -> Iterator[dict[str, Any]]:

@@ -18,12 +18,11 @@ from plait.data.dataset import Dataset
 from plait.data.feeding import items
 from plait.data.feeding.cutting import Cutter, spots_in
 from plait.data.feeding.supply import Errand, Feeding, Portion, Supply, check_scale, emptied
-from plait.data.lazy import LazyArray
 from plait.data.options import SEGMENTATION
 from plait.data.originals import Original
 from plait.data.pixels.frame import Frame
 from plait.data.preprocessing import Preprocessing
-from plait.data.split import BATCHES_AHEAD, Split, own_parts, prepared_parts
+from plait.data.split import BATCHES_AHEAD, Split, own_parts, prepared_parts, stored_parts
 from plait.data.tiles import ImageTile, Tiler
 from plait.data.workers import ahead
 from plait.graph import tree
@@ -118,21 +117,11 @@ class DatasetSupply(Supply):
             yield Portion(x, target, self._owners[errand.numbers], count)
 
     def _read(self, errands: list[Errand]) -> Iterator[tuple[Array, Any]]:
-        train = self.data.train
         if self._function:
             return self._results(self._cut, [(errand,) for errand in errands])
         if self._cutter:
             return ahead(self._cut, errands, threads=1, depth=BATCHES_AHEAD)
-
-        def fetch(errand: Errand) -> tuple[Array, Any]:
-            return train.images[errand.numbers], train.labels_of(errand.numbers)
-
-        is_slow = isinstance(train.images, LazyArray)
-        return (
-            ahead(fetch, errands, threads=1, depth=BATCHES_AHEAD)
-            if is_slow
-            else map(fetch, errands)
-        )
+        return stored_parts(self.data.train, [errand.numbers for errand in errands])
 
     def _cut(self, errand: Errand) -> Any:
         def one(n: int) -> tuple[Array, Any]:

@@ -176,8 +176,9 @@ def _tags(
                 found[file].update(values.split_tags(row.cells[n], marks))
             continue
         _check_flags(own, [row for _, row in rows], n)
+        meanings = values.YES_OR_NO | _TICKS
         for file, row in rows:
-            if (values.YES_OR_NO | _TICKS).get(values.as_label(row.cells[n]).lower()):
+            if meanings.get(values.as_label(row.cells[n]).lower()):
                 found[file].add(words.tidy(table.title(n)))
     return {
         f: tuple(sorted(tags.difference(own.options.ignore or ()))) for f, tags in found.items()

@@ -142,7 +142,7 @@ async function fetchAll() {
   const index = await source.index();
   if (index) {
     const known = new Map(state.runs.map((run) => [run.name, run]));
-    Object.assign(state, index, { index: JSON.stringify(index.runs.map(({ revision, version, ...shown }) => shown)) });
+    Object.assign(state, index, { index: JSON.stringify(index.runs.map(({ name, progress, figures, options, began }) => [name, progress, figures, options, began])) });
     state.runs = index.runs.map((run) => ({ ...known.get(run.name), ...run }));
     state.chosen ??= state.runs[0]?.name;
     const run = chosenRun();

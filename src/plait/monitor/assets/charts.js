@@ -5,7 +5,7 @@
 
 const COLOURS = 10;
 const DASHES = ["", "7 4", "2 3", "9 3 2 3"];
-const lookOf = (n, dash = Math.floor(n / COLOURS)) => ({ colour: `var(--c${n % COLOURS})`, dash: DASHES[dash % DASHES.length], width: 2 });
+const lookOf = (n) => ({ colour: `var(--c${n % COLOURS})`, dash: DASHES[Math.floor(n / COLOURS) % DASHES.length], width: 2 });
 const stroke = ({ colour, dash, width }) => ({ stroke: colour, "stroke-dasharray": dash, "stroke-width": width });
 const swatch = (look) => svg("svg", { class: "swatch", width: 24, height: 8 }, svg("path", { d: "M0 4H24", ...stroke(look) }));
 const legendOf = (curves) => curves.filter(({ label }) => label).map(({ label, look }) => el("span", {}, swatch(look), label));

@@ -45,7 +45,7 @@ function duration(seconds) {
 }
 
 const date = (seconds) => new Date(1000 * seconds).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-const plural = (n, word, ending = "s") => `${count(n)} ${word}${n === 1 ? "" : ending}`;
+const plural = (n, word) => `${count(n)} ${word}${n === 1 ? "" : "s"}`;
 const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 // The tasks' scores that are shares. Any other figure is shown as a plain number.

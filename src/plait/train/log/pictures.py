@@ -5,10 +5,10 @@ import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from plait.core.arrays import Array
 from plait.core.dtypes import UINT8
+from plait.data.sheets import as_picture
 
 SIDE = 112  # Of the pictures that Plait picks itself.
 
@@ -27,8 +27,7 @@ def as_bytes(image: Array) -> Array:
 
 def picture(image: Array, side: int, caption: str = "", **more: Any) -> dict[str, Any]:
     """From (1 or 3, H, W)."""
-    image = as_bytes(image)
-    shown = Image.fromarray(image.transpose(1, 2, 0) if len(image) == 3 else image[0])
+    shown = as_picture(as_bytes(image))
     shown.thumbnail((side, side))
     kind = "jpeg" if len(image) == 3 and max(shown.size) > 64 else "png"
     shown.save(content := io.BytesIO(), kind)

@@ -174,8 +174,7 @@ class MaskSurvey(SampleSurvey):
             )
 
         def masks(n: int) -> list[Array]:
-            true = np.where(target[n] == ignored, np.uint8(255), coloured(target[n]))
-            return [true, coloured(guesses[n])]
+            return [coloured(target[n], ignored), coloured(guesses[n])]
 
         self._keep(x, samples, np.array(ranks), masks)
 
