@@ -124,3 +124,23 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(plait.InvalidArgument, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, places: ops.gather(x, places, axis=1) - x,
+        lambda x, places: ops.take(x, places[0, 0], axis=1)[:, :1] - x,
+        lambda x, places: ops.scatter_add(x, places, -x, axis=1),
+        lambda x, places: ops.gather(places, places, axis=2),
+        lambda x, places: ops.take(places, places[0, 0], axis=0)[:2],
+        lambda x, places: ops.scatter_add(places, places, places, axis=2),
+        lambda x, places: places.cumsum(2),
+        lambda x, places: ops.top_k(places, 3, axis=2)[0],
+    ],
+)
+def test_the_places_of_a_single_element_serve_as_indices_and_as_data(use):
+    """They are positions that no kernel has stored."""
+    x = normal(0, (2, 1, 3), dtype="float64")
+    y = run(lambda x: use(x, ops.top_k(x, 1, axis=1)[1]), x)
+    assert y.tolist() == np.zeros(x.shape).tolist()

@@ -70,12 +70,20 @@ def _activation(d, x):
         (lambda x: ops.sqrt(x * x + 1), lambda x: (x * x + 1).sqrt()),
         (lambda x: ops.log(x**2 + 2), lambda x: (x**2 + 2).log()),
         (lambda x: x + ops.stop_gradient(x), lambda x: x + x.detach()),
+        (ops.fast_gelu, lambda x: x * torch.sigmoid(1.702 * x)),
+        (ops.erf, torch.erf),
+        (lambda x: ops.sin(ops.tanh(x) * 4), lambda x: (x.tanh() * 4).sin()),
+        (lambda x: ops.cos(ops.tanh(x) * 4), lambda x: (x.tanh() * 4).cos()),
+        (lambda x: ops.exp(-x * x), lambda x: (-x * x).exp()),
+        (lambda x: ops.rsqrt(x * x + 1), lambda x: (x * x + 1).rsqrt()),
+        (lambda x: (x * x + 1) ** 0.3,) * 2,
     ]
     # Other moves make exact zeros, at which rounding would choose the side of a kink.
     kinked = [
         (lambda x: ops.relu(x - 0.0123), lambda x: torch.relu(x - 0.0123)),
         (lambda x: ops.leaky_relu(x + 0.0321), lambda x: functional.leaky_relu(x + 0.0321)),
         (lambda x: ops.absolute(x - 0.217), lambda x: (x - 0.217).abs()),
+        (lambda x: ops.clipped_relu(x * 3 - 0.0213), lambda x: functional.relu6(x * 3 - 0.0213)),
     ]
     return *d.pick(*smooth, *kinked * 2 * (not d.smooth)), x
 
@@ -88,9 +96,85 @@ def _binary(d, x):
     other = d.earlier(broadcasts) if d.pick(0, 1, 1) else d.given(*shape)
     pairs = [(f, f) for f in (lambda a, b: a + b, lambda a, b: b - a * 0.7, lambda a, b: a * b)]
     pairs.append((lambda a, b: a / (b * b + 1),) * 2)
+    pairs.append(tuple(partial(_bounded_power, library) for library in (ops, torch)))
     if not d.smooth:
         pairs.append((lambda a, b: ops.maximum(a, b - 0.313), lambda a, b: a.maximum(b - 0.313)))
+        pairs.append((lambda a, b: ops.minimum(a, b + 0.131), lambda a, b: a.minimum(b + 0.131)))
     return *d.pick(*pairs), x, other
+
+
+def _bounded_power(library, a, b):
+    return (a * a + 1) ** (library.tanh(b) * 0.5)
+
+
+def _choose(d, x):
+    """What decides is a new input, so both sides decide on the very same numbers."""
+    size = x.shape[axis := d.pick(0, 1, 2, 3)]
+    key, k, largest = d.given(*x.shape), min(size, d.pick(1, 3, 20)), d.pick(False, True)
+    extreme = "argmax" if largest else "argmin"
+
+    def mask(key):
+        return ((key > 0.25) & ~(key >= 1.5) | (key <= -0.5)) ^ (key < -1)
+
+    def by_rank(x, key):
+        values, places = ops.top_k(key, k, axis=axis, largest=largest)
+        return ops.gather(x, places, axis=axis) + values
+
+    def by_number(x, key):
+        whole = ops.cast(ops.floor(key * 4), "int64")
+        return ops.gather(x, (whole // 3 + (whole & 5)) % size, axis=axis)
+
+    def numbers(key):
+        whole = (key * 4).floor().long()
+        return (whole // 3 + (whole & 5)) % size
+
+    pairs = [
+        (
+            lambda x, key: ops.where(mask(key), x, key * x),
+            lambda x, key: x.where(mask(key), key * x),
+        ),
+        (lambda x, key: x * ((key > 0) != mask(key)),) * 2,
+        (
+            lambda x, key: ops.gather(
+                x, getattr(ops, extreme)(key, axis=axis, keepdims=True), axis=axis
+            ),
+            lambda x, key: x.gather(axis, getattr(key, extreme)(axis, True)),
+        ),
+        (by_rank, lambda x, key: x.gather(axis, (top := key.topk(k, axis, largest))[1]) + top[0]),
+        (by_number, lambda x, key: x.gather(axis, numbers(key))),
+    ]
+    return *d.pick(*pairs), x, key
+
+
+def _embed(d, x):
+    """x's rows are the table."""
+    rows = math.prod(x.shape[:3])
+    places = np.array(d.random.choices(range(rows), k=24)).reshape(2, 3, 4)
+    skipped = d.pick(None, int(places[0, 0, 0]))
+    return (
+        lambda x: ops.embedding(places, x.reshape(rows, -1), padding_index=skipped),
+        lambda x: functional.embedding(torch.tensor(places), x.reshape(rows, -1), skipped),
+        x,
+    )
+
+
+def _loss(d, x):
+    labels = np.array(d.random.choices(range(-1, x.shape[1]), k=x[:, 0].numel()))
+    labels[0], labels = 0, labels.reshape(x[:, 0].shape)
+    options = {"ignore_index": -1, "label_smoothing": d.pick(0.0, 0.1)}
+    ours, theirs = d.pick(
+        (ops.mse, functional.mse_loss),
+        (ops.huber, functional.huber_loss),
+        (
+            lambda x, y: ops.binary_cross_entropy(x, ops.sigmoid(y)),
+            lambda x, y: functional.binary_cross_entropy_with_logits(x, y.sigmoid()),
+        ),
+        (
+            lambda x, y: ops.cross_entropy(x + y, labels, **options),
+            lambda x, y: functional.cross_entropy(x + y, torch.tensor(labels), **options),
+        ),
+    )
+    return lambda x, y: y - ours(x, y), lambda x, y: y - theirs(x, y), x, d.given(*x.shape)
 
 
 def _filters(d, x):
@@ -193,8 +277,16 @@ def _normalise(d, x):
     )
 
 
+def _by_map(x, eps):
+    return functional.layer_norm(x, x.shape[2:], eps=eps)
+
+
 def _sample_norm(d, x):
-    axis, kind = d.pick(1, 3, 3, 2), d.pick("layer", "layer", "rms", "group", "softmax")
+    axis, kind = d.pick(1, 3, 3, 2), d.pick("layer", "layer", "rms", "group", "softmax", "instance")
+    if kind == "instance":
+        if x.shape[2:] == (1, 1):
+            return None
+        return partial(ops.instance_norm, eps=0.1), partial(_by_map, eps=0.1), x
     if kind == "softmax":
         return lambda x: ops.softmax(x, axis=axis), lambda x: x.softmax(axis), x
     if kind == "group":
@@ -254,14 +346,16 @@ def _reorder(d, x):
 
 def _reduce(d, x):
     axes = tuple(sorted(d.random.sample(range(4), d.pick(1, 2, 3, 4))))
-    kind, keeps_x = d.pick("mean", "l2"), d.pick(0, 1)
+    kind, keeps_x = d.pick("mean", "mean", "l2", 3), d.pick(0, 1)
 
     def ours(x):
-        y = ops.reduce(x + 0.17, kind, axes=axes, keepdims=True)
+        how = partial(ops.vector_norm, order=3) if kind == 3 else partial(ops.reduce, kind=kind)
+        y = how(x + 0.17, axes=axes, keepdims=True)
         return x - y * 0.5 if keeps_x else y
 
     def theirs(x):
-        y = (x + 0.17).mean(axes, True) if kind == "mean" else (x + 0.17).norm(2, axes, True)
+        order = 3 if kind == 3 else 2
+        y = (x + 0.17).mean(axes, True) if kind == "mean" else (x + 0.17).norm(order, axes, True)
         return x - y * 0.5 if keeps_x else y
 
     return ours, theirs, x
@@ -269,7 +363,11 @@ def _reduce(d, x):
 
 def _view(d, x):
     order = d.random.sample(range(4), 4)
-    if (kind := d.pick("transpose", "reshape", "layout", "slice", "flip")) == "transpose":
+    kind = d.pick("transpose", "reshape", "layout", "slice", "flip", "broadcast")
+    if kind == "broadcast":
+        shape = [d.pick(1, 3) if size == 1 else size for size in x.shape]
+        return lambda x: ops.broadcast_to(x, shape), lambda x: x.expand(shape), x
+    if kind == "transpose":
         return lambda x: ops.transpose(x, order), lambda x: x.permute(order), x
     if kind == "reshape":
         a, b, c, e = (x.shape[n] for n in order)
@@ -297,9 +395,11 @@ def _assemble(d, x):
         d.random.shuffle(pieces)
         return lambda *xs: ops.concat(xs, axis=axis), lambda *xs: torch.cat(xs, axis), *pieces
     top, bottom, left, right = (d.pick(0, 1, 2) for _ in range(4))
+    mode = d.pick("constant", "reflect", "replicate", "circular")
+    border = {"mode": mode} if mode != "constant" and min(x.shape[2:]) > 2 else {"value": 0.5}
     return (
-        lambda x: ops.pad(x, ((top, bottom), (left, right)), value=0.5),
-        lambda x: functional.pad(x, (left, right, top, bottom), value=0.5),
+        lambda x: ops.pad(x, ((top, bottom), (left, right)), **border),
+        lambda x: functional.pad(x, (left, right, top, bottom), **border),
         x,
     )
 
@@ -307,7 +407,7 @@ def _assemble(d, x):
 _MOVES = [
     *[_activation, _binary, _conv, _view, _assemble] * 2,
     *(_conv_transpose, _product, _pool, _resample, _normalise, _reduce),
-    *(_sample_norm, _sample_norm, _attention, _mlp, _reorder),
+    *(_sample_norm, _sample_norm, _attention, _mlp, _reorder, _choose, _choose, _embed, _loss),
 ]
 
 

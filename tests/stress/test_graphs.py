@@ -7,9 +7,18 @@ import torch
 import plait
 from plait import nn, ops, optim
 from tests.stress.graphs import random_graph
-from tests.support import FAMILIES, LAYOUTS, WINOGRAD_TOLERANCE, configured, laid_out, normal, run
+from tests.support import (
+    FAMILIES,
+    LAYOUTS,
+    WINOGRAD_TOLERANCE,
+    configured,
+    full,
+    laid_out,
+    normal,
+    run,
+)
 
-QUICK, ALL = 24, 2000
+QUICK, BATCH, ALL = 25, 25, 20_000
 TOLERANCE = {"float64": 1e-10, "float32": WINOGRAD_TOLERANCE}
 
 
@@ -84,12 +93,15 @@ USES = [
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= QUICK)) for n in range(ALL)]
+    ("first", "count"),
+    [*((n, 1) for n in range(QUICK)), *(full(n, BATCH) for n in range(QUICK, ALL, BATCH))],
 )
-def test_a_random_graph_matches_the_float64_oracle(seed):
-    use, dtype = USES[seed % len(USES)]
-    with configured(target=list(FAMILIES)[seed % len(FAMILIES)], threads=1 + seed % 3):
-        use(seed, dtype)
+def test_random_graphs_match_the_float64_oracle(first, count, subtests):
+    for seed in range(first, first + count):
+        use, dtype = USES[seed % len(USES)]
+        target = FAMILIES[seed % len(FAMILIES)]
+        with subtests.test(seed=seed), configured(target=target, threads=1 + seed % 3):
+            use(seed, dtype)
 
 
 @pytest.mark.parametrize(

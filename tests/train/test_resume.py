@@ -157,7 +157,7 @@ def started(data, out, *options):
     return process
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kills", [2, pytest.param(200, marks=pytest.mark.full)])
 def test_a_run_that_is_killed_at_random_ends_with_the_bits_of_the_unbroken_one(tmp_path, kills):
     data, moments = class_folders(tmp_path / "set", 120, suffix=".jpg"), random.Random(0)
     options = "--epochs", 2 * kills + 2, "--augment", "crop,flip,colour", "--save-every", 0

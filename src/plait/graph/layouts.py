@@ -165,6 +165,8 @@ class _Chooser:
             if isinstance(op, Anchor):
                 orders = [op.input_order(node.inputs, n) for n in range(len(node.inputs))]
                 node = replace(node, inputs=tuple(map(self._in_order, node.inputs, orders)))
+            elif isinstance(op, Host):
+                node = replace(node, inputs=tuple(map(self._stored, node.inputs)))
             for value in node.outputs:
                 order = self._natural_order(node, value)
                 self._place(value, order, any_order=isinstance(op, Elementwise))
@@ -249,10 +251,14 @@ class _Chooser:
             return value
         return self._dense_copy(value, order)
 
+    def _stored(self, value: Value) -> Value:
+        """`Positions` take no memory, and only kernels can compute them."""
+        is_stored = self.tensors[value].storage is not None
+        return value if is_stored else self._dense_copy(value, row_major(value.ndim))
+
     def _contiguous(self, value: Value) -> Value:
-        tensor = self.tensors[value]
-        is_dense = tensor.storage is not None and tensor.strides == dense_strides(value.shape)
-        return value if is_dense else self._dense_copy(value, row_major(value.ndim))
+        is_dense = self.tensors[value].strides == dense_strides(value.shape)
+        return self._stored(value) if is_dense else self._dense_copy(value, row_major(value.ndim))
 
     def _dense_copy(self, value: Value, order: Order) -> Value:
         if (value, order) not in self._copies:
