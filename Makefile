@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bytecode bench measure bench-pytorch gpu-check clean
+.PHONY: demo test test-full lint bytecode bench measure bench-pytorch gpu-check arm-check clean
 
 demo: $(VENV)/core.stamp
 	$(BIN)/plait demo
@@ -55,6 +55,9 @@ bytecode: | $(BIN)/pip
 
 gpu-check: $(VENV)/dev.stamp bytecode
 	$(BIN)/python -m tests.gpu_check
+
+arm-check: $(VENV)/dev.stamp bytecode
+	$(BIN)/python -m tests.arm.check
 
 clean:
 	rm -rf $(VENV) build dist

@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from plait.runtime import devices
-from tests.support import FAMILIES, configured, hasten_the_interpreter, is_interpreted
+from tests.support import FAMILIES, HAS_TRITON, configured, hasten_the_interpreter, is_interpreted
 
 # Every example compiles kernels, so examples are few and failures are not shrunk.
 _common = {
@@ -20,6 +20,7 @@ _common = {
 }
 settings.register_profile("quick", max_examples=6, **_common)
 settings.register_profile("full", max_examples=30, **_common)
+settings.register_profile("emulated", max_examples=3, **_common)
 settings.load_profile("quick")
 
 
@@ -32,7 +33,7 @@ def pytest_configure(config):
     os.environ["TRITON_CACHE_DIR"] = os.environ["PLAIT_CACHE_DIR"] + "/triton"
     # A shell's background jobs ignore Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if not torch.cuda.is_available():
+    if HAS_TRITON and not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
         hasten_the_interpreter()
 
@@ -61,5 +62,7 @@ def target(request):
 @pytest.fixture
 def cuda():
     """Runs a test on the GPU or, where there is none, on Triton's interpreter."""
+    if not HAS_TRITON:
+        pytest.skip("it needs Triton")
     with devices.using("cuda"):
         yield

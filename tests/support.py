@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import importlib.util
 import mmap
 import os
 import subprocess
@@ -25,6 +26,7 @@ from plait.runtime import devices
 TOLERANCE = {"float32": 1e-5, "float64": 1e-12, "float16": 2e-3, "bfloat16": 1.6e-2}
 FAMILIES = [name for name, target in TARGETS.items() if not target.extension]
 WINOGRAD_TOLERANCE = 1e-4
+HAS_TRITON = bool(importlib.util.find_spec("triton"))  # It has no build for macOS.
 LAYOUTS = ("row_major", "channels_last", "reversed_axes", "gaps", "backwards")
 
 seeds = st.integers(0, 2**32 - 1)

@@ -1,5 +1,14 @@
 """Plait: deep-learning primitives and a convnet trainer on generated vector kernels."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError(
+        "Plait needs POSIX threads, so it does not run on Windows itself; install it in the "
+        "Windows Subsystem for Linux (wsl --install)",
+        name=__name__,
+    )
+
 from plait.core import collector
 
 with collector.without_collections():  # They would add a tenth to the import, and free nothing.

@@ -3,13 +3,13 @@
 import pytest
 
 from plait.runtime import devices
-from tests.support import FAMILIES, configured, is_interpreted
+from tests.support import FAMILIES, HAS_TRITON, configured, is_interpreted
 
 
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     places = list(FAMILIES) if "target" in metafunc.fixturenames else ["cpu"]
-    if not ("cpu_only" in marks or ("large" in marks and is_interpreted())):
+    if HAS_TRITON and not ("cpu_only" in marks or ("large" in marks and is_interpreted())):
         is_long = "slow_in_triton" in marks and is_interpreted()
         places.append(pytest.param("cuda", marks=[pytest.mark.full] * is_long))
     metafunc.parametrize("back_end", places, indirect=True)

@@ -18,6 +18,7 @@ from plait.bench.workloads import LEARNING_RATE, MOMENTUM, WORKLOADS, Workload
 from plait.train.step.network import Network
 
 _TURN_SECONDS = 1.0
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def plait_network(workload: Workload, **options: Any) -> Network:
@@ -55,7 +56,7 @@ def serve(make: Callable[[], Callable[[], object]], foreign_bytes: int = 0) -> N
         seconds = [timed(step)]
         while sum(seconds) < _TURN_SECONDS:
             seconds.append(timed(step))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - foreign_bytes
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT - foreign_bytes
         print(json.dumps({"seconds": seconds, "peak_bytes": peak}), flush=True)
 
 

@@ -1,8 +1,10 @@
 """Taking paths from callers, and writing files so that a reader never sees half of one."""
 
+import fcntl
 import os
 import reprlib
 import stat
+import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +21,7 @@ def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
             file.write(content)
             if durable:
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -27,12 +29,19 @@ def write_atomically(path: Path, content: bytes, *, durable: bool) -> None:
         _sync_folder(path.parent)
 
 
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There that only reaches the drive's own cache.
+        with suppress(OSError):  # Network volumes refuse it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
 def _sync_folder(folder: Path) -> None:
     """Makes a rename survive a power cut, on the file systems that can."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
 

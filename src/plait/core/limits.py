@@ -6,6 +6,7 @@ limits that systemd and Slurm set further down.
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,16 +25,14 @@ _PAGE_CACHE = "active_file", "inactive_file"
 
 def usable_processors(root: Path = Path("/")) -> int:
     """The least of the affinity mask and every cgroup quota above this process."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, min([allowed, *_quotas(root)]))
+    return max(1, min([len(_affinity(0)), *_quotas(root)]))
 
 
 def own_processors(root: Path = Path("/")) -> int:
     """The usable processors, but at most this rank's share of its launcher's processors."""
     pool = min([os.cpu_count() or 1, *_quotas(root)])
-    with suppress(AttributeError, OSError):
-        pool = min(pool, len(os.sched_getaffinity(os.getppid())))
+    with suppress(OSError):
+        pool = min(pool, len(_affinity(os.getppid())))
     usable = usable_processors(root)
     ranks = launcher.ranks_on_this_host()
     return min(usable, max(pool // ranks, 1)) if ranks > 1 else usable
@@ -41,11 +40,9 @@ def own_processors(root: Path = Path("/")) -> int:
 
 def memory_nodes(root: Path = Path("/")) -> list[set[int]]:
     """The processors that this thread may use, grouped by the memory that is nearest to them."""
-    affinity = getattr(os, "sched_getaffinity", None)
     nodes = (
-        {int(cpu.name.removeprefix("cpu")) for cpu in node.glob("cpu[0-9]*")} & affinity(0)
+        {int(cpu.name.removeprefix("cpu")) for cpu in node.glob("cpu[0-9]*")} & _affinity(0)
         for node in root.glob("sys/devices/system/node/node[0-9]*")
-        if affinity
     )
     return sorted(filter(None, nodes), key=min)
 
@@ -60,6 +57,12 @@ def available_memory(root: Path = Path("/")) -> int:
                 entries = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 rooms.append(room + sum(int(entries.get(prefix + name, 0)) for name in _PAGE_CACHE))
     return max(min(rooms), 0)
+
+
+def _affinity(process: int) -> set[int]:
+    if sys.platform == "linux":
+        return set(os.sched_getaffinity(process))
+    return set(range(os.cpu_count() or 1))
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -1,6 +1,5 @@
 """The devices that plans can run on."""
 
-import platform
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import numpy as np
 import psutil
 
@@ -64,7 +64,7 @@ def _processor_name() -> str:
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return str(llvm.get_host_cpu_name())  # ARM's Linux and macOS have no such line.
 
 
 def _described(gpu: Gpu, count: int) -> Device:

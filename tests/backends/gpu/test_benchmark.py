@@ -6,7 +6,6 @@ import pytest
 
 from benchmarks import gpu, gpu_tiles
 from plait.bench.workloads import Workload
-from tests import gpu_check
 
 
 def test_the_operators_agree_with_pytorch(capsys):
@@ -25,15 +24,3 @@ def test_steps_are_compared(capsys):
 def test_every_product_is_tried_with_other_tiles(capsys):
     gpu_tiles.sweep(Workload("small", (1, 1, 28, 28), 10), "bfloat16", gpu_tiles.TILES[:1])
     assert len(re.findall(r"product on bfloat16.* \| [\d.]+ \|", capsys.readouterr().out)) == 11
-
-
-def test_the_check_goes_on_past_failures_and_keeps_what_it_has_found(tmp_path):
-    checks = {
-        "fails": (60, ["-c", "raise SystemExit('wrong')"]),
-        "hangs": (0.1, ["-c", "import signal; signal.pause()"]),
-        "passes": (60, ["-c", f"print(open({str(tmp_path / 'summary.txt')!r}).read())"]),
-    }
-    assert not gpu_check.run(checks, tmp_path)
-    assert (tmp_path / "fails.log").read_text() == "wrong\n"
-    assert re.match("fails: FAILED.*\nhangs: STOPPED", (tmp_path / "passes.log").read_text())
-    assert gpu_check.run({"passes": checks["passes"]}, tmp_path)

@@ -20,7 +20,9 @@ from plait.train.tasks import TASKS
 from plait.train.tasks.base import as_key, as_keys
 
 SAVE_EVERY = 300.0
-_MOST_NOTES, _USUAL_WORKERS, _MOST_WORKERS = 1_000_000, 8, 256
+_MOST_NOTES, _MOST_WORKERS = 1_000_000, 256
+# Workers are forked, which macOS's own libraries, such as NumPy's Accelerate, do not survive.
+_USUAL_WORKERS = 0 if sys.platform == "darwin" else 8
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|distance|(?<![a-z])(err|mae|r?mse|rmsle|mape|nll)(?![a-z])"
 )

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 import os
-import struct
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,16 +17,16 @@ from llvmlite.binding import ffi
 
 from plait.backends.cpu.jit.builder import ENTRY_POINT, Builder, Kernel
 from plait.backends.cpu.jit.cache import DiskCache
+from plait.backends.cpu.jit.objects import undefined_symbols
 from plait.backends.cpu.jit.targets import Machine
 from plait.core import sources
-from plait.core.errors import Unsupported
+from plait.core.errors import DeviceError, Unsupported
 from plait.core.interrupts import uninterrupted
 from plait.core.jobs import share
 from plait.core.lru import Lru
 from plait.core.progress import counting
 
 _LLVM = llvmlite.__version__, llvm.llvm_version_info
-_ELF_SYMTAB = 2
 _LOADED_KERNELS = 512
 _MOST_THREADS = 8  # More would only wait for Python, which writes the kernels one at a time.
 # A linker never frees its record of an unloaded library, so it is retired after this many.
@@ -95,27 +94,12 @@ def _compile(kernel: Kernel, machine: Machine) -> bytes:
     kernel.emit(builder)
     image = _translate(builder, is_object=True)
     # A library routine would be scalar, and its results would differ between systems.
-    if missing := _undefined_symbols(image):
+    if missing := undefined_symbols(image):
         raise Unsupported(
             f"cpu: on {machine.cpu}, {type(kernel).__name__} would call {', '.join(missing)}; "
             "kernels must be self-contained"
         )
     return builder.scratch_bytes.to_bytes(8, "little") + image
-
-
-def _undefined_symbols(image: bytes) -> list[str]:
-    """The symbols that an ELF object needs from outside. Other formats are not checked."""
-    if not image.startswith(b"\x7fELF"):
-        return []
-    table, size, count = struct.unpack_from("<40xQ10xHH", image)
-    sections = [struct.unpack_from("<4xI16xQQI", image, table + n * size) for n in range(count)]
-    _, start, length, link = next(section for section in sections if section[0] == _ELF_SYMTAB)
-    names = image[sections[link][1] :]
-    return [
-        names[name : names.index(0, name)].decode()
-        for name, section in struct.iter_unpack("<I2xH16x", image[start : start + length])
-        if name and not section
-    ]
 
 
 def assembly(kernel: Kernel, machine: Machine) -> str:
@@ -190,6 +174,13 @@ def _target_machine(machine: Machine) -> Iterator[Any]:
 @functools.lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     _initialize()
+    try:
+        llvm.check_jit_execution()  # The linker would end the process.
+    except OSError as error:
+        raise DeviceError(
+            "cpu: the system must let Python make memory executable, and does not; see systemd's "
+            "MemoryDenyWriteExecute, SELinux's execmem, or macOS's allow-unsigned-executable-memory"
+        ) from error
     # The older linker maps code and constants apart, and aborts if 2 GiB come to lie between them.
     return llvm.create_lljit_compiler(use_jit_link=True)
 

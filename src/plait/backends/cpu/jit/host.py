@@ -19,7 +19,7 @@ _X86_LEVELS = {
 # Linux's numbers for arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
 _ASK_FOR_TILES = 158, 0x1023, 18
 # Where Linux lists ARM's features: the entry of the auxiliary vector, and the bit in it.
-_ARM_BITS = {"dotprod": (16, 20), "bf16": (26, 14)}
+_ARM_BITS = {"lse": (16, 8), "dotprod": (16, 20), "bf16": (26, 14)}
 
 
 def _may_use_tiles() -> bool:
@@ -36,7 +36,7 @@ def _x86_features() -> set[str]:
 def _arm_features() -> set[str]:
     """LLVM does not look for these. Apple's cores all have the dot product, and a slow BFDOT."""
     if sys.platform != "linux":
-        return {"dotprod"} if sys.platform == "darwin" else set()
+        return {"lse", "dotprod"} if sys.platform == "darwin" else set()
     entry_of = ctypes.CDLL(None).getauxval
     entry_of.argtypes, entry_of.restype = [ctypes.c_ulong], ctypes.c_ulong
     return {name for name, (entry, bit) in _ARM_BITS.items() if entry_of(entry) >> bit & 1}
@@ -54,10 +54,9 @@ def native_targets() -> tuple[str, ...]:
             if not features.issuperset(needed):
                 break
             families.append(name)
-    if not families or sys.platform == "win32":
+    if not families:
         raise DeviceError(
-            f"cpu: this is {platform.system()} on {platform.machine()}; Plait needs POSIX "
-            "threads, and x86-64 with SSE4.2 or AArch64"
+            f"cpu: this is {platform.machine()}; Plait needs x86-64 with SSE4.2, or AArch64"
         )
     return tuple(
         name

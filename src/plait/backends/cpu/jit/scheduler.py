@@ -65,7 +65,7 @@ class Shared(IntEnum):
     EPOCH = 16  # Odd while a run is open.
     INSIDE = 24  # Workers that may be reading the frame.
     SLEEPERS = 32
-    MUTEX = 40
+    MUTEX = 40  # It has 128 bytes, as has the next. macOS's are the largest, with 64 and 48.
     CONDITION = 56
     DONE = 72  # The finished items, on a line for each call of the window.
     SIZE = DONE + WINDOW * WORDS_PER_LINE
@@ -182,6 +182,10 @@ def _float_mode(k: Builder, table: Ptr) -> Iterator[None]:
         k.call("llvm.aarch64.set.fpcr", "void", control)
 
 
+def _isb(k: Builder) -> None:
+    k.call("llvm.aarch64.isb", "void", k.const(15, INT32))
+
+
 @dataclass(frozen=True)
 class _TeamState:
     k: Builder
@@ -213,6 +217,10 @@ class _TeamState:
         table = k.at(frame[RunWords.TABLE], INT64)
         home = k.at(self.words[Shared.HOMES], INT64) + 2 * thread
         first, last = home[0], home[1]
+        if not k.machine.is_x86:
+            # Without this, an ARM core may run stale instructions where another has linked new
+            # code.
+            _isb(k)
         with _float_mode(k, table), _calls(k, frame, thread) as call:
             done, goal = self.done(call.number), (table + CallWords.GOALS)[call.number]
             stretches, mine = k.index(minimum(table[CallWords.THREADS], call.items)), k.variable(0)
@@ -247,13 +255,13 @@ class _TeamState:
 
     def wait(self, ready: Callable[[], Val]) -> None:
         """Spins for a while, then sleeps until `ready`."""
-        k, spins = self.k, self.k.variable(self.words[Shared.SPINS])
+        k, spins = self.k, self.k.variable(self.read(Shared.SPINS))
         with k.repeat(lambda: ~ready() & (spins.value > 0)):
             spins.value -= 1
             if k.machine.is_x86:
                 k.call("llvm.x86.sse2.pause", "void")
             else:
-                k.call("llvm.aarch64.isb", "void", k.const(15, INT32))
+                _isb(k)  # ARM's own YIELD takes no time.
         with k.when(~ready()):
             self._pthread(Shared.LOCK, Shared.MUTEX)
             self.add(Shared.SLEEPERS, 1)

@@ -62,7 +62,8 @@ _EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "bf16": ("avx512vnni", "avx512bf16"),
         "amx": ("avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"),
     },
-    "neon": {"dot": ("dotprod",), "bf16": ("dotprod", "bf16")},
+    # Whatever has the dot product has LSE, whose atomics need no retries when threads contend.
+    "neon": {"dot": ("lse", "dotprod"), "bf16": ("lse", "dotprod", "bf16")},
 }
 TARGETS = {
     target.name: target

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -52,6 +53,26 @@ def scratch_stride(codes: Iterable[compiler.Native]) -> int:
     return round_up(max((code.scratch_bytes for code in codes), default=0), CACHE_LINE)
 
 
+def call_table(
+    calls: Sequence[NativeCall], threads: int, flush_denormals: bool, scratch_offset: int
+) -> Array:
+    """The words that `CallWords` describes."""
+    words = [0] * CallWords.GOALS
+    words[CallWords.COUNT] = len(calls)
+    words[CallWords.THREADS] = threads
+    words[CallWords.FLUSH_DENORMALS] = flush_denormals
+    words[CallWords.SCRATCH_OFFSET] = scratch_offset
+    words[CallWords.SCRATCH_STRIDE] = scratch_stride(call.code for call in calls)
+    for n, call in enumerate(calls):
+        words.append(call.items + (words[-WINDOW] if n >= WINDOW else 0))
+    for n, (code, items, backwards, arguments, lead, first) in enumerate(calls):
+        if len(arguments) > MAX_ARGUMENTS:
+            raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")
+        words += [code.address, items, backwards, n - lead, first, len(arguments)]
+        words += [word for argument in arguments for word in argument]
+    return np.array(words, np.int64)
+
+
 class Segment:
     """Kernel calls that run in order, in one visit to native code."""
 
@@ -72,20 +93,7 @@ class Segment:
         self._leader = compiler.load(Leader(), host_machine(), cache)
         self._openmp = openmp and (*openmp, compiler.load(Guest(), host_machine(), cache))
         self._enter = _Function(self._leader.address)
-        words = [0] * CallWords.GOALS
-        words[CallWords.COUNT] = len(calls)
-        words[CallWords.THREADS] = self._threads
-        words[CallWords.FLUSH_DENORMALS] = flush_denormals
-        words[CallWords.SCRATCH_OFFSET] = scratch_offset
-        words[CallWords.SCRATCH_STRIDE] = scratch_stride(call.code for call in calls)
-        for n, call in enumerate(calls):
-            words.append(call.items + (words[-WINDOW] if n >= WINDOW else 0))
-        for n, (code, items, backwards, arguments, lead, first) in enumerate(calls):
-            if len(arguments) > MAX_ARGUMENTS:
-                raise Unsupported(f"cpu: a kernel takes at most {MAX_ARGUMENTS} arguments")
-            words += [code.address, items, backwards, n - lead, first, len(arguments)]
-            words += [word for argument in arguments for word in argument]
-        self._table = np.array(words, np.int64)
+        self._table = call_table(calls, self._threads, flush_denormals, scratch_offset)
         self._address = address(self._table)
 
     def run(self, workspace: int, tensors: Sequence[int]) -> None:
@@ -177,7 +185,7 @@ class _Team:
         with uninterrupted():
             self._homes, self._words[Shared.HOMES] = table, address(table)
         for worker, home in zip(self._workers, found[1:], strict=False):
-            if home.processors and worker.native_id:
+            if sys.platform == "linux" and home.processors and worker.native_id:
                 with suppress(OSError):
                     os.sched_setaffinity(worker.native_id, home.processors)
         self._placed = threads
