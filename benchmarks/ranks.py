@@ -11,14 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import plait
+from benchmarks.hosts import MPIEXEC, Hosts, hosts, limit
 from benchmarks.timing import print_tables
 from plait import dist, ops
 from plait.bench.contestant import keep_freed_memory
@@ -30,12 +29,6 @@ LOCAL, ROWS, HIDDEN, INNER = 4, 512, 1024, 1024
 # Bytes on the link for each byte of data.
 _WITH_HEADERS = 1.03
 _SLOW_LINK = 400_000_000
-_OVER_TCP = {
-    "MPIR_CVAR_NOLOCAL": "1",
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "tcp",
-    "FI_TCP_IFACE": "link0",
-}
 
 
 def together(mesh: dist.Mesh, calls: dict[str, Callable[[], object]], rounds: int = 25) -> dict:
@@ -159,7 +152,7 @@ def fused_on_ranks(store: str) -> None:
                 )
 
 
-def overlap_on_ranks() -> None:
+def overlap_on_ranks(spaces: list[str]) -> None:
     mesh = dist.Mesh(ep=2)
     for name, (arrays, fused, apart) in contestants(mesh, "hidden").items():
         staying = dict.fromkeys(("inward", "outward"), lambda x: x)
@@ -173,7 +166,7 @@ def overlap_on_ranks() -> None:
         # The link is set so that the transfer takes as long as the product does on both ranks.
         seconds = together(mesh, {"multiply": calls["multiply"]}, rounds=9)["multiply"]
         if not mesh.world.rank:
-            limit(round(8 * moved.nbytes / 2 / seconds * _WITH_HEADERS))
+            limit(spaces, round(8 * moved.nbytes / 2 / seconds * _WITH_HEADERS))
         t = together(mesh, calls)
         hidden = (t["multiply"] + t["transfer"] - t["fused"]) / t["transfer"]
         if not mesh.world.rank:
@@ -211,39 +204,10 @@ def batch_norm_on_ranks(link: str) -> None:
             print(f"| {name} | {len(batch[0])} | {link} | {times} |", flush=True)
 
 
-def launch(call: str, prefixes: tuple[list[str], ...] = ([], []), **environment: str) -> None:
-    code = f"import benchmarks.ranks as module; module.{call}"
-    first, second = (["-n", "1", *prefix, sys.executable, "-c", code] for prefix in prefixes)
-    command = [Path(sys.executable).with_name("mpiexec"), *first, ":", *second]
+def launch(call: str, on: Hosts | None = None, **environment: str) -> None:
+    arguments = "-c", f"import benchmarks.ranks as module; module.{call}"
+    command = on.command(*arguments) if on else [MPIEXEC, "-n", "2", sys.executable, *arguments]
     subprocess.run(command, env=os.environ | {"PLAIT_THREADS": "1"} | environment, check=True)
-
-
-def shell(line: str) -> None:
-    subprocess.run(line.split(), check=True)
-
-
-def limit(bits: int) -> None:
-    bucket = f"tbf rate {bits} burst 128kb latency 20ms"
-    for end in "ab":
-        shell(f"tc -n plait-{end} qdisc replace dev link0 root {bucket}")
-
-
-@contextmanager
-def two_hosts() -> Iterator[tuple[list[str], ...]]:
-    """What to put before a command to run it in each."""
-    try:
-        for end in "ab":
-            shell(f"ip netns add plait-{end}")
-        shell("ip -n plait-a link add link0 type veth peer name link0 netns plait-b")
-        for number, end in enumerate("ab", 1):
-            shell(f"ip -n plait-{end} address add 192.0.2.{number}/24 dev link0")
-            for link in "lo", "link0":
-                shell(f"ip -n plait-{end} link set {link} up")
-        time.sleep(3)  # The link takes a moment to come up, and MPI looks only once.
-        yield tuple(["ip", "netns", "exec", f"plait-{end}"] for end in "ab")
-    finally:
-        for end in "ab":
-            subprocess.run(["ip", "netns", "delete", f"plait-{end}"])
 
 
 def fused() -> None:
@@ -260,8 +224,8 @@ def overlap() -> None:
         "| operator | multiply, ms | transfer, ms | fused, ms | hidden |\n|---|---|---|---|---|",
         flush=True,
     )
-    with two_hosts() as prefixes:
-        launch("overlap_on_ranks()", prefixes, **_OVER_TCP)
+    with hosts(2) as both:
+        launch(f"overlap_on_ranks({both.spaces})", both)
 
 
 def batch_norm() -> None:
@@ -269,9 +233,9 @@ def batch_norm() -> None:
     print("| network | samples per rank | link | by rank, ms | whole batch, ms | cost |")
     print("|---" * 6 + "|", flush=True)
     launch("batch_norm_on_ranks('shared memory')")
-    with two_hosts() as prefixes:
-        limit(_SLOW_LINK)
-        launch(f"batch_norm_on_ranks('{_SLOW_LINK / 1e6:.0f} Mbit/s')", prefixes, **_OVER_TCP)
+    with hosts(2) as both:
+        limit(both.spaces, _SLOW_LINK)
+        launch(f"batch_norm_on_ranks('{_SLOW_LINK / 1e6:.0f} Mbit/s')", both)
 
 
 def training() -> None:

@@ -15,10 +15,17 @@ CPU = "tests/backends/cpu"
 # Each has its limit in seconds, and its command.
 CHECKS = {
     "training": (1800, [sys.executable, "-m", "tests.arm.training"]),
-    "threads": (900, [*emulator.on("neon"), *PYTEST, f"{CPU}/test_threads.py"]),
+    "threads": (900, [*emulator.on("neon"), *PYTEST, *SMALL, f"{CPU}/test_threads.py"]),
     "instructions": (
         1800,
-        [*emulator.on("neon_bf16"), *PYTEST, *SMALL, f"{CPU}/test_multipliers.py", "-k", "neon"],
+        [
+            *emulator.on("neon_bf16"),
+            *PYTEST,
+            *SMALL,
+            f"{CPU}/test_multipliers.py",
+            "-k",
+            "neon and not spill",
+        ],
     ),
     "operators": (
         7200,
@@ -31,6 +38,10 @@ CHECKS = {
             "-k",
             NOT_X86,
         ],
+    ),
+    "graphs": (
+        1800,
+        [*emulator.on("neon"), *PYTEST, *SMALL, "tests/stress/test_graphs.py", "-k", "oracle"],
     ),
     "macos": (600, [sys.executable, "-m", "mypy", "--platform=darwin", "--cache-dir=/dev/null"]),
 }

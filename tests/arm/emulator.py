@@ -23,7 +23,7 @@ PROCESSORS = {
 _SUITE, _VERSION = "bookworm", "3.11"
 # PyTorch is only the tests' oracle here. Its later builds for ARM need CUDA's libraries.
 _TORCH = "torch==2.9.1"
-_FOR_TESTS = "pytest>=9", "pytest-xdist", "hypothesis", "mpi4py", "mpich", "sympy", "networkx"
+_FOR_TESTS = "pytest>=9", "pytest-xdist", "hypothesis", "sympy", "networkx"
 
 
 def missing_programs():

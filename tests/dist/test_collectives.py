@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -115,6 +117,8 @@ def failing(how, folder):
             mesh.world.timeout = 2 if how == "stalls" else 600
             if mesh.world.rank and how == "raises":
                 raise ValueError("my own mistake")
+            if mesh.world.rank and how == "exits":
+                sys.exit()
             if mesh.world.rank:
                 os.kill(os.getpid(), signal.SIGKILL if how == "dies" else signal.SIGSTOP)
         return 1.0
@@ -125,12 +129,18 @@ def failing(how, folder):
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("raises", "my own mistake"), ("dies", ""), ("stalls", "rank 0 has waited 2 s for another")],
+    [
+        ("raises", "my own mistake"),
+        ("dies", "plait: rank 1 (on "),
+        ("exits", "rank 1 left the job without making this call"),
+        ("stalls", "rank 0 has waited 2 s for rank 1, and gets no answer"),
+    ],
 )
 def test_a_failing_rank_ends_the_job_with_the_checkpoint_intact(how, message, tmp_path):
     done = job(2, failing, how, str(tmp_path))
     assert done.returncode != 0
     assert message in done.stderr
+    assert done.stderr.count("has died") == (how == "dies")
     assert plait.load_checkpoint(tmp_path / "last.safetensors").epoch == 1
 
 
@@ -152,3 +162,55 @@ def test_an_mpi_that_cannot_serve_is_an_error(before, environment, message):
             print(error)
     """
     assert message in python(code, **environment)
+
+
+def waiting_in_vain(how):
+    mesh, x = dist.Mesh(ep=2, timeout=3), np.ones(1)
+    if how == "chain" and mesh.world.rank == 3:
+        time.sleep(600)
+    # Rank 0 then waits for rank 2 alone, which waits for rank 3.
+    groups = [mesh.expert, mesh.data]
+    for group in groups[:: -1 if how == "crossed" and mesh.world.rank in (1, 2) else 1]:
+        dist.all_reduce(x, group=group)
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("chain", "s for rank 3, and gets no answer"), ("crossed", "which are waiting too")],
+)
+def test_the_blame_goes_to_a_rank_that_is_not_waiting_itself(how, message):
+    done = job(4, waiting_in_vain, how)
+    errors = [line for line in done.stderr.splitlines() if "CommError: " in line]
+    assert done.returncode != 0
+    assert errors
+    assert all(message in line for line in errors), done.stderr
+
+
+def leaving_in_peace():
+    from mpi4py import MPI
+
+    mesh = dist.Mesh(ep=2)
+    dist.all_reduce(np.ones(1 << 20), group=mesh.world)
+    if mesh.world.rank > 1:
+        MPI.Finalize() if mesh.world.rank == 2 else sys.exit()
+        return
+    time.sleep(0.3 * mesh.world.rank)
+    assert dist.all_reduce(np.ones(1), group=mesh.expert) == 2
+
+
+def test_ranks_may_leave_once_they_have_done_their_part():
+    done = job(4, leaving_in_peace)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def many_meshes():
+    gc.disable()
+    for n in range(700):
+        mesh = dist.Mesh(tp=1 + n % 2)
+        mesh.cycle = mesh
+        if n % 50 == 0:
+            assert dist.all_reduce(np.ones(1), group=mesh.world) == 2
+
+
+def test_a_mesh_frees_its_communicators():
+    on_ranks(2, many_meshes)

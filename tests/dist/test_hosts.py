@@ -1,80 +1,75 @@
-"""Which of its host's GPUs a rank takes, whatever the launcher tells it."""
+"""One job on four hosts, which are network namespaces that talk over TCP."""
 
 import os
+import signal
+import subprocess
+import threading
+import time
 
+import psutil
 import pytest
 
-from plait import dist
-from plait.backends.gpu import discovery
-from plait.core import launcher
-from tests.dist.launch import on_ranks
+from benchmarks.hosts import can_make_hosts, hosts, processes_in
+from tests.data.files import class_folders
+from tests.dist.launch import words
+from tests.support import full
+from tests.train.test_resume import outcome
 
-# What the ranks inherit when another launcher starts them from a batch script.
-BATCH = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
-
-
-@pytest.mark.parametrize(
-    ("told", "expected"),
-    [
-        ({}, 0),
-        ({"PMI_RANK": "5", "MPI_LOCALRANKID": "0"}, 0),
-        ({"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_LOCAL_RANK": "1"} | BATCH, 1),
-        ({"PMIX_RANK": "5", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}, 1),
-        ({"PMIX_RANK": "3"} | BATCH, 3),
-        ({"PMI_RANK": "2"}, 2),
-    ],
-)
-def test_before_a_mesh_the_launchers_variables_decide(monkeypatch, told, expected):
-    monkeypatch.setattr(os, "environ", told)
-    assert launcher.rank_on_this_host() == expected
+pytestmark = pytest.mark.skipif(not can_make_hosts(), reason="it needs root and iproute2")
+EPOCHS = 12
+LIMIT = 200
 
 
-def under_a_silent_launcher(gpus):
-    """Returns MPI's world. From now on, `discovery.gpu` returns a GPU's number."""
-    from mpi4py import MPI
-
-    for name in "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS":
-        del os.environ[name]
-    os.environ.update(BATCH)
-    discovery.count, discovery._opened = lambda: gpus, lambda number, process: number
-    return MPI.COMM_WORLD
+def ranks_on(*spaces):
+    running = {process for space in spaces for process in processes_in(space)}
+    listed = psutil.process_iter(["name"])
+    return [own.pid for own in listed if own.pid in running and "python" in own.info["name"]]
 
 
-def on_two_hosts(how):
-    job = under_a_silent_launcher(gpus=4)
-    if job.rank == 3:  # It waits for no other rank, and the answer does not stick.
-        assert discovery.gpu(None) == 0
-    if how == "reversed":
-        dist.Mesh.from_communicators(data=(own := job.Split(0, -job.rank)), world=own)
-    else:
-        dist.Mesh()
-    dist.Mesh(comm=job.Split(job.rank // 2))
-    assert job.allgather(discovery.gpu(None)) == [0, 0, 1, 1]
-    assert launcher.ranks_on_this_host() == 2
+def kill(cluster):
+    (rank,) = ranks_on(cluster.spaces[2])
+    os.kill(rank, signal.SIGKILL)
+    return "rank 2 (on host2) has died"
 
 
-@pytest.mark.parametrize("how", ["plain", "reversed"])
-def test_a_mesh_of_the_whole_job_asks_mpi(monkeypatch, how):
-    monkeypatch.setenv("MPIR_CVAR_NUM_CLIQUES", "2")  # MPICH deals the ranks to two "hosts".
-    on_ranks(4, on_two_hosts, how)
+def cut(cluster):
+    cluster.set_link(1, is_up=False)
+    return "s for rank 1 (on host1), and gets no answer"
 
 
-def in_parts(gpus, expected):
-    job = under_a_silent_launcher(gpus)
-    dist.Mesh(comm=job.Split(job.rank // 2))
-    assert job.allgather(discovery.gpu(None)) == expected
+def cut_the_first(cluster):
+    cluster.set_link(0, is_up=False)
+    return "s for rank 0 (on host0), and gets no answer"
 
 
-@pytest.mark.parametrize(("gpus", "expected"), [(4, [0, 1, 2]), (1, [0, 0, 0])])
-def test_meshes_of_parts_of_a_job_take_different_gpus_of_those_they_see(gpus, expected):
-    on_ranks(3, in_parts, gpus, expected)
+def broken(cluster, arguments, fault):
+    """Brings the fault about after an epoch, and waits until no host has a rank left."""
+    environment = os.environ | {"PLAIT_TIMEOUT": "15"}
+    command = cluster.command(*arguments)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as job:
+        (deadline := threading.Timer(LIMIT, job.kill)).start()
+        try:
+            next(line for line in job.stderr if line.startswith("epoch "))
+            message = fault(cluster)
+            assert message in job.stderr.read()
+            assert job.wait() not in (0, -signal.SIGKILL)
+            while ranks_on(*cluster.spaces):
+                assert deadline.is_alive()
+                time.sleep(0.1)
+        finally:
+            deadline.cancel()
+    for n in range(len(cluster.names)):
+        cluster.set_link(n, is_up=True)
 
 
-def without_shared_memory():
-    mesh = dist.Mesh()
-    assert (launcher.rank_on_this_host(), launcher.ranks_on_this_host()) == (mesh.world.rank, 2)
-
-
-def test_the_launcher_is_believed_if_mpi_finds_each_rank_alone(monkeypatch):
-    monkeypatch.setenv("MPIR_CVAR_NOLOCAL", "1")
-    on_ranks(2, without_shared_memory)
+@pytest.mark.parametrize("faults", [[kill, cut], full([]), full([cut_the_first, kill, kill])])
+def test_four_hosts_end_with_the_bits_of_one_whatever_fails_on_the_way(tmp_path, faults):
+    data = class_folders(tmp_path / "set", 120)
+    train = ["-m", "plait", "train", data, "--epochs", EPOCHS, "--augment", "crop,flip", "--resume"]
+    subprocess.run(words(4, *train, "--out", tmp_path / "one"), check=True, timeout=LIMIT)
+    train += ["--out", tmp_path / "four"]
+    with hosts(4) as cluster:
+        for fault in faults:
+            broken(cluster, train, fault)
+        subprocess.run(cluster.command(*train), check=True, timeout=LIMIT)
+    assert outcome(tmp_path / "four") == outcome(tmp_path / "one")

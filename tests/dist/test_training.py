@@ -10,6 +10,7 @@ import pytest
 import plait
 from plait import dist, nn, ops, optim
 from plait.data import Dataset, Split
+from plait.dist.group import MpiGroup
 from tests.data.files import class_folders, squares
 from tests.dist.launch import ROOT, on_ranks, words
 from tests.support import assert_close, check_gradients, normal
@@ -398,3 +399,37 @@ def tags_patches_and_pipelines(folder):
 
 def test_other_tasks_and_pipelines_score_as_on_one_rank(tmp_path):
     on_ranks(2, tags_patches_and_pipelines, str(tmp_path))
+
+
+def counting_handshakes(has_experts):
+    mesh, made, gather = dist.Mesh(ep=1 + has_experts), [], MpiGroup.all_gather
+    MpiGroup.all_gather = lambda *arguments: made.append(1) or gather(*arguments)
+    layers = [nn.Linear(4, 4), nn.BatchNorm(4)]
+    layers += [dist.MixtureOfExperts(4, 4, 2, mesh=mesh)] if has_experts else []
+    loss = ("cross_entropy", None) if has_experts else "cross_entropy"
+    net = plait.Network(nn.Sequential(*layers), loss=loss, optimizer=optim.SGD(0.1), mesh=mesh)
+
+    def handshakes(call, *counts, label=0):
+        count = counts[mesh.world.rank]
+        made.clear()
+        labels = np.full(count, label)
+        call(normal(0, (count, 4)), (labels, None) if has_experts else labels)
+        return len(made)
+
+    for call in net.step, net.evaluate:
+        # Rank 0 cannot tell that the other's share has changed, and guesses wrong.
+        for counts in (4, 4), (4, 3), (4, 4), (4, 0):
+            assert handshakes(call, *counts) >= 3
+            assert [handshakes(call, *counts) for _ in range(2)] == [1, 1]
+    with pytest.raises(plait.InvalidArgument, match=r"label 7|rank 0 has refused"):
+        handshakes(net.step, 4, 0, label=7)
+    net.optimizer.lr = 0.1 + mesh.world.rank
+    with pytest.raises(plait.InvalidArgument, match="the ranks disagree"):
+        handshakes(net.step, 4, 0)
+    net.optimizer.lr = 0.2
+    assert handshakes(net.step, 4, 0) == 1
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_a_step_like_the_one_before_makes_one_handshake(has_experts):
+    on_ranks(2, counting_handshakes, has_experts)

@@ -36,7 +36,7 @@ _INTERNAL = {
     "Plan": "dataflow executable followed states who",
     "Preprocessing": "frame may_change prepared read restored scale stored suited_to",
     "Random": "offset",
-    "Run": "agrees_to_stop apply_waiting_gradients batches end_epoch has_stalled is_complete "
+    "Run": "apply_waiting_gradients batches confer end_epoch has_stalled is_complete "
     "is_stopping options position record average averaged criterion is_scored merit output "
     "sample_losses samples_per_second settings shift steps supply take_step taking task validated "
     "validation where",

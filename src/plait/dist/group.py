@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,13 +28,24 @@ def _messages(array: Array) -> list[Array]:
     return [flat[n : n + _LONGEST_MESSAGE] for n in range(0, len(flat), _LONGEST_MESSAGE)]
 
 
-class MpiGroup(Transport):
-    """It owns its communicator. The groups of a mesh share a lock."""
+@dataclass(eq=False)
+class Common:
+    """What the groups of a mesh share. The `settled` runs need no handshake, if they come next."""
 
-    def __init__(self, communicator: Any, timeout: float, lock: threading.RLock) -> None:
-        self.rank, self.size = communicator.rank, communicator.size
-        self.communicator, self.timeout, self.lock = communicator, timeout, lock
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    settled: list[Hold] = field(default_factory=list)
+
+
+class MpiGroup(Transport):
+    """It owns its communicator."""
+
+    def __init__(self, communicator: Any, timeout: float, common: Common) -> None:
+        self.communicator, self.timeout, self.common = communicator, timeout, common
         self.pending = set()
+        engine().own(self, communicator)
+        with engine().calling():
+            self.rank, self.size = communicator.rank, communicator.size
+            self._members = engine().roll.members(communicator)
 
     def __repr__(self) -> str:
         return f"Group(rank {self.rank} of {self.size})"
@@ -68,37 +79,54 @@ class MpiGroup(Transport):
         self.pending.discard(ticket)
 
     def running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
-        return functools.partial(self._run, _claim("; ".join(titles)), confirms)
+        return _Run(self, _claim("; ".join(titles)), confirms)
 
     @contextmanager
-    def _run(self, claim: bytes, confirms: bool) -> Iterator[None]:
+    def run(self, run: _Run) -> Iterator[None]:
         """Each run compares the ranks' plans, since their caches make them plan at other times."""
         with self._alone("a plan"):
-            _compare("a plan", [self], claim)
+            if run in self.common.settled:
+                self.common.settled.remove(run)
+            else:
+                _compare("a plan", [self], run.claim)
+            engine().count_a_call(self._members)
             earlier = set(self.pending)
             try:
                 yield
             finally:
                 if self.pending - earlier:
                     engine().abandon("a run ended in the middle of its transfers")
-            if confirms:
+            if run.confirms:
                 _compare("a plan", [self], _ENDED)
 
     @contextmanager
     def _alone(self, who: str) -> Iterator[None]:
-        if not self.lock.acquire(blocking=False):
+        if not self.common.lock.acquire(blocking=False):
             raise InvalidArgument(f"{who}: another thread is running a collective on this mesh")
         try:
             yield
         finally:
-            self.lock.release()
+            self.common.lock.release()
 
     def all_gather(self, who: str, own: Array) -> Array:
         every = np.empty((self.size, *own.shape), own.dtype)
         with self._alone(who):
+            engine().count_a_call(self._members)
             ticket = engine().start(lambda: [self.communicator.Iallgather(own, every)])
             engine().wait(who, ticket, self.timeout)
         return every
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A group's part in each run of a plan."""
+
+    group: MpiGroup
+    claim: bytes
+    confirms: bool
+
+    def __call__(self) -> AbstractContextManager[None]:
+        return self.group.run(self)
 
 
 def _claim(text: str) -> bytes:
@@ -110,18 +138,20 @@ def _claim(text: str) -> bytes:
 _ENDED = _claim("the end of a plan")
 
 
-def _compare(who: str, groups: Sequence[Group], claim: bytes, number: int = 0) -> Array:
-    """Refuses claims that differ, and returns each rank's number."""
-    every: Array = np.frombuffer(claim + np.int64(number).tobytes(), np.uint8)
+def _compare(
+    who: str, groups: Sequence[Group], claim: bytes, own: tuple[int, int] = (0, 0)
+) -> Array:
+    """Refuses claims that differ, and returns a row of each rank's numbers."""
+    every: Array = np.frombuffer(claim + np.array(own, np.int64).tobytes(), np.uint8)
     for group in groups:
         every = group.all_gather(who, every) if isinstance(group, MpiGroup) else every
-    claims, numbers = np.split(every.reshape(-1, len(claim) + 8), [len(claim)], 1)
+    claims, numbers = np.split(every.reshape(-1, len(claim) + 8 * len(own)), [len(claim)], 1)
     if (differs := (claims != claims[0]).any(1)).any():
         first, other = (_text(claims[n]) for n in (0, differs.argmax()))
         raise InvalidArgument(
             f"the ranks disagree: rank 0 has {first}, and rank {differs.argmax()} has {other}"
         )
-    return numbers.copy().view(np.int64).ravel()
+    return numbers.copy().view(np.int64)
 
 
 def _text(claim: Array) -> str:
@@ -137,4 +167,26 @@ def gathered(who: str, group: Group, number: int, what: str = "") -> tuple[int, 
     """Every rank's number. It is a barrier too, and the ranks must agree on `what`."""
     if group.size == 1:
         return (number,)
-    return tuple(_compare(who, [group], _claim(f"{who} {what}"), number).tolist())
+    return tuple(_compare(who, [group], _claim(f"{who} {what}"), (number, 0))[:, 0].tolist())
+
+
+def settling(
+    who: str, group: Group, number: int, what: str, guess: object, holds: Sequence[Hold] | None
+) -> tuple[tuple[int, ...], bool]:
+    """Like `gathered`, for a rank that may already have the plan with these `holds` ready to run.
+
+    It also says whether all ranks have, from the same `guess`. Then this handshake stands for those
+    of that plan's next run.
+    """
+    if not isinstance(group, MpiGroup) or group.size == 1:
+        return (number,), holds is not None
+    runs = [
+        run for run in holds or () if isinstance(run, _Run) and run.group.common is group.common
+    ]
+    digest = hashlib.sha256(repr((guess, [run.claim for run in runs])).encode()).digest()
+    ready = 0 if holds is None else int.from_bytes(digest[:7]) + 1
+    group.common.settled = []
+    numbers, every = _compare(who, [group], _claim(f"{who} {what}"), (number, ready)).T.tolist()
+    if is_settled := bool(ready) and set(every) == {ready}:
+        group.common.settled = list(runs)
+    return tuple(numbers), is_settled

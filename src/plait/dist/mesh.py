@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import Any
 
 from plait.core import launcher, options
 from plait.core.errors import CommError, InvalidArgument
 from plait.dist.engine import engine
-from plait.dist.group import MpiGroup, agree
+from plait.dist.group import Common, MpiGroup, agree
 from plait.ops.ranks.transfer import Group
 
 TIMEOUT = 300.0
@@ -30,7 +29,7 @@ class Mesh:
     def __init__(
         self, *, ep: int = 1, tp: int = 1, comm: Any = None, timeout: float | None = None
     ) -> None:
-        common = _checked_timeout(timeout), threading.RLock()
+        common = _checked_timeout(timeout), Common()
         if comm is None and engine().ranks == 1 < launcher.ranks():
             raise CommError(
                 f"Mesh: the launcher started {launcher.ranks()} ranks, but MPI finds this one "
@@ -63,7 +62,7 @@ class Mesh:
         `world` has the ranks of all three together, by default the whole job.
         """
         mesh, mpi = cls.__new__(cls), engine().mpi
-        common = _checked_timeout(timeout), threading.RLock()
+        common = _checked_timeout(timeout), Common()
         mesh.world = _copy("world", world, mpi.COMM_WORLD, *common)
         given = {"expert": expert, "tensor": tensor, "data": data}
         axes = {name: _copy(name, own, mpi.COMM_SELF, *common) for name, own in given.items()}
@@ -98,7 +97,7 @@ class Mesh:
         return self
 
 
-def _copy(name: str, given: Any, default: Any, timeout: float, lock: threading.RLock) -> MpiGroup:
+def _copy(name: str, given: Any, default: Any, timeout: float, common: Common) -> MpiGroup:
     """A group on a copy of the communicator, so that our messages never mix with the caller's."""
     source, copies = default if given is None else given, []
     if not isinstance(source, engine().mpi.Intracomm) or not source:
@@ -109,24 +108,28 @@ def _copy(name: str, given: Any, default: Any, timeout: float, lock: threading.R
         copies.append(copy)
         return [request]
 
+    engine().make_room()
+    with engine().calling():
+        engine().count_a_call(engine().roll.members(source))
     engine().wait("Mesh", engine().start(post), timeout)
-    return MpiGroup(copies[0], timeout, lock)
+    return MpiGroup(copies[0], timeout, common)
 
 
 def _axis(world: MpiGroup, stride: int, size: int) -> MpiGroup:
     position = world.rank // stride % size
     with engine().calling():
         own = world.communicator.Split(world.rank - position * stride, position)
-    return MpiGroup(own, world.timeout, world.lock)
+    return MpiGroup(own, world.timeout, world.common)
 
 
 def _locate(world: MpiGroup) -> None:
-    """Asks MPI which ranks share this host. That blocks, so call it only right after `agree`."""
+    """Asks MPI where the ranks are. That blocks, so call it only right after `agree`."""
     mpi, answers = engine().mpi, launcher.from_mpi
     if engine().ranks == 1:
         return
     answers.rank = engine().rank
     with engine().calling():
+        engine().roll.join(world.communicator)
         # The meshes of several parts of a job would each count from 0, and take the same GPUs.
         if world.communicator.Compare(mpi.COMM_WORLD) == mpi.UNEQUAL:
             return

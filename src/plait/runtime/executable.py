@@ -16,6 +16,7 @@ from plait.core.device_array import DeviceArray
 from plait.core.errors import InvalidArgument
 from plait.core.layout import Strides, dense_strides, order_of
 from plait.core.spec import Spec
+from plait.graph.kinds import Hold
 from plait.graph.nodes import Value
 from plait.graph.schedule import RangeCheck, Schedule
 from plait.graph.state import State
@@ -37,6 +38,7 @@ class Executable(ABC):
     workspace_bytes: int
     derived_bytes: int
     steps: Sequence[ProgramStep[Any]]
+    holds: Sequence[Hold]
 
     def __init__(self, planned: Schedule, inputs: Sequence[Spec]) -> None:
         self.inputs = tuple(inputs)

@@ -19,7 +19,7 @@ class OnCpu(Executable):
     def __init__(self, planned: Schedule, inputs: Sequence[Spec], settings: Settings) -> None:
         super().__init__(planned, inputs)
         self.program = program = Program(planned, settings)
-        self.steps = program.steps
+        self.steps, self.holds = program.steps, program.holds
         self.workspace_bytes, self.derived_bytes = program.workspace_bytes, program.fixed_bytes
 
     def explain(self) -> str:

@@ -29,6 +29,7 @@ class OnGpu(Executable):
             gpu.runner.prepare(self.program.launches)
         self._tables = gpu.uploaded(self.program.tables, (1,))
         self.steps, self.workspace_bytes = self.program.steps, self.program.arena_bytes
+        self.holds = self.program.holds
         self.derived_bytes = self.program.fixed_bytes
         self._places: dict[int, int] = {}
         is_replayed = len(self.program.launches) >= WORTH_A_GRAPH

@@ -82,11 +82,14 @@ class PlanCache:
         function: Callable[..., tuple[Any, F]],
         inputs: tuple[Any, ...],
         version: Hashable = None,
+        *,
+        may_trace: bool = True,
     ) -> Bound[F]:
         """`who` names the function, and `version` changes whenever its trace may.
 
         An input is an array, None, or a tuple of such. The function returns a pair: the values for
-        the plan to compute, and any facts that hold for every run of it.
+        the plan to compute, and any facts that hold for every run of it. Unless it `may_trace`,
+        a plan that is not in the cache raises `LookupError`.
         """
         sources, structure = tree.flattened(inputs)
         arrays = [to_any_array(source, who) for source in sources]
@@ -98,6 +101,8 @@ class PlanCache:
                 for reads in plan.followed:
                     reads.refresh()
                 return Bound(plan, arrays, facts)
+        if not may_trace:
+            raise LookupError(who)
         found: list[F] = []
 
         def flat(*values: Value) -> Any:

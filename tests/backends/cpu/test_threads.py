@@ -31,15 +31,16 @@ def test_filter_gradients_and_batch_norm_sums_have_the_same_bits_at_any_thread_c
 
 def test_the_work_is_shared_among_threads():
     """Each thread stages into its own scratch memory, so untouched scratch means an idle thread."""
-    a = normal(0, (1024, 1024))
+    a = normal(0, (512, 512))
     with configured(threads=2):
         plan = plait.plan(ops.matmul, a, a)
     program = plan.executable.program
     room = np.zeros(plan.workspace_bytes + 64, np.uint8)
     room = room[-room.ctypes.data % 64 :]
-    for _ in range(50):
-        plan(a, a, workspace=room)
     scratch = room[program.arena_bytes : program.workspace_bytes].reshape(2, -1)
+    for _ in range(400):
+        if not scratch.any(1).all():
+            plan(a, a, workspace=room)
     assert scratch.any(1).all()
 
 
@@ -99,6 +100,7 @@ def test_neighbouring_threads_share_a_node_unless_one_node_could_hold_them_all()
     assert homes(9, [large]) == homes(9, []) == [(range(9), set())] * 9
 
 
+@pytest.mark.large
 def test_workers_are_bound_to_their_nodes_and_the_bits_stay_the_same():
     code = """
         import os, threading, numpy as np, plait

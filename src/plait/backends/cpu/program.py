@@ -87,7 +87,7 @@ class Program:
         self._fixed_turns = list(map(Turn.whole, self.fixed_steps))
         self._fixed_parts = self._parts_of(self._fixed_turns)
         self._parts = self._parts_of(self.turns)
-        self._guards = schedule.holds("cpu")
+        self.holds = schedule.holds("cpu")
 
     def _parts_of(self, turns: Sequence[Turn]) -> list[Part]:
         """Some of the turns, ready to run."""
@@ -131,13 +131,13 @@ class Program:
     def run(self, workspace: int, tensors: Sequence[int], *, refresh: bool = False) -> None:
         """Runs on memory that matches the schedule. `refresh` first runs the fixed steps."""
         parts = self._fixed_parts + self._parts if refresh else self._parts
-        if not self._guards and is_timing() is None:  # Spares an eager call the ExitStack.
+        if not self.holds and is_timing() is None:  # Spares an eager call the ExitStack.
             for part in parts:
                 part.run(workspace, tensors)
             return
         with ExitStack() as held:
-            for guard in self._guards:
-                held.enter_context(guard())
+            for hold in self.holds:
+                held.enter_context(hold())
             if is_timing() is None:
                 for part in parts:
                     part.run(workspace, tensors)

@@ -101,7 +101,7 @@ class Program:
         end = _end_of_results(self.steps, schedule.outputs)
         self._fixed_parts, self._parts = _parts_of(self.fixed_steps), _parts_of(self.steps[:end])
         self._tail = Segment(self.steps[end:]) if self.steps[end:] else None
-        self._holds = schedule.holds("cuda")
+        self.holds = schedule.holds("cuda")
 
     def frame(self, gpu: Gpu, arrays: Sequence[DeviceArray]) -> RunMemory:
         return RunMemory(gpu, arrays, self._place)
@@ -129,7 +129,7 @@ class Program:
             return None
 
         with ExitStack() as held:
-            for hold in self._holds:
+            for hold in self.holds:
                 held.enter_context(hold())
             if is_timing() is not None:
                 frame.gpu.synchronize()

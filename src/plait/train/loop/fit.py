@@ -122,7 +122,8 @@ def fit(
         with uninterrupted(enabled=bool(folder)) as interrupts, suppress(InterruptedRunError):
             # The order matters: a step that has diverged is logged, but never saved.
             every = [logging, Divergence()]
-            every += [Saving(folder, interrupts, display.line)] if folder else []
+            saving = Saving(folder, interrupts, display.line) if folder else None
+            every += [saving] if saving else []
             every += [Results(logging.log.recorder, folder.path)] if folder else []
             every += [display, *observers]
             every += [AfterEpoch(after_epoch, logging.log)] if after_epoch else []
@@ -133,22 +134,26 @@ def fit(
                 stack.callback(setattr, net.optimizer, "lr_factor", net.optimizer.lr_factor)
                 for observer in reversed(every):  # They nest, with the first innermost.
                     stack.enter_context(_watching(run, observer))
-                _train(run, every)
+                _train(run, every, saving.confer if saving else Run.confer)
     return run.epochs
 
 
-def _train(run: Run, observers: Sequence[Observer]) -> None:
+def _train(run: Run, observers: Sequence[Observer], confer: Callable[[Run], object]) -> None:
     def watch(batch: ScoredBatch) -> None:
         for observer in observers:
             observer.after_validation_batch(run, batch)
 
-    while not run.is_complete and not run.agrees_to_stop():
+    while not run.is_complete:
+        run.confer()
+        if run.is_stopping:
+            return
         for portion in run.batches():
             wishes = (observer.wants(run, portion.total) for observer in observers)
             result = run.take_step(portion, StepLook(*map(any, zip(*wishes, strict=True))))
             for observer in observers:
                 observer.after_step(run, result)
-            if run.position.batches != run.supply.steps and run.agrees_to_stop():
+            confer(run)
+            if run.is_stopping and run.position.batches != run.supply.steps:
                 return
         run.apply_waiting_gradients()
         validation = None

@@ -130,12 +130,11 @@ class Run:
         """Ends the run after this step. If that ends an epoch, the epoch is validated first."""
         self.is_stopping = True
 
-    def agrees_to_stop(self) -> bool:
-        """All ranks call it, and it is true for all if any has been asked to stop."""
-        self.is_stopping = any(
-            gathered("the next step", self.net.train_state.world, self.is_stopping)
-        )
-        return self.is_stopping
+    def confer(self, urgency: int = 0) -> int:
+        """Returns the highest of the ranks' numbers. From then on all are stopping, if any was."""
+        told = gathered("the next step", self.net.train_state.world, 2 * urgency + self.is_stopping)
+        self.is_stopping = any(number % 2 for number in told)
+        return max(told) // 2
 
     def batches(self) -> Iterator[Portion]:
         """The remaining batches of this epoch. It also starts the clock for the speed."""

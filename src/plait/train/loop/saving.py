@@ -16,7 +16,6 @@ from plait.stored.format import StoredGraph
 from plait.train.loop.run import Epoch, Observer, Run
 from plait.train.loop.scoring import ScoredBatch
 from plait.train.loop.stopping import check_finite
-from plait.train.step.fused import StepResult
 from plait.train.storage.checkpoint import AVERAGED, LATEST, THRESHOLDS, Checkpoint
 from plait.train.storage.graphs import graph_for
 from plait.train.storage.run_folder import RunFolder
@@ -37,11 +36,8 @@ class Saving(Observer):
         self._saved_at = time.monotonic()
         self._recorded: tuple[object, StoredGraph | str] = None, ""
 
-    def after_step(self, run: Run, result: StepResult) -> None:
-        self._save_if_due(run)
-
     def after_validation_batch(self, run: Run, batch: ScoredBatch) -> None:
-        self._save_if_due(run)
+        self.confer(run)
 
     def after_epoch(self, run: Run, epoch: Epoch) -> None:
         is_best = run.position.best_epoch == epoch.epoch
@@ -56,11 +52,12 @@ class Saving(Observer):
         elif error is None and run.position.samples:  # An observer has stopped it within an epoch.
             self._folder.save(self._checkpoint(run))
 
-    def _save_if_due(self, run: Run) -> None:
+    def confer(self, run: Run) -> None:
+        """`Run.confer`, in which the ranks also settle whether to save now."""
         world = run.net.train_state.world
         is_due = time.monotonic() - self._saved_at >= run.options.save_every
         # 1 means that a save is due, and more is twice a signal's number. Ranks follow the highest.
-        urgency = max(gathered("saving", world, 2 * (self._interrupts.caught or 0) + is_due))
+        urgency = run.confer(2 * (self._interrupts.caught or 0) + is_due)
         if urgency:
             self._folder.save(self._checkpoint(run))
         if urgency > 1:

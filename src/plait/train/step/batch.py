@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +14,6 @@ from plait.dist.group import gathered
 from plait.graph import trace, tree
 from plait.nn import passes, states
 from plait.ops.ranks.batch import Spread
-from plait.ops.ranks.transfer import ALONE
 from plait.runtime.inputs import to_any_array
 from plait.runtime.plan_cache import Bound, PlanCache
 from plait.train.step.logits import unfit_target
@@ -25,15 +25,15 @@ F = TypeVar("F")
 
 
 class Batch(NamedTuple):
-    """`samples` counts those of all ranks. `refusal` says what is wrong with the target."""
+    """`samples` counts those of all ranks. If it `is_a_guess`, so is the `spread`."""
 
     x: Any
     target: Any
     samples: int
     spread: Spread | None
-    refusal: str | None = None
+    is_a_guess: bool = False
 
-    def bind_alone(
+    def bind(
         self,
         plans: PlanCache,
         who: str,
@@ -45,50 +45,66 @@ class Batch(NamedTuple):
             trace.current().spread = self.spread
             return record(*inputs)
 
-        return plans.bind(who, spread_out, (self.x, self.target, *others), (key, self.spread))
+        inputs, version = (self.x, self.target, *others), (key, self.spread)
+        return plans.bind(who, spread_out, inputs, version, may_trace=not self.is_a_guess)
 
-    def bind(self, plans: PlanCache, who: str, *rest: Any) -> Bound[Any]:
-        """`bind_alone`, which fails on all ranks if it does on one."""
-        is_fit = False
-        try:
-            bound: Bound[Any] = self.bind_alone(plans, who, *rest)
-            if self.spread:
-                bound.check()
-            if self.refusal:  # Only after planning, whose errors about shapes say more.
-                raise InvalidArgument(f"{who}: {self.refusal}")
-            is_fit = True
-        finally:
-            # A rank that refused by itself would be a call ahead of the others from then on.
-            fit = gathered(who, self.spread.group if self.spread else ALONE, is_fit, "planned")
-        if not all(fit):
-            raise InvalidArgument(f"{who}: rank {fit.index(0)} has refused its part of the batch")
+
+def planned(
+    objective: Objective,
+    who: str,
+    x: Any,
+    target: Any,
+    bind: Callable[[Batch], Bound[F]],
+    *,
+    settings: Callable[[], object] = tuple,
+    is_alone: bool = False,
+) -> tuple[Batch, Bound[F]]:
+    """The batch, and the plan that `bind` finds for it. That fails on all ranks if it does on one.
+
+    Every rank must call it, with the same `settings`, unless it `is_alone` and the model itself
+    spans no ranks. Each first guesses that the batch is spread as before, and readies that plan.
+    If all are right, the one handshake that says so is enough.
+    """
+    state, (arrays, _) = objective.state, tree.flattened(x)
+    if is_alone and not state.is_sharded:
+        return (batch := Batch(x, target, 0, None)), bind(batch)
+    shape = to_any_array(arrays[0], "Network").shape if arrays else ()
+    samples, will_run = shape[0] if shape else 1, who != "plan"
+    refusal = _refusal(state, target) if will_run else None
+
+    def fitting(batch: Batch) -> Bound[F]:
+        bound = bind(batch)
+        if batch.spread:
+            bound.check()
+        if refusal:  # Only after planning, whose errors about shapes say more.
+            raise InvalidArgument(f"{who}: {refusal}")
         return bound
 
-
-def batch_of(
-    objective: Objective, who: str, x: Any, target: Any, settings: Callable[[], object] = tuple
-) -> Batch:
-    """With a mesh, every rank must call it, with the same `settings`."""
-    state, (arrays, _) = objective.state, tree.flattened(x)
-    shape = to_any_array(arrays[0], "Network").shape if arrays else ()
-    samples = shape[0] if shape else 1
-    refusal = None if who == "plan" else _refusal(state, target)
-    if state.ranks is None:
-        return Batch(x, target, samples, None, refusal)
+    if (ranks := state.ranks) is None:
+        return (batch := Batch(x, target, samples, None)), fitting(batch)
     parts = state.parts()
     frozen = [n for n, own in enumerate(states.parameters(parts).values()) if own.frozen]
     shared = [settings(), objective.mixed, state.losses.weights, f"frozen {frozen}"]
     if state.is_sharded:
         shared.insert(0, f"samples of {[to_any_array(x, who).shape[1:] for x in arrays]}")
-    spread = state.ranks.spread(who, samples, ", ".join(map(str, shared)), parts)
-    x, target = with_stand_in((x, target))
-    return Batch(x, target, sum(spread.counts), spread, refusal)
-
-
-def own_batch(objective: Objective, who: str, x: Any, target: Any) -> Batch:
-    """For a call that needs no other rank, unless the model itself spans ranks."""
-    is_alone = not objective.state.is_sharded
-    return Batch(x, target, 0, None) if is_alone else batch_of(objective, who, x, target)
+    (x, target), bound = with_stand_in((x, target)), None
+    if will_run and (guess := ranks.guess(samples)):
+        with suppress(Exception):  # Any real fault comes again below, where all ranks hear of it.
+            bound = fitting(Batch(x, target, sum(guess.counts), guess, is_a_guess=True))
+    ready = bound.plan.executable.holds if bound else None
+    spread, is_settled = ranks.spread(who, samples, ", ".join(map(str, shared)), parts, ready)
+    batch = Batch(x, target, sum(spread.counts), spread, is_a_guess=is_settled)
+    if bound and is_settled:
+        return batch, bound
+    bound = None
+    try:
+        bound = fitting(batch)
+    finally:
+        # A rank that refused by itself would be a call ahead of the others from then on.
+        fit = gathered(who, spread.group, bound is not None, "planned")
+    if not all(fit):
+        raise InvalidArgument(f"{who}: rank {fit.index(0)} has refused its part of the batch")
+    return batch, bound
 
 
 def _refusal(state: TrainState, target: Any) -> str | None:

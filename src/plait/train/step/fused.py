@@ -26,7 +26,7 @@ from plait.optim.clipping import Clipping
 from plait.runtime.budget import OverBudgetError
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import Bound, PlanCache
-from plait.train.step.batch import Batch, batch_of, own_batch
+from plait.train.step.batch import Batch, planned
 from plait.train.step.metrics import Metrics, metrics_of, record_accuracy, record_sample_losses
 from plait.train.step.objective import Objective, loss_seed
 from plait.train.step.ranks import record_means
@@ -96,11 +96,11 @@ class FusedPlans:
             raise InvalidArgument(
                 "step: gradients from backward are waiting; call update or discard_gradients first"
             )
-        batch = batch_of(self.objective, "step", x, target, self._settings)
         start = time.perf_counter()
-        usual = bound = self.bind_step(batch, look)
-        if look and look.gradients:
-            bound = self._watching(batch, look, usual)
+        batch, usual = self.planned_step("step", x, target, look)
+        if batch.is_a_guess:  # No rank has planned, so the time went on waiting for the slowest.
+            batch, start = batch._replace(is_a_guess=False), time.perf_counter()
+        bound = self._watching(batch, look, usual) if look and look.gradients else usual
         planning = time.perf_counter() - start
         # Accumulation and loss scaling keep counts after the plan, which Ctrl-C must not cut off.
         with uninterrupted(enabled=waits or bool(self.state.loss_scale)):
@@ -158,32 +158,45 @@ class FusedPlans:
             outputs = traced.inner if with_outputs else None
             return (*figures, outputs, self.objective.gate("evaluate")), None
 
-        batch = batch_of(self.objective, "evaluate", x, target)
         key = self.state.version(), with_outputs
-        loss, losses, accuracy, outputs, _ = batch.bind(self.plans, "evaluate", record, key).run()
+        batch, bound = planned(
+            self.objective,
+            "evaluate",
+            x,
+            target,
+            lambda batch: batch.bind(self.plans, "evaluate", record, key),
+        )
+        loss, losses, accuracy, outputs, _ = bound.run()
         metrics = metrics_of(self.state.losses, loss, accuracy, batch.samples)
         return metrics, as_floats(losses), outputs
 
-    def bind_prediction(self, x: Any) -> Bound[None]:
+    def bind_prediction(self, x: Any, who: str = "predict") -> Bound[None]:
         def record(x: Any, _: None) -> Any:
             traced = self.objective.record(x, None, training=False, with_loss=False)
             return (traced.outputs, self.objective.gate("predict")), None
 
-        batch = own_batch(self.objective, "predict", x, None)
-        return batch.bind(self.plans, "predict", record, self.state.version())
+        def bind(batch: Batch) -> Bound[None]:
+            return batch.bind(self.plans, "predict", record, self.state.version())
 
-    def bind_step(
+        return planned(self.objective, who, x, None, bind, is_alone=True)[1]
+
+    def planned_step(
+        self, who: str, x: Any, target: Any, look: StepLook | None
+    ) -> tuple[Batch, Bound[tuple[Parameter, ...]]]:
+        """The plan's `facts` are the parameters whose gradients the step leaves waiting."""
+        bind = functools.partial(self._bind_step, look=look)
+        return planned(self.objective, who, x, target, bind, settings=self._settings)
+
+    def _bind_step(
         self, batch: Batch, look: StepLook | None, watched: bool = False
     ) -> Bound[tuple[Parameter, ...]]:
-        """The result's `facts` are the parameters whose gradients the step leaves waiting."""
         waits = self.steps_per_update > 1
         factors = self.state.gradients.factors(batch.samples, 1) if waits else None
         is_mixed = isinstance(batch.target, MixedTargets)
         form = look is not None, bool(look and look.sample_losses), watched, is_mixed
         record = functools.partial(self._record_step, form)
         key = self._version(), form, self.objective.warm_up.is_on
-        bind = batch.bind_alone if watched else batch.bind  # Only one rank watches.
-        return bind(self.plans, "step", record, key, factors)
+        return batch.bind(self.plans, "step", record, key, factors)
 
     def _watching(self, batch: Batch, look: StepLook, usual: Bound[Any]) -> Bound[Any]:
         """The same step, which also gives its gradients; unless that might change a bit of it.
@@ -191,8 +204,10 @@ class FusedPlans:
         Updates are fused into the kernels of their gradients, so the usual plan never stores those.
         """
         with suppress(OverBudgetError):
-            watched = self.bind_step(batch, look, watched=True)
-            if _sums_of(watched.plan) == _sums_of(usual.plan):
+            watched = self._bind_step(batch, look, watched=True)
+            # Only one rank watches, so its transfers must stay the same too.
+            is_alike = watched.plan.executable.holds == usual.plan.executable.holds
+            if is_alike and _sums_of(watched.plan) == _sums_of(usual.plan):
                 return watched
         return usual
 
@@ -204,9 +219,12 @@ class FusedPlans:
         if self.plans.budgets["step"].nbytes is None:
             return
         refusals = []
-        for own in (x, target), tree.mapped(lambda array: array[:short], (x, target)):
+        for x_part, target_part in (
+            (x, target),
+            tree.mapped(lambda array: array[:short], (x, target)),
+        ):
             try:
-                self.bind_step(batch_of(self.objective, "step", *own), look)
+                self.planned_step("step", x_part, target_part, look)
             except OverBudgetError as refusal:
                 refusals.append(refusal)
         if refusals:

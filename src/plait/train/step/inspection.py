@@ -19,8 +19,8 @@ from plait.graph.kinds import Map, Reduce
 from plait.graph.nodes import Value
 from plait.graph.trace import record_all
 from plait.nn.parts import matching
-from plait.runtime.plan_cache import PlanCache
-from plait.train.step.batch import own_batch
+from plait.runtime.plan_cache import Bound, PlanCache
+from plait.train.step.batch import Batch, planned
 from plait.train.step.objective import Objective
 
 
@@ -112,7 +112,10 @@ def inspect(
     def overflows(groups: Any) -> bool:
         return not all(map(math.isfinite, tree.leaves([groups[1], groups[3]])))
 
-    batch, scale = own_batch(objective, "inspect", x, target), objective.state.loss_scale
-    run = batch.bind(plans, "inspect", record, (objective.state.version(), *layers)).run
+    def bind(batch: Batch) -> Bound[Any]:
+        return batch.bind(plans, "inspect", record, (objective.state.version(), *layers))
+
+    run = planned(objective, "inspect", x, target, bind, is_alone=True)[1].run
+    scale = objective.state.loss_scale
     groups = scale.tried(run, overflows) if scale else run()
     return Inspection(*({name: described(f) for name, f in group.items()} for group in groups))

@@ -25,7 +25,6 @@ from plait.runtime import devices
 from plait.runtime.budget import Budget
 from plait.runtime.plan import Plan
 from plait.runtime.plan_cache import PlanCache
-from plait.train.step.batch import batch_of
 from plait.train.step.finite import LossScale
 from plait.train.step.fused import PLAIN_LOOK, FusedPlans, StepLook, StepResult, as_floats
 from plait.train.step.inspection import Inspection, inspect
@@ -255,7 +254,7 @@ class Network:
 
     def plan(self, x: Any, target: Any) -> Plan:
         """The plan that `step` runs for such arrays, to explain or to size. Nothing is run."""
-        return self.fused.bind_step(batch_of(self.fused.objective, "plan", x, target), None).plan
+        return self.fused.planned_step("plan", x, target, None)[1].plan
 
     def summary(self, x: Any, target: Any = None) -> Summary:
         """Each layer's output, parameters and FLOPs, and the memory of the plans. Nothing is run.
@@ -264,7 +263,7 @@ class Network:
         """
         trains = target is not None and self.optimizer is not None
         step = self.plan(x, target) if trains else None
-        return summarize(self.fused.objective, self.fused.bind_prediction(x).plan, x, step)
+        return summarize(self.fused.objective, self.fused.bind_prediction(x, "plan").plan, x, step)
 
     def inspect(self, x: Any, target: Any = None, *, layers: Sequence[str] = ()) -> Inspection:
         """Figures of the weights and outputs in a training pass and, with a target, the gradients.

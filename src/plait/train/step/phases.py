@@ -19,12 +19,13 @@ from plait.graph.state import State
 from plait.graph.tape import Shelf, Tape
 from plait.nn.module import blended, check_places
 from plait.nn.parts import Parameter
+from plait.nn.passes import current_spread
 from plait.ops.checks import Blend
 from plait.ops.ranks.batch import Spread
 from plait.runtime.devices import to_device
-from plait.runtime.plan_cache import PlanCache
+from plait.runtime.plan_cache import Bound, PlanCache
 from plait.runtime.vjp import paired
-from plait.train.step.batch import batch_of
+from plait.train.step.batch import Batch, planned
 from plait.train.step.objective import Objective, Traced, loss_seed
 from plait.train.step.ranks import record_means
 
@@ -72,17 +73,20 @@ class Phases:
             able = differentiable(trace.current().nodes, results, sources)[0]
             results = [y for y in results if y in able or y is traced.loss] or results
             tape = Tape(results, sources, self._shelf)
-            recorded = _Recorded(tape, traced, x if for_input else None, trained, batch.spread)
+            recorded = _Recorded(tape, traced, x if for_input else None, trained, current_spread())
             return (traced.outputs, *figures, gate), recorded
 
         key = self._state.version(), for_input, for_parameters, objective.warm_up.is_on
-        batch = batch_of(objective, "forward", x, target)
-        if batch.spread and not all(batch.spread.counts):
-            raise InvalidArgument(
-                "forward: a rank has no samples, which only step and evaluate allow"
-            )
+
+        def bind(batch: Batch) -> Bound[_Recorded]:
+            if batch.spread and not all(batch.spread.counts):
+                raise InvalidArgument(
+                    "forward: a rank has no samples, which only step and evaluate allow"
+                )
+            return batch.bind(self._plans, "forward", record, key)
+
         with self._lock:
-            bound = batch.bind(self._plans, "forward", record, key)
+            _, bound = planned(objective, "forward", x, target, bind)
             tape = bound.facts.tape
             self._waiting = None
             with self._shelf.reserved(tape.nbytes, bound.allocate):

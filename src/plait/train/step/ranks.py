@@ -16,9 +16,9 @@ from plait.core.dtypes import FLOAT64, FLOATS
 from plait.core.errors import InvalidArgument
 from plait.core.layout import order_of
 from plait.core.notices import notify
-from plait.dist.group import agree, gathered
+from plait.dist.group import agree, gathered, settling
 from plait.graph import trace, tree, views
-from plait.graph.kinds import added, cast, wide
+from plait.graph.kinds import Hold, added, cast, wide
 from plait.graph.nodes import Value
 from plait.graph.state import State
 from plait.graph.trace import record
@@ -55,6 +55,7 @@ class Ranks:
         if not isinstance(mesh, dist.Mesh):
             raise InvalidArgument(f"Network: mesh is {mesh!r}; expected a plait.dist.Mesh")
         self.mesh, self.world, self._loads = mesh, mesh.world, _loads_in(parts)
+        self._counts: dict[int, tuple[int, ...]] = {}
         states = {name: part for name, part in parts if isinstance(part, State)}
         listed = f"sync_batch_norm={sync_batch_norm!r}, state {states}"
         agree("Network", [self.world], listed)
@@ -91,18 +92,35 @@ class Ranks:
         """The ranks that hold the same values of this part."""
         return self.mesh.data if shard_of(part) else self.world
 
+    def guess(self, samples: int) -> Spread | None:
+        """How the latest batch was spread that had so many samples on this rank."""
+        counts = self._counts.get(samples)
+        return Spread(self.world, counts, self.syncs_batch_norm) if counts else None
+
     def spread(
-        self, who: str, samples: int, settings: object, parts: Sequence[tuple[str, Any]]
-    ) -> Spread:
+        self,
+        who: str,
+        samples: int,
+        settings: object,
+        parts: Sequence[tuple[str, Any]],
+        ready: Sequence[Hold] | None,
+    ) -> tuple[Spread, bool]:
+        """`ready` has the holds of the plan for the guess, if this rank could run that at once.
+
+        The flag says that all ranks can, and so have guessed right.
+        """
         loads = _loads_in(parts)
-        # One exchange carries both the count and whether this rank has loaded weights since.
-        told = gathered(who, self.world, 2 * samples + (loads != self._loads), f"with {settings}")
+        # One number carries both the count and whether this rank has loaded weights since.
+        own, guess = 2 * samples + (loads != self._loads), self._counts.get(samples)
+        ready = ready if loads == self._loads else None
+        told, is_settled = settling(who, self.world, own, f"with {settings}", guess, ready)
         if any(number % 2 for number in told):
             self._check_the_weights(who, parts)
         self._loads, counts = loads, tuple(number // 2 for number in told)
         if not any(counts):
             raise InvalidArgument(f"{who}: the batch is empty on every rank")
-        return Spread(self.world, counts, self.syncs_batch_norm)
+        self._counts[samples] = counts
+        return Spread(self.world, counts, self.syncs_batch_norm), is_settled
 
     def record_sums(self, gradients: Mapping[Any, Value]) -> dict[Any, Value]:
         """Sums the parameters' gradients over the ranks, a bucket at a time.

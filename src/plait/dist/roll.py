@@ -1,0 +1,109 @@
+"""Finding out which rank the others wait for in vain: one that has left, or that does not answer.
+
+Ranks send each other short notices on communicators of their own. A rank reads them only while it
+waits, so they cost a healthy job nothing. The caller holds the engine's lock.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from plait.core.arrays import Array
+
+_LEFT, _ASKS, _ANSWERS, _FAILED = "left", "asks", "answers", "failed"
+_MOST_NAMED = 8
+
+
+class Roll:
+    """Ranks go by their numbers in the whole job."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._rank = mpi, mpi.COMM_WORLD.rank
+        self._channels: dict[frozenset[int], Any] = {}
+        self._routes: dict[int, tuple[Any, int]] = {}
+        self._hosts: dict[int, str] = {}
+        # The collective calls that this rank has begun with each other, and those that each
+        # rank that has left had begun with this one.
+        self._calls = np.zeros(mpi.COMM_WORLD.size, np.int64)
+        self._left: dict[int, int] = {}
+        self._answered: set[int] = set()
+        self._sending: list[Any] = []
+
+    def members(self, communicator: Any) -> Array:
+        own, job = communicator.Get_group(), self._mpi.COMM_WORLD.Get_group()
+        ranks = own.Translate_ranks(None, job)
+        own.Free()
+        job.Free()
+        return np.array([rank for rank in ranks if rank != self._mpi.UNDEFINED], np.int64)
+
+    def join(self, communicator: Any) -> None:
+        """It blocks until all of the communicator's ranks have called it."""
+        members = self.members(communicator).tolist()
+        if len(members) < communicator.size or (key := frozenset(members)) in self._channels:
+            return
+        self._channels[key] = channel = communicator.Dup()
+        # One message to each, since MPI may block for ever in a first one over a link that is cut.
+        hosts = channel.alltoall([socket.gethostname()] * len(members))
+        for place, (rank, host) in enumerate(zip(members, hosts, strict=True)):
+            self._hosts[rank] = host
+            if rank != self._rank:
+                self._routes.setdefault(rank, (channel, place))
+
+    def count_a_call(self, members: Array) -> None:
+        self._calls[members] += 1
+
+    def named(self, ranks: Iterable[int]) -> str:
+        spans_hosts = len(set(self._hosts.values())) > 1
+        names = [f"{n} (on {self._hosts[n]})" if spans_hosts else str(n) for n in sorted(ranks)]
+        if len(names) > _MOST_NAMED:
+            names[_MOST_NAMED - 1 :] = [f"{len(names) - _MOST_NAMED + 1} more"]
+        *first, last = names
+        return f"ranks {', '.join(first)} and {last}" if first else f"rank {last}"
+
+    def listen(self) -> str | None:
+        """Reads the notices, and returns why the job has failed if another rank says so."""
+        failure = None
+        for channel in self._channels.values():
+            while message := channel.improbe():
+                rank, kind, content = message.recv()
+                if kind == _LEFT:
+                    self._left[rank] = content
+                elif kind == _ASKS:
+                    self._tell([rank], _ANSWERS)
+                elif kind == _ANSWERS:
+                    self._answered.add(rank)
+                else:
+                    failure = content
+        self._sending = [request for request in self._sending if not request.Test()]
+        return failure
+
+    def deserters(self) -> list[int]:
+        """The ranks that have left without making a call that this one has begun with them."""
+        return [rank for rank, calls in self._left.items() if calls < self._calls[rank]]
+
+    def ask(self) -> None:
+        self._answered.clear()
+        self._tell(self._routes, _ASKS)
+
+    def silent(self) -> set[int]:
+        """The ranks that have not answered since `ask`."""
+        return self._routes.keys() - self._answered - self._left.keys()
+
+    def report(self, failure: str) -> None:
+        self._tell(self._routes, _FAILED, failure)
+
+    def leave(self) -> None:
+        for rank in self._routes:
+            self._tell([rank], _LEFT, int(self._calls[rank]))
+
+    def have_all_left(self) -> bool:
+        return self._left.keys() == self._routes.keys() and not self._sending
+
+    def _tell(self, ranks: Iterable[int], kind: str, content: object = None) -> None:
+        for rank in ranks:
+            channel, place = self._routes[rank]
+            self._sending.append(channel.isend((self._rank, kind, content), place))

@@ -1,0 +1,36 @@
+"""Naming a rank that is killed. Open MPI and Slurm do so, but MPICH's launcher gives a process ID.
+
+The launcher kills the other ranks as soon as it learns of the death, so they cannot say it. A shell
+beside each rank can: it holds the rank's socket to the launcher open until it has spoken. It is in
+the rank's process group, so it dies in silence when the launcher ends a rank.
+"""
+
+import os
+import socket
+import subprocess
+from contextlib import suppress
+
+_SCRIPT = 'read -r _ || printf "%s\\n" "$1" >&2'
+
+
+class Witness:
+    def __init__(self, rank: int) -> None:
+        self._shell: subprocess.Popen[bytes] | None = None
+        if "MPI_LOCALRANKID" not in os.environ:  # Only MPICH's launcher sets it.
+            return
+        message = (
+            f"plait: rank {rank} (on {socket.gethostname()}) has died: it was killed, perhaps for "
+            "want of memory, or has crashed"
+        )
+        with suppress(KeyError, OSError, ValueError):
+            self._shell = subprocess.Popen(
+                ["/bin/sh", "-c", _SCRIPT, "plait-witness", message],
+                stdin=subprocess.PIPE,
+                pass_fds=[int(os.environ["PMI_FD"])],
+            )
+
+    def dismiss(self) -> None:
+        if shell := self._shell:
+            self._shell = None
+            shell.kill()
+            shell.communicate()
