@@ -67,6 +67,9 @@ class Hosts:
         _run(f"ip -n {space} address add 192.0.2.{number}/24 dev link0")
         for link in "lo", "link0":
             _run(f"ip -n {space} link set {link} up")
+        # Linux's usual algorithm, whatever this machine's is. BBR's timers take much more of a
+        # core.
+        _run(f"ip -n {space} route replace 192.0.2.0/24 dev link0 congctl cubic")
 
     def _remove(self) -> None:
         for space in self.switch, *self.spaces:

@@ -11,8 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -20,6 +22,7 @@ import plait
 from benchmarks.hosts import MPIEXEC, Hosts, hosts, limit
 from benchmarks.timing import print_tables
 from plait import dist, ops
+from plait.backends.cpu.jit.team import Segment
 from plait.bench.contestant import keep_freed_memory
 from plait.bench.workloads import WORKLOADS
 from plait.dist.group import gathered
@@ -28,6 +31,7 @@ from plait.dist.group import gathered
 LOCAL, ROWS, HIDDEN, INNER = 4, 512, 1024, 1024
 # Bytes on the link for each byte of data.
 _WITH_HEADERS = 1.03
+_RUNS = 5
 _SLOW_LINK = 400_000_000
 
 
@@ -102,10 +106,10 @@ def gloo_library(mesh: dist.Mesh) -> tuple:
     return exchange, gather, scatter, torch.reshape, torch.permute
 
 
-def contestants(mesh: dist.Mesh, shard: str) -> dict[str, tuple]:
+def contestants(mesh: dist.Mesh, shard: str, units: int = INNER) -> dict[str, tuple]:
     """For each operator: its inputs, its fused form, and its form from `steps` and a silu."""
     own = (ROWS, HIDDEN // mesh.tp) if shard == "hidden" else (ROWS // mesh.tp, HIDDEN)
-    inner, options = INNER // mesh.tp, {"mesh": mesh, "shard": shard}
+    inner, options = units // mesh.tp, {"mesh": mesh, "shard": shard}
 
     def arrays(*shapes):
         return [ops.random_normal(shape, seed=mesh.world.rank, std=0.1) for shape in shapes]
@@ -152,26 +156,77 @@ def fused_on_ranks(store: str) -> None:
                 )
 
 
-def overlap_on_ranks(spaces: list[str]) -> None:
+def beside(group: dist.Group, call: Callable[[], object], sent: np.ndarray) -> Callable[[], None]:
+    """The call, during a transfer that it has nothing to do with. No schedule could hide more."""
+    peer, room = 1 - group.rank, sent.copy()
+
+    def both() -> None:
+        tickets = group.start([(peer, room)], sends=False), group.start([(peer, sent)], sends=True)
+        call()
+        for ticket in tickets:
+            group.wait("beside", ticket)
+
+    return both
+
+
+def resting(call: Callable[[], object], seconds: float) -> Callable[[], None]:
+    """The call, with sleeps in place of its kernels. That leaves the cores to the network.
+
+    The sleeps add up to `seconds`, and each has its kernels' share of that.
+    """
+    run, taken = Segment.run, Counter[Segment]()
+
+    def timed(segment: Segment, *arguments: object) -> None:
+        start = time.perf_counter()
+        run(segment, *arguments)
+        taken[segment] += time.perf_counter() - start
+
+    with mock.patch.object(Segment, "run", timed):
+        for _ in range(5):
+            call()
+    scale = seconds / taken.total()
+
+    def asleep(segment: Segment, *_: object) -> None:
+        time.sleep(taken[segment] * scale)
+
+    def rested() -> None:
+        with mock.patch.object(Segment, "run", asleep):
+            call()
+
+    return rested
+
+
+def overlap_on_ranks(spaces: list[str], units: int) -> None:
     mesh = dist.Mesh(ep=2)
-    for name, (arrays, fused, apart) in contestants(mesh, "hidden").items():
+    for name, (arrays, fused, apart) in contestants(mesh, "hidden", units).items():
         staying = dict.fromkeys(("inward", "outward"), lambda x: x)
-        rows = ops.random_normal((LOCAL, 2 * ROWS, HIDDEN), seed=0)
+        rows = ops.random_normal((LOCAL, 2 * ROWS, arrays[1].shape[1]), seed=0)
         moved = ops.random_normal((2 * LOCAL, ROWS, HIDDEN), seed=0)
-        calls = {
-            "multiply": planned(apart(staying, ops.silu), rows, *arrays[1:]),
-            "transfer": planned(our_library(mesh)[0], moved),
-            "fused": planned(fused, *arrays),
-        }
-        # The link is set so that the transfer takes as long as the product does on both ranks.
-        seconds = together(mesh, {"multiply": calls["multiply"]}, rounds=9)["multiply"]
+        multiply, whole = (
+            planned(apart(staying, ops.silu), rows, *arrays[1:]),
+            planned(fused, *arrays),
+        )
+        runs = []
+        for _ in range(_RUNS):
+            # The link is set so that the transfer takes as long as the product does on both ranks.
+            seconds = together(mesh, {"multiply": multiply}, rounds=9)["multiply"]
+            if not mesh.world.rank:
+                limit(spaces, round(8 * moved.nbytes / 2 / seconds * _WITH_HEADERS))
+            calls = {
+                "multiply": multiply,
+                "transfer": planned(our_library(mesh)[0], moved),
+                "fused": whole,
+                "unrelated": beside(mesh.expert, multiply, moved[:LOCAL]),
+                "resting": resting(whole, seconds),
+            }
+            product, transfer, *others = together(mesh, calls, 25 * INNER // units).values()
+            shares = [(product + transfer - taken) / transfer for taken in others]
+            runs.append([product, transfer, others[0], *shares])
         if not mesh.world.rank:
-            limit(spaces, round(8 * moved.nbytes / 2 / seconds * _WITH_HEADERS))
-        t = together(mesh, calls)
-        hidden = (t["multiply"] + t["transfer"] - t["fused"]) / t["transfer"]
-        if not mesh.world.rank:
-            times = " | ".join(f"{1e3 * seconds:.0f}" for seconds in t.values())
-            print(f"| `{name}` | {times} | {hidden:.0%} |", flush=True)
+            columns = np.transpose(runs)
+            cells = [f"{1e3 * np.median(own):.0f}" for own in columns[:3]]
+            cells += [f"{np.median(x):.0%} ({x.min():.0%} to {x.max():.0%})" for x in columns[3:]]
+            print(f"| `{name}` | {units} | {' | '.join(cells)} |", flush=True)
 
 
 def training_on_ranks() -> None:
@@ -220,12 +275,12 @@ def fused() -> None:
 
 def overlap() -> None:
     """Over TCP on a link that is as slow as the product, how much of the transfer is hidden."""
-    print(
-        "| operator | multiply, ms | transfer, ms | fused, ms | hidden |\n|---|---|---|---|---|",
-        flush=True,
-    )
+    titles = "hidden | of an unrelated transfer | with the cores free"
+    print(f"| operator | M | multiply, ms | transfer, ms | fused, ms | {titles} |")
+    print("|---" * 8 + "|", flush=True)
     with hosts(2) as both:
-        launch(f"overlap_on_ranks({both.spaces})", both)
+        for units in INNER, 4 * INNER:
+            launch(f"overlap_on_ranks({both.spaces}, {units})", both)
 
 
 def batch_norm() -> None:

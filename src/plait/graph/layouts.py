@@ -64,6 +64,10 @@ def choose_layouts(
     for node in reversed(graph.nodes):
         if isinstance(node.op, Reshape | Transpose):
             chooser.look_back(node.op, node.inputs[0], node.outputs[0])
+        elif isinstance(node.op, Host) and node.op.passes_inputs:
+            for source, result in zip(node.inputs, node.outputs, strict=False):
+                if result in chooser.goals:
+                    chooser.passed_goals.setdefault(source, chooser.goals[result])
     for node in graph.nodes:
         chooser.add(node)
     met = [chooser.meet(goal) for goal in goals]
@@ -140,6 +144,8 @@ class _Chooser:
         self.nodes: list[Node] = []
         self.tensors: dict[Value, Tensor] = {}
         self.goals: dict[Value, _Goal | _Piece | _Behind] = {}
+        # For what a host operator passes on, so that a transfer arrives where it is wanted.
+        self.passed_goals: dict[Value, _Goal | _Piece | _Behind] = {}
         # Strides with which a later reshape of the value needs no copy.
         self._wishes: dict[Value, Strides] = {}
         self._pieces: dict[Node, list[_Piece]] = {}
@@ -158,8 +164,10 @@ class _Chooser:
         elif isinstance(op, Host) and op.is_dense:
             node = replace(node, inputs=tuple(map(self._contiguous, node.inputs)))
             for n, value in enumerate(node.outputs):
-                own = Tensor.dense(*value.type)
-                self.tensors[value] = self.tensors[node.inputs[n]] if op.passes_inputs else own
+                is_passed = op.passes_inputs
+                self.tensors[value] = (
+                    self.tensors[node.inputs[n]] if is_passed else self._room(value)
+                )
             self.nodes.append(node)
         else:
             if isinstance(op, Anchor):
@@ -245,6 +253,15 @@ class _Chooser:
             (goal.goal if isinstance(goal, _Behind) else goal).is_met = True
         else:
             self.tensors[value] = Tensor.dense(*value.type, order)
+
+    def _room(self, value: Value) -> Tensor:
+        """A dense, row-major place for the value."""
+        own, goal = Tensor.dense(*value.type), self.passed_goals.get(value)
+        wanted = goal and goal.tensor(row_major(value.ndim))
+        if not (goal and wanted and wanted.strides == own.strides):
+            return own
+        (goal.goal if isinstance(goal, _Behind) else goal).is_met = True
+        return wanted
 
     def _in_order(self, value: Value, order: Order | None) -> Value:
         if order is None or is_ordered(self.tensors[value], order):

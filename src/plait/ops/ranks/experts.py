@@ -173,8 +173,8 @@ class BmmReducescatterAlltoall(_Fused):
     def expand(self, x: Value, weight: Value, *others: Value) -> Sequence[Value]:
         sharding, title, tensor = self.sharding, self.title(x, weight), self.tensor
         bias, addends = others[: self.has_bias], others[self.has_bias :]
-        # Local stages come last, so that their products overlap with the other stages' transfers.
-        stages = sorted(sharding.stages(), key=lambda stage: stage.shifts == range(1))
+        # Backwards, the link gets work soon, and the local products overlap with its transfers.
+        stages = sharding.stages()[::-1]
         peers = [u for u in range(tensor.size) if u != tensor.rank]
         summing, leaving = list[Transfer](), list[tuple[Transfer, list[Value]]]()
 

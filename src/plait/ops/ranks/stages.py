@@ -7,8 +7,8 @@ from typing import NamedTuple
 from plait.core.layout import ceil_div
 from plait.graph.views import Box
 
-# The last stage's transfer overlaps with no product, so more stages hide more transfer time. But
-# each stage costs a message, and reads its experts' weights again.
+# More stages hide more transfer time. But each costs a message, and reads its experts' weights
+# again.
 _STAGES, _LEAST_ELEMENTS, _LEAST_ROWS = 8, 1 << 15, 128
 
 
@@ -65,8 +65,19 @@ class Sharding:
             cuts = _cut(rows, max(count, 1))
             boxes = list(itertools.product(_cut(experts, self.experts), cuts))
         local = boxes if self.ep * self.tp > 1 else [(experts, rows)]
-        remote = itertools.product(_cut(range(1, self.ep), wanted), boxes)
-        return [Stage(range(1), *box) for box in local] + [Stage(s, *box) for s, box in remote]
+        shifts = _cut(range(1, self.ep), wanted)
+        remote = [Stage(some, *box) for some, box in itertools.product(shifts, boxes)]
+        if remote and wanted > 1:
+            remote += self._tapered(remote.pop())
+        return [Stage(range(1), *box) for box in local] + remote
+
+    def _tapered(self, last: Stage) -> list[Stage]:
+        """The last stage's product overlaps with no transfer, so it is made a short one."""
+        rows_each = len(last.shifts) * self.gathered_shape[1] // (self.ep * self.rows)
+        short = max(len(last.rows) // 4, ceil_div(_LEAST_ROWS, rows_each))
+        if 2 * short > len(last.rows):
+            return [last]
+        return [last._replace(rows=rows) for rows in (last.rows[:-short], last.rows[-short:])]
 
     def scattered_box(self, stage: Stage, owner: int) -> Box:
         """The stage's part of the scattered tensor that is for the experts of position `owner`."""
