@@ -14,6 +14,7 @@ ON_THE_GPU = [*PYTEST, "(cuda or gpu) and not compiling"]
 CHECKS = {
     "training": (120, [*ON_THE_GPU, "tests/backends/gpu", "tests/train", "tests/data"]),
     "bfloat16": (300, [*PYTHON, "benchmarks.gpu", "bfloat16_steps"]),
+    "compile": (120, [*ON_THE_GPU, "tests/pytorch/test_on_gpu.py"]),
     "operators": (300, [*ON_THE_GPU, "tests/ops", "tests/stress/test_graphs.py"]),
     "ranks": (180, [*ON_THE_GPU, "tests/dist"]),
     "kernels": (120, [*PYTHON, "benchmarks.gpu", "operators"]),

@@ -357,7 +357,7 @@ def test_it_uses_pytorchs_threads_and_gives_the_same_bits_on_any_number():
         for threads in 1, 3, 5:
             torch.set_num_threads(threads)
             y = strict(model)(x)
-            assert y.grad_fn.run._passes._settings.threads == threads
+            assert y.grad_fn.run._passes._place.threads == threads
             found.append(torch.autograd.grad(y.sin().mul(x[..., 2:, 2:]).sum(), model[0].weight)[0])
     finally:
         torch.set_num_threads(usual)

@@ -6,22 +6,16 @@ weight and kept, since PyTorch does not count a write through `.data`.
 
 from __future__ import annotations
 
-import ctypes
-import dataclasses
-import functools
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from plait import ops
-from plait.backends.cpu import settings
-from plait.core.arrays import Array, address, allocate
+from plait.core.arrays import AnyArray
 from plait.core.dtypes import FLOATS, INT64
-from plait.core.errors import InvalidArgument, Unsupported
+from plait.core.errors import Unsupported
 from plait.core.interrupts import contained
 from plait.core.layout import Order, dense_strides, is_dense, normalized, order_of
 from plait.core.spec import Spec
@@ -30,14 +24,11 @@ from plait.graph.nodes import Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, record_all, tracing
 from plait.graph.views import StopGradient
+from plait.pytorch.sites import WHO, Site
 from plait.pytorch.tensors import check_plain
-from plait.runtime.compiling import compiled
-from plait.runtime.on_cpu import OnCpu
-from plait.runtime.paused import Pause, PausedProgram
+from plait.runtime.paused import Pause, PausedProgram, paused
 
-_WHO = "torch.compile(backend='plait')"
-# A result of the pause that is always needed, so that the pause stays even if no gradient uses it.
-_TOKEN, _SCRAP = Type((), INT64), np.zeros((), INT64)
+_TOKEN = Type((), INT64)
 
 
 class Result(NamedTuple):
@@ -47,40 +38,6 @@ class Result(NamedTuple):
     order: Order
     dtype: Any
     may_have_gradient: bool
-
-    def empty(self) -> Any:
-        return torch.empty_permuted(self.value.shape, self.order, dtype=self.dtype, device="cpu")
-
-
-@functools.cache
-def _settings(usual: settings.Settings, threads: int) -> settings.Settings:
-    """Kernels run on PyTorch's own threads, so that two teams do not spin against each other."""
-    library = ctypes.CDLL(torch._C.__file__)
-    has_openmp = torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel")
-    return dataclasses.replace(usual, threads=threads, openmp=library if has_openmp else None)
-
-
-class _Workspaces:
-    """Workspaces that no run is using. Touching new memory at every step would be slow."""
-
-    def __init__(self) -> None:
-        self._free, self._lock = list[Array](), threading.RLock()
-
-    def take(self, nbytes: int) -> Array:
-        with self._lock:
-            self._free.sort(key=len)
-            place = next((n for n, room in enumerate(self._free) if len(room) >= nbytes), None)
-            if place is not None:
-                return self._free.pop(place)
-            del self._free[-1:]  # The new one takes its place.
-        return allocate(nbytes, f"{_WHO}: the workspace")
-
-    def give(self, room: Array) -> None:
-        self._free.append(room)
-
-
-# All graphs share one pool, which goes with the last of them.
-_pools = weakref.WeakValueDictionary[None, _Workspaces]()
 
 
 class _Differentiated(NamedTuple):
@@ -101,13 +58,13 @@ class Passes:
         specs: Sequence[Spec],
         sources: Sequence[int],
         results: Sequence[Result],
+        site: Site,
         *,
         draws: bool,
     ) -> None:
         self._trace, self._nodes, self._specs = trace, tuple(trace.nodes), specs
         self._sources, self.results, self._draws = sources, results, draws
-        self._settings = _settings(settings.current(), torch.get_num_threads())
-        self.pool, self._lock = _pools.setdefault(None, _Workspaces()), threading.Lock()
+        self.site, self._place, self._lock = site, site.place, threading.Lock()
         affected = {trace.inputs[1 + n] for n in sources}
         for node in self._nodes:
             if not affected.isdisjoint(node.inputs) and not isinstance(node.op, StopGradient):
@@ -125,9 +82,7 @@ class Passes:
             strides = [dense_strides(y.value.shape, y.order) for y in results]
             graph = trace.graph([y.value for y in results])
             self._constants = list(trace.captured)
-            executable = compiled(graph, self._inputs(), strides, self._settings)
-            assert isinstance(executable, OnCpu)
-            self._forward = executable.program
+            self._forward = paused(graph, self._inputs(), strides, self._place)
 
     def _inputs(self) -> list[Spec]:
         seed = Spec((), self._trace.inputs[0].dtype, ())
@@ -156,26 +111,33 @@ class Passes:
         ]
         strides = [_gradient_strides(self._specs[n]) for n, _ in pairs]
         graph = trace.graph([*(grad for _, grad in pairs), token])
-        program = PausedProgram(graph, self._inputs(), [*strides, ()], self._settings)
+        program = paused(graph, self._inputs(), [*strides, ()], self._place)
         return _Differentiated(program, [n for n, _ in pairs], strides, list(trace.captured))
 
     def run(self, tensors: Sequence[Any]) -> Sequence[Any]:
         results: Sequence[Any] = _Function.apply(self, *tensors)
         return results
 
-    def seed(self) -> Array:
+    def seed(self) -> Any:
         """From PyTorch's generator, so `torch.manual_seed` fixes it."""
-        drawn = int(torch.randint(2**63 - 1, (), device="cpu")) if self._draws else 0
-        return np.array(drawn, INT64)
+        site = self.site
+        return torch.randint(2**63 - 1, (), device=site.device) if self._draws else site.token
+
+    def empty_results(self) -> list[Any]:
+        device = self.site.device
+        return [
+            torch.empty_permuted(y.value.shape, y.order, dtype=y.dtype, device=device)
+            for y in self.results
+        ]
 
     def forward_alone(self, tensors: Sequence[Any]) -> list[Any]:
-        seed, results = self.seed(), [y.empty() for y in self.results]
-        places = [address(seed), *_addresses(tensors), *(x.host_address() for x in self._constants)]
-        room = self.pool.take(self._forward.workspace_bytes)
+        site, seed, results = self.site, self.seed(), self.empty_results()
+        inputs = [*site.memory([seed, *tensors]), *map(site.constant, self._constants)]
+        room = site.take(self._forward.workspace_bytes)
         try:
-            self._forward.run(address(room), [*places, *(y.data_ptr() for y in results)])
+            self._forward.run(room, [*inputs, *site.memory(results)])
         finally:
-            self.pool.give(room)
+            site.give(room)
         return results
 
 
@@ -189,18 +151,11 @@ def _gradient_strides(spec: Spec) -> tuple[int, ...]:
     return dense_strides(spec.shape, order_of(spec.strides) if is_usual else None)
 
 
-def _addresses(tensors: Sequence[Any]) -> list[int]:
-    found = [x.data_ptr() for x in tensors]
-    if not all(found) and any(x.numel() and not at for x, at in zip(tensors, found, strict=True)):
-        raise InvalidArgument(f"{_WHO}: a tensor's storage has been freed")
-    return found
-
-
 class _PausedRun:
     """One forward pass, and what its backward pass needs."""
 
     def __init__(self, passes: Passes, tensors: Sequence[Any]) -> None:
-        self._room: Array | None = None
+        self._room: AnyArray | None = None
         self._passes, self._seed = passes, passes.seed()
         # An input that later gets a result added in place would hold this run in a cycle.
         self._tensors = [x if isinstance(x, torch.nn.Parameter) else x.detach() for x in tensors]
@@ -211,7 +166,7 @@ class _PausedRun:
 
     def _release(self) -> None:
         if self._room is not None:
-            self._passes.pool.give(self._room)
+            self._passes.site.give(self._room)
         self._room = None
 
     def forward(self, seeded: tuple[int, ...]) -> list[Any]:
@@ -222,19 +177,17 @@ class _PausedRun:
         self._gradients = [
             _empty(self._tensors[n], own) for n, own in zip(reached, strides, strict=True)
         ]
-        results = [y.empty() for y in self._passes.results]
-        self._room = self._passes.pool.take(program.workspace_bytes)
-        program.start(self._room, self._places(), [y.data_ptr() for y in results])
+        site, results = self._passes.site, self._passes.empty_results()
+        self._room = site.take(program.workspace_bytes)
+        program.start(self._room, self._places(), site.memory(results))
         return results
 
-    def _places(self) -> list[int]:
-        constants = (state.host_address() for state in self._backward.constants)
+    def _places(self) -> list[Any]:
+        site = self._passes.site
         return [
-            address(self._seed),
-            *_addresses(self._tensors),
-            *constants,
-            *(x.data_ptr() for x in self._gradients),
-            address(_SCRAP),
+            *site.memory([self._seed, *self._tensors]),
+            *map(site.constant, self._backward.constants),
+            *site.memory([*self._gradients, site.token]),
         ]
 
     def backward(self, grads: Sequence[Any]) -> list[Any]:
@@ -253,7 +206,7 @@ class _PausedRun:
         assert self._room is not None
         try:
             self._backward.program.finish(
-                self._room, self._places(), [*_addresses(given), address(_SCRAP)]
+                self._room, self._places(), passes.site.memory([*given, passes.site.token])
             )
         finally:
             self._release()
@@ -268,13 +221,13 @@ class _PausedRun:
             if (is_all_read or 1 + n in read) and _facts(tensor) != before:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an "
-                    f"inplace operation: a tensor of shape {tuple(before[1])}, in {_WHO}"
+                    f"inplace operation: a tensor of shape {tuple(before[1])}, in {WHO}"
                 )
 
 
 def _facts(tensor: Any) -> tuple[Any, ...]:
     version = 0 if tensor.is_inference() else tensor._version
-    return version, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu
+    return version, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _empty(like: Any, strides: Sequence[int]) -> Any:
@@ -308,7 +261,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise Unsupported(
-                f"{_WHO} has no second derivative, so create_graph must be False; call the "
+                f"{WHO} has no second derivative, so create_graph must be False; call the "
                 "uncompiled model for this pass"
             )
         if (run := ctx.run) is None:

@@ -21,7 +21,7 @@ from plait.core.interrupts import contained
 from plait.core.lru import Lru
 from plait.core.notices import notify
 from plait.pytorch.stretch import StretchBuilder, TranslatedStretch, describe
-from plait.pytorch.tracer import MissingOperatorError
+from plait.pytorch.tracer import DEVICES, MissingOperatorError
 
 _WHO = "torch.compile"
 _SHAPES_KEPT = 32
@@ -203,12 +203,9 @@ def _tensors(values: Sequence[Any]) -> list[Any]:
 
 
 def _key(reads: Sequence[Node], values: Values) -> Hashable:
-    modes = (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-    )
     return (
-        modes,
+        torch.is_grad_enabled(),
+        *(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in DEVICES),
         torch.get_default_dtype(),
         torch.get_num_threads(),
         *(describe(values[x]) for x in reads),

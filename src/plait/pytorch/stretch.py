@@ -17,6 +17,7 @@ from plait.core.spec import Spec
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.pytorch.passes import Passes, Result
+from plait.pytorch.sites import site_of
 from plait.pytorch.stand_ins import Contents, StandIn
 from plait.pytorch.tensors import check_plain, spec_of
 from plait.pytorch.tracer import Tracer
@@ -29,8 +30,8 @@ def describe(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         if type(value) not in _PLAIN or value.layout != torch.strided or value.is_nested:
             return str(type(value))
-        keys = torch._C._dispatch_keys(value).raw_repr()  # They tell its device, and any wrapping.
-        return keys, value.dtype, value.shape, value.stride(), value.requires_grad
+        keys = torch._C._dispatch_keys(value).raw_repr()  # They tell any wrapping.
+        return keys, value.device, value.dtype, value.shape, value.stride(), value.requires_grad
     if isinstance(value, tuple | list):
         return type(value), *map(describe, value)
     if isinstance(value, int | float):
@@ -116,7 +117,8 @@ class StretchBuilder:
             n for n, x in enumerate(self._tensors) if x.requires_grad and self._differentiates
         ]
         specs = list(map(spec_of, self._tensors))
-        passes = Passes(self._trace, specs, sources, outputs, draws=bool(self._draws))
+        site = site_of(self.tracer.device)
+        passes = Passes(self._trace, specs, sources, outputs, site, draws=bool(self._draws))
         ranges = [_bytes(spec) for spec in specs]
         return TranslatedStretch(passes, written, ranges, makers, structure)
 

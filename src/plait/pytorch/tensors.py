@@ -16,10 +16,10 @@ def dtype_of(kind: Any) -> DType:
 
 
 def check_plain(tensor: Any) -> None:
-    """Kernels can read only ordinary tensors in the host's memory."""
+    """Kernels can read only ordinary tensors."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise Unsupported(f"a tensor is a {type(tensor).__name__}")
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         raise Unsupported(f"a tensor is on {tensor.device.type}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unsupported("a tensor is sparse, nested or lazily negated")

@@ -25,6 +25,7 @@ from plait.graph.kinds import Narrow
 from plait.ops.checks import Tensor
 from plait.pytorch import layers, lookups, making, maps, pointwise, reductions  # noqa: F401
 from plait.pytorch.making import Draw
+from plait.pytorch.sites import gpu_for
 from plait.pytorch.stand_ins import ANSWERS, NEEDS_VALUES, Contents, StandIn
 from plait.pytorch.symints import as_size
 from plait.pytorch.table import RULES, AtenRule, as_type, is_tensor
@@ -32,6 +33,8 @@ from plait.pytorch.tensors import array_of, check_plain, dtype_of
 from plait.pytorch.views import Detached, Lenses, shown
 from plait.stored.sizes import plain
 
+DEVICES = "cpu", "cuda"
+_CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The functional form of an operator that writes to its first argument, where that is not its name
 # without the underscore.
@@ -56,13 +59,15 @@ class Tracer(TorchDispatchMode):
     """Use it in Plait's trace. Without `differentiates`, it does not track PyTorch's grad mode.
 
     With `folds`, what depends on no input, such as a mask or a table of positions, is worked out
-    now. That suits only a trace whose sizes are fixed.
+    now. That suits only a trace whose sizes are fixed. Such a trace may also be for a GPU: its
+    `device` is that of the first tensor that it meets. The fake tensors are the CPU's in any case.
     """
 
     def __init__(self, draw: Draw, *, differentiates: bool, folds: bool = False) -> None:
         super().__init__()
         self._draw, self._differentiates, self._folds = draw, differentiates, folds
-        self._fakes, self._autocasts = FakeTensorMode(), folds and torch.is_autocast_enabled("cpu")
+        self._fakes, self._device = FakeTensorMode(), None if folds else _CPU
+        self._autocasts = [kind for kind in DEVICES if folds and torch.is_autocast_enabled(kind)]
         self._constants: dict[int, tuple[Any, StandIn]] = {}
         # What to record in place of a batch norm that learns, by the id of its running mean.
         self.batch_norms: dict[int, Callable[..., Tensor]] = {}
@@ -72,18 +77,38 @@ class Tracer(TorchDispatchMode):
         """Shielding the mode from Dynamo would import it, which takes seconds."""
         return False
 
+    @property
+    def device(self) -> Any:
+        return self._device or _CPU
+
+    def _meet(self, device: Any) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        if self._device is None:
+            gpu_for(device)  # Refuses now a device that could not run it.
+            self._device = device
+        if device != self._device:
+            raise Unsupported(f"on both {self._device} and {device}")
+
+    def _standing_for(self, *contents: Any, **options: Any) -> StandIn:
+        return StandIn(Contents(*contents, **options), self.device)
+
     def stand_in(self, tensor: Any, value: Tensor) -> StandIn:
         """For a tensor from outside, of `tensor`'s strides."""
+        if not tensor.is_meta:
+            self._meet(tensor.device)
         with self._fakes:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        return StandIn(Contents(fake, value))
+            fake = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU
+            )
+        return self._standing_for(fake, value)
 
     @contextmanager
     def translating(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)  # It would miss writes to a stand-in.
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 self._usual_keys = _dispatch_keys()
             stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
             stack.enter_context(self)
@@ -171,7 +196,7 @@ class Tracer(TorchDispatchMode):
             values: Any = trace.current().value_of(array_of(known), "a constant")
         else:  # A rule makes a tensor of zeros, say, without storing it.
             values = self._applied(rule, taken, dtype_of(results[0].dtype))
-        is_cast = self._autocasts and op is torch.ops.aten._to_copy.default
+        is_cast = self.device.type in self._autocasts and op is torch.ops.aten._to_copy.default
         if is_cast and fakes.dtype == torch.bfloat16 and values.dtype == FLOAT32:
             values = trace.record(Narrow(bfloat16()), values)
         pairs = zip(values if is_several else [values], results, strict=True)
@@ -184,7 +209,9 @@ class Tracer(TorchDispatchMode):
         first = next(iter(given.values()), None)
         if isinstance(first, torch.Tensor) and fakes is self._fake_of(first):
             return first  # As dropout does in inference.
-        made = [StandIn(Contents(*pair, known=known)) for pair in zip(results, values, strict=True)]
+        made = [
+            self._standing_for(*pair, known=known) for pair in zip(results, values, strict=True)
+        ]
         return tuple(made) if is_several else made[0]
 
     def _folded(self, op: Any, given: Mapping[str, Any], fake: Any) -> Any:
@@ -227,9 +254,9 @@ class Tracer(TorchDispatchMode):
             again = functools.partial(_again, op, options, place, bool(hidden))
             known = None if parent.constant is None else again(parent.constant)
             if not torch._C._is_alias_of(fake, parent.fake):
-                return StandIn(Contents(fake, value, known=known))
-            return StandIn(
-                Contents(fake, value, parent, (*hidden, *lenses), again, known, parent.root.writes)
+                return self._standing_for(fake, value, known=known)
+            return self._standing_for(
+                fake, value, parent, (*hidden, *lenses), again, known, parent.root.writes
             )
 
         if isinstance(found, list):
@@ -242,8 +269,9 @@ class Tracer(TorchDispatchMode):
     def _fake_of(self, argument: Any) -> Any:
         if isinstance(argument, torch.Tensor):
             return self.contents(argument).fake
-        if isinstance(argument, torch.device) and argument.type != "cpu":
-            raise Unsupported(f"on {argument.type}")
+        if isinstance(argument, torch.device):
+            self._meet(argument)
+            return _CPU
         return plain(as_size(argument))
 
     def _faked(self, op: Any, given: Mapping[str, Any]) -> Any:

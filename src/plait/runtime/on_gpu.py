@@ -27,7 +27,7 @@ class OnGpu(Executable):
         self.gpu, self.program = gpu, Program(planned, gpu.chip)
         with gpu.selected(), failing(gpu.name):
             gpu.runner.prepare(self.program.launches)
-        self._tables = gpu.uploaded(self.program.tables, (1,))
+        self.tables = gpu.uploaded(self.program.tables, (1,))
         self.steps, self.workspace_bytes = self.program.steps, self.program.arena_bytes
         self.holds = self.program.holds
         self.derived_bytes = self.program.fixed_bytes
@@ -74,7 +74,7 @@ class OnGpu(Executable):
         workspace: DeviceArray | None,
     ) -> RunMemory:
         gpu, specs = self.gpu, [*self.inputs, *self.outputs]
-        room = self._tables if workspace is None else gpu.aligned(workspace)
+        room = self.tables if workspace is None else gpu.aligned(workspace)
 
         def place(slot: int, given: AnyArray) -> DeviceArray:
             layout = specs[slot].shape, specs[slot].dtype, specs[slot].strides
@@ -89,7 +89,7 @@ class OnGpu(Executable):
         arrays += map(place, range(len(arrays), len(specs)), results)
         derived = results[-1] if self.derived_bytes else room
         assert isinstance(derived, DeviceArray)
-        return self.program.frame(gpu, [*arrays, derived, self._tables, room])
+        return self.program.frame(gpu, [*arrays, derived, self.tables, room])
 
     def run(
         self,

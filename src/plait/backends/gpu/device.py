@@ -198,7 +198,11 @@ class Gpu(Accelerator):
 
     def imported(self, source: Any) -> DeviceArray:
         with self.selected(), self._lasting():
-            tensor = self.torch.from_dlpack(dlpack.for_pytorch(source))
+            return self.borrowed(self.torch.from_dlpack(dlpack.for_pytorch(source)))
+
+    def borrowed(self, tensor: Any) -> DeviceArray:
+        """The memory of a PyTorch tensor that is on this GPU."""
+        with self._lasting():
             memory = tensor.new_empty(0, dtype=self.torch.uint8).set_(tensor.untyped_storage())
         dtype = as_dtype(str(tensor.dtype).removeprefix("torch."), "its type")
         if not tensor.numel():

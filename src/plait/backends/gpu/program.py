@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -30,6 +31,8 @@ from plait.ops.ranks.transfer import Start, Wait
 # The arena keeps a storage apart from those of this many launches before and after its life.
 # Launches that share no memory may run side by side.
 _SLACK = 4
+
+Part: TypeAlias = Segment | FusedTask
 
 
 def _run_on_the_host(
@@ -56,8 +59,15 @@ def _run_on_the_host(
             frame.gpu.upload(result, frame.window(tensor), keep_gaps=has_gaps)
 
 
-def _parts_of(steps: Sequence[ProgramStep[Launch]]) -> list[Segment | FusedTask]:
-    parts: list[Segment | FusedTask] = []
+def run_part(frame: RunMemory, transfers: dict[Tensor, DeviceTransfer], part: Part) -> None:
+    if isinstance(part, Segment):
+        part.run(frame)
+    else:
+        _run_on_the_host(part, frame, transfers)
+
+
+def _parts_of(steps: Sequence[ProgramStep[Launch]]) -> list[Part]:
+    parts: list[Part] = []
     for is_native, run in itertools.groupby(steps, lambda step: step.call is not None):
         own = list(run)
         parts += [Segment(own)] if is_native else [step.task for step in own]
@@ -112,13 +122,7 @@ class Program:
         `collect` is called once the launches that fill the results are queued. In a training step
         that is before the backward pass, during which the host can then prepare the next step.
         """
-        transfers: dict[Tensor, DeviceTransfer] = {}
-
-        def run(part: Segment | FusedTask) -> None:
-            if isinstance(part, Segment):
-                part.run(frame)
-            else:
-                _run_on_the_host(part, frame, transfers)
+        run = partial(run_part, frame, {})
 
         def to_its_end(step: ProgramStep[Launch]) -> float | None:
             if step.call:
@@ -150,6 +154,16 @@ class Program:
                 finally:
                     if self._tail:
                         run(self._tail)
+
+    def cut_at(self, kind: type[Host]) -> tuple[Sequence[Part], FusedTask, Sequence[Part]]:
+        """The one host node of a kind, with what runs before it and after it."""
+        parts = [*self._parts, *filter(None, [self._tail])]
+        ((at, task),) = (
+            (n, part)
+            for n, part in enumerate(parts)
+            if isinstance(part, FusedTask) and isinstance(part.op, kind)
+        )
+        return parts[:at], task, parts[at + 1 :]
 
     def _place(self, storage: Storage) -> tuple[int, int]:
         if storage.slot is not None:
