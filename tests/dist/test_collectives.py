@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import signal
@@ -41,6 +42,8 @@ def each_collective():
     every = normal(2, (3, 100_001))
     total = dist.all_reduce(own := every[group.rank].copy(), group=group, out=own)
     np.testing.assert_array_equal(total, every[0] + every[1] + every[2])
+    plan = plait.plan(lambda x: dist.broadcast(x, group=group), own := every[group.rank].copy())
+    np.testing.assert_array_equal(plan(own, out=own), every[0])
     assert dist.all_gather(np.array([group.rank]), group=group).tolist() == [0, 1, 2]
     with pytest.raises(plait.InvalidArgument, match="does not make 3 equal pieces"):
         dist.all_to_all(every[:2], group=group)
@@ -165,9 +168,16 @@ def test_an_mpi_that_cannot_serve_is_an_error(before, environment, message):
 
 
 def waiting_in_vain(how):
-    mesh, x = dist.Mesh(ep=2, timeout=3), np.ones(1)
-    if how == "chain" and mesh.world.rank == 3:
+    from mpi4py import MPI
+
+    if how == "early" and MPI.COMM_WORLD.rank == 3:
         time.sleep(600)
+    mesh, x = dist.Mesh(ep=2, timeout=3), np.ones(1)
+    if (how, mesh.world.rank) in {("chain", 3), ("apart", 2), ("apart", 3)}:
+        time.sleep(600)
+    if how == "apart":  # Ranks 2 and 3 are busy, but nobody waits for them.
+        other = dist.Mesh(comm=mesh.expert.communicator, timeout=3)
+        dist.all_reduce(x, group=other.world if mesh.world.rank else mesh.expert)
     # Rank 0 then waits for rank 2 alone, which waits for rank 3.
     groups = [mesh.expert, mesh.data]
     for group in groups[:: -1 if how == "crossed" and mesh.world.rank in (1, 2) else 1]:
@@ -176,7 +186,12 @@ def waiting_in_vain(how):
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("chain", "s for rank 3, and gets no answer"), ("crossed", "which are waiting too")],
+    [
+        ("chain", "s for rank 3, and gets no answer"),
+        ("crossed", "which are waiting too"),
+        ("apart", "which are waiting too"),
+        ("early", "before making its first mesh"),
+    ],
 )
 def test_the_blame_goes_to_a_rank_that_is_not_waiting_itself(how, message):
     done = job(4, waiting_in_vain, how)
@@ -189,13 +204,20 @@ def test_the_blame_goes_to_a_rank_that_is_not_waiting_itself(how, message):
 def leaving_in_peace():
     from mpi4py import MPI
 
+    job = MPI.COMM_WORLD
+    if not job.rank:
+        atexit.register(lambda: job.send(dist.all_reduce(np.ones(1), group=mesh.expert), 1))
     mesh = dist.Mesh(ep=2)
+    with pytest.raises(ChildProcessError):
+        os.wait()
     dist.all_reduce(np.ones(1 << 20), group=mesh.world)
     if mesh.world.rank > 1:
         MPI.Finalize() if mesh.world.rank == 2 else sys.exit()
         return
-    time.sleep(0.3 * mesh.world.rank)
-    assert dist.all_reduce(np.ones(1), group=mesh.expert) == 2
+    for _ in range(1 + job.rank):
+        time.sleep(0.3 * job.rank)
+        assert dist.all_reduce(np.ones(1), group=mesh.expert) == 2
+    assert not job.rank or job.recv() == 2
 
 
 def test_ranks_may_leave_once_they_have_done_their_part():

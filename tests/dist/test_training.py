@@ -3,6 +3,7 @@ import functools
 import json
 import signal
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from plait import dist, nn, ops, optim
 from plait.data import Dataset, Split
 from plait.dist.group import MpiGroup
 from tests.data.files import class_folders, squares
-from tests.dist.launch import ROOT, on_ranks, words
+from tests.dist.launch import ROOT, job, on_ranks, words
 from tests.support import assert_close, check_gradients, normal
 
 
@@ -433,3 +434,20 @@ def counting_handshakes(has_experts):
 @pytest.mark.parametrize("has_experts", [False, True])
 def test_a_step_like_the_one_before_makes_one_handshake(has_experts):
     on_ranks(2, counting_handshakes, has_experts)
+
+
+def failing_after_the_handshake():
+    mesh = dist.Mesh()
+    net = plait.Network(nn.Linear(2, 2), optimizer=optim.SGD(0.1), mesh=mesh)
+    net.step(*(batch := (normal(0, (2, 2)), np.arange(2))))
+    if mesh.world.rank:
+        with mock.patch.object(net.train_state.gradients, "prepare", side_effect=MemoryError):
+            with pytest.raises(MemoryError):
+                net.step(*batch)
+    net.step(*batch)
+
+
+def test_a_rank_that_fails_to_start_a_step_ends_the_job_at_its_next_call():
+    assert (
+        "rank 1 has failed to start the step before" in job(2, failing_after_the_handshake).stderr
+    )

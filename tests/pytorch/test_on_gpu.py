@@ -80,26 +80,42 @@ def test_pytorch_moves_tensors_between_devices(caplog):
     assert all("on both" in text for text in notices(caplog))
 
 
-def test_stand_ins_for_a_gpus_tensors_get_its_autocast_and_stay_on_it(monkeypatch):
-    """They have no memory, so this much needs no GPU."""
-    gpu = torch.device("cuda", 0)
+# Each takes maps of 16 bits, float32 filters, float32 numbers for the channels, and labels.
+CALLS = [
+    lambda x, w, c, labels: F.batch_norm(F.conv2d(x.float(), w), None, None, c, c, training=True),
+    lambda x, w, c, labels: F.dropout(x, 0.5).softmax(1),
+    lambda x, w, c, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
+    lambda x, w, c, labels: F.cross_entropy(x, labels, c, reduction="sum"),
+    lambda x, w, c, labels: x.square(),
+    lambda x, w, c, labels: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    lambda x, w, c, labels: torch.linalg.matmul(x, x.float()),
+    lambda x, w, c, labels: torch.tensordot(w, w, 1),
+    lambda x, w, c, labels: F.normalize(x) + F.layer_norm(x, (8,)),
+    lambda x, w, c, labels: x.masked_fill(x > 0, torch.tensor(2.0)),
+    lambda x, w, c, labels: F.scaled_dot_product_attention(x, x, x),
+]
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("place", [torch.device("cuda", 0), torch.device("cpu")], ids=str)
+def test_stand_ins_get_the_types_and_strides_that_autocast_gives(monkeypatch, place, call):
+    """They and fake tensors have no memory, so this needs no GPU."""
     monkeypatch.setattr(tracer, "gpu_for", lambda device: None)
-    with torch._subclasses.FakeTensorMode():
-        given = [torch.empty(shape, device=gpu) for shape in ((2, 3, 8, 8), (4, 3, 3, 3), 4)]
-    torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would look for the GPU.
+    half = torch.get_autocast_dtype(place.type)
+    kinds = ((2, 4, 8, 8), half), ((4,) * 4, torch.float), (4, torch.float), ((2, 8, 8), torch.long)
+    torch.set_autocast_enabled(place.type, True)  # `torch.autocast` would look for the GPU.
     try:
+        with torch._subclasses.FakeTensorMode():
+            given = [torch.empty(shape, dtype=dtype, device=place) for shape, dtype in kinds]
+            theirs = call(*given)
         with tracing() as trace:
-            own = tracer.Tracer(dict, differentiates=True, folds=True)
-            x, w, scale = (
-                own.stand_in(y, trace.input(Type(tuple(y.shape), dtype_of(y.dtype)))) for y in given
-            )
+            own = tracer.Tracer(lambda: {"seed": 0, "offset": 0}, differentiates=True, folds=True)
+            values = (trace.input(Type(tuple(y.shape), dtype_of(y.dtype))) for y in given)
+            inputs = list(map(own.stand_in, given, values))
             with own.translating():
-                maps = F.batch_norm(F.conv2d(x, w), None, None, scale, scale, training=True)
-                heads = F.scaled_dot_product_attention(maps, maps, maps)
-                chances = F.dropout(heads, 0.0).softmax(1)
-                with pytest.raises(Unsupported, match="on both cuda:0 and cpu"):
-                    torch.ones(3)
+                ours = call(*inputs)
+            with pytest.raises(Unsupported, match="on both"):
+                own.meet(torch.device("cuda", 1))
     finally:
-        torch.set_autocast_enabled("cuda", False)
-    found = [(y.dtype, y.device) for y in (maps, heads, chances)]
-    assert found == [(torch.float16, gpu), (torch.float16, gpu), (torch.float32, gpu)]
+        torch.set_autocast_enabled(place.type, False)
+    assert (ours.dtype, ours.device, ours.stride()) == (theirs.dtype, place, theirs.stride())

@@ -17,7 +17,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from plait.core.arrays import Array
 from plait.core.errors import CommError
@@ -35,6 +35,13 @@ _TO_ANSWER, _BETWEEN_NOTICES = 2.0, 0.02
 _TO_ABORT = 5
 # MPICH has room for 2,046. From this many on, garbage is collected before more are made.
 _MANY_COMMUNICATORS = 1000
+
+
+class Patience(NamedTuple):
+    """How long to wait, and for which ranks of the job."""
+
+    seconds: float
+    members: Array
 
 
 class Engine:
@@ -83,34 +90,42 @@ class Engine:
         self.abandon(message)
         raise CommError(message)
 
-    def give_up(self, who: str, timeout: float) -> NoReturn:
-        """Calls the roll first. The rank that this one waits for may be waiting for a third."""
+    def give_up(self, who: str, patience: Patience) -> NoReturn:
+        self._call_the_roll(who, patience, lambda: False)
+        self._blame(who, patience)
+
+    def _call_the_roll(self, who: str, patience: Patience, is_done: Callable[[], bool]) -> bool:
+        """Whether the wait has ended meanwhile."""
         with self.calling():
             self.roll.ask()
         end = time.monotonic() + _TO_ANSWER
-        while self.roll.silent() and time.monotonic() < end:
+        while not (has_ended := is_done()) and time.monotonic() < end:
             time.sleep(_BETWEEN_NOTICES)
-            self._listen(who)
+            self._listen(who, patience)
+        return has_ended
+
+    def _blame(self, who: str, patience: Patience) -> NoReturn:
         cause = "the others, which are waiting too, so they are not making the same call"
-        if silent := self.roll.silent():
+        if not self.roll.knows(patience.members):
+            cause = "the others, of which one has left or stalled before making its first mesh"
+        elif silent := self.roll.silent(patience.members):
             cause = (
                 f"{self.roll.named(silent)}, and gets no answer: a rank has stalled, or a host "
                 "or a link is down"
             )
-        self._fail_all(
-            f"{who}: {self.roll.named([self.rank])} has waited {timeout:g} s for {cause}"
-        )
+        own = self.roll.named([self.rank])
+        self.fail_all(f"{who}: {own} has waited {patience.seconds:g} s for {cause}")
 
-    def _listen(self, who: str) -> None:
+    def _listen(self, who: str, patience: Patience) -> None:
         with self.calling():
-            if failure := self.roll.listen():
+            if failure := self.roll.listen(patience.members):
                 self.fail(failure)
-            if not self._has_left and (gone := self.roll.deserters()):
-                self._fail_all(
+            if gone := self.roll.deserters():
+                self.fail_all(
                     f"{who}: {self.roll.named(gone)} left the job without making this call"
                 )
 
-    def _fail_all(self, message: str) -> NoReturn:
+    def fail_all(self, message: str) -> NoReturn:
         """A rank that has failed answers no more, so the others would blame it."""
         with self.calling():
             self.roll.report(message)
@@ -151,17 +166,19 @@ class Engine:
             self._has_work.set()
         return ticket
 
-    def wait(self, who: str, ticket: int, timeout: float) -> None:
-        self.poll(who, lambda: self._is_done(ticket), timeout)
+    def wait(self, who: str, ticket: int, patience: Patience) -> None:
+        self.poll(who, lambda: self._is_done(ticket), patience)
 
-    def poll(self, who: str, is_done: Callable[[], bool], timeout: float) -> None:
+    def poll(self, who: str, is_done: Callable[[], bool], patience: Patience) -> None:
         began, listened = time.monotonic(), 0.0
         try:
             while not is_done():
-                if (waited := time.monotonic() - began) > timeout:
-                    self.give_up(who, timeout)
+                if (waited := time.monotonic() - began) > patience.seconds:
+                    if self._call_the_roll(who, patience, is_done):
+                        return
+                    self._blame(who, patience)
                 if waited > listened + _BETWEEN_NOTICES:
-                    self._listen(who)
+                    self._listen(who, patience)
                     listened = waited
                 # Ranks may outnumber the processors.
                 if waited < _SPINNING:
@@ -199,24 +216,19 @@ class Engine:
             self.abort(1)
 
         sys.excepthook = hook
-        atexit.register(self._leave)
         with self.calling():  # MPI deletes this at the start of a program's own call of Finalize.
-            key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+            key = self.mpi.Comm.Create_keyval(delete_fn=lambda *_: self.leave())
             self.mpi.COMM_SELF.Set_attr(key, None)
 
-    def _leave(self) -> None:
-        """Tells the other ranks, and waits until they leave too, as MPI_Finalize would."""
-        if not self._has_left:
-            self._has_left = True
-            try:
+    def leave(self) -> None:
+        """Tells the other ranks that this one makes no more calls."""
+        with suppress(CommError):
+            if not self._has_left:
+                self._has_left, end = True, time.monotonic() + _TO_ANSWER
                 with self.calling():
                     self.roll.leave()
-                while not self.roll.have_all_left():
-                    time.sleep(_BETWEEN_NOTICES)
-                    with self.calling():
-                        self.roll.listen()  # A rank that fails ends the job itself.
-            except (CommError, KeyboardInterrupt):
-                self.abort(1)
+                    while self.roll.is_sending() and time.monotonic() < end:
+                        time.sleep(_LONGEST_NAP)
         if self.failure:
             self.abort(1)
         self._witness.dismiss()
@@ -240,7 +252,18 @@ def engine() -> Engine:
     return Engine()
 
 
+def _works_with_others() -> bool:
+    return bool(engine.cache_info().currsize) and engine().ranks > 1
+
+
 def end_the_job(status: int) -> None:
     """Ends all ranks, if this process has started to work with others."""
-    if engine.cache_info().currsize and engine().ranks > 1:
+    if _works_with_others():
         engine().abort(status)
+
+
+# Registered on import, it runs after the program's own handlers, which may still use a mesh.
+@atexit.register
+def _leave() -> None:
+    if _works_with_others():
+        engine().leave()

@@ -13,7 +13,7 @@ import numpy as np
 
 from plait.core.arrays import Array
 from plait.core.errors import InvalidArgument
-from plait.dist.engine import engine
+from plait.dist.engine import Patience, engine
 from plait.graph.kinds import Hold
 from plait.ops.ranks.transfer import Group, Transport
 
@@ -57,14 +57,18 @@ class MpiGroup(Transport):
     def failure(self) -> str | None:
         return engine().failure
 
+    @property
+    def _patience(self) -> Patience:
+        return Patience(self.timeout, self._members)
+
     def fail(self, message: str) -> NoReturn:
         engine().fail(message)
 
     def give_up(self, who: str) -> NoReturn:
-        engine().give_up(who, self.timeout)
+        engine().give_up(who, self._patience)
 
     def poll(self, who: str, is_done: Callable[[], bool]) -> None:
-        engine().poll(who, is_done, self.timeout)
+        engine().poll(who, is_done, self._patience)
 
     def start(self, messages: Sequence[tuple[int, Array]], *, sends: bool) -> int:
         post = self.communicator.Isend if sends else self.communicator.Irecv
@@ -75,7 +79,7 @@ class MpiGroup(Transport):
         return ticket
 
     def wait(self, who: str, ticket: int) -> None:
-        engine().wait(who, ticket, self.timeout)
+        engine().wait(who, ticket, self._patience)
         self.pending.discard(ticket)
 
     def running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
@@ -111,9 +115,13 @@ class MpiGroup(Transport):
     def all_gather(self, who: str, own: Array) -> Array:
         every = np.empty((self.size, *own.shape), own.dtype)
         with self._alone(who):
+            if self.common.settled:  # The others are in the middle of that run's transfers.
+                engine().fail_all(
+                    f"{who}: rank {engine().rank} has failed to start the step before"
+                )
             engine().count_a_call(self._members)
             ticket = engine().start(lambda: [self.communicator.Iallgather(own, every)])
-            engine().wait(who, ticket, self.timeout)
+            engine().wait(who, ticket, self._patience)
         return every
 
 
@@ -185,7 +193,6 @@ def settling(
     ]
     digest = hashlib.sha256(repr((guess, [run.claim for run in runs])).encode()).digest()
     ready = 0 if holds is None else int.from_bytes(digest[:7]) + 1
-    group.common.settled = []
     numbers, every = _compare(who, [group], _claim(f"{who} {what}"), (number, ready)).T.tolist()
     if is_settled := bool(ready) and set(every) == {ready}:
         group.common.settled = list(runs)

@@ -7,7 +7,7 @@ from typing import Any
 
 from plait.core import launcher, options
 from plait.core.errors import CommError, InvalidArgument
-from plait.dist.engine import engine
+from plait.dist.engine import Patience, engine
 from plait.dist.group import Common, MpiGroup, agree
 from plait.ops.ranks.transfer import Group
 
@@ -110,8 +110,8 @@ def _copy(name: str, given: Any, default: Any, timeout: float, common: Common) -
 
     engine().make_room()
     with engine().calling():
-        engine().count_a_call(engine().roll.members(source))
-    engine().wait("Mesh", engine().start(post), timeout)
+        engine().count_a_call(members := engine().roll.members(source))
+    engine().wait("Mesh", engine().start(post), Patience(timeout, members))
     return MpiGroup(copies[0], timeout, common)
 
 

@@ -30,7 +30,7 @@ class Roll:
         # rank that has left had begun with this one.
         self._calls = np.zeros(mpi.COMM_WORLD.size, np.int64)
         self._left: dict[int, int] = {}
-        self._answered: set[int] = set()
+        self._answers: dict[int, list[int]] = {}  # The ranks that each is waiting for.
         self._sending: list[Any] = []
 
     def members(self, communicator: Any) -> Array:
@@ -64,7 +64,7 @@ class Roll:
         *first, last = names
         return f"ranks {', '.join(first)} and {last}" if first else f"rank {last}"
 
-    def listen(self) -> str | None:
+    def listen(self, awaited: Array) -> str | None:
         """Reads the notices, and returns why the job has failed if another rank says so."""
         failure = None
         for channel in self._channels.values():
@@ -73,25 +73,37 @@ class Roll:
                 if kind == _LEFT:
                     self._left[rank] = content
                 elif kind == _ASKS:
-                    self._tell([rank], _ANSWERS)
+                    self._tell([rank], _ANSWERS, awaited.tolist())
                 elif kind == _ANSWERS:
-                    self._answered.add(rank)
+                    self._answers[rank] = content
                 else:
                     failure = content
-        self._sending = [request for request in self._sending if not request.Test()]
+        self.is_sending()
         return failure
+
+    def is_sending(self) -> bool:
+        self._sending = [request for request in self._sending if not request.Test()]
+        return bool(self._sending)
 
     def deserters(self) -> list[int]:
         """The ranks that have left without making a call that this one has begun with them."""
         return [rank for rank, calls in self._left.items() if calls < self._calls[rank]]
 
     def ask(self) -> None:
-        self._answered.clear()
+        self._answers.clear()
         self._tell(self._routes, _ASKS)
 
-    def silent(self) -> set[int]:
-        """The ranks that have not answered since `ask`."""
-        return self._routes.keys() - self._answered - self._left.keys()
+    def knows(self, members: Array) -> bool:
+        return all(rank in self._hosts for rank in members.tolist())
+
+    def silent(self, awaited: Array) -> set[int]:
+        """The ranks that have not answered `ask`, of the awaited ones and those they wait for."""
+        reached, pending = {self._rank}, awaited.tolist()
+        while pending:
+            if (rank := pending.pop()) not in reached:
+                reached.add(rank)
+                pending += self._answers.get(rank, [])
+        return (reached & self._routes.keys()) - self._answers.keys() - self._left.keys()
 
     def report(self, failure: str) -> None:
         self._tell(self._routes, _FAILED, failure)
@@ -99,9 +111,6 @@ class Roll:
     def leave(self) -> None:
         for rank in self._routes:
             self._tell([rank], _LEFT, int(self._calls[rank]))
-
-    def have_all_left(self) -> bool:
-        return self._left.keys() == self._routes.keys() and not self._sending
 
     def _tell(self, ranks: Iterable[int], kind: str, content: object = None) -> None:
         for rank in ranks:

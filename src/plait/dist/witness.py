@@ -9,13 +9,15 @@ import os
 import socket
 import subprocess
 from contextlib import suppress
+from typing import IO
 
-_SCRIPT = 'read -r _ || printf "%s\\n" "$1" >&2'
+# In the background it is no child of the rank's, whose program may wait for all its children.
+_SCRIPT = 'exec 3<&0; { read -r _ <&3 || printf "%s\\n" "$1" >&2; } &'
 
 
 class Witness:
     def __init__(self, rank: int) -> None:
-        self._shell: subprocess.Popen[bytes] | None = None
+        self._pipe: IO[bytes] | None = None
         if "MPI_LOCALRANKID" not in os.environ:  # Only MPICH's launcher sets it.
             return
         message = (
@@ -23,14 +25,16 @@ class Witness:
             "want of memory, or has crashed"
         )
         with suppress(KeyError, OSError, ValueError):
-            self._shell = subprocess.Popen(
+            shell = subprocess.Popen(
                 ["/bin/sh", "-c", _SCRIPT, "plait-witness", message],
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 pass_fds=[int(os.environ["PMI_FD"])],
             )
+            shell.wait()
+            self._pipe = shell.stdin
 
     def dismiss(self) -> None:
-        if shell := self._shell:
-            self._shell = None
-            shell.kill()
-            shell.communicate()
+        if (pipe := self._pipe) and not pipe.closed:
+            with suppress(BrokenPipeError), pipe:  # A signal to the whole group has ended it.
+                pipe.write(b"\n")

@@ -66,8 +66,9 @@ def choose_layouts(
             chooser.look_back(node.op, node.inputs[0], node.outputs[0])
         elif isinstance(node.op, Host) and node.op.passes_inputs:
             for source, result in zip(node.inputs, node.outputs, strict=False):
-                if result in chooser.goals:
-                    chooser.passed_goals.setdefault(source, chooser.goals[result])
+                # A whole result keeps its copy, which lets it be written over an input.
+                if isinstance(wanted := chooser.goals.get(result), _Piece):
+                    chooser.passed_pieces.setdefault(source, wanted)
     for node in graph.nodes:
         chooser.add(node)
     met = [chooser.meet(goal) for goal in goals]
@@ -145,7 +146,7 @@ class _Chooser:
         self.tensors: dict[Value, Tensor] = {}
         self.goals: dict[Value, _Goal | _Piece | _Behind] = {}
         # For what a host operator passes on, so that a transfer arrives where it is wanted.
-        self.passed_goals: dict[Value, _Goal | _Piece | _Behind] = {}
+        self.passed_pieces: dict[Value, _Piece] = {}
         # Strides with which a later reshape of the value needs no copy.
         self._wishes: dict[Value, Strides] = {}
         self._pieces: dict[Node, list[_Piece]] = {}
@@ -256,12 +257,11 @@ class _Chooser:
 
     def _room(self, value: Value) -> Tensor:
         """A dense, row-major place for the value."""
-        own, goal = Tensor.dense(*value.type), self.passed_goals.get(value)
-        wanted = goal and goal.tensor(row_major(value.ndim))
-        if not (goal and wanted and wanted.strides == own.strides):
-            return own
-        (goal.goal if isinstance(goal, _Behind) else goal).is_met = True
-        return wanted
+        own, piece = Tensor.dense(*value.type), self.passed_pieces.get(value)
+        if piece and (wanted := piece.tensor(row_major(value.ndim))).strides == own.strides:
+            piece.is_met = True
+            return wanted
+        return own
 
     def _in_order(self, value: Value, order: Order | None) -> Value:
         if order is None or is_ordered(self.tensors[value], order):

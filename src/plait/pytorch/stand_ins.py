@@ -99,13 +99,13 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     contents: Contents
 
-    def __new__(cls, contents: Contents, device: Any) -> StandIn:
+    def __new__(cls, contents: Contents) -> StandIn:
         fake = contents.fake
         tensor: StandIn = torch.Tensor._make_wrapper_subclass(
             cls,
             fake.shape,
             dtype=fake.dtype,
-            device=device,
+            device=fake.device,
             requires_grad=fake.is_floating_point(),
             dispatch_sizes_strides_policy="sizes",
         )

@@ -79,7 +79,9 @@ class StretchBuilder:
 
     def check(self, result: Any) -> None:
         """Refuses at once what would be refused when the result is used."""
-        pytree.tree_map_only(torch.Tensor, self.tracer.contents, result)
+        for tensor in pytree.tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                self.tracer.meet(self.tracer.contents(tensor).fake.device)
         if id(result) in self._given and result.contents is not self._given[id(result)]:
             raise Unsupported("it changes an input's shape or strides, or detaches it, in place")
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -33,7 +33,8 @@ from plait.pytorch.tensors import array_of, check_plain, dtype_of
 from plait.pytorch.views import Detached, Lenses, shown
 from plait.stored.sizes import plain
 
-DEVICES = "cpu", "cuda"
+# Each kind of device, and its autocast.
+DEVICES = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
 _CPU = torch.device("cpu")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # The functional form of an operator that writes to its first argument, where that is not its name
@@ -60,7 +61,7 @@ class Tracer(TorchDispatchMode):
 
     With `folds`, what depends on no input, such as a mask or a table of positions, is worked out
     now. That suits only a trace whose sizes are fixed. Such a trace may also be for a GPU: its
-    `device` is that of the first tensor that it meets. The fake tensors are the CPU's in any case.
+    `device` is that of the first tensor that it meets.
     """
 
     def __init__(self, draw: Draw, *, differentiates: bool, folds: bool = False) -> None:
@@ -68,6 +69,7 @@ class Tracer(TorchDispatchMode):
         self._draw, self._differentiates, self._folds = draw, differentiates, folds
         self._fakes, self._device = FakeTensorMode(), None if folds else _CPU
         self._autocasts = [kind for kind in DEVICES if folds and torch.is_autocast_enabled(kind)]
+        self._is_below_autocast = False
         self._constants: dict[int, tuple[Any, StandIn]] = {}
         # What to record in place of a batch norm that learns, by the id of its running mean.
         self.batch_norms: dict[int, Callable[..., Tensor]] = {}
@@ -81,7 +83,8 @@ class Tracer(TorchDispatchMode):
     def device(self) -> Any:
         return self._device or _CPU
 
-    def _meet(self, device: Any) -> None:
+    def meet(self, device: Any) -> None:
+        """Refuses a second device."""
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         if self._device is None:
@@ -90,18 +93,17 @@ class Tracer(TorchDispatchMode):
         if device != self._device:
             raise Unsupported(f"on both {self._device} and {device}")
 
-    def _standing_for(self, *contents: Any, **options: Any) -> StandIn:
-        return StandIn(Contents(*contents, **options), self.device)
-
     def stand_in(self, tensor: Any, value: Tensor) -> StandIn:
         """For a tensor from outside, of `tensor`'s strides."""
         if not tensor.is_meta:
-            self._meet(tensor.device)
+            self.meet(tensor.device)
+        return self._stand_in(tensor, value)
+
+    def _stand_in(self, tensor: Any, value: Tensor) -> StandIn:
+        options = {"dtype": tensor.dtype, "device": _CPU if tensor.is_meta else tensor.device}
         with self._fakes:
-            fake = torch.empty_strided(
-                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU
-            )
-        return self._standing_for(fake, value)
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), **options)
+        return StandIn(Contents(fake, value))
 
     @contextmanager
     def translating(self) -> Iterator[None]:
@@ -131,7 +133,10 @@ class Tracer(TorchDispatchMode):
         check_plain(tensor)
         if tensor.requires_grad:
             raise Unsupported("it uses a tensor that needs a gradient, and is no parameter")
-        made = self.stand_in(tensor, trace.current().value_of(array_of(tensor), "a constant"))
+        # PyTorch wraps a number, as in `x[0] = 1`, in a tensor on the CPU.
+        if tensor.ndim or not tensor.is_cpu:
+            self.meet(tensor.device)
+        made = self._stand_in(tensor, trace.current().value_of(array_of(tensor), "a constant"))
         made.contents.known = tensor if self._folds else None
         return made
 
@@ -172,14 +177,49 @@ class Tracer(TorchDispatchMode):
         rule = RULES.get(_FUNCTIONAL.get(name, name.removesuffix("_")) if written else name)
         if rule and rule.kind == "viewing" and written in ([], names[:1]):
             return self._view(op, rule, given, in_place=bool(written))
+        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
         if rule and rule.kind != "viewing" and written in ([], names[:1], ["out"]):
+            if is_composite and not written and self._casts_inside(op):
+                given = self._cast_for(op, given)
             return self._computed(op, rule, given, given[written[0]] if written else None)
         if name == "_local_scalar_dense":
             raise MissingOperatorError(NEEDS_VALUES)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
-            with self:
+        if not is_composite:
+            raise MissingOperatorError(str(op.overloadpacket))
+        before, casts = self._is_below_autocast, self._casts_inside(op)
+        self._is_below_autocast = not casts
+        try:
+            with self, self._autocasting() if casts else nullcontext():
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
-        raise MissingOperatorError(str(op.overloadpacket))
+        finally:
+            self._is_below_autocast = before
+
+    def _casts_inside(self, op: Any) -> bool:
+        """Autocast has already cast the inputs of an operator that it lists. Of any other it
+        would see the parts, but PyTorch turns it off before an operator comes here."""
+        kind = self.device.type
+        is_on = kind in self._autocasts and not self._is_below_autocast
+        return is_on and not torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), DEVICES[kind]
+        )
+
+    def _autocasting(self) -> Any:
+        return torch._C._SetExcludeDispatchKeyGuard(DEVICES[self.device.type], False)
+
+    def _cast_for(self, op: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of an operator that a rule takes whole, in the type that its parts give."""
+        floats = [x for x in _tensors_in(given) if x.is_floating_point()]
+        result: Any = self._faked(op, given, self._autocasting) if floats else None
+        is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+        if not is_float or result.dtype == floats[0].dtype:
+            return given
+
+        def cast(x: Any) -> Any:
+            is_other = any(x is own for own in floats) and x.dtype != result.dtype
+            return torch.ops.aten._to_copy.default(x, dtype=result.dtype) if is_other else x
+
+        with self:
+            return dict(each(cast, given))
 
     def _computed(self, op: Any, rule: AtenRule, given: dict[str, Any], target: Any) -> Any:
         """`target` is the tensor that the operator writes to, if any."""
@@ -209,9 +249,7 @@ class Tracer(TorchDispatchMode):
         first = next(iter(given.values()), None)
         if isinstance(first, torch.Tensor) and fakes is self._fake_of(first):
             return first  # As dropout does in inference.
-        made = [
-            self._standing_for(*pair, known=known) for pair in zip(results, values, strict=True)
-        ]
+        made = [StandIn(Contents(*pair, known=known)) for pair in zip(results, values, strict=True)]
         return tuple(made) if is_several else made[0]
 
     def _folded(self, op: Any, given: Mapping[str, Any], fake: Any) -> Any:
@@ -254,9 +292,9 @@ class Tracer(TorchDispatchMode):
             again = functools.partial(_again, op, options, place, bool(hidden))
             known = None if parent.constant is None else again(parent.constant)
             if not torch._C._is_alias_of(fake, parent.fake):
-                return self._standing_for(fake, value, known=known)
-            return self._standing_for(
-                fake, value, parent, (*hidden, *lenses), again, known, parent.root.writes
+                return StandIn(Contents(fake, value, known=known))
+            return StandIn(
+                Contents(fake, value, parent, (*hidden, *lenses), again, known, parent.root.writes)
             )
 
         if isinstance(found, list):
@@ -270,14 +308,14 @@ class Tracer(TorchDispatchMode):
         if isinstance(argument, torch.Tensor):
             return self.contents(argument).fake
         if isinstance(argument, torch.device):
-            self._meet(argument)
-            return _CPU
+            self.meet(argument)
         return plain(as_size(argument))
 
-    def _faked(self, op: Any, given: Mapping[str, Any]) -> Any:
+    def _faked(self, op: Any, given: Mapping[str, Any], mode: Any = nullcontext) -> Any:
         fakes = each(self._fake_of, given)
         with torch._C._ForceDispatchKeyGuard(*self._usual_keys), self._fakes, _unlogged():
-            return op(**fakes)
+            with mode():
+                return op(**fakes)
 
 
 def _tensors_in(tree: Any) -> list[Any]:
