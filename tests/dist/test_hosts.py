@@ -71,5 +71,9 @@ def test_four_hosts_end_with_the_bits_of_one_whatever_fails_on_the_way(tmp_path,
     with hosts(4) as cluster:
         for fault in faults:
             broken(cluster, train, fault)
-        subprocess.run(cluster.command(*train), check=True, timeout=LIMIT)
+        done = subprocess.run(
+            cluster.command(*train), capture_output=True, text=True, timeout=LIMIT
+        )
+    assert done.returncode == 0, done.stderr
+    assert "WARN" not in done.stdout + done.stderr
     assert outcome(tmp_path / "four") == outcome(tmp_path / "one")

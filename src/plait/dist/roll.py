@@ -14,7 +14,8 @@ import numpy as np
 
 from plait.core.arrays import Array
 
-_LEFT, _ASKS, _ANSWERS, _FAILED = "left", "asks", "answers", "failed"
+_NOTICE, _FAREWELL = 0, 1  # Tags.
+_ASKS, _ANSWERS, _FAILED = "asks", "answers", "failed"
 _MOST_NAMED = 8
 
 
@@ -30,6 +31,7 @@ class Roll:
         # rank that has left had begun with this one.
         self._calls = np.zeros(mpi.COMM_WORLD.size, np.int64)
         self._left: dict[int, int] = {}
+        self._farewells: dict[int, tuple[Any, Any]] = {}
         self._answers: dict[int, list[int]] = {}  # The ranks that each is waiting for.
         self._sending: list[Any] = []
 
@@ -50,8 +52,11 @@ class Roll:
         hosts = channel.alltoall([socket.gethostname()] * len(members))
         for place, (rank, host) in enumerate(zip(members, hosts, strict=True)):
             self._hosts[rank] = host
-            if rank != self._rank:
-                self._routes.setdefault(rank, (channel, place))
+            if rank != self._rank and rank not in self._routes:
+                self._routes[rank] = channel, place
+                # It may arrive within MPI_Finalize, when Python's own memory has gone.
+                room = self._mpi.Alloc_mem(self._calls.itemsize)
+                self._farewells[rank] = channel.Irecv(room, place, _FAREWELL), room
 
     def count_a_call(self, members: Array) -> None:
         self._calls[members] += 1
@@ -68,16 +73,18 @@ class Roll:
         """Reads the notices, and returns why the job has failed if another rank says so."""
         failure = None
         for channel in self._channels.values():
-            while message := channel.improbe():
+            while message := channel.improbe(tag=_NOTICE):
                 rank, kind, content = message.recv()
-                if kind == _LEFT:
-                    self._left[rank] = content
-                elif kind == _ASKS:
+                if kind == _ASKS:
                     self._tell([rank], _ANSWERS, awaited.tolist())
                 elif kind == _ANSWERS:
                     self._answers[rank] = content
                 else:
                     failure = content
+        for rank, (request, room) in list(self._farewells.items()):
+            if request.Test():
+                self._left[rank] = int(np.frombuffer(room, self._calls.dtype)[0])
+                del self._farewells[rank]
         self.is_sending()
         return failure
 
@@ -109,10 +116,13 @@ class Roll:
         self._tell(self._routes, _FAILED, failure)
 
     def leave(self) -> None:
-        for rank in self._routes:
-            self._tell([rank], _LEFT, int(self._calls[rank]))
+        for rank, (channel, place) in self._routes.items():
+            self._sending.append(channel.Isend(self._calls[rank:][:1].tobytes(), place, _FAREWELL))
+        for request, _ in self._farewells.values():
+            request.Free()
+        self._farewells.clear()
 
     def _tell(self, ranks: Iterable[int], kind: str, content: object = None) -> None:
         for rank in ranks:
             channel, place = self._routes[rank]
-            self._sending.append(channel.isend((self._rank, kind, content), place))
+            self._sending.append(channel.isend((self._rank, kind, content), place, _NOTICE))

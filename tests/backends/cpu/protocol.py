@@ -40,7 +40,7 @@ class Run(NamedTuple):
 class _State(NamedTuple):
     threads: tuple
     words: tuple
-    # For each thread, the mutex and each word: the accesses that it is not ordered after, as bits.
+    # For each thread and each word that orders: the accesses that it is not ordered after, as bits.
     unseen: tuple
     sleep: tuple
     holder: int | None
@@ -65,8 +65,14 @@ class Team:
         self._fill(_HOMES, [end for node in nodes for _ in range(*node) for end in node])
         for n, run in enumerate(runs):
             self._describe(_FRAMES + n * _RUN_BYTES, run)
-        shared = [Shared.FRAME, Shared.EPOCH, Shared.INSIDE, Shared.SLEEPERS]
-        shared += [Shared.DONE + n * WORDS_PER_LINE for n in range(window)]
+        shared = [
+            Shared.EPOCH,
+            Shared.INSIDE,
+            *(Shared.DONE + n * WORDS_PER_LINE for n in range(window)),
+        ]
+        # Only these are trusted to order other accesses. That is stricter, and has fewer states.
+        self.ordering = len(shared)
+        shared += [Shared.FRAME, Shared.SLEEPERS]
         counters = [thread * WORDS_PER_LINE + n for thread in range(size) for n in range(window)]
         places = [*(_TEAM + 8 * word for word in shared), *(_COUNTERS + 8 * n for n in counters)]
         self.places = {address: n for n, address in enumerate(places)}
@@ -106,7 +112,7 @@ class Team:
         guests = {"arguments": _FRAMES} if self.is_openmp else {"arguments": _TEAM}
         threads = [self.programs[n].start(item=n, **guests) for n in range(1, self.size)]
         threads.insert(0, self.programs[0].start(arguments=_FRAMES))
-        unseen = (0,) * (self.size + 1 + len(self.places))
+        unseen = (0,) * (self.size + self.ordering)
         first = _State(
             tuple(threads), (0,) * len(self.places), unseen, (0,) * self.size, None, 0, 0
         )
@@ -185,12 +191,6 @@ class _Step:
             raise Pause
         self._has_synchronised = True
 
-    def _acquire(self, source):
-        self._unseen[self._me] &= self._unseen[source]
-
-    def _release(self, into):
-        self._unseen[into] &= self._unseen[self._me]
-
     def load(self, address):
         if address >= _FRAMES:
             if (address - _FRAMES) // _RUN_BYTES != self._run:
@@ -204,17 +204,20 @@ class _Step:
     def store(self, address, value):
         self._access(address, _WRITE)
         self._words[n := self._team.places[address]] = value
-        self._unseen[self._team.size + 1 + n] = -1  # Reading this value orders nothing.
+        if n < self._team.ordering:
+            self._unseen[self._team.size + n] = -1  # Reading this value orders nothing.
 
     def _atomic(self, address, change):
         """`change` gives the new value from the old one, or None to leave it."""
         self._synchronise()
         old = self._words[n := self._team.places[address]]
-        self._acquire(self._team.size + 1 + n)
+        if orders := n < self._team.ordering:
+            self._unseen[self._me] &= self._unseen[self._team.size + n]
         self._access(address, _ATOMIC_READ if (new := change(old)) is None else _ATOMIC_WRITE)
         if new is not None:
             self._words[n] = new
-            self._release(self._team.size + 1 + n)
+            if orders:
+                self._unseen[self._team.size + n] &= self._unseen[self._me]
         return old
 
     def atomic_load(self, address):
@@ -229,7 +232,7 @@ class _Step:
         return found, found == expected
 
     def library(self, function):
-        me, mutex = self._me, self._team.size
+        me = self._me
         if function == Shared.THREAD_NUMBER:
             return me
         self._synchronise()
@@ -239,11 +242,9 @@ class _Step:
             if self._holder is not None or self._sleep[me] == _ASLEEP:
                 raise _Blocked
             self._holder, self._sleep[me] = me, 0
-            self._acquire(mutex)
         else:
             assert self._holder == me
             self._holder = None
-            self._release(mutex)
             if function == Shared.WAIT:  # It stays at this call, to take the mutex again.
                 self._sleep[me] = _ASLEEP
                 raise Pause

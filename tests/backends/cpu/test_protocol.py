@@ -49,7 +49,7 @@ def test_no_interleaving_has_a_fault(runs, options):
 @pytest.mark.parametrize("leads", list(itertools.product(range(WINDOW), repeat=2)))
 @pytest.mark.parametrize("items", list(itertools.product((1, 3), repeat=3)))
 def test_nor_has_any_list_of_three_calls(items, leads):
-    assert states(Run(2, list(zip(items, (0, *leads), strict=True)))) > 1000
+    assert states(Run(2, list(zip(items, (0, *leads), strict=True)))) > 100
 
 
 def uncounted(word):
