@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, NoReturn
 from plait.core.arrays import Array
 from plait.core.errors import CommError
 from plait.core.extras import require
-from plait.dist.roll import Roll
+from plait.dist.roll import RollCall
 from plait.dist.witness import Witness
 
 # Seconds between polls while kernels run, and the longest sleep of a rank that waits. More
@@ -63,7 +63,7 @@ class Engine:
         with self.calling():
             self.rank: int = self.mpi.COMM_WORLD.rank
             self.ranks: int = self.mpi.COMM_WORLD.size
-            self.roll = Roll(self.mpi)
+            self.roll = RollCall(self.mpi)
         if self.ranks > 1:
             self._witness = Witness(self.rank)
             self._end_the_job_on_failure()

@@ -83,10 +83,10 @@ class MpiGroup(Transport):
         self.pending.discard(ticket)
 
     def running(self, titles: Sequence[str], *, confirms: bool) -> Hold:
-        return _Run(self, _claim("; ".join(titles)), confirms)
+        return _GroupRun(self, _claim("; ".join(titles)), confirms)
 
     @contextmanager
-    def run(self, run: _Run) -> Iterator[None]:
+    def run(self, run: _GroupRun) -> Iterator[None]:
         """Each run compares the ranks' plans, since their caches make them plan at other times."""
         with self._alone("a plan"):
             if run in self.common.settled:
@@ -126,7 +126,7 @@ class MpiGroup(Transport):
 
 
 @dataclass(frozen=True)
-class _Run:
+class _GroupRun:
     """A group's part in each run of a plan."""
 
     group: MpiGroup
@@ -189,7 +189,9 @@ def settling(
     if not isinstance(group, MpiGroup) or group.size == 1:
         return (number,), holds is not None
     runs = [
-        run for run in holds or () if isinstance(run, _Run) and run.group.common is group.common
+        run
+        for run in holds or ()
+        if isinstance(run, _GroupRun) and run.group.common is group.common
     ]
     digest = hashlib.sha256(repr((guess, [run.claim for run in runs])).encode()).digest()
     ready = 0 if holds is None else int.from_bytes(digest[:7]) + 1

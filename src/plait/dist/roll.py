@@ -19,7 +19,7 @@ _ASKS, _ANSWERS, _FAILED = "asks", "answers", "failed"
 _MOST_NAMED = 8
 
 
-class Roll:
+class RollCall:
     """Ranks go by their numbers in the whole job."""
 
     def __init__(self, mpi: Any) -> None:

@@ -24,8 +24,8 @@ from plait.graph.nodes import Type, Value
 from plait.graph.state import State
 from plait.graph.trace import Trace, record_all, tracing
 from plait.graph.views import StopGradient
-from plait.pytorch.sites import WHO, Site
 from plait.pytorch.tensors import check_plain
+from plait.pytorch.venues import WHO, Venue
 from plait.runtime.paused import Pause, PausedProgram, paused
 
 _TOKEN = Type((), INT64)
@@ -58,13 +58,13 @@ class Passes:
         specs: Sequence[Spec],
         sources: Sequence[int],
         results: Sequence[Result],
-        site: Site,
+        venue: Venue,
         *,
         draws: bool,
     ) -> None:
         self._trace, self._nodes, self._specs = trace, tuple(trace.nodes), specs
         self._sources, self.results, self._draws = sources, results, draws
-        self.site, self._place, self._lock = site, site.place, threading.Lock()
+        self.venue, self._place, self._lock = venue, venue.place, threading.Lock()
         affected = {trace.inputs[1 + n] for n in sources}
         for node in self._nodes:
             if not affected.isdisjoint(node.inputs) and not isinstance(node.op, StopGradient):
@@ -120,24 +120,24 @@ class Passes:
 
     def seed(self) -> Any:
         """From PyTorch's generator, so `torch.manual_seed` fixes it."""
-        site = self.site
-        return torch.randint(2**63 - 1, (), device=site.device) if self._draws else site.token
+        venue = self.venue
+        return torch.randint(2**63 - 1, (), device=venue.device) if self._draws else venue.token
 
     def empty_results(self) -> list[Any]:
-        device = self.site.device
+        device = self.venue.device
         return [
             torch.empty_permuted(y.value.shape, y.order, dtype=y.dtype, device=device)
             for y in self.results
         ]
 
     def forward_alone(self, tensors: Sequence[Any]) -> list[Any]:
-        site, seed, results = self.site, self.seed(), self.empty_results()
-        inputs = [*site.memory([seed, *tensors]), *map(site.constant, self._constants)]
-        room = site.take(self._forward.workspace_bytes)
+        venue, seed, results = self.venue, self.seed(), self.empty_results()
+        inputs = [*venue.memory([seed, *tensors]), *map(venue.constant, self._constants)]
+        room = venue.take(self._forward.workspace_bytes)
         try:
-            self._forward.run(room, [*inputs, *site.memory(results)])
+            self._forward.run(room, [*inputs, *venue.memory(results)])
         finally:
-            site.give(room)
+            venue.give(room)
         return results
 
 
@@ -166,7 +166,7 @@ class _PausedRun:
 
     def _release(self) -> None:
         if self._room is not None:
-            self._passes.site.give(self._room)
+            self._passes.venue.give(self._room)
         self._room = None
 
     def forward(self, seeded: tuple[int, ...]) -> list[Any]:
@@ -177,17 +177,17 @@ class _PausedRun:
         self._gradients = [
             _empty(self._tensors[n], own) for n, own in zip(reached, strides, strict=True)
         ]
-        site, results = self._passes.site, self._passes.empty_results()
-        self._room = site.take(program.workspace_bytes)
-        program.start(self._room, self._places(), site.memory(results))
+        venue, results = self._passes.venue, self._passes.empty_results()
+        self._room = venue.take(program.workspace_bytes)
+        program.start(self._room, self._places(), venue.memory(results))
         return results
 
     def _places(self) -> list[Any]:
-        site = self._passes.site
+        venue = self._passes.venue
         return [
-            *site.memory([self._seed, *self._tensors]),
-            *map(site.constant, self._backward.constants),
-            *site.memory([*self._gradients, site.token]),
+            *venue.memory([self._seed, *self._tensors]),
+            *map(venue.constant, self._backward.constants),
+            *venue.memory([*self._gradients, venue.token]),
         ]
 
     def backward(self, grads: Sequence[Any]) -> list[Any]:
@@ -206,7 +206,7 @@ class _PausedRun:
         assert self._room is not None
         try:
             self._backward.program.finish(
-                self._room, self._places(), passes.site.memory([*given, passes.site.token])
+                self._room, self._places(), passes.venue.memory([*given, passes.venue.token])
             )
         finally:
             self._release()

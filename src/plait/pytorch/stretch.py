@@ -17,10 +17,10 @@ from plait.core.spec import Spec
 from plait.graph.nodes import Type
 from plait.graph.trace import tracing
 from plait.pytorch.passes import Passes, Result
-from plait.pytorch.sites import site_of
 from plait.pytorch.stand_ins import Contents, StandIn
 from plait.pytorch.tensors import check_plain, spec_of
 from plait.pytorch.tracer import Tracer
+from plait.pytorch.venues import venue_of
 
 _SEED = Type((), np.dtype(np.int64))
 
@@ -119,8 +119,8 @@ class StretchBuilder:
             n for n, x in enumerate(self._tensors) if x.requires_grad and self._differentiates
         ]
         specs = list(map(spec_of, self._tensors))
-        site = site_of(self.tracer.device)
-        passes = Passes(self._trace, specs, sources, outputs, site, draws=bool(self._draws))
+        venue = venue_of(self.tracer.device)
+        passes = Passes(self._trace, specs, sources, outputs, venue, draws=bool(self._draws))
         ranges = [_bytes(spec) for spec in specs]
         return TranslatedStretch(passes, written, ranges, makers, structure)
 

@@ -25,11 +25,11 @@ from plait.graph.kinds import Narrow
 from plait.ops.checks import Tensor
 from plait.pytorch import layers, lookups, making, maps, pointwise, reductions  # noqa: F401
 from plait.pytorch.making import Draw
-from plait.pytorch.sites import gpu_for
 from plait.pytorch.stand_ins import ANSWERS, NEEDS_VALUES, Contents, StandIn
 from plait.pytorch.symints import as_size
 from plait.pytorch.table import RULES, AtenRule, as_type, is_tensor
 from plait.pytorch.tensors import array_of, check_plain, dtype_of
+from plait.pytorch.venues import gpu_for
 from plait.pytorch.views import Detached, Lenses, shown
 from plait.stored.sizes import plain
 

@@ -79,12 +79,12 @@ def paused(
 ) -> PausedProgram:
     executable = compiled(graph, inputs, outputs, where)
     if isinstance(executable, OnGpu):
-        return _OnGpu(executable)
+        return _PausedOnGpu(executable)
     assert isinstance(executable, OnCpu)
-    return _OnCpu(executable)
+    return _PausedOnCpu(executable)
 
 
-class _OnCpu(PausedProgram):
+class _PausedOnCpu(PausedProgram):
     def __init__(self, executable: OnCpu) -> None:
         super().__init__(executable)
         self._program, self.workspace_bytes = executable.program, executable.workspace_bytes
@@ -110,7 +110,7 @@ class _OnCpu(PausedProgram):
             part.run(address(workspace), tensors)
 
 
-class _OnGpu(PausedProgram):
+class _PausedOnGpu(PausedProgram):
     """No tensor is copied to a fixed place. PyTorch's allocator soon hands out the same addresses
     at every step, and the launches then become CUDA graphs all the same."""
 

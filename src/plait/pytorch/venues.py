@@ -24,7 +24,7 @@ from plait.runtime import devices
 WHO = "torch.compile(backend='plait')"
 
 
-class Site(ABC):
+class Venue(ABC):
     """It also keeps the workspaces that no run is using. New memory at every step would be slow."""
 
     def __init__(self, device: Any) -> None:
@@ -75,7 +75,7 @@ def _settings(usual: settings.Settings, threads: int) -> settings.Settings:
     return dataclasses.replace(usual, threads=threads, openmp=library if has_openmp else None)
 
 
-class _Host(Site):
+class _CpuVenue(Venue):
     @property
     def place(self) -> settings.Settings:
         return _settings(settings.current(), torch.get_num_threads())
@@ -90,7 +90,7 @@ class _Host(Site):
         return state.host_address()
 
 
-class _Accelerator(Site):
+class _GpuVenue(Venue):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu.place)
         self._gpu = gpu
@@ -109,8 +109,8 @@ class _Accelerator(Site):
         return state.gpu_copy(self._gpu)
 
 
-# All graphs on a device share one site, which goes with the last of them.
-_sites = weakref.WeakValueDictionary[Gpu | None, Site]()
+# All graphs on a device share one venue, which goes with the last of them.
+_venues = weakref.WeakValueDictionary[Gpu | None, Venue]()
 
 
 def gpu_for(device: Any) -> Gpu | None:
@@ -128,6 +128,6 @@ def gpu_for(device: Any) -> Gpu | None:
     return None
 
 
-def site_of(device: Any) -> Site:
+def venue_of(device: Any) -> Venue:
     gpu = gpu_for(device)
-    return _sites.get(gpu) or _sites.setdefault(gpu, _Accelerator(gpu) if gpu else _Host(device))
+    return _venues.get(gpu) or _venues.setdefault(gpu, _GpuVenue(gpu) if gpu else _CpuVenue(device))
