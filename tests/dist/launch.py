@@ -1,12 +1,12 @@
 """Running a test module's function on several ranks, under the real mpiexec."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.hosts import MPIEXEC
+
 ROOT = Path(__file__).parents[2]
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
 
 
 def words(ranks, *arguments):
