@@ -1,5 +1,7 @@
 """ConvNeXt and the vision transformer, from weights that timm has saved."""
 
+import sys
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -85,8 +87,12 @@ def test_a_transformer_for_another_size_gives_timms_logits(size, tmp_path):
         ("convnextv2_atto", {}, "it is timm's convnextv2_atto"),
     ],
 )
-def test_look_alikes_are_refused(architecture, arguments, message, tmp_path):
-    saved_by_timm(tmp_path, architecture, **arguments)
+def test_look_alikes_are_made_by_timm_or_refused(
+    architecture, arguments, message, tmp_path, monkeypatch
+):
+    theirs = saved_by_timm(tmp_path, architecture, **arguments)
+    assert_alike(plait.load_pretrained(tmp_path).model(), theirs, (1, 3, 224, 224))
+    monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(plait.DataError, match=message):
         plait.load_pretrained(tmp_path)
 
