@@ -144,6 +144,7 @@ def test_wrong_options_are_refused_before_anything_is_written(tmp_path):
         ({"observers": [print]}, "expected a list of plait.Observer"),
         ({"notes": {"a": object()}}, "JSON can hold"),
         ({"notes": "text"}, "JSON can hold"),
+        ({"notes": {"plait train": "--epochs 3"}}, "'plait train' is Plait's own"),
         ({"notes": {"a": "x" * 10**6}}, "the limit is 1,000,000"),
         ({"task": "tags"}, "task is 'tags'"),
         ({"task": "segmentation"}, "one label for each image, which the task"),

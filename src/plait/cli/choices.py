@@ -33,6 +33,8 @@ AUGMENTATIONS: dict[str, Any] = {
 OPTIMIZERS = {"adam": optim.Adam, "muon": optim.Muon}
 # A run cannot go on with another value of these.
 _FIXED = ("model", "weights", "size", "batch_size", "seed", "balance", "optimizer")
+# Every run has a value of these.
+_ALWAYS = ("epochs", "batch_size", "augment", "seed", "optimizer")
 # The steps to aim for, and the most epochs.
 _FROM_SCRATCH, _TO_TUNE, _TO_TUNE_MASKS = (1500, 30), (200, 10), (500, 10)
 # The networks that learn better at another peak rate than their family's.
@@ -161,7 +163,14 @@ def resumed(folder: Path, checkpoint: Checkpoint, given: Choices) -> Choices:
     if not (saved := checkpoint.notes.get(COMMAND)):
         raise DataError(f"{folder}: this run was started from Python; resume it with plait.fit")
     # Runs of the last release had no other.
-    saved = {"optimizer": "adam", "loss": "cross_entropy"} | saved
+    saved = dict.fromkeys(vars(given)) | {"optimizer": "adam", "loss": "cross_entropy"} | saved
+    if unknown := saved.keys() - vars(given).keys():
+        raise DataError(
+            f"{folder}: cannot resume: this Plait does not know the run's option "
+            f"{min(unknown)!r}; upgrade Plait"
+        )
+    if lost := [flag_of(name) for name in _ALWAYS if saved[name] is None]:
+        raise DataError(f"{folder}: cannot resume: its checkpoint has no {', '.join(lost)}")
     size = given.size and options.integers("train", "--size", given.size, 2)
     if size == checkpoint.preprocessing.size:
         given = dataclasses.replace(given, size=None)

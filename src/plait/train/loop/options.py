@@ -16,6 +16,7 @@ from plait.data import Augmentation
 from plait.optim.schedules import Schedule, check_schedule
 from plait.runtime.plan import check_arity
 from plait.train.step.metrics import Metrics
+from plait.train.storage.settings import COMMAND, check_notes
 from plait.train.tasks import TASKS
 from plait.train.tasks.base import as_key, as_keys
 
@@ -106,7 +107,11 @@ def _checked_notes(notes: Any) -> Any:
             raise ValueError(f"they take {len(text):,} bytes, and the limit is {_MOST_NOTES:,}")
     except (RecursionError, TypeError, ValueError) as error:
         raise InvalidArgument(f"fit: notes must be a dict that JSON can hold: {error}") from None
-    return json.loads(text)
+    try:
+        check_notes((notes := json.loads(text)) or {})
+    except TypeError:
+        raise InvalidArgument(f"fit: the note {COMMAND!r} is Plait's own; rename yours") from None
+    return notes
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from plait.train.step.state import Position
 from plait.train.storage import migration
 from plait.train.storage.history import History, StateDict
 from plait.train.storage.migration import FirstPreprocessing
-from plait.train.storage.settings import COMMAND, READY
+from plait.train.storage.settings import COMMAND, READY, checked_settings
 from plait.train.storage.shift import Shift, as_trained
 from plait.train.storage.tensor_files import read_tensors
 from plait.train.tasks import OTHER, TASKS
@@ -394,7 +394,7 @@ def parsed(file: Path, arrays: dict[str, Array], metadata: Mapping[str, str]) ->
             tuple(map(str, about["classes"])),
             migration.preprocessing_of(about),
             position,
-            dict(about["settings"]),
+            checked_settings(about["settings"]),
             {n.removeprefix(_TRAINING): x for n, x in arrays.items() if n.startswith(_TRAINING)},
             record,
             graph if isinstance(graph, str) else format.parsed(graph, constants),

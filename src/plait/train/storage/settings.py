@@ -29,6 +29,26 @@ _FIXED = (
 _NEWER = BATCH_NORM, "batch norm warm-up", "training contents", "task"
 _NOT_COMPARED = "notes", "reading", "measured", PIPELINE
 _SAMPLED_IMAGES = 16
+# The settings that are looked into. The others are only compared, so any value will do.
+_KINDS = {"notes": dict, "reading": dict, "measured": dict, "task": str, "training images": list}
+_COMMAND_KINDS = dict.fromkeys(("model", "weights", "augment"), str | None)
+
+
+def _check_kinds(values: Mapping[str, Any], kinds: Mapping[str, Any]) -> None:
+    for name, kind in kinds.items():
+        if name in values and not isinstance(values[name], kind):
+            raise TypeError(f"{name!r} cannot be of type {type(values[name]).__name__}")
+
+
+def check_notes(notes: Mapping[str, Any]) -> None:
+    _check_kinds(notes, {COMMAND: dict})
+    _check_kinds(notes.get(COMMAND, {}), _COMMAND_KINDS)
+
+
+def checked_settings(stored: Any) -> dict[str, Any]:
+    _check_kinds(settings := dict(stored), _KINDS)
+    check_notes(settings.get("notes", {}))
+    return settings
 
 
 def fingerprint(split: Split, how: Preprocessing) -> dict[str, Any]:
