@@ -4,11 +4,13 @@
 
 Each contestant has its own process and the same number of threads. They take turns, so that a
 noisy minute touches them all. A figure is the median of all of a contestant's steps. In
-bfloat16, PyTorch runs under `torch.autocast`.
+bfloat16, PyTorch runs under `torch.autocast`. Plait starts with an empty cache of kernels, so that
+its peak memory includes compiling.
 """
 
 import argparse
 import statistics
+import tempfile
 from pathlib import Path
 
 from benchmarks.chart import chart
@@ -36,7 +38,9 @@ def main() -> None:
     ratios = {}
     for name in arguments.networks or WORKLOADS:
         modes, precision = ["plait", *arguments.modes], arguments.precision
-        results = dict(race(name, modes, arguments.rounds, now.threads, precision, program=PROGRAM))
+        with tempfile.TemporaryDirectory() as folder:
+            about = modes, arguments.rounds, now.threads, precision
+            results = dict(race(name, *about, program=PROGRAM, cold=folder))
         ours = results.pop("plait")
         best = min(results, key=lambda mode: results[mode].milliseconds)
         time_to_beat = results[best].milliseconds
