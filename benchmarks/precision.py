@@ -1,6 +1,6 @@
-"""What bfloat16 and int8 cost in accuracy, and what bfloat16 costs without its instructions.
+"""What bfloat16 and int8 cost in accuracy, and what bfloat16 gains on each target.
 
-    python -m benchmarks.precision [scratch] [tuned] [plain]
+    python -m benchmarks.precision [scratch] [tuned] [targets]
 
 The first two need Debian's dataset-fashion-mnist.
 """
@@ -20,6 +20,8 @@ from plait.backends.cpu import settings
 from plait.backends.cpu.jit.host import host_machine, native_targets
 from plait.bench.contestant import plait_step
 from plait.bench.workloads import WORKLOADS
+
+TARGETS = "avx2", "avx512", "avx512_bf16", "avx512_amx", "neon", "neon_bf16"
 
 
 def accuracies(data: object, folder: str, *options: object) -> None:
@@ -59,11 +61,11 @@ def tuned() -> None:
         accuracies(file, folder, "--weights", "timm/resnet18.a1_in1k", "--size", 96, "--epochs", 5)
 
 
-def plain() -> None:
-    """A bfloat16 step's time over a float32 step's, on targets without bfloat16 instructions."""
-    names = "resnet18", "mobilenet_v2", "vit_small"
-    print(f"| target | {' | '.join(names)} |\n|---|---|---|---|")
-    for target in (name for name in ("avx2", "avx512", "neon") if name in native_targets()):
+def targets() -> None:
+    """A bfloat16 step's time over a float32 step's, with and without bfloat16 instructions."""
+    names = "small", "resnet18", "resnet50", "mobilenet_v2", "vit_small"
+    print(f"| target | {' | '.join(names)} |\n|---{'|---' * len(names)}|")
+    for target in (name for name in native_targets() if name in TARGETS):
         ratios = []
         with settings.using(dataclasses.replace(settings.current(), machine=host_machine(target))):
             for name in names:
@@ -76,4 +78,4 @@ def plain() -> None:
 
 
 if __name__ == "__main__":
-    print_tables([scratch, tuned, plain], __doc__)
+    print_tables([scratch, tuned, targets], __doc__)

@@ -68,8 +68,8 @@ def test_other_images_serve_when_the_run_does_not_know_its_own(trained):
 @pytest.mark.parametrize(
     ("target", "precision"), [(None, "float32"), (None, "bfloat16"), ("avx2", "float32")]
 )
-def test_train_suggests_bfloat16_only_where_it_would_help(trained, target, precision, capsys):
+def test_train_suggests_bfloat16_only_where_it_may_help(trained, target, precision, capsys):
     with configured(target=target):
         inside("train", trained / 'a "set"', *TRAINING, "--precision", precision)
         helps = precision == "float32" and "bfloat16" in plait.devices()[0].instructions
-    assert capsys.readouterr().err.count("--precision bfloat16 would train faster") == helps
+    assert capsys.readouterr().err.count("--precision bfloat16 may train faster") == helps

@@ -22,7 +22,7 @@ from plait.train.storage.graphs import last_layers
 from plait.train.storage.settings import COMMAND
 from plait.train.use.predictor import Predictor
 
-_FASTER = "this processor has bfloat16 instructions, so --precision bfloat16 would train faster"
+_FASTER = "this processor has bfloat16 instructions, so --precision bfloat16 may train faster"
 
 
 class _Heading(plait.Observer):
