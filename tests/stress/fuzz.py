@@ -101,6 +101,11 @@ def any_file(r, folder, pattern="*"):
     return path
 
 
+def save_with_checksum(path, arrays, about):
+    about = about | {"checksum": checkpoint._checksum(about, arrays)}
+    safetensors.numpy.save_file(arrays, path, {"plait": json.dumps(about)})
+
+
 def load(path):
     data = plait.data.load(path)
     data.preprocessing(data.train.images[:])
@@ -255,8 +260,7 @@ def checkpoints(good):
         else:
             key = r.choice(sorted(about))
             about[key] = damaged_json(r, about[key])
-        about["checksum"] = checkpoint._checksum(about, arrays)
-        safetensors.numpy.save_file(arrays, path, {"plait": json.dumps(about)})
+        save_with_checksum(path, arrays, about)
         if r.random() < 0.2:
             any_file(r, folder, "l*")
         plait.load_checkpoint(folder).model()
@@ -293,8 +297,7 @@ def graphs(good):
         )
         place = r.randrange(len(entries))
         entries[place] = damaged_json(r, entries[place])
-        about["checksum"] = checkpoint._checksum(about, arrays)
-        safetensors.numpy.save_file(arrays, path, {"plait": json.dumps(about)})
+        save_with_checksum(path, arrays, about)
         plait.load_checkpoint(path).model()(x)
 
     return attempt

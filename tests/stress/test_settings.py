@@ -4,19 +4,14 @@ import json
 import shutil
 
 import pytest
-import safetensors.numpy
 
 import plait
-from plait.cli.app import app
-from plait.train.storage import checkpoint
 from plait.train.storage.tensor_files import read_tensors
+from tests.cli.support import inside
 from tests.data import files
+from tests.stress.fuzz import save_with_checksum
 
 GONE = ...
-
-
-def command(*words):
-    app([*map(str, words)], standalone_mode=False)
 
 
 def variants(settings, wrong, above=()):
@@ -39,7 +34,7 @@ def variants(settings, wrong, above=()):
 )
 def test_every_command_works_or_says_what_is_wrong(wrong, tmp_path):
     data, good, run = files.class_folders(tmp_path / "set", 30), tmp_path / "a", tmp_path / "b"
-    command("train", data, "--model", "small", "--epochs", 1, "--out", good)
+    inside("train", data, "--model", "small", "--epochs", 1, "--out", good)
     (good / "best.safetensors").unlink()
     arrays, metadata = read_tensors(good / "last.safetensors")
     about = json.loads(metadata["plait"])
@@ -48,15 +43,11 @@ def test_every_command_works_or_says_what_is_wrong(wrong, tmp_path):
     for place, settings in variants(about["settings"], wrong):
         shutil.rmtree(run, ignore_errors=True)
         shutil.copytree(good, run)
-        changed = about | {"settings": settings}
-        changed["checksum"] = checkpoint._checksum(changed, arrays)
-        safetensors.numpy.save_file(
-            arrays, run / "last.safetensors", {"plait": json.dumps(changed)}
-        )
+        save_with_checksum(run / "last.safetensors", arrays, about | {"settings": settings})
         for attempt in (
             lambda: repr(plait.load_checkpoint(run)),
-            lambda: command("evaluate", run, data),
-            lambda: command("train", data, "--out", run, "--resume", "--epochs", 2, "--seed", 0),
+            lambda: inside("evaluate", run, data),
+            lambda: inside("train", data, "--out", run, "--resume", "--epochs", 2, "--seed", 0),
         ):
             try:
                 attempt()
