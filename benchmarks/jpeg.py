@@ -1,8 +1,9 @@
 """Decoding a batch of JPEG files, on the CPU and on the first GPU.
 
-python -m benchmarks.jpeg
+python -m benchmarks.jpeg [decoding] [checking]
 """
 
+import dataclasses
 import io
 
 import numpy as np
@@ -10,6 +11,9 @@ from PIL import Image
 
 import plait
 from benchmarks.timing import print_tables, race
+from plait.backends.cpu import settings
+from plait.data.jpeg import nvjpeg
+from plait.data.jpeg.markers import structure_of
 
 BATCH_SIZE, DIFFERENT = 128, 16
 
@@ -46,5 +50,18 @@ def decoding() -> None:
         print(f"| {device.description} | {setting} | {len(blobs) / seconds[device.name]:,.0f} |")
 
 
+def checking() -> None:
+    """What the CPU does to those files before nvJPEG gets them, beside decoding. On one thread."""
+    blobs = [encoded(photo(seed)) for seed in range(DIFFERENT)]
+
+    def check() -> None:
+        for structure in map(structure_of, blobs):
+            nvjpeg.job(structure, Image.open(structure.for_pillow()))
+
+    with settings.using(dataclasses.replace(settings.current(), threads=1)):
+        seconds = race({"check": check, "decode": lambda: plait.data.decode_jpeg(blobs)})
+    print(f"The check takes {seconds['check'] / seconds['decode']:.0%} as long as decoding.")
+
+
 if __name__ == "__main__":
-    print_tables([decoding], __doc__)
+    print_tables([decoding, checking], __doc__)

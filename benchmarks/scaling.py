@@ -1,6 +1,6 @@
 """How Plait's own step behaves: at its start, in memory, at a larger batch and on more threads.
 
-python -m benchmarks.scaling [start] [depth] [memory] [budget] [threads]
+python -m benchmarks.scaling [start] [batches] [depth] [memory] [budget] [threads]
 """
 
 import dataclasses
@@ -55,6 +55,19 @@ def start() -> None:
                 taken.append(measure("resnet18", PLAIT_CACHE_DIR=folder)["ends"] - began)
     for state, taken in seconds.items():
         print(f"{state} cache: {statistics.median(taken):.1f} s")
+
+
+def batches() -> None:
+    """The kernels of resnet18's step at batch 16, and how many others a smaller batch needs."""
+    net, batch = plait_network(WORKLOADS["resnet18"]), WORKLOADS["resnet18"].batch()
+
+    def kernels(size: int) -> set[str]:
+        steps = net.plan(*(array[:size] for array in batch)).executable.program.steps
+        return {repr(step.call.kernel) for step in steps if step.call}
+
+    print(f"batch 16: {len(usual := kernels(16))} kernels")
+    for size in 13, 5, 1:
+        print(f"batch {size}: {len(kernels(size) - usual)} new ones")
 
 
 def planning(layers: int) -> None:
@@ -135,4 +148,4 @@ def budget() -> None:
 
 
 if __name__ == "__main__":
-    print_tables([start, depth, memory, budget, threads], __doc__)
+    print_tables([start, batches, depth, memory, budget, threads], __doc__)
