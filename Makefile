@@ -44,7 +44,7 @@ measure: $(VENV)/bench.stamp bytecode
 
 # These need timm and transformers, which the tests' environment has. They take two hours.
 bench-pytorch: $(VENV)/dev.stamp bytecode
-	$(BIN)/python -m benchmarks.backend
+	$(BIN)/python -m benchmarks.backend --rounds 2
 	$(BIN)/python -m benchmarks.fine_tuning
 	$(BIN)/python -m benchmarks.cracks
 	$(BIN)/python -m benchmarks.families

@@ -199,7 +199,8 @@ def test_each_instruction_of_this_host_gives_what_its_definition_does(name):
                 machines = (dataclasses.replace(now.machine, is_native=x) for x in (True, False))
                 real, defined = (self_check.sample(unit, machine, now) for machine in machines)
                 assert defined.all()
-                assert_close(real, defined, 0 if unit.has_run or unit.total.kind == "i" else 1e-5)
+                is_exact = unit.is_trusted or unit.total.kind == "i"
+                assert_close(real, defined, 0 if is_exact else 1e-5)
 
 
 def test_rounding_by_the_instruction_gives_the_bits_of_its_definition():
@@ -217,7 +218,7 @@ def test_rounding_by_the_instruction_gives_the_bits_of_its_definition():
 def test_an_untried_instruction_that_differs_from_its_definition_is_refused(monkeypatch):
     best = host_machine().target
     real = multiplier_for(best, np.dtype("uint8"))
-    untried = dataclasses.replace(real, has_run=False, latency=5)
+    untried = dataclasses.replace(real, is_trusted=False, latency=5)
     monkeypatch.setattr(multipliers, "MULTIPLIERS", (untried,))
     sample = self_check.sample
     x, w = random_bytes(0, (1, 67, 50), "uint8"), random_bytes(1, (35, 67, 1), "int8")

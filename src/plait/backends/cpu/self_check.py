@@ -1,4 +1,4 @@
-"""Checking a multiplier that has never been tested on hardware, before its first use."""
+"""Checking a multiplier that has run on little or no real hardware, before its first use."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -56,7 +56,7 @@ def sample(unit: Multiplier, machine: Machine, settings: Settings) -> Array:
 @functools.lru_cache(maxsize=16)
 def check_once(unit: Multiplier, settings: Settings) -> None:
     machine = settings.machine
-    if unit.has_run or not machine.is_native:
+    if unit.is_trusted or not machine.is_native:
         return
     real, defined = (sample(unit, replace(machine, is_native=x), settings) for x in (True, False))
     slack = 0 if unit.total.kind == "i" else _TOLERANCE * np.abs(defined).max()

@@ -26,7 +26,7 @@ class Multiplier:
     latency: int = 4
     tiles: tuple[Tile, ...] = ()  # Where the target's own do not suit it.
     is_tiled: bool = False  # Whether it multiplies whole matrices, in registers of their own.
-    has_run: bool = True  # Whether it has been tested on a processor that has it.
+    is_trusted: bool = True  # If not, a process compares it with its definition before first use.
 
     @functools.cached_property
     def types(self) -> tuple[DType, DType]:
@@ -92,7 +92,7 @@ def _term(words: Val, n: int, dtype: DType) -> Val:
 
 _X86, _ARM, _BF16 = "llvm.x86.", "llvm.aarch64.neon.", "bfloat16"
 _AMX = Multiplier(
-    "", "", "", per_cycle=16, tiles=(Tile(32, 2), Tile(32, 1)), is_tiled=True, has_run=False
+    "", "", "", per_cycle=16, tiles=(Tile(32, 2), Tile(32, 1)), is_tiled=True, is_trusted=False
 )
 # It needs a register for its products, and an addition for each.
 _PAIRS = Multiplier("vpmaddwd", "int16", "int16", per_cycle=1.5, latency=1)
@@ -108,8 +108,8 @@ MULTIPLIERS = (
     replace(_PAIRS, needs="avx512", intrinsic=_X86 + "avx512.pmaddw.d.512", tiles=_FEWER),
     replace(_PAIRS, needs="avx2", intrinsic=_X86 + "avx2.pmadd.wd", tiles=(Tile(5, 2), Tile(8, 1))),
     replace(_PAIRS, name="pmaddwd", needs="sse4", intrinsic=_X86 + "sse2.pmadd.wd"),
-    Multiplier("bfdot", _BF16, _BF16, "bf16", _ARM + "bfdot.v4f32.v8bf16", has_run=False),
-    Multiplier("sdot", "int8", "int8", "dotprod", _ARM + "sdot.v4i32.v16i8", has_run=False),
+    Multiplier("bfdot", _BF16, _BF16, "bf16", _ARM + "bfdot.v4f32.v8bf16", is_trusted=False),
+    Multiplier("sdot", "int8", "int8", "dotprod", _ARM + "sdot.v4i32.v16i8", is_trusted=False),
 )
 
 
