@@ -3,11 +3,13 @@
     python -m benchmarks.fine_tuning [ID ...] [--size PIXELS]
 
 Both get 1,000 Fashion-MNIST images as PNG folders, hold out the same ones for validation, train as
-many epochs, and test their best epoch on 1,000 more.
+many epochs, and test their best epoch on 1,000 more. Plait's time is that of its whole process,
+from an empty cache. The script's leaves out starting Python and importing PyTorch.
 """
 
 import argparse
 import copy
+import os
 import re
 import subprocess
 import sys
@@ -78,8 +80,12 @@ def main() -> None:
         write_folders(Path(folder, "set/test"), data.test, ".png")
         for name in arguments.models:
             options = "train", "set", "--weights", name, "--size", str(arguments.size)
+            plait.load_pretrained(name)  # The download is not timed.
+            cold = os.environ | {"PLAIT_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
             start, command = time.time(), [sys.executable, "-m", "plait", *options]
-            said = subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
+            said = subprocess.check_output(
+                command, cwd=folder, env=cold, text=True, stderr=subprocess.STDOUT
+            )
             ours, middle = re.search(r"test accuracy (\S+)", said)[1], time.time()
             length = map(int, re.search(r"--epochs (\d+) --batch-size (\d+)", said).groups())
             theirs = with_pytorch(name, Path(folder, "set"), arguments.size, *length)
