@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from playwright.sync_api import sync_playwright
 
 import plait
 from benchmarks.timing import print_tables
+from plait.backends.cpu import settings
+from plait.backends.cpu.jit.cache import DiskCache
 from plait.bench.contestant import plait_network, timed
 from plait.bench.workloads import WORKLOADS
 
@@ -45,11 +48,15 @@ def cost() -> None:
     print("|---" * 8 + "|")
     for name in "small", "resnet18", "unet":
         net, batch = plait_network(WORKLOADS[name]), WORKLOADS[name].batch()
-        with tempfile.TemporaryDirectory() as folder, plait.RunLog(folder) as log:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            settings.using(replace(settings.current(), cache=DiskCache(Path(folder, "cache")))),
+            plait.RunLog(Path(folder, "run")) as log,
+        ):
             calls = partial(net.step, *batch), partial(log.step, net, *batch)
             pairs = []
             calls[0](), calls[1]()
-            # The first look at the gradients makes a plan of its own, once in a run.
+            # The first look at the gradients plans and compiles, once in a run.
             once = timed(calls[1]) - timed(calls[0])
             while sum(pair[0] for pair in pairs) < SECONDS:
                 seconds = {n: timed(calls[n]) for n in ((0, 1) if len(pairs) % 2 else (1, 0))}
